@@ -1,1 +1,3 @@
-//! The mqtt module.
+//! MQTT packets, topics and filters.
+
+pub mod topic;

@@ -1,0 +1,174 @@
+//! Topic names and topic filters.
+//!
+//! Only the validators take arbitrary text. The other functions expect valid names and filters;
+//! given anything else they do not panic, but their answer means nothing.
+
+/// The longest name or filter in bytes, as its length travels in 16 bits.
+pub const MAX_LEN: usize = u16::MAX as usize;
+
+/// Why text is not a topic name or filter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}", self.as_str())]
+pub enum TopicError {
+    Empty,
+    TooLong,
+    UncleanText,
+    WildcardInName,
+    MisplacedPlus,
+    MisplacedHash,
+}
+
+impl TopicError {
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Empty => "the topic is empty",
+            Self::TooLong => "the topic is longer than 65535 bytes",
+            Self::UncleanText => "the topic holds a control character or a non-character",
+            Self::WildcardInName => "a topic name cannot hold + or #",
+            Self::MisplacedPlus => "+ must be a whole level of a filter",
+            Self::MisplacedHash => "# must be the whole last level of a filter",
+        }
+    }
+}
+
+/// Whether `text` is free of control characters and Unicode non-characters, on receiving which
+/// clients may disconnect.
+#[inline]
+pub fn is_clean_text(text: &str) -> bool {
+    every_byte(text, is_printable_ascii) || text.chars().all(is_clean_char)
+}
+
+/// Checks a topic that a message is published to.
+#[inline]
+pub fn validate_name(name: &str) -> Result<(), TopicError> {
+    validate_length(name)?;
+    if every_byte(name, |b| is_printable_ascii(b) & (b != b'+') & (b != b'#')) {
+        Ok(())
+    } else if name.contains(['+', '#']) {
+        Err(TopicError::WildcardInName)
+    } else if !name.chars().all(is_clean_char) {
+        Err(TopicError::UncleanText)
+    } else {
+        Ok(())
+    }
+}
+
+/// Checks a filter. Prefixes such as `$share/` are ordinary levels here.
+pub fn validate_filter(filter: &str) -> Result<(), TopicError> {
+    validate_length(filter)?;
+    if !is_clean_text(filter) {
+        return Err(TopicError::UncleanText);
+    }
+    let mut levels = filter.split('/').peekable();
+    while let Some(level) = levels.next() {
+        if level.contains('#') && (level != "#" || levels.peek().is_some()) {
+            return Err(TopicError::MisplacedHash);
+        }
+        if level.contains('+') && level != "+" {
+            return Err(TopicError::MisplacedPlus);
+        }
+    }
+    Ok(())
+}
+
+/// Whether `filter` matches `topic`. A leading wildcard matches no topic that starts with `$`.
+#[inline]
+pub fn matches(filter: &str, topic: &str) -> bool {
+    if hides(filter, topic) {
+        return false;
+    }
+    let (mut filter, mut topic) = (filter.as_bytes(), topic.as_bytes());
+    loop {
+        match (filter, topic) {
+            ([b'#', ..], _) | ([] | [b'/', b'#'], []) => return true,
+            ([b'+', rest @ ..], _) => {
+                let level = topic.iter().position(|&b| b == b'/');
+                (filter, topic) = (rest, &topic[level.unwrap_or(topic.len())..]);
+            }
+            ([wanted, filter_rest @ ..], [found, topic_rest @ ..]) if wanted == found => {
+                (filter, topic) = (filter_rest, topic_rest);
+            }
+            _ => return false,
+        }
+    }
+}
+
+/// Whether `outer` matches every topic that `inner` matches.
+pub fn covers(outer: &str, inner: &str) -> bool {
+    if hides(outer, inner) {
+        return false;
+    }
+    let (mut outer, mut inner) = (levels(outer), levels(inner));
+    loop {
+        match (outer.next(), inner.next()) {
+            (Some("#"), _) | (None, None) => return true,
+            (_, Some("#")) => return false,
+            (Some(wide), Some(narrow)) if wide == "+" || wide == narrow => {}
+            _ => return false,
+        }
+    }
+}
+
+/// Whether some topic matches both filters.
+pub fn overlaps(a: &str, b: &str) -> bool {
+    if hides(a, b) || hides(b, a) {
+        return false;
+    }
+    let (mut a, mut b) = (levels(a), levels(b));
+    loop {
+        match (a.next(), b.next()) {
+            (Some("#"), _) | (_, Some("#")) | (None, None) => return true,
+            (Some(x), Some(y)) if x == y || x == "+" || y == "+" => {}
+            _ => return false,
+        }
+    }
+}
+
+/// The longest text that every topic matching `filter` starts with.
+///
+/// That is `a/` for `a/+`, but `a` for `a/#`, which matches its parent level too.
+pub fn literal_prefix(filter: &str) -> &str {
+    let literal = filter.strip_suffix("/#").unwrap_or(filter);
+    &literal[..literal.find(['+', '#']).unwrap_or(literal.len())]
+}
+
+/// The levels of a filter. No topic is empty, so `#` and `/#` need one more level than they
+/// spell, and are respelled to say so.
+fn levels(filter: &str) -> std::str::Split<'_, char> {
+    match filter {
+        "#" => "+/#",
+        "/#" => "/+/#",
+        other => other,
+    }
+    .split('/')
+}
+
+#[inline]
+fn hides(filter: &str, topic: &str) -> bool {
+    topic.starts_with('$') && matches!(filter.as_bytes(), [b'+' | b'#', ..])
+}
+
+#[inline]
+fn validate_length(topic: &str) -> Result<(), TopicError> {
+    match topic.len() {
+        0 => Err(TopicError::Empty),
+        1..=MAX_LEN => Ok(()),
+        _ => Err(TopicError::TooLong),
+    }
+}
+
+/// Unlike `all`, never stops early, which lets the loop be vectorised.
+#[inline]
+fn every_byte(text: &str, test: impl Fn(u8) -> bool) -> bool {
+    text.bytes().fold(true, |all, byte| all & test(byte))
+}
+
+#[inline]
+fn is_printable_ascii(byte: u8) -> bool {
+    matches!(byte, b' '..=b'~')
+}
+
+fn is_clean_char(c: char) -> bool {
+    let non_character = matches!(c, '\u{FDD0}'..='\u{FDEF}') || u32::from(c) & 0xFFFE == 0xFFFE;
+    !c.is_control() && !non_character
+}
