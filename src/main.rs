@@ -1,2 +1,5 @@
 //! The `caddis` command.
-fn main() {}
+
+fn main() -> std::process::ExitCode {
+    caddis::run_command_line()
+}

@@ -1,1 +1,73 @@
-//! The cli module.
+//! The command line: one module a command, each with its `Args` and a `run`.
+
+mod serve;
+
+use std::fmt;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+/// An MQTT broker on a durable log. With no command, it serves.
+#[derive(Parser)]
+#[command(name = "caddis", version, args_conflicts_with_subcommands = true)]
+struct CommandLine {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    serve: serve::Args,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the broker (the default)
+    Serve(serve::Args),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    fn run(self) -> Outcome {
+        match self {
+            Self::Serve(args) => serve::run(args),
+            Self::Completions { shell } => print_completions(shell),
+        }
+    }
+}
+
+type Outcome = Result<(), Failure>;
+
+/// Why a command failed. It is printed, and the exit status is 1. Any error converts with `?`.
+#[derive(Debug)]
+struct Failure(String);
+
+impl Failure {
+    fn new(message: impl fmt::Display) -> Self {
+        Self(message.to_string())
+    }
+}
+
+impl<E: std::error::Error> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::new(error)
+    }
+}
+
+/// Runs the command that the process's arguments name.
+pub fn run() -> ExitCode {
+    let CommandLine { command, serve } = CommandLine::parse();
+    match command.unwrap_or(Command::Serve(serve)).run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(Failure(message)) => {
+            eprintln!("error: {message}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Outcome {
+    // Through a buffer, since the generator panics when a write fails.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut CommandLine::command(), "caddis", &mut script);
+    Ok(io::stdout().write_all(&script)?)
+}

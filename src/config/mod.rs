@@ -1,1 +1,178 @@
-//! The config module.
+//! The broker's configuration: its tables, their defaults, and where they are read from.
+
+mod file;
+mod listener;
+mod load;
+mod tables;
+mod value;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+pub(crate) use file::{FileError, LineError, read_text, significant_lines};
+pub(crate) use listener::{Bind, Listener, Protocol, Tls};
+pub(crate) use tables::{
+    Auth, History, Limits, Log, LogFormat, Sessions, SlowConsumer, Storage, SyncMode,
+};
+
+/// Everything that a broker is started with.
+///
+/// The default serves MQTT on port 1883 and HTTP on port 8083, on loopback only, and keeps its
+/// data in `./caddis-data`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    #[serde(deserialize_with = "value::path")]
+    pub(crate) data_dir: PathBuf,
+    #[serde(rename = "listener")]
+    pub(crate) listeners: Vec<Listener>,
+    /// `None` leaves every listener without client certificates open.
+    pub(crate) auth: Option<Auth>,
+    pub(crate) storage: Storage,
+    pub(crate) history: History,
+    pub(crate) sessions: Sessions,
+    pub(crate) limits: Limits,
+    pub(crate) log: Log,
+    /// The file that this was read from, for error messages.
+    #[serde(skip)]
+    source: Option<PathBuf>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            data_dir: PathBuf::from("caddis-data"),
+            listeners: vec![
+                Listener::plain(Protocol::Mqtt, Bind::Localhost(1883)),
+                Listener::plain(Protocol::Http, Bind::Localhost(8083)),
+            ],
+            auth: None,
+            storage: Storage::default(),
+            history: History::default(),
+            sessions: Sessions::default(),
+            limits: Limits::default(),
+            log: Log::default(),
+            source: None,
+        }
+    }
+}
+
+impl Config {
+    /// Reads a TOML file. Paths in it are relative to the file. The environment is not consulted.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self, crate::Error> {
+        load::load(Some(path.as_ref()), []).map_err(crate::Error::new)
+    }
+
+    /// Reads the file, if any, and lays the process's `CADDIS_*` variables over it.
+    pub(crate) fn from_file_and_environment(path: Option<&Path>) -> Result<Self, Error> {
+        load::load(path, std::env::vars_os())
+    }
+
+    /// Keeps the broker's data in `folder`, which is created if need be.
+    #[must_use]
+    pub fn with_data_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.data_dir = folder.into();
+        self
+    }
+
+    /// Replaces the MQTT listeners with plain ones on these addresses. Port 0 picks a free port.
+    #[must_use]
+    pub fn with_mqtt(self, addresses: impl IntoIterator<Item = SocketAddr>) -> Self {
+        self.with_listeners(Protocol::Mqtt, addresses.into_iter().map(Bind::Address))
+    }
+
+    /// Replaces the HTTP listeners with plain ones on these addresses. Port 0 picks a free port.
+    #[must_use]
+    pub fn with_http(self, addresses: impl IntoIterator<Item = SocketAddr>) -> Self {
+        self.with_listeners(Protocol::Http, addresses.into_iter().map(Bind::Address))
+    }
+
+    pub(crate) fn with_listeners(
+        mut self,
+        protocol: Protocol,
+        binds: impl IntoIterator<Item = Bind>,
+    ) -> Self {
+        self.listeners.retain(|old| old.protocol != protocol);
+        let added = binds.into_iter().map(|to| Listener::plain(protocol, to));
+        self.listeners.extend(added);
+        self.listeners.sort_by_key(|listener| listener.protocol);
+        self
+    }
+
+    /// Whether clients of `listener` are all let in, as one admin.
+    pub(crate) fn is_open(&self, listener: &Listener) -> bool {
+        self.auth.is_none() && !listener.wants_client_certificate()
+    }
+
+    /// Checks the rules that span several keys, once flags have had their say.
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        let fault = |key: &str, cause: String| {
+            Err(Error::Key {
+                source_name: self.source.as_ref().map(|path| path.display().to_string()),
+                key: key.to_owned(),
+                cause,
+            })
+        };
+        if self.listeners.is_empty() {
+            return fault("listener", "there must be at least one".to_owned());
+        }
+        for listener in &self.listeners {
+            let bind = listener.bind;
+            if self.is_open(listener) && !bind.is_loopback() {
+                return fault("listener", open_to_the_network(bind));
+            }
+            if listener.protocol == Protocol::Mqtt && !listener.allowed_origins.is_empty() {
+                let cause = format!("applies to http listeners only, and {bind} is mqtt");
+                return fault("listener.allowed_origins", cause);
+            }
+        }
+        if let Some(auth) = &self.auth
+            && auth.password_file.is_none()
+            && !auth.allow_anonymous
+            && let Some(shut) = self
+                .listeners
+                .iter()
+                .find(|l| !l.wants_client_certificate())
+        {
+            let cause = format!(
+                "nobody could connect to {}: add password_file, or allow_anonymous = true",
+                shut.bind
+            );
+            return fault("auth", cause);
+        }
+        Ok(())
+    }
+}
+
+fn open_to_the_network(bind: Bind) -> String {
+    format!(
+        "{bind} is not a loopback address, and anyone who reached it would be an admin. \
+         Add users to the configuration file:\n\n    \
+         [auth]\n    password_file = \"passwd\"    # caddis passwd passwd USER\n\n\
+         or let everyone in, though not as an admin, with allow_anonymous = true under [auth] \
+         (CADDIS_AUTH__ALLOW_ANONYMOUS=true)"
+    )
+}
+
+/// Why a configuration cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error(transparent)]
+    File(#[from] FileError),
+    #[error("{}{}{cause}", heading(source_name.as_deref()), heading(Some(key)))]
+    Key {
+        /// The file or variable that is at fault.
+        source_name: Option<String>,
+        key: String,
+        cause: String,
+    },
+}
+
+fn heading(text: Option<&str>) -> String {
+    match text {
+        None | Some("") => String::new(),
+        Some(text) => format!("{text}: "),
+    }
+}

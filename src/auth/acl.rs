@@ -1,0 +1,173 @@
+//! Mosquitto's ACL format, and the rules that it gives one client.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::filter_set::FilterSet;
+use crate::config::{LineError, significant_lines};
+use crate::mqtt::topic;
+
+/// Bounds the depth of a [`FilterSet`]'s recursion. Mosquitto accepts no topic deeper than 200.
+const MAX_LEVELS: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Access {
+    Read,
+    Write,
+    ReadWrite,
+    Deny,
+}
+
+/// One `topic` or `pattern` line.
+#[derive(Debug)]
+struct Rule {
+    access: Access,
+    filter: String,
+}
+
+impl Rule {
+    /// Reads `[access] filter`, in which the filter may hold spaces.
+    fn parse(text: &str) -> Result<Self, String> {
+        let (access, filter) = match first_word(text) {
+            ("", _) => return Err("the topic filter is missing".to_owned()),
+            (filter, "") => (Access::ReadWrite, filter),
+            ("read", filter) => (Access::Read, filter),
+            ("write", filter) => (Access::Write, filter),
+            ("readwrite", filter) => (Access::ReadWrite, filter),
+            ("deny", filter) => (Access::Deny, filter),
+            (other, _) => {
+                return Err(format!("{other:?} is not read, write, readwrite or deny"));
+            }
+        };
+        topic::validate_filter(filter).map_err(|error| format!("{filter:?}: {error}"))?;
+        if filter.split('/').count() > MAX_LEVELS {
+            return Err(format!("the filter has more than {MAX_LEVELS} levels"));
+        }
+        let filter = filter.to_owned();
+        Ok(Self { access, filter })
+    }
+
+    /// This pattern for one client, or `None` if it says nothing about that client.
+    fn expand(&self, user: Option<&str>, client_id: Option<&str>) -> Option<Self> {
+        let grants = self.access != Access::Deny;
+        let mut filter = String::new();
+        let mut rest = self.filter.as_str();
+        while let Some((before, after)) = rest.split_once('%') {
+            filter.push_str(before);
+            let (name, after) = match after.split_at_checked(1) {
+                Some(("u", after)) => (user?, after),
+                Some(("c", after)) => (client_id?, after),
+                _ => ("%", after),
+            };
+            // The user `ann/private` must not be granted a corner of the tree of the user `ann`.
+            if grants && (name.is_empty() || name.contains('/')) {
+                return None;
+            }
+            filter.push_str(name);
+            rest = after;
+        }
+        filter.push_str(rest);
+        // Nor may the client id `$kv` turn `%c/#` into a grant of every key.
+        let gained_dollar = filter.starts_with('$') && !self.filter.starts_with('$');
+        let is_topic = filter.split('/').count() <= MAX_LEVELS;
+        (is_topic && !(grants && gained_dollar)).then_some(Self {
+            access: self.access,
+            filter,
+        })
+    }
+}
+
+fn first_word(text: &str) -> (&str, &str) {
+    let (word, rest) = text.split_once([' ', '\t']).unwrap_or((text, ""));
+    (word, rest.trim_start())
+}
+
+/// Rules of equal rank, among which a denial beats a grant.
+#[derive(Debug, Default)]
+pub(super) struct Rules {
+    pub deny: FilterSet,
+    pub read: FilterSet,
+    pub write: FilterSet,
+}
+
+impl Rules {
+    fn compile(rules: &[Rule]) -> Self {
+        let with = |wanted: &[Access]| {
+            let chosen = rules.iter().filter(|rule| wanted.contains(&rule.access));
+            FilterSet::new(chosen.map(|rule| rule.filter.as_str()))
+        };
+        Self {
+            deny: with(&[Access::Deny]),
+            read: with(&[Access::Read, Access::ReadWrite]),
+            write: with(&[Access::Write, Access::ReadWrite]),
+        }
+    }
+}
+
+/// A whole ACL file.
+#[derive(Debug)]
+pub(super) struct Acl {
+    anonymous: Arc<Rules>,
+    users: HashMap<Box<str>, Arc<Rules>>,
+    /// For a user whom the file does not name.
+    nothing: Arc<Rules>,
+    patterns: Vec<Rule>,
+}
+
+impl Acl {
+    pub(super) fn parse(text: &str) -> Result<Self, LineError> {
+        let mut topics = HashMap::<Option<&str>, Vec<Rule>>::default();
+        let mut patterns = Vec::new();
+        let mut user = None;
+        for (line, content) in significant_lines(text) {
+            let fault = |cause: String| LineError { line, cause };
+            match first_word(content) {
+                ("user", "") => return Err(fault("the user's name is missing".to_owned())),
+                ("user", name) => user = Some(name),
+                ("topic", rule) => {
+                    let rule = Rule::parse(rule).map_err(fault)?;
+                    topics.entry(user).or_default().push(rule);
+                }
+                ("pattern", rule) => patterns.push(Rule::parse(rule).map_err(fault)?),
+                // The line is not quoted, in case the file named is really the password file.
+                _ => {
+                    let cause = "a line must start with user, topic, pattern or #";
+                    return Err(fault(cause.to_owned()));
+                }
+            }
+        }
+        let compile = |rules: &[Rule]| Arc::new(Rules::compile(rules));
+        let users = topics.iter();
+        Ok(Self {
+            anonymous: compile(topics.get(&None).map_or(&[], Vec::as_slice)),
+            users: users
+                .filter_map(|(&name, rules)| Some((name?.into(), compile(rules))))
+                .collect(),
+            nothing: Arc::default(),
+            patterns,
+        })
+    }
+
+    /// The `topic` lines for a user, or for anonymous clients.
+    pub(super) fn topics(&self, user: Option<&str>) -> Arc<Rules> {
+        Arc::clone(match user {
+            Some(name) => self.users.get(name).unwrap_or(&self.nothing),
+            None => &self.anonymous,
+        })
+    }
+
+    /// The `pattern` lines, filled in for one client.
+    pub(super) fn patterns(&self, user: Option<&str>, client_id: Option<&str>) -> Rules {
+        // As in Mosquitto, a wildcard in either name forfeits every pattern.
+        let mut names = user.iter().chain(&client_id);
+        if names.any(|name| name.contains(['+', '#'])) {
+            return Rules::default();
+        }
+        let expanded = self
+            .patterns
+            .iter()
+            .filter_map(|p| p.expand(user, client_id));
+        Rules::compile(&expanded.collect::<Vec<_>>())
+    }
+}

@@ -1,0 +1,137 @@
+//! A fixed set of topic filters, compiled for asking whether any of them matches a topic.
+
+use foldhash::HashMap;
+
+use crate::mqtt::topic;
+
+/// Up to this many filters, comparing each is quicker than hashing a topic's levels.
+const FEW: usize = 8;
+
+#[derive(Debug, Default)]
+pub(super) struct FilterSet {
+    filters: Box<[Filter]>,
+    /// Present for more than a few filters.
+    tree: Option<Box<Node>>,
+}
+
+impl FilterSet {
+    /// Every filter must be valid.
+    pub(super) fn new<'a>(filters: impl IntoIterator<Item = &'a str>) -> Self {
+        let filters: Box<[Filter]> = filters.into_iter().map(Filter::new).collect();
+        let tree = (filters.len() > FEW).then(|| {
+            let mut root = Box::<Node>::default();
+            filters.iter().for_each(|filter| root.insert(&filter.text));
+            root
+        });
+        Self { filters, tree }
+    }
+
+    #[inline]
+    pub(super) fn matches(&self, topic: &str) -> bool {
+        match &self.tree {
+            None => self.filters.iter().any(|filter| filter.matches(topic)),
+            Some(root) => root.matches(Some(topic), !topic.starts_with('$')),
+        }
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &str> {
+        self.filters.iter().map(|filter| &*filter.text)
+    }
+}
+
+#[derive(Debug)]
+struct Filter {
+    text: Box<str>,
+    /// The length of the text that every matching topic starts with.
+    prefix_len: usize,
+}
+
+impl Filter {
+    fn new(text: &str) -> Self {
+        Self {
+            text: text.into(),
+            prefix_len: topic::literal_prefix(text).len(),
+        }
+    }
+
+    /// Most rules are a topic or a subtree, which one `memcmp` settles.
+    #[inline]
+    fn matches(&self, topic: &str) -> bool {
+        let (prefix, wildcards) = self.text.as_bytes().split_at(self.prefix_len);
+        match (wildcards, topic.as_bytes().strip_prefix(prefix)) {
+            (_, None) => false,
+            (b"", Some(rest)) => rest.is_empty(),
+            (b"/#", Some(rest)) => matches!(rest, [] | [b'/', ..]),
+            _ => topic::matches(&self.text, topic),
+        }
+    }
+}
+
+/// The filters that share some leading levels.
+#[derive(Debug, Default)]
+struct Node {
+    literal: HashMap<Box<str>, Node>,
+    plus: Option<Box<Node>>,
+    ends_here: bool,
+    ends_with_hash: bool,
+}
+
+impl Node {
+    fn insert(&mut self, filter: &str) {
+        let mut node = self;
+        for level in filter.split('/') {
+            node = match level {
+                "#" => return node.ends_with_hash = true,
+                "+" => node.plus.get_or_insert_default(),
+                _ => node.literal.entry(level.into()).or_default(),
+            };
+        }
+        node.ends_here = true;
+    }
+
+    /// `levels` is what remains of the topic, and `None` once all of it has been consumed.
+    fn matches(&self, levels: Option<&str>, wildcards_apply: bool) -> bool {
+        if self.ends_with_hash && wildcards_apply {
+            return true;
+        }
+        let Some(levels) = levels else {
+            return self.ends_here;
+        };
+        let (level, rest) = match levels.bytes().position(|byte| byte == b'/') {
+            Some(slash) => (&levels[..slash], Some(&levels[slash + 1..])),
+            None => (levels, None),
+        };
+        let below = |child: &Node| child.matches(rest, true);
+        self.literal.get(level).is_some_and(below)
+            || (wildcards_apply && self.plus.as_deref().is_some_and(below))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn levels(choices: &'static [&'static str]) -> impl Strategy<Value = String> {
+        prop::collection::vec(prop::sample::select(choices), 1..5).prop_map(|l| l.join("/"))
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn agrees_with_matching_each_filter(
+            filters in prop::collection::vec(levels(&["a", "ab", "", "$a", "+", "#"]), 0..4 * FEW),
+            topics in prop::collection::vec(levels(&["a", "ab", "", "$a"]), 40),
+        ) {
+            let valid = filters.iter().map(String::as_str);
+            let set = FilterSet::new(valid.filter(|f| topic::validate_filter(f).is_ok()));
+            for name in topics.iter().filter(|name| !name.is_empty()) {
+                let expected = set.iter().any(|filter| topic::matches(filter, name));
+                prop_assert_eq!(set.matches(name), expected, "{:?}", name);
+            }
+        }
+    }
+}

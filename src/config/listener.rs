@@ -1,0 +1,155 @@
+//! `[[listener]]`: where the broker accepts connections.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+use super::value;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Listener {
+    pub protocol: Protocol,
+    pub bind: Bind,
+    pub tls: Option<Tls>,
+    /// Spelled as browsers send them: in lower case, with no default port. `*` is any origin.
+    #[serde(default, deserialize_with = "origins")]
+    pub allowed_origins: Vec<String>,
+}
+
+impl Listener {
+    pub(super) fn plain(protocol: Protocol, bind: Bind) -> Self {
+        Self {
+            protocol,
+            bind,
+            tls: None,
+            allowed_origins: Vec::new(),
+        }
+    }
+
+    pub(crate) fn wants_client_certificate(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some())
+    }
+
+    pub(crate) fn scheme(&self) -> &'static str {
+        match (self.protocol, &self.tls) {
+            (Protocol::Mqtt, None) => "mqtt",
+            (Protocol::Mqtt, Some(_)) => "mqtts",
+            (Protocol::Http, None) => "http",
+            (Protocol::Http, Some(_)) => "https",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Protocol {
+    Mqtt,
+    /// The API, the dashboard, and MQTT over WebSocket.
+    Http,
+}
+
+impl<'de> Deserialize<'de> for Protocol {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        value::one_of(input, &[("mqtt", Self::Mqtt), ("http", Self::Http)])
+    }
+}
+
+/// An address to listen on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Bind {
+    /// This port on each loopback address that the machine has.
+    Localhost(u16),
+    Address(SocketAddr),
+}
+
+impl Bind {
+    pub(crate) fn is_loopback(self) -> bool {
+        match self {
+            Self::Localhost(_) => true,
+            Self::Address(address) => address.ip().to_canonical().is_loopback(),
+        }
+    }
+}
+
+impl FromStr for Bind {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let bind = match text.strip_prefix("localhost:") {
+            Some(port) => port.parse().ok().map(Self::Localhost),
+            None => text.parse().ok().map(Self::Address),
+        };
+        bind.ok_or_else(|| {
+            format!(
+                "{text:?} is not an address and a port, such as \"localhost:1883\", \
+                 \"0.0.0.0:1883\" or \"[::]:1883\""
+            )
+        })
+    }
+}
+
+impl fmt::Display for Bind {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Localhost(port) => write!(out, "localhost:{port}"),
+            Self::Address(address) => address.fmt(out),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Bind {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        value::parsed(input, str::parse)
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Tls {
+    #[serde(deserialize_with = "value::path")]
+    pub cert: PathBuf,
+    #[serde(deserialize_with = "value::path")]
+    pub key: PathBuf,
+    /// Clients need a certificate from one of these, and its common name is their user name.
+    #[serde(default, deserialize_with = "value::some_path")]
+    pub client_ca: Option<PathBuf>,
+    /// The largest record to send, for devices with small buffers.
+    #[serde(default, deserialize_with = "fragment_size")]
+    pub max_fragment_size: Option<usize>,
+}
+
+fn fragment_size<'de, D: Deserializer<'de>>(input: D) -> Result<Option<usize>, D::Error> {
+    value::size::<D, usize, 64, 16384>(input).map(Some)
+}
+
+fn origins<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    let origins = Vec::<String>::deserialize(input)?;
+    let canonical = origins.iter().map(|origin| {
+        canonical_origin(origin).ok_or_else(|| {
+            D::Error::custom(format_args!(
+                "{origin:?} is neither \"*\" nor an origin such as \"https://app.example.com\""
+            ))
+        })
+    });
+    canonical.collect()
+}
+
+fn canonical_origin(text: &str) -> Option<String> {
+    if text == "*" {
+        return Some(text.to_owned());
+    }
+    let text = text.trim().trim_end_matches('/').to_ascii_lowercase();
+    let (scheme, host) = text.split_once("://")?;
+    let host = match scheme {
+        "http" => host.strip_suffix(":80").unwrap_or(host),
+        "https" => host.strip_suffix(":443").unwrap_or(host),
+        _ => host,
+    };
+    let is_host = |c: char| c.is_ascii_alphanumeric() || "-._:[]".contains(c);
+    (!scheme.is_empty() && !host.is_empty() && host.chars().all(is_host))
+        .then(|| format!("{scheme}://{host}"))
+}

@@ -1,0 +1,218 @@
+//! The tables of the configuration file, with their defaults.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bytesize::{GIB, KIB, MIB};
+use serde::{Deserialize, Deserializer};
+use tracing::level_filters::LevelFilter;
+
+use super::value;
+
+/// The largest packet that MQTT can frame: a five-byte header and 256 MiB less one byte.
+const LARGEST_PACKET: u64 = 256 * MIB + 4;
+
+/// `[auth]`: who is let in, and what they may do.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Auth {
+    #[serde(deserialize_with = "value::some_path")]
+    pub password_file: Option<PathBuf>,
+    #[serde(deserialize_with = "value::some_path")]
+    pub acl_file: Option<PathBuf>,
+    pub admins: Vec<String>,
+    pub allow_anonymous: bool,
+}
+
+/// `[storage]`: when the log is synced, and how large it may grow.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Storage {
+    pub sync: SyncMode,
+    #[serde(deserialize_with = "value::some_size::<_, { 8 * MIB }>")]
+    pub max_size: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum SyncMode {
+    /// Acknowledge once synced.
+    #[default]
+    Always,
+    /// Acknowledge once written, and sync at this interval.
+    Every(Duration),
+}
+
+impl<'de> Deserialize<'de> for SyncMode {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        value::parsed(input, |text| match (text, value::parse_duration(text)) {
+            ("always", _) => Ok(Self::Always),
+            (_, Ok(interval)) if !interval.is_zero() => Ok(Self::Every(interval)),
+            _ => Err(format!(
+                "{text:?} is neither \"always\" nor an interval such as \"1s\""
+            )),
+        })
+    }
+}
+
+/// `[history]`: what can be replayed, and for how long.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct History {
+    #[serde(deserialize_with = "value::filters")]
+    pub topics: Vec<String>,
+    #[serde(deserialize_with = "value::filters")]
+    pub exclude: Vec<String>,
+    #[serde(deserialize_with = "value::size::<_, _, { 8 * MIB }, { u64::MAX }>")]
+    pub max_size: u64,
+    #[serde(deserialize_with = "value::positive_duration")]
+    pub max_age: Duration,
+}
+
+impl Default for History {
+    fn default() -> Self {
+        Self {
+            topics: vec!["#".to_owned()],
+            exclude: Vec::new(),
+            max_size: GIB,
+            max_age: Duration::from_hours(7 * 24),
+        }
+    }
+}
+
+/// `[sessions]`: what is kept for a client that is slow or away.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Sessions {
+    #[serde(deserialize_with = "value::count")]
+    pub max_backlog: u64,
+    pub slow_consumer: SlowConsumer,
+    #[serde(deserialize_with = "value::duration")]
+    pub restart_grace: Duration,
+}
+
+impl Default for Sessions {
+    fn default() -> Self {
+        Self {
+            max_backlog: 1_000_000,
+            slow_consumer: SlowConsumer::Drop,
+            restart_grace: Duration::from_secs(30),
+        }
+    }
+}
+
+/// What happens to a session whose backlog is full.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum SlowConsumer {
+    Drop,
+    Disconnect,
+    Backpressure,
+}
+
+impl<'de> Deserialize<'de> for SlowConsumer {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let choices = [
+            ("drop", Self::Drop),
+            ("disconnect", Self::Disconnect),
+            ("backpressure", Self::Backpressure),
+        ];
+        value::one_of(input, &choices)
+    }
+}
+
+/// `[limits]`: the bounds on what clients can make the broker hold.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Limits {
+    #[serde(deserialize_with = "value::count")]
+    pub max_connections: usize,
+    #[serde(deserialize_with = "value::count")]
+    pub max_connections_per_address: usize,
+    /// For a TLS handshake, a CONNECT, or the headers of an HTTP request.
+    #[serde(deserialize_with = "value::positive_duration")]
+    pub connect_timeout: Duration,
+    #[serde(deserialize_with = "value::size::<_, _, 64, LARGEST_PACKET>")]
+    pub max_packet_size: usize,
+    /// Bytes waiting to be sent to one client.
+    #[serde(deserialize_with = "value::size::<_, _, { 4 * KIB }, { u64::MAX }>")]
+    pub max_output_buffer: usize,
+    #[serde(deserialize_with = "value::count")]
+    pub max_topic_levels: usize,
+    /// For each session.
+    #[serde(deserialize_with = "value::count")]
+    pub max_subscriptions: usize,
+    #[serde(deserialize_with = "value::count")]
+    pub max_sessions: usize,
+    #[serde(deserialize_with = "value::count")]
+    pub max_retained: usize,
+    #[serde(deserialize_with = "value::size::<_, _, 1, { u64::MAX }>")]
+    pub max_retained_bytes: usize,
+    #[serde(deserialize_with = "value::count")]
+    pub max_keys: usize,
+    #[serde(deserialize_with = "value::size::<_, _, 1, { u64::MAX }>")]
+    pub max_key_bytes: usize,
+    /// Messages a second, for each client.
+    #[serde(deserialize_with = "value::some_count")]
+    pub max_publish_rate: Option<u32>,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_connections: 1_000_000,
+            max_connections_per_address: 100_000,
+            connect_timeout: Duration::from_secs(10),
+            max_packet_size: 16 << 20,
+            max_output_buffer: 8 << 20,
+            max_topic_levels: 256,
+            max_subscriptions: 200_000,
+            max_sessions: 1_000_000,
+            max_retained: 5_000_000,
+            max_retained_bytes: 1 << 30,
+            max_keys: 5_000_000,
+            max_key_bytes: 1 << 30,
+            max_publish_rate: None,
+        }
+    }
+}
+
+/// `[log]`: what the `caddis` command writes to standard error.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Log {
+    #[serde(deserialize_with = "level")]
+    pub level: LevelFilter,
+    pub format: LogFormat,
+}
+
+impl Default for Log {
+    fn default() -> Self {
+        Self {
+            level: LevelFilter::INFO,
+            format: LogFormat::Text,
+        }
+    }
+}
+
+fn level<'de, D: Deserializer<'de>>(input: D) -> Result<LevelFilter, D::Error> {
+    let choices = [
+        ("off", LevelFilter::OFF),
+        ("error", LevelFilter::ERROR),
+        ("warn", LevelFilter::WARN),
+        ("info", LevelFilter::INFO),
+        ("debug", LevelFilter::DEBUG),
+        ("trace", LevelFilter::TRACE),
+    ];
+    value::one_of(input, &choices)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LogFormat {
+    Text,
+    Json,
+}
+
+impl<'de> Deserialize<'de> for LogFormat {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        value::one_of(input, &[("text", Self::Text), ("json", Self::Json)])
+    }
+}
