@@ -1,0 +1,305 @@
+//! The head of the log, in memory: where commands are appended and recent messages are read.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use super::entry::{Message, Note, Record, Row};
+use super::query::{Found, Query, Search};
+use super::{Offset, Position, Ticket};
+
+/// A record ends with the first command that takes it to either limit. Reading one message costs
+/// a pass over its record, and the topic index tells records apart, not messages.
+const RECORD_BYTES: usize = 16 * 1024;
+const RECORD_MESSAGES: u64 = 256;
+
+/// How much is kept after it is written, for subscribers that are slightly behind.
+const WRITTEN_TAIL_BYTES: usize = 2 * 1024 * 1024;
+
+/// How much one read looks through, since it runs under the core's lock.
+const READ_EFFORT_BYTES: usize = 256 * 1024;
+
+/// What a record takes in memory beside its body.
+const RECORD_OVERHEAD: usize = 64;
+
+type SharedRecord = Record<Arc<[u8]>>;
+
+/// Where the writer reports the place on disk that a checkpoint marks.
+pub(super) type Mark = Arc<OnceLock<Position>>;
+
+/// Collects commands into batches. [`Journal::seal`] and [`Journal::checkpoint`] may be called only
+/// between commands.
+#[derive(Debug)]
+pub struct Journal {
+    open: Record<Vec<u8>>,
+    next_offset: Offset,
+    /// Finished records: those written, then those sealed, then `unsealed.records`.
+    tail: VecDeque<SharedRecord>,
+    written_bytes: usize,
+    unsealed: Batch,
+    floor: Arc<AtomicU64>,
+}
+
+/// A new, empty log, for tests that need no disk.
+#[cfg(test)]
+impl Default for Journal {
+    fn default() -> Self {
+        Self::resume(1, 0, Arc::new(AtomicU64::new(1)))
+    }
+}
+
+impl Journal {
+    pub(super) fn resume(next_offset: Offset, time: u64, floor: Arc<AtomicU64>) -> Self {
+        Self {
+            open: Record {
+                first: next_offset,
+                time,
+                body: Vec::new(),
+            },
+            next_offset,
+            tail: VecDeque::new(),
+            written_bytes: 0,
+            unsealed: Batch::new(Ticket(1)),
+            floor,
+        }
+    }
+
+    /// Starts a command. A crash keeps all that is added until the next call, or none of it.
+    #[inline]
+    pub fn begin(&mut self, wall_ms: u64) {
+        if wall_ms > self.open.time
+            || self.open.body.len() >= RECORD_BYTES
+            || self.next_offset - self.open.first >= RECORD_MESSAGES
+        {
+            self.finish_record();
+            self.open.time = self.open.time.max(wall_ms);
+        }
+    }
+
+    /// Adds a message, whose own `offset` and `time` are ignored.
+    #[inline]
+    pub fn append(&mut self, message: &Message) -> Offset {
+        message.encode(&mut self.open.body);
+        self.next_offset += 1;
+        self.next_offset - 1
+    }
+
+    pub fn put(&mut self, table: u8, key: &[u8], value: &[u8]) {
+        let value = Some(value);
+        Row { table, key, value }.encode(&mut self.open.body);
+    }
+
+    pub fn delete(&mut self, table: u8, key: &[u8]) {
+        let value = None;
+        Row { table, key, value }.encode(&mut self.open.body);
+    }
+
+    #[inline]
+    pub fn next_offset(&self) -> Offset {
+        self.next_offset
+    }
+
+    /// The current command's time in Unix milliseconds, which never goes backwards.
+    #[inline]
+    pub fn time(&self) -> u64 {
+        self.open.time
+    }
+
+    /// Once this is synced, everything added so far is on disk.
+    #[inline]
+    pub fn ticket(&self) -> Ticket {
+        Ticket(self.unsealed.ticket.0 - u64::from(self.unsealed_bytes() == 0))
+    }
+
+    #[inline]
+    pub fn unsealed_bytes(&self) -> usize {
+        self.unsealed.len + self.open.body.len()
+    }
+
+    /// Takes all that was added since the last call, for the writer.
+    pub fn seal(&mut self) -> Option<Batch> {
+        self.finish_record();
+        let next = Batch::new(Ticket(self.unsealed.ticket.0 + 1));
+        (self.unsealed.len > 0).then(|| std::mem::replace(&mut self.unsealed, next))
+    }
+
+    /// Notes that the files have a batch, so that its memory may go. Batches return in order.
+    pub fn written(&mut self, batch: Batch) {
+        self.written_bytes += batch.len;
+        while self.written_bytes > WRITTEN_TAIL_BYTES
+            && let Some(record) = self.tail.pop_front()
+        {
+            self.written_bytes -= record.body.len() + RECORD_OVERHEAD;
+        }
+    }
+
+    /// Answers from memory, or with `None` if the query starts on disk.
+    pub fn read(&self, query: &Query) -> Option<Found> {
+        let mut search = Search::new(query, self.history_floor());
+        let oldest = self.tail.front().map_or(self.open.first, |r| r.first);
+        if search.position().is_some_and(|start| start < oldest) {
+            return None;
+        }
+        let (mut unseen, mut effort) = (0, 0);
+        while let Some(position) = search.position()
+            && position < self.next_offset
+            && effort < READ_EFFORT_BYTES
+        {
+            let at = if position >= self.open.first {
+                self.tail.len()
+            } else {
+                unseen.max(self.tail.partition_point(|r| r.first <= position) - 1)
+            };
+            let record = match self.tail.get(at) {
+                Some(record) => record.borrowed(),
+                None => self.open.borrowed(),
+            };
+            search
+                .examine(record)
+                .expect("the journal encoded this record");
+            effort += record.body.len() + RECORD_OVERHEAD;
+            unseen = at + 1;
+        }
+        Some(search.finish())
+    }
+
+    /// The offset at which history starts.
+    #[inline]
+    pub fn history_floor(&self) -> Offset {
+        self.floor.load(Ordering::Relaxed)
+    }
+
+    /// Trims history, as part of the current command. The floor never falls.
+    pub fn set_history_floor(&mut self, floor: Offset) {
+        let floor = floor.min(self.next_offset);
+        if floor > self.history_floor() {
+            self.floor.store(floor, Ordering::Relaxed);
+            Note::Floor(floor).encode(&mut self.open.body);
+        }
+    }
+
+    /// Marks this position as one that recovery can start from.
+    pub fn checkpoint(&mut self) -> Checkpoint {
+        // Restating the floor gives the mark a record to follow even when nothing else is new.
+        let floor = self.history_floor();
+        Note::Floor(floor).encode(&mut self.open.body);
+        self.finish_record();
+        let mark = Mark::default();
+        let records = self.unsealed.records.len();
+        self.unsealed.marks.push((records, mark.clone()));
+        Checkpoint {
+            ticket: self.ticket(),
+            mark,
+            floor,
+            next_offset: self.next_offset,
+            time: self.open.time,
+            rows: Vec::new(),
+            kept: Vec::new(),
+        }
+    }
+
+    fn finish_record(&mut self) {
+        if self.open.body.is_empty() {
+            return;
+        }
+        let record = Record {
+            first: self.open.first,
+            time: self.open.time,
+            body: Arc::<[u8]>::from(&self.open.body[..]),
+        };
+        self.open.first = self.next_offset;
+        self.open.body.clear();
+        self.open.body.shrink_to(32 * RECORD_BYTES);
+        self.unsealed.len += record.body.len() + RECORD_OVERHEAD;
+        self.unsealed.records.push(record.clone());
+        self.tail.push_back(record);
+    }
+}
+
+/// The records of one group commit.
+#[derive(Debug)]
+pub struct Batch {
+    ticket: Ticket,
+    len: usize,
+    pub(super) records: Vec<SharedRecord>,
+    /// Each comes after that many records.
+    pub(super) marks: Vec<(usize, Mark)>,
+    /// How many records the files have, so that a retry goes on from there.
+    pub(super) records_written: usize,
+}
+
+impl Batch {
+    fn new(ticket: Ticket) -> Self {
+        Self {
+            ticket,
+            len: 0,
+            records: Vec::new(),
+            marks: Vec::new(),
+            records_written: 0,
+        }
+    }
+
+    pub fn ticket(&self) -> Ticket {
+        self.ticket
+    }
+
+    /// Its size in bytes, which is never 0.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// What recovery would make of it.
+    #[cfg(test)]
+    pub fn entries(&self) -> Vec<super::Recovered<'_>> {
+        let mut all = Vec::new();
+        for record in &self.records {
+            let mut entries = record.borrowed().entries();
+            while let Some(entry) = entries.read().unwrap() {
+                all.extend(entry.recovered().unwrap());
+            }
+        }
+        all
+    }
+}
+
+/// A position in the log, with what the log cannot know about the state there.
+#[derive(Debug)]
+pub struct Checkpoint {
+    ticket: Ticket,
+    pub(super) mark: Mark,
+    pub(super) floor: Offset,
+    pub(super) next_offset: Offset,
+    pub(super) time: u64,
+    pub(super) rows: Vec<u8>,
+    pub(super) kept: Vec<Range<Offset>>,
+}
+
+impl Checkpoint {
+    /// Adds a row, as of this position, that was never logged.
+    pub fn put(&mut self, table: u8, key: &[u8], value: &[u8]) {
+        let value = Some(value);
+        Row { table, key, value }.encode(&mut self.rows);
+    }
+
+    pub fn delete(&mut self, table: u8, key: &[u8]) {
+        let value = None;
+        Row { table, key, value }.encode(&mut self.rows);
+    }
+
+    /// Keeps messages that are still owed. Every checkpoint must name them all, in any order and
+    /// overlapping or not: whatever is neither named nor in history may be removed.
+    pub fn keep(&mut self, offsets: Range<Offset>) {
+        match self.kept.last_mut() {
+            Some(last) if (last.start..=last.end).contains(&offsets.start) => {
+                last.end = last.end.max(offsets.end);
+            }
+            _ => self.kept.push(offsets),
+        }
+    }
+
+    /// The checkpoint may be given to the keeper only once this is synced.
+    pub fn ticket(&self) -> Ticket {
+        self.ticket
+    }
+}
