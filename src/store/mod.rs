@@ -1,1 +1,125 @@
-//! The store module.
+//! Versioned keys, and the transactions, services and rooms that are built on them.
+//!
+//! The store is one ordered table of JSON values named by their topics. It does no I/O and reads
+//! no clock: the same ops at the same times always leave the same rows and messages. Every change
+//! is a [`Txn`]; `keys`, `services` and `rooms` are recipes for one.
+
+mod error;
+pub mod json;
+mod key;
+mod keys;
+mod leases;
+mod list;
+mod members;
+mod ops;
+mod record;
+mod rooms;
+mod rows;
+mod services;
+mod table;
+mod txn;
+mod watch;
+
+pub use error::{Code, Error, Result};
+pub use json::Json;
+pub use key::{Key, KeyError, MAX_KEY_LEN, Name, check_prefix};
+pub use list::{MAX_PAGE_BYTES, Page, Paging};
+pub use ops::{Condition, Host, Liveness, NewRoom, Op, Outcome, Publish, RoomState, Set, Test};
+pub use record::{Entry, Owner};
+pub use txn::{Caller, Draft, Effect, Txn};
+pub use watch::Watch;
+
+use crate::config::Limits;
+use crate::mqtt::topic;
+use members::Members;
+use table::Table;
+
+/// A moment on both of the broker's clocks, in milliseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Now {
+    /// Monotonic, and continues across restarts, downtime included. Deadlines use it.
+    pub clock: u64,
+    /// Unix time, which is only ever shown.
+    pub wall: u64,
+}
+
+impl Now {
+    pub fn after(self, ms: u64) -> Self {
+        Self {
+            clock: self.clock.saturating_add(ms),
+            wall: self.wall.saturating_add(ms),
+        }
+    }
+}
+
+/// How much the store holds, or may hold. Instances and rooms count as keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Usage {
+    pub keys: usize,
+    pub bytes: usize,
+}
+
+pub struct Store {
+    table: Table,
+    members: Members,
+    /// Counts the transactions that changed something.
+    revision: u64,
+    /// New keys start above this, so that no version of a key ever names two values.
+    forgotten_version: u64,
+    /// Deletions up to this revision may have left no trace.
+    forgotten_revision: u64,
+    limit: Usage,
+}
+
+impl Store {
+    pub fn new(limits: &Limits) -> Self {
+        Self {
+            table: Table::default(),
+            members: Members::default(),
+            revision: 0,
+            forgotten_version: 0,
+            forgotten_revision: 0,
+            limit: Usage {
+                keys: limits.max_keys,
+                bytes: limits.max_key_bytes,
+            },
+        }
+    }
+
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    pub fn usage(&self) -> Usage {
+        Usage {
+            keys: self.table.live.len(),
+            bytes: self.table.live.bytes() + self.members.bytes(),
+        }
+    }
+
+    /// What is known of a key, whoever asks.
+    pub fn entry<'a>(&'a self, key: &'a Key) -> Entry<'a> {
+        self.table.entry(key)
+    }
+
+    /// The topic and payload of the first retained message above `after` that matches `filter`,
+    /// leaving out those written after `up_to_revision`.
+    pub fn next_retained(
+        &self,
+        filter: &str,
+        after: Option<&str>,
+        up_to_revision: u64,
+    ) -> Option<(String, Vec<u8>)> {
+        if !filter.starts_with('$') {
+            return None;
+        }
+        let prefix = topic::literal_prefix(filter);
+        // Without a wildcard only the first can match, however many keys start the same way.
+        let candidates = if prefix == filter { 1 } else { usize::MAX };
+        let mut records = self.table.live.under(prefix, after).take(candidates);
+        let found = records.find(|record| {
+            record.revision() <= up_to_revision && topic::matches(filter, record.topic())
+        })?;
+        Some((found.topic().to_owned(), found.entry().payload()))
+    }
+}

@@ -1,0 +1,57 @@
+//! Why a request failed.
+
+/// The kinds of failure. Their names are part of the wire format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Code {
+    BadRequest,
+    Unauthenticated,
+    Forbidden,
+    NotFound,
+    Conflict,
+    TooLarge,
+    ScriptError,
+    Limit,
+    Unavailable,
+}
+
+impl Code {
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::BadRequest => "bad-request",
+            Self::Unauthenticated => "unauthenticated",
+            Self::Forbidden => "forbidden",
+            Self::NotFound => "not-found",
+            Self::Conflict => "conflict",
+            Self::TooLarge => "too-large",
+            Self::ScriptError => "script-error",
+            Self::Limit => "limit",
+            Self::Unavailable => "unavailable",
+        }
+    }
+
+    /// An error of this kind.
+    pub fn because(self, message: impl Into<String>) -> Error {
+        Error {
+            code: self,
+            message: message.into(),
+        }
+    }
+}
+
+/// A failed request. Unless the code is `Unavailable`, nothing has changed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}: {message}", code.as_str())]
+pub struct Error {
+    pub code: Code,
+    pub message: String,
+}
+
+impl Error {
+    /// Says which item of a transaction's list the error is about.
+    pub fn within(self, list: &str, index: usize) -> Self {
+        self.code
+            .because(format!("{list}[{index}]: {}", self.message))
+    }
+}
+
+pub type Result<T> = std::result::Result<T, Error>;

@@ -1,0 +1,143 @@
+//! What happens without a request: keys expire, owners come and go, deleted keys are forgotten.
+
+use super::key::Key;
+use super::record::Owner;
+use super::rows::{self, Rows};
+use super::table::Absence;
+use super::txn::{Caller, Effect, Txn};
+use super::{Now, Store};
+use crate::auth::Rights;
+
+/// How many keys one call expires, and how many it forgets, so that a million falling due at once
+/// do not stall every client.
+const BATCH: usize = 1024;
+
+impl Store {
+    /// When [`Self::expire`] next has something to do.
+    pub fn next_deadline(&self) -> Option<u64> {
+        [&self.table.deadlines, &self.table.graves]
+            .into_iter()
+            .filter_map(|timers| Some(timers.first()?.0))
+            .min()
+    }
+
+    /// Deletes keys that are due, and forgets those that were deleted a day ago.
+    pub fn expire(&mut self, now: Now, rows: &mut impl Rows) -> Vec<Effect> {
+        let mut budget = 0..BATCH;
+        self.forget_while(rows, |_, due| due <= now.clock && budget.next().is_some());
+        let due = self
+            .table
+            .deadlines
+            .iter()
+            .take_while(|(due, _)| *due <= now.clock);
+        let due = due.take(BATCH).map(|(_, key)| key.clone()).collect();
+        self.remove_all(due, now, rows)
+    }
+
+    /// Starts the grace of an owner's keys. Those with none are deleted at once.
+    pub fn owner_left(&mut self, owner: &Owner, now: Now, rows: &mut impl Rows) -> Vec<Effect> {
+        if self.table.owned.count(owner) > 0 && !self.table.is_absent(owner) {
+            self.table.set_absence(
+                owner,
+                Some(Absence {
+                    since: now.clock,
+                    excused_until: 0,
+                }),
+            );
+            rows::write_absence(rows, owner, Some(now.clock));
+        }
+        self.remove_overdue(owner, now, rows)
+    }
+
+    /// Keeps those of an owner's keys whose grace has not run out.
+    pub fn owner_returned(&mut self, owner: &Owner, now: Now, rows: &mut impl Rows) -> Vec<Effect> {
+        let effects = self.remove_overdue(owner, now, rows);
+        self.end_absence(owner, rows);
+        effects
+    }
+
+    /// After recovery, gives the owners who were connected `grace_ms` to return. This is not
+    /// logged, so another restart gives them the whole time again.
+    pub fn await_owners(&mut self, now: Now, grace_ms: u64) {
+        let absence = Absence {
+            since: now.clock,
+            excused_until: now.after(grace_ms).clock,
+        };
+        let connected = self
+            .table
+            .owned
+            .names()
+            .filter(|owner| !self.table.is_absent(owner));
+        for owner in connected.cloned().collect::<Vec<_>>() {
+            self.table.set_absence(&owner, Some(absence));
+        }
+    }
+
+    pub(super) fn end_absence(&mut self, owner: &Owner, rows: &mut impl Rows) {
+        if self.table.is_absent(owner) {
+            self.table.set_absence(owner, None);
+            rows::write_absence(rows, owner, None);
+        }
+    }
+
+    /// Deleted keys get as much room as live ones. Past that the oldest are forgotten early, which
+    /// is better than refusing writes for a day, and still never reuses a version.
+    pub(super) fn forget_excess(&mut self, rows: &mut impl Rows) {
+        self.forget_while(rows, |store, _| {
+            store.table.dead.len() > store.limit.keys
+                || store.table.dead.bytes() > store.limit.bytes
+        });
+    }
+
+    fn forget_while(
+        &mut self,
+        rows: &mut impl Rows,
+        mut should_forget: impl FnMut(&Self, u64) -> bool,
+    ) {
+        let before = (self.forgotten_version, self.forgotten_revision);
+        while let Some((due, key)) = self.table.graves.first()
+            && should_forget(self, *due)
+        {
+            let key = key.clone();
+            let entry = self.table.entry(&key);
+            self.forgotten_version = self.forgotten_version.max(entry.version);
+            self.forgotten_revision = self.forgotten_revision.max(entry.revision);
+            self.table.replace(&key, None);
+            rows::write_record(rows, &key, None);
+        }
+        if before != (self.forgotten_version, self.forgotten_revision) {
+            rows::write_forgotten(rows, self.forgotten_version, self.forgotten_revision);
+        }
+    }
+
+    fn remove_overdue(&mut self, owner: &Owner, now: Now, rows: &mut impl Rows) -> Vec<Effect> {
+        let is_due = |key: &&Key| {
+            self.table
+                .deadline(&self.table.entry(key).lease)
+                .is_some_and(|due| due <= now.clock)
+        };
+        let due = self.table.owned.of(owner).filter(is_due).cloned().collect();
+        self.remove_all(due, now, rows)
+    }
+
+    fn remove_all(&mut self, keys: Vec<Key>, now: Now, rows: &mut impl Rows) -> Vec<Effect> {
+        if keys.is_empty() {
+            return Vec::new();
+        }
+        let rights = Rights::unrestricted();
+        let mut txn = Txn::new(
+            self,
+            now,
+            Caller {
+                rights: &rights,
+                client_id: None,
+                is_connected: false,
+            },
+        );
+        for key in &keys {
+            txn.remove(key);
+        }
+        let draft = txn.into_draft();
+        self.commit(draft, rows)
+    }
+}

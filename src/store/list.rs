@@ -1,0 +1,106 @@
+//! Lists, a page at a time.
+
+use super::record::Record;
+use super::{Code, Result, Txn};
+
+/// A page stops before the item that would take it past this, unless that item is its first.
+pub const MAX_PAGE_BYTES: usize = 4 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Paging {
+    /// The name of the last item of the page before.
+    pub after: Option<String>,
+    pub limit: usize,
+}
+
+/// A JSON array that stops growing at a number of items or of bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Page {
+    array: Vec<u8>,
+    room: usize,
+    has_more: bool,
+}
+
+impl Page {
+    pub fn new(limit: usize) -> Self {
+        Self {
+            array: b"[]".to_vec(),
+            room: limit,
+            has_more: false,
+        }
+    }
+
+    /// Adds an item, or else notes that there are more and returns false.
+    pub fn push(&mut self, item: &[u8]) -> bool {
+        let is_first = self.array == b"[]";
+        if self.room == 0 || (!is_first && self.array.len() + item.len() >= MAX_PAGE_BYTES) {
+            self.has_more = true;
+            return false;
+        }
+        self.room -= 1;
+        self.array.pop();
+        if !is_first {
+            self.array.push(b',');
+        }
+        self.array.extend_from_slice(item);
+        self.array.push(b']');
+        true
+    }
+
+    pub fn as_json(&self) -> &[u8] {
+        &self.array
+    }
+
+    pub fn has_more(&self) -> bool {
+        self.has_more
+    }
+}
+
+impl Txn<'_> {
+    /// A page of the retained payloads of those of `records` that the caller may read.
+    pub(super) fn page<'s>(
+        &self,
+        records: impl Iterator<Item = &'s Record>,
+        limit: usize,
+    ) -> Listed {
+        let mut listed = Listed {
+            page: Page::new(limit),
+            skipped: 0,
+        };
+        for record in records {
+            if !self.caller.rights.may_read(record.topic()) {
+                listed.skipped += 1;
+            } else if !listed.page.push(&record.entry().payload()) {
+                break;
+            }
+        }
+        listed
+    }
+
+    /// A page of what lies in one of the store's trees under `prefix`.
+    pub(super) fn page_under(&mut self, tree: &str, prefix: &str, paging: &Paging) -> Result<Page> {
+        let prefix = [tree, prefix].concat();
+        let after = paging.after.as_ref().map(|after| [tree, after].concat());
+        let listed = self.page(
+            self.store.table.live.under(&prefix, after.as_deref()),
+            paging.limit,
+        );
+        self.pay_for(listed)
+    }
+
+    /// One list may walk a full store. The many lists of a transaction may not each do so.
+    pub(super) fn pay_for(&mut self, listed: Listed) -> Result<Page> {
+        self.skipped += listed.skipped;
+        if self.skipped > self.store.usage().keys.max(self.store.limit.keys) {
+            return Err(Code::TooLarge
+                .because("the lists pass over too many unreadable keys: give each a prefix"));
+        }
+        self.spend(listed.page.array.len())?;
+        Ok(listed.page)
+    }
+}
+
+pub(super) struct Listed {
+    page: Page,
+    skipped: usize,
+}

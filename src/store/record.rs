@@ -1,0 +1,249 @@
+//! One key's state, packed into one allocation whose tail is also its row in the log.
+//!
+//! A row's key is the topic. Its value is, in the log's varints and length-prefixed strings:
+//!
+//! ```text
+//! revision  version  flags
+//! [deadline  wall time]          if EXPIRES; for a deleted key, when it is forgotten
+//! [client id  user  grace]       if OWNED
+//! [topic]                        if HAS_PARENT
+//! JSON to the end                nothing for a deleted key
+//! ```
+
+use std::borrow::Borrow;
+use std::cmp::Ordering;
+
+use super::Now;
+use super::json::{self, Object};
+use super::key::{self, Key};
+use crate::log::codec::{Decoder, Encode, Malformed};
+
+const EXPIRES: u8 = 1;
+const OWNED: u8 = 2;
+const HAS_PARENT: u8 = 4;
+const IS_SET: u8 = 8;
+
+/// What, other than a request, deletes a key.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Lease {
+    pub expiry: Option<Now>,
+    pub tie: Option<Tie>,
+    /// The key goes in the same step as this one: a room with its server.
+    pub parent: Option<Key>,
+}
+
+/// Ties an ephemeral key to a client.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tie {
+    pub owner: Owner,
+    pub grace_ms: u64,
+}
+
+/// Who must come back for ephemeral keys to stay.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Owner {
+    client_id: Box<str>,
+    user: Box<str>,
+}
+
+impl Owner {
+    pub fn new(client_id: &str, user: Option<&str>) -> Self {
+        Self {
+            client_id: client_id.into(),
+            user: user.unwrap_or_default().into(),
+        }
+    }
+
+    pub(super) fn encode(&self, out: &mut Vec<u8>) {
+        out.put_str(&self.client_id);
+        out.put_str(&self.user);
+    }
+
+    pub(super) fn decode(input: &mut Decoder<'_>) -> Result<Self, Malformed> {
+        Ok(Self {
+            client_id: input.str()?.into(),
+            user: input.str()?.into(),
+        })
+    }
+}
+
+/// A key's state, unpacked.
+#[derive(Clone, Debug, Default)]
+pub struct Entry<'a> {
+    pub topic: &'a str,
+    /// The revision of the store that last changed it.
+    pub revision: u64,
+    pub version: u64,
+    /// `None` for an absent key.
+    pub value: Option<&'a [u8]>,
+    /// Whether the key has members beside its value.
+    pub is_set: bool,
+    pub lease: Lease,
+}
+
+impl<'a> Entry<'a> {
+    fn decode(topic: &'a str, row: &'a [u8]) -> Result<Self, Malformed> {
+        let mut input = Decoder::new(row);
+        let (revision, version, flags) = (input.varint()?, input.varint()?, input.u8()?);
+        let mut lease = Lease::default();
+        if flags & EXPIRES != 0 {
+            lease.expiry = Some(Now {
+                clock: input.varint()?,
+                wall: input.varint()?,
+            });
+        }
+        if flags & OWNED != 0 {
+            lease.tie = Some(Tie {
+                owner: Owner::decode(&mut input)?,
+                grace_ms: input.varint()?,
+            });
+        }
+        if flags & HAS_PARENT != 0 {
+            lease.parent = Some(Key::stored(input.str()?));
+        }
+        let value = Some(input.rest()).filter(|value| !value.is_empty());
+        Ok(Self {
+            topic,
+            revision,
+            version,
+            value,
+            is_set: flags & IS_SET != 0,
+            lease,
+        })
+    }
+
+    /// Whether `ifVersion: expected` lets a write through.
+    pub fn is_at(&self, expected: u64) -> bool {
+        expected == self.version || (expected == 0 && self.value.is_none())
+    }
+
+    /// The entry as users see it.
+    pub fn to_json(&self) -> Vec<u8> {
+        let mut out = Vec::with_capacity(self.topic.len() + self.value.map_or(0, <[u8]>::len) + 64);
+        Object::write(&mut out, |entry| self.fill(entry));
+        out
+    }
+
+    fn fill(&self, entry: &mut json::Object<'_>) {
+        entry.put("key", key::text_of(self.topic));
+        entry
+            .put("exists", self.value.is_some())
+            .put("version", self.version);
+        let Some(value) = self.value else { return };
+        entry.raw("value", value);
+        if let Some(expiry) = self.lease.expiry {
+            entry.time("expiresAt", expiry.wall);
+        }
+        if let Some(tie) = &self.lease.tie {
+            entry.put("owner", &tie.owner.client_id);
+        }
+    }
+
+    /// The payload of its retained topic: a key's entry, a room or an instance, or nothing.
+    pub fn payload(&self) -> Vec<u8> {
+        match self.value {
+            Some(_) if self.topic.starts_with(key::KEYS) => self.to_json(),
+            value => value.unwrap_or_default().to_vec(),
+        }
+    }
+}
+
+/// The topic's length in two bytes, the topic, and the row. Records compare by topic alone.
+pub(super) struct Record(Box<[u8]>);
+
+impl Record {
+    pub fn new(entry: &Entry<'_>) -> Self {
+        let Entry { lease, .. } = entry;
+        let flag = |is_on: bool, flag: u8| if is_on { flag } else { 0 };
+        let mut head = Vec::with_capacity(32);
+        head.put_varint(entry.revision);
+        head.put_varint(entry.version);
+        head.put_u8(
+            flag(lease.expiry.is_some(), EXPIRES)
+                | flag(lease.tie.is_some(), OWNED)
+                | flag(lease.parent.is_some(), HAS_PARENT)
+                | flag(entry.is_set, IS_SET),
+        );
+        if let Some(expiry) = lease.expiry {
+            head.put_varint(expiry.clock);
+            head.put_varint(expiry.wall);
+        }
+        if let Some(tie) = &lease.tie {
+            tie.owner.encode(&mut head);
+            head.put_varint(tie.grace_ms);
+        }
+        if let Some(parent) = &lease.parent {
+            head.put_str(parent.topic());
+        }
+        Self::pack(entry.topic, &head, entry.value.unwrap_or_default())
+    }
+
+    pub fn from_row(key: &Key, row: &[u8]) -> Result<Self, Malformed> {
+        Entry::decode(key.topic(), row)?;
+        Ok(Self::pack(key.topic(), row, &[]))
+    }
+
+    fn pack(topic: &str, head: &[u8], tail: &[u8]) -> Self {
+        let len = u16::try_from(topic.len())
+            .expect("keys are short")
+            .to_le_bytes();
+        Self([&len, topic.as_bytes(), head, tail].concat().into())
+    }
+
+    #[inline]
+    fn split(&self) -> (&[u8], &[u8]) {
+        let (len, rest) = self.0.split_at(2);
+        rest.split_at(usize::from(u16::from_le_bytes([len[0], len[1]])))
+    }
+
+    pub fn topic(&self) -> &str {
+        str::from_utf8(self.split().0).expect("packed from text")
+    }
+
+    pub fn row(&self) -> &[u8] {
+        self.split().1
+    }
+
+    pub fn entry(&self) -> Entry<'_> {
+        Entry::decode(self.topic(), self.row()).expect("checked when packed")
+    }
+
+    /// Cheaper than unpacking the entry, for scans.
+    pub fn revision(&self) -> u64 {
+        Decoder::new(self.row())
+            .varint()
+            .expect("checked when packed")
+    }
+
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+}
+
+impl Borrow<[u8]> for Record {
+    #[inline]
+    fn borrow(&self) -> &[u8] {
+        self.split().0
+    }
+}
+
+impl Ord for Record {
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.split().0.cmp(other.split().0)
+    }
+}
+
+impl PartialOrd for Record {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Record {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Record {}

@@ -1,0 +1,186 @@
+//! Rooms: keys under `$rooms/` that expire until they are activated, and go with their server.
+
+use bytes::Bytes;
+
+use super::json::{self, Node};
+use super::key::{Key, Name, ROOMS};
+use super::list::Paging;
+use super::ops::{Host, NewRoom, Outcome, RoomState};
+use super::record::Lease;
+use super::{Code, Result, Txn, services};
+
+/// A copy of a room that exists.
+struct Room {
+    json: Bytes,
+    lease: Lease,
+}
+
+impl Room {
+    fn has(&self, member: &str, text: &str) -> bool {
+        Node::parse(&self.json).member_is(member, text)
+    }
+
+    fn check(&self, member: &str, text: &str) -> Result<()> {
+        if self.has(member, text) {
+            Ok(())
+        } else {
+            Err(Code::Conflict.because(format!("the room's {member} is not {text:?}")))
+        }
+    }
+}
+
+impl Txn<'_> {
+    pub(super) fn create_room(&mut self, new: &NewRoom) -> Result<Outcome> {
+        let key = Key::room(&new.id);
+        self.check_read(&key)?;
+        self.check_write(key.topic())?;
+        let now = self.now;
+        if let Some(room) = self.room(&key) {
+            let patch = json::object(|patch| {
+                patch.time("accessedAt", now.wall);
+            });
+            let room = self.put(&key, &json::merged(Some(&room.json), &patch), room.lease)?;
+            return Ok(Outcome::Room {
+                room,
+                created: Some(false),
+            });
+        }
+
+        let parent = match &new.host {
+            Host::Server(_) => None,
+            Host::Instance { service, instance } => Some(self.place(service, instance.as_ref())?),
+        };
+        let room = json::object(|room| {
+            let server = match &new.host {
+                Host::Server(server) => Some(server.as_str()),
+                Host::Instance { .. } => parent
+                    .as_ref()
+                    .and_then(|instance| instance.topic().rsplit('/').next()),
+            };
+            room.put("id", new.id.as_str())
+                .put("serial", &new.serial)
+                .put("server", server);
+            room.put("state", RoomState::Creating.as_str());
+            room.time("createdAt", now.wall)
+                .time("accessedAt", now.wall);
+            if let Host::Instance { service, .. } = &new.host {
+                room.put("service", service.as_str());
+            }
+            if let Some(meta) = &new.meta {
+                room.raw("meta", meta.as_bytes());
+            }
+        });
+        let lease = Lease {
+            expiry: Some(now.after(new.activate_within)),
+            tie: None,
+            parent,
+        };
+        Ok(Outcome::Room {
+            room: self.put(&key, &room, lease)?,
+            created: Some(true),
+        })
+    }
+
+    pub(super) fn activate_room(&mut self, id: &Name, serial: &str) -> Result<Outcome> {
+        let key = Key::room(id);
+        self.check_write(key.topic())?;
+        let mut room = self.existing_room(id, &key)?;
+        room.check("serial", serial)?;
+        if !is_active(&room.json) {
+            let patch = json::object(|patch| {
+                patch.put("state", RoomState::Active.as_str());
+            });
+            let lease = Lease {
+                expiry: None,
+                ..room.lease
+            };
+            room.json = self.put(&key, &json::merged(Some(&room.json), &patch), lease)?;
+        }
+        Ok(Outcome::Room {
+            room: room.json,
+            created: None,
+        })
+    }
+
+    pub(super) fn get_room(&mut self, id: &Name) -> Result<Outcome> {
+        Ok(Outcome::Room {
+            room: self.existing_room(id, &Key::room(id))?.json,
+            created: None,
+        })
+    }
+
+    pub(super) fn delete_room(
+        &mut self,
+        id: &Name,
+        serial: &str,
+        state: Option<RoomState>,
+    ) -> Result<Outcome> {
+        let key = Key::room(id);
+        self.check_write(key.topic())?;
+        if let Some(room) = self.room(&key) {
+            room.check("serial", serial)?;
+            if let Some(state) = state {
+                room.check("state", state.as_str())?;
+            }
+        }
+        self.delete(&key).map(Outcome::Deleted)
+    }
+
+    pub(super) fn list_rooms(&mut self, paging: &Paging) -> Result<Outcome> {
+        self.page_under(ROOMS, "", paging).map(Outcome::Rooms)
+    }
+
+    fn room(&self, key: &Key) -> Option<Room> {
+        let entry = self.store.entry(key);
+        Some(Room {
+            json: Bytes::copy_from_slice(entry.value?),
+            lease: entry.lease,
+        })
+    }
+
+    fn existing_room(&self, id: &Name, key: &Key) -> Result<Room> {
+        self.check_read(key)?;
+        self.room(key)
+            .ok_or_else(|| Code::NotFound.because(format!("there is no room {:?}", id.as_str())))
+    }
+
+    /// Picks the instance for a new room. Of equally loaded ones the first by name wins.
+    fn place(&self, service: &Name, instance: Option<&Name>) -> Result<Key> {
+        let table = &self.store.table;
+        let chosen = match instance {
+            Some(instance) => Some(Key::instance(service, instance)),
+            // An instance that the caller may not read is chosen last, and then refused.
+            None => table
+                .live
+                .under(&services::prefix_of(service.as_str()), None)
+                .map(|record| Key::stored(record.topic()))
+                .min_by_key(|key| {
+                    (
+                        !self.caller.rights.may_read(key.topic()),
+                        table.children.count(key),
+                    )
+                }),
+        };
+        let service = service.as_str();
+        if chosen
+            .as_ref()
+            .is_some_and(|key| self.check_read(key).is_err())
+        {
+            return Err(Code::Forbidden.because(format!(
+                "no right to read the instances of service {service:?}"
+            )));
+        }
+        chosen
+            .filter(|key| table.entry(key).value.is_some())
+            .ok_or_else(|| {
+                let named = instance
+                    .map(|name| format!(" {:?}", name.as_str()))
+                    .unwrap_or_default();
+                Code::NotFound.because(format!("service {service:?} has no live instance{named}"))
+            })
+    }
+}
+
+pub(super) fn is_active(room: &[u8]) -> bool {
+    Node::parse(room).member_is("state", RoomState::Active.as_str())
+}

@@ -1,0 +1,105 @@
+//! How the store is written to the log, and read back from it.
+
+use super::Store;
+use super::key::Key;
+use super::record::{Owner, Record};
+use super::table::Absence;
+use crate::log::Journal;
+use crate::log::codec::{Decoder, Encode, Malformed};
+
+/// One row with an empty key: the highest version and the highest revision that were forgotten.
+const FORGOTTEN: u8 = 32;
+/// Topic to state, as laid out in `record.rs`.
+const RECORDS: u8 = 33;
+/// Client id and user, to the clock at which that owner of ephemeral keys left.
+const ABSENCES: u8 = 34;
+/// A set's topic and then one member, to nothing.
+const MEMBERS: u8 = 35;
+
+/// Where the store's changes are written: the journal, or a map in a test.
+pub trait Rows {
+    /// Puts a row, or with no value deletes it.
+    fn write(&mut self, table: u8, key: &[u8], value: Option<&[u8]>);
+}
+
+impl Rows for Journal {
+    fn write(&mut self, table: u8, key: &[u8], value: Option<&[u8]>) {
+        match value {
+            Some(value) => self.put(table, key, value),
+            None => self.delete(table, key),
+        }
+    }
+}
+
+pub(super) fn write_forgotten(rows: &mut impl Rows, version: u64, revision: u64) {
+    let mut row = Vec::new();
+    row.put_varint(version);
+    row.put_varint(revision);
+    rows.write(FORGOTTEN, &[], Some(&row));
+}
+
+pub(super) fn write_record(rows: &mut impl Rows, key: &Key, record: Option<&Record>) {
+    rows.write(RECORDS, key.topic().as_bytes(), record.map(Record::row));
+}
+
+pub(super) fn write_absence(rows: &mut impl Rows, owner: &Owner, since: Option<u64>) {
+    let (mut key, mut row) = (Vec::new(), Vec::new());
+    owner.encode(&mut key);
+    row.put_varint(since.unwrap_or_default());
+    rows.write(ABSENCES, &key, since.map(|_| &row[..]));
+}
+
+pub(super) fn write_member(rows: &mut impl Rows, set: &Key, member: &[u8], is_member: bool) {
+    let mut key = Vec::new();
+    key.put_str(set.topic());
+    key.extend_from_slice(member);
+    rows.write(MEMBERS, &key, is_member.then_some(&[]));
+}
+
+impl Store {
+    /// Takes in one recovered row, or its deletion.
+    pub fn restore(
+        &mut self,
+        table: u8,
+        key: &[u8],
+        value: Option<&[u8]>,
+    ) -> Result<(), Malformed> {
+        match (table, value) {
+            (FORGOTTEN, Some(row)) => {
+                let mut row = Decoder::new(row);
+                self.forgotten_version = row.varint()?;
+                self.forgotten_revision = row.varint()?;
+                self.revision = self.revision.max(self.forgotten_revision);
+            }
+            (RECORDS, _) => {
+                let topic = str::from_utf8(key)
+                    .ok()
+                    .filter(|topic| u16::try_from(topic.len()).is_ok());
+                let key = Key::stored(topic.ok_or(Malformed)?);
+                let record = value.map(|row| Record::from_row(&key, row)).transpose()?;
+                self.revision = self
+                    .revision
+                    .max(record.as_ref().map_or(0, Record::revision));
+                self.table.replace(&key, record);
+            }
+            (ABSENCES, _) => {
+                let owner = Owner::decode(&mut Decoder::new(key))?;
+                let since = value.map(|row| Decoder::new(row).varint()).transpose()?;
+                self.table.set_absence(
+                    &owner,
+                    since.map(|since| Absence {
+                        since,
+                        excused_until: 0,
+                    }),
+                );
+            }
+            (MEMBERS, _) => {
+                let mut key = Decoder::new(key);
+                self.members
+                    .set(&Key::stored(key.str()?), key.rest(), value.is_some());
+            }
+            _ => return Err(Malformed),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,214 @@
+//! The records in topic order, and the indexes that follow from them.
+//!
+//! Writing, rolling back and recovering all go through [`Table::replace`], so an index cannot
+//! disagree with the records.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+
+use super::key::Key;
+use super::record::{Entry, Lease, Owner, Record};
+
+/// Records, and the bytes that they take.
+#[derive(Default)]
+pub(super) struct Shelf {
+    records: BTreeSet<Record>,
+    bytes: usize,
+}
+
+impl Shelf {
+    pub fn len(&self) -> usize {
+        self.records.len()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The records whose topics start with `prefix` and sort above `after`.
+    pub fn under<'a, 'p>(
+        &'a self,
+        prefix: &'p str,
+        after: Option<&str>,
+    ) -> impl Iterator<Item = &'a Record> + use<'a, 'p> {
+        let start = match after {
+            Some(after) if after >= prefix => Bound::Excluded(after.as_bytes()),
+            _ => Bound::Included(prefix.as_bytes()),
+        };
+        let records = self.records.range::<[u8], _>((start, Bound::Unbounded));
+        records.take_while(move |record| record.topic().starts_with(prefix))
+    }
+
+    fn get(&self, key: &Key) -> Option<&Record> {
+        self.records.get(key.topic().as_bytes())
+    }
+
+    fn put(&mut self, record: Record) -> Option<Record> {
+        self.bytes += record.size();
+        self.records
+            .replace(record)
+            .inspect(|old| self.bytes -= old.size())
+    }
+
+    fn take(&mut self, key: &Key) -> Option<Record> {
+        self.records
+            .take(key.topic().as_bytes())
+            .inspect(|old| self.bytes -= old.size())
+    }
+}
+
+/// An owner of ephemeral keys who is not connected.
+#[derive(Clone, Copy)]
+pub(super) struct Absence {
+    pub since: u64,
+    /// No key goes before this, however short its grace.
+    pub excused_until: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Table {
+    pub live: Shelf,
+    /// Deleted keys that are still remembered. They are kept apart so that lists never walk them.
+    pub dead: Shelf,
+    /// When live keys are due to be deleted.
+    pub deadlines: BTreeSet<(u64, Key)>,
+    /// When dead keys are due to be forgotten.
+    pub graves: BTreeSet<(u64, Key)>,
+    pub owned: Groups<Owner>,
+    pub children: Groups<Key>,
+    absent: BTreeMap<Owner, Absence>,
+}
+
+impl Table {
+    pub fn record(&self, key: &Key) -> Option<&Record> {
+        self.live.get(key).or_else(|| self.dead.get(key))
+    }
+
+    pub fn entry<'a>(&'a self, key: &'a Key) -> Entry<'a> {
+        self.record(key).map_or_else(
+            || Entry {
+                topic: key.topic(),
+                ..Entry::default()
+            },
+            Record::entry,
+        )
+    }
+
+    /// Makes `new` all that is known of `key`, and returns what was known before.
+    pub fn replace(&mut self, key: &Key, new: Option<Record>) -> Option<Record> {
+        let indexed = new
+            .as_ref()
+            .map(Record::entry)
+            .map(|entry| (entry.value.is_some(), entry.lease));
+        let old = match (new, &indexed) {
+            (Some(new), Some((true, _))) => self.live.put(new).or_else(|| self.dead.take(key)),
+            (Some(new), _) => self.dead.put(new).or_else(|| self.live.take(key)),
+            (None, _) => self.live.take(key).or_else(|| self.dead.take(key)),
+        };
+        if let Some(old) = old.as_ref().map(Record::entry) {
+            self.index(key, old.value.is_some(), &old.lease, false);
+        }
+        if let Some((is_live, lease)) = indexed {
+            self.index(key, is_live, &lease, true);
+        }
+        old
+    }
+
+    /// When a live key with this lease is deleted, as things stand.
+    pub fn deadline(&self, lease: &Lease) -> Option<u64> {
+        let abandoned = lease.tie.as_ref().and_then(|tie| {
+            let absence = self.absent.get(&tie.owner)?;
+            Some(
+                absence
+                    .since
+                    .saturating_add(tie.grace_ms)
+                    .max(absence.excused_until),
+            )
+        });
+        lease
+            .expiry
+            .map(|expiry| expiry.clock)
+            .into_iter()
+            .chain(abandoned)
+            .min()
+    }
+
+    pub fn is_absent(&self, owner: &Owner) -> bool {
+        self.absent.contains_key(owner)
+    }
+
+    /// Starts or stops the grace of all of an owner's keys.
+    pub fn set_absence(&mut self, owner: &Owner, absence: Option<Absence>) {
+        let leases: Vec<_> = self
+            .owned
+            .of(owner)
+            .map(|key| (key.clone(), self.entry(key).lease))
+            .collect();
+        for (key, lease) in &leases {
+            self.index(key, true, lease, false);
+        }
+        match absence {
+            Some(absence) => self.absent.insert(owner.clone(), absence),
+            None => self.absent.remove(owner),
+        };
+        for (key, lease) in &leases {
+            self.index(key, true, lease, true);
+        }
+    }
+
+    fn index(&mut self, key: &Key, is_live: bool, lease: &Lease, is_listed: bool) {
+        if let Some(deadline) = self.deadline(lease) {
+            let timers = if is_live {
+                &mut self.deadlines
+            } else {
+                &mut self.graves
+            };
+            let timer = (deadline, key.clone());
+            if is_listed {
+                timers.insert(timer);
+            } else {
+                timers.remove(&timer);
+            }
+        }
+        if let Some(tie) = &lease.tie {
+            self.owned.set(&tie.owner, key, is_listed);
+        }
+        if let Some(parent) = &lease.parent {
+            self.children.set(parent, key, is_listed);
+        }
+    }
+}
+
+/// Keys grouped by something they share. No group is empty.
+pub(super) struct Groups<G>(BTreeMap<G, BTreeSet<Key>>);
+
+impl<G> Default for Groups<G> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<G: Ord + Clone> Groups<G> {
+    pub fn of(&self, group: &G) -> impl Iterator<Item = &Key> + use<'_, G> {
+        self.0.get(group).into_iter().flatten()
+    }
+
+    pub fn count(&self, group: &G) -> usize {
+        self.0.get(group).map_or(0, BTreeSet::len)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &G> {
+        self.0.keys()
+    }
+
+    fn set(&mut self, group: &G, key: &Key, is_listed: bool) {
+        if is_listed {
+            self.0.entry(group.clone()).or_default().insert(key.clone());
+        } else if let Some(keys) = self.0.get_mut(group) {
+            keys.remove(key);
+            if keys.is_empty() {
+                self.0.remove(group);
+            }
+        }
+    }
+}

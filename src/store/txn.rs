@@ -1,0 +1,372 @@
+//! The one way in which the store changes.
+//!
+//! A transaction writes in place and keeps an undo log, so each step sees the steps before it with
+//! no overlay to consult. What it leaves is a [`Draft`], which the broker commits, or rolls back if
+//! it cannot take the messages. Both happen before anything else looks at the store.
+
+use bytes::Bytes;
+
+use super::json::MAX_VALUE_LEN;
+use super::key::Key;
+use super::ops::Publish;
+use super::record::{Entry, Lease, Owner, Record, Tie};
+use super::rows::{self, Rows};
+use super::{Code, Now, Result, Store};
+use crate::auth::Rights;
+
+/// How many bytes of values one transaction may read and write, which bounds its time under the
+/// lock, its record in the log and its reply.
+pub const MAX_TXN_BYTES: usize = 16 << 20;
+
+/// How long a deleted key keeps its version.
+pub(super) const REMEMBER_MS: u64 = 24 * 60 * 60 * 1000;
+
+/// On whose behalf a transaction runs.
+#[derive(Clone, Copy)]
+pub struct Caller<'a> {
+    pub rights: &'a Rights,
+    /// `None` over HTTP.
+    pub client_id: Option<&'a str>,
+    /// False over HTTP and in a will, neither of which can own a key.
+    pub is_connected: bool,
+}
+
+/// A message that a transaction sends if it commits.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// The retained QoS 1 topic of a key, an instance or a room has a new payload.
+    Changed {
+        key: Key,
+        payload: Bytes,
+    },
+    Publish(Publish),
+}
+
+enum Undo {
+    Record {
+        key: Key,
+        old: Option<Record>,
+    },
+    Member {
+        key: Key,
+        member: Box<[u8]>,
+        is_member: bool,
+    },
+}
+
+/// Changes that are in the store's memory, but not yet in the log.
+#[derive(Default)]
+#[must_use = "commit it or roll it back"]
+pub struct Draft {
+    undo: Vec<Undo>,
+    effects: Vec<Effect>,
+    adds_data: bool,
+}
+
+impl Draft {
+    pub fn effects(&self) -> &[Effect] {
+        &self.effects
+    }
+
+    /// Whether it does more than read and delete, which is all that a full disk allows.
+    pub fn adds_data(&self) -> bool {
+        self.adds_data
+    }
+}
+
+pub struct Txn<'a> {
+    pub(super) store: &'a mut Store,
+    pub(super) now: Now,
+    pub(super) caller: Caller<'a>,
+    /// How many unreadable keys its lists have passed over.
+    pub(super) skipped: usize,
+    spent_bytes: usize,
+    draft: Draft,
+}
+
+impl Store {
+    /// Runs `body` as a transaction. If it fails, nothing has changed.
+    pub fn transact<T>(
+        &mut self,
+        now: Now,
+        caller: Caller<'_>,
+        body: impl FnOnce(&mut Txn<'_>) -> Result<T>,
+    ) -> Result<(T, Draft)> {
+        let mut txn = Txn::new(self, now, caller);
+        let result = body(&mut txn);
+        let draft = txn.into_draft();
+        match result {
+            Ok(outcome) => Ok((outcome, draft)),
+            Err(error) => {
+                self.roll_back(draft);
+                Err(error)
+            }
+        }
+    }
+
+    pub fn roll_back(&mut self, draft: Draft) {
+        for undo in draft.undo.into_iter().rev() {
+            match undo {
+                Undo::Record { key, old } => drop(self.table.replace(&key, old)),
+                Undo::Member {
+                    key,
+                    member,
+                    is_member,
+                } => drop(self.members.set(&key, &member, !is_member)),
+            }
+        }
+    }
+
+    /// Writes the draft's rows. The caller must publish the messages within the same command.
+    pub fn commit(&mut self, draft: Draft, rows: &mut impl Rows) -> Vec<Effect> {
+        let revision = self.revision + 1;
+        for undo in &draft.undo {
+            match undo {
+                Undo::Record { key, old } => {
+                    let old = old.as_ref().map(Record::entry);
+                    // A key that was written twice needs only one row.
+                    if old.as_ref().is_none_or(|old| old.revision != revision) {
+                        rows::write_record(rows, key, self.table.record(key));
+                    }
+                    if let Some(Tie { owner, .. }) = old.and_then(|old| old.lease.tie)
+                        && self.table.owned.count(&owner) == 0
+                    {
+                        self.end_absence(&owner, rows);
+                    }
+                }
+                Undo::Member {
+                    key,
+                    member,
+                    is_member,
+                } => rows::write_member(rows, key, member, *is_member),
+            }
+        }
+        if draft
+            .effects
+            .iter()
+            .any(|effect| matches!(effect, Effect::Changed { .. }))
+        {
+            self.revision = revision;
+            self.forget_excess(rows);
+        }
+        draft.effects
+    }
+}
+
+impl<'a> Txn<'a> {
+    pub(super) fn new(store: &'a mut Store, now: Now, caller: Caller<'a>) -> Self {
+        Self {
+            store,
+            now,
+            caller,
+            skipped: 0,
+            spent_bytes: 0,
+            draft: Draft::default(),
+        }
+    }
+
+    pub(super) fn into_draft(self) -> Draft {
+        self.draft
+    }
+
+    pub(super) fn check_read(&self, key: &Key) -> Result<()> {
+        permit(
+            self.caller.rights.may_read(key.topic()),
+            "read",
+            key.topic(),
+        )
+    }
+
+    pub(super) fn check_write(&self, topic: &str) -> Result<()> {
+        permit(self.caller.rights.may_write(topic), "write", topic)
+    }
+
+    /// Counts values read or written against [`MAX_TXN_BYTES`].
+    pub(super) fn spend(&mut self, bytes: usize) -> Result<()> {
+        self.spent_bytes += bytes;
+        if self.spent_bytes > MAX_TXN_BYTES {
+            return Err(Code::TooLarge
+                .because("the transaction reads and writes more than 16 MiB of values"));
+        }
+        Ok(())
+    }
+
+    /// Looks at a key on the caller's behalf.
+    pub(super) fn read<T>(&mut self, key: &Key, look: impl FnOnce(Entry<'_>) -> T) -> Result<T> {
+        self.check_read(key)?;
+        let entry = self.store.entry(key);
+        let size = entry.value.map_or(0, <[u8]>::len);
+        let seen = look(entry);
+        self.spend(size)?;
+        Ok(seen)
+    }
+
+    /// Ties a key to the caller's connection, if there is one.
+    pub(super) fn tie(&self, grace_ms: u64) -> Option<Tie> {
+        let client_id = self.caller.client_id.filter(|_| self.caller.is_connected)?;
+        Some(Tie {
+            owner: Owner::new(client_id, self.caller.rights.user()),
+            grace_ms,
+        })
+    }
+
+    /// Gives a key its next version, and returns its retained payload. A set loses its members.
+    pub(super) fn put(&mut self, key: &Key, value: &[u8], lease: Lease) -> Result<Bytes> {
+        self.drop_members(key);
+        self.put_entry(
+            key,
+            Entry {
+                value: Some(value),
+                lease,
+                ..Entry::default()
+            },
+        )
+    }
+
+    /// As [`Self::put`], for an entry that may be a set. Its topic, version and revision are ignored.
+    pub(super) fn put_entry(&mut self, key: &Key, entry: Entry<'_>) -> Result<Bytes> {
+        self.check_write(key.topic())?;
+        let size = entry.value.map_or(0, <[u8]>::len);
+        if size > MAX_VALUE_LEN {
+            return Err(Code::TooLarge.because(format!(
+                "the value of {:?} would be larger than 1 MiB",
+                key.text()
+            )));
+        }
+        self.spend(size)?;
+        self.within_limits(|txn| txn.advance(key, entry))
+    }
+
+    /// Gives a live key another lease. That is no new version, and nobody is told.
+    pub(super) fn renew(&mut self, key: &Key, lease: Lease) -> Result<()> {
+        self.check_write(key.topic())?;
+        let entry = self.store.entry(key);
+        if entry.lease != lease {
+            let record = Record::new(&Entry { lease, ..entry });
+            self.replace(key, record);
+            self.draft.adds_data = true;
+        }
+        Ok(())
+    }
+
+    /// Deletes a key with its members and children, and says whether it existed.
+    pub(super) fn delete(&mut self, key: &Key) -> Result<bool> {
+        self.check_write(key.topic())?;
+        Ok(self.remove(key))
+    }
+
+    /// As [`Self::delete`], on nobody's behalf.
+    pub(super) fn remove(&mut self, key: &Key) -> bool {
+        if self.store.entry(key).value.is_none() {
+            return false;
+        }
+        self.drop_members(key);
+        let lease = Lease {
+            expiry: Some(self.now.after(REMEMBER_MS)),
+            ..Lease::default()
+        };
+        self.advance(
+            key,
+            Entry {
+                lease,
+                ..Entry::default()
+            },
+        );
+        let children: Vec<Key> = self.store.table.children.of(key).cloned().collect();
+        for child in &children {
+            self.remove(child);
+        }
+        true
+    }
+
+    /// Adds or removes one member, and says whether that changed anything. If it did, the caller
+    /// must also put the key with `is_set`, so that its version moves.
+    pub(super) fn set_member(&mut self, key: &Key, member: &[u8], is_member: bool) -> Result<bool> {
+        self.check_write(key.topic())?;
+        self.spend(member.len())?;
+        self.within_limits(|txn| {
+            let is_change = txn.store.members.set(key, member, is_member);
+            if is_change {
+                txn.draft.undo.push(Undo::Member {
+                    key: key.clone(),
+                    member: member.into(),
+                    is_member,
+                });
+            }
+            is_change
+        })
+    }
+
+    pub(super) fn publish(&mut self, message: &Publish) -> Result<()> {
+        self.check_write(&message.topic)?;
+        self.draft.adds_data = true;
+        self.draft.effects.push(Effect::Publish(message.clone()));
+        Ok(())
+    }
+
+    fn advance(&mut self, key: &Key, entry: Entry<'_>) -> Bytes {
+        let version = match self.store.entry(key).version {
+            0 => self.store.forgotten_version + 1,
+            version => version + 1,
+        };
+        let entry = Entry {
+            topic: key.topic(),
+            version,
+            revision: self.store.revision + 1,
+            ..entry
+        };
+        let payload = Bytes::from(entry.payload());
+        self.replace(key, Record::new(&entry));
+        self.draft.adds_data |= entry.value.is_some();
+        self.draft.effects.push(Effect::Changed {
+            key: key.clone(),
+            payload: payload.clone(),
+        });
+        payload
+    }
+
+    fn replace(&mut self, key: &Key, record: Record) {
+        let old = self.store.table.replace(key, Some(record));
+        self.draft.undo.push(Undo::Record {
+            key: key.clone(),
+            old,
+        });
+    }
+
+    fn drop_members(&mut self, key: &Key) {
+        let members = self.store.members.take(key).into_iter();
+        self.draft.undo.extend(members.map(|member| Undo::Member {
+            key: key.clone(),
+            member,
+            is_member: false,
+        }));
+    }
+
+    /// Only growth is refused, so a store that is over a lowered limit can still be put right.
+    fn within_limits<T>(&mut self, write: impl FnOnce(&mut Self) -> T) -> Result<T> {
+        let before = self.store.usage();
+        let written = write(self);
+        let (after, limit) = (self.store.usage(), self.store.limit);
+        if after.keys > before.keys.max(limit.keys) {
+            Err(Code::Limit.because(format!(
+                "the store has reached limits.max_keys ({})",
+                limit.keys
+            )))
+        } else if after.bytes > before.bytes.max(limit.bytes) {
+            Err(Code::Limit.because(format!(
+                "the store has reached limits.max_key_bytes ({})",
+                limit.bytes
+            )))
+        } else {
+            Ok(written)
+        }
+    }
+}
+
+fn permit(is_allowed: bool, right: &str, topic: &str) -> Result<()> {
+    if is_allowed {
+        Ok(())
+    } else {
+        Err(Code::Forbidden.because(format!("no right to {right} {topic:?}")))
+    }
+}
