@@ -1,0 +1,156 @@
+//! Replies, encoded once and shared by everyone who gets the same one.
+
+use bytes::Bytes;
+
+use crate::log::Offset;
+use crate::mqtt::Reason;
+use crate::store::json::{self, Object};
+use crate::store::{Code, Error, Json, Outcome, Page};
+
+/// A reply without its `requestId`. Cloning it copies no JSON.
+#[derive(Clone, Debug)]
+pub struct Reply {
+    body: Bytes,
+    verdict: Verdict,
+}
+
+#[derive(Clone, Debug)]
+enum Verdict {
+    Done,
+    AbsentKey,
+    Failed(Error),
+}
+
+impl Reply {
+    /// A success, with the fields that `fill` adds.
+    pub fn success(fill: impl FnOnce(&mut Object<'_>)) -> Self {
+        let body = json::object(|reply| fill(reply.put("ok", true)));
+        Self {
+            body: body.into(),
+            verdict: Verdict::Done,
+        }
+    }
+
+    /// `offsets` has one item for each message that the op published: `None` if it is not in history.
+    pub fn of(outcome: &Outcome, offsets: &[Option<Offset>], has_timed_out: bool) -> Self {
+        let mut reply = Self::success(|reply| {
+            fill(reply, outcome, &mut offsets.iter());
+            if has_timed_out {
+                reply.put("timedOut", true);
+            }
+        });
+        if let Outcome::Absent(_) = outcome {
+            reply.verdict = Verdict::AbsentKey;
+        }
+        reply
+    }
+
+    pub fn error(&self) -> Option<&Error> {
+        match &self.verdict {
+            Verdict::Failed(error) => Some(error),
+            _ => None,
+        }
+    }
+
+    /// Whether it answers a `kv/get` that found no key.
+    pub fn is_absent_key(&self) -> bool {
+        matches!(self.verdict, Verdict::AbsentKey)
+    }
+
+    /// The JSON to send, which is a copy only if there is an id to echo.
+    pub fn encode(&self, request_id: Option<&Json>) -> Bytes {
+        let Some(id) = request_id else {
+            return self.body.clone();
+        };
+        let open = &self.body[..self.body.len() - 1];
+        [open, b",\"requestId\":", id.as_bytes(), b"}"]
+            .concat()
+            .into()
+    }
+
+    pub fn http_status(&self) -> u16 {
+        match self.error().map(|error| error.code) {
+            None => 200,
+            Some(Code::BadRequest) => 400,
+            Some(Code::Unauthenticated) => 401,
+            Some(Code::Forbidden) => 403,
+            Some(Code::NotFound) => 404,
+            Some(Code::Conflict) => 409,
+            Some(Code::TooLarge) => 413,
+            Some(Code::ScriptError) => 422,
+            Some(Code::Limit) => 429,
+            Some(Code::Unavailable) => 503,
+        }
+    }
+
+    /// What the acknowledgement says of a request that has no reply topic.
+    pub fn mqtt_reason(&self) -> Reason {
+        match self.error().map(|error| error.code) {
+            None => Reason::SUCCESS,
+            Some(Code::Forbidden) => Reason::NOT_AUTHORIZED,
+            Some(Code::BadRequest) => Reason::PAYLOAD_FORMAT_INVALID,
+            Some(Code::TooLarge | Code::Limit) => Reason::QUOTA_EXCEEDED,
+            Some(_) => Reason::IMPLEMENTATION_SPECIFIC_ERROR,
+        }
+    }
+}
+
+impl From<Error> for Reply {
+    fn from(error: Error) -> Self {
+        let body = json::object(|reply| {
+            Object::write(reply.put("ok", false).name("error"), |details| {
+                details
+                    .put("code", error.code.as_str())
+                    .put("message", &error.message);
+            });
+        });
+        Self {
+            body: body.into(),
+            verdict: Verdict::Failed(error),
+        }
+    }
+}
+
+fn fill(
+    reply: &mut Object<'_>,
+    outcome: &Outcome,
+    offsets: &mut std::slice::Iter<'_, Option<Offset>>,
+) {
+    match outcome {
+        Outcome::Entry(entry) | Outcome::Absent(entry) => reply.splice(entry),
+        Outcome::Entries { page, revision } => {
+            list(reply, "entries", page).put("revision", revision)
+        }
+        Outcome::Branch { succeeded, results } => {
+            reply
+                .put("succeeded", succeeded)
+                .array("results", results, |out, result| {
+                    Object::write(out, |step| fill(step.put("ok", true), result, offsets));
+                })
+        }
+        Outcome::Published => match offsets.next() {
+            Some(Some(offset)) => reply.put("offset", offset),
+            _ => reply,
+        },
+        Outcome::Registered { service, instance } => reply
+            .put("service", service.as_str())
+            .put("instance", instance.as_str()),
+        Outcome::Instances { page, revision } => {
+            list(reply, "instances", page).put("revision", revision)
+        }
+        Outcome::Deleted(deleted) => reply.put("deleted", deleted),
+        Outcome::Room {
+            room,
+            created: Some(created),
+        } => reply.put("created", created).raw("room", room),
+        Outcome::Room {
+            room,
+            created: None,
+        } => reply.raw("room", room),
+        Outcome::Rooms(page) => list(reply, "rooms", page),
+    };
+}
+
+fn list<'r, 'o>(reply: &'r mut Object<'o>, name: &'static str, page: &Page) -> &'r mut Object<'o> {
+    reply.raw(name, page.as_json()).put("more", page.has_more())
+}

@@ -1,0 +1,109 @@
+//! Every op, once.
+
+use super::fields::Fields;
+use super::{Action, keys, messages, rooms, services, sessions};
+use crate::store::Result;
+
+#[derive(Debug)]
+pub struct OpSpec {
+    /// What follows `$request/` or `/v1/`.
+    pub name: &'static str,
+    /// All that it takes, beside `requestId` and `replyTo`.
+    pub fields: &'static [&'static str],
+    pub is_for_admins: bool,
+    read: fn(&mut Fields<'_>) -> Result<Action>,
+}
+
+pub static OPS: &[OpSpec] = &[
+    op("kv/get", &["key", "waitVersion", "waitTimeout"], keys::get),
+    op(
+        "kv/set",
+        &["key", "value", "ifVersion", "expire", "ephemeral", "grace"],
+        keys::set,
+    ),
+    op("kv/merge", &["key", "value", "ifVersion"], keys::merge),
+    op("kv/add", &["key", "by"], keys::add),
+    op("kv/delete", &["key", "ifVersion"], keys::delete),
+    op(
+        "kv/list",
+        &["prefix", "after", "limit", "waitRevision", "waitTimeout"],
+        keys::list,
+    ),
+    op("txn", &["if", "then", "else"], keys::txn),
+    op(
+        "publish",
+        &["topic", "payload", "payloadBase64", "qos", "retain"],
+        messages::publish,
+    ),
+    op("history/read", &["filter", "from", "limit"], messages::read),
+    op("history/info", &[], messages::info),
+    op(
+        "service/register",
+        &["service", "instance", "meta", "expire", "grace"],
+        services::register,
+    ),
+    op(
+        "service/deregister",
+        &["service", "instance"],
+        services::deregister,
+    ),
+    op(
+        "service/list",
+        &["service", "after", "limit", "waitRevision", "waitTimeout"],
+        services::list,
+    ),
+    op(
+        "room/create",
+        &[
+            "id",
+            "serial",
+            "server",
+            "service",
+            "meta",
+            "activateWithin",
+        ],
+        rooms::create,
+    ),
+    op("room/activate", &["id", "serial"], rooms::activate),
+    op("room/get", &["id", "waitActive", "waitTimeout"], rooms::get),
+    op("room/delete", &["id", "serial", "state"], rooms::delete),
+    op("room/list", &["after", "limit"], rooms::list),
+    op("session/get", &["clientId"], sessions::get),
+    op("session/list", &["after", "limit"], sessions::list).for_admins(),
+    op(
+        "session/seek",
+        &["clientId", "filter", "from", "qos"],
+        sessions::seek,
+    ),
+    op("session/delete", &["clientId"], sessions::delete).for_admins(),
+];
+
+const fn op(
+    name: &'static str,
+    fields: &'static [&'static str],
+    read: fn(&mut Fields<'_>) -> Result<Action>,
+) -> OpSpec {
+    OpSpec {
+        name,
+        fields,
+        is_for_admins: false,
+        read,
+    }
+}
+
+pub(super) fn find(name: &str) -> Option<&'static OpSpec> {
+    OPS.iter().find(|spec| spec.name == name)
+}
+
+impl OpSpec {
+    const fn for_admins(mut self) -> Self {
+        self.is_for_admins = true;
+        self
+    }
+
+    /// An unknown field is reported first, as it is usually the missing one misspelt.
+    pub(super) fn parse(&self, fields: &mut Fields<'_>) -> Result<Action> {
+        fields.allow_only(self.name, self.fields)?;
+        (self.read)(fields)
+    }
+}
