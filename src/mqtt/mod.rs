@@ -8,6 +8,7 @@
 
 pub mod client;
 pub mod encode;
+pub mod position;
 pub mod properties;
 pub mod topic;
 
