@@ -2,11 +2,12 @@
 
 use super::key::Key;
 use super::record::Owner;
-use super::rows::{self, Rows};
+use super::rows;
 use super::table::Absence;
 use super::txn::{Caller, Effect, Txn};
 use super::{Now, Store};
 use crate::auth::Rights;
+use crate::log::Journal;
 
 /// How many keys one call expires, and how many it forgets, so that a million falling due at once
 /// do not stall every client.
@@ -22,20 +23,20 @@ impl Store {
     }
 
     /// Deletes keys that are due, and forgets those that were deleted a day ago.
-    pub fn expire(&mut self, now: Now, rows: &mut impl Rows) -> Vec<Effect> {
+    pub fn expire(&mut self, now: Now, journal: &mut Journal) -> Vec<Effect> {
         let mut budget = 0..BATCH;
-        self.forget_while(rows, |_, due| due <= now.clock && budget.next().is_some());
+        self.forget_while(journal, |_, due| due <= now.clock && budget.next().is_some());
         let due = self
             .table
             .deadlines
             .iter()
             .take_while(|(due, _)| *due <= now.clock);
         let due = due.take(BATCH).map(|(_, key)| key.clone()).collect();
-        self.remove_all(due, now, rows)
+        self.remove_all(due, now, journal)
     }
 
     /// Starts the grace of an owner's keys. Those with none are deleted at once.
-    pub fn owner_left(&mut self, owner: &Owner, now: Now, rows: &mut impl Rows) -> Vec<Effect> {
+    pub fn owner_left(&mut self, owner: &Owner, now: Now, journal: &mut Journal) -> Vec<Effect> {
         if self.table.owned.count(owner) > 0 && !self.table.is_absent(owner) {
             self.table.set_absence(
                 owner,
@@ -44,15 +45,15 @@ impl Store {
                     excused_until: 0,
                 }),
             );
-            rows::write_absence(rows, owner, Some(now.clock));
+            rows::write_absence(journal, owner, Some(now.clock));
         }
-        self.remove_overdue(owner, now, rows)
+        self.remove_overdue(owner, now, journal)
     }
 
     /// Keeps those of an owner's keys whose grace has not run out.
-    pub fn owner_returned(&mut self, owner: &Owner, now: Now, rows: &mut impl Rows) -> Vec<Effect> {
-        let effects = self.remove_overdue(owner, now, rows);
-        self.end_absence(owner, rows);
+    pub fn owner_returned(&mut self, owner: &Owner, now: Now, journal: &mut Journal) -> Vec<Effect> {
+        let effects = self.remove_overdue(owner, now, journal);
+        self.end_absence(owner, journal);
         effects
     }
 
@@ -73,17 +74,17 @@ impl Store {
         }
     }
 
-    pub(super) fn end_absence(&mut self, owner: &Owner, rows: &mut impl Rows) {
+    pub(super) fn end_absence(&mut self, owner: &Owner, journal: &mut Journal) {
         if self.table.is_absent(owner) {
             self.table.set_absence(owner, None);
-            rows::write_absence(rows, owner, None);
+            rows::write_absence(journal, owner, None);
         }
     }
 
     /// Deleted keys get as much room as live ones. Past that the oldest are forgotten early, which
     /// is better than refusing writes for a day, and still never reuses a version.
-    pub(super) fn forget_excess(&mut self, rows: &mut impl Rows) {
-        self.forget_while(rows, |store, _| {
+    pub(super) fn forget_excess(&mut self, journal: &mut Journal) {
+        self.forget_while(journal, |store, _| {
             store.table.dead.len() > store.limit.keys
                 || store.table.dead.bytes() > store.limit.bytes
         });
@@ -91,7 +92,7 @@ impl Store {
 
     fn forget_while(
         &mut self,
-        rows: &mut impl Rows,
+        journal: &mut Journal,
         mut should_forget: impl FnMut(&Self, u64) -> bool,
     ) {
         let before = (self.forgotten_version, self.forgotten_revision);
@@ -103,24 +104,24 @@ impl Store {
             self.forgotten_version = self.forgotten_version.max(entry.version);
             self.forgotten_revision = self.forgotten_revision.max(entry.revision);
             self.table.replace(&key, None);
-            rows::write_record(rows, &key, None);
+            rows::write_record(journal, &key, None);
         }
         if before != (self.forgotten_version, self.forgotten_revision) {
-            rows::write_forgotten(rows, self.forgotten_version, self.forgotten_revision);
+            rows::write_forgotten(journal, self.forgotten_version, self.forgotten_revision);
         }
     }
 
-    fn remove_overdue(&mut self, owner: &Owner, now: Now, rows: &mut impl Rows) -> Vec<Effect> {
+    fn remove_overdue(&mut self, owner: &Owner, now: Now, journal: &mut Journal) -> Vec<Effect> {
         let is_due = |key: &&Key| {
             self.table
                 .deadline(&self.table.entry(key).lease)
                 .is_some_and(|due| due <= now.clock)
         };
         let due = self.table.owned.of(owner).filter(is_due).cloned().collect();
-        self.remove_all(due, now, rows)
+        self.remove_all(due, now, journal)
     }
 
-    fn remove_all(&mut self, keys: Vec<Key>, now: Now, rows: &mut impl Rows) -> Vec<Effect> {
+    fn remove_all(&mut self, keys: Vec<Key>, now: Now, journal: &mut Journal) -> Vec<Effect> {
         if keys.is_empty() {
             return Vec::new();
         }
@@ -138,6 +139,6 @@ impl Store {
             txn.remove(key);
         }
         let draft = txn.into_draft();
-        self.commit(draft, rows)
+        self.commit(draft, journal)
     }
 }

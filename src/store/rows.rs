@@ -16,44 +16,36 @@ const ABSENCES: u8 = 34;
 /// A set's topic and then one member, to nothing.
 const MEMBERS: u8 = 35;
 
-/// Where the store's changes are written: the journal, or a map in a test.
-pub trait Rows {
-    /// Puts a row, or with no value deletes it.
-    fn write(&mut self, table: u8, key: &[u8], value: Option<&[u8]>);
-}
-
-impl Rows for Journal {
-    fn write(&mut self, table: u8, key: &[u8], value: Option<&[u8]>) {
-        match value {
-            Some(value) => self.put(table, key, value),
-            None => self.delete(table, key),
-        }
+fn write(journal: &mut Journal, table: u8, key: &[u8], value: Option<&[u8]>) {
+    match value {
+        Some(value) => journal.put(table, key, value),
+        None => journal.delete(table, key),
     }
 }
 
-pub(super) fn write_forgotten(rows: &mut impl Rows, version: u64, revision: u64) {
+pub(super) fn write_forgotten(journal: &mut Journal, version: u64, revision: u64) {
     let mut row = Vec::new();
     row.put_varint(version);
     row.put_varint(revision);
-    rows.write(FORGOTTEN, &[], Some(&row));
+    write(journal, FORGOTTEN, &[], Some(&row));
 }
 
-pub(super) fn write_record(rows: &mut impl Rows, key: &Key, record: Option<&Record>) {
-    rows.write(RECORDS, key.topic().as_bytes(), record.map(Record::row));
+pub(super) fn write_record(journal: &mut Journal, key: &Key, record: Option<&Record>) {
+    write(journal, RECORDS, key.topic().as_bytes(), record.map(Record::row));
 }
 
-pub(super) fn write_absence(rows: &mut impl Rows, owner: &Owner, since: Option<u64>) {
+pub(super) fn write_absence(journal: &mut Journal, owner: &Owner, since: Option<u64>) {
     let (mut key, mut row) = (Vec::new(), Vec::new());
     owner.encode(&mut key);
     row.put_varint(since.unwrap_or_default());
-    rows.write(ABSENCES, &key, since.map(|_| &row[..]));
+    write(journal, ABSENCES, &key, since.map(|_| &row[..]));
 }
 
-pub(super) fn write_member(rows: &mut impl Rows, set: &Key, member: &[u8], is_member: bool) {
+pub(super) fn write_member(journal: &mut Journal, set: &Key, member: &[u8], is_member: bool) {
     let mut key = Vec::new();
     key.put_str(set.topic());
     key.extend_from_slice(member);
-    rows.write(MEMBERS, &key, is_member.then_some(&[]));
+    write(journal, MEMBERS, &key, is_member.then_some(&[]));
 }
 
 impl Store {

@@ -10,9 +10,10 @@ use super::json::MAX_VALUE_LEN;
 use super::key::Key;
 use super::ops::Publish;
 use super::record::{Entry, Lease, Owner, Record, Tie};
-use super::rows::{self, Rows};
+use super::rows;
 use super::{Code, Now, Result, Store};
 use crate::auth::Rights;
+use crate::log::Journal;
 
 /// How many bytes of values one transaction may read and write, which bounds its time under the
 /// lock, its record in the log and its reply.
@@ -118,7 +119,7 @@ impl Store {
     }
 
     /// Writes the draft's rows. The caller must publish the messages within the same command.
-    pub fn commit(&mut self, draft: Draft, rows: &mut impl Rows) -> Vec<Effect> {
+    pub fn commit(&mut self, draft: Draft, journal: &mut Journal) -> Vec<Effect> {
         let revision = self.revision + 1;
         for undo in &draft.undo {
             match undo {
@@ -126,19 +127,19 @@ impl Store {
                     let old = old.as_ref().map(Record::entry);
                     // A key that was written twice needs only one row.
                     if old.as_ref().is_none_or(|old| old.revision != revision) {
-                        rows::write_record(rows, key, self.table.record(key));
+                        rows::write_record(journal, key, self.table.record(key));
                     }
                     if let Some(Tie { owner, .. }) = old.and_then(|old| old.lease.tie)
                         && self.table.owned.count(&owner) == 0
                     {
-                        self.end_absence(&owner, rows);
+                        self.end_absence(&owner, journal);
                     }
                 }
                 Undo::Member {
                     key,
                     member,
                     is_member,
-                } => rows::write_member(rows, key, member, *is_member),
+                } => rows::write_member(journal, key, member, *is_member),
             }
         }
         if draft
@@ -147,7 +148,7 @@ impl Store {
             .any(|effect| matches!(effect, Effect::Changed { .. }))
         {
             self.revision = revision;
-            self.forget_excess(rows);
+            self.forget_excess(journal);
         }
         draft.effects
     }
