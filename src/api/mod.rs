@@ -11,6 +11,8 @@ mod rooms;
 mod services;
 mod sessions;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use serde_json::value::RawValue;
 

@@ -73,7 +73,7 @@ impl Txn<'_> {
         let page = self.page_under(KEYS, prefix, paging)?;
         Ok(Outcome::Entries {
             page,
-            revision: self.store.revision,
+            revision: self.revision(),
         })
     }
 

@@ -25,7 +25,9 @@ impl Store {
     /// Deletes keys that are due, and forgets those that were deleted a day ago.
     pub fn expire(&mut self, now: Now, journal: &mut Journal) -> Vec<Effect> {
         let mut budget = 0..BATCH;
-        self.forget_while(journal, |_, due| due <= now.clock && budget.next().is_some());
+        self.forget_while(journal, |_, due| {
+            due <= now.clock && budget.next().is_some()
+        });
         let due = self
             .table
             .deadlines
@@ -51,7 +53,12 @@ impl Store {
     }
 
     /// Keeps those of an owner's keys whose grace has not run out.
-    pub fn owner_returned(&mut self, owner: &Owner, now: Now, journal: &mut Journal) -> Vec<Effect> {
+    pub fn owner_returned(
+        &mut self,
+        owner: &Owner,
+        now: Now,
+        journal: &mut Journal,
+    ) -> Vec<Effect> {
         let effects = self.remove_overdue(owner, now, journal);
         self.end_absence(owner, journal);
         effects

@@ -31,7 +31,12 @@ pub(super) fn write_forgotten(journal: &mut Journal, version: u64, revision: u64
 }
 
 pub(super) fn write_record(journal: &mut Journal, key: &Key, record: Option<&Record>) {
-    write(journal, RECORDS, key.topic().as_bytes(), record.map(Record::row));
+    write(
+        journal,
+        RECORDS,
+        key.topic().as_bytes(),
+        record.map(Record::row),
+    );
 }
 
 pub(super) fn write_absence(journal: &mut Journal, owner: &Owner, since: Option<u64>) {

@@ -93,7 +93,7 @@ impl Txn<'_> {
         );
         Ok(Outcome::Instances {
             page: self.pay_for(listed)?,
-            revision: self.store.revision,
+            revision: self.revision(),
         })
     }
 

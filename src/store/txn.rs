@@ -73,6 +73,12 @@ impl Draft {
     pub fn adds_data(&self) -> bool {
         self.adds_data
     }
+
+    fn changes_keys(&self) -> bool {
+        self.effects
+            .iter()
+            .any(|effect| matches!(effect, Effect::Changed { .. }))
+    }
 }
 
 pub struct Txn<'a> {
@@ -142,11 +148,7 @@ impl Store {
                 } => rows::write_member(journal, key, member, *is_member),
             }
         }
-        if draft
-            .effects
-            .iter()
-            .any(|effect| matches!(effect, Effect::Changed { .. }))
-        {
+        if draft.changes_keys() {
             self.revision = revision;
             self.forget_excess(journal);
         }
@@ -168,6 +170,11 @@ impl<'a> Txn<'a> {
 
     pub(super) fn into_draft(self) -> Draft {
         self.draft
+    }
+
+    /// The store's revision if the transaction committed now.
+    pub(super) fn revision(&self) -> u64 {
+        self.store.revision + u64::from(self.draft.changes_keys())
     }
 
     pub(super) fn check_read(&self, key: &Key) -> Result<()> {
