@@ -1,0 +1,44 @@
+//! What black-box tests share: the real binary, and small blocking clients for it.
+//!
+//! Every function panics on anything unexpected, and every wait ends after [`PATIENCE`].
+
+#![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
+
+#[path = "../../src/mqtt/mod.rs"]
+pub mod mqtt;
+
+mod broker;
+mod client;
+mod exchanges;
+mod http;
+mod received;
+mod websocket;
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+pub use broker::{Broker, Setup, caddis};
+pub use client::{Client, durable, message, qos};
+pub use http::{Http, Response};
+pub use mqtt::Version::{self, V5, V31, V311};
+pub use mqtt::{AckKind, Connect, Packet, Publish, Reason, Will};
+pub use received::{Accepted, Answer, Message, Reply};
+pub use websocket::WebSocket;
+
+/// How long a test waits for something that must happen, on a machine that may be very busy.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+pub const VERSIONS: [Version; 3] = [V31, V311, V5];
+
+/// Polls for a state whose arrival nothing announces, such as the size of a folder.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(value) = check() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "timed out waiting until {what}");
+        thread::sleep(Duration::from_millis(20));
+    }
+}
