@@ -2,6 +2,7 @@
 //! the rest being written again.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use super::key::Key;
 
@@ -12,13 +13,19 @@ const OVERHEAD: usize = 48;
 
 #[derive(Default)]
 pub(super) struct Members {
-    sets: BTreeMap<Key, Set>,
+    /// Shared with the snapshots of running scripts.
+    sets: BTreeMap<Key, Arc<Set>>,
     bytes: usize,
 }
 
 impl Members {
     pub fn of(&self, key: &Key) -> Option<&Set> {
-        self.sets.get(key)
+        self.sets.get(key).map(Arc::as_ref)
+    }
+
+    #[cfg(feature = "scripts")]
+    pub fn share(&self, key: &Key) -> Arc<Set> {
+        self.sets.get(key).cloned().unwrap_or_default()
     }
 
     pub fn bytes(&self) -> usize {
@@ -30,7 +37,7 @@ impl Members {
         if self.of(key).is_some_and(|set| set.contains(member)) == is_member {
             return false;
         }
-        let set = self.sets.entry(key.clone()).or_default();
+        let set = Arc::make_mut(self.sets.entry(key.clone()).or_default());
         if is_member {
             set.insert(member.into());
             self.bytes += member.len() + OVERHEAD;
@@ -45,7 +52,7 @@ impl Members {
     }
 
     pub fn take(&mut self, key: &Key) -> Set {
-        let set = self.sets.remove(key).unwrap_or_default();
+        let set = Arc::unwrap_or_clone(self.sets.remove(key).unwrap_or_default());
         self.bytes -= set
             .iter()
             .map(|member| member.len() + OVERHEAD)

@@ -15,6 +15,7 @@ mod ops;
 mod record;
 mod rooms;
 mod rows;
+pub mod script;
 mod services;
 mod table;
 mod txn;
@@ -62,6 +63,7 @@ pub struct Usage {
 pub struct Store {
     table: Table,
     members: Members,
+    scripts: script::Library,
     /// Counts the transactions that changed something.
     revision: u64,
     /// New keys start above this, so that no version of a key ever names two values.
@@ -76,6 +78,7 @@ impl Store {
         Self {
             table: Table::default(),
             members: Members::default(),
+            scripts: script::Library::default(),
             revision: 0,
             forgotten_version: 0,
             forgotten_revision: 0,

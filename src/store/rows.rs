@@ -15,6 +15,8 @@ const RECORDS: u8 = 33;
 const ABSENCES: u8 = 34;
 /// A set's topic and then one member, to nothing.
 const MEMBERS: u8 = 35;
+/// A script's SHA-1, to its source.
+pub(super) const SCRIPTS: u8 = 60;
 
 fn write(journal: &mut Journal, table: u8, key: &[u8], value: Option<&[u8]>) {
     match value {
@@ -95,6 +97,7 @@ impl Store {
                 self.members
                     .set(&Key::stored(key.str()?), key.rest(), value.is_some());
             }
+            (SCRIPTS, _) => self.scripts.restore(key, value)?,
             _ => return Err(Malformed),
         }
         Ok(())

@@ -341,7 +341,7 @@ impl<'a> Txn<'a> {
         });
     }
 
-    fn drop_members(&mut self, key: &Key) {
+    pub(super) fn drop_members(&mut self, key: &Key) {
         let members = self.store.members.take(key).into_iter();
         self.draft.undo.extend(members.map(|member| Undo::Member {
             key: key.clone(),

@@ -1,0 +1,164 @@
+//! Redis's conversions: Lua values to command arguments, replies to Lua values, and a script's
+//! return value to the reply, which here is JSON.
+
+use std::io::Write as _;
+
+use mlua::{BorrowedBytes, Lua, LuaString, Table, Value};
+
+use super::meter::Meter;
+use super::number;
+use crate::store::script::budget::Failure;
+use crate::store::script::redis::Reply;
+
+/// Enough significant digits to name any double.
+const EXACT_DIGITS: usize = 17;
+
+/// How deep a result may nest. Common JSON parsers stop at 128.
+const MAX_DEPTH: usize = 64;
+
+/// One argument of a command.
+pub enum Word {
+    Text(BorrowedBytes),
+    Number(String),
+}
+
+impl Word {
+    /// `None` for anything but a string or a number.
+    pub fn new(value: &Value) -> Option<Self> {
+        Some(match value {
+            Value::String(text) => Self::Text(text.as_bytes()),
+            Value::Integer(whole) => Self::Number(number::format_integer(*whole, EXACT_DIGITS)),
+            Value::Number(real) => Self::Number(number::format(*real, EXACT_DIGITS)),
+            _ => return None,
+        })
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Text(text) => text,
+            Self::Number(text) => text.as_bytes(),
+        }
+    }
+}
+
+pub fn reply_to_lua(lua: &Lua, reply: Reply) -> mlua::Result<Value> {
+    Ok(match reply {
+        Reply::Nil => Value::Boolean(false),
+        Reply::Ok => Value::Table(lua.create_table_from([("ok", "OK")])?),
+        Reply::Integer(integer) => Value::Number(integer as f64),
+        Reply::Text(text) => Value::String(lua.create_string(text)?),
+        Reply::List(items) => {
+            let table = lua.create_table_with_capacity(items.len(), 0)?;
+            for (index, item) in (1..).zip(items) {
+                table.raw_seti(index, reply_to_lua(lua, item)?)?;
+            }
+            Value::Table(table)
+        }
+    })
+}
+
+/// The JSON for what a script returned. An error reply fails the run.
+pub fn result_to_json(value: &Value, meter: &Meter) -> mlua::Result<String> {
+    if let Value::Table(table) = value
+        && let Some(error) = text_member(table, "err")?
+    {
+        return Err(meter.stop(super::raised(&error)));
+    }
+    let mut writer = ResultWriter {
+        json: Vec::new(),
+        meter,
+    };
+    writer.value(value, 0)?;
+    writer.check_room(0)?;
+    String::from_utf8(writer.json).map_err(mlua::Error::external)
+}
+
+struct ResultWriter<'a> {
+    json: Vec<u8>,
+    meter: &'a Meter,
+}
+
+impl ResultWriter<'_> {
+    fn value(&mut self, value: &Value, depth: usize) -> mlua::Result<()> {
+        self.check_room(0)?;
+        match value {
+            Value::Boolean(true) => self.json.push(b'1'),
+            Value::Integer(whole) => write!(self.json, "{whole}")?,
+            Value::Number(real) => write!(self.json, "{}", *real as i64)?,
+            Value::String(text) => self.text(text)?,
+            Value::Table(table) => self.table(table, depth + 1)?,
+            _ => self.json.extend(b"null"),
+        }
+        Ok(())
+    }
+
+    fn table(&mut self, table: &Table, depth: usize) -> mlua::Result<()> {
+        self.meter.check()?;
+        if depth > MAX_DEPTH {
+            return Err(self.refuse(format!("nests more than {MAX_DEPTH} levels deep")));
+        }
+        if let Some(error) = text_member(table, "err")? {
+            self.json.extend(br#"{"err":"#);
+            self.text(&error)?;
+            self.json.push(b'}');
+            return Ok(());
+        }
+        for name in ["ok", "big_number"] {
+            if let Some(text) = text_member(table, name)? {
+                return self.text(&text);
+            }
+        }
+        if let double @ (Value::Integer(_) | Value::Number(_)) = table.raw_get("double")?
+            && let Some(Word::Number(text)) = Word::new(&double)
+        {
+            return Ok(write!(self.json, "\"{text}\"")?);
+        }
+
+        self.json.push(b'[');
+        let start = self.json.len();
+        let mut item = |value: Value| {
+            if self.json.len() > start {
+                self.json.push(b',');
+            }
+            self.value(&value, depth)
+        };
+        if let Value::Table(map) = table.raw_get("map")? {
+            map.for_each(|key, value| item(key).and_then(|()| item(value)))?;
+        } else if let Value::Table(set) = table.raw_get("set")? {
+            set.for_each(|member, _: Value| item(member))?;
+        } else {
+            // As in Redis, a list ends at its first nil.
+            table.sequence_values().try_for_each(|value| item(value?))?;
+        }
+        self.json.push(b']');
+        Ok(())
+    }
+
+    fn text(&mut self, text: &LuaString) -> mlua::Result<()> {
+        let Ok(text) = text.to_str() else {
+            return Err(self.refuse("holds a string that is not UTF-8".to_owned()));
+        };
+        self.check_room(text.len())?;
+        serde_json::to_writer(&mut self.json, &*text).map_err(mlua::Error::external)
+    }
+
+    fn check_room(&self, more: usize) -> mlua::Result<()> {
+        let limit = self.meter.budget.result;
+        if self.json.len() + more > limit {
+            return Err(self.meter.stop(Failure::Result(limit)));
+        }
+        Ok(())
+    }
+
+    fn refuse(&self, fault: String) -> mlua::Error {
+        let message = format!("ERR the script's result {fault}");
+        self.meter.stop(Failure::Raised(message))
+    }
+}
+
+fn text_member(table: &Table, name: &str) -> mlua::Result<Option<LuaString>> {
+    Ok(match table.raw_get(name)? {
+        Value::String(text) => Some(text),
+        _ => None,
+    })
+}

@@ -1,0 +1,111 @@
+//! The functions through which the prelude reaches the broker.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use mlua::{FromLuaMulti, IntoLuaMulti, Lua, LuaString, MultiValue, Table, Value};
+use smallvec::SmallVec;
+
+use super::convert::{Word, reply_to_lua};
+use super::meter::Meter;
+use super::{cjson, excerpt};
+use crate::store::script::Sha;
+use crate::store::script::redis::{self, Refusal, Workspace};
+
+/// How many of a run's `redis.log` calls reach the log.
+const MAX_LOG_LINES: usize = 16;
+
+/// A result, or an error for the prelude to raise. One raised from Rust would reach the script as
+/// an opaque object, where Redis gives it a string.
+type Answer = mlua::Result<(Value, Option<String>)>;
+
+/// The state that outside code shares with the VM's callbacks.
+pub struct Host {
+    pub meter: Meter,
+    pub run: RefCell<Option<Run>>,
+}
+
+/// The run in progress.
+pub struct Run {
+    pub sha: Sha,
+    pub workspace: Workspace,
+    pub log_lines: usize,
+}
+
+impl Host {
+    /// The table that the prelude knows as `host`.
+    pub fn exports(self: &Rc<Self>, lua: &Lua) -> mlua::Result<Table> {
+        let table = lua.create_table()?;
+        table.set("command", self.function(lua, Self::command)?)?;
+        table.set("encode", self.function(lua, Self::encode)?)?;
+        table.set("decode", self.function(lua, Self::decode)?)?;
+        table.set("log", self.function(lua, Self::log)?)?;
+        let sha1 = |_: &Self, _: &Lua, text: LuaString| Ok(Sha::of(&text.as_bytes()).to_string());
+        table.set("sha1", self.function(lua, sha1)?)?;
+        let out_of_memory = |host: &Self, _: &Lua, ()| Err::<(), _>(host.meter.out_of_memory());
+        table.set("out_of_memory", self.function(lua, out_of_memory)?)?;
+        table.set("null", Value::NULL)?;
+        Ok(table)
+    }
+
+    fn function<A: FromLuaMulti + 'static, R: IntoLuaMulti + 'static>(
+        self: &Rc<Self>,
+        lua: &Lua,
+        body: fn(&Self, &Lua, A) -> mlua::Result<R>,
+    ) -> mlua::Result<mlua::Function> {
+        let host = Rc::clone(self);
+        lua.create_function(move |lua, arguments| {
+            // Converted here, so that an allocation that fails on the way out is seen too.
+            let results = body(&host, lua, arguments).and_then(|r| r.into_lua_multi(lua));
+            host.meter.watch(results)
+        })
+    }
+
+    fn command(&self, lua: &Lua, values: MultiValue) -> Answer {
+        let words: Option<SmallVec<[Word; 8]>> = values.iter().map(Word::new).collect();
+        let outcome = match (&words, &mut *self.run.borrow_mut()) {
+            (Some(words), Some(run)) => {
+                let words: SmallVec<[&[u8]; 8]> = words.iter().map(Word::bytes).collect();
+                redis::execute(&mut run.workspace, &words)
+            }
+            _ => Err("ERR Lua redis lib command arguments must be strings or integers".into()),
+        };
+        match outcome {
+            Ok(reply) => Ok((reply_to_lua(lua, reply)?, None)),
+            Err(Refusal::Reply(error)) => Ok((Value::Nil, Some(error))),
+            Err(Refusal::Fatal(failure)) => Err(self.meter.stop(failure)),
+        }
+    }
+
+    fn encode(&self, lua: &Lua, value: Value) -> Answer {
+        let json = cjson::encode(&value, &self.meter);
+        answer(json.and_then(|json| Ok(Value::String(lua.create_string(json)?))))
+    }
+
+    fn decode(&self, lua: &Lua, json: LuaString) -> Answer {
+        answer(cjson::decode(lua, &json.as_bytes(), &self.meter))
+    }
+
+    fn log(&self, _: &Lua, (level, text): (u8, LuaString)) -> mlua::Result<()> {
+        if let Some(run) = &mut *self.run.borrow_mut()
+            && run.log_lines < MAX_LOG_LINES
+        {
+            run.log_lines += 1;
+            let (script, text) = (run.sha, excerpt(&text));
+            match level {
+                0 | 1 => tracing::debug!(%script, ?text, "redis.log"),
+                2 => tracing::info!(%script, ?text, "redis.log"),
+                _ => tracing::warn!(%script, ?text, "redis.log"),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn answer(result: Result<Value, cjson::Error>) -> Answer {
+    match result {
+        Ok(value) => Ok((value, None)),
+        Err(cjson::Error::Invalid(error)) => Ok((Value::Nil, Some(error))),
+        Err(cjson::Error::Vm(error)) => Err(error),
+    }
+}

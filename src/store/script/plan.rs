@@ -1,0 +1,147 @@
+//! The two steps of a run that touch the store: a snapshot before it, and a commit after it.
+
+use std::sync::Arc;
+
+use crate::store::members::Set;
+use crate::store::record::{Entry, Lease};
+use crate::store::txn::MAX_TXN_BYTES;
+use crate::store::{Code, Key, Now, Publish, Result, Store, Txn};
+
+/// A script's keys at one moment.
+#[derive(Debug, Default)]
+pub struct Snapshot {
+    pub(super) clock: u64,
+    /// In key order, without repeats.
+    pub(super) keys: Vec<Stored>,
+}
+
+#[derive(Debug)]
+pub(super) struct Stored {
+    pub key: Key,
+    pub version: u64,
+    pub value: Option<Box<[u8]>>,
+    /// Shared with the store, which would copy the set if it changed it while this is held.
+    pub members: Option<Arc<Set>>,
+    pub deadline: Option<u64>,
+}
+
+/// What a script would change, provided that what it saw is still so.
+#[derive(Debug, Default)]
+pub struct Plan {
+    /// The versions that it depends on.
+    pub(super) seen: Vec<(Key, u64)>,
+    pub(super) writes: Vec<Write>,
+    pub(super) messages: Vec<Publish>,
+}
+
+/// All of a script's changes to one key, which make one new version.
+#[derive(Debug)]
+pub(super) struct Write {
+    pub key: Key,
+    pub content: Content,
+    pub deadline: Option<u64>,
+    /// Whether an ephemeral key stays its owner's.
+    pub keeps_owner: bool,
+}
+
+#[derive(Debug)]
+pub(super) enum Content {
+    Absent,
+    Json(Vec<u8>),
+    Set(SetChange),
+}
+
+#[derive(Debug)]
+pub(super) struct SetChange {
+    pub starts_empty: bool,
+    pub added: Set,
+    pub removed: Set,
+}
+
+impl Store {
+    /// Copies the keys whoever asks: rights are checked as the script uses them.
+    pub fn snapshot(&self, keys: &[Key], now: Now) -> Result<Snapshot> {
+        let mut keys: Vec<&Key> = keys.iter().collect();
+        keys.sort_unstable();
+        keys.dedup();
+        let mut bytes = 0;
+        let copy = |key: &Key| {
+            let entry = self.entry(key);
+            bytes += entry.value.map_or(0, <[u8]>::len);
+            if bytes > MAX_TXN_BYTES {
+                return Err(Code::TooLarge.because("the keys hold more than 16 MiB of values"));
+            }
+            Ok(Stored {
+                key: key.clone(),
+                version: entry.version,
+                value: entry.value.map(Box::from),
+                members: entry.is_set.then(|| self.members.share(key)),
+                deadline: entry.lease.expiry.map(|expiry| expiry.clock),
+            })
+        };
+        Ok(Snapshot {
+            clock: now.clock,
+            keys: keys.into_iter().map(copy).collect::<Result<_>>()?,
+        })
+    }
+}
+
+impl Plan {
+    /// Whether the script must run again. One that changes nothing never does: it took effect at
+    /// its snapshot.
+    pub fn is_stale(&self, store: &Store) -> bool {
+        let has_moved = |(key, version): &(Key, u64)| store.entry(key).version != *version;
+        !(self.writes.is_empty() && self.messages.is_empty()) && self.seen.iter().any(has_moved)
+    }
+}
+
+impl Txn<'_> {
+    /// Carries out a plan that is not stale.
+    pub fn carry_out(&mut self, plan: &Plan) -> Result<()> {
+        for write in &plan.writes {
+            self.write(write)?;
+        }
+        plan.messages
+            .iter()
+            .try_for_each(|message| self.publish(message))
+    }
+
+    fn write(&mut self, write: &Write) -> Result<()> {
+        let key = &write.key;
+        let old = self.store.entry(key).lease;
+        let expiry = |deadline: u64| match old.expiry {
+            Some(expiry) if expiry.clock == deadline => expiry,
+            _ => self.now.after(deadline.saturating_sub(self.now.clock)),
+        };
+        let lease = Lease {
+            expiry: write.deadline.map(expiry),
+            tie: old.tie.filter(|_| write.keeps_owner),
+            parent: None,
+        };
+        match &write.content {
+            Content::Absent => self.delete(key).map(drop),
+            Content::Json(json) => self.put(key, json, lease).map(drop),
+            Content::Set(change) => self.change_set(key, change, lease),
+        }
+    }
+
+    fn change_set(&mut self, key: &Key, change: &SetChange, lease: Lease) -> Result<()> {
+        if change.starts_empty {
+            self.drop_members(key);
+        }
+        for (members, is_member) in [(&change.removed, false), (&change.added, true)] {
+            for member in members {
+                self.set_member(key, member, is_member)?;
+            }
+        }
+        let size = self.store.members.of(key).map_or(0, Set::len);
+        let value = format!(r#"{{"setSize":{size}}}"#);
+        let entry = Entry {
+            value: Some(value.as_bytes()),
+            is_set: true,
+            lease,
+            ..Entry::default()
+        };
+        self.put_entry(key, entry).map(drop)
+    }
+}

@@ -1,0 +1,143 @@
+//! Commands on sets. None but SMEMBERS walks or copies one.
+
+use std::sync::Arc;
+
+use super::workspace::{Access, Data, Slot};
+use super::{Arguments, Outcome, Refusal, Reply, WRONG_TYPE, Workspace, parse_integer};
+use crate::store::members::Set as Members;
+use crate::store::script::plan::SetChange;
+
+pub fn sadd(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
+    let slot = workspace.open(arguments[0], Access::Update)?;
+    if !slot.exists() {
+        slot.replace(Data::Set(Set::default()), None);
+    }
+    let mut added = 0;
+    for member in &arguments[1..] {
+        if !contains(set(slot)?, member) {
+            edit(slot)?.insert(member);
+            added += 1;
+        }
+    }
+    Ok(Reply::Integer(added))
+}
+
+pub fn srem(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
+    let slot = workspace.open(arguments[0], Access::Update)?;
+    let mut removed = 0;
+    for member in &arguments[1..] {
+        if contains(set(slot)?, member) {
+            edit(slot)?.remove(member);
+            removed += 1;
+        }
+    }
+    if set(slot)?.is_some_and(|set| set.size() == 0) {
+        slot.replace(Data::Absent, None);
+    }
+    Ok(Reply::Integer(removed))
+}
+
+pub fn sismember(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
+    let set = set(workspace.open(arguments[0], Access::Read)?)?;
+    Ok(Reply::flag(contains(set, arguments[1])))
+}
+
+pub fn scard(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
+    let set = set(workspace.open(arguments[0], Access::Read)?)?;
+    Ok(Reply::count(set.map_or(0, Set::size)))
+}
+
+/// Redis promises no order, but lists a small set of integers in theirs, and scripts rely on it.
+pub fn smembers(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
+    let (room, exceeded) = workspace.reply_budget();
+    let set = set(workspace.open(arguments[0], Access::Read)?)?;
+    let members = || set.into_iter().flat_map(Set::members);
+    let size = |member: &[u8]| member.len() + size_of::<Reply>();
+    if members().map(size).sum::<usize>() > room {
+        return Err(exceeded.into());
+    }
+    let mut members: Vec<_> = members()
+        .map(|member| (parse_integer(member), member))
+        .collect();
+    members.sort_unstable();
+    let members = members.iter().map(|&(_, member)| member.to_owned());
+    Ok(Reply::List(members.map(Reply::Text).collect()))
+}
+
+/// The stored members, which are shared and never copied, under the script's changes.
+#[derive(Debug, Default)]
+pub struct Set {
+    /// `None` for a set that the script has created.
+    stored: Option<Arc<Members>>,
+    /// Disjoint from `stored`.
+    added: Members,
+    /// A subset of `stored`.
+    removed: Members,
+}
+
+impl Set {
+    pub fn over(stored: Arc<Members>) -> Self {
+        Self {
+            stored: Some(stored),
+            ..Self::default()
+        }
+    }
+
+    pub fn size(&self) -> usize {
+        let stored = self.stored.as_ref().map_or(0, |stored| stored.len());
+        stored + self.added.len() - self.removed.len()
+    }
+
+    pub fn into_change(self) -> SetChange {
+        SetChange {
+            starts_empty: self.stored.is_none(),
+            added: self.added,
+            removed: self.removed,
+        }
+    }
+
+    fn contains(&self, member: &[u8]) -> bool {
+        let is_stored = |stored: &Arc<Members>| stored.contains(member);
+        self.added.contains(member)
+            || (self.stored.as_ref().is_some_and(is_stored) && !self.removed.contains(member))
+    }
+
+    fn members(&self) -> impl Iterator<Item = &[u8]> {
+        let stored = self.stored.iter().flat_map(|stored| stored.iter());
+        let kept = stored.filter(|member| !self.removed.contains(*member));
+        kept.chain(&self.added).map(|member| &**member)
+    }
+
+    /// `member` must be absent.
+    fn insert(&mut self, member: &[u8]) {
+        if !self.removed.remove(member) {
+            self.added.insert(member.into());
+        }
+    }
+
+    /// `member` must be present.
+    fn remove(&mut self, member: &[u8]) {
+        if !self.added.remove(member) {
+            self.removed.insert(member.into());
+        }
+    }
+}
+
+fn set(slot: &Slot) -> Result<Option<&Set>, Refusal> {
+    match slot.data() {
+        Data::Absent => Ok(None),
+        Data::Set(set) => Ok(Some(set)),
+        _ => Err(WRONG_TYPE.into()),
+    }
+}
+
+fn edit(slot: &mut Slot) -> Result<&mut Set, Refusal> {
+    match slot.edit() {
+        Data::Set(set) => Ok(set),
+        _ => Err(WRONG_TYPE.into()),
+    }
+}
+
+fn contains(set: Option<&Set>, member: &[u8]) -> bool {
+    set.is_some_and(|set| set.contains(member))
+}

@@ -1,0 +1,256 @@
+//! A script's own copy of its keys, and the record of what it has done to them.
+
+use bytes::Bytes;
+use serde_json::Value;
+
+use super::sets::Set;
+use super::{Arguments, Refusal, quoted};
+use crate::auth::{self, Rights};
+use crate::mqtt::{QoS, topic};
+use crate::store::Publish;
+use crate::store::script::budget::{Budget, Failure};
+use crate::store::script::plan::{Content, Plan, Snapshot, Stored, Write};
+
+/// A century. Much later deadlines could not be written as RFC 3339 times.
+const MAX_LIFETIME_MS: i64 = 100 * 366 * 24 * 60 * 60 * 1000;
+
+/// A hash. Every value is a string.
+pub type Fields = serde_json::Map<String, Value>;
+
+#[derive(Debug)]
+pub enum Data {
+    Absent,
+    Text(String),
+    Hash(Fields),
+    Set(Set),
+    /// JSON that is none of Redis's types, such as a number.
+    Other(Box<[u8]>),
+}
+
+/// What a command does with a key. It decides the rights that the caller needs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    /// Writes, and replies with something about what was stored.
+    Update,
+    /// Writes whatever was stored.
+    Overwrite,
+    /// Writes, and tells only whether the key existed, as `kv/delete` does.
+    Delete,
+}
+
+pub struct Workspace {
+    clock: u64,
+    /// In key order.
+    slots: Vec<Slot>,
+    messages: Vec<Publish>,
+    rights: Rights,
+    budget: Budget,
+    written: usize,
+}
+
+/// One declared key.
+pub struct Slot {
+    stored: Stored,
+    data: Data,
+    /// Values are parsed only once a command uses them.
+    is_open: bool,
+    /// Whether the script's course may depend on what was stored.
+    is_seen: bool,
+    is_changed: bool,
+    is_replaced: bool,
+}
+
+impl Workspace {
+    pub fn new(snapshot: Snapshot, rights: Rights, budget: Budget) -> Self {
+        Self {
+            clock: snapshot.clock,
+            slots: snapshot.keys.into_iter().map(Slot::new).collect(),
+            messages: Vec::new(),
+            rights,
+            budget,
+            written: 0,
+        }
+    }
+
+    /// Ends the run, and lets go of the store's sets so that the commit can change them in place.
+    pub fn into_plan(self) -> Plan {
+        let mut plan = Plan {
+            messages: self.messages,
+            ..Plan::default()
+        };
+        for slot in self.slots {
+            if slot.is_seen {
+                plan.seen
+                    .push((slot.stored.key.clone(), slot.stored.version));
+            }
+            if slot.is_changed {
+                plan.writes.push(slot.into_write());
+            }
+        }
+        plan
+    }
+
+    pub(super) fn open(&mut self, key: &[u8], access: Access) -> Result<&mut Slot, Refusal> {
+        let by_name = |slot: &Slot| slot.stored.key.text().as_bytes().cmp(key);
+        let Ok(index) = self.slots.binary_search_by(by_name) else {
+            let reply = format!("ERR the key {} is not declared in KEYS", quoted(key));
+            return Err(Refusal::Reply(reply));
+        };
+        let slot = &mut self.slots[index];
+        let topic = slot.stored.key.topic();
+        if matches!(access, Access::Read | Access::Update) {
+            permit(self.rights.may_read(topic), "read", topic)?;
+        }
+        if access != Access::Read {
+            permit(self.rights.may_write(topic), "write", topic)?;
+        }
+        if !slot.is_open {
+            slot.is_open = true;
+            if access != Access::Overwrite {
+                slot.load();
+            }
+        }
+        Ok(slot)
+    }
+
+    /// As in Redis, time stands still while a script runs.
+    pub(super) fn clock(&self) -> u64 {
+        self.clock
+    }
+
+    /// `None` if that is too far off.
+    pub(super) fn deadline_after(&self, ms: i64) -> Option<u64> {
+        (ms <= MAX_LIFETIME_MS).then(|| self.clock.saturating_add_signed(ms))
+    }
+
+    /// How large one command's reply may be, and what a larger one amounts to.
+    pub(super) fn reply_budget(&self) -> (usize, Failure) {
+        (self.budget.memory, Failure::Memory(self.budget.memory))
+    }
+
+    /// Counts the arguments of a command that writes.
+    pub(super) fn charge(&mut self, arguments: Arguments) -> Result<(), Failure> {
+        let cost = |argument: &&[u8]| argument.len() + Budget::ITEM_COST;
+        self.written += arguments.iter().map(cost).sum::<usize>();
+        if self.written > self.budget.written {
+            return Err(Failure::Written(self.budget.written));
+        }
+        Ok(())
+    }
+
+    pub(super) fn publish(&mut self, topic: &str, payload: &[u8]) -> Result<(), Refusal> {
+        if let Err(fault) = topic::validate_name(topic) {
+            let topic = quoted(topic.as_bytes());
+            return Err(Refusal::Reply(format!(
+                "ERR cannot publish to {topic}: {fault}"
+            )));
+        }
+        let is_ordinary = !auth::is_reserved(topic) && !topic.starts_with("$request/");
+        permit(is_ordinary && self.rights.may_write(topic), "write", topic)?;
+        if self.messages.len() == self.budget.messages {
+            return Err(Failure::Messages(self.budget.messages).into());
+        }
+        self.messages.push(Publish {
+            topic: topic.into(),
+            payload: Bytes::copy_from_slice(payload),
+            qos: QoS::AtLeastOnce,
+            retain: false,
+        });
+        Ok(())
+    }
+}
+
+impl Slot {
+    fn new(stored: Stored) -> Self {
+        Self {
+            stored,
+            data: Data::Absent,
+            is_open: false,
+            is_seen: false,
+            is_changed: false,
+            is_replaced: false,
+        }
+    }
+
+    pub fn data(&self) -> &Data {
+        &self.data
+    }
+
+    pub fn exists(&self) -> bool {
+        !matches!(self.data, Data::Absent)
+    }
+
+    pub fn deadline(&self) -> Option<u64> {
+        self.stored.deadline
+    }
+
+    /// For a change that keeps the key's deadline and owner.
+    pub fn edit(&mut self) -> &mut Data {
+        self.is_changed = true;
+        &mut self.data
+    }
+
+    pub fn expire_at(&mut self, deadline: u64) {
+        self.is_changed = true;
+        self.stored.deadline = Some(deadline);
+    }
+
+    /// Starts the key afresh.
+    pub fn replace(&mut self, data: Data, deadline: Option<u64>) {
+        *self.edit() = data;
+        self.is_replaced = true;
+        self.stored.deadline = deadline;
+    }
+
+    fn load(&mut self) {
+        self.is_seen = true;
+        self.data = match (self.stored.members.take(), self.stored.value.take()) {
+            (Some(members), _) => Data::Set(Set::over(members)),
+            (None, Some(json)) => Data::parse(json),
+            (None, None) => {
+                // A deleted key's deadline is when it will be forgotten.
+                self.stored.deadline = None;
+                Data::Absent
+            }
+        };
+    }
+
+    fn into_write(self) -> Write {
+        let to_json = |value: Value| Content::Json(value.to_string().into_bytes());
+        Write {
+            key: self.stored.key,
+            content: match self.data {
+                Data::Absent => Content::Absent,
+                Data::Text(text) => to_json(text.into()),
+                Data::Hash(fields) => to_json(fields.into()),
+                Data::Set(set) => Content::Set(set.into_change()),
+                Data::Other(json) => Content::Json(json.into()),
+            },
+            deadline: self.stored.deadline,
+            keeps_owner: !self.is_replaced,
+        }
+    }
+}
+
+impl Data {
+    fn parse(json: Box<[u8]>) -> Self {
+        let parsed = match json.first() {
+            Some(b'"') => serde_json::from_slice(&json).ok().map(Self::Text),
+            Some(b'{') => serde_json::from_slice(&json)
+                .ok()
+                .filter(|fields: &Fields| fields.values().all(Value::is_string))
+                .map(Self::Hash),
+            _ => None,
+        };
+        parsed.unwrap_or(Self::Other(json))
+    }
+}
+
+fn permit(is_allowed: bool, right: &'static str, topic: &str) -> Result<(), Failure> {
+    if is_allowed {
+        return Ok(());
+    }
+    let topic = topic.to_owned();
+    Err(Failure::Forbidden { right, topic })
+}
