@@ -1,5 +1,6 @@
 //! The command line: one module a command, each with its `Args` and a `run`.
 
+mod import;
 mod serve;
 
 use std::fmt;
@@ -22,6 +23,8 @@ struct CommandLine {
 enum Command {
     /// Run the broker (the default)
     Serve(serve::Args),
+    /// Convert a mosquitto.conf, and name what does not carry over
+    Import(import::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -30,6 +33,7 @@ impl Command {
     fn run(self) -> Outcome {
         match self {
             Self::Serve(args) => serve::run(args),
+            Self::Import(args) => import::run(args),
             Self::Completions { shell } => print_completions(shell),
         }
     }

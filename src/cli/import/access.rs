@@ -1,0 +1,182 @@
+//! Who may connect and what they may do. Mosquitto can say so for each listener, and Caddis once.
+
+use std::path::{Path, PathBuf};
+
+use super::directives::{Directive, Scope};
+use super::listeners::Listener;
+use super::toml::{self, Document};
+use crate::config::FileError;
+
+/// What `per_listener_settings` makes a matter for each listener.
+pub const DIRECTIVES: [&str; 3] = ["allow_anonymous", "password_file", "acl_file"];
+
+#[derive(Clone, Default)]
+pub struct Access<'a> {
+    rules: Rules,
+    /// Something that decides on access, and that Caddis cannot ask.
+    gatekeeper: Option<&'a Directive>,
+    /// The directives that say all this.
+    sources: Vec<&'a Directive>,
+}
+
+/// By default nobody can log in.
+#[derive(Clone, Default, PartialEq, Eq)]
+struct Rules {
+    allow_anonymous: bool,
+    password_file: Option<PathBuf>,
+    acl_file: Option<PathBuf>,
+}
+
+impl<'a> Access<'a> {
+    pub fn read(
+        all: &Scope<'a>,
+        listener: &Scope<'a>,
+        is_local_only: bool,
+    ) -> Result<Self, FileError> {
+        all.carry(&["per_listener_settings"]);
+        let is_per_listener = all.is_on("per_listener_settings")?;
+        let scope = if is_per_listener { listener } else { all };
+        let anonymous = listener.get("listener_allow_anonymous");
+        let anonymous = anonymous.or_else(|| scope.get("allow_anonymous"));
+        let password_file = scope.path("password_file")?;
+        let by_default = is_local_only && password_file.is_none();
+        let sources = [anonymous, scope.get("password_file"), scope.get("acl_file")];
+        Ok(Self {
+            rules: Rules {
+                allow_anonymous: anonymous.map_or(Ok(by_default), Directive::flag)?,
+                password_file,
+                acl_file: scope.path("acl_file")?,
+            },
+            gatekeeper: scope
+                .every("plugin")
+                .chain(scope.every("auth_plugin"))
+                .chain(listener.every("plugin_use"))
+                .chain(all.every("global_plugin"))
+                .chain(all.every("clientid_prefixes"))
+                .next(),
+            sources: sources.into_iter().flatten().collect(),
+        })
+    }
+
+    /// The rules of the listener under which the most listeners can stay. The rest are removed.
+    pub fn choose(listeners: &mut Vec<Listener<'a>>) -> Self {
+        let candidates = listeners.iter().map(|listener| &listener.access);
+        let best = candidates
+            .filter(|access| access.gatekeeper.is_none())
+            .rev() // So that the first wins a tie.
+            .max_by_key(|access| {
+                let kept = listeners.iter().filter(|l| access.is_within(l));
+                let usable = kept.filter(|l| access.admits_anyone() || l.wants_certificate());
+                usable.count()
+            });
+        let chosen = best.cloned().unwrap_or_default();
+        listeners.retain(|listener| {
+            let is_safe = chosen.is_within(listener);
+            match listener.access.gatekeeper {
+                Some(gatekeeper) => {
+                    let name = &gatekeeper.name;
+                    gatekeeper.excuse(
+                        "Caddis cannot ask it, so nobody gets in by the listeners that it guards; \
+                         to go without it, remove this line and import again",
+                    );
+                    listener.access.excuse(&format!("{name} had a say too"));
+                    if !is_safe {
+                        listener.leave_out(&format!("it would be open without {name}"));
+                    }
+                }
+                None if !is_safe => {
+                    listener.leave_out("its access rules differ, and Caddis has one set for all");
+                }
+                None => {}
+            }
+            is_safe
+        });
+        chosen
+    }
+
+    pub fn has_acl(&self) -> bool {
+        self.rules.acl_file.is_some()
+    }
+
+    /// Whether a client can have any user's rights without that user's password.
+    pub fn trusts_any_name(&self) -> bool {
+        self.rules.allow_anonymous && (self.rules.password_file.is_none() || !self.has_acl())
+    }
+
+    pub fn excuse(&self, excuse: &str) {
+        self.sources.iter().for_each(|source| source.excuse(excuse));
+    }
+
+    /// Writes `[auth]`, even if it lets everyone in: without it they would all be admins.
+    pub fn write(&self, listeners: &[Listener], out: &mut Document) {
+        let Rules {
+            allow_anonymous,
+            password_file,
+            acl_file,
+        } = &self.rules;
+        out.table("[auth]");
+        out.set("allow_anonymous", allow_anonymous);
+        if let Some(password_file) = password_file {
+            out.set("password_file", toml::path(password_file));
+        } else if !allow_anonymous
+            && (listeners.is_empty() || !listeners.iter().all(Listener::wants_certificate))
+        {
+            out.comment("No password works until this names a file made by `caddis passwd`.");
+            out.set("password_file", toml::path(Path::new("/dev/null")));
+        }
+        if let Some(acl_file) = acl_file {
+            out.set("acl_file", toml::path(acl_file));
+        }
+        out.comment("admins = [\"ops\"]");
+
+        for listener in listeners {
+            self.report(listener);
+        }
+    }
+
+    fn report(&self, listener: &Listener) {
+        let (ours, theirs) = (&self.rules, &listener.access.rules);
+        let is_guarded = listener.access.gatekeeper.is_some();
+        for source in listener.access.sources.iter().filter(|_| !is_guarded) {
+            let is_same = match source.name.as_str() {
+                "password_file" => ours.password_file == theirs.password_file,
+                "acl_file" => ours.acl_file == theirs.acl_file,
+                _ => ours.allow_anonymous == theirs.allow_anonymous,
+            };
+            if is_same {
+                source.carry();
+            }
+            source.excuse("Caddis has one set of access rules for all listeners");
+        }
+        if let Some(head) = listener
+            .scope
+            .first_of(&["listener", "port", "bind_address"])
+        {
+            if !self.admits_anyone() && !listener.wants_certificate() {
+                head.remark("nobody can log in until [auth] has a password_file");
+            } else if ours != theirs {
+                head.remark("it now has another listener's stricter access rules");
+            }
+        }
+    }
+
+    fn admits_anyone(&self) -> bool {
+        self.rules.allow_anonymous || self.rules.password_file.is_some()
+    }
+
+    /// Whether these rules give nobody more on `listener` than its own did.
+    fn is_within(&self, listener: &Listener) -> bool {
+        let (ours, theirs) = (&self.rules, &listener.access.rules);
+        if !self.admits_anyone() && !listener.wants_certificate() {
+            return true;
+        }
+        let same_acl = theirs.acl_file.is_none() || theirs.acl_file == ours.acl_file;
+        let same_anonymous = theirs.allow_anonymous || !ours.allow_anonymous;
+        let same_users = ours.password_file.is_none()
+            || ours.password_file == theirs.password_file
+            || listener.access.trusts_any_name();
+        listener.access.gatekeeper.is_none()
+            && same_acl
+            && (listener.wants_certificate() || (same_anonymous && same_users))
+    }
+}

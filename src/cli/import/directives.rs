@@ -1,0 +1,225 @@
+//! The lines of a Mosquitto configuration, and what became of each.
+
+use std::cell::RefCell;
+use std::fmt::Display;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use super::{dropped, shown};
+use crate::config::{FileError, read_text, significant_lines};
+
+/// All directives in the order that Mosquitto reads them.
+pub struct Directives(Vec<Directive>);
+
+pub struct Directive {
+    pub name: String,
+    /// Never shown unless the directive is known to hold no secret.
+    pub value: String,
+    /// The index of the `listener` that it follows in its own file.
+    pub listener: Option<usize>,
+    file: PathBuf,
+    line: usize,
+    /// What a relative path is taken to start from.
+    base: PathBuf,
+    fate: RefCell<Fate>,
+}
+
+#[derive(Default)]
+struct Fate {
+    is_carried: bool,
+    remarks: Vec<String>,
+    excuse: Option<String>,
+}
+
+impl Directives {
+    pub fn read(file: &Path) -> Result<Self, FileError> {
+        let absolute = std::path::absolute(file).map_err(|error| FileError::new(file, error))?;
+        let mut directives = Self(Vec::new());
+        directives.read_file(file, absolute.parent().unwrap_or(&absolute), true)?;
+        Ok(directives)
+    }
+
+    fn read_file(&mut self, file: &Path, base: &Path, is_main: bool) -> Result<(), FileError> {
+        let mut listener = None;
+        for (line, text) in significant_lines(&read_text(file)?) {
+            let (name, value) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
+            let is_name = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
+            if !name.chars().all(is_name) || value.contains(['\r', '\0']) {
+                let cause = format!("line {line}: expected a directive, a space and a value");
+                return Err(FileError::new(file, cause));
+            }
+            let name = name.to_ascii_lowercase();
+            if name == "listener" {
+                listener = Some(self.0.len());
+            }
+            let directive = Directive {
+                name,
+                value: without_comment(value).to_owned(),
+                listener,
+                file: file.to_owned(),
+                line,
+                base: base.to_owned(),
+                fate: RefCell::default(),
+            };
+            let mut included = Vec::new();
+            if is_main && directive.name == "include_dir" {
+                included = directive.included_files()?;
+                directive.carry();
+            }
+            self.0.push(directive);
+            for file in included {
+                self.read_file(&file, base, false)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn all(&self) -> Scope<'_> {
+        Scope(self.0.iter().collect())
+    }
+
+    /// A `listener` with what follows it, or for `None` what follows no listener.
+    pub fn of_listener(&self, listener: Option<usize>) -> Scope<'_> {
+        Scope(self.0.iter().filter(|d| d.listener == listener).collect())
+    }
+
+    /// One line for each directive that was dropped, or carried over with a difference.
+    pub fn notes(&self) -> impl Iterator<Item = String> {
+        self.0.iter().filter_map(Directive::note)
+    }
+}
+
+/// Some of the directives.
+#[derive(Clone)]
+pub struct Scope<'a>(pub Vec<&'a Directive>);
+
+impl<'a> Scope<'a> {
+    pub fn every(&self, name: &str) -> impl Iterator<Item = &'a Directive> {
+        self.0.iter().copied().filter(move |d| d.name == name)
+    }
+
+    /// The one that counts.
+    pub fn get(&self, name: &str) -> Option<&'a Directive> {
+        self.every(name).reduce(|earlier, later| {
+            earlier.excuse("a later line replaces it");
+            later
+        })
+    }
+
+    pub fn first_of(&self, names: &[&str]) -> Option<&'a Directive> {
+        names.iter().find_map(|name| self.get(name))
+    }
+
+    pub fn flag(&self, name: &str) -> Result<Option<bool>, FileError> {
+        self.get(name).map(Directive::flag).transpose()
+    }
+
+    pub fn is_on(&self, name: &str) -> Result<bool, FileError> {
+        Ok(self.flag(name)? == Some(true))
+    }
+
+    pub fn path(&self, name: &str) -> Result<Option<PathBuf>, FileError> {
+        self.get(name).map(Directive::path).transpose()
+    }
+
+    pub fn carry(&self, names: &[&str]) {
+        let present = names.iter().filter_map(|name| self.get(name));
+        present.for_each(Directive::carry);
+    }
+}
+
+impl Directive {
+    pub fn carry(&self) {
+        self.fate.borrow_mut().is_carried = true;
+    }
+
+    /// What differs, should it be carried over.
+    pub fn remark(&self, remark: impl Into<String>) {
+        let (remarks, remark) = (&mut self.fate.borrow_mut().remarks, remark.into());
+        if !remarks.contains(&remark) {
+            remarks.push(remark);
+        }
+    }
+
+    /// Why it was dropped, should nothing carry it. The first excuse stands.
+    pub fn excuse(&self, excuse: &str) {
+        let mut fate = self.fate.borrow_mut();
+        fate.excuse.get_or_insert_with(|| excuse.to_owned());
+    }
+
+    /// For a value that Mosquitto would not start with either.
+    pub fn invalid(&self, expected: impl Display) -> FileError {
+        let Self { line, name, .. } = self;
+        let cause = format!("line {line}: {name} needs {expected}, not {:?}", self.value);
+        FileError::new(&self.file, cause)
+    }
+
+    pub fn flag(&self) -> Result<bool, FileError> {
+        match self.value.to_ascii_lowercase().as_str() {
+            "true" | "1" => Ok(true),
+            "false" | "0" => Ok(false),
+            _ => Err(self.invalid("true or false")),
+        }
+    }
+
+    pub fn number<T: FromStr>(&self) -> Result<T, FileError> {
+        let number = self.value.parse();
+        number.map_err(|_| self.invalid("a whole number in range"))
+    }
+
+    /// Mosquitto starts a relative path from its working folder, which the file does not name.
+    pub fn path(&self) -> Result<PathBuf, FileError> {
+        if self.value.is_empty() {
+            return Err(self.invalid("a path"));
+        }
+        let path: PathBuf = self.base.join(&self.value).components().collect();
+        if Path::new(&self.value).is_relative() {
+            self.remark(format!("the relative path is taken to be {}", shown(&path)));
+        }
+        Ok(path)
+    }
+
+    fn included_files(&self) -> Result<Vec<PathBuf>, FileError> {
+        let folder = self.path()?;
+        let listing = fs::read_dir(&folder).and_then(|entries| {
+            let paths = entries.map(|entry| entry.map(|entry| entry.path()));
+            paths.collect::<Result<Vec<_>, _>>()
+        });
+        // Going on without them could leave out the passwords or the ACL.
+        let mut files = listing.map_err(|error| {
+            let (line, folder) = (self.line, shown(&folder));
+            FileError::new(
+                &self.file,
+                format!("line {line}: include_dir {folder}: {error}"),
+            )
+        })?;
+        files.retain(|file| file.extension().is_some_and(|ending| ending == "conf"));
+        // Mosquitto's order is that of the alphabet, with each capital before its small letter.
+        files.sort_by_cached_key(|file| {
+            let bytes = file.as_os_str().as_encoded_bytes().iter();
+            let letters = bytes.map(|byte| (byte.to_ascii_lowercase(), *byte));
+            letters.collect::<Vec<_>>()
+        });
+        Ok(files)
+    }
+
+    fn note(&self) -> Option<String> {
+        let fate = self.fate.borrow();
+        let (verdict, why) = match (fate.is_carried, &fate.excuse) {
+            (true, _) if fate.remarks.is_empty() => return None,
+            (true, _) => ("kept", fate.remarks.join("; ")),
+            (false, Some(excuse)) => ("dropped", excuse.clone()),
+            (false, None) => ("dropped", dropped::reason(&self.name).to_owned()),
+        };
+        let (file, line, name) = (shown(&self.file), self.line, &self.name);
+        Some(format!("{file}:{line}: {verdict} {name}: {why}"))
+    }
+}
+
+/// A `#` starts a comment only after a space, since a path may hold one.
+fn without_comment(value: &str) -> &str {
+    let mut marks = value.match_indices('#').map(|(index, _)| &value[..index]);
+    let before = marks.find(|before| before.is_empty() || before.ends_with(char::is_whitespace));
+    before.unwrap_or(value).trim()
+}

@@ -1,0 +1,288 @@
+//! Mosquitto's listeners, and which of them Caddis can serve as strictly.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+
+use super::access::{self, Access};
+use super::directives::{Directive, Directives, Scope};
+use super::toml::{self, Document};
+use crate::config::{Bind, FileError};
+
+const DEFAULT_PORT: u16 = 1883;
+
+/// What belongs to a listener, and is carried over or dropped with it.
+const OWN_DIRECTIVES: &[&str] = &[
+    "listener",
+    "port",
+    "bind_address",
+    "socket_domain",
+    "protocol",
+    "certfile",
+    "keyfile",
+];
+const CLIENT_CERTIFICATE_DIRECTIVES: &[&str] =
+    &["require_certificate", "cafile", "use_identity_as_username"];
+
+/// Restrictions that Caddis cannot keep, so that the listener would be more open than it was.
+const IRREPLACEABLE: &[&str] = &[
+    "mount_point",
+    "bind_interface",
+    "psk_hint",
+    "tls_engine",
+    "enable_proxy_protocol",
+];
+
+pub struct Listener<'a> {
+    pub scope: Scope<'a>,
+    pub access: Access<'a>,
+    bind: Bind,
+    is_websocket: bool,
+    tls: Option<Tls>,
+}
+
+struct Tls {
+    cert: PathBuf,
+    key: PathBuf,
+    client_ca: Option<PathBuf>,
+}
+
+/// Why a listener is left out.
+type Obstacle = String;
+
+/// The listeners that can be carried over. The others are reported.
+pub fn read(directives: &Directives) -> Result<Vec<Listener<'_>>, FileError> {
+    let all = directives.all();
+    let explicit = all.every("listener").map(|listener| listener.listener);
+    let mut scopes: Vec<_> = explicit.map(|at| directives.of_listener(at)).collect();
+
+    // These two describe the default listener wherever they stand.
+    let is_default = |directive: &&Directive| ["port", "bind_address"].contains(&&*directive.name);
+    for scope in &mut scopes {
+        scope.0.retain(|directive| !is_default(directive));
+    }
+    let mut default = directives.of_listener(None);
+    default.0.retain(|directive| !is_default(directive));
+    default.0.extend(all.0.iter().copied().filter(is_default));
+    let has_default = default.0.iter().any(is_default);
+    let is_local_only = scopes.is_empty() && !has_default;
+    if has_default || is_local_only {
+        scopes.insert(0, default);
+    } else {
+        let mut strays = [OWN_DIRECTIVES, CLIENT_CERTIFICATE_DIRECTIVES, IRREPLACEABLE].concat();
+        if all.is_on("per_listener_settings")? {
+            strays.extend(access::DIRECTIVES);
+        }
+        let strays = strays.iter().flat_map(|name| default.every(name));
+        strays.for_each(|stray| stray.excuse("no listener comes before it in its file"));
+    }
+
+    let mut listeners = Vec::new();
+    for scope in scopes {
+        let access = Access::read(&all, &scope, is_local_only)?;
+        match Listener::new(&scope, access.clone(), is_local_only)? {
+            Ok(listener) => listeners.push(listener),
+            Err(obstacle) => leave_out(&scope, &access, &obstacle),
+        }
+    }
+    Ok(listeners)
+}
+
+impl<'a> Listener<'a> {
+    fn new(
+        scope: &Scope<'a>,
+        access: Access<'a>,
+        is_local_only: bool,
+    ) -> Result<Result<Self, Obstacle>, FileError> {
+        let is_websocket = match scope.get("protocol") {
+            None => false,
+            Some(protocol) => match protocol.value.to_ascii_lowercase().as_str() {
+                "mqtt" => false,
+                "websockets" => true,
+                _ => return Ok(Err("its protocol is neither mqtt nor websockets".into())),
+            },
+        };
+        let (bind, tls) = (bind(scope, is_local_only)?, tls(scope, &access)?);
+        if let Some(directive) = scope.first_of(IRREPLACEABLE) {
+            return Ok(Err(format!("Caddis has no {}", directive.name)));
+        }
+        if scope.is_on("use_username_as_clientid")? && access.has_acl() {
+            let why = "without use_username_as_clientid a client could choose the ACL's %c";
+            return Ok(Err(why.into()));
+        }
+        Ok(bind.and_then(|bind| {
+            Ok(Self {
+                scope: scope.clone(),
+                access,
+                bind,
+                is_websocket,
+                tls: tls?,
+            })
+        }))
+    }
+
+    pub fn wants_certificate(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some())
+    }
+
+    pub fn leave_out(&self, obstacle: &str) {
+        leave_out(&self.scope, &self.access, obstacle);
+    }
+
+    fn write(&self, bind: Bind, out: &mut Document) {
+        out.table("[[listener]]");
+        let protocol = if self.is_websocket { "http" } else { "mqtt" };
+        out.set("protocol", toml::string(protocol));
+        out.set("bind", toml::string(&bind.to_string()));
+        if let Some(tls) = &self.tls {
+            out.set("tls.cert", toml::path(&tls.cert));
+            out.set("tls.key", toml::path(&tls.key));
+            if let Some(client_ca) = &tls.client_ca {
+                out.set("tls.client_ca", toml::path(client_ca));
+            }
+        }
+        let origins = self.scope.every("websockets_origin");
+        let origins: Vec<_> = origins.map(|origin| toml::string(&origin.value)).collect();
+        if self.is_websocket && !origins.is_empty() {
+            out.set("allowed_origins", format!("[{}]", origins.join(", ")));
+        }
+    }
+
+    fn report(&self) {
+        self.scope.carry(OWN_DIRECTIVES);
+        if self.wants_certificate() {
+            self.scope.carry(CLIENT_CERTIFICATE_DIRECTIVES);
+        }
+        if let Some(protocol) = self.scope.get("protocol").filter(|_| self.is_websocket) {
+            self.scope
+                .every("websockets_origin")
+                .for_each(Directive::carry);
+            protocol.remark(
+                "the port also serves the HTTP API and the dashboard, under the same login; \
+                 a web page that connects without a password must be in allowed_origins",
+            );
+        }
+    }
+}
+
+pub fn write(listeners: &[Listener], out: &mut Document) {
+    for listener in listeners {
+        listener.write(listener.bind, out);
+        listener.report();
+        let Bind::Address(address) = listener.bind else {
+            continue;
+        };
+        let is_ipv4_twin = |other: &Listener| matches!(other.bind, Bind::Address(SocketAddr::V4(v4)) if v4.port() == address.port());
+        if address.ip() == Ipv6Addr::UNSPECIFIED && !listeners.iter().any(is_ipv4_twin) {
+            let loopback = SocketAddr::new(Ipv4Addr::LOCALHOST.into(), address.port());
+            listener.write(Bind::Address(loopback), out);
+            out.comment("Without this listener, the one above would accept IPv4 from anywhere.");
+        }
+    }
+    // A file with no listener would get the default ones, HTTP among them.
+    if listeners.is_empty() {
+        out.table("[[listener]]");
+        out.set("protocol", toml::string("mqtt"));
+        out.set("bind", toml::string("localhost:1883"));
+    }
+    if !listeners.iter().any(|listener| listener.is_websocket) {
+        out.gap();
+        out.comment("For the dashboard and the HTTP API:");
+        out.comment("[[listener]]");
+        out.comment("protocol = \"http\"");
+        out.comment("bind = \"localhost:8083\"");
+    }
+}
+
+fn leave_out(scope: &Scope, access: &Access, obstacle: &str) {
+    let names = [OWN_DIRECTIVES, CLIENT_CERTIFICATE_DIRECTIVES, IRREPLACEABLE].concat();
+    let names = names
+        .iter()
+        .chain(&["crlfile", "capath", "max_connections"]);
+    let excuse = format!("the listener is left out, because {obstacle}");
+    for directive in names.flat_map(|name| scope.every(name)) {
+        directive.excuse(&excuse);
+    }
+    access.excuse(&excuse);
+}
+
+fn bind(scope: &Scope, is_local_only: bool) -> Result<Result<Bind, Obstacle>, FileError> {
+    let (port, host) = match scope.get("listener") {
+        Some(listener) => {
+            let mut words = listener.value.split_whitespace();
+            let port = words.next().and_then(|port| port.parse().ok());
+            (
+                port.ok_or_else(|| listener.invalid("a port"))?,
+                words.next(),
+            )
+        }
+        None => (
+            scope
+                .get("port")
+                .map_or(Ok(DEFAULT_PORT), Directive::number)?,
+            scope.get("bind_address").map(|host| host.value.as_str()),
+        ),
+    };
+    let is_ipv6 = match scope.get("socket_domain") {
+        Some(domain) if domain.value.eq_ignore_ascii_case("ipv6") => Some(true),
+        Some(domain) if domain.value.eq_ignore_ascii_case("ipv4") => Some(false),
+        Some(domain) => return Err(domain.invalid("ipv4 or ipv6")),
+        None => None,
+    };
+    let ip: IpAddr = match host.or(is_local_only.then_some("localhost")) {
+        _ if port == 0 => return Ok(Err("Caddis has no Unix sockets".into())),
+        Some("localhost") => return Ok(Ok(Bind::Localhost(port))),
+        Some(host) => match host.trim_matches(['[', ']']).parse() {
+            Ok(ip) => ip,
+            Err(_) => return Ok(Err(format!("{host:?} is not an IP address"))),
+        },
+        None if is_ipv6 == Some(true) => Ipv6Addr::UNSPECIFIED.into(),
+        None => {
+            let directive = scope.first_of(&["listener", "port"]);
+            if let Some(directive) = directive.filter(|_| is_ipv6.is_none()) {
+                directive.remark(format!("on IPv4; bind = \"[::]:{port}\" takes IPv6 too"));
+            }
+            Ipv4Addr::UNSPECIFIED.into()
+        }
+    };
+    Ok(Ok(Bind::Address(SocketAddr::new(ip, port))))
+}
+
+fn tls(scope: &Scope, access: &Access) -> Result<Result<Option<Tls>, Obstacle>, FileError> {
+    let wants_certificate = scope.is_on("require_certificate")?;
+    let (cert, key) = match (scope.path("certfile")?, scope.path("keyfile")?) {
+        (Some(cert), Some(key)) => (cert, key),
+        (None, None) if !wants_certificate => return Ok(Ok(None)),
+        _ => return Ok(Err("TLS needs both certfile and keyfile".into())),
+    };
+    let mut client_ca = None;
+    if wants_certificate {
+        client_ca = scope.path("cafile")?;
+        // In Caddis a certificate is a whole login, and its common name is the user.
+        let is_same_login = scope.is_on("use_identity_as_username")?
+            || (scope.is_on("use_subject_as_username")? && !access.has_acl())
+            || access.trusts_any_name();
+        let obstacle = if client_ca.is_none() {
+            Some("client certificates need a cafile: join the files of capath into one")
+        } else if scope.get("crlfile").is_some() {
+            Some("Caddis would accept the certificates that crlfile revokes")
+        } else if !is_same_login {
+            Some("in Caddis a certificate alone logs in, as with use_identity_as_username true")
+        } else {
+            None
+        };
+        if let Some(obstacle) = obstacle {
+            return Ok(Err(obstacle.into()));
+        }
+        if let Some(capath) = scope.get("capath") {
+            capath.excuse("only cafile is trusted: add these certificates to it");
+        }
+        if let Some(subject) = scope.get("use_subject_as_username") {
+            subject.excuse("the user name is always the certificate's common name");
+        }
+    }
+    Ok(Ok(Some(Tls {
+        cert,
+        key,
+        client_ca,
+    })))
+}

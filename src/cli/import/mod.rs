@@ -1,0 +1,58 @@
+//! `caddis import`: a Mosquitto configuration, as one for Caddis.
+//!
+//! Two rules hold throughout. The result lets nobody do what the original did not, so what cannot be
+//! carried over faithfully is closed. And a directive is reported unless something has carried it.
+
+mod access;
+mod directives;
+mod dropped;
+mod listeners;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod toml;
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use super::Outcome;
+use crate::config::FileError;
+use access::Access;
+use directives::Directives;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:
+  caddis import /etc/mosquitto/mosquitto.conf > caddis.toml
+  caddis check --config caddis.toml")]
+pub(super) struct Args {
+    /// The file to convert. Those in its include_dir folders are read too
+    #[arg(value_name = "MOSQUITTO_CONF")]
+    file: PathBuf,
+}
+
+pub(super) fn run(args: Args) -> Outcome {
+    let directives = Directives::read(&args.file)?;
+    io::stdout().write_all(convert(&directives)?.as_bytes())?;
+    for note in directives.notes() {
+        writeln!(io::stderr(), "{note}")?;
+    }
+    Ok(())
+}
+
+fn convert(directives: &Directives) -> Result<String, FileError> {
+    let mut listeners = listeners::read(directives)?;
+    let access = Access::choose(&mut listeners);
+
+    let mut out = toml::Document::default();
+    out.comment("Converted from a Mosquitto configuration by `caddis import`.");
+    settings::write_data_dir(directives, &mut out)?;
+    listeners::write(&listeners, &mut out);
+    access.write(&listeners, &mut out);
+    settings::write_tables(directives, &listeners, &mut out)?;
+    Ok(out.finish())
+}
+
+/// A path for a terminal, which control characters must not reach.
+fn shown(path: &Path) -> String {
+    path.display().to_string().replace(char::is_control, "?")
+}

@@ -1,0 +1,43 @@
+//! Writes TOML with comments, a line at a time.
+
+use std::fmt::Display;
+use std::path::Path;
+
+#[derive(Default)]
+pub struct Document {
+    lines: Vec<String>,
+}
+
+impl Document {
+    pub fn comment(&mut self, text: impl Display) {
+        self.lines.push(format!("# {text}"));
+    }
+
+    pub fn gap(&mut self) {
+        self.lines.push(String::new());
+    }
+
+    pub fn table(&mut self, header: &str) {
+        self.gap();
+        self.lines.push(header.to_owned());
+    }
+
+    /// `value` is TOML already: a number, a boolean, or the result of [`string`].
+    pub fn set(&mut self, key: &str, value: impl Display) {
+        self.lines.push(format!("{key} = {value}"));
+    }
+
+    pub fn finish(self) -> String {
+        self.lines.join("\n") + "\n"
+    }
+}
+
+/// TOML's basic strings are JSON's, except that they forbid DEL.
+pub fn string(text: &str) -> String {
+    let json = serde_json::Value::from(text).to_string();
+    json.replace('\x7f', "\\u007f")
+}
+
+pub fn path(path: &Path) -> String {
+    string(&path.to_string_lossy())
+}
