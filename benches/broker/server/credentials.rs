@@ -1,0 +1,61 @@
+//! Throwaway certificates, passwords and access rules.
+
+use std::fmt::Write;
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ring::digest::{SHA512, digest};
+use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
+
+use crate::Result;
+
+pub const CERTIFICATE: &str = "server.crt";
+pub const KEY: &str = "server.key";
+pub const PASSWORDS: &str = "passwd";
+pub const ACL: &str = "acl";
+
+pub const PASSWORD: &str = "bench";
+const USERS: usize = 1000;
+
+/// User `n` may read and write `bench/device/n`.
+pub fn user_name(number: usize) -> String {
+    format!("user{number}")
+}
+
+/// Writes a P-256 certificate for localhost, and returns a client configuration that trusts it.
+pub fn write_certificate(folder: &Path) -> Result<Arc<ClientConfig>> {
+    let made = rcgen::generate_simple_self_signed(["localhost".to_owned()])?;
+    fs::write(folder.join(CERTIFICATE), made.cert.pem())?;
+    fs::write(folder.join(KEY), made.signing_key.serialize_pem())?;
+    let mut roots = RootCertStore::empty();
+    roots.add(made.cert.der().clone())?;
+    #[expect(deprecated, reason = "ring lacks post-quantum key exchange")]
+    let provider = Arc::new(crypto::ring::default_provider());
+    let config = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots);
+    Ok(Arc::new(config.with_no_client_auth()))
+}
+
+/// Writes a password file and an ACL in which the rule that the load needs is each user's last.
+pub fn write_users(folder: &Path) -> Result<()> {
+    // The cheapest kind of hash: logging in is not what is measured.
+    let salt = b"twelve bytes";
+    let hash = digest(&SHA512, &[PASSWORD.as_bytes(), salt].concat());
+    let (salt, hash) = (BASE64_STANDARD.encode(salt), BASE64_STANDARD.encode(hash));
+    let mut passwords = String::new();
+    let mut acl = "pattern readwrite reply/%c\npattern readwrite $kv/devices/%u/#\n".to_owned();
+    for number in 0..USERS {
+        let user = user_name(number);
+        writeln!(passwords, "{user}:$6${salt}${hash}")?;
+        writeln!(
+            acl,
+            "user {user}\ntopic deny bench/device/{number}/secret\ntopic read bench/broadcast/#\n\
+             topic write bench/+/{number}/status\ntopic readwrite bench/device/{number}/#"
+        )?;
+    }
+    fs::write(folder.join(PASSWORDS), passwords)?;
+    Ok(fs::write(folder.join(ACL), acl)?)
+}

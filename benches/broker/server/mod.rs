@@ -1,0 +1,189 @@
+//! A server under test, on loopback, with a folder of its own that goes when it does.
+
+mod credentials;
+mod program;
+mod settings;
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::fs::{Advice, fadvise};
+use tempfile::TempDir;
+
+pub use self::credentials::{PASSWORD, user_name};
+pub use self::program::Program;
+pub use self::settings::{Access, Listener, Setup};
+use crate::Result;
+use crate::client::Client;
+use crate::net::{self, Endpoint, Transport, http};
+use crate::packets::Session;
+use crate::process::{Cores, Process};
+
+const START_LIMIT: Duration = Duration::from_secs(60);
+const LOG: &str = "server.log";
+const DATA: &str = "data";
+
+/// Where a server listens.
+#[derive(Clone, Copy)]
+pub struct Ports {
+    /// Its own protocol over plain TCP.
+    pub plain: u16,
+    /// Caddis's HTTP API, or the port that etcd keeps for its peers.
+    pub http: u16,
+    /// MQTT over TLS or WebSocket, if the setup asks for it.
+    pub layered: u16,
+}
+
+impl Ports {
+    fn find_free() -> Result<Self> {
+        let bind = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
+        let (plain, http, layered) = (bind()?, bind()?, bind()?);
+        Ok(Self {
+            plain: plain.local_addr()?.port(),
+            http: http.local_addr()?.port(),
+            layered: layered.local_addr()?.port(),
+        })
+    }
+}
+
+pub struct Server<'a> {
+    pub ports: Ports,
+    /// Where the load connects.
+    pub endpoint: Endpoint,
+    program: Program,
+    cores: &'a Cores,
+    core_count: usize,
+    command: Command,
+    child: Child,
+    folder: TempDir,
+}
+
+impl<'a> Server<'a> {
+    pub fn start(program: Program, setup: &Setup, cores: &'a Cores) -> Result<Self> {
+        // The system's temporary folder is often in memory, where a sync costs nothing.
+        fs::create_dir_all(env!("CARGO_TARGET_TMPDIR"))?;
+        let folder = TempDir::with_prefix_in("bench-", env!("CARGO_TARGET_TMPDIR"))?;
+        let ports = Ports::find_free()?;
+        let (port, transport) = match setup.listener {
+            Listener::Tcp => (ports.plain, Transport::Tcp),
+            Listener::WebSocket => (ports.layered, Transport::WebSocket),
+            Listener::Tls => {
+                let config = credentials::write_certificate(folder.path())?;
+                (ports.layered, Transport::Tls(config))
+            }
+        };
+        let mut command = settings::command(program, setup, ports, folder.path())?;
+        let log = File::create(folder.path().join(LOG))?;
+        command.current_dir(folder.path()).stdin(Stdio::null());
+        command.stdout(log.try_clone()?).stderr(log);
+        let mut server = Self {
+            ports,
+            endpoint: Endpoint { port, transport },
+            program,
+            cores,
+            core_count: setup.cores,
+            child: cores.spawn(&mut command, setup.cores)?,
+            command,
+            folder,
+        };
+        let ready = server.wait_until_ready();
+        ready.map_err(|error| server.explain(&error.to_string()))?;
+        Ok(server)
+    }
+
+    pub fn process(&self) -> Process {
+        Process(self.child.id())
+    }
+
+    /// Kills the server and starts it again. Returns how long it then took to let a client in.
+    pub fn crash_and_restart(&mut self) -> Result<Duration> {
+        self.child.kill()?;
+        self.child.wait()?;
+        let started = Instant::now();
+        self.child = self.cores.spawn(&mut self.command, self.core_count)?;
+        self.wait_until_ready()?;
+        Ok(started.elapsed())
+    }
+
+    /// One of Caddis's metrics.
+    pub fn metric(&self, name: &str) -> Result<f64> {
+        let page = http::get(self.ports.http, "/metrics")?;
+        let mut lines = page.lines();
+        let value = lines.find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+        Ok(value.ok_or(format!("no metric {name}"))?.parse()?)
+    }
+
+    /// The bytes that its data takes on disk.
+    pub fn disk_usage(&self) -> Result<f64> {
+        let mut blocks = 0;
+        visit_files(&self.folder.path().join(DATA), &mut |file| {
+            blocks += file.metadata()?.blocks();
+            Ok(())
+        })?;
+        Ok(blocks as f64 * 512.0)
+    }
+
+    /// Makes the next reads of its data come from the disk.
+    pub fn evict_page_cache(&self) -> Result<()> {
+        visit_files(&self.folder.path().join(DATA), &mut |file| {
+            file.sync_data()?;
+            Ok(fadvise(file, 0, None, Advice::DontNeed)?)
+        })
+    }
+
+    /// A fault, with the server's last words.
+    pub fn explain(&self, fault: &str) -> String {
+        let log = fs::read(self.folder.path().join(LOG)).unwrap_or_default();
+        let log = String::from_utf8_lossy(&log);
+        let lines: Vec<_> = log.lines().collect();
+        let last = &lines[lines.len().saturating_sub(4)..];
+        last.iter()
+            .fold(fault.to_owned(), |text, line| format!("{text}\n{line:?}"))
+    }
+
+    fn wait_until_ready(&mut self) -> Result<()> {
+        let started = Instant::now();
+        loop {
+            let probe = match self.program {
+                Program::Redis => net::connect(self.ports.plain).map(drop),
+                Program::Etcd => http::get(self.ports.plain, "/health").map(drop),
+                _ => Client::connect(self.ports.plain, "probe", Session::Clean)
+                    .and_then(Client::leave),
+            };
+            let Err(error) = probe else { return Ok(()) };
+            if let Some(status) = self.child.try_wait()? {
+                return Err(format!("the server ended at its start ({status})").into());
+            } else if started.elapsed() > START_LIMIT {
+                return Err(format!("the server did not start: {error}").into());
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+impl Drop for Server<'_> {
+    fn drop(&mut self) {
+        // Both fail only if it has ended already.
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+fn visit_files(folder: &Path, visit: &mut impl FnMut(&File) -> Result<()>) -> Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        match File::open(&path) {
+            Ok(_) if path.is_dir() => visit_files(&path, visit)?,
+            Ok(file) => visit(&file)?,
+            // Retention removes files as we go.
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,59 @@
+//! The programs that are compared, and where to find them.
+
+use std::env;
+use std::path::{self, PathBuf};
+use std::process::Command;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[value(rename_all = "lower")]
+pub enum Program {
+    Caddis,
+    FlashMq,
+    Mosquitto,
+    Redis,
+    Etcd,
+}
+
+impl Program {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Caddis => "Caddis",
+            Self::FlashMq => "FlashMQ",
+            Self::Mosquitto => "Mosquitto",
+            Self::Redis => "Redis",
+            Self::Etcd => "etcd",
+        }
+    }
+
+    /// Peers are looked for on PATH. `BENCH_CADDIS` names another build of Caddis than Cargo's.
+    pub fn executable(self) -> Option<PathBuf> {
+        let file = match self {
+            Self::Caddis => {
+                let built = env!("CARGO_BIN_EXE_caddis").into();
+                return path::absolute(env::var_os("BENCH_CADDIS").unwrap_or(built)).ok();
+            }
+            Self::FlashMq => "flashmq",
+            Self::Mosquitto => "mosquitto",
+            Self::Redis => "redis-server",
+            Self::Etcd => "etcd",
+        };
+        let mut paths: Vec<_> = env::split_paths(&env::var_os("PATH")?).collect();
+        // Debian puts Mosquitto here, off an ordinary user's PATH.
+        paths.push("/usr/sbin".into());
+        let mut candidates = paths.iter().map(|folder| folder.join(file));
+        path::absolute(candidates.find(|path| path.is_file())?).ok()
+    }
+
+    /// `None` if it is not installed.
+    pub fn version(self) -> Option<String> {
+        let flag = match self {
+            Self::Mosquitto => "-h",
+            _ => "--version",
+        };
+        let output = Command::new(self.executable()?).arg(flag).output().ok()?;
+        let text = String::from_utf8_lossy(&output.stdout);
+        let mut numbers = text.split(|c: char| !c.is_ascii_digit() && c != '.');
+        let version = numbers.find(|number| number.matches('.').count() == 2);
+        Some(version.unwrap_or("of unknown version").to_owned())
+    }
+}

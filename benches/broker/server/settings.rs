@@ -1,0 +1,145 @@
+//! Each program's command line and configuration.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use super::credentials::{self, ACL, CERTIFICATE, KEY, PASSWORDS};
+use super::{DATA, Ports, Program};
+use crate::Result;
+use crate::process::raise_file_limit;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Listener {
+    Tcp,
+    Tls,
+    WebSocket,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Access {
+    Open,
+    Passwords,
+    PasswordsAndAcl,
+}
+
+/// How a scenario departs from a server's usual settings.
+#[derive(Clone, Copy)]
+pub struct Setup {
+    pub cores: usize,
+    pub listener: Listener,
+    /// For Caddis only.
+    pub access: Access,
+    /// For Caddis only: `history.max_size` in MiB.
+    pub history_size: Option<u64>,
+}
+
+impl Setup {
+    pub const USUAL: Self = Self {
+        cores: 1,
+        listener: Listener::Tcp,
+        access: Access::Open,
+        history_size: None,
+    };
+}
+
+/// Writes the program's files to `folder`, and returns the command to run there.
+pub fn command(program: Program, setup: &Setup, ports: Ports, folder: &Path) -> Result<Command> {
+    let (flag, file, text) = match program {
+        Program::Caddis => (Some("--config"), "caddis.toml", caddis(setup, ports)),
+        Program::FlashMq => (Some("-c"), "flashmq.conf", flashmq(setup, ports)?),
+        Program::Mosquitto => (Some("-c"), "mosquitto.conf", mosquitto(setup, ports)),
+        Program::Redis => (None, "redis.conf", redis(ports)),
+        Program::Etcd => (Some("--config-file"), "etcd.yaml", etcd(ports)),
+    };
+    fs::write(folder.join(file), text)?;
+    if setup.access != Access::Open {
+        credentials::write_users(folder)?;
+    }
+    let mut command = Command::new(program.executable().ok_or("it is not installed")?);
+    command.args(flag).arg(folder.join(file));
+    // FlashMQ allows one instance for each home folder.
+    command.env("HOME", folder);
+    Ok(command)
+}
+
+fn caddis(setup: &Setup, ports: Ports) -> String {
+    let listener = |protocol, port| {
+        format!("[[listener]]\nprotocol = '{protocol}'\nbind = '127.0.0.1:{port}'\n")
+    };
+    let mut text = format!("data_dir = '{DATA}'\n");
+    text += &listener("mqtt", ports.plain);
+    text += &listener("http", ports.http);
+    match setup.listener {
+        Listener::Tcp => {}
+        Listener::WebSocket => text += &listener("http", ports.layered),
+        Listener::Tls => {
+            text += &listener("mqtt", ports.layered);
+            text += &format!("tls = {{ cert = '{CERTIFICATE}', key = '{KEY}' }}\n");
+        }
+    }
+    if setup.access != Access::Open {
+        // The probe that waits for the start is anonymous.
+        text += &format!("[auth]\nallow_anonymous = true\npassword_file = '{PASSWORDS}'\n");
+    }
+    if setup.access == Access::PasswordsAndAcl {
+        text += &format!("acl_file = '{ACL}'\n");
+    }
+    if let Some(size) = setup.history_size {
+        text += &format!("[history]\nmax_size = '{size}MiB'\n");
+    }
+    text
+}
+
+fn flashmq(setup: &Setup, ports: Ports) -> Result<String> {
+    let listener = |protocol, port, more| {
+        format!(
+            "listen {{\nprotocol {protocol}\ninet_protocol ip4\ninet4_bind_address 127.0.0.1\n\
+             port {port}\ntcp_nodelay true\n{more}}}\n"
+        )
+    };
+    let (threads, files) = (setup.cores, raise_file_limit()?.min(1_000_000));
+    let mut text = format!(
+        "thread_count {threads}\nrlimit_nofile {files}\nallow_anonymous true\nlog_level error\n\
+         max_qos_msg_pending_per_client 65535\nmax_qos_bytes_pending_per_client 67108864\n\
+         client_max_write_buffer_size 67108864\n"
+    );
+    let tls = format!("fullchain {CERTIFICATE}\nprivkey {KEY}\n");
+    match setup.listener {
+        Listener::Tcp => {}
+        Listener::WebSocket => text += &listener("websockets", ports.layered, ""),
+        Listener::Tls => text += &listener("mqtt", ports.layered, &tls),
+    }
+    Ok(text + &listener("mqtt", ports.plain, ""))
+}
+
+fn mosquitto(setup: &Setup, ports: Ports) -> String {
+    let listener = |port| format!("listener {port} 127.0.0.1\n");
+    // Started by root, it would otherwise become a user who cannot read its folder.
+    let mut text = "user root\nallow_anonymous true\nlog_type error\nset_tcp_nodelay true\n\
+                    max_queued_messages 65535\n"
+        .to_owned();
+    text += &listener(ports.plain);
+    let more = match setup.listener {
+        Listener::Tcp => return text,
+        Listener::WebSocket => "protocol websockets\nsocket_domain ipv4\n".to_owned(),
+        Listener::Tls => format!("certfile {CERTIFICATE}\nkeyfile {KEY}\n"),
+    };
+    text + &listener(ports.layered) + &more
+}
+
+fn redis(ports: Ports) -> String {
+    let port = ports.plain;
+    format!("bind 127.0.0.1\nport {port}\nappendonly yes\nappendfsync always\nsave ''\n")
+}
+
+fn etcd(ports: Ports) -> String {
+    let [clients, peers] = [ports.plain, ports.http].map(|port| format!("http://127.0.0.1:{port}"));
+    // The short timers only speed up the election at its start.
+    format!(
+        "name: bench\ndata-dir: {DATA}\nlogger: zap\nlog-level: error\n\
+         listen-client-urls: {clients}\nadvertise-client-urls: {clients}\n\
+         listen-peer-urls: {peers}\ninitial-advertise-peer-urls: {peers}\n\
+         initial-cluster: bench={peers}\nheartbeat-interval: 50\nelection-timeout: 250\n"
+    )
+}
