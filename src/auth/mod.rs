@@ -5,10 +5,15 @@
 
 mod acl;
 mod filter_set;
+mod hash;
 mod identity;
+mod login;
+mod passwords;
 mod policy;
 mod rights;
 
+pub(crate) use hash::PasswordHash;
 pub(crate) use identity::Identity;
+pub(crate) use login::{Authenticator, Credentials, LoginError};
 pub(crate) use policy::Policy;
 pub(crate) use rights::{Rights, is_reserved};

@@ -1,20 +1,25 @@
 //! The access rules in force: `[auth]` with the files that it names.
 
+use std::path::Path;
+use std::sync::Arc;
+
 use foldhash::HashSet;
 
 use super::acl::Acl;
+use super::passwords::Passwords;
 use super::rights::ClientAcl;
 use super::{Identity, Rights};
+use crate::config::{Auth, FileError, LineError, read_text};
 
 /// Immutable. A reload makes a new one.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Policy {
     /// There is no `[auth]` table.
     is_open: bool,
     allow_anonymous: bool,
     admins: HashSet<String>,
-    users: HashSet<String>,
-    acl: Option<Acl>,
+    passwords: Option<Arc<Passwords>>,
+    acl: Option<Arc<Acl>>,
 }
 
 impl Policy {
@@ -26,14 +31,62 @@ impl Policy {
         }
     }
 
+    /// The policy that `[auth]`, or its absence, describes. Reads the files.
+    pub(crate) fn load(auth: Option<&Auth>) -> Result<Self, FileError> {
+        let Some(auth) = auth else {
+            return Ok(Self::open());
+        };
+        let mut policy = Self {
+            allow_anonymous: auth.allow_anonymous,
+            admins: auth.admins.iter().cloned().collect(),
+            ..Self::default()
+        };
+        if let Some(path) = &auth.password_file {
+            policy.read_passwords(path)?;
+        }
+        if let Some(path) = &auth.acl_file {
+            policy.read_acl(path)?;
+        }
+        Ok(policy)
+    }
+
+    /// Replaces the users, or changes nothing if the file is broken.
+    pub(crate) fn read_passwords(&mut self, path: &Path) -> Result<(), FileError> {
+        self.passwords = Some(parse_file(path, Passwords::parse)?);
+        Ok(())
+    }
+
+    /// Replaces the ACL, or changes nothing if the file is broken.
+    pub(crate) fn read_acl(&mut self, path: &Path) -> Result<(), FileError> {
+        self.acl = Some(parse_file(path, Acl::parse)?);
+        Ok(())
+    }
+
     /// A policy that lets in anonymous clients and every certificate user, under this ACL.
     #[cfg(test)]
     pub(crate) fn with_acl(acl: &str, admins: &[&str]) -> Self {
         Self {
             allow_anonymous: true,
             admins: admins.iter().map(|&name| name.to_owned()).collect(),
-            acl: Some(Acl::parse(acl).unwrap()),
+            acl: Some(Arc::new(Acl::parse(acl).unwrap())),
             ..Self::default()
+        }
+    }
+
+    pub(super) fn passwords(&self) -> Option<&Passwords> {
+        self.passwords.as_deref()
+    }
+
+    pub(crate) fn checks_passwords(&self) -> bool {
+        self.passwords.is_some()
+    }
+
+    /// Who a client is that proves no name, or `None` if such clients are not let in.
+    pub(crate) fn nameless(&self) -> Option<Identity> {
+        match (self.is_open, self.allow_anonymous) {
+            (true, _) => Some(Identity::Open),
+            (false, true) => Some(Identity::Anonymous),
+            (false, false) => None,
         }
     }
 
@@ -42,7 +95,7 @@ impl Policy {
         let is_let_in = match identity {
             Identity::Open => return self.is_open.then(Rights::unrestricted),
             Identity::Anonymous => self.allow_anonymous,
-            Identity::Password(name) => self.users.contains(&**name),
+            Identity::Password(name) => self.passwords()?.get(name).is_some(),
             Identity::Certificate(_) => true,
         };
         is_let_in.then(|| {
@@ -72,4 +125,12 @@ impl Policy {
                 Identity::Certificate(_) => false,
             }
     }
+}
+
+fn parse_file<T>(
+    path: &Path,
+    parse: fn(&str) -> Result<T, LineError>,
+) -> Result<Arc<T>, FileError> {
+    let parsed = parse(&read_text(path)?).map_err(|error| FileError::new(path, error))?;
+    Ok(Arc::new(parsed))
 }

@@ -1,6 +1,9 @@
 //! The command line: one module a command, each with its `Args` and a `run`.
 
+mod cert;
+mod check;
 mod import;
+mod passwd;
 mod serve;
 
 use std::fmt;
@@ -23,6 +26,12 @@ struct CommandLine {
 enum Command {
     /// Run the broker (the default)
     Serve(serve::Args),
+    /// Check a configuration and every file that it names
+    Check(serve::Args),
+    /// Set a user's password, from a prompt or standard input
+    Passwd(passwd::Args),
+    /// Make a development CA, with server and client certificates
+    Cert(cert::Args),
     /// Convert a mosquitto.conf, and name what does not carry over
     Import(import::Args),
     /// Print a shell's completion script
@@ -33,6 +42,9 @@ impl Command {
     fn run(self) -> Outcome {
         match self {
             Self::Serve(args) => serve::run(args),
+            Self::Check(args) => check::run(args),
+            Self::Passwd(args) => passwd::run(args),
+            Self::Cert(args) => cert::run(args),
             Self::Import(args) => import::run(args),
             Self::Completions { shell } => print_completions(shell),
         }

@@ -1,9 +1,17 @@
 //! `caddis serve`: runs the broker until a signal stops it.
 
+use std::io::{self, IsTerminal, Write};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::runtime::{self, Runtime};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::{info, warn};
+
 use super::Outcome;
-use crate::config::{Bind, Config, Protocol};
+use crate::Server;
+use crate::config::{Bind, Config, Log, LogFormat, Protocol};
 
 #[derive(clap::Args)]
 #[group(id = "serve")]
@@ -39,5 +47,113 @@ impl Args {
 }
 
 pub(super) fn run(args: Args) -> Outcome {
-    Ok(args.into_config()?.validate()?)
+    let config = args.into_config()?;
+    start_logging(&config.log);
+    raise_open_file_limit();
+    runtime()?.block_on(serve(config))
+}
+
+async fn serve(config: Config) -> Outcome {
+    // Before recovery, so that a signal during it waits and does not kill.
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut hang_up = signal(SignalKind::hangup())?;
+
+    let server = Server::start(config.clone()).await?;
+    let version = env!("CARGO_PKG_VERSION");
+    info!(version, data_dir = ?config.data_dir, "started");
+    // Nobody need be reading.
+    let _ = io::stdout().write_all(greeting(&server, &config).as_bytes());
+
+    let failure = loop {
+        tokio::select! {
+            _ = hang_up.recv() => server.reload(),
+            _ = terminate.recv() => break None,
+            _ = interrupt.recv() => break None,
+            failure = server.failed() => break Some(failure),
+        }
+    };
+    info!("stopping");
+    let flushed = server.shutdown().await;
+    Ok(failure.map_or(flushed, Err)?)
+}
+
+fn runtime() -> io::Result<Runtime> {
+    let mut builder = match std::thread::available_parallelism().map(usize::from) {
+        // With one core, a second thread only adds wake-ups.
+        Ok(1) => runtime::Builder::new_current_thread(),
+        _ => runtime::Builder::new_multi_thread(),
+    };
+    builder.thread_name("caddis").enable_all().build()
+}
+
+pub(super) fn start_logging(log: &Log) {
+    let stream = tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_max_level(log.level)
+        .with_target(false)
+        // Otherwise a closed standard error would panic the thread that logged.
+        .log_internal_errors(false);
+    let wants_colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    match log.format {
+        LogFormat::Text => stream.with_ansi(wants_colour).init(),
+        LogFormat::Json => stream.json().flatten_event(true).init(),
+    }
+}
+
+fn raise_open_file_limit() {
+    /// The most that macOS takes when the hard limit is "unlimited".
+    const OPEN_MAX: u64 = 10_240;
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let wanted = maximum.unwrap_or(OPEN_MAX);
+    if current.is_some_and(|current| current < wanted) {
+        let current = Some(wanted);
+        if let Err(cause) = setrlimit(Resource::Nofile, Rlimit { current, maximum }) {
+            warn!(%cause, "cannot raise the open-file limit");
+        }
+    }
+}
+
+/// Where the broker listens, and a command to try.
+fn greeting(server: &Server, config: &Config) -> String {
+    let lines = server.listeners();
+    let lines = lines.map(|(scheme, address)| format!("listening on {scheme}://{address}\n"));
+    lines.collect::<String>() + &format!("try: {}\n", command_to_try(server, config))
+}
+
+fn command_to_try(server: &Server, config: &Config) -> String {
+    let preferred = ["mqtt", "mqtts", "http", "https"].into_iter();
+    let mut found = preferred.filter_map(|scheme| Some((scheme, server.address(scheme)?)));
+    let Some((scheme, address)) = found.next() else {
+        return "caddis --help".to_owned();
+    };
+    let listener = config.listeners.iter().find(|l| l.scheme() == scheme);
+    let wants_certificate = listener.is_some_and(|l| l.wants_client_certificate());
+    let wants_password = config.auth.as_ref().is_some_and(|a| !a.allow_anonymous);
+    let (host, port) = (reachable_host(address), address.port());
+    let is_mqtt = scheme.starts_with("mqtt");
+
+    let mut command = match is_mqtt {
+        true => format!("mosquitto_pub -h {host} -p {port} -q 1 -t hello -m world"),
+        false if host.contains(':') => format!("curl {scheme}://[{host}]:{port}/healthz"),
+        false => format!("curl {scheme}://{host}:{port}/healthz"),
+    };
+    command += match scheme {
+        "mqtts" => " --cafile CA.crt",
+        "https" => " --cacert CA.crt",
+        _ => "",
+    };
+    if wants_certificate {
+        command += " --cert CLIENT.crt --key CLIENT.key";
+    } else if wants_password && is_mqtt {
+        command += " -u USER -P PASSWORD";
+    }
+    command
+}
+
+fn reachable_host(address: SocketAddr) -> String {
+    match address.ip() {
+        ip if ip.is_unspecified() => "localhost".to_owned(),
+        ip => ip.to_string(),
+    }
 }

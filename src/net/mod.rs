@@ -1,1 +1,16 @@
-//! The net module.
+//! Everything that touches a socket.
+//!
+//! A connection is counted by the [`gate`], goes through TLS at its listener's [`door`], and then
+//! is either served as [`http`] or taken through the MQTT [`handshake`] to the [`hub`].
+
+pub(crate) mod door;
+mod gate;
+mod handshake;
+mod http;
+pub(crate) mod hub;
+pub(crate) mod reload;
+pub(crate) mod socket;
+mod stream;
+mod throttle;
+pub(crate) mod tls;
+mod websocket;

@@ -1,0 +1,189 @@
+//! Checking a name and a password, without holding up anything else.
+
+use std::net::IpAddr;
+use std::num::NonZero;
+use std::sync::Arc;
+
+use dashmap::DashMap;
+use parking_lot::RwLock;
+use ring::error::Unspecified;
+use ring::hmac;
+use ring::rand::SystemRandom;
+use subtle::ConstantTimeEq;
+use tokio::sync::Semaphore;
+
+use super::{Identity, PasswordHash, Policy};
+
+/// What a client presents. An empty name counts as none, since many devices cannot omit it.
+#[derive(Clone, Copy)]
+pub(crate) struct Credentials<'a> {
+    pub user: &'a str,
+    pub password: &'a [u8],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LoginError {
+    NameRequired,
+    WrongPassword,
+}
+
+impl LoginError {
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::NameRequired => "a user name and a password are required",
+            Self::WrongPassword => "wrong user name or password",
+        }
+    }
+}
+
+pub(crate) struct Authenticator {
+    policy: RwLock<Arc<Policy>>,
+    /// For each user who has logged in, a keyed digest of their entry and the password that matched
+    /// it. It holds at most one for each line of the password file.
+    proven: Arc<DashMap<Arc<str>, hmac::Tag>>,
+    proof_key: hmac::Key,
+    /// One permit for each hash that may run at once.
+    hashers: Arc<Semaphore>,
+    /// A queue for each address with a login waiting, ahead of the common queue. So addresses take
+    /// turns, and a flood from one delays the others by a few hashes at most.
+    queues: DashMap<IpAddr, Arc<Semaphore>>,
+    concurrency: usize,
+}
+
+impl Authenticator {
+    /// Fails only if the system has no source of randomness.
+    pub(crate) fn new(policy: Arc<Policy>) -> Result<Self, Unspecified> {
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let concurrency = cores.div_ceil(2).min(8);
+        Ok(Self {
+            policy: RwLock::new(policy),
+            proven: Arc::default(),
+            proof_key: hmac::Key::generate(hmac::HMAC_SHA256, &SystemRandom::new())?,
+            hashers: Arc::new(Semaphore::new(concurrency)),
+            queues: DashMap::new(),
+            concurrency,
+        })
+    }
+
+    pub(crate) fn policy(&self) -> Arc<Policy> {
+        Arc::clone(&self.policy.read())
+    }
+
+    pub(crate) fn set_policy(&self, policy: Arc<Policy>) {
+        let passwords = policy.passwords();
+        self.proven
+            .retain(|user, _| passwords.is_some_and(|file| file.get(user).is_some()));
+        *self.policy.write() = policy;
+    }
+
+    /// Who presents these credentials. Waits its turn for a hash, so the caller sets a deadline.
+    pub(crate) async fn log_in(
+        &self,
+        Credentials { user, password }: Credentials<'_>,
+        from: IpAddr,
+    ) -> Result<Identity, LoginError> {
+        let policy = self.policy();
+        // With no password file a name cannot be checked, so it is not believed.
+        let Some(passwords) = policy.passwords().filter(|_| !user.is_empty()) else {
+            return policy.nameless().ok_or(LoginError::NameRequired);
+        };
+        let known = passwords.get(user);
+        let hash = known.map_or_else(|| passwords.stand_in(user), |(_, hash)| Some(hash));
+        let attempt = Attempt::new(
+            known.map(|(name, _)| name),
+            hash.ok_or(LoginError::WrongPassword)?,
+            password,
+            &self.proof_key,
+        );
+        let proven = match attempt.recall(&self.proven) {
+            Some(name) => Some(name),
+            None => Box::pin(self.hash_in_turn(attempt, from)).await,
+        };
+        proven
+            .map(Identity::Password)
+            .ok_or(LoginError::WrongPassword)
+    }
+
+    async fn hash_in_turn(&self, attempt: Attempt, from: IpAddr) -> Option<Arc<str>> {
+        let place = Place::take(self, from);
+        let _turn = place.queue.as_ref()?.acquire().await.ok()?;
+        let hasher = Arc::clone(&self.hashers).acquire_owned().await.ok()?;
+        let proven = Arc::clone(&self.proven);
+        let hashing = tokio::task::spawn_blocking(move || {
+            // Held by the thread, because a hash goes on after its client has given up.
+            let _hasher = hasher;
+            // A fleet that shares one login has proved it while this client waited.
+            attempt.recall(&proven).or_else(|| attempt.verify(&proven))
+        });
+        hashing.await.ok()?
+    }
+}
+
+/// One password, to be tried against one entry.
+struct Attempt {
+    /// `None` for an unknown user, who costs the same work and always fails.
+    user: Option<Arc<str>>,
+    hash: Arc<PasswordHash>,
+    password: Vec<u8>,
+    proof: hmac::Tag,
+}
+
+impl Attempt {
+    fn new(
+        user: Option<&Arc<str>>,
+        hash: &Arc<PasswordHash>,
+        password: &[u8],
+        key: &hmac::Key,
+    ) -> Self {
+        let mut proof = hmac::Context::with_key(key);
+        proof.update(hash.digest());
+        proof.update(password);
+        Self {
+            user: user.cloned(),
+            hash: Arc::clone(hash),
+            password: password.to_vec(),
+            proof: proof.sign(),
+        }
+    }
+
+    fn recall(&self, proven: &DashMap<Arc<str>, hmac::Tag>) -> Option<Arc<str>> {
+        let earlier = proven.get(self.user.as_ref()?)?;
+        let is_same = earlier.value().as_ref().ct_eq(self.proof.as_ref());
+        bool::from(is_same).then(|| Arc::clone(earlier.key()))
+    }
+
+    fn verify(self, proven: &DashMap<Arc<str>, hmac::Tag>) -> Option<Arc<str>> {
+        let is_right = self.hash.verify(&self.password);
+        let user = self.user.filter(|_| is_right)?;
+        proven.insert(Arc::clone(&user), self.proof);
+        Some(user)
+    }
+}
+
+/// A place in an address's queue. The queue is removed with its last place.
+struct Place<'a> {
+    queues: &'a DashMap<IpAddr, Arc<Semaphore>>,
+    address: IpAddr,
+    queue: Option<Arc<Semaphore>>,
+}
+
+impl<'a> Place<'a> {
+    fn take(authenticator: &'a Authenticator, address: IpAddr) -> Self {
+        let queues = &authenticator.queues;
+        let new_queue = || Arc::new(Semaphore::new(authenticator.concurrency));
+        let queue = Arc::clone(&queues.entry(address).or_insert_with(new_queue));
+        Self {
+            queues,
+            address,
+            queue: Some(queue),
+        }
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        self.queue = None;
+        self.queues
+            .remove_if(&self.address, |_, queue| Arc::strong_count(queue) == 1);
+    }
+}

@@ -1,0 +1,29 @@
+//! `caddis check`: reads a configuration and its files as a start would, and starts nothing.
+
+use std::io::{self, Write};
+
+use super::{Outcome, serve};
+use crate::server::Files;
+
+pub(super) fn run(args: serve::Args) -> Outcome {
+    let config = args.into_config()?;
+    serve::start_logging(&config.log);
+    Files::check_and_load(&config)?;
+    let mut out = io::stdout().lock();
+    for listener in &config.listeners {
+        let who = match &config.auth {
+            _ if listener.wants_client_certificate() => "holders of a client certificate",
+            None => "everyone, as an admin",
+            Some(auth) if !auth.allow_anonymous => "users with a password",
+            Some(auth) if auth.password_file.is_none() => "everyone, as an anonymous client",
+            Some(_) => "users with a password, and anonymous clients",
+        };
+        writeln!(
+            out,
+            "{}://{} admits {who}",
+            listener.scheme(),
+            listener.bind
+        )?;
+    }
+    Ok(writeln!(out, "the configuration is valid")?)
+}

@@ -1,0 +1,132 @@
+//! `caddis passwd`: sets or removes one user's entry in a password file.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, BufRead, ErrorKind, IsTerminal, Write};
+use std::num::NonZeroU32;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use super::{Failure, Outcome};
+use crate::auth::PasswordHash;
+use crate::config::{FileError, significant_lines};
+use crate::mqtt::topic::is_clean_text;
+
+const BYTE_ORDER_MARK: &[u8] = "\u{FEFF}".as_bytes();
+
+#[derive(clap::Args)]
+#[group(id = "passwd")]
+pub(super) struct Args {
+    /// The password file, which is created if need be
+    file: PathBuf,
+    #[arg(value_parser = user_name)]
+    user: String,
+    /// Remove the user
+    #[arg(short = 'D', long, conflicts_with = "iterations")]
+    delete: bool,
+    /// Rounds of PBKDF2. Fewer suit a fleet whose passwords are long and random
+    #[arg(long, value_name = "N", default_value = "220000")]
+    iterations: NonZeroU32,
+}
+
+fn user_name(name: &str) -> Result<String, &'static str> {
+    if name.is_empty() || name.starts_with(['#', '\u{FEFF}']) || name.trim() != name {
+        Err("a name cannot be empty, start with #, or start or end with a space")
+    } else if name.contains(':') || !is_clean_text(name) {
+        Err("a name cannot hold a colon or a control character")
+    } else {
+        Ok(name.to_owned())
+    }
+}
+
+pub(super) fn run(args: Args) -> Outcome {
+    let entry = match args.delete {
+        true => None,
+        false => {
+            let hash = PasswordHash::create(&read_password()?, args.iterations)
+                .map_err(|_| Failure::new("the system has no source of randomness"))?;
+            Some(format!("{}:{hash}\n", args.user))
+        }
+    };
+    let updated = update(&args.file, &args.user, entry.as_deref());
+    Ok(updated.map_err(|error| FileError::new(&args.file, error))?)
+}
+
+fn read_password() -> Result<Vec<u8>, Failure> {
+    let mut password = Vec::new();
+    if io::stdin().is_terminal() {
+        password = rpassword::prompt_password("Password: ")?.into_bytes();
+        if rpassword::prompt_password("Again: ")?.as_bytes() != password {
+            return Err(Failure::new("the two passwords differ"));
+        }
+    } else {
+        io::stdin().lock().read_until(b'\n', &mut password)?;
+        password.pop_if(|byte| *byte == b'\n');
+        password.pop_if(|byte| *byte == b'\r');
+    }
+    if password.is_empty() {
+        return Err(Failure::new("the password is empty"));
+    }
+    Ok(password)
+}
+
+fn update(path: &Path, user: &str, entry: Option<&str>) -> io::Result<()> {
+    // Through any symlink, so that the link survives the replacement.
+    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    // Two runs at once must not lose an entry. The file is about to be replaced, so lock its folder.
+    let folder = File::open(path.parent().unwrap_or(&path))?;
+    folder.lock()?;
+    let old = match fs::read(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound && entry.is_some() => Vec::new(),
+        read => read?,
+    };
+    replace(&path, &edited(&old, user, entry)?)?;
+    folder.sync_all()
+}
+
+/// Every other line is kept byte for byte.
+fn edited(old: &[u8], user: &str, mut entry: Option<&str>) -> io::Result<Vec<u8>> {
+    let (mut new, mut was_there) = (Vec::new(), false);
+    let old = old.strip_prefix(BYTE_ORDER_MARK).unwrap_or(old);
+    for line in old.split_inclusive(|&byte| byte == b'\n') {
+        let text = String::from_utf8_lossy(line);
+        let content = significant_lines(&text).next();
+        match content.map(|(_, content)| content.split_once(':')) {
+            Some(None) => return Err(io::Error::other("this is not a file of user:hash lines")),
+            Some(Some((name, _))) if name.trim() == user => {
+                was_there = true;
+                new.extend(entry.take().unwrap_or_default().bytes());
+            }
+            _ => new.extend(line),
+        }
+    }
+    match entry {
+        Some(entry) => {
+            new.extend(new.last().filter(|&&last| last != b'\n').map(|_| b'\n'));
+            new.extend(entry.bytes());
+        }
+        None if !was_there => return Err(io::Error::other(format!("there is no user {user:?}"))),
+        None => {}
+    }
+    Ok(new)
+}
+
+/// All or nothing, with the old file's owner and mode. A new file is for its owner alone.
+fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
+    let draft = path.with_added_extension(format!("{}.new", std::process::id()));
+    let mut options = OpenOptions::new();
+    let mut file = options
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(&draft)?;
+    let mut finish = || {
+        if let Ok(old) = fs::metadata(path) {
+            fchown(&file, Some(old.uid()), Some(old.gid()))?;
+            file.set_permissions(old.permissions())?;
+        }
+        file.write_all(content)?;
+        file.sync_all()?;
+        fs::rename(&draft, path)
+    };
+    finish().inspect_err(|_| drop(fs::remove_file(&draft)))
+}

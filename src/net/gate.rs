@@ -1,0 +1,149 @@
+//! Counting connections, in all and for each address.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::config::Limits;
+
+/// Descriptors that connections may not have, so that the log can always open its files.
+const RESERVED_DESCRIPTORS: usize = 256;
+
+pub(super) struct Gate {
+    max_connections: usize,
+    /// The limit that sets `max_connections`.
+    full: &'static str,
+    max_per_address: usize,
+    max_refusing: usize,
+    counts: Mutex<Counts>,
+}
+
+#[derive(Default)]
+struct Counts {
+    admitted: usize,
+    by_address: HashMap<IpAddr, usize>,
+    refusing: usize,
+}
+
+/// Leave to hold a socket open. Dropping it makes room for another.
+pub(super) struct Permit {
+    gate: Arc<Gate>,
+    /// `None` for a connection that is kept only to be told why it is refused.
+    address: Option<IpAddr>,
+}
+
+/// A connection that is one too many.
+pub(super) struct OverLimit {
+    /// Names the limit.
+    pub cause: &'static str,
+    /// `None` if so many are being refused that this one must be closed without a word.
+    pub permit: Option<Permit>,
+}
+
+impl Gate {
+    pub(super) fn new(limits: &Limits, max_open_files: usize) -> Self {
+        let reserved = RESERVED_DESCRIPTORS.min(max_open_files / 2);
+        let (max_connections, full) = match max_open_files - reserved {
+            room if room < limits.max_connections => {
+                (room, "too many connections (the open-file limit)")
+            }
+            _ => (
+                limits.max_connections,
+                "too many connections (limits.max_connections)",
+            ),
+        };
+        Self {
+            max_connections,
+            full,
+            max_per_address: limits.max_connections_per_address,
+            max_refusing: reserved / 4,
+            counts: Mutex::default(),
+        }
+    }
+
+    pub(super) fn admit(self: &Arc<Self>, address: IpAddr) -> Result<Permit, OverLimit> {
+        let permit = |address| Permit {
+            gate: Arc::clone(self),
+            address,
+        };
+        let address = source(address);
+        let counts = &mut *self.counts.lock();
+        let cause = if counts.admitted < self.max_connections {
+            let from_there = counts.by_address.entry(address).or_default();
+            if *from_there < self.max_per_address {
+                *from_there += 1;
+                counts.admitted += 1;
+                return Ok(permit(Some(address)));
+            }
+            "too many connections from this address (limits.max_connections_per_address)"
+        } else {
+            self.full
+        };
+        let permit = (counts.refusing < self.max_refusing).then(|| {
+            counts.refusing += 1;
+            permit(None)
+        });
+        Err(OverLimit { cause, permit })
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        let counts = &mut *self.gate.counts.lock();
+        let Some(address) = self.address else {
+            counts.refusing -= 1;
+            return;
+        };
+        counts.admitted -= 1;
+        if let Entry::Occupied(mut from_there) = counts.by_address.entry(address) {
+            *from_there.get_mut() -= 1;
+            if *from_there.get() == 0 {
+                from_there.remove();
+            }
+        }
+    }
+}
+
+/// What counts as one address. An IPv6 host can choose among a whole /64.
+pub(super) fn source(address: IpAddr) -> IpAddr {
+    match address.to_canonical() {
+        IpAddr::V6(v6) => Ipv6Addr::from_bits(v6.to_bits() >> 64 << 64).into(),
+        v4 => v4,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn admit(gate: &Arc<Gate>, address: &str) -> Result<Permit, OverLimit> {
+        gate.admit(address.parse().unwrap())
+    }
+
+    #[test]
+    fn one_host_counts_once_however_it_spells_its_address() {
+        let limits = Limits {
+            max_connections_per_address: 1,
+            ..Limits::default()
+        };
+        let gate = Arc::new(Gate::new(&limits, 1024));
+        let held = ["2001:db8::1", "2001:db8:0:1::1", "192.0.2.1"].map(|a| admit(&gate, a));
+        assert!(held.iter().all(Result::is_ok));
+        assert!(admit(&gate, "2001:db8::2").is_err());
+        assert!(admit(&gate, "::ffff:192.0.2.1").is_err());
+        drop(held);
+        assert!(gate.counts.lock().by_address.is_empty());
+    }
+
+    #[test]
+    fn refusals_cannot_use_up_the_reserved_descriptors() {
+        let gate = Arc::new(Gate::new(&Limits::default(), 1024));
+        let tried: Vec<_> = (0..2000).map(|_| admit(&gate, "192.0.2.1")).collect();
+        let refused = tried.iter().filter_map(|outcome| outcome.as_ref().err());
+        assert_eq!(refused.clone().count(), 2000 - 768);
+        assert_eq!(refused.filter(|over| over.permit.is_some()).count(), 64);
+    }
+}

@@ -1,0 +1,155 @@
+//! Reading and authenticating CONNECT. All that follows, CONNACK included, is the hub's.
+
+use std::io::{self, ErrorKind};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::door::{Unproven, Visitor, has_left};
+use super::gate::Permit;
+use super::hub::Arrival;
+use super::stream::Stream;
+use crate::auth::{Credentials, Identity, LoginError};
+use crate::mqtt::{self, Connect, Reason, Violation, encode};
+
+/// What a stranger can make the broker hold. A CONNECT with every field at its longest fits.
+const MAX_CONNECT_SIZE: usize = 512 * 1024;
+
+/// Holds nearly every CONNECT in one read.
+const FIRST_READ: usize = 256;
+
+/// How long a refused client has to take its CONNACK.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// What is already known of a connection when its CONNECT is due.
+pub(super) struct Opening {
+    /// Bytes that have been read already.
+    pub input: Vec<u8>,
+    /// It was opened by a web page whose origin the listener does not allow.
+    pub is_from_foreign_page: bool,
+    pub deadline: Instant,
+}
+
+pub(super) async fn run(visitor: Visitor, stream: Stream, permit: Permit, deadline: Instant) {
+    let opening = Opening {
+        input: Vec::with_capacity(FIRST_READ),
+        is_from_foreign_page: false,
+        deadline,
+    };
+    resume(&visitor, stream, permit, opening).await;
+}
+
+pub(super) async fn resume<S>(visitor: &Visitor, mut stream: S, permit: Permit, opening: Opening)
+where
+    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+{
+    let Opening {
+        mut input,
+        is_from_foreign_page,
+        deadline,
+    } = opening;
+    let max_size = MAX_CONNECT_SIZE.min(visitor.lobby().limits.max_packet_size);
+    let refuse = |cause: &str| visitor.log_refusal(None, None, cause);
+    match timeout_at(deadline, read_packet(&mut stream, &mut input, max_size)).await {
+        Ok(Ok(())) => {}
+        Ok(Err(error)) if has_left(&error) => return visitor.log_departure(&error),
+        Ok(Err(error)) => return refuse(&error.to_string()),
+        Err(_) => return refuse("no CONNECT in time (limits.connect_timeout)"),
+    }
+    let Ok(Some(frame)) = mqtt::frame(&input, max_size) else {
+        return refuse("the CONNECT has a bad length, or is too large (limits.max_packet_size)");
+    };
+
+    let mut farewell = Vec::new();
+    match Connect::decode(frame) {
+        Ok(connect) => match authenticate(visitor, &connect, is_from_foreign_page).await {
+            Ok(identity) => {
+                let arrival = Arrival {
+                    connect: &connect,
+                    identity,
+                    peer: visitor.address,
+                    rest: &input[frame.len()..],
+                };
+                return visitor.lobby().hub.serve(stream, arrival, permit);
+            }
+            Err(Violation { reason, cause }) => {
+                visitor.log_refusal(Some(connect.client_id), connect.user_name, cause);
+                encode::refuse_connect(&mut farewell, connect.peer(), reason, cause);
+            }
+        },
+        Err(error) => {
+            refuse(error.violation.cause);
+            error.encode(&mut farewell);
+        }
+    }
+    let _gone_either_way = timeout(LINGER, part(stream, &farewell)).await;
+}
+
+/// Reads until `input` starts with a whole packet, or with a header that rules one out.
+async fn read_packet(
+    stream: &mut (impl AsyncRead + Unpin),
+    input: &mut Vec<u8>,
+    max_size: usize,
+) -> io::Result<()> {
+    loop {
+        let mistake = match input[..] {
+            [] | [0x10, ..] => None,
+            [0x16, 0x03, ..] => Some("the client speaks TLS, and this listener does not"),
+            [b'G', b'E', b'T', ..] => {
+                Some("the client speaks HTTP; WebSocket needs an http listener")
+            }
+            _ => Some("the first packet is not CONNECT"),
+        };
+        if let Some(mistake) = mistake {
+            return Err(io::Error::new(ErrorKind::InvalidData, mistake));
+        }
+        if !matches!(mqtt::frame(input, max_size), Ok(None)) {
+            return Ok(());
+        }
+        if stream.read_buf(input).await? == 0 {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+    }
+}
+
+async fn authenticate(
+    visitor: &Visitor,
+    connect: &Connect<'_>,
+    is_from_foreign_page: bool,
+) -> Result<Identity, Violation> {
+    if let Some(limit) = visitor.over_limit {
+        return Err(Violation::new(Reason::QUOTA_EXCEEDED, limit));
+    }
+    if connect.authentication_method.is_some() {
+        let cause = "no authentication method is supported; use a password or a certificate";
+        return Err(Violation::new(Reason::BAD_AUTHENTICATION_METHOD, cause));
+    }
+    let presented = Credentials {
+        user: connect.user_name.unwrap_or_default(),
+        password: connect.password.unwrap_or_default(),
+    };
+    let identity = visitor.identify(presented).await.map_err(|unproven| {
+        let reason = match unproven {
+            Unproven::Login(LoginError::NameRequired) => Reason::NOT_AUTHORIZED,
+            Unproven::Login(LoginError::WrongPassword) => Reason::BAD_USER_NAME_OR_PASSWORD,
+            Unproven::Busy => Reason::SERVER_BUSY,
+        };
+        Violation::new(reason, unproven.as_str())
+    })?;
+    // A browser lends any page its place on the network and its certificate, but not a password.
+    if is_from_foreign_page && !matches!(identity, Identity::Password(_)) {
+        let cause = "a page that is not in allowed_origins needs a password";
+        return Err(Violation::new(Reason::NOT_AUTHORIZED, cause));
+    }
+    Ok(identity)
+}
+
+/// Closing with input unread would send a reset, which can overtake the CONNACK.
+async fn part(mut stream: impl AsyncRead + AsyncWrite + Unpin, farewell: &[u8]) -> io::Result<()> {
+    stream.write_all(farewell).await?;
+    stream.shutdown().await?;
+    let mut ignored = vec![0; 1024];
+    while stream.read(&mut ignored).await? > 0 {}
+    Ok(())
+}

@@ -1,0 +1,47 @@
+//! HTTP: the routes, and the checks that every request passes on its way to them.
+
+mod browser;
+mod connection;
+mod login;
+mod upgrade;
+
+use axum::Router;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{HeaderValue, StatusCode};
+use axum::middleware;
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+
+pub(super) use connection::serve;
+
+use super::hub::Hub;
+use crate::api::Reply;
+use crate::store::{Code, Error};
+
+pub(super) fn router(hub: &Hub) -> Router {
+    // Handlers here find the caller in `Extension<Identity>`.
+    let for_users = Router::new()
+        .fallback(async || failure(Code::NotFound.because("there is no such route")))
+        .layer(middleware::from_fn(login::require));
+    let for_anyone = Router::new().route("/healthz", get(health));
+    for_anyone.merge(for_users).with_state(hub.clone())
+}
+
+async fn health(State(hub): State<Hub>) -> Response {
+    if hub.is_healthy() {
+        "ok\n".into_response()
+    } else {
+        failure(Code::Unavailable.because("the broker is not ready"))
+    }
+}
+
+/// An error as the API words it.
+fn failure(error: Error) -> Response {
+    let reply = Reply::from(error);
+    let status = StatusCode::from_u16(reply.http_status());
+    let json = [(CONTENT_TYPE, HeaderValue::from_static("application/json"))];
+    let status = status.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    (status, json, Body::from(reply.encode(None))).into_response()
+}

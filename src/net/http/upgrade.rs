@@ -1,0 +1,108 @@
+//! The WebSocket opening handshake (RFC 6455, section 4.2).
+
+use axum::http::header::{self, HeaderName};
+use axum::http::{HeaderValue, Method, Request, StatusCode};
+use axum::response::{IntoResponse, Response};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use hyper::body::Incoming;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
+
+use crate::net::door::Visitor;
+use crate::net::gate::Permit;
+use crate::net::handshake::{self, Opening};
+use crate::net::stream::Stream;
+use crate::net::websocket::WebSocket;
+
+const VERSION: &str = "13";
+const KEY_SUFFIX: &[u8] = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11";
+const SUBPROTOCOLS: [&str; 2] = ["mqtt", "mqttv3.1"];
+
+/// An upgrade that has been agreed, and happens once the response is out.
+pub(super) struct Upgrade {
+    socket: OnUpgrade,
+    is_from_foreign_page: bool,
+}
+
+pub(super) fn is_asked_for(request: &Request<Incoming>) -> bool {
+    let wants_websocket =
+        tokens(request, header::UPGRADE).any(|name| name.eq_ignore_ascii_case("websocket"));
+    match request.uri().path() {
+        "/mqtt" | "/mqtt/" => true,
+        "/" => wants_websocket,
+        _ => false,
+    }
+}
+
+/// A refusal must say which version would do.
+pub(super) fn with_version(mut refusal: Response) -> Response {
+    let version = HeaderValue::from_static(VERSION);
+    let headers = refusal.headers_mut();
+    headers.insert(header::SEC_WEBSOCKET_VERSION, version);
+    refusal
+}
+
+impl Upgrade {
+    pub(super) fn accept(
+        request: &mut Request<Incoming>,
+        is_from_foreign_page: bool,
+    ) -> Result<(Response, Self), &'static str> {
+        let key = request.headers().get(header::SEC_WEBSOCKET_KEY);
+        let key = key.filter(|_| request.method() == Method::GET);
+        let key = key.ok_or("this route is for MQTT over WebSocket")?;
+        if !tokens(request, header::SEC_WEBSOCKET_VERSION).any(|version| version == VERSION) {
+            return Err("the WebSocket version must be 13");
+        }
+        let offered = || tokens(request, header::SEC_WEBSOCKET_PROTOCOL);
+        let subprotocol = offered().find(|name| SUBPROTOCOLS.contains(name));
+        if subprotocol.is_none() && offered().next().is_some() {
+            return Err("the WebSocket subprotocol must be mqtt or mqttv3.1");
+        }
+
+        let proof = digest(
+            &SHA1_FOR_LEGACY_USE_ONLY,
+            &[key.as_bytes(), KEY_SUFFIX].concat(),
+        );
+        let response = (
+            StatusCode::SWITCHING_PROTOCOLS,
+            [
+                (header::CONNECTION, "Upgrade"),
+                (header::UPGRADE, "websocket"),
+            ],
+            [(header::SEC_WEBSOCKET_ACCEPT, BASE64_STANDARD.encode(proof))],
+            subprotocol.map(|name| [(header::SEC_WEBSOCKET_PROTOCOL, name)]),
+            (),
+        );
+        let response = response.into_response();
+        let upgrade = Self {
+            socket: hyper::upgrade::on(request),
+            is_from_foreign_page,
+        };
+        Ok((response, upgrade))
+    }
+
+    pub(super) async fn carry_mqtt(self, visitor: &Visitor, permit: Permit) {
+        // Taking the bare socket back frees HTTP's buffers.
+        let (stream, mut input) = match self.socket.await.map(|it| it.downcast::<TokioIo<Stream>>())
+        {
+            Ok(Ok(parts)) => (parts.io.into_inner(), parts.read_buf.to_vec()),
+            Ok(Err(_)) => unreachable!("every HTTP connection is served on a Stream"),
+            Err(error) => return visitor.log_departure(&error),
+        };
+        let socket = WebSocket::new(stream, &mut input);
+        let opening = Opening {
+            input,
+            is_from_foreign_page: self.is_from_foreign_page,
+            deadline: visitor.deadline(),
+        };
+        handshake::resume(visitor, socket, permit, opening).await;
+    }
+}
+
+/// The items of a header that is a list, over all its lines.
+fn tokens(request: &Request<Incoming>, name: HeaderName) -> impl Iterator<Item = &str> {
+    let lines = request.headers().get_all(name).into_iter();
+    let items = lines.flat_map(|line| line.to_str().unwrap_or_default().split(','));
+    items.map(str::trim).filter(|item| !item.is_empty())
+}

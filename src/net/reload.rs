@@ -1,0 +1,162 @@
+//! Reading certificates, passwords and the ACL again, on request or when their files change.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use tracing::{error, info};
+
+use super::door::{Door, Lobby};
+use super::tls;
+use crate::auth::Policy;
+use crate::config::{Config, FileError};
+
+/// Files are polled, since that also sees a swapped symlink and works on every file system. A
+/// change counts once it has held still for this long, so a file is not read while half written.
+const POLL_INTERVAL: Duration = Duration::from_millis(400);
+
+/// What changes when a file is written, replaced or made readable. `None` if there is no file.
+type Stamp = Option<[i128; 4]>;
+
+/// Something that is loaded as a whole.
+enum Subject {
+    Passwords,
+    Acl,
+    /// Of the listener with this index.
+    Certificates(usize),
+}
+
+struct Watch {
+    subject: Subject,
+    files: Vec<PathBuf>,
+    /// As of the last attempt to load, so a broken file is reported once.
+    tried: Vec<Stamp>,
+    last_seen: Vec<Stamp>,
+}
+
+impl Watch {
+    fn new(subject: Subject, files: Vec<PathBuf>) -> Self {
+        let tried = stamps(&files);
+        Self {
+            subject,
+            files,
+            last_seen: tried.clone(),
+            tried,
+        }
+    }
+
+    fn is_due(&mut self, was_asked: bool) -> bool {
+        let now = stamps(&self.files);
+        let is_due = was_asked || (now != self.tried && now == self.last_seen);
+        if is_due {
+            self.tried.clone_from(&now);
+        }
+        self.last_seen = now;
+        is_due
+    }
+
+    /// Loads a changed file into `policy`, or into its listener.
+    fn load(&self, policy: &mut Policy, doors: &[Arc<Door>]) -> Result<(), FileError> {
+        match self.subject {
+            Subject::Passwords => policy.read_passwords(&self.files[0]),
+            Subject::Acl => policy.read_acl(&self.files[0]),
+            Subject::Certificates(index) => {
+                let door = &doors[index];
+                if let (Some(files), Some(current)) = (&door.listener.tls, &door.tls) {
+                    let loaded = tls::load(files)?;
+                    *current.write() = loaded;
+                }
+                Ok(())
+            }
+        }
+    }
+}
+
+fn stamps(files: &[PathBuf]) -> Vec<Stamp> {
+    let stamp = |file: fs::Metadata| {
+        let (inode, len) = (file.ino().into(), file.len().into());
+        [inode, len, file.ctime().into(), file.ctime_nsec().into()]
+    };
+    let found = files.iter().map(|path| fs::metadata(path).ok());
+    found.map(|file| file.map(stamp)).collect()
+}
+
+pub(crate) struct Reloader {
+    watches: Vec<Watch>,
+}
+
+impl Reloader {
+    /// Call this before the files are first read, so that no change can slip in between.
+    pub(crate) fn new(config: &Config) -> Self {
+        let mut watches = Vec::new();
+        if let Some(auth) = config.auth.clone() {
+            let files = [
+                (Subject::Passwords, auth.password_file),
+                (Subject::Acl, auth.acl_file),
+            ];
+            let named = files.into_iter().filter_map(|(it, file)| Some((it, file?)));
+            watches.extend(named.map(|(subject, file)| Watch::new(subject, vec![file])));
+        }
+        for (index, listener) in config.listeners.iter().enumerate() {
+            if let Some(tls) = listener.tls.clone() {
+                let files = [tls.cert, tls.key].into_iter().chain(tls.client_ca);
+                watches.push(Watch::new(Subject::Certificates(index), files.collect()));
+            }
+        }
+        Self { watches }
+    }
+
+    /// Blocks until `requests` is closed. `doors` are in the order of the listeners.
+    pub(crate) fn run(mut self, lobby: &Lobby, doors: &[Arc<Door>], requests: &Receiver<()>) {
+        let interval = match self.watches[..] {
+            [] => Duration::MAX,
+            _ => POLL_INTERVAL,
+        };
+        loop {
+            match requests.recv_timeout(interval) {
+                Ok(()) if self.watches.is_empty() => info!("there are no files to reload"),
+                Ok(()) => self.reload(lobby, doors, true),
+                Err(RecvTimeoutError::Timeout) => self.reload(lobby, doors, false),
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    /// Each subject stands alone: a broken ACL does not keep a removed user in.
+    fn reload(&mut self, lobby: &Lobby, doors: &[Arc<Door>], was_asked: bool) {
+        let mut policy = None;
+        let mut loaded = Vec::new();
+        for watch in &mut self.watches {
+            if !watch.is_due(was_asked) {
+                continue;
+            }
+            let before = policy
+                .clone()
+                .unwrap_or_else(|| lobby.authenticator.policy());
+            let mut after = Policy::clone(&before);
+            match watch.load(&mut after, doors) {
+                Err(cause) => error!(%cause, "cannot reload, so the old file stays in force"),
+                Ok(()) if matches!(watch.subject, Subject::Certificates(_)) => {
+                    loaded.extend(&watch.files);
+                }
+                // Caught in the middle of a write. It is read again once it holds still.
+                Ok(()) if stamps(&watch.files) != watch.tried => {}
+                Ok(()) => {
+                    policy = Some(Arc::new(after));
+                    loaded.extend(&watch.files);
+                }
+            }
+        }
+        if let Some(policy) = policy {
+            // The hub first, or it would turn away a new user who had just logged in.
+            lobby.hub.set_policy(Arc::clone(&policy));
+            lobby.authenticator.set_policy(policy);
+        }
+        if !loaded.is_empty() {
+            info!(files = ?loaded, "reloaded");
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! TLS: loading certificates and keys, and learning who a client's certificate names.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustls_pki_types::pem::{self, PemObject};
+use rustls_pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
+use tokio_rustls::rustls::server::WebPkiClientVerifier;
+use tokio_rustls::rustls::server::danger::ClientCertVerifier;
+use tokio_rustls::rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
+use tokio_rustls::rustls::{self, RootCertStore, ServerConfig, ServerConnection};
+use tracing::warn;
+use x509_parser::parse_x509_certificate;
+
+use crate::auth::Identity;
+use crate::config::{FileError, Tls, read_text, significant_lines};
+use crate::mqtt::topic::is_clean_text;
+
+/// Reads a listener's files. No ALPN is offered, as that would shut out clients that name a
+/// protocol of their own.
+pub(crate) fn load(tls: &Tls) -> Result<Arc<ServerConfig>, FileError> {
+    let provider = Arc::new(ring::default_provider());
+    let verifier = match &tls.client_ca {
+        Some(path) => client_verifier(path, &provider)?,
+        None => WebPkiClientVerifier::no_client_auth(),
+    };
+    let own = SingleCertAndKey::from(certified_key(tls, &provider)?);
+    let mut config = ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .map_err(|error| FileError::new(&tls.cert, error))?
+        .with_client_cert_verifier(verifier)
+        .with_cert_resolver(Arc::new(own));
+    config.max_fragment_size = tls.max_fragment_size;
+    Ok(Arc::new(config))
+}
+
+/// Compares the keys itself, because rustls's own check refuses the X.509 v1 certificates that
+/// Mosquitto's recipe makes.
+fn certified_key(tls: &Tls, provider: &CryptoProvider) -> Result<CertifiedKey, FileError> {
+    let chain = certificates(&tls.cert)?;
+    let key = signing_key(&tls.key, provider)?;
+    let (_, own) = parse_x509_certificate(&chain[0])
+        .map_err(|error| FileError::new(&tls.cert, format_args!("bad certificate: {error}")))?;
+    if key
+        .public_key()
+        .is_some_and(|k| *k != *own.public_key().raw)
+    {
+        let cert = tls.cert.display();
+        let cause = format!("this is not the key of the first certificate in {cert}");
+        return Err(FileError::new(&tls.key, cause));
+    }
+    let validity = own.validity();
+    if !validity.is_valid() {
+        warn!(
+            file = ?tls.cert, from = %validity.not_before, until = %validity.not_after,
+            "the certificate is out of date, so clients will refuse it"
+        );
+    }
+    Ok(CertifiedKey::new(chain, key))
+}
+
+fn client_verifier(
+    path: &Path,
+    provider: &Arc<CryptoProvider>,
+) -> Result<Arc<dyn ClientCertVerifier>, FileError> {
+    let mut roots = RootCertStore::empty();
+    for authority in certificates(path)? {
+        let added = roots.add(authority);
+        added.map_err(|error| FileError::new(path, error))?;
+    }
+    WebPkiClientVerifier::builder_with_provider(Arc::new(roots), Arc::clone(provider))
+        .build()
+        .map_err(|error| FileError::new(path, error))
+}
+
+/// At least one.
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, FileError> {
+    let found: Result<Vec<_>, _> =
+        CertificateDer::pem_slice_iter(read_pem(path)?.as_bytes()).collect();
+    match found {
+        Ok(chain) if !chain.is_empty() => Ok(chain),
+        Ok(_) => Err(FileError::new(path, "holds no PEM certificate")),
+        Err(_) => Err(FileError::new(path, DAMAGED_PEM)),
+    }
+}
+
+/// The parser's own errors quote the file, which must not happen to a key.
+const DAMAGED_PEM: &str = "a PEM block is cut short or damaged";
+
+fn signing_key(path: &Path, provider: &CryptoProvider) -> Result<Arc<dyn SigningKey>, FileError> {
+    let text = read_pem(path)?;
+    let fault = |cause| FileError::new(path, cause);
+    if text.contains("BEGIN ENCRYPTED PRIVATE KEY") || text.contains("Proc-Type: 4,ENCRYPTED") {
+        return Err(fault(
+            "the key is encrypted; decrypt it with `openssl pkey -in OLD -out NEW`",
+        ));
+    }
+    let key = PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(|error| match error {
+        pem::Error::NoItemsFound => fault("holds no PEM private key"),
+        _ => fault(DAMAGED_PEM),
+    })?;
+    let loaded = provider.key_provider.load_private_key(key);
+    loaded.map_err(|_| fault("the key is not RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519"))
+}
+
+fn read_pem(path: &Path) -> Result<String, FileError> {
+    let text = read_text(path)?;
+    let lines = significant_lines(&text).flat_map(|(_, line)| [line, "\n"]);
+    Ok(lines.collect())
+}
+
+/// The user that the client's certificate names, or `None` if none was asked for.
+pub(super) fn certified_user(session: &ServerConnection) -> io::Result<Option<Identity>> {
+    let Some(certificate) = session.peer_certificates().and_then(<[_]>::first) else {
+        return Ok(None);
+    };
+    let (_, certificate) = parse_x509_certificate(certificate).map_err(io::Error::other)?;
+    let name = certificate.subject().iter_common_name().next();
+    match name.and_then(|name| name.as_str().ok()) {
+        Some(name) if !name.is_empty() && is_clean_text(name) => {
+            Ok(Some(Identity::Certificate(name.into())))
+        }
+        _ => Err(io::Error::other(
+            "the client's certificate has no common name (CN) to serve as its user name",
+        )),
+    }
+}
+
+/// Why a handshake failed, with the cure where rustls's words do not suggest it.
+pub(super) fn explain(error: &io::Error) -> String {
+    match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        // The cause is a type of webpki's that rustls does not export.
+        Some(rustls::Error::InvalidCertificate(cause))
+            if format!("{cause:?}").contains("UnsupportedCertVersion") =>
+        {
+            "the client's certificate is X.509 v1; sign it again as v3, by giving \
+             `openssl x509 -req` an -extfile that holds extendedKeyUsage=clientAuth"
+                .to_owned()
+        }
+        Some(rustls::Error::InvalidMessage(rustls::InvalidMessage::InvalidContentType)) => {
+            "the client is not speaking TLS".to_owned()
+        }
+        _ => error.to_string(),
+    }
+}

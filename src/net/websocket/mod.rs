@@ -1,0 +1,194 @@
+//! A WebSocket as the plain byte stream that MQTT takes it for.
+//!
+//! General WebSocket libraries gather whole messages, which means a buffer for every connection and
+//! memory reserved on a client's word. This one deframes in its caller's buffer and, while idle,
+//! holds none of its own.
+
+mod frames;
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use frames::{BINARY, CLOSE, Deframer, End, Header, PONG};
+
+const NORMAL_CLOSURE: u16 = 1000;
+const PROTOCOL_ERROR: u16 = 1002;
+
+/// Reading may write, to answer a ping, so one task must drive both directions.
+pub(super) struct WebSocket<S> {
+    inner: S,
+    deframer: Deframer,
+    /// The part of a frame that the socket has not taken yet. No other frame starts until it has.
+    unsent: Vec<u8>,
+    owes_flush: bool,
+    has_sent_close: bool,
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> WebSocket<S> {
+    /// `early` is what came along with the upgrade request. It is left holding its data alone.
+    pub(super) fn new(inner: S, early: &mut Vec<u8>) -> Self {
+        let mut deframer = Deframer::default();
+        let kept = deframer.deframe(early);
+        early.truncate(kept);
+        Self {
+            inner,
+            deframer,
+            unsent: Vec::new(),
+            owes_flush: false,
+            has_sent_close: false,
+        }
+    }
+
+    /// Sends what is left of the last frame, and then any pong that is owed.
+    fn poll_unsent(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        loop {
+            while !self.unsent.is_empty() {
+                match ready!(Pin::new(&mut self.inner).poll_write(cx, &self.unsent))? {
+                    0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                    sent => self.unsent = self.unsent.split_off(sent),
+                }
+            }
+            match self.deframer.unanswered_ping.take() {
+                Some(payload) if !self.has_sent_close => self.queue_control(PONG, &payload),
+                _ => return Poll::Ready(Ok(())),
+            }
+        }
+    }
+
+    fn queue_control(&mut self, opcode: u8, payload: &[u8]) {
+        let header = Header::new(opcode, payload.len() as u16);
+        self.unsent.extend_from_slice(header.as_bytes());
+        self.unsent.extend_from_slice(payload);
+    }
+
+    fn queue_close(&mut self) {
+        if !self.has_sent_close {
+            self.has_sent_close = true;
+            let status = match self.deframer.end {
+                Some(End::Violation(_)) => PROTOCOL_ERROR,
+                _ => NORMAL_CLOSURE,
+            };
+            self.queue_control(CLOSE, &status.to_be_bytes());
+        }
+    }
+
+    /// Tries to get control frames out without waiting for the caller's next write.
+    fn answer_control_frames(&mut self, cx: &mut Context<'_>) {
+        self.owes_flush |= self.deframer.unanswered_ping.is_some();
+        if self.owes_flush {
+            // A failure shows again in the next read or write.
+            self.owes_flush = Pin::new(&mut *self).poll_flush(cx).is_pending();
+        }
+    }
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for WebSocket<S> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let this = self.get_mut();
+        let start = buffer.filled().len();
+        loop {
+            this.answer_control_frames(cx);
+            if buffer.filled().len() > start {
+                return Poll::Ready(Ok(()));
+            }
+            if let Some(end) = this.deframer.end {
+                this.queue_close();
+                let _best_effort = Pin::new(this).poll_flush(cx);
+                return Poll::Ready(match end {
+                    End::Closed => Ok(()),
+                    End::Violation(cause) => Err(io::Error::new(io::ErrorKind::InvalidData, cause)),
+                });
+            }
+            ready!(Pin::new(&mut this.inner).poll_read(cx, buffer))?;
+            let arrived = &mut buffer.filled_mut()[start..];
+            if arrived.is_empty() {
+                return Poll::Ready(Ok(()));
+            }
+            let kept = this.deframer.deframe(arrived);
+            buffer.set_filled(start + kept);
+        }
+    }
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for WebSocket<S> {
+    /// Sends one frame. As with TLS, some of it may wait here for a flush.
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let this = self.get_mut();
+        if this.has_sent_close {
+            return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
+        }
+        ready!(this.poll_unsent(cx))?;
+        let len = u16::try_from(bytes.len()).unwrap_or(u16::MAX);
+        let header = Header::new(BINARY, len);
+        let frame = [header.as_bytes(), &bytes[..len.into()]].map(IoSlice::new);
+        let mut sent = ready!(Pin::new(&mut this.inner).poll_write_vectored(cx, &frame))?;
+        for part in frame {
+            let skipped = sent.min(part.len());
+            this.unsent.extend_from_slice(&part[skipped..]);
+            sent -= skipped;
+        }
+        Poll::Ready(Ok(len.into()))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(self.poll_unsent(cx))?;
+        Pin::new(&mut self.inner).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.queue_close();
+        ready!(self.poll_unsent(cx))?;
+        Pin::new(&mut self.inner).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+
+    use super::frames::tests::masked;
+    use super::*;
+
+    #[tokio::test]
+    async fn frames_stay_whole_through_a_narrow_socket() {
+        let (server, mut client) = duplex(3);
+        let mut socket = WebSocket::new(server, &mut masked(0x89, b"hi"));
+        let data = vec![7; 0xFFFF + 5];
+        let send = async {
+            socket.write_all(&data).await.unwrap();
+            socket.shutdown().await.unwrap();
+        };
+        let mut wire = Vec::new();
+        tokio::join!(send, client.read_to_end(&mut wire)).1.unwrap();
+        let expected: [&[u8]; 6] = [
+            b"\x8A\x02hi",
+            b"\x82\x7E\xFF\xFF",
+            &data[..0xFFFF],
+            b"\x82\x05",
+            &data[..5],
+            b"\x88\x02\x03\xE8",
+        ];
+        assert!(wire == expected.concat());
+    }
+
+    #[tokio::test]
+    async fn pings_from_a_client_that_never_reads_queue_one_pong() {
+        let (server, mut client) = duplex(64);
+        let mut socket = WebSocket::new(server, &mut Vec::new());
+        let flood = [masked(0x89, &[0; 125]).repeat(100), masked(0x82, b"x")].concat();
+        let (sent, byte) = tokio::join!(client.write_all(&flood), socket.read_u8());
+        assert_eq!((sent.unwrap(), byte.unwrap()), ((), b'x'));
+        assert!(socket.unsent.len() <= 127);
+    }
+}
