@@ -25,8 +25,9 @@ const RECORD_OVERHEAD: usize = 64;
 
 type SharedRecord = Record<Arc<[u8]>>;
 
-/// Where the writer reports the place on disk that a checkpoint marks.
-pub(super) type Mark = Arc<OnceLock<Position>>;
+/// Where the writer reports the place on disk that a checkpoint marks, and how many bytes it
+/// had written by then.
+pub(super) type Mark = Arc<OnceLock<(Position, u64)>>;
 
 /// Collects commands into batches. [`Journal::seal`] and [`Journal::checkpoint`] may be called only
 /// between commands.
@@ -194,7 +195,6 @@ impl Journal {
             floor,
             next_offset: self.next_offset,
             time: self.open.time,
-            rows: Vec::new(),
             kept: Vec::new(),
         }
     }
@@ -263,7 +263,7 @@ impl Batch {
     }
 }
 
-/// A position in the log, with what the log cannot know about the state there.
+/// A position in the log, with the messages that are still owed there.
 #[derive(Debug)]
 pub struct Checkpoint {
     ticket: Ticket,
@@ -271,22 +271,10 @@ pub struct Checkpoint {
     pub(super) floor: Offset,
     pub(super) next_offset: Offset,
     pub(super) time: u64,
-    pub(super) rows: Vec<u8>,
     pub(super) kept: Vec<Range<Offset>>,
 }
 
 impl Checkpoint {
-    /// Adds a row, as of this position, that was never logged.
-    pub fn put(&mut self, table: u8, key: &[u8], value: &[u8]) {
-        let value = Some(value);
-        Row { table, key, value }.encode(&mut self.rows);
-    }
-
-    pub fn delete(&mut self, table: u8, key: &[u8]) {
-        let value = None;
-        Row { table, key, value }.encode(&mut self.rows);
-    }
-
     /// Keeps messages that are still owed. Every checkpoint must name them all, in any order and
     /// overlapping or not: whatever is neither named nor in history may be removed.
     pub fn keep(&mut self, offsets: Range<Offset>) {

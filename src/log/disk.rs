@@ -1,0 +1,167 @@
+//! All that the log asks of a disk, and the real one.
+
+use std::fs;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::error::{Error, Result};
+
+/// One flat folder. A change to its names may be forgotten until [`Disk::sync`].
+pub trait Disk: Send + Sync {
+    /// For messages.
+    fn path(&self) -> &Path;
+    fn list(&self) -> io::Result<Vec<String>>;
+    fn open(&self, name: &str) -> io::Result<Arc<dyn File>>;
+    /// Makes an empty file, in place of any other of that name.
+    fn create(&self, name: &str) -> io::Result<Arc<dyn File>>;
+    /// Replaces `to` atomically.
+    fn rename(&self, from: &str, to: &str) -> io::Result<()>;
+    fn remove(&self, name: &str) -> io::Result<()>;
+    fn sync(&self) -> io::Result<()>;
+    fn capacity(&self) -> io::Result<Capacity>;
+
+    /// A number that clients cannot guess. It is here so that a simulation can repeat it.
+    fn random(&self) -> u64 {
+        RandomState::new().hash_one(())
+    }
+}
+
+/// An open file, which outlives its name. A change to it may be lost until [`File::sync`].
+pub trait File: Send + Sync {
+    fn size(&self) -> io::Result<u64>;
+    /// Returns how much was read, which is 0 only at the end of the file.
+    fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<usize>;
+    /// Writes everything, or on failure any part.
+    fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()>;
+    fn set_len(&self, len: u64) -> io::Result<()>;
+    /// Takes this much room on the disk, where the file system can promise that.
+    fn allocate(&self, len: u64) -> io::Result<()>;
+    fn sync(&self) -> io::Result<()>;
+}
+
+/// A disk's size in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub free: u64,
+    pub total: u64,
+}
+
+/// A folder of the operating system.
+#[derive(Debug)]
+pub struct Folder {
+    path: PathBuf,
+    handle: fs::File,
+    is_writable: bool,
+}
+
+impl Folder {
+    /// Opens a folder for writing, and locks it until this is dropped or the process ends.
+    /// A new folder is for its owner only.
+    pub fn open(path: &Path) -> Result<Self> {
+        create_durably(path).map_err(|cause| Error::io("create", path.into(), cause))?;
+        let folder = Self {
+            is_writable: true,
+            ..Self::inspect(path)?
+        };
+        match folder.handle.try_lock() {
+            Ok(()) => Ok(folder),
+            Err(fs::TryLockError::WouldBlock) => Err(Error::Locked(path.into())),
+            Err(fs::TryLockError::Error(cause)) => Err(Error::io("lock", path.into(), cause)),
+        }
+    }
+
+    /// Opens a folder for reading, whether or not a broker has it.
+    pub fn inspect(path: &Path) -> Result<Self> {
+        Ok(Self {
+            handle: fs::File::open(path).map_err(|cause| Error::io("open", path.into(), cause))?,
+            path: path.into(),
+            is_writable: false,
+        })
+    }
+}
+
+/// A synced file is of no use in a folder that a power cut can forget.
+fn create_durably(path: &Path) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    let missing = path.ancestors().take_while(|path| !path.exists()).count();
+    let mut builder = fs::DirBuilder::new();
+    builder.recursive(true).mode(0o700).create(&path)?;
+    let mut parents = path.ancestors().skip(1).take(missing);
+    parents.try_for_each(|parent| fs::File::open(parent)?.sync_all())
+}
+
+impl Disk for Folder {
+    fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn list(&self) -> io::Result<Vec<String>> {
+        fs::read_dir(&self.path)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+            .collect()
+    }
+
+    fn open(&self, name: &str) -> io::Result<Arc<dyn File>> {
+        let mut options = fs::File::options();
+        options.read(true).write(self.is_writable);
+        Ok(Arc::new(options.open(self.path.join(name))?))
+    }
+
+    fn create(&self, name: &str) -> io::Result<Arc<dyn File>> {
+        let mut options = fs::File::options();
+        options.read(true).write(true).create(true).truncate(true);
+        Ok(Arc::new(options.mode(0o600).open(self.path.join(name))?))
+    }
+
+    fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        fs::rename(self.path.join(from), self.path.join(to))
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        fs::remove_file(self.path.join(name))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.handle.sync_all()
+    }
+
+    fn capacity(&self) -> io::Result<Capacity> {
+        let disk = rustix::fs::fstatvfs(&self.handle)?;
+        Ok(Capacity {
+            free: disk.f_bavail.saturating_mul(disk.f_frsize),
+            total: disk.f_blocks.saturating_mul(disk.f_frsize),
+        })
+    }
+}
+
+impl File for fs::File {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
+    fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<usize> {
+        FileExt::read_at(self, buffer, position)
+    }
+
+    fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()> {
+        self.write_all_at(bytes, position)
+    }
+
+    fn set_len(&self, len: u64) -> io::Result<()> {
+        fs::File::set_len(self, len)
+    }
+
+    fn allocate(&self, len: u64) -> io::Result<()> {
+        match rustix::fs::fallocate(self, rustix::fs::FallocateFlags::empty(), 0, len) {
+            Ok(()) | Err(rustix::io::Errno::OPNOTSUPP) => Ok(()),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.sync_data()
+    }
+}

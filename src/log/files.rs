@@ -1,0 +1,264 @@
+//! The disk as the log uses it: known names, errors that name the file, files that appear whole,
+//! and no second try after a failed write or sync.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::disk::{Capacity, Disk, File};
+use super::error::{Error, Result};
+use super::format::Name;
+
+#[derive(Clone)]
+pub(super) struct Files {
+    disk: Arc<dyn Disk>,
+    has_failed: Arc<AtomicBool>,
+}
+
+impl Files {
+    pub fn new(disk: Arc<dyn Disk>) -> Self {
+        Self {
+            disk,
+            has_failed: Arc::default(),
+        }
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        self.disk.path().into()
+    }
+
+    pub fn path(&self, name: &Name) -> PathBuf {
+        self.disk.path().join(name.to_string())
+    }
+
+    /// The files that are the log's, in order. It leaves all others alone.
+    pub fn list(&self) -> Result<Vec<Name>> {
+        let names = self.disk.list();
+        let names = names.map_err(|cause| Error::io("list", self.folder(), cause))?;
+        let mut names: Vec<_> = names.iter().filter_map(|name| Name::parse(name)).collect();
+        names.sort();
+        Ok(names)
+    }
+
+    /// A missing file reads as an empty one, so that it is damage like any other.
+    pub fn open(&self, name: Name) -> Result<Handle> {
+        let file = match self.disk.open(&name.to_string()) {
+            Ok(file) => Some(file),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => None,
+            Err(cause) => return Err(Error::io("open", self.path(&name), cause)),
+        };
+        let files = self.clone();
+        Ok(Handle { files, name, file })
+    }
+
+    pub fn create(&self, name: Name) -> Result<Handle> {
+        self.check()?;
+        let file = self.disk.create(&name.to_string());
+        let file = Some(file.map_err(|cause| Error::io("create", self.path(&name), cause))?);
+        let files = self.clone();
+        Ok(Handle { files, name, file })
+    }
+
+    /// Starts a file that takes `name` only once it is whole.
+    pub fn draft(&self, name: Name) -> Result<Draft> {
+        Ok(Draft {
+            file: self.create(Name::Draft(Box::new(name.clone())))?,
+            name,
+            len: 0,
+            is_published: false,
+        })
+    }
+
+    /// Writes a whole file. Its name is durable only after [`Files::sync`].
+    pub fn publish(&self, name: Name, bytes: &[u8]) -> Result<Handle> {
+        let mut draft = self.draft(name)?;
+        draft.append(bytes)?;
+        draft.publish()
+    }
+
+    pub fn rename(&self, from: &Name, to: &Name) -> Result<()> {
+        self.check()?;
+        let renamed = self.disk.rename(&from.to_string(), &to.to_string());
+        renamed.map_err(|cause| Error::io("rename", self.path(from), cause))
+    }
+
+    pub fn remove(&self, name: &Name) -> Result<()> {
+        match self.disk.remove(&name.to_string()) {
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+                Err(Error::io("remove", self.path(name), cause))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        self.check()?;
+        let synced = self.disk.sync();
+        synced.map_err(|cause| self.sync_failed(self.folder(), cause))
+    }
+
+    pub fn capacity(&self) -> Result<Capacity> {
+        let capacity = self.disk.capacity();
+        capacity.map_err(|cause| Error::io("measure", self.folder(), cause))
+    }
+
+    pub fn random(&self) -> u64 {
+        self.disk.random()
+    }
+
+    /// Fails once any write or sync has. The system may have dropped the pages that it could not
+    /// write, and a later sync would then succeed without them.
+    pub fn check(&self) -> Result<()> {
+        if self.has_failed.load(Ordering::Relaxed) {
+            return Err(Error::Stopped(self.folder()));
+        }
+        Ok(())
+    }
+
+    fn sync_failed(&self, path: PathBuf, cause: io::Error) -> Error {
+        self.has_failed.store(true, Ordering::Relaxed);
+        Error::SyncFailed { path, cause }
+    }
+}
+
+/// An open file.
+#[derive(Clone)]
+pub(super) struct Handle {
+    files: Files,
+    name: Name,
+    file: Option<Arc<dyn File>>,
+}
+
+impl Handle {
+    pub fn name(&self) -> &Name {
+        &self.name
+    }
+
+    pub fn exists(&self) -> bool {
+        self.file.is_some()
+    }
+
+    /// The error for contents that pass their checksum and still make no sense.
+    pub fn unreadable(&self) -> Error {
+        Error::Unreadable(self.files.path(&self.name))
+    }
+
+    pub fn size(&self) -> Result<u64> {
+        let size = self.file.as_ref().map_or(Ok(0), |file| file.size());
+        size.map_err(|cause| self.error("read", cause))
+    }
+
+    /// Replaces the buffer's contents with `len` bytes, or fewer at the end of the file.
+    pub fn read(&self, position: u64, len: usize, buffer: &mut Vec<u8>) -> Result<()> {
+        buffer.resize(len, 0);
+        let mut filled = 0;
+        while let Some(file) = &self.file
+            && filled < len
+        {
+            match file.read_at(&mut buffer[filled..], position + filled as u64) {
+                Ok(0) => break,
+                Ok(read) => filled += read,
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                Err(cause) => return Err(self.error("read", cause)),
+            }
+        }
+        buffer.truncate(filled);
+        Ok(())
+    }
+
+    /// Shows `visit` as much of a range as the file has, piece by piece.
+    pub fn read_pieces(
+        &self,
+        range: std::ops::Range<u64>,
+        mut visit: impl FnMut(u64, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        const PIECE: usize = 1024 * 1024;
+        let mut piece = Vec::new();
+        for position in range.clone().step_by(PIECE) {
+            let len = (range.end - position).min(PIECE as u64) as usize;
+            self.read(position, len, &mut piece)?;
+            if piece.is_empty() {
+                break;
+            }
+            visit(position, &piece)?;
+        }
+        Ok(())
+    }
+
+    pub fn write(&self, position: u64, bytes: &[u8]) -> Result<()> {
+        self.change(|file| file.write_at(bytes, position))
+    }
+
+    pub fn set_len(&self, len: u64) -> Result<()> {
+        self.change(|file| file.set_len(len))
+    }
+
+    pub fn allocate(&self, len: u64) -> Result<()> {
+        self.change(|file| file.allocate(len))
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        self.files.check()?;
+        let synced = self.file.as_ref().map_or(Ok(()), |file| file.sync());
+        synced.map_err(|cause| self.files.sync_failed(self.files.path(&self.name), cause))
+    }
+
+    fn change(&self, change: impl FnOnce(&dyn File) -> io::Result<()>) -> Result<()> {
+        self.files.check()?;
+        let file = self.file.as_deref().ok_or(io::ErrorKind::NotFound.into());
+        file.and_then(change).map_err(|cause| {
+            let error = self.error("write", cause);
+            if !error.is_full() {
+                self.files.has_failed.store(true, Ordering::Relaxed);
+            }
+            error
+        })
+    }
+
+    fn error(&self, action: &'static str, cause: io::Error) -> Error {
+        Error::io(action, self.files.path(&self.name), cause)
+    }
+}
+
+/// A file being written under a temporary name. Dropping it removes it.
+pub(super) struct Draft {
+    file: Handle,
+    name: Name,
+    len: u64,
+    is_published: bool,
+}
+
+impl Draft {
+    pub fn file(&self) -> &Handle {
+        &self.file
+    }
+
+    pub fn size(&self) -> u64 {
+        self.len
+    }
+
+    pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write(self.len, bytes)?;
+        self.len += bytes.len() as u64;
+        Ok(())
+    }
+
+    /// Syncs the file and gives it its name, which is durable only after [`Files::sync`].
+    pub fn publish(mut self) -> Result<Handle> {
+        self.file.sync()?;
+        self.file.files.rename(&self.file.name, &self.name)?;
+        self.is_published = true;
+        self.file.name = self.name.clone();
+        Ok(self.file.clone())
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if !self.is_published {
+            // If this fails too, the next start removes it.
+            let _ = self.file.files.remove(&self.file.name);
+        }
+    }
+}

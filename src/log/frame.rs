@@ -1,0 +1,194 @@
+//! Records on disk: framing them, and finding the sound ones again.
+
+use std::ops::Range;
+
+use super::Offset;
+use super::entry::Record;
+use super::error::Result;
+use super::files::Handle;
+use super::format::{Name, checksum, mix, u32_at, u64_at};
+
+pub const FRAME_HEADER_LEN: usize = 32;
+const READ_AHEAD: usize = 256 * 1024;
+
+/// Ties a record to one position of one file in one folder, so that neither stale bytes nor a
+/// payload that imitates a record can pass for one.
+#[derive(Clone, Copy, Debug)]
+pub struct Key(u64);
+
+impl Key {
+    pub fn new(salt: u64, name: &Name) -> Self {
+        let name = name.to_string();
+        Self(name.bytes().fold(salt, |key, byte| mix(key, byte.into())))
+    }
+
+    /// Never zeros.
+    fn marker(self) -> [u8; 4] {
+        (self.0 as u32 | 1).to_le_bytes()
+    }
+
+    fn seed(self, position: u64) -> u32 {
+        mix(self.0, position) as u32
+    }
+
+    /// Appends a record to `out`, which will be written at `out_position`. `synced` is how much of
+    /// the file is known to be on disk.
+    pub fn frame(self, record: Record<&[u8]>, synced: u64, out_position: u64, out: &mut Vec<u8>) {
+        let start = out.len();
+        let len = u32::try_from(record.body.len()).expect("a command is under 4 GiB");
+        out.extend(self.marker());
+        out.extend([0; 4]);
+        out.extend(len.to_le_bytes());
+        out.extend(u32::try_from(synced).unwrap_or(u32::MAX).to_le_bytes());
+        out.extend(record.first.to_le_bytes());
+        out.extend(record.time.to_le_bytes());
+        out.extend_from_slice(record.body);
+        let sum = checksum(self.seed(out_position + start as u64), &out[start + 8..]);
+        out[start + 4..start + 8].copy_from_slice(&sum.to_le_bytes());
+    }
+}
+
+pub enum Step<'a> {
+    Record {
+        record: Record<&'a [u8]>,
+        bytes: Range<u64>,
+        synced: u64,
+    },
+    /// Bytes that are missing or are no sound record.
+    Damage {
+        bytes: Range<u64>,
+        /// Where the next sound record starts, if there is one.
+        resumes_at: Option<Offset>,
+    },
+}
+
+/// Reads a range of a file that should be all records.
+pub struct Walk {
+    file: Handle,
+    key: Key,
+    unread: Range<u64>,
+    window: Vec<u8>,
+    window_start: u64,
+}
+
+impl Walk {
+    pub fn new(file: &Handle, salt: u64, bytes: Range<u64>) -> Self {
+        Self {
+            key: Key::new(salt, file.name()),
+            file: file.clone(),
+            unread: bytes,
+            window: Vec::new(),
+            window_start: 0,
+        }
+    }
+
+    pub fn file(&self) -> &Handle {
+        &self.file
+    }
+
+    /// Moves to another range of the same file.
+    pub fn seek(&mut self, bytes: Range<u64>) {
+        self.unread = bytes;
+    }
+
+    pub fn step(&mut self) -> Result<Option<Step<'_>>> {
+        let start = self.unread.start;
+        if self.unread.is_empty() {
+            return Ok(None);
+        }
+        let Some(len) = self.sound_record_at(start)? else {
+            let resumes_at = self.skip_damage()?;
+            let bytes = start..self.unread.start;
+            return Ok(Some(Step::Damage { bytes, resumes_at }));
+        };
+        self.unread.start += len as u64;
+        let frame = &self.load(start, len)?[..len];
+        Ok(Some(Step::Record {
+            record: Record {
+                first: u64_at(frame, 16),
+                time: u64_at(frame, 24),
+                body: &frame[FRAME_HEADER_LEN..],
+            },
+            bytes: start..start + len as u64,
+            synced: u32_at(frame, 12).into(),
+        }))
+    }
+
+    /// The length of the record at a position, if there is a sound one.
+    fn sound_record_at(&mut self, position: u64) -> Result<Option<usize>> {
+        let (key, room) = (self.key, self.unread.end - position);
+        let header = self.load(position, FRAME_HEADER_LEN)?;
+        if header.len() < FRAME_HEADER_LEN || header[..4] != key.marker() {
+            return Ok(None);
+        }
+        let len = FRAME_HEADER_LEN as u64 + u64::from(u32_at(header, 8));
+        if len > room {
+            return Ok(None);
+        }
+        let frame = self.load(position, len as usize)?.get(..len as usize);
+        let sound = frame.filter(|f| checksum(key.seed(position), &f[8..]) == u32_at(f, 4));
+        Ok(sound.map(<[u8]>::len))
+    }
+
+    /// Moves to the next sound record and returns its first offset, or else to the end.
+    fn skip_damage(&mut self) -> Result<Option<Offset>> {
+        let marker = self.key.marker();
+        let mut position = self.unread.start + 1;
+        loop {
+            let bytes = self.load(position, FRAME_HEADER_LEN)?;
+            if bytes.len() < FRAME_HEADER_LEN {
+                self.unread.start = self.unread.end;
+                return Ok(None);
+            }
+            let Some(distance) = bytes.array_windows().position(|found| *found == marker) else {
+                position += (bytes.len() - marker.len() + 1) as u64;
+                continue;
+            };
+            position += distance as u64;
+            if self.sound_record_at(position)?.is_some() {
+                self.unread.start = position;
+                return Ok(Some(u64_at(self.load(position, FRAME_HEADER_LEN)?, 16)));
+            }
+            position += 1;
+        }
+    }
+
+    /// The bytes from a position on: at least `len` of them, unless the range or the file ends.
+    fn load(&mut self, position: u64, len: usize) -> Result<&[u8]> {
+        let window_end = self.window_start + self.window.len() as u64;
+        let room = usize::try_from(self.unread.end - position).unwrap_or(usize::MAX);
+        if position < self.window_start || position + len as u64 > window_end {
+            let len = len.max(READ_AHEAD).min(room);
+            self.file.read(position, len, &mut self.window)?;
+            self.window_start = position;
+        }
+        let bytes = &self.window[(position - self.window_start) as usize..];
+        Ok(&bytes[..bytes.len().min(room)])
+    }
+}
+
+/// Where the segment that was being written really ends.
+pub struct Tail {
+    /// This much is known to have been synced, so a fault before it is damage.
+    pub synced: u64,
+    /// From here on is a write that never finished, or the zeros that were laid ahead.
+    pub end: u64,
+}
+
+impl Tail {
+    /// `synced` is what is already known of it.
+    pub fn find(file: &Handle, salt: u64, start: u64, mut synced: u64) -> Result<Self> {
+        let size = file.size()?;
+        let mut walk = Walk::new(file, salt, start..size);
+        let mut faults = Vec::new();
+        while let Some(step) = walk.step()? {
+            match step {
+                Step::Record { synced: known, .. } => synced = synced.max(known),
+                Step::Damage { bytes, .. } => faults.push(bytes),
+            }
+        }
+        let torn = faults.iter().find(|fault| fault.end > synced);
+        let end = torn.map_or(size, |fault| fault.start).max(synced);
+        Ok(Self { synced, end })
+    }
+}

@@ -1,0 +1,182 @@
+//! A segment's index: where its blocks are, by offset and time, and which may hold a topic.
+//!
+//! Each block has a Bloom filter, stored sideways: one *slice* holds the same bit of every block.
+//! A look-up reads a dozen short slices, and the size does not depend on how many topics there are.
+
+mod signature;
+mod stored;
+
+use std::ops::Range;
+
+use self::signature::BITS;
+pub use self::stored::Loaded;
+use self::stored::StoredSlices;
+use super::Offset;
+use super::error::Result;
+
+/// A block ends with the first record that takes it to either limit. The second keeps its filter
+/// from filling up.
+const BLOCK_BYTES: u64 = 12 * 1024;
+const BLOCK_TOPICS: usize = 128;
+
+const RECENT_TOPICS: usize = 512;
+
+/// Consecutive records: the least that is read from disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Block {
+    pub position: u64,
+    pub first: Offset,
+    /// That of its first record.
+    pub time: u64,
+    pub has_rows: bool,
+    /// It may have held anything, so every look-up must run into it.
+    pub is_damaged: bool,
+}
+
+pub struct Index {
+    salt: u64,
+    blocks: Vec<Block>,
+    slices: Slices,
+}
+
+enum Slices {
+    Growing(GrowingSlices),
+    Stored(Box<StoredSlices>),
+}
+
+struct GrowingSlices {
+    /// Word `i` of every slice, for blocks `64 * i` and on.
+    words: Vec<Box<[u64; BITS]>>,
+    /// Hashes of topics that the last block has, which spare a repeated topic all other work.
+    recent: Box<[u64; RECENT_TOPICS]>,
+    topics_in_block: usize,
+}
+
+/// Some of a segment's blocks.
+pub struct Candidates(Vec<u64>);
+
+impl Candidates {
+    pub fn contains(&self, block: usize) -> bool {
+        (self.0.get(block / 64)).is_none_or(|word| word >> (block % 64) & 1 == 1)
+    }
+
+    /// The first that is not before `block`, which may be past the last block.
+    pub fn first_from(&self, mut block: usize) -> usize {
+        while let Some(word) = self.0.get(block / 64) {
+            match word >> (block % 64) {
+                0 => block = (block + 1).next_multiple_of(64),
+                rest => return block + rest.trailing_zeros() as usize,
+            }
+        }
+        block
+    }
+
+    pub fn all() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl Index {
+    pub fn new(salt: u64) -> Self {
+        Self {
+            salt,
+            blocks: Vec::new(),
+            slices: Slices::Growing(GrowingSlices {
+                words: Vec::new(),
+                recent: Box::new([0; RECENT_TOPICS]),
+                topics_in_block: 0,
+            }),
+        }
+    }
+
+    pub fn blocks(&self) -> &[Block] {
+        &self.blocks
+    }
+
+    /// Adds the next record, or damaged bytes, and returns where to add its contents.
+    pub fn add(&mut self, bytes: &Range<u64>, first: Offset, time: u64) -> Entry<'_> {
+        let Slices::Growing(slices) = &mut self.slices else {
+            unreachable!("an index is stored only once its segment is complete");
+        };
+        // A large record gets a block of its own, lest its small neighbours cost as much to read.
+        let is_large = bytes.end - bytes.start > 2 * BLOCK_BYTES;
+        if self.blocks.last().is_none_or(|last| {
+            is_large
+                || last.is_damaged
+                || bytes.start - last.position >= BLOCK_BYTES
+                || slices.topics_in_block >= BLOCK_TOPICS
+        }) {
+            if self.blocks.len().is_multiple_of(64) {
+                slices.words.push(Box::new([0; BITS]));
+            }
+            slices.recent.fill(0);
+            slices.topics_in_block = 0;
+            self.blocks.push(Block {
+                position: bytes.start,
+                first,
+                time,
+                has_rows: false,
+                is_damaged: false,
+            });
+        }
+        let number = self.blocks.len() - 1;
+        Entry {
+            salt: self.salt,
+            block: &mut self.blocks[number],
+            words: &mut slices.words[number / 64],
+            bit: 1 << (number % 64),
+            recent: &mut slices.recent,
+            topics_in_block: &mut slices.topics_in_block,
+        }
+    }
+
+    /// The blocks that may hold a topic matching the filter, or `None` if the index is damaged.
+    pub fn candidates(&self, filter: &str) -> Result<Option<Candidates>> {
+        let mut found = vec![u64::MAX; self.blocks.len().div_ceil(64)];
+        let mut buffer = Vec::new();
+        for bit in signature::of_filter(self.salt, filter) {
+            match &self.slices {
+                Slices::Growing(slices) => {
+                    let pairs = found.iter_mut().zip(&slices.words);
+                    pairs.for_each(|(word, words)| *word &= words[bit]);
+                }
+                Slices::Stored(slices) => {
+                    if !slices.intersect(bit, &mut found, &mut buffer)? {
+                        return Ok(None);
+                    }
+                }
+            }
+            if found.iter().all(|&word| word == 0) {
+                break;
+            }
+        }
+        for (number, block) in self.blocks.iter().enumerate() {
+            if block.is_damaged {
+                found[number / 64] |= 1 << (number % 64);
+            }
+        }
+        Ok(Some(Candidates(found)))
+    }
+}
+
+/// The last block of an index that is being built.
+pub struct Entry<'a> {
+    pub block: &'a mut Block,
+    salt: u64,
+    words: &'a mut [u64; BITS],
+    bit: u64,
+    recent: &'a mut [u64; RECENT_TOPICS],
+    topics_in_block: &'a mut usize,
+}
+
+impl Entry<'_> {
+    #[inline]
+    pub fn add_topic(&mut self, topic: &[u8]) {
+        let hash = signature::hash(self.salt, topic);
+        let recent = &mut self.recent[hash as usize % RECENT_TOPICS];
+        if std::mem::replace(recent, hash | 1) != hash | 1 {
+            *self.topics_in_block += 1;
+            signature::of_topic(self.salt, topic, hash, |bit| self.words[bit] |= self.bit);
+        }
+    }
+}

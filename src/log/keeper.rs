@@ -1,0 +1,281 @@
+//! Background work: retention, checkpoints and giving room back.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::catalog::Shared;
+use super::compact::{Compactor, Needed};
+use super::entry::Entry;
+use super::error::Result;
+use super::journal::Checkpoint;
+use super::reader::{Blocks, Piece};
+use super::segment::Summary;
+use super::state::{self, Changes, Cursor, Manifest, StateFile, StateWriter};
+use super::{Offset, Position};
+
+/// How soon after the last one a checkpoint is due that might free room: if there is none left,
+/// if anything was written, and otherwise.
+const WHEN_FULL_MS: u64 = 500;
+const WHEN_CHANGED_MS: u64 = 5_000;
+const WHEN_QUIET_MS: u64 = 10 * 60 * 1000;
+
+/// State files under this size are always merged.
+const SMALL_STATE: u64 = 16 * 1024;
+/// Fewer deletions than this never force a merge.
+const FEW_DELETIONS: u64 = 1024;
+
+/// What a checkpoint did.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stats {
+    pub state_bytes_written: u64,
+    pub segments_removed: u64,
+    pub segments_rewritten: u64,
+}
+
+pub struct Keeper {
+    shared: Arc<Shared>,
+    /// Oldest first.
+    state: Vec<StateFile>,
+    /// Whether the next checkpoint must merge them all, to leave a damaged one behind.
+    is_state_damaged: bool,
+    /// The rows before this position are in `state` or `changes`.
+    folded: Position,
+    changes: Changes,
+    compactor: Compactor,
+    last: Attempt,
+}
+
+/// How things stood at the last checkpoint.
+struct Attempt {
+    written: u64,
+    floor: Offset,
+    time: u64,
+    segment: u64,
+    /// Whether another could free room without the floor moving.
+    left_work: bool,
+    has_failed: bool,
+}
+
+impl Keeper {
+    pub(super) fn new(
+        shared: Arc<Shared>,
+        manifest: &Manifest,
+        state: Vec<StateFile>,
+        is_state_damaged: bool,
+    ) -> Self {
+        Self {
+            last: Attempt {
+                written: 0,
+                floor: manifest.floor,
+                time: shared.now.load(Ordering::Relaxed),
+                segment: manifest.position.segment,
+                left_work: !manifest.segments.is_empty(),
+                has_failed: false,
+            },
+            shared,
+            state,
+            is_state_damaged,
+            folded: manifest.position,
+            changes: Changes::default(),
+            compactor: Compactor::default(),
+        }
+    }
+
+    /// Where history should start, by size and by age. That is always where a segment ends.
+    pub fn retention_floor(&self, wall_ms: u64) -> Offset {
+        self.shared.now.store(wall_ms, Ordering::Relaxed);
+        let options = &self.shared.options;
+        let oldest_time = wall_ms.saturating_sub(options.max_age_ms());
+        let floor = self.shared.floor();
+        let catalog = self.shared.catalog.lock();
+        let mut size = catalog.active().history_size(floor);
+        let mut newest_first = catalog.finished().iter().rev();
+        let too_much = newest_first.find(|segment| {
+            let newer = size;
+            size += segment.history_size(floor);
+            // The newest history stays whatever its size, or a large message would never be read.
+            let is_over = newer > 0 && size > options.history_max_size;
+            size > newer && (is_over || segment.time < oldest_time)
+        });
+        too_much.map_or(floor, |segment| segment.end)
+    }
+
+    /// Whether a checkpoint would free room, or spare the next start much reading.
+    pub fn checkpoint_due(&self) -> bool {
+        let (shared, last) = (&self.shared, &self.last);
+        let waited = shared.now.load(Ordering::Relaxed).abs_diff(last.time);
+        let written = shared.written.load(Ordering::Relaxed) - last.written;
+        if last.has_failed {
+            return waited >= WHEN_CHANGED_MS;
+        }
+        if shared.floor() > last.floor || written >= 2 * shared.options.segment_size() {
+            return true;
+        }
+        if shared.is_full() && written > 0 {
+            return waited >= WHEN_FULL_MS;
+        }
+        let has_rolled = shared.catalog.lock().active().number > last.segment;
+        if has_rolled || self.is_state_damaged || last.left_work && written > 0 {
+            return waited >= WHEN_CHANGED_MS;
+        }
+        last.left_work && waited >= WHEN_QUIET_MS
+    }
+
+    /// Commits a checkpoint whose ticket is synced, then removes or rewrites the segments that it
+    /// no longer needs. If the disk is full, a later checkpoint makes up for it.
+    pub fn checkpoint(&mut self, checkpoint: Checkpoint) -> Result<Stats> {
+        let mark = checkpoint.mark.get();
+        let &(position, written) = mark.expect("a checkpoint is run only once it is synced");
+        self.last = Attempt {
+            written,
+            floor: checkpoint.floor,
+            time: self.shared.now.load(Ordering::Relaxed),
+            segment: position.segment,
+            left_work: false,
+            has_failed: true,
+        };
+        self.fold_until(position)?;
+
+        let needed = Needed::new(checkpoint.floor, checkpoint.kept);
+        let mut segments = self.shared.catalog.lock().finished().to_vec();
+        segments.retain(|segment| segment.number < position.segment);
+        let (segments, unneeded) = segments.iter().partition(|it| needed.needs(it));
+        let manifest = Manifest {
+            position,
+            floor: checkpoint.floor,
+            next_offset: checkpoint.next_offset,
+            time: checkpoint.time,
+            segments,
+        };
+        let state_bytes_written = self.commit(&manifest)?;
+        self.last.has_failed = false;
+        Ok(Stats {
+            state_bytes_written,
+            ..self.reclaim(unneeded, manifest.segments, &needed)?
+        })
+    }
+
+    /// Gathers the rows that were logged since the last checkpoint. The indexes say where they are.
+    fn fold_until(&mut self, end: Position) -> Result<()> {
+        while self.folded < end {
+            let start = self.folded;
+            let segment = self.shared.segment(|it| it.number < start.segment)?;
+            let contents = segment.contents.read();
+            let number = contents.summary.number;
+            let at = |byte| Position {
+                segment: number,
+                byte,
+            };
+            let spans: Vec<_> = (contents.index.blocks().iter().enumerate())
+                .filter(|(_, block)| block.has_rows)
+                .filter_map(|(block, _)| contents.span(block))
+                .filter(|span| at(span.bytes.end) > start && at(span.bytes.start) < end)
+                .collect();
+            drop(contents);
+            let mut blocks = Blocks::new(&self.shared, &segment);
+            for span in &spans {
+                blocks.read(span, |piece| {
+                    if let Piece::Record(record, byte) = piece
+                        && (start..end).contains(&at(byte))
+                    {
+                        let mut entries = record.entries();
+                        while let Some(entry) = entries.read()? {
+                            if let Entry::Row(row) = entry {
+                                self.changes.add(row);
+                            }
+                        }
+                    }
+                    Ok(())
+                })?;
+            }
+            self.folded = end.min(Position {
+                segment: number + 1,
+                byte: 0,
+            });
+        }
+        Ok(())
+    }
+
+    /// Writes the changes as a new state file, and returns its length.
+    fn commit(&mut self, manifest: &Manifest) -> Result<u64> {
+        let changes = self.changes.sort();
+        let mut unmerged = self.files_to_leave(changes);
+        let file = match self.write_state(unmerged, manifest) {
+            Err(error) if error.is_full() => {
+                unmerged = self.state.len();
+                (self.shared.room).with_reserve(|| self.write_state(unmerged, manifest))?
+            }
+            other => other?,
+        };
+        self.shared.files.sync()?;
+        self.changes = Changes::default();
+        self.is_state_damaged &= unmerged > 0;
+        let merged = self.state.split_off(unmerged);
+        self.state.push(file);
+        self.shared.catalog.lock().state_bytes = self.state.iter().map(|it| it.len).sum();
+        for file in merged {
+            self.shared.files.remove(&file.name())?;
+        }
+        Ok(file.len)
+    }
+
+    /// How many of the oldest state files the next one does not replace.
+    fn files_to_leave(&self, changes: StateFile) -> usize {
+        let all = || self.state.iter().chain([&changes]);
+        let deletions: u64 = all().map(|file| file.deletions).sum();
+        let rows: u64 = all().map(|file| file.rows).sum();
+        // A deletion is small, and frees nothing until it meets the row that it deletes.
+        let frees_much = deletions >= FEW_DELETIONS.max(rows / 4);
+        if self.is_state_damaged || frees_much || deletions > 0 && self.shared.is_full() {
+            return 0;
+        }
+        let mut len = changes.len.max(SMALL_STATE / 2);
+        let too_large = self.state.iter().rposition(|file| {
+            let is_too_large = file.len > 2 * len;
+            len += file.len;
+            is_too_large
+        });
+        too_large.map_or(0, |at| at + 1)
+    }
+
+    fn write_state(&self, unmerged: usize, manifest: &Manifest) -> Result<StateFile> {
+        let Shared { files, salt, .. } = &*self.shared;
+        let after = |files: &[StateFile]| files.last().map_or(1, |file| file.last + 1);
+        let (first, last) = (after(&self.state[..unmerged]), after(&self.state));
+        let mut cursors = (self.state[unmerged..].iter())
+            .map(|&file| Cursor::open(files, *salt, file))
+            .collect::<Result<Vec<_>>>()?;
+        let mut writer = StateWriter::new(files, *salt, first, last, manifest)?;
+        state::merge(
+            &mut cursors,
+            &self.changes,
+            |file, damage| self.shared.damage.report(file, &damage),
+            |row| writer.add(row),
+        )?;
+        writer.publish()
+    }
+
+    fn reclaim(
+        &mut self,
+        unneeded: Vec<Summary>,
+        mut rest: Vec<Summary>,
+        needed: &Needed,
+    ) -> Result<Stats> {
+        let mut stats = Stats::default();
+        for segment in unneeded {
+            self.compactor.remove(&self.shared, segment.number)?;
+            stats.segments_removed += 1;
+        }
+        self.last.left_work = rest.iter().any(|it| needed.is_held_by_backlogs(it));
+        // On a full disk, each small rewrite makes room for a larger one.
+        rest.sort_by_key(|segment| segment.len);
+        for segment in rest {
+            match self.compactor.shrink(&self.shared, segment, needed) {
+                Ok(is_rewritten) => stats.segments_rewritten += u64::from(is_rewritten),
+                Err(error) if error.is_full() => self.last.left_work = true,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(stats)
+    }
+}

@@ -1,0 +1,233 @@
+//! Reads messages from the files, through the indexes.
+
+use std::sync::Arc;
+
+use super::Offset;
+use super::catalog::{Segment, Shared, Usage};
+use super::codec::Malformed;
+use super::damage::{Damage, Loss};
+use super::entry::{Entry, Record};
+use super::error::Result;
+use super::frame::{Step, Walk};
+use super::index::Candidates;
+use super::query::{Found, Query, Search};
+use super::segment::Span;
+use crate::mqtt::topic;
+
+/// How many bytes one read looks through before it returns with what it has.
+const READ_EFFORT: u64 = 8 * 1024 * 1024;
+/// What consulting a segment's index counts as.
+const LOOKUP_EFFORT: u64 = 32 * 1024;
+
+/// Sees all that the writer has written. Its calls block on the disk, but for [`Reader::usage`].
+#[derive(Clone)]
+pub struct Reader {
+    shared: Arc<Shared>,
+}
+
+impl Reader {
+    pub(super) fn new(shared: Arc<Shared>) -> Self {
+        Self { shared }
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.shared.usage()
+    }
+
+    pub fn read(&self, query: &Query) -> Result<Found> {
+        let mut search = Search::new(query, self.shared.floor());
+        let mut effort = 0;
+        while let Some(position) = search.position()
+            && effort < READ_EFFORT
+        {
+            let segment = self.shared.segment(|it| it.end <= position)?;
+            if search.filter().is_some() {
+                // Retention may have overtaken the search, and removed the segment it needed.
+                search.lose(self.shared.floor());
+            }
+            let summary = segment.summary();
+            search.pass(summary.first);
+            if summary.end <= position {
+                break;
+            }
+            effort += LOOKUP_EFFORT;
+            self.search(&segment, &mut search, &mut effort)?;
+        }
+        Ok(search.finish())
+    }
+
+    fn search(&self, segment: &Segment, search: &mut Search, effort: &mut u64) -> Result<()> {
+        // The active segment grows meanwhile, and the candidates know only what it has now.
+        let end = segment.summary().end;
+        let candidates = match search.filter() {
+            Some(filter) => self.shared.candidates(segment, filter)?,
+            None => Candidates::all(),
+        };
+        let mut blocks = Blocks::new(&self.shared, segment);
+        while let Some(position) = search.position()
+            && position < end
+        {
+            let span = {
+                let contents = segment.contents.read();
+                let block = candidates.first_from(contents.block_of(position));
+                contents.span(block)
+            };
+            let Some(span) = span.filter(|span| span.offsets.start < end) else {
+                search.pass(end);
+                break;
+            };
+            search.pass(span.offsets.start);
+            blocks.read(&span, |piece| match piece {
+                Piece::Record(record, _) => search.examine(record),
+                Piece::LostUntil(offset) => {
+                    search.lose(offset);
+                    Ok(())
+                }
+            })?;
+            search.pass(span.offsets.end);
+            *effort += span.bytes.end - span.bytes.start;
+            if *effort >= READ_EFFORT {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The offset in history from which all messages are at or after a time, in Unix milliseconds.
+    pub fn offset_at(&self, time: u64) -> Result<Offset> {
+        let floor = self.shared.floor();
+        let segment = (self.shared).segment(|it| it.time < time || it.end <= floor)?;
+        let contents = segment.contents.read();
+        let earlier = (contents.index.blocks()).partition_point(|block| block.time < time);
+        let Some(span) = earlier.checked_sub(1).and_then(|last| contents.span(last)) else {
+            return Ok(contents.summary.first.max(floor));
+        };
+        drop(contents);
+        let mut found = span.offsets.end;
+        Blocks::new(&self.shared, &segment).read(&span, |piece| {
+            if let Piece::Record(record, _) = piece
+                && record.time >= time
+            {
+                found = found.min(record.first);
+            }
+            Ok(())
+        })?;
+        Ok(found.max(floor))
+    }
+
+    /// Where the newest `count` messages in history start, of those below an offset that match a
+    /// filter. That is `below` itself if there are none.
+    pub fn offset_of_last(&self, filter: &str, mut count: u64, below: Offset) -> Result<Offset> {
+        let (mut oldest, mut unseen) = (below, self.shared.floor()..below);
+        let mut matches = Vec::new();
+        while count > 0 && !unseen.is_empty() {
+            let segment = self.shared.segment_below(unseen.end)?;
+            let first = segment.summary().first;
+            if first >= unseen.end {
+                break;
+            }
+            let last_block = segment.contents.read().block_of(unseen.end - 1);
+            let candidates = self.shared.candidates(&segment, filter)?;
+            let mut blocks = Blocks::new(&self.shared, &segment);
+            for block in (0..=last_block).rev().filter(|&it| candidates.contains(it)) {
+                let span = segment.contents.read().span(block);
+                let Some(span) = span.filter(|it| count > 0 && it.offsets.end > unseen.start)
+                else {
+                    break;
+                };
+                matches.clear();
+                blocks.read(&span, |piece| match piece {
+                    Piece::Record(record, _) => find_matches(record, filter, &mut matches),
+                    Piece::LostUntil(_) => Ok(()),
+                })?;
+                for &offset in matches.iter().rev() {
+                    if count > 0 && unseen.contains(&offset) {
+                        (oldest, count) = (offset, count - 1);
+                    }
+                }
+            }
+            unseen.end = first;
+        }
+        Ok(oldest)
+    }
+}
+
+fn find_matches(
+    record: Record<&[u8]>,
+    filter: &str,
+    offsets: &mut Vec<Offset>,
+) -> Result<(), Malformed> {
+    let mut entries = record.entries();
+    while let Some(entry) = entries.read()? {
+        if let Entry::Message(message) = entry
+            && message.in_history
+            && topic::matches(filter, message.checked()?.topic)
+        {
+            offsets.push(message.offset);
+        }
+    }
+    Ok(())
+}
+
+pub(super) enum Piece<'a> {
+    /// With its position in the file.
+    Record(Record<&'a [u8]>, u64),
+    LostUntil(Offset),
+}
+
+/// Reads blocks of one segment, and reports the damage that it meets.
+pub(super) struct Blocks<'a> {
+    shared: &'a Shared,
+    segment: &'a Segment,
+    walk: Walk,
+}
+
+impl<'a> Blocks<'a> {
+    pub fn new(shared: &'a Shared, segment: &'a Segment) -> Self {
+        let walk = Walk::new(&segment.file, shared.salt, 0..0);
+        Self {
+            shared,
+            segment,
+            walk,
+        }
+    }
+
+    pub fn read(
+        &mut self,
+        span: &Span,
+        mut visit: impl FnMut(Piece) -> Result<(), Malformed>,
+    ) -> Result<()> {
+        let file = &self.segment.file;
+        self.walk.seek(span.bytes.clone());
+        while let Some(step) = self.walk.step()? {
+            let piece = match step {
+                Step::Record { record, bytes, .. } => Piece::Record(record, bytes.start),
+                Step::Damage { bytes, resumes_at } => {
+                    let until = resumes_at.unwrap_or(span.offsets.end);
+                    let from = self.end_of_records(span, bytes.start)?;
+                    let damage = Damage::new(file, bytes, Loss::Commands(from, Some(until)));
+                    self.shared.damage.report(file, &damage);
+                    Piece::LostUntil(until)
+                }
+            };
+            visit(piece).map_err(|_| file.unreadable())?;
+        }
+        Ok(())
+    }
+
+    /// The offset after the sound records of a block that come before a position.
+    #[cold]
+    fn end_of_records(&self, span: &Span, position: u64) -> Result<Offset> {
+        let file = &self.segment.file;
+        let mut walk = Walk::new(file, self.shared.salt, span.bytes.start..position);
+        let mut end = span.offsets.start;
+        while let Some(step) = walk.step()? {
+            if let Step::Record { record, .. } = step {
+                let mut entries = record.entries();
+                while let Ok(Some(_)) = entries.read() {}
+                end = entries.next_offset();
+            }
+        }
+        Ok(end)
+    }
+}

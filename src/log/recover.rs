@@ -1,0 +1,248 @@
+//! Opening the log: the checkpoint's rows, then every command after it.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use parking_lot::Mutex;
+
+use super::catalog::{Catalog, Shared};
+use super::codec::Malformed;
+use super::damage::{Damage, Loss, Reporter, is_blank};
+use super::disk::Disk;
+use super::entry::{Entry, Note, Record, Recovered, Row};
+use super::error::{Error, Result};
+use super::files::Files;
+use super::format::{Header, Name};
+use super::segment::{Contents, Seen, Summary};
+use super::space::Room;
+use super::state::{self, Changes, Cursor};
+use super::survey::Survey;
+use super::writer::start_segment;
+use super::{Journal, Keeper, Offset, Options, Position, Reader, Writer};
+
+/// Clients see offsets before they are synced, so each segment reserves this many past what it
+/// has, and after a crash they are skipped. Unsynced are at most one segment and what the journal
+/// holds, and even 256 MiB of the smallest messages are fewer.
+pub const RESERVED_OFFSETS: u64 = 100_000_000;
+
+/// The parts of an open log.
+pub struct Opened {
+    pub journal: Journal,
+    pub writer: Writer,
+    pub reader: Reader,
+    pub keeper: Keeper,
+}
+
+/// Opens the log in a folder, or starts one, and shows `visit` what it holds. Damage is logged, set
+/// aside and passed over, so any row may turn out to be missing.
+pub fn open(
+    disk: Arc<dyn Disk>,
+    options: Options,
+    wall_ms: u64,
+    visit: impl FnMut(Recovered<'_>) -> Result<(), Malformed>,
+) -> Result<Opened> {
+    let files = Files::new(disk);
+    let survey = Survey::take(&files)?;
+    let mut recovery = Recovery {
+        damage: Reporter::new(files.clone()),
+        files,
+        visit,
+        floor: survey.manifest.floor,
+        survey,
+        finished: Vec::new(),
+        replayed_bytes: 0,
+        is_state_damaged: false,
+        is_closed: false,
+        ends_in_damage: false,
+    };
+    recovery.tidy()?;
+    recovery.restore_rows()?;
+    recovery.replay()?;
+    recovery.resume(options, wall_ms)
+}
+
+struct Recovery<Visit> {
+    files: Files,
+    damage: Reporter,
+    survey: Survey,
+    visit: Visit,
+    finished: Vec<Summary>,
+    floor: Offset,
+    replayed_bytes: u64,
+    is_state_damaged: bool,
+    /// Whether the last record so far notes a clean stop.
+    is_closed: bool,
+    /// Whether the last segment so far does, so that only the next can say where it ends.
+    ends_in_damage: bool,
+}
+
+impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> Recovery<Visit> {
+    /// Makes durable what is about to be relied on, which a killed process may not have done, and
+    /// removes what is not.
+    fn tidy(&mut self) -> Result<()> {
+        let Self { files, survey, .. } = self;
+        files.sync()?;
+        files.remove(&Name::Reserve)?;
+        for damage in &survey.damage {
+            self.is_state_damaged |= matches!(damage.file, Name::State(..));
+            (self.damage).report(&files.open(damage.file.clone())?, damage);
+        }
+        for name in &survey.leftovers {
+            files.remove(name)?;
+        }
+        if let (Some(tail), Some(last)) = (&survey.tail, survey.segments.last()) {
+            let file = files.open(Name::Segment(last.summary.number))?;
+            let torn = tail.end..file.size()?;
+            if !is_blank(&file, torn.clone())? {
+                (self.damage).report(&file, &Damage::new(&file, torn, Loss::TornTail));
+            }
+            file.set_len(tail.end)?;
+            // After a failed sync the system may show pages that it will never write by itself.
+            let unsynced = tail.synced..tail.end;
+            file.read_pieces(unsynced, |position, piece| file.write(position, piece))?;
+            file.sync()?;
+        }
+        if !survey.has_format_file {
+            let (salt, fields) = (survey.salt, [0; 4]);
+            files.publish(Name::Format, &Header { salt, fields }.encode())?;
+        }
+        Ok(())
+    }
+
+    fn restore_rows(&mut self) -> Result<()> {
+        let Survey { salt, state, .. } = &mut self.survey;
+        let mut cursors = (state.iter())
+            .map(|&file| Cursor::open(&self.files, *salt, file))
+            .collect::<Result<Vec<_>>>()?;
+        state::merge(
+            &mut cursors,
+            &Changes::default(),
+            |file, damage| {
+                self.is_state_damaged = true;
+                self.damage.report(file, &damage);
+            },
+            |Row { table, key, value }| match value {
+                Some(_) => (self.visit)(Recovered::Row { table, key, value })
+                    .map_err(|_| Error::Unreadable(self.files.folder())),
+                None => Ok(()),
+            },
+        )?;
+        *state = cursors.iter().map(|cursor| cursor.file).collect();
+        Ok(())
+    }
+
+    /// Reads the segments that the checkpoint does not describe.
+    fn replay(&mut self) -> Result<()> {
+        for at in 0..self.survey.segments.len() {
+            let mut summary = self.survey.segments[at].summary;
+            if let Some(previous) = self.finished.last_mut() {
+                if std::mem::take(&mut self.ends_in_damage) {
+                    previous.end = previous.end.max(summary.first);
+                }
+                summary.first = summary.first.max(previous.end);
+                summary.time = summary.time.max(previous.time);
+            }
+            if !self.survey.segments[at].is_as_recorded {
+                summary = self.scan(summary)?;
+            }
+            self.finished.push(summary);
+        }
+        Ok(())
+    }
+
+    fn scan(&mut self, mut expected: Summary) -> Result<Summary> {
+        let (segment, start) = (expected.number, self.survey.manifest.position);
+        let file = self.files.open(Name::Segment(segment))?;
+        expected.first = expected.first.max(1);
+        if segment == start.segment {
+            expected.end = expected.end.max(self.survey.manifest.next_offset);
+        }
+        self.is_closed = false;
+        let contents = Contents::scan(&file, self.survey.salt, expected, |seen| {
+            self.is_closed = false;
+            self.ends_in_damage = matches!(seen, Seen::Damage(_)) && segment >= start.segment;
+            match seen {
+                Seen::Damage(damage) => self.damage.report(&file, &damage),
+                Seen::Record(record, bytes) => {
+                    let byte = bytes.start;
+                    if (Position { segment, byte }) >= start {
+                        self.replayed_bytes += bytes.end - bytes.start;
+                        self.apply(record).map_err(|_| file.unreadable())?;
+                    }
+                }
+            }
+            Ok(())
+        })?;
+        Ok(Summary {
+            index_len: contents.store_index(&self.files)?,
+            time: contents.summary.time.max(expected.time),
+            ..contents.summary
+        })
+    }
+
+    fn apply(&mut self, record: Record<&[u8]>) -> Result<(), Malformed> {
+        let mut entries = record.entries();
+        while let Some(entry) = entries.read()? {
+            match entry {
+                Entry::Note(Note::Floor(floor)) => self.floor = self.floor.max(floor),
+                Entry::Note(Note::Closed) => self.is_closed = true,
+                entry => entry.recovered()?.map_or(Ok(()), &mut self.visit)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Where the new segment starts. Every run has its own, so that the note of a clean stop is
+    /// durably out of date before any offset is handed out.
+    fn next_segment(&mut self) -> Summary {
+        let Some(last) = self.finished.last_mut() else {
+            return Summary::empty(1, 1, 0);
+        };
+        // A segment that left no trace may have started with a jump, and then used its reserve.
+        let trailing = self.survey.segments.iter().rev();
+        let lost = trailing.map(|it| it.headers_lost).take_while(|&it| it > 0);
+        let reserves = if self.is_closed {
+            0
+        } else {
+            1 + 2 * lost.sum::<u64>()
+        };
+        let first = last.end + reserves * RESERVED_OFFSETS;
+        if self.ends_in_damage {
+            last.end = first;
+        }
+        let time = last.time.max(self.survey.manifest.time);
+        Summary::empty(last.number + 1, first, time)
+    }
+
+    fn resume(mut self, options: Options, wall_ms: u64) -> Result<Opened> {
+        let next = self.next_segment();
+        let Self { files, survey, .. } = self;
+        let previous_len = self.finished.last().map_or(0, |last| last.len);
+        let active = start_segment(&files, survey.salt, next, previous_len)?;
+        let state_bytes = survey.state.iter().map(|file| file.len).sum();
+        let shared = Arc::new(Shared {
+            room: Room::new(files.clone(), options.reserve_size()),
+            files,
+            options,
+            salt: survey.salt,
+            damage: self.damage,
+            floor: Arc::new(AtomicU64::new(self.floor)),
+            now: AtomicU64::new(wall_ms),
+            written: AtomicU64::new(self.replayed_bytes),
+            catalog: Mutex::new(Catalog::new(self.finished, active.clone(), state_bytes)),
+            naming: Mutex::default(),
+        });
+        shared.room.measure();
+        Ok(Opened {
+            journal: Journal::resume(next.first, next.time, shared.floor.clone()),
+            writer: Writer::new(shared.clone(), active),
+            reader: Reader::new(shared.clone()),
+            keeper: Keeper::new(
+                shared,
+                &survey.manifest,
+                survey.state,
+                self.is_state_damaged,
+            ),
+        })
+    }
+}

@@ -1,0 +1,337 @@
+//! State files: each is a checkpoint, with the rows that changed since the file before it, sorted.
+//!
+//! A new checkpoint merges the newest files into its own while they are no more than about twice
+//! its size. So there are few files, and a row is rewritten only a logarithmic number of times.
+
+use std::ops::Range;
+
+use super::codec::{Decoder, Encode, Malformed};
+use super::damage::{Damage, Loss};
+use super::entry::{Entry, Record, Row};
+use super::error::Result;
+use super::files::{Draft, Files, Handle};
+use super::format::{HEADER_LEN, Header, Name};
+use super::frame::{Key, Step, Walk};
+use super::segment::Summary;
+use super::{Offset, Position};
+
+// A state file's records carry one of these where a segment's carry an offset.
+const MANIFEST: u64 = 0;
+const ROWS: u64 = 1;
+/// The manifest again, which survives damage to the first and shows that the file is whole.
+const CLOSING_MANIFEST: u64 = 2;
+
+const RECORD_BYTES: usize = 16 * 1024;
+const WRITE_BYTES: usize = 256 * 1024;
+
+/// Changes are sorted, which drops the superseded ones, when they reach twice their last sorted
+/// size plus this.
+const UNSORTED_BYTES: usize = 4 * 1024 * 1024;
+
+/// The log as of a checkpoint.
+#[derive(Clone, Debug)]
+pub struct Manifest {
+    pub position: Position,
+    pub floor: Offset,
+    pub next_offset: Offset,
+    pub time: u64,
+    /// Those before the position's that are still needed.
+    pub segments: Vec<Summary>,
+}
+
+impl Manifest {
+    /// The log before anything was written.
+    pub fn initial() -> Self {
+        Self {
+            position: Position {
+                segment: 1,
+                byte: HEADER_LEN,
+            },
+            floor: 1,
+            next_offset: 1,
+            time: 0,
+            segments: Vec::new(),
+        }
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        let Position { segment, byte } = self.position;
+        for field in [segment, byte, self.floor, self.next_offset, self.time] {
+            out.put_varint(field);
+        }
+        self.segments.iter().for_each(|it| it.encode(&mut out));
+        out
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+        let mut input = Decoder::new(bytes);
+        let mut manifest = Self {
+            position: Position {
+                segment: input.varint()?,
+                byte: input.varint()?,
+            },
+            floor: input.varint()?,
+            next_offset: input.varint()?,
+            time: input.varint()?,
+            segments: Vec::new(),
+        };
+        while !input.is_empty() {
+            manifest.segments.push(Summary::decode(&mut input)?);
+        }
+        Ok(manifest)
+    }
+
+    /// `None` if both copies are damaged.
+    pub fn read(file: &Handle, salt: u64) -> Result<Option<Self>> {
+        let mut walk = Walk::new(file, salt, HEADER_LEN..file.size()?);
+        while let Some(step) = walk.step()? {
+            if let Step::Record { record, .. } = step
+                && record.first != ROWS
+            {
+                let manifest = Self::decode(record.body).map_err(|_| file.unreadable())?;
+                return Ok(Some(manifest));
+            }
+        }
+        Ok(None)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StateFile {
+    /// The checkpoints that it covers.
+    pub first: u64,
+    pub last: u64,
+    pub len: u64,
+    pub rows: u64,
+    /// How many of its rows are deletions.
+    pub deletions: u64,
+}
+
+impl StateFile {
+    pub fn name(&self) -> Name {
+        Name::State(self.first, self.last)
+    }
+
+    fn count(&mut self, row: &Row) {
+        self.rows += 1;
+        self.deletions += u64::from(row.value.is_none());
+    }
+}
+
+fn first_row(bytes: &[u8]) -> Result<Option<(Row<'_>, usize)>, Malformed> {
+    let (first, time, body) = (0, 0, bytes);
+    let mut entries = Record { first, time, body }.entries();
+    match entries.read()? {
+        Some(Entry::Row(row)) => Ok(Some((row, bytes.len() - entries.unread_len()))),
+        Some(_) => Err(Malformed),
+        None => Ok(None),
+    }
+}
+
+/// Rows that no state file has yet. They take about twice what the distinct ones do.
+#[derive(Default)]
+pub struct Changes {
+    bytes: Vec<u8>,
+    sorted_len: usize,
+}
+
+impl Changes {
+    pub fn add(&mut self, row: Row) {
+        row.encode(&mut self.bytes);
+        if self.bytes.len() > 2 * self.sorted_len + UNSORTED_BYTES {
+            self.sort();
+        }
+    }
+
+    /// Leaves the last change to each key, in order, and returns their size as a state file.
+    pub fn sort(&mut self) -> StateFile {
+        let (mut rows, mut unread) = (Vec::new(), &self.bytes[..]);
+        while let Some((row, len)) = first_row(unread).expect("only rows are added") {
+            rows.push(row);
+            unread = &unread[len..];
+        }
+        rows.sort_by_key(|row| (row.table, row.key));
+        let (mut sorted, mut size) = (Vec::new(), StateFile::default());
+        for changes in rows.chunk_by(|a, b| (a.table, a.key) == (b.table, b.key)) {
+            let last = &changes[changes.len() - 1];
+            last.encode(&mut sorted);
+            size.count(last);
+        }
+        size.len = sorted.len() as u64;
+        self.sorted_len = sorted.len();
+        self.bytes = sorted;
+        size
+    }
+}
+
+/// Reads one state file's rows in order.
+pub struct Cursor {
+    walk: Walk,
+    /// Counts the rows that it has passed.
+    pub file: StateFile,
+    body: Vec<u8>,
+    /// The current row in `body`. Empty at the end.
+    row: Range<usize>,
+    is_closed: bool,
+}
+
+impl Cursor {
+    pub fn open(files: &Files, salt: u64, file: StateFile) -> Result<Self> {
+        let handle = files.open(file.name())?;
+        Ok(Self {
+            walk: Walk::new(&handle, salt, HEADER_LEN..file.len),
+            file: StateFile {
+                rows: 0,
+                deletions: 0,
+                ..file
+            },
+            body: Vec::new(),
+            row: 0..0,
+            is_closed: false,
+        })
+    }
+
+    fn row(&self) -> Option<Row<'_>> {
+        Some(first_row(&self.body[self.row.clone()]).ok()??.0)
+    }
+
+    fn advance(&mut self, report: &mut impl FnMut(&Handle, Damage)) -> Result<()> {
+        loop {
+            let start = self.row.end;
+            let next = first_row(&self.body[start..]);
+            if let Some((row, len)) = next.map_err(|_| self.walk.file().unreadable())? {
+                self.file.count(&row);
+                self.row = start..start + len;
+                return Ok(());
+            }
+            self.body.clear();
+            self.row = 0..0;
+            let (bytes, loss) = match self.walk.step()? {
+                Some(Step::Record { record, .. }) => {
+                    self.is_closed = record.first == CLOSING_MANIFEST;
+                    if record.first == ROWS {
+                        self.body.extend_from_slice(record.body);
+                    }
+                    continue;
+                }
+                Some(Step::Damage { bytes, .. }) => (bytes, Loss::Rows),
+                None if self.is_closed => return Ok(()),
+                None => (self.file.len..self.file.len + 1, Loss::Rows),
+            };
+            self.is_closed = true;
+            report(self.walk.file(), Damage::new(self.walk.file(), bytes, loss));
+        }
+    }
+}
+
+/// Shows `visit` the newest row for each key, in order. The cursors go from oldest to newest, and
+/// `changes`, which are sorted, are newer still.
+pub fn merge(
+    cursors: &mut [Cursor],
+    changes: &Changes,
+    mut report: impl FnMut(&Handle, Damage),
+    mut visit: impl FnMut(Row) -> Result<()>,
+) -> Result<()> {
+    for cursor in &mut *cursors {
+        cursor.advance(&mut report)?;
+    }
+    let mut unread = &changes.bytes[..];
+    let mut at_least_key = Vec::new();
+    loop {
+        let change = first_row(unread).expect("only rows are added");
+        let mut least = change.map(|(row, _)| row);
+        let mut is_change = true;
+        at_least_key.clear();
+        for (i, cursor) in cursors.iter().enumerate().rev() {
+            let Some(row) = cursor.row() else { continue };
+            match least.map(|least| (row.table, row.key).cmp(&(least.table, least.key))) {
+                Some(std::cmp::Ordering::Greater) => continue,
+                Some(std::cmp::Ordering::Equal) => {}
+                Some(std::cmp::Ordering::Less) | None => {
+                    (least, is_change) = (Some(row), false);
+                    at_least_key.clear();
+                }
+            }
+            at_least_key.push(i);
+        }
+        let Some(least) = least else { return Ok(()) };
+        visit(least)?;
+        if let Some((_, len)) = change.filter(|_| is_change) {
+            unread = &unread[len..];
+        }
+        for &i in &at_least_key {
+            cursors[i].advance(&mut report)?;
+        }
+    }
+}
+
+/// Writes a state file from rows in order.
+pub struct StateWriter {
+    draft: Draft,
+    key: Key,
+    file: StateFile,
+    manifest: Vec<u8>,
+    rows: Vec<u8>,
+    unwritten: Vec<u8>,
+}
+
+impl StateWriter {
+    pub fn new(files: &Files, salt: u64, first: u64, last: u64, of: &Manifest) -> Result<Self> {
+        let name = Name::State(first, last);
+        let fields = [first, last, 0, 0];
+        let mut writer = Self {
+            key: Key::new(salt, &name),
+            draft: files.draft(name)?,
+            file: StateFile {
+                first,
+                last,
+                ..StateFile::default()
+            },
+            manifest: of.encode(),
+            rows: Vec::new(),
+            unwritten: Header { salt, fields }.encode(),
+        };
+        writer.frame(MANIFEST);
+        Ok(writer)
+    }
+
+    pub fn add(&mut self, row: Row) -> Result<()> {
+        // In the oldest file, a deletion has nothing left to hide.
+        if row.value.is_some() || self.file.first > 1 {
+            row.encode(&mut self.rows);
+            self.file.count(&row);
+        }
+        if self.rows.len() >= RECORD_BYTES {
+            self.frame(ROWS);
+        }
+        if self.unwritten.len() >= WRITE_BYTES {
+            self.draft.append(&self.unwritten)?;
+            self.unwritten.clear();
+        }
+        Ok(())
+    }
+
+    /// Gives the file its name, which commits the checkpoint once the folder is synced.
+    pub fn publish(mut self) -> Result<StateFile> {
+        self.frame(ROWS);
+        self.frame(CLOSING_MANIFEST);
+        self.draft.append(&self.unwritten)?;
+        self.file.len = self.draft.size();
+        self.draft.publish()?;
+        Ok(self.file)
+    }
+
+    fn frame(&mut self, kind: u64) {
+        let record = Record {
+            first: kind,
+            time: 0,
+            body: match kind {
+                ROWS => &self.rows[..],
+                _ => &self.manifest[..],
+            },
+        };
+        (self.key).frame(record, 0, self.draft.size(), &mut self.unwritten);
+        self.rows.clear();
+    }
+}

@@ -1,0 +1,220 @@
+//! Works out, without changing anything, which files make up the log and how long each should be.
+//! Recovery and verification both start here, so they judge alike.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use super::damage::{Damage, Loss};
+use super::error::{Error, Result};
+use super::files::{Files, Handle};
+use super::format::{HEADER_LEN, Name, Start};
+use super::frame::Tail;
+use super::segment::{SegmentHeader, Summary};
+use super::state::{Manifest, StateFile};
+
+pub struct Survey {
+    pub salt: u64,
+    pub has_format_file: bool,
+    pub manifest: Manifest,
+    /// Oldest first.
+    pub state: Vec<StateFile>,
+    /// In order, the missing ones included.
+    pub segments: Vec<Expected>,
+    /// Of the last segment, if its header is sound.
+    pub tail: Option<Tail>,
+    /// What an interrupted step left behind.
+    pub leftovers: Vec<Name>,
+    /// What is plain without reading any records.
+    pub damage: Vec<Damage>,
+}
+
+pub struct Expected {
+    /// Past the checkpoint, only its number, first offset and length are known.
+    pub summary: Summary,
+    /// Whether the summary can be taken as it is.
+    pub is_as_recorded: bool,
+    /// How many segments from this one on are missing or have no sound header.
+    pub headers_lost: u64,
+}
+
+impl Survey {
+    pub fn take(files: &Files) -> Result<Self> {
+        let names = files.list()?;
+        let mut salt = None;
+        let mut damage = Vec::new();
+        // Segments come last, so the salt is that of the newest one that is sound.
+        for name in names.iter().filter(|name| name.is_essential()) {
+            let file = files.open(name.clone())?;
+            match Start::read(&file)? {
+                Start::Header(header) => salt = Some(header.salt),
+                Start::Newer(found) => {
+                    let path = files.path(name);
+                    return Err(Error::NewerFormat { path, found });
+                }
+                Start::Damaged => damage.push(Damage::new(&file, 0..HEADER_LEN, Loss::Nothing)),
+            }
+        }
+        if names.contains(&Name::UnfinishedBackup) {
+            return Err(Error::UnfinishedBackup(files.folder()));
+        }
+        let format = Start::read(&files.open(Name::Format)?)?.header();
+        let mut survey = Self {
+            has_format_file: format.is_some_and(|header| Some(header.salt) == salt),
+            salt: salt.unwrap_or_else(|| files.random()),
+            manifest: Manifest::initial(),
+            state: Vec::new(),
+            segments: Vec::new(),
+            tail: None,
+            leftovers: Vec::new(),
+            damage,
+        };
+        survey.choose_state(files, &names)?;
+        survey.list_checkpointed(files)?;
+        survey.list_later(files, &names)?;
+        let is_needed = |number| {
+            let place = (survey.segments).binary_search_by_key(number, |it| it.summary.number);
+            place.is_ok()
+        };
+        let leftovers = names.iter().filter(|name| match name {
+            Name::Segment(number) | Name::Index(number) => !is_needed(number),
+            other => matches!(other, Name::Draft(_) | Name::Reserve),
+        });
+        let leftovers: Vec<_> = leftovers.cloned().collect();
+        survey.leftovers.extend(leftovers);
+        Ok(survey)
+    }
+
+    /// Takes the newest usable checkpoint, and the files before it that it did not merge.
+    fn choose_state(&mut self, files: &Files, names: &[Name]) -> Result<()> {
+        let mut ranges: Vec<_> = (names.iter())
+            .filter_map(|name| match *name {
+                Name::State(first, last) => Some((first, last)),
+                _ => None,
+            })
+            .collect();
+        ranges.sort_by_key(|&(first, last)| (Reverse(last), first));
+        let mut uncovered = None;
+        for (first, last) in ranges {
+            let file = files.open(Name::State(first, last))?;
+            if uncovered.is_some_and(|uncovered| last > uncovered) {
+                self.leftovers.push(file.name().clone());
+                continue;
+            }
+            let len = file.size()?;
+            self.expect_state(last + 1, uncovered);
+            let Some(manifest) = Manifest::read(&file, self.salt)? else {
+                self.lose_whole(&file, Loss::Checkpoint)?;
+                self.leftovers.push(file.name().clone());
+                uncovered = uncovered.map(|_| first.saturating_sub(1));
+                continue;
+            };
+            if uncovered.is_none() {
+                self.manifest = manifest;
+            }
+            uncovered = Some(first.saturating_sub(1));
+            let (rows, deletions) = (0, 0);
+            self.state.push(StateFile {
+                first,
+                last,
+                len,
+                rows,
+                deletions,
+            });
+        }
+        self.expect_state(1, uncovered);
+        self.state.reverse();
+        Ok(())
+    }
+
+    fn expect_state(&mut self, first: u64, last: Option<u64>) {
+        if let Some(last) = last.filter(|&last| last >= first) {
+            self.damage.push(Damage {
+                file: Name::State(first, last),
+                bytes: 0..0,
+                loss: Loss::Checkpoint,
+            });
+        }
+    }
+
+    fn lose_whole(&mut self, file: &Handle, loss: Loss) -> Result<()> {
+        self.damage.retain(|damage| damage.file != *file.name());
+        let bytes = 0..file.size()?.max(HEADER_LEN);
+        self.damage.push(Damage::new(file, bytes, loss));
+        Ok(())
+    }
+
+    fn list_checkpointed(&mut self, files: &Files) -> Result<()> {
+        for mut summary in self.manifest.segments.iter().copied() {
+            let file = files.open(Name::Segment(summary.number))?;
+            let is_as_recorded = file.size()? == summary.len;
+            if !is_as_recorded
+                && let Some(header) = SegmentHeader::read(&file, self.salt)?
+                && header.rewritten_len > 0
+            {
+                summary.len = header.rewritten_len;
+            }
+            summary.index_len = files.open(Name::Index(summary.number))?.size()?;
+            self.segments.push(Expected {
+                summary,
+                is_as_recorded,
+                headers_lost: 0,
+            });
+        }
+        Ok(())
+    }
+
+    /// Lists the segments from the checkpoint's on, whose numbers should have no gaps.
+    fn list_later(&mut self, files: &Files, names: &[Name]) -> Result<()> {
+        let start = self.manifest.position;
+        let mut headers = BTreeMap::new();
+        for name in names {
+            // An index shows that its segment once existed.
+            if let Name::Segment(number) | Name::Index(number) = *name
+                && number >= start.segment
+            {
+                let file = files.open(Name::Segment(number))?;
+                headers.insert(number, SegmentHeader::read(&file, self.salt)?);
+            }
+        }
+        if !headers.is_empty() || !self.state.is_empty() {
+            // One entry stands for each run of missing segments.
+            let numbers = headers.keys().rev().skip(1).map(|number| number + 1);
+            for number in numbers.chain([start.segment]).collect::<Vec<_>>() {
+                headers.entry(number).or_insert(None);
+            }
+        }
+        for (&number, header) in &headers {
+            let file = files.open(Name::Segment(number))?;
+            let next = headers.range(number + 1..).next();
+            let next_header = next.and_then(|(_, header)| *header);
+            let synced = if number == start.segment {
+                start.byte
+            } else {
+                HEADER_LEN
+            };
+            let len = match (header, next_header) {
+                (Some(header), _) if header.rewritten_len > 0 => header.rewritten_len,
+                (_, Some(next)) if next.number == number + 1 && next.previous_len > 0 => {
+                    next.previous_len
+                }
+                (Some(_), _) if next.is_none() => {
+                    let tail = Tail::find(&file, self.salt, HEADER_LEN, synced)?;
+                    self.tail.insert(tail).end
+                }
+                (Some(_), _) => file.size()?.max(synced),
+                (None, _) => file.size()?.max(synced).max(HEADER_LEN + 1),
+            };
+            let first = header.map_or(0, |header| header.first);
+            let run = next.map_or(1, |(next, _)| next - number);
+            self.segments.push(Expected {
+                summary: Summary {
+                    len,
+                    ..Summary::empty(number, first, 0)
+                },
+                is_as_recorded: false,
+                headers_lost: if header.is_some() { 0 } else { run },
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,276 @@
+//! Appends batches to the active segment, and starts the next one.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::Position;
+use super::catalog::{Segment, Shared};
+use super::entry::{Note, Record};
+use super::error::Result;
+use super::files::Files;
+use super::format::{HEADER_LEN, Name};
+use super::frame::Key;
+use super::journal::Batch;
+use super::segment::{Contents, SegmentHeader, Summary};
+use super::space::Space;
+
+/// A larger batch takes several writes, so that the copy stays in the processor's cache.
+const WRITE_BYTES: usize = 512 * 1024;
+
+/// A sync after an overwrite is much cheaper than after an append, which also commits the file's
+/// length. So a small write that extends the file lays zeros ahead for the next ones. For large
+/// writes, writing everything twice would cost more.
+const SMALL_WRITE: usize = 16 * 1024;
+const ZEROS_AHEAD: u64 = 256 * 1024;
+
+/// A segment also ends with a block for each of these bytes, to bound the index of tiny messages.
+const BYTES_PER_BLOCK: u64 = 8 * 1024;
+
+/// The disk is measured again after this much is written.
+const MEASURE_EVERY: u64 = 1024 * 1024;
+
+/// The log's appending end. After an error that is not [`is_full`](super::Error::is_full), every
+/// call fails.
+pub struct Writer {
+    shared: Arc<Shared>,
+    active: Active,
+    buffer: Vec<u8>,
+    unmeasured_bytes: u64,
+}
+
+struct Active {
+    segment: Arc<Segment>,
+    key: Key,
+    summary: Summary,
+    /// The file's length, zeros included.
+    allocated: u64,
+    synced: u64,
+    /// Whether a later record says that the last command was synced.
+    is_vouched_for: bool,
+    /// The time of its first message.
+    since: Option<u64>,
+}
+
+impl Active {
+    fn new(segment: Arc<Segment>, salt: u64) -> Self {
+        Self {
+            key: Key::new(salt, segment.file.name()),
+            summary: segment.summary(),
+            segment,
+            allocated: HEADER_LEN,
+            synced: HEADER_LEN,
+            is_vouched_for: true,
+            since: None,
+        }
+    }
+}
+
+/// Durably creates an empty segment.
+pub(super) fn start_segment(
+    files: &Files,
+    salt: u64,
+    summary: Summary,
+    previous_len: u64,
+) -> Result<Arc<Segment>> {
+    let header = SegmentHeader {
+        number: summary.number,
+        first: summary.first,
+        previous_len,
+        rewritten_len: 0,
+    };
+    let file = files.publish(Name::Segment(summary.number), &header.encode(salt))?;
+    files.sync()?;
+    Ok(Segment::new(file, Contents::new(salt, summary)))
+}
+
+impl Writer {
+    pub(super) fn new(shared: Arc<Shared>, active: Arc<Segment>) -> Self {
+        Self {
+            active: Active::new(active, shared.salt),
+            shared,
+            buffer: Vec::new(),
+            unmeasured_bytes: 0,
+        }
+    }
+
+    /// Puts a batch in the files, where it outlives the process and readers see it. If the disk is
+    /// full, the same batch must be the next one tried.
+    pub fn write(&mut self, batch: &mut Batch) -> Result<()> {
+        let shared = self.shared.clone();
+        shared.room.with_reserve(|| self.write_rest(batch))
+    }
+
+    fn write_rest(&mut self, batch: &mut Batch) -> Result<()> {
+        while batch.records_written < batch.records.len() {
+            if self.is_segment_full() {
+                self.roll()?;
+            }
+            let mut marks = batch.marks.iter();
+            let mark = marks.find(|(records, _)| *records > batch.records_written);
+            let until = mark.map_or(batch.records.len(), |(records, _)| *records);
+            let before = self.active.summary;
+            let records = &batch.records[batch.records_written..until];
+            batch.records_written += self.append(records)?;
+
+            let after = self.active.summary;
+            if after.messages > 0 {
+                self.active.since.get_or_insert(records[0].time);
+            }
+            self.active.is_vouched_for = false;
+            let len = after.len - before.len;
+            self.unmeasured_bytes += len;
+            self.shared.written.fetch_add(len, Ordering::Relaxed);
+            if let Some((_, mark)) = mark.filter(|_| batch.records_written == until) {
+                let position = Position {
+                    segment: after.number,
+                    byte: after.len,
+                };
+                mark.get_or_init(|| (position, self.shared.written.load(Ordering::Relaxed)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes and indexes the first of `records`, at least one, and returns how many.
+    fn append(&mut self, records: &[Record<impl AsRef<[u8]>>]) -> Result<usize> {
+        let (active, buffer) = (&mut self.active, &mut self.buffer);
+        let segment_size = self.shared.options.segment_size();
+        let position = active.summary.len;
+        let room = (segment_size.saturating_sub(position) as usize).clamp(1, WRITE_BYTES);
+        buffer.clear();
+        let mut count = 0;
+        while count < records.len() && buffer.len() < room {
+            let record = records[count].borrowed();
+            active.key.frame(record, active.synced, position, buffer);
+            count += 1;
+        }
+        if position + buffer.len() as u64 > active.allocated
+            && buffer.len() < SMALL_WRITE
+            && !self.shared.room.is_short()
+        {
+            let zeros = ZEROS_AHEAD.min(segment_size / 16);
+            buffer.resize(buffer.len() + zeros as usize, 0);
+        }
+
+        let file = &active.segment.file;
+        if let Err(error) = file.write(position, buffer) {
+            if error.is_full() {
+                // Whatever did get written must not be found after other records.
+                file.set_len(position)?;
+                active.allocated = position;
+            }
+            return Err(error);
+        }
+        active.allocated = active.allocated.max(position + buffer.len() as u64);
+        if buffer.capacity() > 4 * WRITE_BYTES {
+            *buffer = Vec::new();
+        }
+
+        let mut contents = active.segment.contents.write();
+        for record in &records[..count] {
+            let added = contents.add(record.borrowed());
+            added.expect("the journal encoded this record");
+        }
+        active.summary = contents.summary;
+        Ok(count)
+    }
+
+    /// Makes all that was written outlive a power cut.
+    pub fn sync(&mut self) -> Result<()> {
+        self.shared.files.check()?;
+        if self.active.synced < self.active.summary.len {
+            self.active.segment.file.sync()?;
+            self.active.synced = self.active.summary.len;
+        }
+        Ok(())
+    }
+
+    /// Whether new writes should be accepted. Cheap enough to ask after every batch.
+    pub fn space(&mut self) -> Space {
+        if self.shared.room.is_short() || self.unmeasured_bytes >= MEASURE_EVERY {
+            self.unmeasured_bytes = 0;
+            self.shared.room.measure();
+        }
+        if self.shared.is_full() {
+            Space::Full
+        } else {
+            Space::Enough
+        }
+    }
+
+    /// Does what is due when little is written. Call it about once a second.
+    pub fn tick(&mut self, wall_ms: u64) -> Result<()> {
+        self.shared.now.store(wall_ms, Ordering::Relaxed);
+        self.shared.room.measure();
+        let age = |since| wall_ms.saturating_sub(since);
+        let max_age = self.shared.options.max_age_ms() / 8;
+        let done = if self.active.since.is_some_and(|it| age(it) > max_age) {
+            self.roll()
+        } else if !self.active.is_vouched_for && self.active.synced == self.active.summary.len {
+            // Without a record after it, damage to the last commit would pass for a torn write.
+            let written = self.append_note(None);
+            self.active.is_vouched_for = written.is_ok();
+            written
+        } else {
+            Ok(())
+        };
+        match done {
+            Err(error) if error.is_full() => Ok(()),
+            other => other,
+        }
+    }
+
+    /// Syncs, and notes the clean stop, so that offsets go on without a gap. Every batch must have
+    /// been written, or else the writer is to be dropped instead.
+    pub fn close(mut self) -> Result<()> {
+        self.sync()?;
+        let shared = self.shared.clone();
+        (shared.room).with_reserve(|| self.append_note(Some(Note::Closed)))?;
+        self.trim()?;
+        let contents = self.active.segment.contents.read();
+        contents.store_index(&shared.files)?;
+        shared.files.sync()
+    }
+
+    fn append_note(&mut self, note: Option<Note>) -> Result<()> {
+        let mut record = Record {
+            first: self.active.summary.end,
+            time: self.active.summary.time,
+            body: Vec::new(),
+        };
+        if let Some(note) = note {
+            note.encode(&mut record.body);
+        }
+        self.append(&[record]).map(drop)
+    }
+
+    fn is_segment_full(&self) -> bool {
+        let size = self.shared.options.segment_size();
+        let blocks = self.active.segment.contents.read().index.blocks().len();
+        self.active.summary.len >= size || blocks as u64 > size.div_ceil(BYTES_PER_BLOCK)
+    }
+
+    /// Cuts off the zeros and syncs.
+    fn trim(&mut self) -> Result<()> {
+        let active = &mut self.active;
+        active.segment.file.set_len(active.summary.len)?;
+        active.allocated = active.summary.len;
+        active.segment.file.sync()?;
+        active.synced = active.summary.len;
+        Ok(())
+    }
+
+    /// A segment is whole on disk before the next exists, so only the last can have a torn tail.
+    fn roll(&mut self) -> Result<()> {
+        self.trim()?;
+        let Shared { files, salt, .. } = &*self.shared;
+        let mut finished = self.active.summary;
+        let next = Summary::empty(finished.number + 1, finished.end, finished.time);
+        let next = start_segment(files, *salt, next, finished.len)?;
+        let index_len = self.active.segment.contents.read().store_index(files);
+        finished.index_len = *index_len.as_ref().unwrap_or(&0);
+        self.shared.catalog.lock().roll(finished, next.clone());
+        self.active = Active::new(next, *salt);
+        index_len.map(drop)
+    }
+}
