@@ -18,7 +18,15 @@ const ANY_PORT: &str = "127.0.0.1:0";
 
 /// The binary, unaffected by the `CADDIS_*` variables of whoever runs the tests.
 pub fn caddis() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_caddis"));
+    caddis_under("")
+}
+
+fn caddis_under(wrapper: &str) -> Command {
+    let mut words = wrapper
+        .split_whitespace()
+        .chain([env!("CARGO_BIN_EXE_caddis")]);
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
     for (name, _) in std::env::vars_os() {
         if name.as_encoded_bytes().starts_with(b"CADDIS_") {
             command.env_remove(name);
@@ -31,6 +39,7 @@ pub fn caddis() -> Command {
 /// A broker's folder and command line, before it starts.
 pub struct Setup {
     folder: TempDir,
+    wrapper: String,
     args: Vec<String>,
     env: Vec<(String, String)>,
 }
@@ -41,6 +50,7 @@ impl Setup {
     pub fn new(config: &str) -> Self {
         let setup = Self {
             folder: TempDir::new().unwrap(),
+            wrapper: String::new(),
             args: Vec::new(),
             env: Vec::new(),
         };
@@ -55,6 +65,12 @@ impl Setup {
 
     pub fn args(mut self, args: &[&str]) -> Self {
         self.args.extend(args.iter().map(ToString::to_string));
+        self
+    }
+
+    /// Runs the broker through a command that then becomes it, such as `strace -D`.
+    pub fn under(mut self, wrapper: &str) -> Self {
+        self.wrapper = wrapper.into();
         self
     }
 
@@ -87,7 +103,7 @@ impl Setup {
     }
 
     fn command(&self, mqtt: &str, http: &str) -> Command {
-        let mut command = caddis();
+        let mut command = caddis_under(&self.wrapper);
         command.current_dir(self.folder.path());
         command.args(["serve", "--config", CONFIG_FILE]);
         let config = fs::read_to_string(self.path(CONFIG_FILE)).unwrap();
@@ -153,6 +169,15 @@ impl Broker {
 
     pub fn pid(&self) -> u32 {
         self.process.child.id()
+    }
+
+    /// A figure from the kernel's status of the process, such as `VmRSS`, in bytes.
+    #[cfg(target_os = "linux")]
+    pub fn memory(&self, name: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(name)).unwrap();
+        let kib: u64 = line.split_whitespace().nth(1).unwrap().parse().unwrap();
+        kib << 10
     }
 
     /// A clean MQTT 5 session.
@@ -287,7 +312,9 @@ struct Process {
 impl Process {
     fn spawn(mut command: Command) -> Self {
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = command.spawn().unwrap();
+        let mut child = command
+            .spawn()
+            .unwrap_or_else(|error| panic!("{command:?}: {error}"));
         Self {
             stdout: Capture::new(child.stdout.take().unwrap()),
             stderr: Capture::new(child.stderr.take().unwrap()),
