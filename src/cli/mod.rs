@@ -2,6 +2,7 @@
 
 mod cert;
 mod check;
+mod data;
 mod import;
 mod passwd;
 mod serve;
@@ -34,6 +35,8 @@ enum Command {
     Cert(cert::Args),
     /// Convert a mosquitto.conf, and name what does not carry over
     Import(import::Args),
+    /// Verify or back up a data folder
+    Data(data::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -46,6 +49,7 @@ impl Command {
             Self::Passwd(args) => passwd::run(args),
             Self::Cert(args) => cert::run(args),
             Self::Import(args) => import::run(args),
+            Self::Data(args) => data::run(args),
             Self::Completions { shell } => print_completions(shell),
         }
     }

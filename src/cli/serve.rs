@@ -101,7 +101,7 @@ pub(super) fn start_logging(log: &Log) {
     }
 }
 
-fn raise_open_file_limit() {
+pub(super) fn raise_open_file_limit() {
     /// The most that macOS takes when the hard limit is "unlimited".
     const OPEN_MAX: u64 = 10_240;
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);

@@ -25,8 +25,7 @@ pub struct Damage {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Loss {
-    /// The same is stored elsewhere.
-    Nothing,
+    Header,
     Index,
     /// Commands from this offset, up to another where that is known.
     Commands(Offset, Option<Offset>),
@@ -57,8 +56,8 @@ impl fmt::Display for Damage {
         }
         let state = "sessions, retained messages and keys";
         match loss {
-            Loss::Nothing => write!(f, "; nothing is lost"),
-            Loss::Index => write!(f, "; nothing is lost, as the broker rebuilds indexes"),
+            Loss::Header => write!(f, "; that is its header, which the other files make up for"),
+            Loss::Index => write!(f, "; nothing is lost: delete it, and it is built again"),
             Loss::Commands(from, until) => {
                 match until {
                     Some(until) if until <= from => write!(f, "; no message is lost, only")?,
@@ -96,24 +95,27 @@ impl Reporter {
         if !reported.insert((damage.file.clone(), damage.bytes.start)) {
             return;
         }
-        let copy = match self.set_aside(file, damage.bytes.clone()) {
+        let copy = match self.set_aside(file, damage) {
             Ok(Some(copy)) => format!("those bytes are kept in {copy}"),
             Ok(None) => "there were no bytes to keep".into(),
-            Err(error) => format!("those bytes could not be copied: {error}"),
+            Err(error) => format!("those bytes could not be set aside: {error}"),
         };
         let folder = self.files.folder();
         match damage.loss {
-            Loss::TornTail | Loss::Nothing => tracing::warn!(?folder, "{damage}; {copy}"),
+            Loss::TornTail | Loss::Header => tracing::warn!(?folder, "{damage}; {copy}"),
             _ => tracing::error!(?folder, "{damage}; {copy}"),
         }
     }
 
-    fn set_aside(&self, file: &Handle, bytes: Range<u64>) -> Result<Option<Name>> {
-        if is_blank(file, bytes.clone())? {
-            return Ok(None);
-        }
+    fn set_aside(&self, file: &Handle, damage: &Damage) -> Result<Option<Name>> {
+        let bytes = damage.bytes.clone();
         let name = Name::Damaged(Box::new(file.name().clone()), bytes.start);
-        if !self.files.open(name.clone())?.exists() {
+        if damage.loss == Loss::Checkpoint && file.exists() {
+            self.files.rename(file.name(), &name)?;
+            self.files.sync()?;
+        } else if is_blank(file, bytes.clone())? {
+            return Ok(None);
+        } else if !self.files.open(name.clone())?.exists() {
             let mut copy = self.files.draft(name.clone())?;
             file.read_pieces(bytes, |_, piece| copy.append(piece))?;
             copy.publish()?;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -49,6 +49,13 @@ pub struct Capacity {
     pub total: u64,
 }
 
+impl Capacity {
+    pub fn has(self, bytes: u64) -> bool {
+        // Some network file systems give no size at all.
+        self.free >= bytes || self.total == 0
+    }
+}
+
 /// A folder of the operating system.
 #[derive(Debug)]
 pub struct Folder {
@@ -59,7 +66,7 @@ pub struct Folder {
 
 impl Folder {
     /// Opens a folder for writing, and locks it until this is dropped or the process ends.
-    /// A new folder is for its owner only.
+    /// A new or empty folder becomes its owner's only.
     pub fn open(path: &Path) -> Result<Self> {
         create_durably(path).map_err(|cause| Error::io("create", path.into(), cause))?;
         let folder = Self {
@@ -67,10 +74,24 @@ impl Folder {
             ..Self::inspect(path)?
         };
         match folder.handle.try_lock() {
-            Ok(()) => Ok(folder),
+            Ok(()) => {
+                // On another user's folder this fails, and the files' own modes have to do.
+                let _ = folder.make_private_if_empty();
+                Ok(folder)
+            }
             Err(fs::TryLockError::WouldBlock) => Err(Error::Locked(path.into())),
             Err(fs::TryLockError::Error(cause)) => Err(Error::io("lock", path.into(), cause)),
         }
+    }
+
+    fn make_private_if_empty(&self) -> io::Result<()> {
+        const STICKY: u32 = 0o1000;
+        let is_shared = self.handle.metadata()?.permissions().mode() & STICKY != 0;
+        if is_shared || !self.list()?.is_empty() {
+            return Ok(());
+        }
+        self.handle
+            .set_permissions(fs::Permissions::from_mode(0o700))
     }
 
     /// Opens a folder for reading, whether or not a broker has it.

@@ -22,6 +22,12 @@ pub enum Error {
     )]
     NewerFormat { path: PathBuf, found: u32 },
 
+    #[error(
+        "{0:?} and {1:?} come from different data folders. Nothing was changed: restore a backup \
+         into an empty folder, never over another broker's files"
+    )]
+    Mixed(PathBuf, PathBuf),
+
     #[error("{0:?} is not a Caddis data folder: name the broker's with --data-dir")]
     NotADataFolder(PathBuf),
 
@@ -78,10 +84,6 @@ impl Error {
     /// Whether the same call may succeed once there is room.
     pub fn is_full(&self) -> bool {
         matches!(self, Self::Full { .. })
-    }
-
-    pub(super) fn is_not_found(&self) -> bool {
-        matches!(self, Self::Io { cause, .. } if cause.kind() == io::ErrorKind::NotFound)
     }
 }
 

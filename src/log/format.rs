@@ -86,6 +86,12 @@ pub enum Start {
 }
 
 impl Header {
+    /// That of the format file.
+    pub fn bare(salt: u64) -> Self {
+        let fields = [0; 4];
+        Self { salt, fields }
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         let mut out = preamble(VERSION);
         let words = [self.salt].into_iter().chain(self.fields);

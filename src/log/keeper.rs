@@ -19,6 +19,9 @@ const WHEN_FULL_MS: u64 = 500;
 const WHEN_CHANGED_MS: u64 = 5_000;
 const WHEN_QUIET_MS: u64 = 10 * 60 * 1000;
 
+/// While the disk is full, state files are rewritten eagerly, but no faster than this.
+const STATE_BYTES_PER_MS: u64 = 8 * 1024;
+
 /// State files under this size are always merged.
 const SMALL_STATE: u64 = 16 * 1024;
 /// Fewer deletions than this never force a merge.
@@ -51,6 +54,7 @@ struct Attempt {
     floor: Offset,
     time: u64,
     segment: u64,
+    state_bytes: u64,
     /// Whether another could free room without the floor moving.
     left_work: bool,
     has_failed: bool,
@@ -69,6 +73,7 @@ impl Keeper {
                 floor: manifest.floor,
                 time: shared.now.load(Ordering::Relaxed),
                 segment: manifest.position.segment,
+                state_bytes: 0,
                 left_work: !manifest.segments.is_empty(),
                 has_failed: false,
             },
@@ -112,7 +117,7 @@ impl Keeper {
             return true;
         }
         if shared.is_full() && written > 0 {
-            return waited >= WHEN_FULL_MS;
+            return waited >= WHEN_FULL_MS + last.state_bytes / STATE_BYTES_PER_MS;
         }
         let has_rolled = shared.catalog.lock().active().number > last.segment;
         if has_rolled || self.is_state_damaged || last.left_work && written > 0 {
@@ -131,6 +136,7 @@ impl Keeper {
             floor: checkpoint.floor,
             time: self.shared.now.load(Ordering::Relaxed),
             segment: position.segment,
+            state_bytes: 0,
             left_work: false,
             has_failed: true,
         };
@@ -149,6 +155,7 @@ impl Keeper {
         };
         let state_bytes_written = self.commit(&manifest)?;
         self.last.has_failed = false;
+        self.last.state_bytes = state_bytes_written;
         Ok(Stats {
             state_bytes_written,
             ..self.reclaim(unneeded, manifest.segments, &needed)?
@@ -200,6 +207,11 @@ impl Keeper {
     fn commit(&mut self, manifest: &Manifest) -> Result<u64> {
         let changes = self.changes.sort();
         let mut unmerged = self.files_to_leave(changes);
+        // A merge that filled the disk on its way to failing would stall the writer too.
+        let merged_len: u64 = self.state[unmerged..].iter().map(|it| it.len).sum();
+        if !self.shared.room.fits(changes.len + merged_len) {
+            unmerged = self.state.len();
+        }
         let file = match self.write_state(unmerged, manifest) {
             Err(error) if error.is_full() => {
                 unmerged = self.state.len();

@@ -22,9 +22,12 @@ mod recover;
 mod segment;
 #[cfg(test)]
 pub mod sim;
+mod snapshot;
 mod space;
 mod state;
 mod survey;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 use std::time::Duration;
@@ -39,6 +42,7 @@ pub use keeper::{Keeper, Stats};
 pub use query::{Found, Query};
 pub use reader::Reader;
 pub use recover::{Opened, open};
+pub use snapshot::{Report, Snapshot};
 pub use space::Space;
 pub use writer::Writer;
 

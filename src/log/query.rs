@@ -249,11 +249,11 @@ impl<'q> Search<'q> {
         self.found.lost = true;
         self.found.next = offset;
         if let Wanted::Offsets(offsets) = &mut self.wanted {
-            *offsets = &offsets[offsets.partition_point(|&wanted| wanted < offset)..];
-            match offsets.first() {
-                Some(&offset) => self.found.next = offset,
-                None => self.is_done = true,
-            }
+            let (gone, rest) = offsets.split_at(offsets.partition_point(|&it| it < offset));
+            let after_gone = gone.last().map_or(offset, |last| last + 1);
+            self.found.next = rest.first().copied().unwrap_or(after_gone);
+            self.is_done = rest.is_empty();
+            *offsets = rest;
         }
     }
 

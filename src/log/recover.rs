@@ -103,8 +103,7 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> Recovery<Visit> {
             file.sync()?;
         }
         if !survey.has_format_file {
-            let (salt, fields) = (survey.salt, [0; 4]);
-            files.publish(Name::Format, &Header { salt, fields }.encode())?;
+            files.publish(Name::Format, &Header::bare(survey.salt).encode())?;
         }
         Ok(())
     }

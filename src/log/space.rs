@@ -53,13 +53,16 @@ impl Room {
         self.is_short.store(!has_room, Ordering::Relaxed);
     }
 
+    /// Whether the disk has this much free, as far as is known.
+    pub fn fits(&self, bytes: u64) -> bool {
+        self.files.capacity().map_or(true, |disk| disk.has(bytes))
+    }
+
     fn has_room(&self) -> Result<bool> {
         let mut has_reserve = self.has_reserve.lock();
         let disk = self.files.capacity()?;
         let margin = MARGIN.min(disk.total / 8);
-        // Some network file systems give no size at all.
-        let has = |bytes| disk.free >= bytes || disk.total == 0;
-        if !*has_reserve && has(margin + self.reserve_len) {
+        if !*has_reserve && disk.has(margin + self.reserve_len) {
             let reserve = self.files.create(Name::Reserve)?;
             if let Err(error) = reserve.allocate(self.reserve_len) {
                 self.files.remove(&Name::Reserve)?;
@@ -67,7 +70,7 @@ impl Room {
             }
             *has_reserve = true;
         }
-        Ok(*has_reserve && has(margin))
+        Ok(*has_reserve && disk.has(margin))
     }
 
     /// Runs `write`, and if the disk is full, gives up the reserve and runs it again.

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use super::damage::{Damage, Loss};
 use super::error::{Error, Result};
-use super::files::{Files, Handle};
+use super::files::Files;
 use super::format::{HEADER_LEN, Name, Start};
 use super::frame::Tail;
 use super::segment::{SegmentHeader, Summary};
@@ -40,27 +40,30 @@ pub struct Expected {
 impl Survey {
     pub fn take(files: &Files) -> Result<Self> {
         let names = files.list()?;
-        let mut salt = None;
+        let mut first_sound: Option<(&Name, u64)> = None;
         let mut damage = Vec::new();
-        // Segments come last, so the salt is that of the newest one that is sound.
         for name in names.iter().filter(|name| name.is_essential()) {
             let file = files.open(name.clone())?;
             match Start::read(&file)? {
-                Start::Header(header) => salt = Some(header.salt),
+                Start::Header(header) => {
+                    let (first, salt) = *first_sound.get_or_insert((name, header.salt));
+                    if salt != header.salt {
+                        return Err(Error::Mixed(files.path(first), files.path(name)));
+                    }
+                }
                 Start::Newer(found) => {
                     let path = files.path(name);
                     return Err(Error::NewerFormat { path, found });
                 }
-                Start::Damaged => damage.push(Damage::new(&file, 0..HEADER_LEN, Loss::Nothing)),
+                Start::Damaged => damage.push(Damage::new(&file, 0..HEADER_LEN, Loss::Header)),
             }
         }
         if names.contains(&Name::UnfinishedBackup) {
             return Err(Error::UnfinishedBackup(files.folder()));
         }
-        let format = Start::read(&files.open(Name::Format)?)?.header();
         let mut survey = Self {
-            has_format_file: format.is_some_and(|header| Some(header.salt) == salt),
-            salt: salt.unwrap_or_else(|| files.random()),
+            has_format_file: matches!(first_sound, Some((Name::Format, _))),
+            salt: first_sound.map_or_else(|| files.random(), |(_, salt)| salt),
             manifest: Manifest::initial(),
             state: Vec::new(),
             segments: Vec::new(),
@@ -71,6 +74,9 @@ impl Survey {
         survey.choose_state(files, &names)?;
         survey.list_checkpointed(files)?;
         survey.list_later(files, &names)?;
+        for Expected { summary, .. } in &mut survey.segments {
+            summary.index_len = files.open(Name::Index(summary.number))?.size()?;
+        }
         let is_needed = |number| {
             let place = (survey.segments).binary_search_by_key(number, |it| it.summary.number);
             place.is_ok()
@@ -103,8 +109,10 @@ impl Survey {
             let len = file.size()?;
             self.expect_state(last + 1, uncovered);
             let Some(manifest) = Manifest::read(&file, self.salt)? else {
-                self.lose_whole(&file, Loss::Checkpoint)?;
-                self.leftovers.push(file.name().clone());
+                self.damage.retain(|damage| damage.file != *file.name());
+                let whole = 0..len.max(HEADER_LEN);
+                self.damage
+                    .push(Damage::new(&file, whole, Loss::Checkpoint));
                 uncovered = uncovered.map(|_| first.saturating_sub(1));
                 continue;
             };
@@ -136,24 +144,14 @@ impl Survey {
         }
     }
 
-    fn lose_whole(&mut self, file: &Handle, loss: Loss) -> Result<()> {
-        self.damage.retain(|damage| damage.file != *file.name());
-        let bytes = 0..file.size()?.max(HEADER_LEN);
-        self.damage.push(Damage::new(file, bytes, loss));
-        Ok(())
-    }
-
     fn list_checkpointed(&mut self, files: &Files) -> Result<()> {
         for mut summary in self.manifest.segments.iter().copied() {
             let file = files.open(Name::Segment(summary.number))?;
-            let is_as_recorded = file.size()? == summary.len;
-            if !is_as_recorded
-                && let Some(header) = SegmentHeader::read(&file, self.salt)?
-                && header.rewritten_len > 0
-            {
+            let header = SegmentHeader::read(&file, self.salt)?;
+            let is_as_recorded = header.is_some() && file.size()? == summary.len;
+            if let Some(header) = header.filter(|header| header.rewritten_len > 0) {
                 summary.len = header.rewritten_len;
             }
-            summary.index_len = files.open(Name::Index(summary.number))?.size()?;
             self.segments.push(Expected {
                 summary,
                 is_as_recorded,

@@ -1,0 +1,102 @@
+//! `caddis data`: checks or copies a data folder, whether or not a broker is using it.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::{Failure, Outcome, serve};
+use crate::config::Config;
+use crate::log::{Folder, Report, Snapshot};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(subcommand)]
+    command: Command,
+    /// The broker's data folder
+    #[arg(long, global = true, value_name = "DIR", env = "CADDIS_DATA_DIR")]
+    #[arg(default_value_os_t = Config::default().data_dir)]
+    data_dir: PathBuf,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Check every checksum, and change nothing
+    Verify,
+    /// Copy a consistent state, even from under a running broker
+    Backup {
+        /// A new or empty folder. To restore, start the broker on it or on a copy of it
+        #[arg(value_name = "DEST")]
+        destination: PathBuf,
+    },
+}
+
+pub(super) fn run(Args { command, data_dir }: Args) -> Outcome {
+    // A snapshot holds every file open.
+    serve::raise_open_file_limit();
+    let snapshot = Snapshot::take(Arc::new(Folder::inspect(&data_dir)?))?;
+    match command {
+        Command::Verify => verify(&snapshot),
+        Command::Backup { destination } => back_up(&snapshot, &destination),
+    }
+}
+
+fn verify(snapshot: &Snapshot) -> Outcome {
+    let report = check(snapshot)?;
+    let mut out = io::stdout().lock();
+    if let Some(write) = &report.unfinished_write {
+        writeln!(out, "{write}")?;
+    }
+    if !report.damage.is_empty() {
+        return Err(Failure::new(
+            "the data folder is damaged: restore a backup, or start the broker, which sets the \
+             damaged parts aside and serves the rest",
+        ));
+    }
+    Ok(writeln!(out, "no damage in {}", extent(snapshot, &report))?)
+}
+
+fn back_up(snapshot: &Snapshot, destination: &Path) -> Outcome {
+    let folder = Arc::new(Folder::open(destination)?);
+    let bar = progress_bar("copying", snapshot)?;
+    snapshot.copy(folder, |bytes| bar.inc(bytes))?;
+    drop(bar);
+    let report = check(snapshot)?;
+    let extent = extent(snapshot, &report);
+    writeln!(io::stdout(), "copied {extent} to {destination:?}")?;
+    if !report.damage.is_empty() {
+        return Err(Failure::new(
+            "the backup opens, but has the data folder's damage: keep your earlier ones",
+        ));
+    }
+    Ok(())
+}
+
+/// Verifies, and prints each damaged place.
+fn check(snapshot: &Snapshot) -> Result<Report, Failure> {
+    let bar = progress_bar("verifying", snapshot)?;
+    let report = snapshot.verify(|bytes| bar.inc(bytes))?;
+    drop(bar);
+    let mut out = io::stdout().lock();
+    for damage in &report.damage {
+        writeln!(out, "{damage}")?;
+    }
+    Ok(report)
+}
+
+fn extent(snapshot: &Snapshot, report: &Report) -> String {
+    let plural = if report.messages == 1 { "" } else { "s" };
+    let size = ByteSize(snapshot.size());
+    format!("{} message{plural} ({size})", report.messages)
+}
+
+/// Drawn on standard error if that is a terminal, until it is dropped.
+fn progress_bar(activity: &'static str, snapshot: &Snapshot) -> Result<ProgressBar, Failure> {
+    let style = ProgressStyle::with_template("{msg:9} {wide_bar} {bytes}/{total_bytes} {eta}")?;
+    let bar = ProgressBar::new(snapshot.size()).with_style(style);
+    Ok(bar
+        .with_message(activity)
+        .with_finish(ProgressFinish::AndClear))
+}

@@ -1,0 +1,165 @@
+//! What the disk holds follows history's limits, what is owed, and what changed.
+
+use super::*;
+
+const SECOND: Duration = Duration::from_secs(1);
+const HISTORY: u64 = 256 * KIB;
+
+fn owed_only<'a>(topic: &'a str, payload: &'a [u8]) -> Message<'a> {
+    Message {
+        in_history: false,
+        owed: true,
+        ..message(topic, payload)
+    }
+}
+
+fn flood(log: &mut Log, kept: &[Offset]) {
+    for _ in 0..60 {
+        log.fill("flood", 100);
+        log.idle(SECOND, kept.iter().copied());
+    }
+}
+
+#[test]
+fn a_flood_stays_close_to_the_size_limit_and_a_passed_reader_is_told() {
+    let mut log = Log::new(history_of(HISTORY));
+    flood(&mut log, &[]);
+    assert!((HISTORY * 3 / 4..HISTORY * 9 / 8).contains(&log.disk.used()));
+    assert!((HISTORY * 3 / 4..=HISTORY).contains(&log.reader.usage().history_bytes));
+
+    let (floor, head) = (log.journal.history_floor(), log.journal.next_offset());
+    let log = log.crash(|_| {});
+    let replay = log.replay("#", floor - 1);
+    assert_eq!(replay.offsets(), Vec::from_iter(floor..head));
+    assert_eq!(replay.gaps, [floor]);
+    assert!(log.replay("#", floor).gaps.is_empty());
+    assert_eq!(log.reader.offset_at(0).unwrap(), floor);
+    assert_eq!(log.reader.offset_of_last("#", head, head).unwrap(), floor);
+}
+
+#[test]
+fn a_quiet_log_drops_old_history_and_then_rests() {
+    let mut log = Log::new(history_of(HISTORY));
+    let old = log.fill("t", 10);
+    log.idle(4 * DAY, []);
+    let new = log.fill("t", 10);
+    log.idle(2 * DAY, []);
+    assert_eq!(log.replay("#", 1).messages.len(), 20);
+    log.idle(2 * DAY, []);
+    assert_eq!(log.journal.history_floor(), old.end);
+    log.idle(4 * DAY, []);
+    assert_eq!(log.journal.history_floor(), new.end);
+    assert_eq!(files_ending(&log.disk, ".log").len(), 1);
+
+    log.idle(DAY, []);
+    let written = log.disk.bytes_written();
+    (0..20).for_each(|_| log.idle(DAY, []));
+    assert_eq!(log.disk.bytes_written(), written);
+}
+
+#[test]
+fn owed_messages_outlive_history_without_pinning_their_segments() {
+    let mut log = Log::new(history_of(HISTORY));
+    let owed: Vec<_> = (1..3000).step_by(20).collect();
+    flood(&mut log, &owed);
+    assert!(log.journal.history_floor() > 3000);
+    assert!(log.disk.used() < HISTORY * 9 / 8 + 300 * owed.len() as u64);
+
+    let mut log = log.crash(|_| {});
+    let fetched = log.fetch(owed.iter().copied());
+    assert_eq!(fetched.offsets(), owed);
+    assert!(
+        fetched
+            .messages
+            .iter()
+            .all(|(at, it)| *it == payload_of(*at))
+    );
+    assert_eq!(log.replay("#", 1).gaps, [log.journal.history_floor()]);
+
+    let fewer = &owed[..5];
+    let stats = log.checkpoint(fewer.iter().copied());
+    assert!(stats.segments_removed > 5 && stats.segments_rewritten == 1);
+    let fetched = log.fetch([1, 2, 21, 101]);
+    assert_eq!(fetched.offsets(), [1, 21]);
+    assert_eq!(fetched.gaps, [21, 102]);
+    assert_eq!(log.checkpoint(fewer.iter().copied()).segments_rewritten, 0);
+}
+
+#[test]
+fn backlogs_outside_history_evict_nothing_and_are_freed_once_acknowledged() {
+    let mut log = Log::new(history_of(HISTORY));
+    let (mut history, mut owed) = (Vec::new(), Vec::new());
+    for _ in 0..100 {
+        history.extend(log.fill("kept", 1));
+        owed.push(log.append(owed_only("excluded", &[0; 8000])));
+        log.idle(SECOND, owed.clone());
+    }
+    assert_eq!(log.fetch(owed.clone()).offsets(), owed);
+    log.put("acknowledged", b"all");
+    log.commit().unwrap();
+    log.idle(10 * SECOND, []);
+    assert!(log.disk.used() < HISTORY / 2);
+    let replay = log.crash(|_| {}).replay("#", 1);
+    assert_eq!((replay.offsets(), replay.gaps), (history, vec![]));
+}
+
+#[test]
+fn max_size_refuses_rather_than_evicts_until_there_is_room() {
+    let mut log = Log::new(Options {
+        max_size: Some(HISTORY),
+        ..history_of(1024 * MIB)
+    });
+    let history = log.fill("t", 100);
+    let mut owed = Vec::new();
+    while log.writer.space() == Space::Enough {
+        owed.push(log.append(owed_only("t", &[0; 2000])));
+        log.commit().unwrap();
+        log.idle(SECOND, owed.clone());
+    }
+    assert!((HISTORY..HISTORY * 9 / 8).contains(&log.disk.used()));
+    assert_eq!(log.fetch(owed.clone()).offsets(), owed);
+
+    log.put("acknowledged", b"all");
+    log.commit().unwrap();
+    log.idle(SECOND, []);
+    assert_eq!(log.writer.space(), Space::Enough);
+    assert_eq!(log.replay("#", 1).offsets(), Vec::from_iter(history));
+}
+
+#[test]
+fn deleting_rows_makes_room_under_max_size() {
+    let mut log = Log::new(Options {
+        max_size: Some(HISTORY),
+        ..history_of(HISTORY)
+    });
+    (0..30).for_each(|key| log.put(&key.to_string(), &[0; 10_000]));
+    log.checkpoint([]);
+    assert_eq!(log.writer.space(), Space::Full);
+    (0..20).for_each(|key| log.journal.delete(TABLE, key.to_string().as_bytes()));
+    log.commit().unwrap();
+    log.idle(SECOND, []);
+    assert_eq!(log.writer.space(), Space::Enough);
+    assert_eq!(log.crash(|_| {}).rows.len(), 10);
+}
+
+#[test]
+fn a_checkpoint_costs_what_changed_and_a_start_replays_only_what_followed() {
+    let mut log = Log::new(history_of(8 * MIB));
+    (0..10_000).for_each(|key| log.put(&format!("{key:05}"), &[0; 200]));
+    log.fill("t", 10);
+    let whole = log.checkpoint([]).state_bytes_written;
+    let mut written = 0;
+    for round in 0..40 {
+        (0..10).for_each(|key| log.put(&format!("{:05}", round * 10 + key), &[1; 200]));
+        written += log.checkpoint([]).state_bytes_written;
+        assert!(files_ending(&log.disk, ".state").len() <= 4);
+    }
+    assert!(written < whole / 3, "{written} of {whole}");
+
+    let later = log.fill("t", 3);
+    let log = log.crash(|_| {});
+    assert_eq!(log.replayed, Vec::from_iter(later));
+    assert_eq!(log.rows.len(), 10_000);
+    let changed = log.rows.values().take_while(|value| value[0] == 1);
+    assert_eq!(changed.count(), 400);
+}

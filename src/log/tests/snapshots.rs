@@ -1,0 +1,67 @@
+//! Backups, and the real folder.
+
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+
+use super::*;
+
+#[test]
+fn a_backup_holds_its_moment_however_the_log_moves_on() {
+    let mut log = Log::new(history_of(64 * KIB));
+    log.fill("t", 1000);
+    log.put("key", b"before");
+    log.checkpoint([3]);
+    let floor = log.journal.history_floor();
+    let end = log.fill("t", 25).end;
+    let snapshot = Snapshot::take(log.disk.disk()).unwrap();
+    log.fill("t", 1000);
+    log.put("key", b"after");
+    log.checkpoint([]);
+
+    let (copy, mut done) = (SimDisk::new(2), 0);
+    snapshot.copy(copy.disk(), |bytes| done += bytes).unwrap();
+    assert_eq!(done, snapshot.size());
+    copy.power_cycle();
+    let restored = Log::open(&copy, log.options, log.now).unwrap();
+    assert_eq!(restored.rows[&b"key"[..]], b"before");
+    assert_eq!(restored.fetch([3]).offsets(), [3]);
+    let replay = restored.replay("#", floor);
+    assert_eq!(replay.offsets(), Vec::from_iter(floor..end));
+    assert_eq!(restored.verify().damage, []);
+}
+
+#[test]
+fn a_backup_that_was_cut_short_never_opens_as_if_whole() {
+    let mut log = Log::new(history_of(64 * KIB));
+    log.fill("t", 200);
+    let snapshot = Snapshot::take(log.disk.disk()).unwrap();
+    for changes in 0.. {
+        let copy = SimDisk::new(changes);
+        copy.crash_after(changes);
+        let is_complete = snapshot.copy(copy.disk(), |_| {}).is_ok();
+        copy.power_cycle();
+        let is_empty = copy.files().is_empty();
+        match Log::open(&copy, log.options, log.now) {
+            Ok(restored) => assert!(is_empty || restored.replayed.len() == 200),
+            Err(error) => assert!(!is_complete && matches!(error, Error::UnfinishedBackup(_))),
+        }
+        if is_complete {
+            break;
+        }
+    }
+}
+
+#[test]
+fn a_real_folder_is_private_and_has_one_writer() {
+    let parent = tempfile::tempdir().unwrap();
+    let path = parent.path().join("new/data");
+    let folder = Arc::new(Folder::open(&path).unwrap());
+    let opened = open(folder, history_of(8 * MIB), START_MS, |_| Ok(())).unwrap();
+    let files = path.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    for path in files.chain([path.clone()]) {
+        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o077, 0);
+    }
+    assert!(matches!(Folder::open(&path), Err(Error::Locked(_))));
+    assert!(Snapshot::take(Arc::new(Folder::inspect(&path).unwrap())).is_ok());
+    drop(opened);
+}
