@@ -96,6 +96,9 @@ fn remedy(cause: &io::Error) -> &'static str {
         _ if cause.raw_os_error() == Some(rustix::io::Errno::MFILE.raw_os_error()) => {
             "raise the limit on open files (ulimit -n)"
         }
-        _ => "check the disk; if it is failing, copy the folder to another or restore a backup",
+        _ => {
+            "check the disk; if it is failing, restore a backup, or copy the files to another \
+              with a tool that goes on past bad sectors, such as ddrescue"
+        }
     }
 }

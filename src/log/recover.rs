@@ -13,6 +13,7 @@ use super::entry::{Entry, Note, Record, Recovered, Row};
 use super::error::{Error, Result};
 use super::files::Files;
 use super::format::{Header, Name};
+use super::index::{Index, Loaded};
 use super::segment::{Contents, Seen, Summary};
 use super::space::Room;
 use super::state::{self, Changes, Cursor};
@@ -172,8 +173,14 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> Recovery<Visit> {
             }
             Ok(())
         })?;
+        let index = self.files.open(Name::Index(segment))?;
+        let is_damaged = contents.index.blocks().iter().any(|block| block.is_damaged);
+        let index_len = match Index::load(index, self.survey.salt, segment, expected.len)? {
+            Loaded::Sound(_) if !is_damaged => expected.index_len,
+            _ => contents.store_index(&self.files)?,
+        };
         Ok(Summary {
-            index_len: contents.store_index(&self.files)?,
+            index_len,
             time: contents.summary.time.max(expected.time),
             ..contents.summary
         })

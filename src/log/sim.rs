@@ -63,6 +63,7 @@ struct Bytes {
     visible: Vec<u8>,
     synced: Vec<u8>,
     unsynced: Vec<Change>,
+    is_unreadable: bool,
 }
 
 enum Change {
@@ -176,7 +177,7 @@ impl SimDisk {
             let copy = Bytes {
                 visible: bytes.visible.clone(),
                 synced: bytes.synced.clone(),
-                unsynced: Vec::new(),
+                ..Bytes::default()
             };
             drop(bytes);
             *inode = Arc::new(Mutex::new(copy));
@@ -222,6 +223,11 @@ impl SimDisk {
         edit(&mut bytes.visible);
         bytes.synced = bytes.visible.clone();
         bytes.unsynced.clear();
+    }
+
+    /// Fails every read of a file, until the next power cycle.
+    pub fn fail_reads(&self, name: &str) {
+        self.0.lock().names[name].lock().is_unreadable = true;
     }
 
     fn running(&self) -> io::Result<MutexGuard<'_, Machine>> {
@@ -356,6 +362,9 @@ impl File for SimFile {
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<usize> {
         let mut machine = self.machine()?;
         let bytes = self.inode.lock();
+        if bytes.is_unreadable {
+            return Err(io::Error::other("a bad sector"));
+        }
         let rest = bytes.visible.get(position as usize..).unwrap_or_default();
         let len = rest.len().min(buffer.len());
         buffer[..len].copy_from_slice(&rest[..len]);

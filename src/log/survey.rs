@@ -181,6 +181,12 @@ impl Survey {
                 headers.entry(number).or_insert(None);
             }
         }
+        // Only a checkpoint past a segment lets it be rewritten, and takes over its rows.
+        let is_any_rewritten = headers.values().flatten().any(|it| it.rewritten_len > 0);
+        if is_any_rewritten && !self.damage.iter().any(|it| it.loss == Loss::Checkpoint) {
+            let next = self.state.last().map_or(1, |file| file.last + 1);
+            self.expect_state(next, Some(next));
+        }
         for (&number, header) in &headers {
             let file = files.open(Name::Segment(number))?;
             let next = headers.range(number + 1..).next();

@@ -291,6 +291,18 @@ fn a_missing_older_checkpoint_is_reported() {
 }
 
 #[test]
+fn a_missing_only_checkpoint_is_reported_once_the_log_no_longer_has_its_rows() {
+    let mut log = Log::new(history_of(HISTORY));
+    log.put("key", &[0; 40_000]);
+    log.fill("t", 20);
+    assert_eq!(log.checkpoint([]).segments_rewritten, 1);
+    let state = files_ending(&log.disk, ".state").remove(0);
+    let (log, said) = logged(|| log.crash(|disk| disk.remove(&state).unwrap()));
+    assert_says(&said, &["ERROR", &state, "missing"]);
+    assert_eq!(log.replay("#", 1).messages.len(), 20);
+}
+
+#[test]
 fn no_damage_to_any_file_stops_a_start_or_yields_a_wrong_message() {
     for seed in 0..60 {
         let mut rng = fastrand::Rng::with_seed(seed);
@@ -340,6 +352,14 @@ fn files_of_two_folders_are_refused_untouched() {
     Log::open(&other, history_of(HISTORY), START_MS).unwrap();
     disk.edit(FIRST, |bytes| *bytes = other.files()[FIRST].clone());
     assert_says(&refusal(&disk), &[FIRST, "different data folders"]);
+}
+
+#[test]
+fn a_read_error_is_never_taken_for_damage() {
+    let log = filled();
+    log.disk.fail_reads(SECOND);
+    assert!(log.reader.read(&scan("#", 400, 1)).is_err());
+    assert_says(&refusal(&log.disk), &[SECOND, "a bad sector", "ddrescue"]);
 }
 
 #[test]

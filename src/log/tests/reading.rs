@@ -153,6 +153,9 @@ fn costs(count: u64) -> Vec<u64> {
         log.append(message(&format!("site/{device}/temp"), &[0; 40]));
     }
     log.checkpoint([]);
+    // A start also reads the segment that the checkpoint is in, however full that happens to be.
+    let mut log = log.restart(|_| {});
+    log.checkpoint([]);
     let disk = log.disk.clone();
     let mut readings = vec![disk.bytes_read()];
     let log = log.restart(|_| {});
@@ -173,6 +176,6 @@ fn costs(count: u64) -> Vec<u64> {
 #[test]
 fn look_ups_and_starts_read_about_as_much_of_a_larger_log() {
     let (small, large) = (costs(12_000), costs(60_000));
-    let is_flat = small.iter().zip(&large).all(|(a, b)| *b <= a * 3 / 2);
+    let is_flat = small.iter().zip(&large).all(|(a, b)| *b <= a * 3 / 2 + KIB);
     assert!(is_flat, "{small:?} {large:?}");
 }
