@@ -61,6 +61,7 @@ impl fmt::Display for Damage {
             Loss::Commands(from, until) => {
                 match until {
                     Some(until) if until <= from => write!(f, "; no message is lost, only")?,
+                    Some(until) if until - from == 1 => write!(f, "; offset {from} is lost, with")?,
                     Some(until) => write!(f, "; offsets {from} to {} are lost, with", until - 1)?,
                     None => write!(f, "; its offsets from {from} on are lost, with")?,
                 }

@@ -293,8 +293,8 @@ fn a_missing_older_checkpoint_is_reported() {
 #[test]
 fn a_missing_only_checkpoint_is_reported_once_the_log_no_longer_has_its_rows() {
     let mut log = Log::new(history_of(HISTORY));
-    log.put("key", &[0; 40_000]);
     log.fill("t", 20);
+    log.put("key", &[0; 40_000]);
     assert_eq!(log.checkpoint([]).segments_rewritten, 1);
     let state = files_ending(&log.disk, ".state").remove(0);
     let (log, said) = logged(|| log.crash(|disk| disk.remove(&state).unwrap()));
