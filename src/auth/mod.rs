@@ -11,6 +11,8 @@ mod login;
 mod passwords;
 mod policy;
 mod rights;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use hash::PasswordHash;
 pub(crate) use identity::Identity;

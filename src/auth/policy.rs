@@ -4,12 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use foldhash::HashSet;
+use tracing::warn;
 
 use super::acl::Acl;
 use super::passwords::Passwords;
 use super::rights::ClientAcl;
 use super::{Identity, Rights};
-use crate::config::{Auth, FileError, LineError, read_text};
+use crate::config::{Auth, FileError, LineError, read_text, significant_lines};
 
 /// Immutable. A reload makes a new one.
 #[derive(Clone, Debug, Default)]
@@ -131,6 +132,10 @@ fn parse_file<T>(
     path: &Path,
     parse: fn(&str) -> Result<T, LineError>,
 ) -> Result<Arc<T>, FileError> {
-    let parsed = parse(&read_text(path)?).map_err(|error| FileError::new(path, error))?;
+    let text = read_text(path)?;
+    if significant_lines(&text).next().is_none() {
+        warn!(file = ?path, "the file has no entries, so it allows nothing");
+    }
+    let parsed = parse(&text).map_err(|error| FileError::new(path, error))?;
     Ok(Arc::new(parsed))
 }

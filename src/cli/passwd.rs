@@ -87,7 +87,8 @@ fn update(path: &Path, user: &str, entry: Option<&str>) -> io::Result<()> {
 fn edited(old: &[u8], user: &str, mut entry: Option<&str>) -> io::Result<Vec<u8>> {
     let (mut new, mut was_there) = (Vec::new(), false);
     let old = old.strip_prefix(BYTE_ORDER_MARK).unwrap_or(old);
-    for line in old.split_inclusive(|&byte| byte == b'\n') {
+    let is_same_line = |&byte: &u8, &next: &u8| byte != b'\n' && (byte != b'\r' || next == b'\n');
+    for line in old.chunk_by(is_same_line) {
         let text = String::from_utf8_lossy(line);
         let content = significant_lines(&text).next();
         match content.map(|(_, content)| content.split_once(':')) {

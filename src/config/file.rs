@@ -28,12 +28,13 @@ pub(crate) struct LineError {
     pub cause: String,
 }
 
-/// The text of a file, without its byte order mark.
+/// The text of a file, without its byte order mark, and with `\n` for every kind of line ending.
 pub(crate) fn read_text(path: &Path) -> Result<String, FileError> {
     let bytes = std::fs::read(path).map_err(|error| FileError::new(path, error))?;
     // Lossy, because a comment in some legacy encoding is no reason to refuse a file.
     let text = String::from_utf8_lossy(&bytes);
-    Ok(text.trim_start_matches('\u{FEFF}').to_owned())
+    let text = text.trim_start_matches('\u{FEFF}');
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// The trimmed lines that are neither blank nor `#` comments, with their numbers.

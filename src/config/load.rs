@@ -86,7 +86,7 @@ fn interpret(merged: &config::Config, source_name: &str) -> Result<Config, Error
 }
 
 fn describe(error: ConfigError, source_name: &str) -> Error {
-    let (key, cause) = match error {
+    let (key, mut cause) = match error {
         ConfigError::At { error, key, .. } => (key, error.to_string()),
         ConfigError::NotFound(key) => (Some(key), "is missing".to_owned()),
         ConfigError::Type {
@@ -94,18 +94,21 @@ fn describe(error: ConfigError, source_name: &str) -> Error {
             unexpected,
             expected,
             ..
-        } => {
-            let hint = match key.as_deref() {
-                Some("listener") => ": write each as [[listener]], in a file",
-                _ => "",
-            };
-            (key, format!("expected {expected}, not {unexpected}{hint}"))
-        }
+        } => (key, format!("expected {expected}, not {unexpected}")),
         other => (None, other.to_string()),
     };
+    // The `config` crate leaves out the dot in `listener[0].bind`.
+    let key = key
+        .unwrap_or_default()
+        .replace(']', "].")
+        .replace("..", ".");
+    let key = key.trim_end_matches('.').to_owned();
+    if key == "listener" {
+        cause += "; write each one in the file, under [[listener]]";
+    }
     Error::Key {
         source_name: Some(source_name.to_owned()),
-        key: key.unwrap_or_default(),
+        key,
         cause,
     }
 }

@@ -21,6 +21,7 @@ pub(crate) struct Auth {
     #[serde(deserialize_with = "value::some_path")]
     pub acl_file: Option<PathBuf>,
     pub admins: Vec<String>,
+    #[serde(deserialize_with = "value::boolean")]
     pub allow_anonymous: bool,
 }
 

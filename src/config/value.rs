@@ -34,6 +34,11 @@ pub(super) fn one_of<'de, D: Deserializer<'de>, T: Copy>(
     })
 }
 
+/// Stricter than the `config` crate, which takes any number but 0 for true.
+pub(super) fn boolean<'de, D: Deserializer<'de>>(input: D) -> Result<bool, D::Error> {
+    one_of(input, &[("true", true), ("false", false)])
+}
+
 /// A whole number from 1 up.
 pub(super) fn count<'de, D: Deserializer<'de>, T: TryFrom<u64>>(input: D) -> Result<T, D::Error> {
     parsed(input, |text| match text.parse::<u64>() {

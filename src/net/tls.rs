@@ -21,6 +21,7 @@ use crate::mqtt::topic::is_clean_text;
 /// Reads a listener's files. No ALPN is offered, as that would shut out clients that name a
 /// protocol of their own.
 pub(crate) fn load(tls: &Tls) -> Result<Arc<ServerConfig>, FileError> {
+    #[expect(deprecated, reason = "ring lacks post-quantum key exchange")]
     let provider = Arc::new(ring::default_provider());
     let verifier = match &tls.client_ca {
         Some(path) => client_verifier(path, &provider)?,

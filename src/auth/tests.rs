@@ -1,0 +1,130 @@
+//! What the comparison with Mosquitto cannot show: where Caddis is stricter, and what Mosquitto 2.0
+//! lacks.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::acl::Acl;
+use super::passwords::Passwords;
+use super::*;
+
+fn rights(acl: &str, user: &str, client_id: Option<&str>) -> Rights {
+    let identity = Identity::Certificate(user.into());
+    let policy = Policy::with_acl(acl, &[]);
+    policy.rights(&identity, client_id).unwrap()
+}
+
+#[test]
+fn a_name_cannot_widen_a_pattern() {
+    let cases = [
+        ("u/%u/#", "ann/private", "c", "u/ann/private/x"),
+        ("u/%u/#", "+", "c", "u/ann/x"),
+        ("c/%c", "ann", "#", "c/x"),
+        ("c/%c/#", "ann", "a/b", "c/a/b"),
+        ("c/%c/#", "ann", "", "c//x"),
+        ("%c/#", "ann", "$kv", "$kv/k"),
+        ("u/%u", "%c", "bob", "u/bob"),
+    ];
+    for (pattern, user, client_id, topic) in cases {
+        let rights = rights(&format!("pattern {pattern}"), user, Some(client_id));
+        assert!(
+            !rights.may_read(topic) && !rights.may_write(topic),
+            "{topic}"
+        );
+    }
+}
+
+#[test]
+fn a_name_cannot_slip_past_a_pattern_that_denies() {
+    let acl = "pattern #\npattern deny u/%u/locked";
+    assert!(!rights(acl, "a/b", None).may_write("u/a/b/locked"));
+    assert!(rights(acl, "a/b", None).may_write("u/a/b/open"));
+}
+
+#[test]
+fn an_odd_client_id_loses_only_the_patterns_that_use_it() {
+    let acl = "pattern c/%c\npattern 100%/dev-%u";
+    for client_id in [None, Some("a/b")] {
+        let rights = rights(acl, "ann", client_id);
+        assert!(rights.may_write("100%/dev-ann") && !rights.may_write("c/"));
+    }
+}
+
+#[test]
+fn a_denying_pattern_does_not_refuse_a_subscription_that_the_user_is_granted_part_of() {
+    let acl = "pattern deny a/#\nuser ann\ntopic read a/b";
+    assert!(rights(acl, "ann", None).may_subscribe("a/+"));
+    assert!(!rights(acl, "ann", None).may_subscribe("a/c"));
+    assert!(!rights(acl, "bob", None).may_subscribe("a/+"));
+}
+
+#[test]
+fn argon2id_agrees_with_the_reference_implementation() {
+    // printf 'pä ss' | argon2 sixteen-byte-sal -id -t 2 -k 64 -p 2 -e
+    let text = "$argon2id$v=19$m=64,t=2,p=2$c2l4dGVlbi1ieXRlLXNhbA$\
+                Dp416zx7Rwk2i/GC6UtW9d9GbSiaZQp6v8hhnytbyQc";
+    let hash: PasswordHash = text.parse().unwrap();
+    assert!(hash.verify("pä ss".as_bytes()) && !hash.verify(b"pa ss"));
+    for costs in [
+        "m=4000000000,t=2,p=2",
+        "m=64,t=0,p=2",
+        "m=64,t=2,p=4000000000",
+        "m=64",
+    ] {
+        let absurd = text.replace("m=64,t=2,p=2", costs);
+        assert!(absurd.parse::<PasswordHash>().is_err(), "{costs}");
+    }
+}
+
+#[test]
+fn a_salt_may_have_64_bytes() {
+    // From Python: hashlib.pbkdf2_hmac("sha512", b"secret", b"s" * 64, 1000)
+    let text = "$7$1000$c3Nzc3Nzc3Nzc3Nzc3Nzc3Nzc3Nzc3Nzc3Nzc3Nzc3Nzc3Nzc3Nzc3Nzc3Nz\
+                c3Nzc3Nzc3Nzc3Nzc3Nzc3Nzcw==$OQjF8qx06V1DGi8FTiF1+hhwlZgO7I/+HorHvTOnd\
+                905FCZm6IzLrM+WCkChiVVHeV86yUGK9vGs+CrfIPUv6Q==";
+    let hash: PasswordHash = text.parse().unwrap();
+    assert!(hash.verify(b"secret") && !hash.verify(b"secret "));
+}
+
+#[test]
+fn unknown_users_are_spread_over_the_real_entries() {
+    let entry = |user| {
+        format!(
+            "{user}:{}\n",
+            PasswordHash::create(b"x", 1.try_into().unwrap()).unwrap()
+        )
+    };
+    let file = Passwords::parse(&["ann", "bob"].map(entry).concat()).unwrap();
+    let stand_in = |number: u32| file.stand_in(&number.to_string()).unwrap().digest();
+    assert!((0..100).all(|number| stand_in(number) == stand_in(number)));
+    assert!((0..100).any(|number| stand_in(number) != stand_in(0)));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn names_that_differ_share_no_topic(
+        pattern in prop::sample::select(&["%u/#", "a/%u", "a/%u/#", "+/%u/+"][..]),
+        users in ["[ab/+#$%]{0,3}", "[ab/+#$%]{0,3}"],
+        topics in prop::collection::vec("[ab/$]{1,6}", 50),
+    ) {
+        let [one, other] = users.each_ref().map(|u| rights(&format!("pattern {pattern}"), u, None));
+        for topic in &topics {
+            prop_assert!(users[0] == users[1] || !(one.may_read(topic) && other.may_read(topic)));
+        }
+    }
+
+    #[test]
+    fn no_line_panics_a_parser(
+        acl in "((user|topic|pattern)[ \t]{1,2}(read |deny )?[a/+#%ucé ]{0,6}\r?\n){0,4}",
+        passwords in "a:\\$(6|7\\$[0-9]|argon2id\\$v=19\\$m=8,t=1,p=1)(\\$[A=é]{0,90}){1,3}",
+    ) {
+        if let Ok(acl) = Acl::parse(&acl) {
+            acl.patterns(Some("é"), Some("%u")).read.matches("a/é");
+        }
+        if let Ok(file) = Passwords::parse(&passwords) {
+            prop_assert!(!file.get("a").unwrap().1.verify(b""));
+        }
+    }
+}
