@@ -1,0 +1,437 @@
+//! Every door against every right, over MQTT and HTTP.
+
+use serde_json::{Value, json};
+
+use crate::fixtures::*;
+use crate::support::*;
+use Need::{Admin, Both, Read, Write};
+
+/// What the table's doors guard.
+const SECRETS: [&str; 4] = ["t/+/secret", "$kv/#", "$services/#", "$rooms/#"];
+const USERS: [&str; 6] = ["nobody", "reader", "writer", "both", "denied", "admin"];
+
+#[derive(Clone, Copy, Debug)]
+enum Need {
+    Read,
+    Write,
+    Both,
+    Admin,
+}
+
+impl Need {
+    fn is_met_by(self, user: &str) -> bool {
+        matches!(
+            (self, user),
+            (_, "admin") | (Read | Write | Both, "both") | (Read, "reader") | (Write, "writer")
+        )
+    }
+}
+
+fn start() -> Broker {
+    let mut acl = "pattern readwrite reply/%c\npattern readwrite t/+/end\n".to_owned();
+    let grants = [
+        ("reader", "read"),
+        ("writer", "write"),
+        ("both", "readwrite"),
+        ("denied", "readwrite"),
+        ("denied", "deny"),
+    ];
+    for (user, access) in grants {
+        acl += &format!("user {user}\n");
+        acl.extend(SECRETS.map(|filter| format!("topic {access} {filter}\n")));
+    }
+    guarded("[storage]\nsync = '1s'", &USERS, &acl).start()
+}
+
+/// One user at one door, with topics that no other trial uses.
+struct Trial<'a> {
+    broker: &'a Broker,
+    user: &'a str,
+    id: String,
+    admin: Client,
+}
+
+impl Trial<'_> {
+    fn topic(&self, last_level: &str) -> String {
+        format!("t/{}/{last_level}", self.id)
+    }
+
+    fn connect(&self) -> Client {
+        self.broker.connect(&durable_login(self.user, &self.id))
+    }
+
+    fn subscriber(&self, prefix: &str) -> Client {
+        let mut client = self.connect();
+        client.subscribe(&format!("{prefix}{}", self.topic("#")), 1);
+        client
+    }
+
+    fn publish(&mut self, last_level: &str) {
+        self.admin.publish(&self.topic(last_level), last_level, 1);
+    }
+
+    /// Whether the secret reaches `client` ahead of a message that everyone may read.
+    fn shows(&mut self, client: &mut Client) -> bool {
+        self.publish("end");
+        client.receive().topic == self.topic("secret")
+    }
+
+    fn live(&mut self, prefix: &str) -> bool {
+        let mut client = self.subscriber(prefix);
+        self.publish("secret");
+        self.shows(&mut client)
+    }
+
+    fn queued(&mut self, prefix: &str) -> bool {
+        self.subscriber(prefix).disconnect();
+        self.publish("secret");
+        self.shows(&mut self.connect())
+    }
+
+    fn replayed(&mut self, prefix: &str) -> bool {
+        self.publish("secret");
+        self.shows(&mut self.subscriber(prefix))
+    }
+
+    /// Whether what `act` does puts a message on the secret topic.
+    fn writes(&mut self, act: impl FnOnce(&Self, &str)) -> bool {
+        self.admin.subscribe(&self.topic("secret"), 1);
+        act(self, &self.topic("secret"));
+        !self.admin.drain().is_empty()
+    }
+
+    fn leave_with_will(&self, topic: &str, payload: &str) {
+        let mut client = self.broker.dial();
+        let connect = Connect {
+            will: Some(Will {
+                topic,
+                payload: payload.as_bytes(),
+                qos: qos(1),
+                ..Will::default()
+            }),
+            ..login(self.user, &self.id)
+        };
+        match client.try_connect(&connect) {
+            Ok(()) => client.disconnect_with(mqtt::Disconnect {
+                reason: Reason(0x04),
+                session_expiry: None,
+            }),
+            Err(refusal) => assert_eq!(refusal.reason, Reason::NOT_AUTHORIZED),
+        }
+    }
+}
+
+type MessageDoor = (&'static str, Need, fn(&mut Trial) -> bool);
+
+const MESSAGE_DOORS: [MessageDoor; 16] = [
+    ("live", Read, |trial| trial.live("")),
+    ("queued", Read, |trial| trial.queued("")),
+    ("group", Read, |trial| trial.live("$share/g/")),
+    ("group, queued", Read, |trial| trial.queued("$share/g/")),
+    ("replay, live", Read, |trial| trial.live("$replay/latest/")),
+    ("replay", Read, |trial| trial.replayed("$replay/earliest/")),
+    ("replay by a group", Read, |trial| {
+        trial.replayed("$share/g/$replay/earliest/")
+    }),
+    ("seek", Read, |trial| {
+        trial.publish("secret");
+        let mut client = trial.connect();
+        client.request(
+            "session/seek",
+            json!({"filter": trial.topic("#"), "from": "earliest"}),
+        );
+        trial.shows(&mut client)
+    }),
+    ("retained", Read, |trial| {
+        trial.admin.retain(&trial.topic("secret"), "x");
+        trial.shows(&mut trial.subscriber(""))
+    }),
+    ("a key's topic", Read, |trial| {
+        trial
+            .admin
+            .request("kv/set", json!({"key": trial.id, "value": 1}));
+        let mut client = trial.subscriber("");
+        client.try_subscribe(&format!("$kv/{}", trial.id), 1);
+        trial.publish("end");
+        client.receive().topic.starts_with("$kv/")
+    }),
+    ("publish, QoS 0", Write, |trial| {
+        trial.writes(|trial, topic| trial.connect().publish(topic, "x", 0))
+    }),
+    ("publish, QoS 2", Write, |trial| {
+        trial.writes(|trial, topic| drop(trial.connect().try_publish(message(topic, "x", 2))))
+    }),
+    ("clearing a retained message", Write, |trial| {
+        let topic = trial.topic("secret");
+        trial.admin.retain(&topic, "x");
+        trial.connect().try_publish(Publish {
+            retain: true,
+            ..message(&topic, "", 1)
+        });
+        !trial.writes(|_, _| {})
+    }),
+    ("will", Write, |trial| {
+        trial.writes(|trial, topic| trial.leave_with_will(topic, "x"))
+    }),
+    ("will that is a request", Write, |trial| {
+        trial.writes(|trial, topic| {
+            let request = json!({"topic": topic, "payload": "x"});
+            trial.leave_with_will("$request/publish", &request.to_string());
+        })
+    }),
+    ("reply topic", Write, |trial| {
+        let (end, secret) = (trial.topic("end"), trial.topic("secret"));
+        let request = json!({"topic": end, "payload": "ran", "replyTo": secret}).to_string();
+        trial.admin.subscribe(&end, 1);
+        trial
+            .connect()
+            .try_publish(message("$request/publish", &request, 1));
+        !trial.admin.drain().is_empty()
+    }),
+];
+
+#[test]
+fn messages_pass_each_door_only_with_the_right() {
+    let broker = start();
+    for (number, (door, need, passes)) in MESSAGE_DOORS.into_iter().enumerate() {
+        for user in USERS {
+            let mut trial = Trial {
+                broker: &broker,
+                user,
+                id: format!("{user}{number}"),
+                admin: broker.connect(&login("admin", "judge")),
+            };
+            assert_eq!(passes(&mut trial), need.is_met_by(user), "{door}: {user}");
+        }
+    }
+    broker.wait_for_log(&["\"reader\"", "t/reader11/secret"]);
+}
+
+/// Requests about the key, service, room, topic and session called `ID`, which all exist.
+fn request_doors() -> Vec<(&'static str, Need, Value)> {
+    let condition = |key: &str| json!({"if": [{"key": key, "exists": true}]});
+    let step = |step: Value| json!({"then": [{"op": "publish", "topic": "t/ID/end", "payload": ""}, step]});
+    vec![
+        (
+            "publish",
+            Write,
+            json!({"topic": "t/ID/secret", "payload": "x"}),
+        ),
+        ("history/read", Read, json!({"filter": "t/ID/#"})),
+        ("history/read", Read, json!({"filter": "$kv/ID"})),
+        ("kv/get", Read, json!({"key": "ID"})),
+        (
+            "kv/get",
+            Read,
+            json!({"key": "ID", "waitVersion": 9, "waitTimeout": 0.001}),
+        ),
+        ("kv/get", Read, json!({"key": "$rooms/ID"})),
+        ("kv/list", Read, json!({"prefix": "ID"})),
+        (
+            "kv/list",
+            Read,
+            json!({"prefix": "ID", "waitRevision": 0, "waitTimeout": 0.001}),
+        ),
+        ("kv/set", Write, json!({"key": "ID", "value": 2})),
+        ("kv/delete", Write, json!({"key": "ID"})),
+        ("kv/merge", Both, json!({"key": "ID", "value": {}})),
+        ("kv/add", Both, json!({"key": "ID", "by": 1})),
+        ("txn", Read, condition("ID")),
+        ("txn", Read, condition("$services/ID/1")),
+        ("txn", Read, step(json!({"op": "kv/get", "key": "ID"}))),
+        (
+            "txn",
+            Write,
+            step(json!({"op": "kv/set", "key": "ID", "value": 2})),
+        ),
+        (
+            "txn",
+            Write,
+            step(json!({"op": "publish", "topic": "t/ID/secret", "payload": ""})),
+        ),
+        (
+            "service/register",
+            Write,
+            json!({"service": "ID", "instance": 2, "expire": 60}),
+        ),
+        (
+            "service/deregister",
+            Write,
+            json!({"service": "ID", "instance": 1}),
+        ),
+        ("service/list", Read, json!({"service": "ID"})),
+        (
+            "room/create",
+            Both,
+            json!({"id": "ID-2", "serial": "s", "service": "ID"}),
+        ),
+        ("room/activate", Both, json!({"id": "ID", "serial": "s"})),
+        ("room/get", Read, json!({"id": "ID"})),
+        (
+            "room/get",
+            Read,
+            json!({"id": "ID", "waitActive": true, "waitTimeout": 0.001}),
+        ),
+        ("room/list", Read, json!({})),
+        ("room/delete", Write, json!({"id": "ID", "serial": "s"})),
+        ("session/get", Admin, json!({"clientId": "ID"})),
+        (
+            "session/seek",
+            Admin,
+            json!({"clientId": "ID", "filter": "x", "from": "latest"}),
+        ),
+        ("session/list", Admin, json!({})),
+        ("session/delete", Admin, json!({"clientId": "ID"})),
+        #[cfg(feature = "scripts")]
+        ("script/load", Admin, json!({"source": "return 1"})),
+        #[cfg(feature = "scripts")]
+        ("script/list", Admin, json!({})),
+    ]
+}
+
+fn furnish(broker: &Broker, admin: &mut Client, id: &str) {
+    for (op, fields) in [
+        (
+            "publish",
+            json!({"topic": format!("t/{id}/secret"), "payload": "x"}),
+        ),
+        ("kv/set", json!({"key": id, "value": 1})),
+        (
+            "service/register",
+            json!({"service": id, "instance": 1, "expire": 3600}),
+        ),
+        (
+            "room/create",
+            json!({"id": id, "serial": "s", "server": "1", "activateWithin": 3600}),
+        ),
+    ] {
+        assert_eq!(admin.request(op, fields)["ok"], true);
+    }
+    broker.connect(&durable_login("both", id)).disconnect();
+}
+
+/// A list that leaves everything out is a refusal too.
+fn is_granted(reply: &Value) -> bool {
+    if reply["ok"] == false {
+        assert_eq!(reply["error"]["code"], "forbidden", "{reply}");
+        return false;
+    }
+    let lists = ["messages", "entries", "instances", "rooms"];
+    lists.iter().all(|&list| reply[list] != json!([]))
+}
+
+fn try_every_request(mut ask: impl FnMut(&Broker, &str, &str, Value) -> Value) {
+    let broker = start();
+    let mut admin = broker.connect(&login("admin", "judge"));
+    for (number, (op, need, fields)) in request_doors().into_iter().enumerate() {
+        for user in USERS {
+            let id = format!("{number}{user}");
+            furnish(&broker, &mut admin, &id);
+            let fields = serde_json::from_str(&fields.to_string().replace("ID", &id)).unwrap();
+            let mut next_offset = || admin.request("history/info", json!({}))["next"].clone();
+            let before = next_offset();
+            let reply = ask(&broker, user, op, fields);
+            assert_eq!(
+                is_granted(&reply),
+                need.is_met_by(user),
+                "{op} {id}: {reply}"
+            );
+            // Whatever changes a key, a service or a room adds to history.
+            assert!(
+                need.is_met_by(user) || next_offset() == before,
+                "{op} {id} wrote"
+            );
+        }
+    }
+    broker.wait_for_log(&["\"nobody\"", "$kv/3nobody"]);
+}
+
+#[test]
+fn requests_over_mqtt_pass_only_with_the_right() {
+    try_every_request(|broker, user, op, fields| {
+        broker.connect(&login(user, user)).request(op, fields)
+    });
+}
+
+#[test]
+fn requests_over_http_pass_only_with_the_right() {
+    try_every_request(|broker, user, op, fields| {
+        broker.http().login(user, PASSWORD).request(op, fields)
+    });
+}
+
+#[test]
+fn a_subscription_is_refused_only_where_a_deny_covers_all_of_it() {
+    let broker = start();
+    let mut client = broker.connect(&login("denied", "c"));
+    for prefix in [
+        "",
+        "$share/g/",
+        "$replay/earliest/",
+        "$share/g/$replay/latest/",
+    ] {
+        let cases = [
+            ("t/1/secret", true),
+            ("$kv/+", true),
+            ("t/#", false),
+            ("unlisted", false),
+        ];
+        for (filter, is_refused) in cases {
+            let answer = client.try_subscribe(&format!("{prefix}{filter}"), 1);
+            let expected = if is_refused {
+                Reason::NOT_AUTHORIZED
+            } else {
+                qos(1).into()
+            };
+            assert_eq!(answer.reason, expected, "{prefix}{filter}");
+        }
+    }
+}
+
+#[test]
+fn a_groups_message_goes_to_a_member_who_may_read_it() {
+    let broker = start();
+    let [mut nobody, mut reader] = ["nobody", "reader"].map(|user| {
+        let mut member = broker.connect(&login(user, user));
+        member.subscribe("$share/g/t/#", 1);
+        member
+    });
+    let mut admin = broker.connect(&login("admin", "admin"));
+    admin.publish_all("t/1/secret", ["1", "2", "3", "4"], 1);
+    reader.expect(["1", "2", "3", "4"]);
+    reader.disconnect();
+    admin.publish("t/1/end", "end", 1);
+    nobody.expect(["end"]);
+}
+
+#[test]
+fn a_reply_reaches_only_the_user_who_asked() {
+    let broker = start();
+    let mut admin = broker.connect(&login("admin", "admin"));
+    admin.subscribe("reply/#", 1);
+    broker
+        .connect(&login("both", "c"))
+        .request("kv/get", json!({"key": "k"}));
+    admin.expect_silence();
+}
+
+#[test]
+fn not_even_an_admin_publishes_to_the_brokers_own_topics() {
+    let broker = Broker::start();
+    let mut admin = broker.client("admin");
+    let own = [
+        "$SYS/x",
+        "$kv/k",
+        "$services/s/1",
+        "$rooms/1",
+        "$replay/1/a",
+        "$share/g/a",
+    ];
+    let ordinary = ["$SYS/broker/connection/b/state", "$aws/things", "$kvx/k"];
+    for topic in own.into_iter().chain(ordinary) {
+        let answer = admin.try_publish(message(topic, "x", 1));
+        let reply = admin.request("publish", json!({"topic": topic, "payload": "x"}));
+        let refused = [answer.reason.is_failure(), reply["ok"] == false];
+        assert_eq!(refused, [own.contains(&topic); 2], "{topic}");
+    }
+}

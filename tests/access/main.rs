@@ -1,0 +1,15 @@
+//! Starting, transports, logins, rights and limits, through the real binary.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod doors;
+mod fixtures;
+mod limits;
+mod login;
+mod mosquitto;
+mod passwd;
+mod reload;
+mod start;
+mod tls;
+mod web;
