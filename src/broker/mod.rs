@@ -1,1 +1,158 @@
-//! The broker module.
+//! The core: connections, sessions, subscriptions, retained messages and wills, as a state machine.
+//!
+//! It does no I/O and reads no clock. Its driver sets the time, feeds it bytes and the results of
+//! disk work, and collects what it wants done:
+//!
+//! | in | out |
+//! | --- | --- |
+//! | `connect`, `receive`, `connection_lost` | `next_woken`, `take_output`, `flow` |
+//! | `written`, `synced` | `wants_commit`, `seal`, `checkpoint` |
+//! | `finish_read` | `next_read` |
+//! | `tick` | `next_deadline` |
+
+mod backlog;
+mod command;
+mod commit;
+mod connect;
+mod connection;
+mod cursor;
+mod deliver;
+mod drops;
+mod feed;
+mod fetch;
+mod filter;
+mod history;
+mod keys;
+mod message;
+mod outbox;
+mod output;
+mod presence;
+mod publish;
+mod recovery;
+mod requests;
+mod retained;
+mod route;
+mod router;
+mod rows;
+mod session;
+pub mod stats;
+mod subscribe;
+mod terms;
+mod timers;
+mod trie;
+mod will;
+mod window;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+pub use commit::{Commit, SyncPoint};
+pub use connection::Flow;
+pub use keys::{ConnectionKey, Key};
+pub use recovery::Recovery;
+
+use crate::auth::Policy;
+use crate::config::{Config, Limits, Sessions};
+use crate::log::Journal;
+use crate::store::{Now, Store};
+use commit::Durability;
+use connection::Connection;
+use deliver::Stamper;
+use drops::Reports;
+use feed::Feed;
+use fetch::Read;
+use history::HistoryTopics;
+use keys::{FeedKey, SessionKey, Table};
+use output::Pool;
+use retained::Retained;
+use router::Router;
+use session::Session;
+use stats::Stats;
+use timers::Timer;
+use will::Will;
+
+pub struct Core {
+    limits: Limits,
+    session_rules: Sessions,
+    policy: Arc<Policy>,
+    /// Makes assigned client ids hard to guess.
+    seed: u64,
+    now: Now,
+    /// The broker is shutting down: clients are let go as they are, and no timer fires.
+    is_stopping: bool,
+
+    // What the log holds.
+    journal: Journal,
+    durability: Durability,
+    sessions: Table<SessionKey, Session>,
+    clients: BTreeMap<Arc<str>, SessionKey>,
+    feeds: Table<FeedKey, Feed>,
+    groups: HashMap<Arc<str>, FeedKey>,
+    router: Router,
+    retained: Retained,
+    /// By client id, since a will can outlive its session.
+    wills: HashMap<Arc<str>, Will>,
+    store: Store,
+
+    connections: Table<ConnectionKey, Connection>,
+    timers: BTreeSet<(u64, Timer)>,
+    /// Connections with news for their driver. Each is here once.
+    woken: VecDeque<ConnectionKey>,
+    /// Sessions that the current command took past their backlog limit.
+    overflowed: Vec<SessionKey>,
+    /// At most one that is current for each session and two for each feed.
+    reads: VecDeque<Read>,
+    read_serial: u64,
+    pool: Pool,
+    stamper: Stamper,
+    reports: Reports,
+    pub stats: Stats,
+}
+
+impl Core {
+    fn new(config: &Config, policy: Arc<Policy>, seed: u64) -> Self {
+        Self {
+            limits: config.limits.clone(),
+            session_rules: config.sessions.clone(),
+            policy,
+            seed,
+            now: Now::default(),
+            is_stopping: false,
+            journal: Journal::default(),
+            durability: Durability::default(),
+            sessions: Table::new(),
+            clients: BTreeMap::new(),
+            feeds: Table::new(),
+            groups: HashMap::default(),
+            router: Router::new(HistoryTopics::new(&config.history)),
+            retained: Retained::default(),
+            wills: HashMap::default(),
+            store: Store::new(&config.limits),
+            connections: Table::new(),
+            timers: BTreeSet::new(),
+            woken: VecDeque::new(),
+            overflowed: Vec::new(),
+            reads: VecDeque::new(),
+            read_serial: 0,
+            pool: Pool::default(),
+            stamper: Stamper::default(),
+            reports: Reports::default(),
+            stats: Stats::default(),
+        }
+    }
+
+    pub fn now(&self) -> Now {
+        self.now
+    }
+
+    /// Sets the time for the calls that follow. The clock never goes back; the wall may.
+    #[inline]
+    pub fn set_time(&mut self, now: Now) {
+        self.now = Now {
+            clock: now.clock.max(self.now.clock),
+            wall: now.wall,
+        };
+    }
+}

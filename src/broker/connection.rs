@@ -1,0 +1,327 @@
+//! One network connection: its packets in, its bytes out, its keepalive and its end.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::Core;
+use super::command::Command;
+use super::keys::{ConnectionKey, SessionKey};
+use super::output::{Lane, Output};
+use super::presence::Departure;
+use super::publish::RateMeter;
+use super::timers::Timer;
+use super::window::MAX_IN_FLIGHT;
+use crate::log::Ticket;
+use crate::mqtt::encode::{self, Peer};
+use crate::mqtt::{self, Connect, Disconnect, Packet, Reason, Violation};
+use crate::store::Now;
+
+pub const TOPIC_ALIAS_MAXIMUM: u16 = 128;
+/// How long a closing connection has to take its last bytes.
+const LINGER_MS: u64 = 2000;
+/// A client is not read from once its unsent bytes exceed `limits.max_output_buffer` by this much.
+const ANSWER_ALLOWANCE: usize = 1 << 20;
+
+/// What a connection's driver is to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    Open,
+    /// Read nothing more for now. When woken, offer again what `receive` did not take.
+    Paused,
+    /// Input is ignored, and there is output still to come.
+    Closing,
+    /// Write what has been taken, and close.
+    Finished,
+    /// Close at once.
+    Dead,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Open,
+    WaitingForDisk,
+    /// The client does not read what it asks for.
+    WaitingForClient,
+    Closing,
+    Dead,
+}
+
+pub struct Connection {
+    /// `None` once it is closing.
+    pub session: Option<SessionKey>,
+    pub peer: Peer,
+    pub address: SocketAddr,
+    pub output: Output,
+    /// How many deliveries may be in flight.
+    pub receive_maximum: u16,
+    pub is_bridge: bool,
+    pub aliases: Vec<Option<Arc<str>>>,
+    pub rate: RateMeter,
+    state: State,
+    /// Its driver will call again without being told.
+    is_woken: bool,
+    keep_alive: u16,
+    last_heard: u64,
+    timer_at: Option<u64>,
+}
+
+impl Connection {
+    pub fn new(connect: &Connect<'_>, address: SocketAddr, now: Now) -> Self {
+        Self {
+            session: None,
+            peer: connect.peer(),
+            address,
+            output: Output::new(),
+            receive_maximum: connect.receive_maximum.min(MAX_IN_FLIGHT),
+            is_bridge: connect.is_bridge,
+            aliases: Vec::new(),
+            rate: RateMeter::default(),
+            state: State::Open,
+            is_woken: true,
+            keep_alive: connect.keep_alive,
+            last_heard: now.clock,
+            timer_at: None,
+        }
+    }
+
+    /// One and a half times the keepalive after the client was last heard, rounded up.
+    fn silent_at(&self) -> Option<u64> {
+        (self.keep_alive > 0).then(|| self.last_heard + u64::from(self.keep_alive) * 1500 + 1)
+    }
+}
+
+impl Core {
+    /// Handles the whole packets at the start of `input`, and returns how many bytes they took.
+    pub fn receive(&mut self, key: ConnectionKey, input: &[u8]) -> usize {
+        let connection = &mut self.connections[key];
+        if connection.session.is_none() {
+            return input.len();
+        }
+        connection.is_woken = true;
+        let before = std::mem::replace(&mut connection.state, State::Open);
+        let mut rest = input;
+        if let Err(violation) = self.handle_packets(key, &mut rest) {
+            self.expel(key, violation);
+        }
+        let taken = input.len() - rest.len();
+        self.stats.bytes_received += taken as u64;
+        let connection = &mut self.connections[key];
+        if taken > 0 || before != State::WaitingForClient {
+            connection.last_heard = self.now.clock;
+        }
+        if connection.session.is_some() { taken } else { input.len() }
+    }
+
+    fn handle_packets(
+        &mut self,
+        key: ConnectionKey,
+        input: &mut &[u8],
+    ) -> Result<(), Violation> {
+        let output_limit = self.limits.max_output_buffer.saturating_add(ANSWER_ALLOWANCE);
+        while let Some(session) = self.connections[key].session
+            && let Some(frame) = mqtt::frame(input, self.limits.max_packet_size)?
+        {
+            let connection = &mut self.connections[key];
+            if connection.output.len() > output_limit {
+                connection.state = State::WaitingForClient;
+                break;
+            }
+            let len = frame.len();
+            match Packet::decode(frame, connection.peer.version)? {
+                Packet::Publish(_) | Packet::Subscribe(_) if self.is_disk_behind() => {
+                    self.connections[key].state = State::WaitingForDisk;
+                    self.durability.paused.insert(key);
+                    break;
+                }
+                Packet::Publish(publish) => self.on_publish(key, session, &publish)?,
+                Packet::PubAck(ack) => self.on_puback(session, ack)?,
+                Packet::PubRec(ack) => self.on_pubrec(key, session, ack)?,
+                Packet::PubComp(ack) => self.on_pubcomp(session, ack)?,
+                Packet::PubRel(ack) => self.propose(Command::Release {
+                    session,
+                    packet_id: ack.packet_id,
+                }),
+                Packet::Subscribe(request) => self.on_subscribe(key, session, request)?,
+                Packet::Unsubscribe(request) => self.propose(Command::Unsubscribe {
+                    session,
+                    request: &request,
+                }),
+                Packet::PingReq => self.connections[key].output.answer_ping(&mut self.pool),
+                Packet::Disconnect(disconnect) => self.on_disconnect(key, session, disconnect)?,
+            }
+            *input = &input[len..];
+        }
+        Ok(())
+    }
+
+    fn on_disconnect(
+        &mut self,
+        key: ConnectionKey,
+        session: SessionKey,
+        disconnect: Disconnect,
+    ) -> Result<(), Violation> {
+        if let Some(seconds) = disconnect.session_expiry {
+            if self.sessions[session].expiry == 0 && seconds > 0 {
+                return Err(Violation::protocol(
+                    "DISCONNECT sets a session expiry where CONNECT had none",
+                ));
+            }
+            self.propose(Command::SetExpiry { session, seconds });
+        }
+        let keeps_will = disconnect.reason != Reason::SUCCESS;
+        self.close(key, Departure::Disconnect { keeps_will }, None);
+        Ok(())
+    }
+
+    #[cold]
+    fn expel(&mut self, key: ConnectionKey, violation: Violation) {
+        self.log_departure(key, violation.cause);
+        let farewell = (violation.reason, violation.cause);
+        self.close(key, Departure::ProtocolError, Some(farewell));
+    }
+
+    pub(super) fn log_departure(&mut self, key: ConnectionKey, why: &str) {
+        if let Some(session) = self.connections[key].session
+            && self.may_log()
+        {
+            let client = &self.sessions[session].client_id;
+            let address = self.connections[key].address;
+            tracing::warn!(?client, %address, "closing a connection: {why}");
+        }
+    }
+
+    /// The client has closed its side, or the network has failed.
+    pub fn connection_lost(&mut self, key: ConnectionKey) {
+        self.close(key, Departure::ConnectionLost, None);
+    }
+
+    /// The driver has let go of the connection.
+    pub fn release(&mut self, key: ConnectionKey) {
+        self.connection_lost(key);
+        self.set_connection_timer(key, None);
+        self.durability.paused.remove(&key);
+        self.connections.remove(key);
+    }
+
+    /// Ends a connection from outside a command.
+    pub(super) fn close(
+        &mut self,
+        key: ConnectionKey,
+        departure: Departure,
+        farewell: Option<(Reason, &str)>,
+    ) {
+        if let Some(session) = self.connections[key].session {
+            self.hang_up(key, farewell);
+            self.propose(Command::Depart { session, departure });
+        }
+    }
+
+    /// The network's side of an ending. The session's side is `depart`.
+    pub(super) fn hang_up(&mut self, key: ConnectionKey, farewell: Option<(Reason, &str)>) {
+        if let Some((reason, why)) = farewell {
+            self.write(key, Lane::Answer, Ticket::default(), |out, peer| {
+                encode::disconnect(out, peer, reason, why);
+            });
+        }
+        let connection = &mut self.connections[key];
+        connection.session = None;
+        connection.state = State::Closing;
+        self.set_connection_timer(key, Some(self.now.clock + LINGER_MS));
+        self.wake(key);
+    }
+
+    pub(super) fn arm_keepalive(&mut self, key: ConnectionKey) {
+        self.set_connection_timer(key, self.connections[key].silent_at());
+    }
+
+    fn set_connection_timer(&mut self, key: ConnectionKey, at: Option<u64>) {
+        let before = std::mem::replace(&mut self.connections[key].timer_at, at);
+        self.move_timer(Timer::Connection(key), before, at);
+    }
+
+    /// Packets do not move the keepalive timer. It finds out here whether there were any.
+    pub(super) fn connection_timer(&mut self, key: ConnectionKey) {
+        let connection = &mut self.connections[key];
+        if connection.state == State::WaitingForDisk {
+            connection.last_heard = self.now.clock;
+        }
+        if connection.session.is_none() {
+            connection.state = State::Dead;
+            self.wake(key);
+        } else if connection.silent_at().is_some_and(|at| at <= self.now.clock) {
+            let why = "nothing was heard for one and a half times the keepalive";
+            self.log_departure(key, why);
+            self.close(key, Departure::Keepalive, Some((Reason::KEEP_ALIVE_TIMEOUT, why)));
+        } else {
+            self.arm_keepalive(key);
+        }
+    }
+
+    /// Appends a packet, which leaves once `ticket` is synced and its lane is clear.
+    #[inline]
+    pub(super) fn write(
+        &mut self,
+        key: ConnectionKey,
+        lane: Lane,
+        ticket: Ticket,
+        encode: impl FnOnce(&mut Vec<u8>, Peer),
+    ) {
+        let needs = self.durability.needs(ticket);
+        let connection = &mut self.connections[key];
+        if needs.is_some() && !connection.output.is_holding() {
+            self.durability.holding.push(key);
+        }
+        let (buffer, is_ready) = connection.output.buffer(lane, needs, &mut self.pool);
+        encode(buffer, connection.peer);
+        if is_ready && !std::mem::replace(&mut connection.is_woken, true) {
+            self.woken.push_back(key);
+        }
+    }
+
+    pub(super) fn wake(&mut self, key: ConnectionKey) {
+        if let Some(connection) = self.connections.get_mut(key)
+            && !std::mem::replace(&mut connection.is_woken, true)
+        {
+            self.woken.push_back(key);
+        }
+    }
+
+    /// A connection whose driver is to call `take_output` or `flow`. It may have been released.
+    #[inline]
+    pub fn next_woken(&mut self) -> Option<ConnectionKey> {
+        self.woken.pop_front()
+    }
+
+    pub fn has_woken(&self) -> bool {
+        !self.woken.is_empty()
+    }
+
+    /// Replaces `written`, a buffer that the driver has finished with, by what is to be sent next.
+    /// A subscriber that is behind catches up here, and so at the pace at which it reads.
+    pub fn take_output(&mut self, key: ConnectionKey, written: &mut Vec<u8>) -> Flow {
+        self.pool.recycle(std::mem::take(written));
+        let connection = &mut self.connections[key];
+        connection.is_woken = true;
+        let has_more = (connection.session).is_some_and(|session| self.catch_up(key, session));
+        *written = self.connections[key].output.take_ready(&mut self.pool);
+        self.stats.bytes_sent += written.len() as u64;
+        let flow = self.flow(key);
+        if has_more && written.is_empty() {
+            self.wake(key);
+        }
+        flow
+    }
+
+    /// For a driver that cannot take output yet.
+    pub fn flow(&mut self, key: ConnectionKey) -> Flow {
+        let connection = &mut self.connections[key];
+        connection.is_woken = false;
+        match connection.state {
+            State::Open => Flow::Open,
+            State::WaitingForDisk | State::WaitingForClient => Flow::Paused,
+            State::Closing if connection.output.len() > 0 => Flow::Closing,
+            State::Closing => Flow::Finished,
+            State::Dead => Flow::Dead,
+        }
+    }
+}

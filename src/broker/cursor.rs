@@ -1,0 +1,208 @@
+//! Replay: a place in history, which follows the log until it reaches the head and then goes live.
+//!
+//! Both ways of moving happen under the core's lock, so the seam has no gap and no repeat.
+
+use super::Core;
+use super::fetch::{Fetch, Page, Question, Requester, query_history};
+use super::filter::invalid;
+use super::keys::FeedKey;
+use super::feed::{Feed, Offer};
+use super::outbox::{Progress, SEARCH_EFFORT, TURN_EFFORT};
+use super::publish::Refusal;
+use super::window::Via;
+use crate::log::codec::{Decoder, Encode, Malformed};
+use crate::log::{Message, Offset, Ticket};
+use crate::mqtt::position::{BadPosition, Position};
+
+pub struct Cursor {
+    /// The `<from>` that it was subscribed with.
+    pub from: Box<str>,
+    /// The first offset not yet looked at. Means nothing while it is live.
+    next: Offset,
+    /// It is at the head of the log, and messages are routed to it as they are published.
+    pub is_live: bool,
+    /// Messages may have been removed since the last delivery.
+    after_gap: bool,
+    /// Unix milliseconds. Earlier messages are passed over, since the time may be yet to come.
+    not_before: u64,
+    /// What the disk must be asked before `next` is known.
+    lookup: Option<Lookup>,
+    pub fetch: Fetch,
+}
+
+#[derive(Clone, Copy)]
+enum Lookup {
+    Time,
+    Last { count: u64, below: Offset },
+}
+
+impl Cursor {
+    pub fn position(&self, next_offset: Offset) -> Offset {
+        if self.is_live { next_offset } else { self.next }
+    }
+
+    pub fn encode(&self, next_offset: Offset, out: &mut Vec<u8>) {
+        out.put_str(&self.from);
+        out.put_varint(self.position(next_offset));
+        out.put_u8(self.after_gap.into());
+        out.put_varint(self.not_before);
+        match self.lookup {
+            None => out.put_u8(0),
+            Some(Lookup::Time) => out.put_u8(1),
+            Some(Lookup::Last { count, below }) => {
+                out.put_u8(2);
+                out.put_varint(count);
+                out.put_varint(below);
+            }
+        }
+    }
+
+    pub fn decode(input: &mut Decoder<'_>) -> Result<Self, Malformed> {
+        Ok(Self {
+            from: input.str()?.into(),
+            next: input.varint()?,
+            is_live: false,
+            after_gap: input.u8()? != 0,
+            not_before: input.varint()?,
+            lookup: match input.u8()? {
+                0 => None,
+                1 => Some(Lookup::Time),
+                2 => Some(Lookup::Last {
+                    count: input.varint()?,
+                    below: input.varint()?,
+                }),
+                _ => return Err(Malformed),
+            },
+            fetch: Fetch::default(),
+        })
+    }
+}
+
+impl Core {
+    pub(super) fn new_cursor(&self, filter: &str, from: &str) -> Result<Cursor, Refusal> {
+        let position = from.parse().map_err(|BadPosition| invalid(BadPosition::TEXT))?;
+        if !self.router.history.may_match(filter) {
+            return Err(invalid("the filter matches no topic that history keeps"));
+        }
+        let (floor, head) = (self.journal.history_floor(), self.journal.next_offset());
+        let (next, not_before, lookup) = match position {
+            Position::Earliest => (floor, 0, None),
+            Position::Latest | Position::Last(0) => (head, 0, None),
+            Position::Offset(offset) if offset > head => {
+                return Err(invalid("the offset is beyond the next one"));
+            }
+            Position::Offset(offset) => (offset.max(1), 0, None),
+            Position::Time(unix_ms) => (floor, unix_ms, Some(Lookup::Time)),
+            Position::Ago(ms) => (floor, self.journal.time().saturating_sub(ms), Some(Lookup::Time)),
+            Position::Last(count) => (floor, 0, Some(Lookup::Last { count, below: head })),
+        };
+        Ok(Cursor {
+            from: from.into(),
+            next,
+            is_live: next == head && lookup.is_none(),
+            after_gap: false,
+            not_before,
+            lookup,
+            fetch: Fetch::default(),
+        })
+    }
+
+    fn cursor(&mut self, key: FeedKey) -> &mut Cursor {
+        self.feeds[key].cursor.as_mut().expect("the feed has one")
+    }
+
+    /// The disk has answered the cursor's lookup.
+    pub(super) fn place_cursor(&mut self, key: FeedKey, offset: Offset) {
+        let floor = self.journal.history_floor();
+        let cursor = self.cursor(key);
+        (cursor.next, cursor.lookup) = (offset.max(floor), None);
+        self.touch_feed(key);
+    }
+
+    pub(super) fn route_to_cursor(&mut self, key: FeedKey, message: &Message<'_>, is_behind: bool) {
+        if !message.in_history || !self.cursor(key).is_live {
+            return;
+        }
+        if is_behind || self.offer_at_cursor(key, message) == Offer::Later {
+            let cursor = self.cursor(key);
+            (cursor.next, cursor.is_live) = (message.offset, false);
+            self.wake_members(key);
+        }
+        self.touch_feed(key);
+    }
+
+    #[inline]
+    fn offer_at_cursor(&mut self, key: FeedKey, message: &Message<'_>) -> Offer {
+        let Cursor { after_gap, not_before, .. } = *self.cursor(key);
+        if message.time < not_before {
+            return Offer::Skipped;
+        }
+        let offer = self.offer(key, message, Via::Replay { after_gap });
+        if after_gap && offer == Offer::Taken {
+            self.cursor(key).after_gap = false;
+        }
+        offer
+    }
+
+    /// Returns the effort that it took.
+    pub(super) fn drain_cursor(&mut self, key: FeedKey) -> usize {
+        let Feed { cursor, filter, .. } = &mut self.feeds[key];
+        let Some(cursor) = cursor.as_mut().filter(|c| !c.is_live && !c.fetch.is_pending()) else {
+            return 0;
+        };
+        if let Some(lookup) = cursor.lookup {
+            let (question, after) = match lookup {
+                Lookup::Time => {
+                    let unix_ms = cursor.not_before;
+                    (Question::OffsetAt { unix_ms }, Ticket::default())
+                }
+                Lookup::Last { count, below } => {
+                    let filter = filter.clone();
+                    (Question::OffsetOfLast { filter, count, below }, self.journal.ticket())
+                }
+            };
+            self.ask_disk(Requester::Cursor(key), question, after);
+            return 1;
+        }
+        let mut page = cursor.fetch.page.take();
+        let mut effort = 0;
+        while effort < TURN_EFFORT
+            && let Progress::Made(cost) = self.advance_cursor(key, &mut page)
+        {
+            effort += cost;
+        }
+        self.cursor(key).fetch.page = page;
+        if effort > 0 {
+            self.touch_feed(key);
+        }
+        effort
+    }
+
+    #[inline]
+    fn advance_cursor(&mut self, key: FeedKey, page: &mut Option<Box<Page>>) -> Progress {
+        let Some(Page { found, is_new, .. }) = page.as_deref_mut() else {
+            let (filter, head) = (self.feeds[key].filter.clone(), self.journal.next_offset());
+            let cursor = self.cursor(key);
+            cursor.is_live = cursor.next >= head;
+            if !cursor.is_live {
+                let query = query_history(filter, cursor.next);
+                *page = self.fetch(Requester::Cursor(key), query);
+            }
+            return page.as_ref().map_or(Progress::Blocked, |_| Progress::Made(SEARCH_EFFORT));
+        };
+        if std::mem::take(is_new) && found.lost() {
+            self.cursor(key).after_gap = true;
+        }
+        let Some(message) = found.peek() else {
+            self.cursor(key).next = found.next();
+            *page = None;
+            return Progress::Made(1);
+        };
+        if !self.has_expired(&message) && self.offer_at_cursor(key, &message) == Offer::Later {
+            return Progress::Blocked;
+        }
+        self.cursor(key).next = message.offset + 1;
+        found.advance();
+        Progress::Made(1)
+    }
+}

@@ -1,0 +1,213 @@
+//! Getting messages back from the log for subscribers that are behind: from memory at once, or from
+//! disk through a read that the driver does outside the lock.
+
+use std::sync::Arc;
+
+use super::Core;
+use super::keys::{FeedKey, SessionKey};
+use crate::log::{self, Found, Message, Offset, Query, Reader, Ticket};
+
+/// A subscriber that is behind holds one page of about this size.
+const PAGE_BYTES: usize = 256 << 10;
+const PAGE_OFFSETS: usize = 1024;
+
+#[derive(Clone, Copy)]
+pub enum Requester {
+    Outbox(SessionKey),
+    /// For a group's backlog, and what members gave back.
+    Group(FeedKey),
+    Cursor(FeedKey),
+}
+
+/// One reader's page, or its wait for one.
+#[derive(Default)]
+pub struct Fetch {
+    pub page: Option<Box<Page>>,
+    /// The serial of the read that is under way. The answer to any other is stale.
+    pending: Option<u64>,
+}
+
+impl Fetch {
+    pub fn is_pending(&self) -> bool {
+        self.pending.is_some()
+    }
+}
+
+pub struct Page {
+    pub found: Found,
+    /// Its reader has not looked at it yet.
+    pub is_new: bool,
+    /// For a query by offsets: those asked for, and how many have been passed.
+    asked: Vec<Offset>,
+    passed: usize,
+}
+
+impl Page {
+    fn new(query: Query, found: Found) -> Box<Self> {
+        let asked = match query {
+            Query::Offsets { offsets, .. } => offsets,
+            Query::Scan { .. } => Vec::new(),
+        };
+        Box::new(Self {
+            found,
+            is_new: true,
+            asked,
+            passed: 0,
+        })
+    }
+
+    /// Moves on to `offset`. False if this page cannot say what is there.
+    #[inline]
+    pub fn seek(&mut self, offset: Offset) -> bool {
+        while self.asked.get(self.passed).is_some_and(|&at| at < offset) {
+            self.passed += 1;
+        }
+        while self.found.peek().is_some_and(|first| first.offset < offset) {
+            self.found.advance();
+        }
+        self.asked.get(self.passed) == Some(&offset) && offset < self.found.next()
+    }
+
+    /// After `seek`: the message, unless the log has lost it.
+    #[inline]
+    pub fn message(&self, offset: Offset) -> Option<Message<'_>> {
+        self.found.peek().filter(|first| first.offset == offset)
+    }
+}
+
+/// Asks for as many of `offsets` as fit a page and ascend.
+pub fn query_offsets(offsets: impl Iterator<Item = Offset>) -> Query {
+    let mut last = 0;
+    let ascending = offsets.take_while(|&offset| std::mem::replace(&mut last, offset) < offset);
+    Query::Offsets {
+        offsets: ascending.take(PAGE_OFFSETS).collect(),
+        max_bytes: PAGE_BYTES,
+    }
+}
+
+pub fn query_history(filter: Arc<str>, from: Offset) -> Query {
+    Query::Scan {
+        filter,
+        from,
+        max_messages: usize::MAX,
+        max_bytes: PAGE_BYTES,
+    }
+}
+
+pub enum Question {
+    Messages(Query),
+    OffsetAt {
+        unix_ms: u64,
+    },
+    OffsetOfLast {
+        filter: Arc<str>,
+        count: u64,
+        below: Offset,
+    },
+}
+
+pub enum Answer {
+    Messages(Found),
+    Offset(Offset),
+}
+
+/// Work for the disk.
+pub struct Read {
+    requester: Requester,
+    serial: u64,
+    question: Question,
+    /// It must see all that this ticket covers.
+    after: Ticket,
+}
+
+impl Read {
+    pub fn run(&self, reader: &Reader) -> Result<Answer, log::Error> {
+        Ok(match &self.question {
+            Question::Messages(query) => Answer::Messages(reader.read(query)?),
+            Question::OffsetAt { unix_ms } => Answer::Offset(reader.offset_at(*unix_ms)?),
+            Question::OffsetOfLast {
+                filter,
+                count,
+                below,
+            } => Answer::Offset(reader.offset_of_last(filter, *count, *below)?),
+        })
+    }
+}
+
+impl Core {
+    fn fetch_of(&mut self, requester: Requester) -> Option<&mut Fetch> {
+        Some(match requester {
+            Requester::Outbox(key) => &mut self.sessions.get_mut(key)?.outbox.as_mut()?.fetch,
+            Requester::Group(key) => &mut self.feeds.get_mut(key)?.fetch,
+            Requester::Cursor(key) => &mut self.feeds.get_mut(key)?.cursor.as_mut()?.fetch,
+        })
+    }
+
+    /// A page from memory, or else `None`, and the requester is woken when the disk has answered.
+    pub(super) fn fetch(&mut self, requester: Requester, query: Query) -> Option<Box<Page>> {
+        match self.journal.read(&query) {
+            Some(found) => Some(Page::new(query, found)),
+            None => {
+                self.ask_disk(requester, Question::Messages(query), Ticket::default());
+                None
+            }
+        }
+    }
+
+    pub(super) fn ask_disk(&mut self, requester: Requester, question: Question, after: Ticket) {
+        self.read_serial += 1;
+        let serial = self.read_serial;
+        if let Some(fetch) = self.fetch_of(requester) {
+            fetch.pending = Some(serial);
+        }
+        self.queue_read(Read {
+            requester,
+            serial,
+            question,
+            after,
+        });
+    }
+
+    /// Also takes back a read that failed, to be tried again.
+    pub fn queue_read(&mut self, read: Read) {
+        match self.durability.needs(read.after) {
+            Some(_) => self.durability.waiting_reads.push(read),
+            None => self.reads.push_back(read),
+        }
+    }
+
+    pub fn has_reads(&self) -> bool {
+        !self.reads.is_empty()
+    }
+
+    pub fn next_read(&mut self) -> Option<Read> {
+        while let Some(read) = self.reads.pop_front() {
+            if self.awaiting(&read).is_some() {
+                return Some(read);
+            }
+        }
+        None
+    }
+
+    fn awaiting(&mut self, read: &Read) -> Option<&mut Fetch> {
+        (self.fetch_of(read.requester)).filter(|fetch| fetch.pending == Some(read.serial))
+    }
+
+    pub fn finish_read(&mut self, read: Read, answer: Answer) {
+        let Some(fetch) = self.awaiting(&read) else {
+            return;
+        };
+        fetch.pending = None;
+        match (read.question, answer, read.requester) {
+            (Question::Messages(query), Answer::Messages(found), _) => {
+                fetch.page = Some(Page::new(query, found));
+            }
+            (_, Answer::Offset(offset), Requester::Cursor(key)) => self.place_cursor(key, offset),
+            _ => unreachable!("an answer fits its question"),
+        }
+        match read.requester {
+            Requester::Outbox(key) => self.wake_session(key),
+            Requester::Group(key) | Requester::Cursor(key) => self.wake_members(key),
+        }
+    }
+}

@@ -1,0 +1,248 @@
+//! A connection's unsent bytes: those that may leave now, and those that wait for a sync.
+
+use std::collections::VecDeque;
+
+use crate::log::Ticket;
+use crate::mqtt::encode;
+
+/// Buffers kept for reuse, so that a connection holds one only while it has something to send.
+const POOLED_BUFFERS: usize = 1024;
+const POOLED_BYTES: usize = 8 << 20;
+/// PINGRESP goes in front once this much is waiting, for clients that give up when it is late.
+const PING_OVERTAKES: usize = 4 << 10;
+
+/// What a packet must not overtake.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Lane {
+    /// CONNACK, SUBACK and UNSUBACK: everything after them stays after them.
+    Barrier,
+    /// Other acknowledgements, and replies: behind all that is held.
+    Answer,
+    /// Behind barriers and earlier deliveries.
+    Delivery,
+    /// Live QoS 0: behind barriers only, so that a slow disk does not hold it up.
+    Express,
+}
+
+#[derive(Default)]
+pub struct Output {
+    ready: Vec<u8>,
+    held: Option<Box<Held>>,
+    /// Live QoS 0 messages that wait until a resumed backlog or retained messages have gone.
+    deferred: Vec<u8>,
+    pings_owed: u32,
+    /// Nothing has been released yet, so CONNACK is still held.
+    is_opening: bool,
+}
+
+#[derive(Default)]
+struct Held {
+    bytes: Vec<u8>,
+    /// From which byte on which ticket is needed. Both ascend, and the first is at 0.
+    marks: VecDeque<(usize, Ticket)>,
+    last_barrier: Ticket,
+    last_delivery: Ticket,
+}
+
+impl Output {
+    pub fn new() -> Self {
+        Self {
+            is_opening: true,
+            ..Self::default()
+        }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        let held = self.held.as_ref().map_or(0, |held| held.bytes.len());
+        self.ready.len() + held
+    }
+
+    #[inline]
+    pub fn deferred_len(&self) -> usize {
+        self.deferred.len()
+    }
+
+    #[inline]
+    pub fn is_holding(&self) -> bool {
+        self.held.as_ref().is_some_and(|held| !held.marks.is_empty())
+    }
+
+    /// The buffer to append a packet to, and whether it may leave at once. `needs` is a ticket that
+    /// is not synced yet.
+    #[inline]
+    pub fn buffer(
+        &mut self,
+        lane: Lane,
+        needs: Option<Ticket>,
+        pool: &mut Pool,
+    ) -> (&mut Vec<u8>, bool) {
+        if needs.is_none() && self.held.as_ref().is_none_or(|held| held.lets_pass(lane)) {
+            self.is_opening = false;
+            return (pool.supply(&mut self.ready), true);
+        }
+        let held = self.held.get_or_insert_default();
+        let last = held.marks.back().map(|&(_, ticket)| ticket);
+        let ticket = needs.max(last).expect("it needs one, or is behind one");
+        if last != Some(ticket) {
+            held.marks.push_back((held.bytes.len(), ticket));
+        }
+        match lane {
+            Lane::Barrier => held.last_barrier = ticket,
+            Lane::Delivery => held.last_delivery = ticket,
+            // Later messages must not overtake this one when an earlier barrier is released.
+            Lane::Express => held.last_barrier = ticket,
+            Lane::Answer => {}
+        }
+        (pool.supply(&mut held.bytes), false)
+    }
+
+    pub fn defer(&mut self) -> &mut Vec<u8> {
+        &mut self.deferred
+    }
+
+    pub fn take_deferred(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.deferred)
+    }
+
+    pub fn answer_ping(&mut self, pool: &mut Pool) {
+        if self.is_opening {
+            encode::pingresp(self.buffer(Lane::Answer, None, pool).0);
+        } else if self.ready.len() < PING_OVERTAKES || self.pings_owed == u32::from(u8::MAX) {
+            encode::pingresp(pool.supply(&mut self.ready));
+        } else {
+            self.pings_owed += 1;
+        }
+    }
+
+    /// Lets go of what waited for `synced`. True if there was any.
+    pub fn release(&mut self, synced: Ticket, pool: &mut Pool) -> bool {
+        let Some(held) = &mut self.held else {
+            return false;
+        };
+        let released = held.marks.partition_point(|&(_, ticket)| ticket <= synced);
+        if released == 0 {
+            return false;
+        }
+        held.marks.drain(..released);
+        let end = held.marks.front().map_or(held.bytes.len(), |mark| mark.0);
+        held.marks.iter_mut().for_each(|mark| mark.0 -= end);
+        if self.ready.is_empty() && held.marks.is_empty() {
+            std::mem::swap(&mut self.ready, &mut held.bytes);
+        } else {
+            pool.supply(&mut self.ready).extend_from_slice(&held.bytes[..end]);
+            held.bytes.drain(..end);
+        }
+        if held.marks.is_empty() {
+            pool.recycle(std::mem::take(&mut held.bytes));
+        }
+        self.is_opening = false;
+        true
+    }
+
+    pub fn take_ready(&mut self, pool: &mut Pool) -> Vec<u8> {
+        let mut ready = std::mem::take(&mut self.ready);
+        if self.pings_owed > 0 {
+            let mut pings = Vec::new();
+            (0..std::mem::take(&mut self.pings_owed)).for_each(|_| encode::pingresp(&mut pings));
+            pool.supply(&mut ready).splice(..0, pings);
+        }
+        ready
+    }
+}
+
+impl Held {
+    #[inline]
+    fn lets_pass(&self, lane: Lane) -> bool {
+        let Some(&(_, first)) = self.marks.front() else {
+            return true;
+        };
+        match lane {
+            Lane::Barrier | Lane::Answer => false,
+            Lane::Delivery => self.last_barrier.max(self.last_delivery) < first,
+            Lane::Express => self.last_barrier < first,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Pool {
+    buffers: Vec<Vec<u8>>,
+    bytes: usize,
+}
+
+impl Pool {
+    #[inline]
+    fn supply<'a>(&mut self, buffer: &'a mut Vec<u8>) -> &'a mut Vec<u8> {
+        if buffer.capacity() == 0
+            && let Some(pooled) = self.buffers.pop()
+        {
+            self.bytes -= pooled.capacity();
+            *buffer = pooled;
+        }
+        buffer
+    }
+
+    pub fn recycle(&mut self, mut buffer: Vec<u8>) {
+        let size = buffer.capacity();
+        if size > 0 && self.buffers.len() < POOLED_BUFFERS && self.bytes + size <= POOLED_BYTES {
+            buffer.clear();
+            self.bytes += size;
+            self.buffers.push(buffer);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Default)]
+    struct Wire(Output, Pool);
+
+    impl Wire {
+        fn put(&mut self, text: &str, lane: Lane, needs: Option<u64>) {
+            let (buffer, _) = self.0.buffer(lane, needs.map(Ticket), &mut self.1);
+            buffer.extend(text.bytes());
+        }
+
+        fn after_sync(&mut self, synced: u64) -> String {
+            self.0.release(Ticket(synced), &mut self.1);
+            String::from_utf8(self.0.take_ready(&mut self.1)).unwrap()
+        }
+    }
+
+    #[test]
+    fn live_messages_pass_answers_that_wait_for_a_sync() {
+        let mut wire = Wire::default();
+        wire.put("a", Lane::Answer, Some(1));
+        wire.put("b", Lane::Answer, None);
+        wire.put("c", Lane::Answer, Some(2));
+        wire.put("1", Lane::Delivery, None);
+        wire.put("0", Lane::Express, None);
+        assert_eq!(wire.after_sync(0), "10");
+        assert_eq!(wire.after_sync(1), "ab");
+        assert_eq!(wire.after_sync(2), "c");
+    }
+
+    #[test]
+    fn only_qos_0_passes_a_held_delivery() {
+        let mut wire = Wire::default();
+        wire.put("2", Lane::Delivery, Some(1));
+        wire.put("1", Lane::Delivery, None);
+        wire.put("0", Lane::Express, None);
+        assert_eq!(wire.after_sync(0), "0");
+        assert_eq!(wire.after_sync(1), "21");
+    }
+
+    #[test]
+    fn messages_held_by_a_barrier_keep_their_order() {
+        let mut wire = Wire::default();
+        wire.put("S", Lane::Barrier, Some(1));
+        wire.put("a", Lane::Answer, Some(2));
+        wire.put("x", Lane::Express, None);
+        assert_eq!(wire.after_sync(1), "S");
+        wire.put("y", Lane::Express, None);
+        assert_eq!(wire.after_sync(2), "axy");
+    }
+}

@@ -1,0 +1,237 @@
+//! Building the core again from a checkpoint's rows and the log after it.
+//!
+//! After damage to the disk any row may be missing, so one whose owner is not there is discarded.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::Core;
+use super::commit::SyncPoint;
+use super::filter::is_shared;
+use super::keys::{FeedKey, SessionKey};
+use super::message::OwnedMessage;
+use super::rows::{self, decode_identity, decode_number, decode_optional, split_key};
+use super::session::Subscription;
+use super::terms::Wishes;
+use super::timers::Timer;
+use super::will::Will;
+use crate::auth::Policy;
+use crate::config::Config;
+use crate::log::codec::{Decoder, Malformed};
+use crate::log::{Journal, Recovered};
+use crate::store::Now;
+
+pub struct Recovery {
+    core: Core,
+    sessions: HashMap<u64, SessionKey>,
+    feeds: HashMap<u64, FeedKey>,
+    /// Rows whose owner is missing, by table and key.
+    orphans: BTreeSet<(u8, Vec<u8>)>,
+}
+
+impl Recovery {
+    /// `seed` should be random.
+    pub fn new(config: &Config, policy: Arc<Policy>, seed: u64) -> Self {
+        let mut core = Core::new(config, policy, seed);
+        core.durability.is_recovering = true;
+        Self {
+            core,
+            sessions: HashMap::default(),
+            feeds: HashMap::default(),
+            orphans: BTreeSet::new(),
+        }
+    }
+
+    pub fn visit(&mut self, entry: Recovered<'_>) -> Result<(), Malformed> {
+        match entry {
+            Recovered::Message(message) if message.owed => self.core.queue_recovered(&message),
+            Recovered::Message(_) => {}
+            Recovered::Row { table, key, value } => {
+                if !self.restore(table, key, value)? && value.is_some() {
+                    self.orphans.insert((table, key.to_vec()));
+                }
+            }
+        }
+        // The core's own functions do the restoring, and what they log is in the log already.
+        if self.core.is_disk_behind() {
+            self.core.journal = Journal::default();
+        }
+        Ok(())
+    }
+
+    /// False if the row's owner is missing.
+    fn restore(&mut self, table: u8, key: &[u8], value: Option<&[u8]>) -> Result<bool, Malformed> {
+        let core = &mut self.core;
+        match (table, value) {
+            (rows::FIRST_OF_STORE.., _) => core.store.restore(table, key, value)?,
+            (rows::BROKER, Some(value)) => match (key, split_key(value)?.0) {
+                (rows::CLOCK_SKEW, skew) => core.durability.skew = skew.cast_signed(),
+                (rows::RESERVED_NUMBERS, reserved) => self.note_number(reserved),
+                _ => return Err(Malformed),
+            },
+            (rows::RETAINED, Some(value)) => core.retained.insert(OwnedMessage::restore(key, value)?),
+            (rows::RETAINED, None) => drop(core.retained.remove(key)),
+            (rows::WILLS, Some(value)) => {
+                core.wills.insert(rows::text(key)?.into(), Will::decode(value)?);
+            }
+            (rows::WILLS, None) => drop(core.wills.remove(rows::text(key)?)),
+            (rows::SESSIONS, _) => self.restore_session(split_key(key)?.0, value)?,
+            (rows::FEEDS, _) => self.restore_feed(split_key(key)?.0, value)?,
+            (rows::BACKLOG_CHUNKS, _) => return self.restore_chunk(key, value),
+            (rows::SUBSCRIPTIONS | rows::OUTBOXES | rows::RECEIVED, _) => {
+                let (number, rest) = split_key(key)?;
+                let Some(&session) = self.sessions.get(&number) else {
+                    return Ok(false);
+                };
+                return self.restore_in_session(session, table, rest, value);
+            }
+            _ => return Err(Malformed),
+        }
+        Ok(true)
+    }
+
+    fn note_number(&mut self, number: u64) {
+        let durability = &mut self.core.durability;
+        durability.last_number = durability.last_number.max(number);
+    }
+
+    fn restore_session(&mut self, number: u64, value: Option<&[u8]>) -> Result<(), Malformed> {
+        self.note_number(number);
+        let core = &mut self.core;
+        let Some(value) = value else {
+            if let Some(key) = self.sessions.remove(&number) {
+                core.remove_session(key);
+            }
+            return Ok(());
+        };
+        let input = &mut Decoder::new(value);
+        let (client_id, identity) = (input.str()?, decode_identity(input)?);
+        if let Some(&older) = core.clients.get(client_id)
+            && let older_number = core.sessions[older].number
+            && older_number != number
+        {
+            // Its deletion was lost to damage.
+            self.sessions.remove(&older_number);
+            self.orphans.insert((rows::SESSIONS, rows::key(older_number, &[])));
+            core.remove_session(older);
+        }
+        let key = *(self.sessions.entry(number))
+            .or_insert_with(|| core.add_session(number, client_id.into(), identity.clone(), true));
+        let session = &mut core.sessions[key];
+        session.rights = core.policy.rights(&identity, Some(client_id));
+        session.identity = identity;
+        session.expiry = decode_number(input)?;
+        session.ends_at = decode_optional(input)?;
+        Ok(())
+    }
+
+    fn restore_feed(&mut self, number: u64, value: Option<&[u8]>) -> Result<(), Malformed> {
+        self.note_number(number);
+        let core = &mut self.core;
+        let Some(value) = value else {
+            if let Some(key) = self.feeds.remove(&number) {
+                let name = core.feeds[key].name.clone();
+                for (session, _) in core.feeds[key].members.clone() {
+                    core.remove_subscription(session, &name);
+                }
+                core.remove_feed(key);
+            }
+            return Ok(());
+        };
+        let input = &mut Decoder::new(value);
+        let name = input.str()?;
+        let key = *(self.feeds.entry(number)).or_insert_with(|| core.add_feed(number, name.into()));
+        core.feeds[key].is_durable = true;
+        core.feeds[key].restore(input)
+    }
+
+    fn restore_chunk(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<bool, Malformed> {
+        let (owner, rest) = split_key(key)?;
+        let backlog = match (self.sessions.get(&owner), self.feeds.get(&owner)) {
+            (Some(&session), _) => &mut self.core.sessions[session].outbox().backlog,
+            (_, Some(&feed)) => &mut self.core.feeds[feed].backlog,
+            _ => return Ok(false),
+        };
+        // A chunk is deleted once it has been sent, which the owner's progress says too.
+        if let Some(chunk) = value {
+            backlog.restore(split_key(rest)?.0, chunk)?;
+        }
+        Ok(true)
+    }
+
+    fn restore_in_session(
+        &mut self,
+        session: SessionKey,
+        table: u8,
+        key: &[u8],
+        value: Option<&[u8]>,
+    ) -> Result<bool, Malformed> {
+        let core = &mut self.core;
+        match (table, value.map(Decoder::new).as_mut()) {
+            (rows::SUBSCRIPTIONS, Some(input)) => {
+                let (name, wishes) = (rows::text(key)?, Wishes::decode(input)?);
+                let number = decode_optional(input)?;
+                let feed = number.and_then(|number| self.feeds.get(&number).copied());
+                if feed.is_none() && (number.is_some() || is_shared(name)) {
+                    return Ok(false);
+                }
+                core.put_subscription(session, name.into(), Subscription { wishes, feed });
+            }
+            (rows::SUBSCRIPTIONS, None) => drop(core.remove_subscription(session, rows::text(key)?)),
+            (rows::OUTBOXES, Some(input)) => {
+                core.sessions[session].dropped = input.varint()?;
+                core.restore_outbox(session, input)?;
+            }
+            (rows::RECEIVED, value) => {
+                let packet_id = u16::from_be_bytes(key.try_into().map_err(|_| Malformed)?);
+                let received = &mut core.sessions[session].received;
+                match value {
+                    Some(_) => received.insert(packet_id),
+                    None => received.remove(&packet_id),
+                };
+            }
+            // An outbox goes only with its session.
+            _ => {}
+        }
+        Ok(true)
+    }
+
+    /// The core, ready for clients. Its clock has gone on by the time that the broker was down.
+    pub fn finish(self, journal: Journal, wall: u64) -> Core {
+        let mut core = self.core;
+        core.journal = journal;
+        core.journal.begin(wall);
+        let clock = core.journal.time().saturating_add_signed(core.durability.skew);
+        core.now = Now { clock, wall };
+        core.durability.is_recovering = false;
+        core.durability.synced = SyncPoint {
+            next_offset: core.journal.next_offset(),
+            ..SyncPoint::default()
+        };
+        for (table, key) in self.orphans {
+            core.journal.delete(table, &key);
+        }
+        for key in core.feeds.keys() {
+            if core.feeds[key].members.is_empty() {
+                core.remove_feed(key);
+            }
+        }
+        core.schedule_restored_wills();
+        for key in core.sessions.keys() {
+            match core.sessions.get(key).map(|session| session.ends_at) {
+                Some(Some(at)) => core.move_timer(Timer::Session(key), None, Some(at)),
+                // It was connected, or never ends.
+                Some(None) => core.start_session_expiry(key),
+                None => {}
+            }
+        }
+        core.requests_recovered();
+        // No client may find what expired during the downtime.
+        while core.next_deadline().is_some_and(|at| at <= clock) {
+            core.tick();
+        }
+        core
+    }
+}

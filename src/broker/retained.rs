@@ -1,0 +1,220 @@
+//! Retained messages, and the scan that brings them to a new subscription at its own pace.
+
+use std::collections::BTreeSet;
+use std::ops::Bound;
+use std::sync::Arc;
+
+use super::Core;
+use super::history::reaches_store;
+use super::message::OwnedMessage;
+use super::publish::Refusal;
+use super::rows;
+use super::terms::Wishes;
+use crate::auth::is_reserved;
+use crate::config::Limits;
+use crate::log::codec::{Decoder, Encode, Malformed};
+use crate::log::{Message, Offset};
+use crate::mqtt::topic;
+
+/// How many messages one step looks at or expires, since it runs under the core's lock.
+const EFFORT: usize = 256;
+
+#[derive(Default)]
+pub struct Retained {
+    messages: BTreeSet<OwnedMessage>,
+    expiries: BTreeSet<(u64, OwnedMessage)>,
+    /// What clients put here, which is what the limits apply to.
+    pub count: usize,
+    pub bytes: usize,
+    /// That of the newest message.
+    pub serial: u64,
+}
+
+impl Retained {
+    pub fn get(&self, topic: &[u8]) -> Option<&OwnedMessage> {
+        self.messages.get(topic)
+    }
+
+    pub fn insert(&mut self, message: OwnedMessage) {
+        if let Some(replaced) = self.messages.replace(message.clone()) {
+            self.forget(replaced);
+        }
+        self.serial = self.serial.max(message.serial());
+        let Message { topic, expires_at, .. } = message.get();
+        if !is_reserved(topic) {
+            self.count += 1;
+            self.bytes += message.size();
+        }
+        if let Some(at) = expires_at {
+            self.expiries.insert((at, message));
+        }
+    }
+
+    pub fn remove(&mut self, topic: &[u8]) -> bool {
+        let removed = self.messages.take(topic);
+        removed.map(|message| self.forget(message)).is_some()
+    }
+
+    fn forget(&mut self, message: OwnedMessage) {
+        let Message { topic, expires_at, .. } = message.get();
+        if !is_reserved(topic) {
+            self.count -= 1;
+            self.bytes -= message.size();
+        }
+        if let Some(at) = expires_at {
+            self.expiries.remove(&(at, message));
+        }
+    }
+
+    pub fn next_expiry(&self) -> Option<u64> {
+        self.expiries.first().map(|(at, _)| *at)
+    }
+
+    pub fn has_room_for(&self, message: &Message<'_>, limits: &Limits) -> Result<(), Refusal> {
+        let size = message.topic.len() + message.properties.len() + message.payload.len();
+        let replaced = self.get(message.topic.as_bytes()).map(OwnedMessage::size);
+        if replaced.is_none() && self.count >= limits.max_retained {
+            return Err(Refusal::quota("limits.max_retained is reached"));
+        }
+        let growth = size.saturating_sub(replaced.unwrap_or(0));
+        if growth > 0 && self.bytes + growth > limits.max_retained_bytes {
+            return Err(Refusal::quota("limits.max_retained_bytes is reached"));
+        }
+        Ok(())
+    }
+}
+
+/// How far a new subscription has come through the retained messages, in topic order.
+pub struct Scan {
+    pub filter: Arc<str>,
+    pub wishes: Wishes,
+    /// Messages below this offset were owed before the subscription, and go first.
+    pub offset: Offset,
+    /// Anything newer than these two reached the subscription live.
+    pub serial: u64,
+    revision: u64,
+    after: Option<String>,
+}
+
+pub enum Step {
+    Found(OwnedMessage),
+    /// There may be more.
+    Pause,
+    End,
+}
+
+impl Scan {
+    pub fn pass(&mut self, topic: &str) {
+        topic.clone_into(self.after.get_or_insert_default());
+    }
+
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        out.put_str(&self.filter);
+        self.wishes.encode(out);
+        for number in [self.offset, self.serial, self.revision] {
+            out.put_varint(number);
+        }
+        out.put_str(self.after.as_deref().unwrap_or_default());
+    }
+
+    pub fn decode(input: &mut Decoder<'_>) -> Result<Self, Malformed> {
+        Ok(Self {
+            filter: input.str()?.into(),
+            wishes: Wishes::decode(input)?,
+            offset: input.varint()?,
+            serial: input.varint()?,
+            revision: input.varint()?,
+            after: Some(input.str()?.to_owned()).filter(|after| !after.is_empty()),
+        })
+    }
+
+    /// The next message, which stays the next until it is `pass`ed.
+    pub fn peek(&mut self, retained: &Retained, store: &crate::store::Store) -> Step {
+        if reaches_store(&self.filter) {
+            let found = store.next_retained(&self.filter, self.after.as_deref(), self.revision);
+            return found.map_or(Step::End, |(topic, payload)| {
+                Step::Found(OwnedMessage::new(&store_message(&topic, &payload), 0))
+            });
+        }
+        let prefix = topic::literal_prefix(&self.filter);
+        let is_literal = prefix == &*self.filter;
+        let start = match &self.after {
+            Some(_) if is_literal => return Step::End,
+            Some(after) => Bound::Excluded(after.as_bytes()),
+            None => Bound::Included(prefix.as_bytes()),
+        };
+        let candidates = (retained.messages.range::<[u8], _>((start, Bound::Unbounded)))
+            .take(if is_literal { 1 } else { usize::MAX })
+            .take_while(|message| message.topic().starts_with(prefix.as_bytes()));
+        for (seen, message) in candidates.enumerate() {
+            let name = message.get().topic;
+            if message.serial() <= self.serial && topic::matches(&self.filter, name) {
+                return Step::Found(message.clone());
+            } else if seen == EFFORT {
+                self.pass(name);
+                return Step::Pause;
+            }
+        }
+        Step::End
+    }
+}
+
+/// The message that shows a key, a service's instance or a room.
+pub fn store_message<'a>(topic: &'a str, payload: &'a [u8]) -> Message<'a> {
+    Message {
+        topic,
+        payload,
+        qos: 1,
+        retain: true,
+        ..Message::default()
+    }
+}
+
+/// `$SYS` describes this run of the broker, so it is never stored.
+fn is_stored(topic: &[u8]) -> bool {
+    !topic.starts_with(b"$SYS/")
+}
+
+impl Core {
+    pub(super) fn retain(&mut self, message: &Message<'_>) {
+        let topic = message.topic.as_bytes();
+        if message.payload.is_empty() {
+            return self.remove_retained(topic);
+        }
+        let owned = OwnedMessage::new(message, self.retained.serial + 1);
+        if is_stored(topic) {
+            self.journal.put(rows::RETAINED, topic, owned.stored());
+        }
+        self.retained.insert(owned);
+    }
+
+    pub(super) fn remove_retained(&mut self, topic: &[u8]) {
+        if self.retained.remove(topic) && is_stored(topic) {
+            self.journal.delete(rows::RETAINED, topic);
+        }
+    }
+
+    pub(super) fn expire_retained(&mut self) {
+        for _ in 0..EFFORT {
+            match self.retained.expiries.first() {
+                Some((at, message)) if *at <= self.now.clock => {
+                    self.remove_retained(message.clone().topic());
+                }
+                _ => return,
+            }
+        }
+    }
+
+    /// `None` if nothing matches.
+    pub(super) fn start_scan(&self, filter: Arc<str>, wishes: Wishes) -> Option<Scan> {
+        let mut scan = Scan {
+            filter,
+            wishes,
+            offset: self.journal.next_offset(),
+            serial: self.retained.serial,
+            revision: self.store.revision(),
+            after: None,
+        };
+        (!matches!(scan.peek(&self.retained, &self.store), Step::End)).then_some(scan)
+    }
+}

@@ -1,0 +1,172 @@
+//! A message's way into the log and out to everyone who subscribes to it.
+
+use super::Core;
+use super::drops::DropCause;
+use super::history::is_store_topic;
+use super::keys::SessionKey;
+use super::router::{Route, Target};
+use super::session::Session;
+use super::terms::{Terms, Wishes};
+use super::window::{InFlight, Source, Via};
+use crate::config::SlowConsumer;
+use crate::log::{Message, Offset};
+use crate::mqtt::{QoS, Reason};
+
+/// One session's or one feed's entries in a route.
+type Matches = [(Target, Option<Wishes>)];
+
+impl Route {
+    #[inline]
+    fn by_target(&self) -> impl Iterator<Item = (Target, &Matches)> {
+        (self.targets.chunk_by(|a, b| a.0 == b.0)).map(|matches| (matches[0].0, matches))
+    }
+}
+
+/// `None` if the session does not get the message.
+#[inline]
+fn terms_for(session: &Session, matches: &Matches, message: &Message<'_>) -> Option<Terms> {
+    let mut wanted = (matches.iter().filter_map(|(_, wishes)| *wishes))
+        .filter(|wishes| !wishes.declines(message, session.number));
+    let mut terms = Terms::of(message, wanted.next()?);
+    wanted.for_each(|wishes| terms.include(message, wishes));
+    session.may_read(message.topic).then_some(terms)
+}
+
+impl Core {
+    /// Logs, retains and delivers a message as part of the current command. Returns its offset if
+    /// it is in history.
+    #[inline]
+    pub(super) fn publish(&mut self, message: &Message<'_>) -> Option<Offset> {
+        let route = self.router.lend(message.topic);
+        let mut message = *message;
+        if message.topic.starts_with("$SYS/") {
+            message.qos = 0;
+        }
+        message.in_history = route.in_history;
+        message.owed = message.qos > 0 && route.may_queue;
+        let mut retains = message.retain && !is_store_topic(message.topic);
+        if self.durability.is_full && message.qos == 0 {
+            self.skip_storing(&mut message, &mut retains);
+        }
+        if message.in_history || message.owed {
+            message.offset = self.journal.append(&message);
+            message.time = self.journal.time();
+        }
+        if retains {
+            self.retain(&message);
+        }
+        for (target, matches) in route.by_target() {
+            match target {
+                Target::Session(key) => self.route_to_session(key, matches, &message),
+                Target::Feed(key) => self.route_to_feed(key, &message),
+            }
+        }
+        self.router.give_back(route);
+        message.in_history.then_some(message.offset)
+    }
+
+    /// QoS 0 promises nothing, so on a full disk it still goes to those who are listening.
+    #[cold]
+    fn skip_storing(&mut self, message: &mut Message<'_>, retains: &mut bool) {
+        let needs_room =
+            *retains && !message.payload.is_empty() && !message.topic.starts_with("$SYS/");
+        if message.in_history || needs_room {
+            self.count_drop(message.topic.into(), DropCause::StorageFull);
+        }
+        message.in_history = false;
+        *retains &= !needs_room;
+    }
+
+    #[inline]
+    fn route_to_session(&mut self, key: SessionKey, matches: &Matches, message: &Message<'_>) {
+        let session = &mut self.sessions[key];
+        let Some(terms) = terms_for(session, matches, message) else {
+            return;
+        };
+        let connection = session.connection;
+        if terms.qos == QoS::AtMostOnce {
+            if let Some(connection) = connection {
+                self.send_live(connection, key, message, &terms);
+            }
+            return;
+        }
+        let outbox = session.outbox();
+        let is_next = outbox.is_idle() && outbox.owed() < self.session_rules.max_backlog;
+        match connection {
+            Some(connection) if is_next && self.has_room(connection, key, terms.qos) => {
+                let entry = InFlight::new(Source::Log(message.offset), terms, Via::Plain, None);
+                self.send(connection, key, message, entry);
+            }
+            _ => self.enqueue(key, message.offset, &terms),
+        }
+    }
+
+    fn enqueue(&mut self, key: SessionKey, offset: Offset, terms: &Terms) {
+        let outbox = self.sessions[key].outbox();
+        outbox.backlog.push(offset, terms);
+        if outbox.owed() <= self.session_rules.max_backlog {
+            return;
+        }
+        if self.session_rules.slow_consumer == SlowConsumer::Disconnect {
+            return self.overflowed.push(key);
+        }
+        // Under backpressure this is reached only by what cannot be refused, such as a will.
+        outbox.backlog.pop();
+        self.drop_for_session(key, DropCause::BacklogFull);
+        self.touch_session(key);
+    }
+
+    /// Ending a session publishes messages, so it waits until the command has routed its own.
+    #[cold]
+    pub(super) fn end_overflowed_sessions(&mut self) {
+        while let Some(key) = self.overflowed.pop() {
+            let Some(session) = self.sessions.get(key) else {
+                continue;
+            };
+            let why = "the session has reached sessions.max_backlog";
+            let dropped = session.backlog_len();
+            tracing::warn!(client = ?session.client_id, dropped, "ending a session: {why}");
+            self.stats.dropped[DropCause::BacklogFull as usize] += dropped;
+            self.evict(key, Reason::QUOTA_EXCEEDED, why);
+        }
+    }
+
+    /// Whether a session or a group that `message` is for has no room for it.
+    pub(super) fn would_overflow(&mut self, message: &Message<'_>) -> bool {
+        let route = self.router.lend(message.topic);
+        let limit = self.session_rules.max_backlog;
+        let overflows = route.by_target().any(|(target, matches)| match target {
+            Target::Session(key) => {
+                let session = &self.sessions[key];
+                session.backlog_len() >= limit
+                    && terms_for(session, matches, message).is_some_and(|t| t.qos > QoS::AtMostOnce)
+            }
+            Target::Feed(key) => self.feeds[key].queues() && self.feeds[key].backlog_len() >= limit,
+        });
+        self.router.give_back(route);
+        overflows
+    }
+
+    /// Backlogs are stored only at checkpoints. Recovery matches the later messages again, each
+    /// against the subscriptions of its time, and later progress rows take out what was sent.
+    pub(super) fn queue_recovered(&mut self, message: &Message<'_>) {
+        let route = self.router.lend(message.topic);
+        for (target, matches) in route.by_target() {
+            match target {
+                Target::Session(key) => {
+                    let session = &mut self.sessions[key];
+                    if let Some(terms) = terms_for(session, matches, message)
+                        && terms.qos > QoS::AtMostOnce
+                    {
+                        session.outbox().backlog.push(message.offset, &terms);
+                    }
+                }
+                Target::Feed(key) if self.feeds[key].queues() => {
+                    (self.feeds[key].backlog).push(message.offset, &Terms::default());
+                }
+                Target::Feed(_) => {}
+            }
+        }
+        self.router.give_back(route);
+    }
+}

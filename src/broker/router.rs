@@ -1,0 +1,129 @@
+//! Where a message on a topic goes, with a cache for topics that repeat.
+
+use std::hash::BuildHasher;
+
+use super::history::HistoryTopics;
+use super::keys::{FeedKey, SessionKey};
+use super::terms::Wishes;
+use super::trie::Trie;
+use crate::mqtt::QoS;
+
+const CACHE_SLOTS: usize = 1 << 16;
+/// A route that is larger than this is not cached: walking the trie is little beside using it.
+const MAX_CACHED_BYTES: usize = 64 << 10;
+const CACHE_BYTES: usize = 32 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Target {
+    Session(SessionKey),
+    Feed(FeedKey),
+}
+
+#[derive(Default)]
+pub struct Route {
+    topic: String,
+    /// The `Router::generation` that this was found in.
+    generation: u64,
+    /// The cache slot that it goes back to.
+    slot: Option<usize>,
+    /// What it counts for in `Router::cached_bytes`.
+    charge: usize,
+    pub in_history: bool,
+    /// A target may have to queue a message of QoS 1 or 2.
+    pub may_queue: bool,
+    /// Sorted, so that a session's overlapping subscriptions are neighbours. A feed has no wishes
+    /// of its own: its members do.
+    pub targets: Vec<(Target, Option<Wishes>)>,
+}
+
+#[derive(Default)]
+struct Slot {
+    /// The hash of the last topic that missed. Only a topic that misses twice running is cached,
+    /// so topics that never repeat allocate nothing and evict nothing.
+    candidate: u64,
+    route: Option<Box<Route>>,
+}
+
+pub struct Router {
+    trie: Trie<Target, Option<Wishes>>,
+    pub history: HistoryTopics,
+    /// Counts changes to the trie.
+    generation: u64,
+    hasher: foldhash::fast::RandomState,
+    cache: Box<[Slot]>,
+    cached_bytes: usize,
+    spare: Option<Box<Route>>,
+}
+
+impl Router {
+    pub fn new(history: HistoryTopics) -> Self {
+        Self {
+            trie: Trie::new(),
+            history,
+            generation: 0,
+            hasher: Default::default(),
+            cache: (0..CACHE_SLOTS).map(|_| Slot::default()).collect(),
+            cached_bytes: 0,
+            spare: None,
+        }
+    }
+
+    pub fn add(&mut self, filter: &str, target: Target, wishes: Option<Wishes>) {
+        self.trie.insert(filter, target, wishes);
+        self.generation += 1;
+    }
+
+    pub fn remove(&mut self, filter: &str, target: Target) {
+        self.trie.remove(filter, target);
+        self.generation += 1;
+    }
+
+    /// Lends out the route, so that the core can be changed while it is followed. Return it with
+    /// `give_back`.
+    #[inline]
+    pub fn lend(&mut self, topic: &str) -> Box<Route> {
+        let hash = self.hasher.hash_one(topic);
+        let index = hash as usize % CACHE_SLOTS;
+        let slot = &mut self.cache[index];
+        match slot.route.take_if(|route| route.topic == topic) {
+            Some(route) if route.generation == self.generation => route,
+            Some(route) => self.find(topic, route, Some(index)),
+            None => {
+                let repeats = std::mem::replace(&mut slot.candidate, hash) == hash;
+                let evicted = slot.route.take_if(|_| repeats);
+                let route = evicted.or_else(|| self.spare.take()).unwrap_or_default();
+                self.find(topic, route, repeats.then_some(index))
+            }
+        }
+    }
+
+    #[inline]
+    pub fn give_back(&mut self, route: Box<Route>) {
+        match route.slot {
+            Some(index) => self.cache[index].route = Some(route),
+            None => self.spare = Some(route),
+        }
+    }
+
+    fn find(&mut self, topic: &str, mut route: Box<Route>, slot: Option<usize>) -> Box<Route> {
+        route.generation = self.generation;
+        route.in_history = self.history.includes(topic);
+        route.targets.clear();
+        self.trie.collect(topic, &mut route.targets);
+        route.targets.sort_by_key(|(target, _)| *target);
+        route.may_queue = (route.targets.iter())
+            .any(|(_, wishes)| wishes.is_none_or(|wishes| wishes.options.qos > QoS::AtMostOnce));
+
+        self.cached_bytes -= std::mem::take(&mut route.charge);
+        let bytes = size_of::<Route>() + topic.len() + size_of_val(route.targets.as_slice());
+        route.slot =
+            slot.filter(|_| bytes <= MAX_CACHED_BYTES && self.cached_bytes + bytes <= CACHE_BYTES);
+        if route.slot.is_some() {
+            route.topic = topic.to_owned();
+            route.targets.shrink_to_fit();
+            route.charge = bytes;
+            self.cached_bytes += bytes;
+        }
+        route
+    }
+}

@@ -1,0 +1,85 @@
+//! The core's tables in the log. `docs/storage.md` gives each row's layout.
+//!
+//! A checkpoint is read back in table order, so a table comes after those that it refers to.
+
+use super::backlog::Backlog;
+use crate::log::codec::{Decoder, Encode, Malformed};
+use crate::log::{Journal, Offset};
+
+/// Has the keys `CLOCK_SKEW` and `RESERVED_NUMBERS`.
+pub const BROKER: u8 = 1;
+/// By topic.
+pub const RETAINED: u8 = 2;
+/// By client id.
+pub const WILLS: u8 = 3;
+/// By number.
+pub const SESSIONS: u8 = 4;
+/// By number. Sessions and feeds draw on the same numbers.
+pub const FEEDS: u8 = 5;
+/// By session number and name.
+pub const SUBSCRIPTIONS: u8 = 6;
+/// By session number.
+pub const OUTBOXES: u8 = 7;
+/// By session or feed number, and chunk id.
+pub const BACKLOG_CHUNKS: u8 = 8;
+/// QoS 2 publishes that await their PUBREL, by session number and packet id.
+pub const RECEIVED: u8 = 9;
+/// The tables from here up are the store's.
+pub const FIRST_OF_STORE: u8 = 32;
+
+pub const CLOCK_SKEW: &[u8] = b"skew";
+pub const RESERVED_NUMBERS: &[u8] = b"numbers";
+
+/// Big-endian, so that keys sort as their numbers do.
+pub fn key(number: u64, rest: &[u8]) -> Vec<u8> {
+    [&number.to_be_bytes(), rest].concat()
+}
+
+pub fn split_key(key: &[u8]) -> Result<(u64, &[u8]), Malformed> {
+    let (number, rest) = key.split_first_chunk().ok_or(Malformed)?;
+    Ok((u64::from_be_bytes(*number), rest))
+}
+
+pub fn text(bytes: &[u8]) -> Result<&str, Malformed> {
+    std::str::from_utf8(bytes).map_err(|_| Malformed)
+}
+
+pub fn decode_number<T: TryFrom<u64>>(input: &mut Decoder<'_>) -> Result<T, Malformed> {
+    T::try_from(input.varint()?).map_err(|_| Malformed)
+}
+
+/// For times and numbers that are never 0.
+pub fn put_optional(out: &mut Vec<u8>, value: Option<u64>) {
+    out.put_varint(value.unwrap_or(0));
+}
+
+pub fn decode_optional(input: &mut Decoder<'_>) -> Result<Option<u64>, Malformed> {
+    Ok(Some(input.varint()?).filter(|&value| value != 0))
+}
+
+pub fn put_identity(out: &mut Vec<u8>, identity: &crate::auth::Identity) {
+    let mut bytes = Vec::new();
+    identity.encode(&mut bytes);
+    out.put_bytes(&bytes);
+}
+
+pub fn decode_identity(input: &mut Decoder<'_>) -> Result<crate::auth::Identity, Malformed> {
+    crate::auth::Identity::decode(input.bytes()?).ok_or(Malformed)
+}
+
+fn chunk_key(owner: u64, id: Offset) -> Vec<u8> {
+    key(owner, &id.to_be_bytes())
+}
+
+pub fn store_backlog(journal: &mut Journal, owner: u64, backlog: &mut Backlog) {
+    backlog.store(|id, chunk| match chunk {
+        Some(chunk) => journal.put(BACKLOG_CHUNKS, &chunk_key(owner, id), chunk),
+        None => journal.delete(BACKLOG_CHUNKS, &chunk_key(owner, id)),
+    });
+}
+
+pub fn delete_backlog(journal: &mut Journal, owner: u64, backlog: &Backlog) {
+    for id in backlog.stored_chunks() {
+        journal.delete(BACKLOG_CHUNKS, &chunk_key(owner, id));
+    }
+}

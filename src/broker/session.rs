@@ -1,0 +1,188 @@
+//! Sessions: what the broker knows of a client id, for one connection or for many.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::Core;
+use super::keys::{ConnectionKey, FeedKey, SessionKey};
+use super::outbox::Outbox;
+use super::presence::Departure;
+use super::rows::{self, put_identity, put_optional};
+use super::terms::Wishes;
+use super::timers::Timer;
+use crate::auth::{Identity, Rights};
+use crate::log::codec::Encode;
+use crate::mqtt::Reason;
+
+/// A session expiry that means never.
+const NEVER: u32 = u32::MAX;
+
+pub struct Session {
+    /// Names it in the log, and is never used again.
+    pub number: u64,
+    pub client_id: Arc<str>,
+    pub identity: Identity,
+    /// `None` once its user is no longer let in.
+    pub rights: Option<Rights>,
+    pub connection: Option<ConnectionKey>,
+    /// It has rows in the log. This is settled when it is created.
+    pub is_durable: bool,
+    /// It is among those whose progress is to be stored.
+    pub is_dirty: bool,
+    /// One of `feeds` may have messages waiting.
+    pub has_lagging_feed: bool,
+    /// Seconds from the end of a connection to the end of the session.
+    pub expiry: u32,
+    pub ends_at: Option<u64>,
+    pub dropped: u64,
+    /// By `Filter::name`.
+    pub subscriptions: HashMap<Arc<str>, Subscription>,
+    /// The feeds of `subscriptions`.
+    pub feeds: Vec<FeedKey>,
+    /// Made on first use, since many sessions never need one.
+    pub outbox: Option<Box<Outbox>>,
+    /// The packet ids of QoS 2 publishes that await their PUBREL.
+    pub received: BTreeSet<u16>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Subscription {
+    pub wishes: Wishes,
+    /// For a replay or a shared subscription.
+    pub feed: Option<FeedKey>,
+}
+
+impl Session {
+    #[inline]
+    pub fn may_read(&self, topic: &str) -> bool {
+        (self.rights.as_ref()).is_some_and(|rights| rights.may_read(topic))
+    }
+
+    #[inline]
+    pub fn outbox(&mut self) -> &mut Outbox {
+        self.outbox.get_or_insert_default()
+    }
+
+    /// Messages owed on plain subscriptions, those in flight included.
+    #[inline]
+    pub fn backlog_len(&self) -> u64 {
+        self.outbox.as_ref().map_or(0, |outbox| outbox.owed())
+    }
+}
+
+impl Core {
+    pub(super) fn add_session(
+        &mut self,
+        number: u64,
+        client_id: Arc<str>,
+        identity: Identity,
+        is_durable: bool,
+    ) -> SessionKey {
+        let key = self.sessions.insert(Session {
+            number,
+            client_id: client_id.clone(),
+            identity,
+            rights: None,
+            connection: None,
+            is_durable,
+            is_dirty: false,
+            has_lagging_feed: false,
+            expiry: 0,
+            ends_at: None,
+            dropped: 0,
+            subscriptions: HashMap::default(),
+            feeds: Vec::new(),
+            outbox: None,
+            received: BTreeSet::new(),
+        });
+        self.clients.insert(client_id, key);
+        self.stats.durable_sessions += usize::from(is_durable);
+        key
+    }
+
+    /// Sets when the session ends, and stores it.
+    pub(super) fn set_session_end(&mut self, key: SessionKey, ends_at: Option<u64>) {
+        let session = &mut self.sessions[key];
+        let before = std::mem::replace(&mut session.ends_at, ends_at);
+        if session.is_durable {
+            let mut row = Vec::new();
+            row.put_str(&session.client_id);
+            put_identity(&mut row, &session.identity);
+            row.put_varint(session.expiry.into());
+            put_optional(&mut row, ends_at);
+            (self.journal).put(rows::SESSIONS, &rows::key(session.number, &[]), &row);
+        }
+        self.move_timer(Timer::Session(key), before, ends_at);
+    }
+
+    /// The session has just been left without a connection.
+    pub(super) fn start_session_expiry(&mut self, key: SessionKey) {
+        match self.sessions[key].expiry {
+            0 => self.end_session(key),
+            NEVER => {}
+            seconds => self.set_session_end(key, Some(self.seconds_from_now(seconds))),
+        }
+    }
+
+    pub(super) fn end_session_if_due(&mut self, key: SessionKey) {
+        let ends_at = self.sessions.get(key).and_then(|session| session.ends_at);
+        if ends_at.is_some_and(|at| at <= self.now.clock) {
+            self.end_session(key);
+        }
+    }
+
+    /// Ends a session whether or not its client is connected.
+    pub(super) fn evict(&mut self, key: SessionKey, reason: Reason, why: &str) {
+        let session = &mut self.sessions[key];
+        match session.connection {
+            Some(connection) => {
+                session.expiry = 0;
+                self.hang_up(connection, Some((reason, why)));
+                self.depart(key, Departure::Kicked);
+            }
+            None => self.end_session(key),
+        }
+    }
+
+    /// Ends a session that has no connection.
+    pub(super) fn end_session(&mut self, key: SessionKey) {
+        let client_id = self.sessions[key].client_id.clone();
+        self.remove_session(key);
+        self.publish_delayed_will(&client_id);
+    }
+
+    pub(super) fn remove_session(&mut self, key: SessionKey) {
+        let mut names: Vec<_> = self.sessions[key].subscriptions.keys().cloned().collect();
+        names.sort_unstable();
+        // Emptied first, or leaving each feed would search it.
+        self.sessions[key].feeds.clear();
+        for name in names {
+            self.remove_subscription(key, &name);
+        }
+        let session = self.sessions.remove(key);
+        self.clients.remove(&session.client_id);
+        self.move_timer(Timer::Session(key), session.ends_at, None);
+        if !session.is_durable {
+            return;
+        }
+        self.stats.durable_sessions -= 1;
+        let number = session.number;
+        for packet_id in session.received {
+            (self.journal).delete(rows::RECEIVED, &rows::key(number, &packet_id.to_be_bytes()));
+        }
+        if let Some(outbox) = session.outbox {
+            rows::delete_backlog(&mut self.journal, number, &outbox.backlog);
+        }
+        self.journal.delete(rows::OUTBOXES, &rows::key(number, &[]));
+        self.journal.delete(rows::SESSIONS, &rows::key(number, &[]));
+        self.durability.hurry();
+    }
+
+    pub(super) fn wake_session(&mut self, key: SessionKey) {
+        if let Some(connection) = self.sessions[key].connection {
+            self.wake(connection);
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! Counts since the start, and the sizes of things now.
+
+use super::Core;
+pub use super::drops::DropCause;
+
+#[derive(Clone, Default)]
+pub struct Stats {
+    pub messages_received: u64,
+    pub messages_sent: u64,
+    pub bytes_received: u64,
+    pub bytes_sent: u64,
+    pub connects: u64,
+    /// Publishes that were refused.
+    pub refused: u64,
+    /// By `DropCause as usize`.
+    pub dropped: [u64; DropCause::ALL.len()],
+    pub connected: usize,
+    pub durable_sessions: usize,
+    pub subscriptions: usize,
+}
+
+pub struct Gauges {
+    pub sessions: usize,
+    pub retained: usize,
+    /// Messages owed to sessions and groups, those in flight included.
+    pub backlog: u64,
+}
+
+impl Core {
+    /// Takes a pass over all sessions.
+    pub fn gauges(&self) -> Gauges {
+        let sessions = self.sessions.values().map(|session| session.backlog_len());
+        let groups = self.feeds.values().map(|feed| feed.backlog_len());
+        Gauges {
+            sessions: self.sessions.len(),
+            retained: self.retained.count,
+            backlog: sessions.chain(groups).sum(),
+        }
+    }
+}

@@ -1,0 +1,259 @@
+//! Making, changing and ending subscriptions.
+
+use std::sync::Arc;
+
+use super::Core;
+use super::command::Command;
+use super::cursor::Cursor;
+use super::filter::{Filter, inner_of};
+use super::keys::{ConnectionKey, FeedKey, SessionKey};
+use super::output::Lane;
+use super::publish::Refusal;
+use super::router::Target;
+use super::rows::{self, put_optional};
+use super::session::Subscription;
+use super::terms::Wishes;
+use crate::api::REQUEST_PREFIX;
+use crate::mqtt::{Reason, RetainHandling, Subscribe, Unsubscribe, Violation, encode};
+
+/// The MQTT 5 user property that stands for `$replay/<from>/`.
+const REPLAY_FROM: &str = "replay-from";
+
+impl Core {
+    pub(super) fn on_subscribe(
+        &mut self,
+        key: ConnectionKey,
+        session: SessionKey,
+        mut request: Subscribe<'_>,
+    ) -> Result<(), Violation> {
+        if self.connections[key].is_bridge {
+            for (filter, options) in &mut request.filters {
+                options.no_local = !super::filter::is_shared(filter);
+                options.retain_as_published = true;
+            }
+        }
+        let request = &request;
+        self.propose(Command::Subscribe { session, request });
+        Ok(())
+    }
+
+    pub(super) fn apply_subscribe(&mut self, key: SessionKey, request: &Subscribe<'_>) {
+        let from = request.user_property(REPLAY_FROM);
+        let mut reasons = Vec::with_capacity(request.filters.len());
+        let mut why = None;
+        for &(text, options) in &request.filters {
+            let id = request.identifier;
+            let outcome = Filter::parse(text).and_then(|mut filter| {
+                filter.from = filter.from.or(from);
+                self.subscribe(key, &filter, Wishes { options, id })
+            });
+            reasons.push(outcome.map_or_else(|refusal| refusal.reason, |()| options.qos.into()));
+            if let Err(refusal) = outcome {
+                why.get_or_insert(refusal.why);
+                let session = &self.sessions[key];
+                let (client_id, identity) = (session.client_id.clone(), session.identity.clone());
+                self.log_refusal("a subscription", &client_id, &identity, text, refusal);
+            }
+        }
+        self.answer(key, Lane::Barrier, |out, peer| {
+            encode::suback(out, peer, request.packet_id, &reasons, why);
+        });
+    }
+
+    /// Returns the subscription's name, and the subscription if the session has it already.
+    fn vet_subscription(
+        &self,
+        key: SessionKey,
+        filter: &Filter<'_>,
+    ) -> Result<(Arc<str>, Option<Subscription>), Refusal> {
+        let session = &self.sessions[key];
+        self.check_levels(filter.inner, Reason::TOPIC_FILTER_INVALID)?;
+        if filter.inner.starts_with(REQUEST_PREFIX) {
+            return Err(Refusal::forbidden("no one can subscribe to requests"));
+        }
+        if !(session.rights.as_ref()).is_some_and(|rights| rights.may_subscribe(filter.inner)) {
+            return Err(Refusal::forbidden("the ACL denies the whole filter"));
+        }
+        let name = filter.name();
+        if let Some((name, existing)) = session.subscriptions.get_key_value(&name) {
+            return Ok((name.clone(), Some(*existing)));
+        }
+        if session.subscriptions.len() >= self.limits.max_subscriptions {
+            return Err(Refusal::quota("limits.max_subscriptions is reached"));
+        }
+        if session.is_durable {
+            self.check_space()?;
+        }
+        Ok((name, None))
+    }
+
+    fn subscribe(&mut self, key: SessionKey, filter: &Filter<'_>, wishes: Wishes) -> Result<(), Refusal> {
+        let (name, existing) = self.vet_subscription(key, filter)?;
+        let cursor = (filter.from.map(|from| self.new_cursor(filter.inner, from))).transpose()?;
+        let feed = self.feed_of(&name, existing);
+        if feed.is_none() && cursor.is_none() && filter.group.is_none() {
+            self.subscribe_plainly(key, name, wishes, existing.is_none());
+            return Ok(());
+        }
+        // A group's first member places its cursor. A session's own moves when `<from>` changes.
+        let cursor = cursor.filter(|new| match feed.map(|feed| &self.feeds[feed].cursor) {
+            Some(old) => filter.group.is_none() && old.as_ref().is_none_or(|c| c.from != new.from),
+            None => true,
+        });
+        self.subscribe_to_feed(key, name, wishes, feed, cursor);
+        Ok(())
+    }
+
+    /// Puts a subscription's cursor at `filter.from`, and makes the subscription if need be.
+    pub(super) fn seek(
+        &mut self,
+        key: SessionKey,
+        filter: &Filter<'_>,
+        wishes: Wishes,
+    ) -> Result<(), Refusal> {
+        let (name, existing) = self.vet_subscription(key, filter)?;
+        let mut cursor = self.new_cursor(filter.inner, filter.from.unwrap_or("earliest"))?;
+        let feed = self.feed_of(&name, existing);
+        // The client's next SUBSCRIBE, with the `<from>` that it always sends, must not undo this.
+        if let Some(old) = feed.and_then(|feed| self.feeds[feed].cursor.as_ref()) {
+            cursor.from = old.from.clone();
+        }
+        let wishes = existing.map_or(wishes, |existing| existing.wishes);
+        self.subscribe_to_feed(key, name, wishes, feed, Some(cursor));
+        Ok(())
+    }
+
+    fn feed_of(&self, name: &str, existing: Option<Subscription>) -> Option<FeedKey> {
+        (existing.and_then(|existing| existing.feed)).or_else(|| self.groups.get(name).copied())
+    }
+
+    fn subscribe_plainly(&mut self, key: SessionKey, name: Arc<str>, wishes: Wishes, is_new: bool) {
+        let subscription = Subscription { wishes, feed: None };
+        self.put_subscription(key, name.clone(), subscription);
+        let wants_retained = match wishes.options.retain_handling {
+            RetainHandling::Always => true,
+            RetainHandling::IfNew => is_new,
+            RetainHandling::Never => false,
+        };
+        if !wants_retained {
+            return;
+        }
+        if !is_new {
+            self.cancel_scan(key, &name);
+        }
+        if let Some(scan) = self.start_scan(name, wishes) {
+            self.sessions[key].outbox().scans.push_back(scan);
+            self.touch_session(key);
+            if self.sessions[key].is_durable {
+                self.durability.hurry();
+            }
+        }
+    }
+
+    fn cancel_scan(&mut self, key: SessionKey, filter: &str) {
+        if let Some(outbox) = &mut self.sessions[key].outbox
+            && !outbox.scans.is_empty()
+        {
+            outbox.scans.retain(|scan| &*scan.filter != filter);
+            self.touch_session(key);
+        }
+    }
+
+    fn subscribe_to_feed(
+        &mut self,
+        key: SessionKey,
+        name: Arc<str>,
+        wishes: Wishes,
+        feed: Option<FeedKey>,
+        cursor: Option<Cursor>,
+    ) {
+        let feed = feed.unwrap_or_else(|| {
+            let number = self.next_number();
+            self.add_feed(number, name.clone())
+        });
+        if cursor.is_some() {
+            self.feeds[feed].cursor = cursor;
+        }
+        self.feeds[feed].is_durable |= self.sessions[key].is_durable;
+        if self.feeds[feed].is_durable {
+            // The feed's row must come before the subscription's, which refers to it.
+            self.touch_feed(feed);
+            self.store_progress();
+        }
+        self.cancel_scan(key, &name);
+        let subscription = Subscription {
+            wishes,
+            feed: Some(feed),
+        };
+        self.put_subscription(key, name, subscription);
+        self.wake_members(feed);
+    }
+
+    pub(super) fn put_subscription(&mut self, key: SessionKey, name: Arc<str>, new: Subscription) {
+        let session = &mut self.sessions[key];
+        if session.is_durable {
+            let mut row = Vec::new();
+            new.wishes.encode(&mut row);
+            put_optional(&mut row, new.feed.map(|feed| self.feeds[feed].number));
+            let row_key = rows::key(session.number, name.as_bytes());
+            self.journal.put(rows::SUBSCRIPTIONS, &row_key, &row);
+        }
+        match session.subscriptions.insert(name.clone(), new) {
+            Some(old) if old.feed != new.feed => self.detach(key, &name, old),
+            Some(_) => {}
+            None => self.stats.subscriptions += 1,
+        }
+        let Some(feed) = new.feed else {
+            return (self.router).add(&name, Target::Session(key), Some(new.wishes));
+        };
+        let members = &mut self.feeds[feed].members;
+        match members.iter_mut().find(|(member, _)| *member == key) {
+            Some((_, wishes)) => *wishes = new.wishes,
+            None => {
+                members.push((key, new.wishes));
+                self.sessions[key].feeds.push(feed);
+            }
+        }
+    }
+
+    pub(super) fn apply_unsubscribe(&mut self, key: SessionKey, request: &Unsubscribe<'_>) {
+        let unsubscribe = |text: &&str| match Filter::parse(text) {
+            Ok(filter) if self.remove_subscription(key, &filter.name()) => Reason::SUCCESS,
+            _ => Reason::NO_SUBSCRIPTION_EXISTED,
+        };
+        let reasons: Vec<_> = request.filters.iter().map(unsubscribe).collect();
+        self.answer(key, Lane::Barrier, |out, peer| {
+            encode::unsuback(out, peer, request.packet_id, &reasons, None);
+        });
+    }
+
+    /// False if there was none. What is queued or in flight still arrives.
+    pub(super) fn remove_subscription(&mut self, key: SessionKey, name: &str) -> bool {
+        let session = &mut self.sessions[key];
+        let Some(old) = session.subscriptions.remove(name) else {
+            return false;
+        };
+        if session.is_durable {
+            (self.journal).delete(rows::SUBSCRIPTIONS, &rows::key(session.number, name.as_bytes()));
+        }
+        self.stats.subscriptions -= 1;
+        self.cancel_scan(key, name);
+        self.detach(key, name, old);
+        true
+    }
+
+    fn detach(&mut self, key: SessionKey, name: &str, old: Subscription) {
+        let Some(feed) = old.feed else {
+            return self.router.remove(inner_of(name), Target::Session(key));
+        };
+        self.sessions[key].feeds.retain(|&other| other != feed);
+        let members = &mut self.feeds[feed].members;
+        members.retain(|(member, _)| *member != key);
+        if !members.is_empty() {
+            // The group may have been waiting for the only member who could read its next message.
+            self.wake_members(feed);
+        } else if !self.durability.is_recovering {
+            self.remove_feed(feed);
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! How a message goes to one subscriber.
+
+use smallvec::SmallVec;
+
+use super::rows::decode_number;
+use crate::log::Message;
+use crate::log::codec::{Decoder, Encode, Malformed};
+use crate::mqtt::{QoS, SubscribeOptions};
+
+/// What a client asked for in one subscription.
+#[derive(Clone, Copy, Debug)]
+pub struct Wishes {
+    pub options: SubscribeOptions,
+    pub id: Option<u32>,
+}
+
+impl Wishes {
+    pub fn encode(self, out: &mut Vec<u8>) {
+        out.put_u8(self.options.to_byte());
+        out.put_varint(self.id.unwrap_or(0).into());
+    }
+
+    pub fn decode(input: &mut Decoder<'_>) -> Result<Self, Malformed> {
+        Ok(Self {
+            options: SubscribeOptions::from_byte(input.u8()?).ok_or(Malformed)?,
+            id: Some(decode_number(input)?).filter(|&id| id != 0),
+        })
+    }
+
+    /// Whether the session with this number does not want `message`, having published it.
+    #[inline]
+    pub fn declines(self, message: &Message<'_>, session_number: u64) -> bool {
+        self.options.no_local && message.origin == session_number
+    }
+}
+
+/// The parts of a delivery that the matching subscriptions decide.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Terms {
+    pub qos: QoS,
+    pub retain: bool,
+    pub ids: SmallVec<[u32; 2]>,
+}
+
+impl Terms {
+    #[inline]
+    pub fn of(message: &Message<'_>, wishes: Wishes) -> Self {
+        let mut terms = Self::default();
+        terms.include(message, wishes);
+        terms
+    }
+
+    /// Overlapping subscriptions share one copy, at the highest QoS and with every identifier.
+    #[inline]
+    pub fn include(&mut self, message: &Message<'_>, wishes: Wishes) {
+        self.qos = self.qos.max(qos_of(message).min(wishes.options.qos));
+        self.retain |= message.retain && wishes.options.retain_as_published;
+        if let Some(id) = wishes.id {
+            self.ids.push(id);
+        }
+    }
+
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        out.put_varint((self.ids.len() as u64) << 3 | u64::from(self.retain) << 2 | self.qos as u64);
+        for &id in &self.ids {
+            out.put_varint(id.into());
+        }
+    }
+
+    pub fn decode(input: &mut Decoder<'_>) -> Result<Self, Malformed> {
+        let header = input.varint()?;
+        let mut ids = SmallVec::new();
+        for _ in 0..header >> 3 {
+            ids.push(decode_number(input)?);
+        }
+        Ok(Self {
+            qos: QoS::from_level(header as u8 & 3).ok_or(Malformed)?,
+            retain: header & 4 != 0,
+            ids,
+        })
+    }
+}
+
+#[inline]
+pub fn qos_of(message: &Message<'_>) -> QoS {
+    QoS::from_level(message.qos).unwrap_or(QoS::ExactlyOnce)
+}
