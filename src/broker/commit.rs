@@ -73,6 +73,11 @@ pub struct PendingCheckpoint {
 }
 
 impl PendingCheckpoint {
+    /// It may be run once this is synced.
+    pub fn ticket(&self) -> Ticket {
+        self.checkpoint.ticket()
+    }
+
     pub fn finish(mut self) -> Checkpoint {
         for offsets in self.backlogs.iter().flat_map(Backlog::ranges) {
             self.checkpoint.keep(offsets);
@@ -205,7 +210,12 @@ impl Core {
     pub(super) fn fence_on_feed_progress(&mut self, connection: ConnectionKey, key: FeedKey) {
         self.touch_feed(key);
         self.durability.hurry();
-        self.write(connection, Lane::Delivery, self.durability.next_ticket(), |_, _| {});
+        self.write(
+            connection,
+            Lane::Delivery,
+            self.durability.next_ticket(),
+            |_, _| {},
+        );
     }
 
     /// Always all of it in one command: a message that has left a feed must be in a session's window.
@@ -218,23 +228,33 @@ impl Core {
                 row.clear();
                 row.put_varint(session.dropped);
                 session.outbox().encode(next_offset, &mut row);
-                self.journal.put(rows::OUTBOXES, &rows::key(session.number, &[]), &row);
+                self.journal
+                    .put(rows::OUTBOXES, &rows::key(session.number, &[]), &row);
             }
         }
         for key in self.durability.dirty_feeds.drain(..) {
             if let Some(feed) = self.feeds.get_mut(key) {
                 feed.is_dirty = false;
-                (self.journal).put(rows::FEEDS, &rows::key(feed.number, &[]), &feed.encode(next_offset));
+                (self.journal).put(
+                    rows::FEEDS,
+                    &rows::key(feed.number, &[]),
+                    &feed.encode(next_offset),
+                );
             }
         }
     }
 
     /// With the skew, the next start can tell the broker's clock from the wall's.
     fn store_skew(&mut self) {
-        let skew = self.now.clock.wrapping_sub(self.journal.time()).cast_signed();
+        let skew = self
+            .now
+            .clock
+            .wrapping_sub(self.journal.time())
+            .cast_signed();
         if skew.abs_diff(self.durability.skew) > SKEW_TOLERANCE_MS && !self.durability.is_full {
             self.durability.skew = skew;
-            self.journal.put(rows::BROKER, rows::CLOCK_SKEW, &skew.to_be_bytes());
+            self.journal
+                .put(rows::BROKER, rows::CLOCK_SKEW, &skew.to_be_bytes());
         }
     }
 
@@ -244,7 +264,8 @@ impl Core {
         if durability.last_number > durability.reserved_numbers {
             durability.reserved_numbers = durability.last_number + NUMBER_BLOCK;
             let reserved = durability.reserved_numbers.to_be_bytes();
-            self.journal.put(rows::BROKER, rows::RESERVED_NUMBERS, &reserved);
+            self.journal
+                .put(rows::BROKER, rows::RESERVED_NUMBERS, &reserved);
         }
         durability.last_number
     }
@@ -258,7 +279,11 @@ impl Core {
         self.propose(Command::TrimHistory(floor));
         for key in self.feeds.keys() {
             // A live cursor moves with the head without its row changing.
-            if self.feeds[key].cursor.as_ref().is_some_and(|cursor| cursor.is_live) {
+            if self.feeds[key]
+                .cursor
+                .as_ref()
+                .is_some_and(|cursor| cursor.is_live)
+            {
                 self.touch_feed(key);
             }
         }
@@ -281,7 +306,9 @@ impl Core {
             in_flight.extend(feed.unacknowledged());
         }
         let mut checkpoint = self.journal.checkpoint();
-        in_flight.into_iter().for_each(|offset| checkpoint.keep(offset..offset + 1));
+        in_flight
+            .into_iter()
+            .for_each(|offset| checkpoint.keep(offset..offset + 1));
         self.durability.hurry();
         PendingCheckpoint {
             checkpoint,

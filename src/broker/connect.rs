@@ -58,7 +58,12 @@ impl Core {
     fn assign_client_id(&self) -> Arc<str> {
         let hasher = foldhash::quality::FixedState::with_seed(self.seed);
         (0u64..)
-            .map(|attempt| format!("auto-{:016x}", hasher.hash_one((self.stats.connects, attempt))))
+            .map(|attempt| {
+                format!(
+                    "auto-{:016x}",
+                    hasher.hash_one((self.stats.connects, attempt))
+                )
+            })
             .find(|id| !self.clients.contains_key(id.as_str()))
             .expect("not every id is taken")
             .into()
@@ -75,7 +80,9 @@ impl Core {
             .ok_or(Refusal::forbidden("the user is no longer let in"))?;
         if let Some(will) = &connect.will {
             if !may_publish(&rights, will.topic) {
-                return Err(Refusal::forbidden("the user may not publish to the will's topic"));
+                return Err(Refusal::forbidden(
+                    "the user may not publish to the will's topic",
+                ));
             }
             self.check_levels(will.topic, Reason::TOPIC_NAME_INVALID)?;
         }
@@ -148,13 +155,20 @@ impl Core {
         session.expiry = connect.session_expiry;
         self.set_session_end(key, None);
         if let Some(will) = &connect.will {
-            self.set_will(&client_id, Will::new(will, identity, connect.session_expiry));
+            self.set_will(
+                &client_id,
+                Will::new(will, identity, connect.session_expiry),
+            );
         }
         self.client_connected(key);
 
         // A client that left nothing in the log does not wait for others' writes.
         let has_logged = self.journal.unsealed_bytes() != logged_before;
-        let ticket = if has_logged { self.journal.ticket() } else { Ticket::default() };
+        let ticket = if has_logged {
+            self.journal.ticket()
+        } else {
+            Ticket::default()
+        };
         let accepted = ConnAck {
             session_present: resumed.is_some(),
             assigned_client_id: connect.client_id.is_empty().then_some(&client_id),
@@ -235,7 +249,9 @@ impl Core {
         self.policy = policy;
         let mut removed = Vec::new();
         for session in self.sessions.values_mut() {
-            session.rights = self.policy.rights(&session.identity, Some(&session.client_id));
+            session.rights = self
+                .policy
+                .rights(&session.identity, Some(&session.client_id));
             session.has_lagging_feed = !session.feeds.is_empty();
             removed.extend(session.connection.filter(|_| session.rights.is_none()));
         }
@@ -257,7 +273,10 @@ impl Core {
         for key in self.connections.keys() {
             if let Some(session) = self.connections[key].session {
                 self.sessions[session].connection = None;
-                self.hang_up(key, Some((Reason::SERVER_SHUTTING_DOWN, "the broker is shutting down")));
+                self.hang_up(
+                    key,
+                    Some((Reason::SERVER_SHUTTING_DOWN, "the broker is shutting down")),
+                );
             }
         }
         self.close_report_interval();

@@ -109,15 +109,18 @@ impl Core {
         if taken > 0 || before != State::WaitingForClient {
             connection.last_heard = self.now.clock;
         }
-        if connection.session.is_some() { taken } else { input.len() }
+        if connection.session.is_some() {
+            taken
+        } else {
+            input.len()
+        }
     }
 
-    fn handle_packets(
-        &mut self,
-        key: ConnectionKey,
-        input: &mut &[u8],
-    ) -> Result<(), Violation> {
-        let output_limit = self.limits.max_output_buffer.saturating_add(ANSWER_ALLOWANCE);
+    fn handle_packets(&mut self, key: ConnectionKey, input: &mut &[u8]) -> Result<(), Violation> {
+        let output_limit = self
+            .limits
+            .max_output_buffer
+            .saturating_add(ANSWER_ALLOWANCE);
         while let Some(session) = self.connections[key].session
             && let Some(frame) = mqtt::frame(input, self.limits.max_packet_size)?
         {
@@ -195,6 +198,20 @@ impl Core {
         self.close(key, Departure::ConnectionLost, None);
     }
 
+    /// The client broke the rules of TLS or WebSocket.
+    pub fn transport_violated(&mut self, key: ConnectionKey, cause: &str) {
+        self.log_departure(key, cause);
+        self.close(key, Departure::ProtocolError, None);
+    }
+
+    /// After `stop`: gives up on clients that have not taken their last bytes.
+    pub fn drop_connections(&mut self) {
+        for key in self.connections.keys() {
+            self.connections[key].state = State::Dead;
+            self.wake(key);
+        }
+    }
+
     /// The driver has let go of the connection.
     pub fn release(&mut self, key: ConnectionKey) {
         self.connection_lost(key);
@@ -248,10 +265,17 @@ impl Core {
         if connection.session.is_none() {
             connection.state = State::Dead;
             self.wake(key);
-        } else if connection.silent_at().is_some_and(|at| at <= self.now.clock) {
+        } else if connection
+            .silent_at()
+            .is_some_and(|at| at <= self.now.clock)
+        {
             let why = "nothing was heard for one and a half times the keepalive";
             self.log_departure(key, why);
-            self.close(key, Departure::Keepalive, Some((Reason::KEEP_ALIVE_TIMEOUT, why)));
+            self.close(
+                key,
+                Departure::Keepalive,
+                Some((Reason::KEEP_ALIVE_TIMEOUT, why)),
+            );
         } else {
             self.arm_keepalive(key);
         }

@@ -3,10 +3,10 @@
 //! Both ways of moving happen under the core's lock, so the seam has no gap and no repeat.
 
 use super::Core;
+use super::feed::{Feed, Offer};
 use super::fetch::{Fetch, Page, Question, Requester, query_history};
 use super::filter::invalid;
 use super::keys::FeedKey;
-use super::feed::{Feed, Offer};
 use super::outbox::{Progress, SEARCH_EFFORT, TURN_EFFORT};
 use super::publish::Refusal;
 use super::window::Via;
@@ -80,7 +80,9 @@ impl Cursor {
 
 impl Core {
     pub(super) fn new_cursor(&self, filter: &str, from: &str) -> Result<Cursor, Refusal> {
-        let position = from.parse().map_err(|BadPosition| invalid(BadPosition::TEXT))?;
+        let position = from
+            .parse()
+            .map_err(|BadPosition| invalid(BadPosition::TEXT))?;
         if !self.router.history.may_match(filter) {
             return Err(invalid("the filter matches no topic that history keeps"));
         }
@@ -93,7 +95,11 @@ impl Core {
             }
             Position::Offset(offset) => (offset.max(1), 0, None),
             Position::Time(unix_ms) => (floor, unix_ms, Some(Lookup::Time)),
-            Position::Ago(ms) => (floor, self.journal.time().saturating_sub(ms), Some(Lookup::Time)),
+            Position::Ago(ms) => (
+                floor,
+                self.journal.time().saturating_sub(ms),
+                Some(Lookup::Time),
+            ),
             Position::Last(count) => (floor, 0, Some(Lookup::Last { count, below: head })),
         };
         Ok(Cursor {
@@ -133,7 +139,11 @@ impl Core {
 
     #[inline]
     fn offer_at_cursor(&mut self, key: FeedKey, message: &Message<'_>) -> Offer {
-        let Cursor { after_gap, not_before, .. } = *self.cursor(key);
+        let Cursor {
+            after_gap,
+            not_before,
+            ..
+        } = *self.cursor(key);
         if message.time < not_before {
             return Offer::Skipped;
         }
@@ -147,7 +157,10 @@ impl Core {
     /// Returns the effort that it took.
     pub(super) fn drain_cursor(&mut self, key: FeedKey) -> usize {
         let Feed { cursor, filter, .. } = &mut self.feeds[key];
-        let Some(cursor) = cursor.as_mut().filter(|c| !c.is_live && !c.fetch.is_pending()) else {
+        let Some(cursor) = cursor
+            .as_mut()
+            .filter(|c| !c.is_live && !c.fetch.is_pending())
+        else {
             return 0;
         };
         if let Some(lookup) = cursor.lookup {
@@ -158,7 +171,14 @@ impl Core {
                 }
                 Lookup::Last { count, below } => {
                     let filter = filter.clone();
-                    (Question::OffsetOfLast { filter, count, below }, self.journal.ticket())
+                    (
+                        Question::OffsetOfLast {
+                            filter,
+                            count,
+                            below,
+                        },
+                        self.journal.ticket(),
+                    )
                 }
             };
             self.ask_disk(Requester::Cursor(key), question, after);
@@ -188,7 +208,9 @@ impl Core {
                 let query = query_history(filter, cursor.next);
                 *page = self.fetch(Requester::Cursor(key), query);
             }
-            return page.as_ref().map_or(Progress::Blocked, |_| Progress::Made(SEARCH_EFFORT));
+            return page
+                .as_ref()
+                .map_or(Progress::Blocked, |_| Progress::Made(SEARCH_EFFORT));
         };
         if std::mem::take(is_new) && found.lost() {
             self.cursor(key).after_gap = true;

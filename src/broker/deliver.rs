@@ -105,7 +105,9 @@ impl Core {
             true => (Lane::Delivery, self.journal.ticket()),
             false => (Lane::Express, Ticket::default()),
         };
-        self.write(key, lane, ticket, |out, peer| delivery.encode(peer.version, out));
+        self.write(key, lane, ticket, |out, peer| {
+            delivery.encode(peer.version, out)
+        });
     }
 
     /// Starts a delivery, for which the caller has checked that there is room. False if the client
@@ -157,7 +159,9 @@ impl Core {
         if fits {
             self.stats.messages_sent += 1;
             let ticket = self.ticket_for(session, message, entry);
-            self.write(key, Lane::Delivery, ticket, |out, peer| delivery.encode(peer.version, out));
+            self.write(key, Lane::Delivery, ticket, |out, peer| {
+                delivery.encode(peer.version, out)
+            });
         } else {
             self.drop_for_session(session, DropCause::TooLarge);
         }
@@ -229,9 +233,14 @@ impl Core {
         reason: Reason,
     ) {
         let ticket = (self.sessions[session].is_durable).then(|| self.progress_ticket(session));
-        self.write(key, Lane::Answer, ticket.unwrap_or_default(), |out, peer| {
-            encode::ack(out, peer, AckKind::PubRel, packet_id, reason, None);
-        });
+        self.write(
+            key,
+            Lane::Answer,
+            ticket.unwrap_or_default(),
+            |out, peer| {
+                encode::ack(out, peer, AckKind::PubRel, packet_id, reason, None);
+            },
+        );
     }
 
     pub(super) fn on_pubcomp(&mut self, session: SessionKey, ack: Ack) -> Result<(), Violation> {

@@ -117,5 +117,10 @@ impl Core {
 
 fn log_drops(cause: DropCause, count: u64, last_for: &str) {
     let why = cause.explanation();
-    tracing::warn!(count, cause = cause.label(), ?last_for, "dropped messages: {why}");
+    tracing::warn!(
+        count,
+        cause = cause.label(),
+        ?last_for,
+        "dropped messages: {why}"
+    );
 }

@@ -55,7 +55,11 @@ pub enum Offer {
 impl Feed {
     /// Whether a new message that no member can take goes into the backlog.
     pub fn queues(&self) -> bool {
-        self.cursor.is_none() && self.members.iter().any(|(_, w)| w.options.qos > QoS::AtMostOnce)
+        self.cursor.is_none()
+            && self
+                .members
+                .iter()
+                .any(|(_, w)| w.options.qos > QoS::AtMostOnce)
     }
 
     pub fn backlog_len(&self) -> u64 {
@@ -78,7 +82,11 @@ impl Feed {
     pub fn encode(&self, next_offset: Offset) -> Vec<u8> {
         let mut out = Vec::new();
         out.put_str(&self.name);
-        out.put_varint(self.backlog.front().map_or(next_offset, |(offset, _)| offset));
+        out.put_varint(
+            self.backlog
+                .front()
+                .map_or(next_offset, |(offset, _)| offset),
+        );
         out.put_varint(self.unacknowledged().count() as u64);
         let mut last = 0;
         for offset in self.unacknowledged() {
@@ -99,7 +107,9 @@ impl Feed {
             offset = offset.saturating_add(input.varint()?);
             self.returned.insert(offset);
         }
-        self.cursor = (!input.is_empty()).then(|| Cursor::decode(input)).transpose()?;
+        self.cursor = (!input.is_empty())
+            .then(|| Cursor::decode(input))
+            .transpose()?;
         Ok(())
     }
 }
@@ -136,7 +146,8 @@ impl Core {
         }
         if feed.is_durable {
             rows::delete_backlog(&mut self.journal, feed.number, &feed.backlog);
-            self.journal.delete(rows::FEEDS, &rows::key(feed.number, &[]));
+            self.journal
+                .delete(rows::FEEDS, &rows::key(feed.number, &[]));
         }
     }
 
@@ -159,7 +170,10 @@ impl Core {
             return self.send_live_to_group(key, message);
         }
         let limit = self.session_rules.max_backlog;
-        if !is_behind && feed.backlog_len() < limit && self.offer(key, message, Via::Plain) != Offer::Later {
+        if !is_behind
+            && feed.backlog_len() < limit
+            && self.offer(key, message, Via::Plain) != Offer::Later
+        {
             return self.touch_feed(key);
         }
         let feed = &mut self.feeds[key];
@@ -184,17 +198,22 @@ impl Core {
     ) -> impl Iterator<Item = (usize, Option<ConnectionKey>)> {
         let Feed { members, turn, .. } = &self.feeds[key];
         let turn = (*turn).min(members.len());
-        (turn..members.len()).chain(0..turn).filter_map(move |index| {
-            let (session, wishes) = members[index];
-            let session = &self.sessions[session];
-            (session.may_read(message.topic) && !wishes.declines(message, session.number))
-                .then_some((index, session.connection))
-        })
+        (turn..members.len())
+            .chain(0..turn)
+            .filter_map(move |index| {
+                let (session, wishes) = members[index];
+                let session = &self.sessions[session];
+                (session.may_read(message.topic) && !wishes.declines(message, session.number))
+                    .then_some((index, session.connection))
+            })
     }
 
     /// QoS 0 goes to a member with room, or else to any that is connected.
     fn send_live_to_group(&mut self, key: FeedKey, message: &Message<'_>) {
-        let connected = || self.candidates(key, message).filter_map(|(i, c)| Some((i, c?)));
+        let connected = || {
+            self.candidates(key, message)
+                .filter_map(|(i, c)| Some((i, c?)))
+        };
         let chosen = connected()
             .find(|&(_, connection)| self.connections[connection].output.len() < PACED_BYTES)
             .or_else(|| connected().next());
@@ -209,13 +228,15 @@ impl Core {
     /// Sends a message to the next member that may have it and has room.
     pub(super) fn offer(&mut self, key: FeedKey, message: &Message<'_>, via: Via) -> Offer {
         let mut outcome = Offer::Skipped;
-        let chosen = self.candidates(key, message).find_map(|(index, connection)| {
-            outcome = Offer::Later;
-            let (session, wishes) = self.feeds[key].members[index];
-            let terms = Terms::of(message, wishes);
-            let connection = connection.filter(|&c| self.has_room(c, session, terms.qos))?;
-            Some((index, connection, session, terms))
-        });
+        let chosen = self
+            .candidates(key, message)
+            .find_map(|(index, connection)| {
+                outcome = Offer::Later;
+                let (session, wishes) = self.feeds[key].members[index];
+                let terms = Terms::of(message, wishes);
+                let connection = connection.filter(|&c| self.has_room(c, session, terms.qos))?;
+                Some((index, connection, session, terms))
+            });
         let Some((index, connection, session, terms)) = chosen else {
             return outcome;
         };
@@ -223,8 +244,16 @@ impl Core {
         feed.turn = index + 1;
         // A QoS 2 delivery must be finished by the session that began it.
         let is_loan = terms.qos == QoS::AtLeastOnce && is_shared(&feed.name);
-        let entry = InFlight::new(Source::Log(message.offset), terms, via, is_loan.then_some(key));
-        if entry.terms.qos == QoS::ExactlyOnce && feed.is_durable && !self.sessions[session].is_durable {
+        let entry = InFlight::new(
+            Source::Log(message.offset),
+            terms,
+            via,
+            is_loan.then_some(key),
+        );
+        if entry.terms.qos == QoS::ExactlyOnce
+            && feed.is_durable
+            && !self.sessions[session].is_durable
+        {
             self.fence_on_feed_progress(connection, key);
         }
         if !self.send(connection, session, message, entry) {
@@ -294,15 +323,26 @@ impl Core {
         effort + self.drain_cursor(key)
     }
 
-    fn offer_owed(&mut self, key: FeedKey, offset: Offset, page: &mut Option<Box<Page>>) -> Progress {
+    fn offer_owed(
+        &mut self,
+        key: FeedKey,
+        offset: Offset,
+        page: &mut Option<Box<Page>>,
+    ) -> Progress {
         let feed = &self.feeds[key];
         if !page.as_mut().is_some_and(|page| page.seek(offset)) {
             *page = None;
             if !feed.fetch.is_pending() {
-                let owed = feed.returned.iter().copied().chain(feed.backlog.ranges().flatten());
+                let owed = feed
+                    .returned
+                    .iter()
+                    .copied()
+                    .chain(feed.backlog.ranges().flatten());
                 *page = self.fetch(Requester::Group(key), query_offsets(owed));
             }
-            return page.as_ref().map_or(Progress::Blocked, |_| Progress::Made(SEARCH_EFFORT));
+            return page
+                .as_ref()
+                .map_or(Progress::Blocked, |_| Progress::Made(SEARCH_EFFORT));
         }
         let via = match feed.cursor {
             Some(_) => Via::Replay { after_gap: false },

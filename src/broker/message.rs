@@ -24,7 +24,11 @@ impl OwnedMessage {
         head.put_bytes(message.properties);
         let topic = message.topic.as_bytes();
         let len = u16::try_from(topic.len()).expect("topics are validated");
-        Self([&len.to_be_bytes(), topic, &head, message.payload].concat().into())
+        Self(
+            [&len.to_be_bytes(), topic, &head, message.payload]
+                .concat()
+                .into(),
+        )
     }
 
     pub fn restore(topic: &[u8], stored: &[u8]) -> Result<Self, Malformed> {
@@ -55,7 +59,9 @@ impl OwnedMessage {
     }
 
     pub fn serial(&self) -> u64 {
-        Decoder::new(self.stored()).varint().expect("it was checked")
+        Decoder::new(self.stored())
+            .varint()
+            .expect("it was checked")
     }
 
     pub fn get(&self) -> Message<'_> {

@@ -55,7 +55,9 @@ impl Outbox {
     #[inline]
     pub fn is_resuming(&self) -> bool {
         let is_old = |(offset, _)| offset < self.resumed_below;
-        self.window.has_unsent() || !self.scans.is_empty() || self.backlog.front().is_some_and(is_old)
+        self.window.has_unsent()
+            || !self.scans.is_empty()
+            || self.backlog.front().is_some_and(is_old)
     }
 
     pub fn resume(&mut self, next_offset: Offset) {
@@ -70,7 +72,11 @@ impl Outbox {
 
     /// All but the backlog, of which only the start is given.
     pub fn encode(&self, next_offset: Offset, out: &mut Vec<u8>) {
-        out.put_varint(self.backlog.front().map_or(next_offset, |(offset, _)| offset));
+        out.put_varint(
+            self.backlog
+                .front()
+                .map_or(next_offset, |(offset, _)| offset),
+        );
         self.window.encode(out);
         out.put_varint(self.scans.len() as u64);
         self.scans.iter().for_each(|scan| scan.encode(out));
@@ -87,7 +93,9 @@ impl Core {
         outbox.backlog.discard_below(input.varint()?);
         outbox.window = Window::decode(input, |topic, serial| {
             let message = self.retained.get(topic);
-            message.filter(|message| message.serial() == serial).cloned()
+            message
+                .filter(|message| message.serial() == serial)
+                .cloned()
         })?;
         outbox.scans.clear();
         for _ in 0..input.varint()? {
@@ -110,9 +118,14 @@ impl Core {
         {
             let deferred = self.connections[connection].output.take_deferred();
             // Behind the deliveries that they waited for, and some may show keys.
-            self.write(connection, Lane::Barrier, self.journal.ticket(), |out, _| {
-                out.extend_from_slice(&deferred);
-            });
+            self.write(
+                connection,
+                Lane::Barrier,
+                self.journal.ticket(),
+                |out, _| {
+                    out.extend_from_slice(&deferred);
+                },
+            );
         }
         if self.sessions[key].has_lagging_feed {
             has_more |= self.drain_feeds(connection, key);
@@ -192,7 +205,9 @@ impl Core {
         });
         if !is_sent && entry.terms.qos == QoS::ExactlyOnce {
             // The client may hold this packet id, and only PUBREL frees it.
-            self.in_flight(key, packet_id).expect("it was resent").is_released = true;
+            self.in_flight(key, packet_id)
+                .expect("it was resent")
+                .is_released = true;
             self.send_pubrel(connection, key, packet_id, Reason::SUCCESS);
         } else if !is_sent {
             self.complete(key, packet_id);

@@ -65,7 +65,9 @@ impl Output {
 
     #[inline]
     pub fn is_holding(&self) -> bool {
-        self.held.as_ref().is_some_and(|held| !held.marks.is_empty())
+        self.held
+            .as_ref()
+            .is_some_and(|held| !held.marks.is_empty())
     }
 
     /// The buffer to append a packet to, and whether it may leave at once. `needs` is a ticket that
@@ -130,7 +132,8 @@ impl Output {
         if self.ready.is_empty() && held.marks.is_empty() {
             std::mem::swap(&mut self.ready, &mut held.bytes);
         } else {
-            pool.supply(&mut self.ready).extend_from_slice(&held.bytes[..end]);
+            pool.supply(&mut self.ready)
+                .extend_from_slice(&held.bytes[..end]);
             held.bytes.drain(..end);
         }
         if held.marks.is_empty() {

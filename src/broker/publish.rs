@@ -185,7 +185,9 @@ impl Core {
             && self.session_rules.slow_consumer == SlowConsumer::Backpressure
             && self.would_overflow(message)
         {
-            return Err(Refusal::quota("a subscriber has reached sessions.max_backlog"));
+            return Err(Refusal::quota(
+                "a subscriber has reached sessions.max_backlog",
+            ));
         }
         Ok(())
     }
@@ -214,7 +216,13 @@ impl Core {
             self.hang_up(connection, None);
             return self.depart(key, Departure::Kicked);
         }
-        self.acknowledge(key, qos_of(message), packet_id, refusal.reason, Some(refusal.why));
+        self.acknowledge(
+            key,
+            qos_of(message),
+            packet_id,
+            refusal.reason,
+            Some(refusal.why),
+        );
     }
 
     pub(super) fn log_refusal(
@@ -259,9 +267,14 @@ impl Core {
             self.journal.put(rows::RECEIVED, &row_key, &[]);
         }
         if let Some(connection) = session.connection {
-            self.write(connection, Lane::Answer, self.journal.ticket(), |out, peer| {
-                encode::ack(out, peer, kind, packet_id, reason, why);
-            });
+            self.write(
+                connection,
+                Lane::Answer,
+                self.journal.ticket(),
+                |out, peer| {
+                    encode::ack(out, peer, kind, packet_id, reason, why);
+                },
+            );
         }
     }
 

@@ -71,10 +71,13 @@ impl Recovery {
                 (rows::RESERVED_NUMBERS, reserved) => self.note_number(reserved),
                 _ => return Err(Malformed),
             },
-            (rows::RETAINED, Some(value)) => core.retained.insert(OwnedMessage::restore(key, value)?),
-            (rows::RETAINED, None) => drop(core.retained.remove(key)),
+            (rows::RETAINED, Some(value)) => {
+                core.retained.insert(OwnedMessage::restore(key, value)?)
+            }
+            (rows::RETAINED, None) => _ = core.retained.remove(key),
             (rows::WILLS, Some(value)) => {
-                core.wills.insert(rows::text(key)?.into(), Will::decode(value)?);
+                core.wills
+                    .insert(rows::text(key)?.into(), Will::decode(value)?);
             }
             (rows::WILLS, None) => drop(core.wills.remove(rows::text(key)?)),
             (rows::SESSIONS, _) => self.restore_session(split_key(key)?.0, value)?,
@@ -114,7 +117,8 @@ impl Recovery {
         {
             // Its deletion was lost to damage.
             self.sessions.remove(&older_number);
-            self.orphans.insert((rows::SESSIONS, rows::key(older_number, &[])));
+            self.orphans
+                .insert((rows::SESSIONS, rows::key(older_number, &[])));
             core.remove_session(older);
         }
         let key = *(self.sessions.entry(number))
@@ -179,7 +183,9 @@ impl Recovery {
                 }
                 core.put_subscription(session, name.into(), Subscription { wishes, feed });
             }
-            (rows::SUBSCRIPTIONS, None) => drop(core.remove_subscription(session, rows::text(key)?)),
+            (rows::SUBSCRIPTIONS, None) => {
+                core.remove_subscription(session, rows::text(key)?);
+            }
             (rows::OUTBOXES, Some(input)) => {
                 core.sessions[session].dropped = input.varint()?;
                 core.restore_outbox(session, input)?;
@@ -203,7 +209,10 @@ impl Recovery {
         let mut core = self.core;
         core.journal = journal;
         core.journal.begin(wall);
-        let clock = core.journal.time().saturating_add_signed(core.durability.skew);
+        let clock = core
+            .journal
+            .time()
+            .saturating_add_signed(core.durability.skew);
         core.now = Now { clock, wall };
         core.durability.is_recovering = false;
         core.durability.synced = SyncPoint {

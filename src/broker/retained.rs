@@ -40,7 +40,9 @@ impl Retained {
             self.forget(replaced);
         }
         self.serial = self.serial.max(message.serial());
-        let Message { topic, expires_at, .. } = message.get();
+        let Message {
+            topic, expires_at, ..
+        } = message.get();
         if !is_reserved(topic) {
             self.count += 1;
             self.bytes += message.size();
@@ -56,7 +58,9 @@ impl Retained {
     }
 
     fn forget(&mut self, message: OwnedMessage) {
-        let Message { topic, expires_at, .. } = message.get();
+        let Message {
+            topic, expires_at, ..
+        } = message.get();
         if !is_reserved(topic) {
             self.count -= 1;
             self.bytes -= message.size();
@@ -143,9 +147,11 @@ impl Scan {
             Some(after) => Bound::Excluded(after.as_bytes()),
             None => Bound::Included(prefix.as_bytes()),
         };
-        let candidates = (retained.messages.range::<[u8], _>((start, Bound::Unbounded)))
-            .take(if is_literal { 1 } else { usize::MAX })
-            .take_while(|message| message.topic().starts_with(prefix.as_bytes()));
+        let candidates = (retained
+            .messages
+            .range::<[u8], _>((start, Bound::Unbounded)))
+        .take(if is_literal { 1 } else { usize::MAX })
+        .take_while(|message| message.topic().starts_with(prefix.as_bytes()));
         for (seen, message) in candidates.enumerate() {
             let name = message.get().topic;
             if message.serial() <= self.serial && topic::matches(&self.filter, name) {

@@ -87,7 +87,12 @@ impl Core {
         Ok((name, None))
     }
 
-    fn subscribe(&mut self, key: SessionKey, filter: &Filter<'_>, wishes: Wishes) -> Result<(), Refusal> {
+    fn subscribe(
+        &mut self,
+        key: SessionKey,
+        filter: &Filter<'_>,
+        wishes: Wishes,
+    ) -> Result<(), Refusal> {
         let (name, existing) = self.vet_subscription(key, filter)?;
         let cursor = (filter.from.map(|from| self.new_cursor(filter.inner, from))).transpose()?;
         let feed = self.feed_of(&name, existing);
@@ -234,7 +239,10 @@ impl Core {
             return false;
         };
         if session.is_durable {
-            (self.journal).delete(rows::SUBSCRIPTIONS, &rows::key(session.number, name.as_bytes()));
+            (self.journal).delete(
+                rows::SUBSCRIPTIONS,
+                &rows::key(session.number, name.as_bytes()),
+            );
         }
         self.stats.subscriptions -= 1;
         self.cancel_scan(key, name);

@@ -61,7 +61,9 @@ impl Terms {
     }
 
     pub fn encode(&self, out: &mut Vec<u8>) {
-        out.put_varint((self.ids.len() as u64) << 3 | u64::from(self.retain) << 2 | self.qos as u64);
+        out.put_varint(
+            (self.ids.len() as u64) << 3 | u64::from(self.retain) << 2 | self.qos as u64,
+        );
         for &id in &self.ids {
             out.put_varint(id.into());
         }

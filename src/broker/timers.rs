@@ -36,7 +36,11 @@ impl Core {
             return;
         }
         for _ in 0..TIMERS_PER_TICK {
-            if self.timers.first().is_none_or(|(at, _)| *at > self.now.clock) {
+            if self
+                .timers
+                .first()
+                .is_none_or(|(at, _)| *at > self.now.clock)
+            {
                 if (self.retained.next_expiry()).is_some_and(|at| at <= self.now.clock) {
                     self.propose(Command::ExpireRetained);
                 }

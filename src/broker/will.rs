@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use super::Core;
 use super::message::OwnedMessage;
-use super::rows::{self, decode_identity, decode_number, decode_optional, put_identity, put_optional};
+use super::rows::{
+    self, decode_identity, decode_number, decode_optional, put_identity, put_optional,
+};
 use super::timers::Timer;
 use crate::api::REQUEST_PREFIX;
 use crate::auth::{Identity, Rights, is_reserved};
@@ -48,7 +50,10 @@ impl Will {
     fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
         put_identity(&mut out, &self.identity);
-        put_optional(&mut out, self.lifetime.map(|seconds| u64::from(seconds) + 1));
+        put_optional(
+            &mut out,
+            self.lifetime.map(|seconds| u64::from(seconds) + 1),
+        );
         out.put_varint(self.delay.into());
         put_optional(&mut out, self.due);
         out.put_bytes(self.message.topic());
@@ -113,7 +118,8 @@ impl Core {
     /// A client connects under an id that an earlier connection left a will for.
     pub(super) fn settle_will(&mut self, client_id: &str, identity: &Identity, resumes: bool) {
         if let Some(will) = self.take_will(client_id) {
-            let has_returned = will.awaits_return && self.policy.may_claim(&will.identity, identity);
+            let has_returned =
+                will.awaits_return && self.policy.may_claim(&will.identity, identity);
             if !resumes && !has_returned {
                 self.publish_will(client_id, &will);
             }
@@ -122,7 +128,10 @@ impl Core {
 
     /// The end of a session cuts a will's delay short, but not the grace after a restart.
     pub(super) fn publish_delayed_will(&mut self, client_id: &str) {
-        if self.wills.get(client_id).is_some_and(|will| !will.awaits_return)
+        if self
+            .wills
+            .get(client_id)
+            .is_some_and(|will| !will.awaits_return)
             && let Some(will) = self.take_will(client_id)
         {
             self.publish_will(client_id, &will);

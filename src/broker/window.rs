@@ -159,7 +159,8 @@ impl Window {
 
     #[inline]
     pub fn get_mut(&mut self, packet_id: u16) -> Option<&mut InFlight> {
-        self.position(packet_id).map(|index| &mut self.entries[index])
+        self.position(packet_id)
+            .map(|index| &mut self.entries[index])
     }
 
     #[inline]
@@ -231,12 +232,16 @@ impl Window {
             let (terms, flags) = (Terms::decode(input)?, input.u8()?);
             let source = match flags & 3 {
                 0 => Source::Log(input.varint()?),
-                1 => retained(input.bytes()?, input.varint()?).map_or(Source::Gone, Source::Retained),
+                1 => {
+                    retained(input.bytes()?, input.varint()?).map_or(Source::Gone, Source::Retained)
+                }
                 _ => Source::Gone,
             };
             let via = match flags >> 2 & 3 {
                 0 => Via::Plain,
-                via => Via::Replay { after_gap: via == 2 },
+                via => Via::Replay {
+                    after_gap: via == 2,
+                },
             };
             if terms.qos == QoS::AtMostOnce {
                 return Err(Malformed);

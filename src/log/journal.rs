@@ -42,8 +42,7 @@ pub struct Journal {
     floor: Arc<AtomicU64>,
 }
 
-/// A new, empty log, for tests that need no disk.
-#[cfg(test)]
+/// A new, empty log with no disk behind it.
 impl Default for Journal {
     fn default() -> Self {
         Self::resume(1, 0, Arc::new(AtomicU64::new(1)))

@@ -15,7 +15,13 @@ impl Core {
     }
 
     /// A will on `$request/` is being published. Runs inside a command.
-    pub(super) fn request_by_will(&mut self, _client_id: &str, _rights: Rights, _will: &Message<'_>) {}
+    pub(super) fn request_by_will(
+        &mut self,
+        _client_id: &str,
+        _rights: Rights,
+        _will: &Message<'_>,
+    ) {
+    }
 
     /// Runs inside the command, before CONNACK.
     pub(super) fn client_connected(&mut self, _session: SessionKey) {}

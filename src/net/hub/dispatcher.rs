@@ -1,0 +1,39 @@
+//! The task that fires timers, starts commits, and wakes connections for the disk's threads.
+
+use super::Hub;
+
+impl Hub {
+    pub(super) async fn run_dispatcher(self) {
+        let timer = tokio::time::sleep(std::time::Duration::ZERO);
+        let mut timer = std::pin::pin!(timer);
+        while let Some(deadline) = self.dispatch() {
+            let deadline = self.0.clock.instant_of(deadline).into();
+            if timer.is_elapsed() || deadline < timer.deadline() {
+                timer.as_mut().reset(deadline);
+            }
+            tokio::select! {
+                biased;
+                () = self.0.wake_dispatcher.notified() => {}
+                // Many timers may be due, and connections get a turn between their ticks.
+                () = &mut timer => tokio::task::yield_now().await,
+            }
+        }
+    }
+
+    /// Returns when it is next needed, or `None` once the broker has shut down.
+    fn dispatch(&self) -> Option<u64> {
+        let mut state = self.lock();
+        if (state.core.next_deadline()).is_some_and(|at| at <= state.core.now().clock) {
+            state.core.tick();
+        }
+        let starts_commit = state.is_writer_idle && state.core.wants_commit();
+        state.is_writer_idle &= !starts_commit;
+        state.dispatch_at = state.core.next_deadline().unwrap_or(u64::MAX).max(1);
+        let next = state.dispatch_at;
+        drop(state);
+        if starts_commit {
+            self.0.wake_writer.notify_one();
+        }
+        self.0.reader.lock().is_some().then_some(next)
+    }
+}

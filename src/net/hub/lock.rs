@@ -1,0 +1,217 @@
+//! The one lock. Taking it sets the core's time, and letting go wakes whoever has work to do.
+
+use std::ops::{Deref, DerefMut};
+use std::task::Waker;
+use std::time::{Duration, Instant, SystemTime};
+
+use parking_lot::{Condvar, MutexGuard};
+use smallvec::SmallVec;
+use tokio::sync::Notify;
+
+use super::{FailOnPanic, Hub};
+use crate::broker::{ConnectionKey, Core, Key};
+use crate::log::Ticket;
+use crate::store::Now;
+
+pub struct State {
+    pub core: Core,
+    /// By `ConnectionKey::index`.
+    wakers: Vec<Option<Waker>>,
+    pub is_stopping: bool,
+    /// When the dispatcher will wake by itself. 0 if it has been told to already.
+    pub dispatch_at: u64,
+    pub is_writer_idle: bool,
+    /// What is really synced, and what the keeper needs to be. With a `sync` interval, the core is
+    /// told of a sync before there is one.
+    pub on_disk: Ticket,
+    pub wanted_on_disk: Ticket,
+    pub activity: Activity,
+}
+
+/// Totals since the start.
+#[derive(Clone, Default)]
+pub struct Activity {
+    /// Time spent under the lock.
+    pub busy: Duration,
+    pub checkpoints: u64,
+    pub compactions: u64,
+}
+
+impl State {
+    pub fn new(core: Core) -> Self {
+        Self {
+            core,
+            wakers: Vec::new(),
+            is_stopping: false,
+            dispatch_at: 0,
+            is_writer_idle: false,
+            on_disk: Ticket::default(),
+            wanted_on_disk: Ticket::default(),
+            activity: Activity::default(),
+        }
+    }
+
+    pub fn set_waker(&mut self, key: ConnectionKey, waker: Option<&Waker>) {
+        if self.wakers.len() <= key.index() {
+            self.wakers.resize(key.index() + 1, None);
+        }
+        match (&mut self.wakers[key.index()], waker) {
+            (Some(known), Some(waker)) => known.clone_from(waker),
+            (known, _) => *known = waker.cloned(),
+        }
+    }
+}
+
+/// The broker's clock, which goes on from where recovery put it.
+pub struct Clock {
+    start: Instant,
+    start_ms: u64,
+}
+
+impl Clock {
+    pub fn starting_at(start_ms: u64) -> Self {
+        let start = Instant::now();
+        Self { start, start_ms }
+    }
+
+    fn at(&self, instant: Instant) -> u64 {
+        self.start_ms + (instant - self.start).as_millis() as u64
+    }
+
+    /// When the clock reads `ms`, or some time before that if it is far off.
+    pub fn instant_of(&self, ms: u64) -> Instant {
+        let at_the_latest = self.start.elapsed() + Duration::from_hours(1);
+        self.start + Duration::from_millis(ms.saturating_sub(self.start_ms)).min(at_the_latest)
+    }
+}
+
+pub fn wall_ms() -> u64 {
+    (SystemTime::UNIX_EPOCH.elapsed()).map_or(0, |since| since.as_millis() as u64)
+}
+
+pub struct Locked<'a> {
+    // Fields drop in this order: a panic is noted, the lock is let go, and then tasks are woken.
+    _fails_on_panic: FailOnPanic<'a>,
+    state: MutexGuard<'a, State>,
+    woken: Woken<'a>,
+    hub: &'a Hub,
+    since: Instant,
+    wakes_tasks: bool,
+}
+
+#[derive(Default)]
+struct Woken<'a> {
+    connections: SmallVec<[Waker; 4]>,
+    dispatcher: Option<&'a Notify>,
+}
+
+impl Hub {
+    #[inline]
+    pub fn lock(&self) -> Locked<'_> {
+        self.lock_with(true)
+    }
+
+    /// Waking a task from outside the runtime costs a system call, so a thread wakes only the
+    /// dispatcher, which wakes the rest.
+    pub fn lock_from_thread(&self) -> Locked<'_> {
+        self.lock_with(false)
+    }
+
+    #[inline]
+    fn lock_with(&self, wakes_tasks: bool) -> Locked<'_> {
+        let mut locked = Locked {
+            _fails_on_panic: FailOnPanic(self),
+            state: self.0.state.lock(),
+            woken: Woken::default(),
+            hub: self,
+            since: self.0.clock.start,
+            wakes_tasks,
+        };
+        locked.begin();
+        locked
+    }
+}
+
+impl Locked<'_> {
+    #[inline]
+    fn begin(&mut self) {
+        self.since = Instant::now();
+        let clock = self.hub.0.clock.at(self.since);
+        self.state.core.set_time(Now {
+            clock,
+            wall: wall_ms(),
+        });
+    }
+
+    #[inline]
+    fn end(&mut self) {
+        let (shared, state) = (&self.hub.0, &mut *self.state);
+        while self.wakes_tasks
+            && let Some(key) = state.core.next_woken()
+        {
+            // A task that has not run yet has no waker, and needs none.
+            let waker = state.wakers.get(key.index()).cloned().flatten();
+            self.woken.connections.extend(waker);
+        }
+        if state.core.has_reads() {
+            shared.wake_reader.notify_one();
+        }
+        let is_dispatch_due = state.core.has_woken()
+            || (state.is_writer_idle && state.core.wants_commit())
+            || state
+                .core
+                .next_deadline()
+                .is_some_and(|at| at < state.dispatch_at);
+        self.woken.dispatcher = (is_dispatch_due && state.dispatch_at > 0).then(|| {
+            state.dispatch_at = 0;
+            &shared.wake_dispatcher
+        });
+        state.activity.busy += self.since.elapsed();
+    }
+
+    /// Lets go of the lock until `signal` is notified, or at most for `timeout`. It may return
+    /// early, so the caller checks again what it waits for.
+    pub fn wait(&mut self, signal: &Condvar, timeout: Duration) {
+        self.end();
+        if let Some(dispatcher) = self.woken.dispatcher.take() {
+            MutexGuard::unlocked(&mut self.state, || dispatcher.notify_one());
+        } else {
+            signal.wait_for(&mut self.state, timeout);
+        }
+        self.begin();
+    }
+}
+
+impl Drop for Locked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+impl Drop for Woken<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.connections.drain(..).for_each(Waker::wake);
+        // Last, so that it runs after them, and one commit covers all that they do.
+        if let Some(dispatcher) = self.dispatcher {
+            dispatcher.notify_one();
+        }
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = State;
+
+    #[inline]
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.state
+    }
+}

@@ -1,0 +1,209 @@
+//! A connection's task: it moves bytes between a stream and the core.
+//!
+//! It is written by hand because it is all that an idle connection costs. It reads into a buffer
+//! that its thread shares, and holds memory only for a partial packet or for unsent output.
+
+use std::cell::RefCell;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use super::Hub;
+use crate::broker::{ConnectionKey, Flow};
+
+/// The most that one turn reads, and so handles under the lock.
+const READ_BYTES: usize = 64 << 10;
+/// How many times one turn writes before others get theirs.
+const WRITES_PER_TURN: usize = 4;
+
+thread_local! {
+    static READ_BUFFER: RefCell<Box<[u8]>> = RefCell::new(vec![0; READ_BYTES].into());
+}
+
+pub struct Pump<S, Held> {
+    hub: Hub,
+    key: ConnectionKey,
+    stream: S,
+    /// What the core has not taken yet.
+    input: Vec<u8>,
+    output: Vec<u8>,
+    written: usize,
+    flow: Flow,
+    has_read_all: bool,
+    writing: Writing,
+    _held: Held,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Writing {
+    Flushed,
+    /// TLS or WebSocket may be holding bytes back.
+    Unflushed,
+    /// It failed or was shut down. Reading goes on, as the client's last packets may be on the way.
+    Ended,
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin, Held> Pump<S, Held> {
+    pub fn new(hub: Hub, key: ConnectionKey, stream: S, input: &[u8], held: Held) -> Self {
+        Self {
+            hub,
+            key,
+            stream,
+            input: input.to_vec(),
+            output: Vec::new(),
+            written: 0,
+            // So that `input` is offered before anything is read.
+            flow: Flow::Paused,
+            has_read_all: false,
+            writing: Writing::Flushed,
+            _held: held,
+        }
+    }
+
+    /// Reads all that has arrived and fits. An error ends the input just as a close does.
+    fn read(&mut self, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Option<io::Error> {
+        while !self.has_read_all && buffer.remaining() > 0 {
+            let before = buffer.filled().len();
+            match Pin::new(&mut self.stream).poll_read(context, buffer) {
+                Poll::Pending => break,
+                Poll::Ready(Ok(())) => self.has_read_all = buffer.filled().len() == before,
+                Poll::Ready(Err(error)) => {
+                    self.has_read_all = true;
+                    return Some(error);
+                }
+            }
+        }
+        None
+    }
+
+    /// Gives the core what has been read, and takes its output if the last has gone.
+    fn exchange(&mut self, context: &Context<'_>, fresh: &[u8], error: Option<io::Error>) {
+        let is_continued = !self.input.is_empty();
+        if is_continued {
+            self.input.extend_from_slice(fresh);
+        }
+        let input = if is_continued { &self.input } else { fresh };
+
+        let mut state = self.hub.lock();
+        state.set_waker(self.key, Some(context.waker()));
+        let core = &mut state.core;
+        let has_news = !fresh.is_empty() || self.flow == Flow::Paused;
+        let taken = if has_news {
+            core.receive(self.key, input)
+        } else {
+            0
+        };
+        if self.has_read_all && core.flow(self.key) == Flow::Open {
+            match error.filter(|error| error.kind() == io::ErrorKind::InvalidData) {
+                Some(error) => core.transport_violated(self.key, &error.to_string()),
+                None => core.connection_lost(self.key),
+            }
+        }
+        self.flow = if self.written == self.output.len() && self.writing != Writing::Unflushed {
+            self.written = 0;
+            core.take_output(self.key, &mut self.output)
+        } else {
+            core.flow(self.key)
+        };
+        drop(state);
+
+        if taken == input.len() {
+            self.input = Vec::new();
+        } else if is_continued {
+            self.input.drain(..taken);
+        } else {
+            self.input = fresh[taken..].to_vec();
+        }
+    }
+
+    fn write(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut stream = Pin::new(&mut self.stream);
+        while self.written < self.output.len() {
+            let rest = &self.output[self.written..];
+            match std::task::ready!(stream.as_mut().poll_write(context, rest))? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                count => self.written += count,
+            }
+        }
+        stream.poll_flush(context)
+    }
+
+    /// Sends the output. True if there was some and it has all gone, so that there may be more.
+    fn send(&mut self, context: &mut Context<'_>) -> bool {
+        if self.output.is_empty() {
+            return false;
+        }
+        if self.writing != Writing::Ended {
+            self.writing = match self.write(context) {
+                Poll::Pending => Writing::Unflushed,
+                Poll::Ready(Ok(())) => Writing::Flushed,
+                Poll::Ready(Err(_)) => Writing::Ended,
+            };
+        }
+        if self.writing == Writing::Ended {
+            self.written = self.output.len();
+        }
+        self.writing != Writing::Unflushed
+    }
+
+    /// Closes our side, and waits for the client to close its own: closing over unread input would
+    /// reset the connection, and the client might never see why it was closed.
+    fn finish(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        if self.writing == Writing::Flushed
+            && Pin::new(&mut self.stream).poll_shutdown(context).is_ready()
+        {
+            self.writing = Writing::Ended;
+        }
+        match self.has_read_all && self.writing == Writing::Ended {
+            true => Poll::Ready(()),
+            false => Poll::Pending,
+        }
+    }
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin, Held: Unpin> Future for Pump<S, Held> {
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        let pump = self.get_mut();
+        // Whether the stream will wake this task when there is more to read.
+        let mut is_listening = false;
+        READ_BUFFER.with_borrow_mut(|buffer| {
+            let (mut buffer, mut error) = (ReadBuf::new(buffer), None);
+            if pump.flow != Flow::Paused {
+                error = pump.read(context, &mut buffer);
+                is_listening = buffer.remaining() > 0;
+            }
+            pump.exchange(context, buffer.filled(), error);
+        });
+        let mut writes = 0;
+        while pump.flow != Flow::Dead && pump.send(context) {
+            writes += 1;
+            if writes == WRITES_PER_TURN {
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            pump.exchange(context, &[], None);
+        }
+        if !is_listening && pump.flow != Flow::Paused {
+            context.waker().wake_by_ref();
+        }
+        match pump.flow {
+            Flow::Dead => Poll::Ready(()),
+            Flow::Finished => pump.finish(context),
+            Flow::Open | Flow::Paused | Flow::Closing => Poll::Pending,
+        }
+    }
+}
+
+impl<S, Held> Drop for Pump<S, Held> {
+    fn drop(&mut self) {
+        if !self.hub.has_failed() {
+            let mut state = self.hub.lock();
+            state.set_waker(self.key, None);
+            state.core.release(self.key);
+        }
+    }
+}

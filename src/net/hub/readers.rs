@@ -1,0 +1,35 @@
+//! The threads that read the log for subscribers who are too far behind for memory.
+
+use std::time::Duration;
+
+use super::Hub;
+use crate::log::{Error, Reader};
+
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+impl Hub {
+    pub(super) fn run_reader(&self, reader: &Reader) -> Result<(), Error> {
+        loop {
+            let mut state = self.lock_from_thread();
+            let read = loop {
+                if state.is_stopping {
+                    return Ok(());
+                }
+                match state.core.next_read() {
+                    Some(read) => break read,
+                    None => state.wait(&self.0.wake_reader, Duration::from_hours(1)),
+                }
+            };
+            drop(state);
+            match read.run(reader) {
+                Ok(answer) => self.lock_from_thread().core.finish_read(read, answer),
+                // Damage is not an error, so this may pass, as a lack of descriptors does.
+                Err(error) => {
+                    tracing::error!("a subscriber waits for a read that failed: {error}");
+                    std::thread::sleep(RETRY_AFTER);
+                    self.lock_from_thread().core.queue_read(read);
+                }
+            }
+        }
+    }
+}
