@@ -12,6 +12,9 @@ use super::format::Name;
 /// already accepted, and for acknowledgements, deletions and checkpoints to go on.
 const MARGIN: u64 = 64 * 1024 * 1024;
 
+/// On a small disk the reserve shrinks with the margin, down to this.
+const MIN_RESERVE: u64 = 64 * 1024;
+
 /// Whether new writes should be accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Space {
@@ -62,9 +65,10 @@ impl Room {
         let mut has_reserve = self.has_reserve.lock();
         let disk = self.files.capacity()?;
         let margin = MARGIN.min(disk.total / 8);
-        if !*has_reserve && disk.has(margin + self.reserve_len) {
+        let reserve_len = self.reserve_len.min(margin.max(MIN_RESERVE));
+        if !*has_reserve && disk.has(margin + reserve_len) {
             let reserve = self.files.create(Name::Reserve)?;
-            if let Err(error) = reserve.allocate(self.reserve_len) {
+            if let Err(error) = reserve.allocate(reserve_len) {
                 self.files.remove(&Name::Reserve)?;
                 return Err(error);
             }

@@ -26,6 +26,9 @@ const ZEROS_AHEAD: u64 = 256 * 1024;
 /// A segment also ends with a block for each of these bytes, to bound the index of tiny messages.
 const BYTES_PER_BLOCK: u64 = 8 * 1024;
 
+/// On a full disk, a segment is not ended early for less than this.
+const WORTH_FREEING: u64 = 256 * 1024;
+
 /// The disk is measured again after this much is written.
 const MEASURE_EVERY: u64 = 1024 * 1024;
 
@@ -204,7 +207,13 @@ impl Writer {
         self.shared.room.measure();
         let age = |since| wall_ms.saturating_sub(since);
         let max_age = self.shared.options.max_age_ms() / 8;
-        let done = if self.active.since.is_some_and(|it| age(it) > max_age) {
+        let is_old = self.active.since.is_some_and(|it| age(it) > max_age);
+        // Only a finished segment can be given back, and a full disk would never finish this one.
+        let Summary {
+            len, history_bytes, ..
+        } = self.active.summary;
+        let could_free_room = len >= WORTH_FREEING.max(Summary::SLACK * history_bytes);
+        let done = if is_old || could_free_room && self.shared.is_full() {
             self.roll()
         } else if !self.active.is_vouched_for && self.active.synced == self.active.summary.len {
             // Without a record after it, damage to the last commit would pass for a torn write.

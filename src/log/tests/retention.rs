@@ -127,6 +127,24 @@ fn max_size_refuses_rather_than_evicts_until_there_is_room() {
 }
 
 #[test]
+fn a_disk_smaller_than_a_segment_recovers_once_its_backlog_is_acknowledged() {
+    let disk = SimDisk::new(1);
+    disk.set_capacity(4 * MIB);
+    let mut log = Log::open(&disk, history_of(1024 * MIB), START_MS).unwrap();
+    let mut owed = Vec::new();
+    while log.writer.space() == Space::Enough {
+        owed.push(log.append(owed_only("t", &[0; 50_000])));
+        log.commit().unwrap();
+        log.idle(SECOND, owed.clone());
+    }
+    assert!(owed.len() > 50);
+    log.put("acknowledged", b"all");
+    log.commit().unwrap();
+    log.idle(SECOND, []);
+    assert_eq!(log.writer.space(), Space::Enough);
+}
+
+#[test]
 fn deleting_rows_makes_room_under_max_size() {
     let mut log = Log::new(Options {
         max_size: Some(HISTORY),
