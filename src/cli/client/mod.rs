@@ -1,0 +1,138 @@
+//! The commands that talk to a running broker, over MQTT 5.
+
+mod connection;
+mod dial;
+mod kv;
+mod output;
+mod publish;
+mod request;
+mod room;
+mod service;
+mod session;
+mod subscribe;
+
+use std::io::{self, Read};
+
+use clap::error::ErrorKind;
+use serde_json::value::RawValue;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{Failure, Outcome};
+use crate::mqtt::{QoS, topic};
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Publish a message
+    Pub(publish::Args),
+    /// Print messages as they arrive, or replay history
+    Sub(subscribe::Args),
+    /// Read, write and wait for keys
+    Kv(kv::Args),
+    /// Register and find services
+    Service(service::Args),
+    /// List rooms
+    Room(room::Args),
+    /// Inspect, rewind and end sessions
+    Session(session::Args),
+    /// Send any request
+    Request(request::Args),
+}
+
+impl Command {
+    pub(super) fn run(self) -> Outcome {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let result = runtime.block_on(async {
+            match self {
+                Self::Pub(args) => publish::run(args).await,
+                Self::Sub(args) => subscribe::run(args).await,
+                Self::Kv(args) => kv::run(args).await,
+                Self::Service(args) => service::run(args).await,
+                Self::Room(args) => room::run(args).await,
+                Self::Session(args) => session::run(args).await,
+                Self::Request(args) => request::run(args).await,
+            }
+        });
+        // A name lookup that timed out must not delay the exit.
+        runtime.shutdown_background();
+        match result {
+            Ok(()) | Err(Error::OutputClosed) => Ok(()),
+            Err(Error::Usage(why)) => clap::Error::raw(ErrorKind::InvalidValue, why + "\n").exit(),
+            Err(error) => Err(Failure::new(output::escape(error.to_string().as_bytes()))),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error("{0}")]
+    Usage(String),
+    /// Trying again would not help.
+    #[error("{0}")]
+    Failed(String),
+    /// The broker is away, and may come back.
+    #[error("{0}")]
+    Unreachable(String),
+    /// Whoever read the output, such as `head`, has had enough.
+    #[error("standard output is closed")]
+    OutputClosed,
+}
+
+type Result<T = ()> = std::result::Result<T, Error>;
+
+fn parse_qos(text: &str) -> std::result::Result<QoS, &'static str> {
+    text.parse().ok().and_then(QoS::from_level).ok_or("QoS is 0, 1 or 2")
+}
+
+fn parse_topic(text: &str) -> std::result::Result<String, topic::TopicError> {
+    topic::validate_name(text).map(|()| text.to_owned())
+}
+
+fn parse_filter(text: &str) -> std::result::Result<String, topic::TopicError> {
+    topic::validate_filter(text).map(|()| text.to_owned())
+}
+
+fn parse_position(text: &str) -> std::result::Result<String, crate::mqtt::position::BadPosition> {
+    text.parse::<crate::mqtt::position::Position>().map(|_| text.to_owned())
+}
+
+fn parse_seconds(text: &str) -> std::result::Result<f64, &'static str> {
+    let seconds = text.parse().ok().filter(|&s| std::time::Duration::try_from_secs_f64(s).is_ok());
+    seconds.ok_or("expected a number of seconds, such as 10 or 0.5")
+}
+
+/// Standard input, up to one byte more than MQTT can carry.
+fn read_standard_input() -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let mut input = io::stdin().take(crate::mqtt::MAX_PACKET_SIZE as u64 + 1);
+    input.read_to_end(&mut bytes).map_err(input_failed)?;
+    Ok(bytes)
+}
+
+fn input_failed(error: io::Error) -> Error {
+    Error::Failed(format!("cannot read standard input: {error}"))
+}
+
+/// An argument's text, where `-` stands for standard input.
+fn text_argument(argument: String) -> Result<String> {
+    if argument != "-" {
+        return Ok(argument);
+    }
+    String::from_utf8(read_standard_input()?).map_err(|error| Error::Usage(format!("standard input is not text: {error}")))
+}
+
+/// Checks JSON that a person wrote, and keeps it as written.
+fn parse_json(text: &str) -> serde_json::Result<Box<RawValue>> {
+    serde_json::from_str(text.trim_start_matches('\u{FEFF}'))
+}
+
+/// Starts listening for SIGINT and SIGTERM at once. The future ends at the first of them.
+fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let listen = |kind| signal(kind).map_err(|error| Error::Failed(format!("cannot handle signals: {error}")));
+    let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}

@@ -1,0 +1,207 @@
+//! `caddis request`, and the requester that the other commands are built on.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+
+use super::connection::{Connection, Event};
+use super::dial::{Dialer, Options};
+use super::output::{self, Row, Table};
+use super::{Error, Result, parse_topic, text_argument};
+use crate::api::{self, Action};
+use crate::mqtt::{Publish, QoS, properties, topic};
+use crate::store::json::{self, Object};
+
+/// How long a reply may take, beyond any wait that the request asks for.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+#[command(after_help = help())]
+pub(in crate::cli) struct Args {
+    /// What to ask for, such as kv/add
+    #[arg(value_parser = parse_topic)]
+    op: String,
+    /// The request's fields as a JSON object, or - to read them from standard input
+    #[arg(value_name = "JSON", default_value = "{}")]
+    fields: String,
+    #[command(flatten)]
+    options: Options,
+}
+
+fn help() -> String {
+    let ops: String = api::OPS.iter().map(|op| format!("  {:20}{}", op.name, op.fields.join(", ")).trim_end().to_owned() + "\n").collect();
+    format!(
+        r#"Ops and their fields:
+{ops}
+Examples:
+  caddis request history/info
+  caddis request kv/add '{{"key":"visits","by":1}}'
+  caddis request txn - < transaction.json"#
+    )
+}
+
+pub(super) async fn run(args: Args) -> Result {
+    let fields = text_argument(args.fields)?;
+    with_requester(&args.options, async |requester| {
+        let reply = requester.send(&args.op, fields.trim_start_matches('\u{FEFF}').as_bytes()).await?;
+        if requester.prints_json {
+            return Ok(());
+        }
+        // JSON may hold what a `Value` cannot, such as half a surrogate pair.
+        let indented = serde_json::from_str::<serde_json::Value>(&reply).map_or(reply, |value| format!("{value:#}"));
+        indented.lines().try_for_each(output::line)
+    })
+    .await
+}
+
+/// Connects, does the work, and disconnects whatever came of it.
+pub(super) async fn with_requester(options: &Options, work: impl AsyncFnOnce(&mut Requester) -> Result) -> Result {
+    let mut requester = Requester::open(&Dialer::new(options)?, options.json).await?;
+    let outcome = work(&mut requester).await;
+    if !matches!(outcome, Err(Error::Unreachable(_))) {
+        requester.connection.close().await;
+    }
+    outcome
+}
+
+/// Sends one request at a time. With `--json` it prints each reply, and nothing for people.
+pub(super) struct Requester {
+    pub connection: Connection,
+    reply_topic: String,
+    /// Tells our replies from those of others who share the reply topic.
+    correlation: String,
+    prints_json: bool,
+}
+
+impl Requester {
+    pub(super) async fn open(dialer: &Dialer, prints_json: bool) -> Result<Self> {
+        let reply_topic = dialer.reply_topic.clone();
+        topic::validate_name(&reply_topic).map_err(|why| Error::Usage(format!("this client id needs a --reply-topic: {why}")))?;
+        let mut connection = Connection::open(dialer, false).await?;
+        connection.subscribe(&reply_topic, QoS::AtLeastOnce, None);
+        Ok(Self { connection, reply_topic, correlation: dialer.client_id.clone(), prints_json })
+    }
+
+    /// Asks, and reads the reply as a `T`. A failure is an error.
+    pub(super) async fn ask<T: DeserializeOwned>(&mut self, op: &str, fill: impl FnOnce(&mut Object<'_>)) -> Result<T> {
+        read(&self.send(op, &json::object(fill)).await?)
+    }
+
+    /// Prints every page of a list, whose items are in the reply's `member`.
+    pub(super) async fn list<T: Listed>(&mut self, op: &str, member: &str, fill: impl Fn(&mut Object<'_>)) -> Result {
+        let mut table = Table::default();
+        let mut after = None;
+        loop {
+            let fill_page = |fields: &mut Object<'_>| {
+                fill(fields);
+                put_some(fields, "after", after);
+            };
+            let reply: HashMap<String, Box<RawValue>> = self.ask(op, fill_page).await?;
+            let source = |name| reply.get(name).map_or("", |value| value.get());
+            let items: Vec<T> = read(source(member))?;
+            if !self.prints_json {
+                table.print(&items)?;
+            }
+            after = items.last().map(T::position);
+            if after.is_none() || source("more") != "true" {
+                return Ok(());
+            }
+        }
+    }
+
+    pub(super) fn show(&self, rows: &[impl Row]) -> Result {
+        if self.prints_json { Ok(()) } else { Table::default().print(rows) }
+    }
+
+    pub(super) fn say(&self, text: &str) -> Result {
+        if self.prints_json { Ok(()) } else { output::line(text) }
+    }
+
+    /// Runs `work` without printing its replies, for requests that only prepare the real one.
+    pub(super) async fn quietly<T>(&mut self, work: impl AsyncFnOnce(&mut Self) -> T) -> T {
+        let prints_json = std::mem::take(&mut self.prints_json);
+        let outcome = work(self).await;
+        self.prints_json = prints_json;
+        outcome
+    }
+
+    async fn send(&mut self, op: &str, fields: &[u8]) -> Result<String> {
+        let topic = format!("{}{op}", api::REQUEST_PREFIX);
+        topic::validate_name(&topic).map_err(|why| Error::Usage(format!("bad op: {why}")))?;
+        let mut properties = Vec::new();
+        properties::put_response_topic(&mut properties, &self.reply_topic);
+        properties::put_correlation_data(&mut properties, self.correlation.as_bytes());
+        self.connection.publish(Publish {
+            topic: &topic,
+            qos: QoS::AtLeastOnce,
+            properties: properties.into(),
+            payload: fields,
+            ..Publish::default()
+        })?;
+        let patience = match api::Request::parse(op, fields).action {
+            Ok(Action::Wait { timeout, .. }) => REPLY_TIMEOUT + Duration::from_millis(timeout),
+            _ => REPLY_TIMEOUT,
+        };
+        let Ok(reply) = tokio::time::timeout(patience, self.reply()).await else {
+            return Err(Error::Failed(format!(
+                "no reply in {patience:?}, though the request may have run; {}",
+                self.advice()
+            )));
+        };
+        let reply = String::from_utf8_lossy(&reply?).into_owned();
+        if self.prints_json {
+            output::line(&reply)?;
+        }
+        match read::<Verdict>(&reply)?.error {
+            Some(Refusal { code, message }) => Err(Error::Failed(format!("{code}: {message}"))),
+            None => Ok(reply),
+        }
+    }
+
+    async fn reply(&mut self) -> Result<Vec<u8>> {
+        loop {
+            match self.connection.next().await? {
+                Event::Message(message) if properties::correlation_data(&message.properties) == Some(self.correlation.as_bytes()) => {
+                    return Ok(message.payload);
+                }
+                Event::Refused(why) => return Err(Error::Failed(format!("{why}; {}", self.advice()))),
+                _ => {}
+            }
+        }
+    }
+
+    fn advice(&self) -> String {
+        format!("the ACL must let you read and write the reply topic, {:?} (see --reply-topic)", self.reply_topic)
+    }
+}
+
+/// An item of a list.
+pub(super) trait Listed: Row + DeserializeOwned {
+    /// The `after` that continues the list behind this item.
+    fn position(&self) -> String;
+}
+
+/// Adds a field only if it was given.
+pub(super) fn put_some(fields: &mut Object<'_>, name: &'static str, value: Option<impl serde::Serialize>) {
+    if let Some(value) = value {
+        fields.put(name, value);
+    }
+}
+
+#[derive(Deserialize)]
+struct Verdict {
+    error: Option<Refusal>,
+}
+
+#[derive(Deserialize)]
+struct Refusal {
+    code: String,
+    message: String,
+}
+
+fn read<T: DeserializeOwned>(json: &str) -> Result<T> {
+    serde_json::from_str(json).map_err(|error| Error::Failed(format!("cannot read the broker's reply: {error}")))
+}

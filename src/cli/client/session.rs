@@ -1,0 +1,143 @@
+//! `caddis session`.
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::dial::Options;
+use super::output::Row;
+use super::request::{Listed, Requester, with_requester};
+use super::{Error, Result, parse_filter, parse_position, parse_qos};
+use crate::mqtt::QoS;
+
+#[derive(clap::Args)]
+#[command(after_help = "These commands are for admins.
+
+Examples:
+  caddis session list
+  caddis session get billing
+  caddis session seek billing 'orders/#' 2h")]
+pub(in crate::cli) struct Args {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// List sessions, connected or not
+    #[command(after_help = "Example:\n  caddis session list --json | jq '.sessions[] | select(.backlog > 0)'")]
+    List,
+    /// Show a session with its subscriptions
+    #[command(after_help = "Example:\n  caddis session get billing")]
+    Get {
+        /// The session's client id
+        client: String,
+    },
+    /// Move a subscription's cursor, so that the client receives everything from there on
+    #[command(after_help = "Example:\n  caddis session seek billing 'orders/#' 2026-12-25T10:00:00Z")]
+    Seek {
+        /// The session's client id
+        client: String,
+        /// The subscription, which is created if need be
+        #[arg(value_parser = parse_filter)]
+        filter: String,
+        /// earliest, latest, an offset, a time (2026-12-25T10:00:00Z), an age (15m) or last-50
+        #[arg(value_parser = parse_position)]
+        from: String,
+        /// The subscription's QoS
+        #[arg(short, long, default_value = "1", value_parser = parse_qos)]
+        qos: QoS,
+    },
+    /// Disconnect a client and discard its session
+    #[command(after_help = "Example:\n  caddis session delete old-sensor")]
+    Delete {
+        /// The session's client id
+        client: String,
+    },
+}
+
+pub(super) async fn run(Args { command, options }: Args) -> Result {
+    with_requester(&options, async |requester| match command {
+        Command::List => requester.list::<Session>("session/list", "sessions", |_| {}).await,
+        Command::Get { client } => get(requester, &client).await,
+        Command::Seek { client, filter, from, qos } => {
+            let request = requester.ask::<IgnoredAny>("session/seek", |fields| {
+                fields.put("clientId", &client).put("filter", &filter).put("from", &from).put("qos", qos as u8);
+            });
+            request.await?;
+            requester.say(&format!("{client} now reads {filter} from {from}"))
+        }
+        Command::Delete { client } => delete(requester, &client).await,
+    })
+    .await
+}
+
+async fn get(requester: &mut Requester, client: &str) -> Result {
+    #[derive(Deserialize)]
+    struct Reply {
+        session: Session,
+    }
+    let Reply { session } = requester.ask("session/get", |fields| _ = fields.put("clientId", client)).await?;
+    requester.show(std::slice::from_ref(&session))?;
+    requester.say("")?;
+    requester.show(&session.subscriptions)
+}
+
+async fn delete(requester: &mut Requester, client: &str) -> Result {
+    #[derive(Deserialize)]
+    struct Reply {
+        deleted: bool,
+    }
+    let Reply { deleted } = requester.ask("session/delete", |fields| _ = fields.put("clientId", client)).await?;
+    if !deleted {
+        return Err(Error::Failed(format!("there is no session {client:?}")));
+    }
+    requester.say(&format!("deleted the session of {client}"))
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Session {
+    client_id: String,
+    online: bool,
+    subscriptions: Vec<Subscription>,
+    backlog: u64,
+    dropped: u64,
+}
+
+impl Row for Session {
+    const TITLES: &[&str] = &["CLIENT", "STATE", "SUBSCRIPTIONS", "BACKLOG", "DROPPED"];
+
+    fn cells(&self) -> Vec<String> {
+        vec![
+            self.client_id.clone(),
+            if self.online { "online" } else { "offline" }.into(),
+            self.subscriptions.len().to_string(),
+            self.backlog.to_string(),
+            self.dropped.to_string(),
+        ]
+    }
+}
+
+impl Listed for Session {
+    fn position(&self) -> String {
+        self.client_id.clone()
+    }
+}
+
+#[derive(Deserialize)]
+struct Subscription {
+    filter: String,
+    qos: u8,
+    cursor: Option<u64>,
+}
+
+impl Row for Subscription {
+    const TITLES: &[&str] = &["FILTER", "QOS", "CURSOR"];
+
+    fn cells(&self) -> Vec<String> {
+        let cursor = self.cursor.map_or("-".into(), |offset| offset.to_string());
+        vec![self.filter.clone(), self.qos.to_string(), cursor]
+    }
+}

@@ -1,0 +1,178 @@
+//! `caddis sub`.
+
+use std::io::{self, IsTerminal};
+use std::pin::pin;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+use super::connection::{Connection, Event, Message};
+use super::dial::{Dialer, Options};
+use super::request::put_some;
+use super::{Error, Result, output, parse_filter, parse_position, parse_qos, stop_signal};
+use crate::mqtt::{QoS, properties};
+use crate::store::json;
+
+#[derive(clap::Args)]
+#[command(after_help = "Each line has the offset, time, topic and payload. Only a replay knows offsets: without --from, \
+a line starts with - and the time of arrival.
+
+Examples:
+  caddis sub 'sensor/#'                            # retained messages, then new ones
+  caddis sub 'sensor/+/temp' --from 15m            # the last quarter of an hour, then new ones
+  caddis sub '$kv/config' --from earliest --json   # every version of a key
+  caddis sub 'jobs/#' --from earliest --durable -i worker   # goes on where it last stopped")]
+pub(in crate::cli) struct Args {
+    /// A topic, or a filter with + and #
+    #[arg(value_parser = parse_filter)]
+    filter: String,
+    /// Replay from: earliest, latest, an offset, a time (2026-12-25T10:00:00Z), an age (15m) or last-50
+    #[arg(short, long, value_name = "POS", value_parser = parse_position)]
+    from: Option<String>,
+    /// Exit after this many messages
+    #[arg(short = 'n', long, value_name = "N")]
+    count: Option<u64>,
+    /// The highest QoS to receive at
+    #[arg(short, long, default_value = "1", value_parser = parse_qos)]
+    qos: QoS,
+    /// Keep the session after exit, so that the next run misses nothing
+    #[arg(long, requires = "client_id")]
+    durable: bool,
+    /// Print only payloads
+    #[arg(long, conflicts_with = "json")]
+    raw: bool,
+    #[command(flatten)]
+    options: Options,
+}
+
+pub(super) async fn run(args: Args) -> Result {
+    let printer = Printer {
+        is_replay: args.from.is_some() || is_replay_filter(&args.filter),
+        is_terminal: io::stdout().is_terminal(),
+        style: match (args.options.json, args.raw) {
+            (true, _) => Style::Json,
+            (_, true) => Style::Payload,
+            _ => Style::Line,
+        },
+    };
+    let mut connection = Connection::open(&Dialer::new(&args.options)?, args.durable).await?;
+    let mut stop = pin!(stop_signal()?);
+    connection.subscribe(&args.filter, args.qos, args.from.as_deref());
+    let mut remaining = args.count.unwrap_or(u64::MAX);
+    let mut is_subscribed = false;
+    let mut printed = Vec::new();
+    while remaining > 0 || !is_subscribed {
+        let event = match connection.next_received() {
+            Ok(Some(event)) => event,
+            idle_or_failed => {
+                // Waiting sends the acknowledgements, so what they acknowledge is printed first.
+                output::write(&std::mem::take(&mut printed))?;
+                idle_or_failed?;
+                tokio::select! {
+                    event = connection.next() => event?,
+                    () = &mut stop => break,
+                }
+            }
+        };
+        match event {
+            Event::Message(message) => {
+                printer.print(&message, &mut printed);
+                remaining = remaining.saturating_sub(1);
+                is_subscribed = true;
+            }
+            Event::Subscribed => is_subscribed = true,
+            Event::Refused(why) => {
+                output::write(&printed)?;
+                return Err(Error::Failed(format!("the broker refused the subscription: {why}")));
+            }
+            _ => {}
+        }
+    }
+    output::write(&printed)?;
+    connection.close().await;
+    Ok(())
+}
+
+fn is_replay_filter(filter: &str) -> bool {
+    let shared = filter.strip_prefix("$share/").and_then(|rest| rest.split_once('/'));
+    shared.map_or(filter, |(_group, inner)| inner).starts_with("$replay/")
+}
+
+enum Style {
+    Line,
+    Payload,
+    Json,
+}
+
+struct Printer {
+    style: Style,
+    /// On a plain subscription, properties with a replay's names are only the publisher's word.
+    is_replay: bool,
+    is_terminal: bool,
+}
+
+impl Printer {
+    fn print(&self, message: &Message, out: &mut Vec<u8>) {
+        let property = |name| properties::user_property(&message.properties, name).filter(|_| self.is_replay);
+        let offset = property("replay-offset").and_then(|text| text.parse::<u64>().ok());
+        let time = property("replay-time").map_or_else(|| format!("{:.3}", jiff::Timestamp::now()), str::to_owned);
+        let has_gap = property("replay-gap") == Some("true");
+        let offset_text = offset.map_or("-".into(), |offset| offset.to_string());
+        let line = match self.style {
+            Style::Line => [format!("{offset_text} {time} {} ", message.topic).as_bytes(), &message.payload].concat(),
+            Style::Payload => message.payload.clone(),
+            Style::Json => to_json(message, offset, &time, has_gap),
+        };
+        if has_gap {
+            eprintln!("warning: history may have lost messages before offset {offset_text}");
+        }
+        out.extend(if self.is_terminal { output::escape(&line).into_bytes() } else { line });
+        out.push(b'\n');
+    }
+}
+
+/// A message as `history/read` gives it, with `retain` and `gap` where they are true.
+fn to_json(message: &Message, offset: Option<u64>, time: &str, has_gap: bool) -> Vec<u8> {
+    json::object(|object| {
+        put_some(object, "offset", offset);
+        object.put("time", time).put("topic", &message.topic).put("qos", message.qos as u8);
+        match str::from_utf8(&message.payload) {
+            Ok(text) => object.put("payload", text),
+            Err(_) => object.put("payloadBase64", BASE64_STANDARD.encode(&message.payload)),
+        };
+        put_some(object, "retain", message.retain.then_some(true));
+        put_some(object, "gap", has_gap.then_some(true));
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn print(printer: &Printer) -> String {
+        let mut message = Message {
+            topic: "t".into(),
+            qos: QoS::AtMostOnce,
+            retain: false,
+            properties: Vec::new(),
+            payload: b"\x1B[2J\n".into(),
+        };
+        properties::put_user_property(&mut message.properties, "replay-offset", "7");
+        let mut out = Vec::new();
+        printer.print(&message, &mut out);
+        String::from_utf8(out).unwrap()
+    }
+
+    #[test]
+    fn a_payload_is_escaped_on_a_terminal_and_intact_in_a_pipe() {
+        let printer = |is_terminal| Printer { style: Style::Payload, is_replay: false, is_terminal };
+        assert_eq!(print(&printer(true)), "\\u001b[2J\\n\n");
+        assert_eq!(print(&printer(false)), "\x1B[2J\n\n");
+    }
+
+    #[test]
+    fn only_a_replay_is_believed_about_offsets() {
+        let printer = |is_replay| Printer { style: Style::Line, is_replay, is_terminal: false };
+        assert!(print(&printer(true)).starts_with("7 "));
+        assert!(print(&printer(false)).starts_with("- "));
+    }
+}
