@@ -2,6 +2,7 @@
 
 mod cert;
 mod check;
+mod client;
 mod data;
 mod import;
 mod passwd;
@@ -27,6 +28,8 @@ struct CommandLine {
 enum Command {
     /// Run the broker (the default)
     Serve(serve::Args),
+    #[command(flatten)]
+    Client(Box<client::Command>),
     /// Check a configuration and every file that it names
     Check(serve::Args),
     /// Set a user's password, from a prompt or standard input
@@ -45,6 +48,7 @@ impl Command {
     fn run(self) -> Outcome {
         match self {
             Self::Serve(args) => serve::run(args),
+            Self::Client(command) => command.run(),
             Self::Check(args) => check::run(args),
             Self::Passwd(args) => passwd::run(args),
             Self::Cert(args) => cert::run(args),

@@ -77,7 +77,7 @@ fn client_verifier(
 }
 
 /// At least one.
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, FileError> {
+pub(crate) fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, FileError> {
     let found: Result<Vec<_>, _> =
         CertificateDer::pem_slice_iter(read_pem(path)?.as_bytes()).collect();
     match found {
@@ -91,6 +91,12 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, FileError> 
 const DAMAGED_PEM: &str = "a PEM block is cut short or damaged";
 
 fn signing_key(path: &Path, provider: &CryptoProvider) -> Result<Arc<dyn SigningKey>, FileError> {
+    let cause = "the key is not RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519";
+    let loaded = provider.key_provider.load_private_key(private_key(path)?);
+    loaded.map_err(|_| FileError::new(path, cause))
+}
+
+pub(crate) fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, FileError> {
     let text = read_pem(path)?;
     let fault = |cause| FileError::new(path, cause);
     if text.contains("BEGIN ENCRYPTED PRIVATE KEY") || text.contains("Proc-Type: 4,ENCRYPTED") {
@@ -98,12 +104,10 @@ fn signing_key(path: &Path, provider: &CryptoProvider) -> Result<Arc<dyn Signing
             "the key is encrypted; decrypt it with `openssl pkey -in OLD -out NEW`",
         ));
     }
-    let key = PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(|error| match error {
+    PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(|error| match error {
         pem::Error::NoItemsFound => fault("holds no PEM private key"),
         _ => fault(DAMAGED_PEM),
-    })?;
-    let loaded = provider.key_provider.load_private_key(key);
-    loaded.map_err(|_| fault("the key is not RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519"))
+    })
 }
 
 fn read_pem(path: &Path) -> Result<String, FileError> {

@@ -10,7 +10,9 @@ use tokio::time::{Instant, Interval, MissedTickBehavior, timeout};
 use super::dial::{Address, Dialer, Socket};
 use super::{Error, Result};
 use crate::mqtt::client::{self, Incoming};
-use crate::mqtt::{self, Ack, AckKind, Connect, Disconnect, Packet, Publish, QoS, Reason, Subscribe, Version};
+use crate::mqtt::{
+    self, Ack, AckKind, Connect, Disconnect, Packet, Publish, QoS, Reason, Subscribe, Version,
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -60,7 +62,9 @@ pub(super) struct Connection {
 impl Connection {
     /// A durable connection resumes its session, and leaves it for the next.
     pub(super) async fn open(dialer: &Dialer, is_durable: bool) -> Result<Self> {
-        let unreachable = |why: &dyn Display| Error::Unreachable(format!("cannot connect to {}: {why}", dialer.address));
+        let unreachable = |why: &dyn Display| {
+            Error::Unreachable(format!("cannot connect to {}: {why}", dialer.address))
+        };
         let handshake = async {
             let socket = dialer.dial().await.map_err(|error| unreachable(&error))?;
             let mut connection = Self::new(socket, dialer);
@@ -114,7 +118,11 @@ impl Connection {
 
     pub(super) fn publish(&mut self, mut publish: Publish<'_>) -> Result {
         let limit = self.maximum_packet_size;
-        let too_large = || Error::Failed(format!("the message does not fit the broker's limit of {limit} bytes a packet"));
+        let too_large = || {
+            Error::Failed(format!(
+                "the message does not fit the broker's limit of {limit} bytes a packet"
+            ))
+        };
         if publish.payload.len() + publish.topic.len() > limit {
             return Err(too_large());
         }
@@ -148,7 +156,10 @@ impl Connection {
             }
             let was_writing = !self.output.is_empty();
             if let Err(error) = self.exchange().await {
-                return Err(Error::Unreachable(format!("lost the connection to {}: {error}", self.address)));
+                return Err(Error::Unreachable(format!(
+                    "lost the connection to {}: {error}",
+                    self.address
+                )));
             }
             if was_writing && self.output.is_empty() {
                 return Ok(Event::Drained);
@@ -177,10 +188,15 @@ impl Connection {
     }
 
     fn decode(&mut self, input: &[u8]) -> Result<Option<Event>> {
-        let garbled = |address: &Address, why| Error::Failed(format!("{address} does not speak MQTT 5: {why}"));
-        while let Some(frame) = mqtt::frame(&input[self.consumed..], mqtt::MAX_PACKET_SIZE).map_err(|why| garbled(&self.address, why))? {
+        let garbled = |address: &Address, why| {
+            Error::Failed(format!("{address} does not speak MQTT 5: {why}"))
+        };
+        while let Some(frame) = mqtt::frame(&input[self.consumed..], mqtt::MAX_PACKET_SIZE)
+            .map_err(|why| garbled(&self.address, why))?
+        {
             self.consumed += frame.len();
-            let packet = Incoming::decode(frame, Version::V5).map_err(|why| garbled(&self.address, why))?;
+            let packet =
+                Incoming::decode(frame, Version::V5).map_err(|why| garbled(&self.address, why))?;
             if let Some(event) = self.handle(packet)? {
                 return Ok(Some(event));
             }
@@ -192,17 +208,20 @@ impl Connection {
         Ok(match packet {
             Incoming::Accepted(limits) => {
                 self.receive_maximum = limits.receive_maximum;
-                self.maximum_packet_size = mqtt::MAX_PACKET_SIZE.min(limits.maximum_packet_size as usize);
+                self.maximum_packet_size =
+                    mqtt::MAX_PACKET_SIZE.min(limits.maximum_packet_size as usize);
                 Some(Event::Accepted)
             }
             Incoming::Refused { reason, why } => return Err(self.ended("refused", reason, why)),
             Incoming::Disconnect { reason, why } => return Err(self.ended("closed", reason, why)),
             Incoming::Publish { publish, .. } => Some(Event::Message(self.accept(publish))),
             Incoming::Ack { kind, ack, why } => self.acknowledged(kind, ack, why),
-            Incoming::SubAck(verdicts) => Some(match verdicts.reasons.iter().find(|reason| reason.is_failure()) {
-                Some(&reason) => Event::Refused(explain(reason, verdicts.why)),
-                None => Event::Subscribed,
-            }),
+            Incoming::SubAck(verdicts) => Some(
+                match verdicts.reasons.iter().find(|reason| reason.is_failure()) {
+                    Some(&reason) => Event::Refused(explain(reason, verdicts.why)),
+                    None => Event::Subscribed,
+                },
+            ),
             Incoming::UnsubAck(_) | Incoming::PingResp => None,
         })
     }
@@ -226,19 +245,32 @@ impl Connection {
     fn acknowledged(&mut self, kind: AckKind, ack: Ack, why: Option<&str>) -> Option<Event> {
         match kind {
             AckKind::PubRel => self.queue(&Packet::PubComp(success(ack.packet_id))),
-            AckKind::PubRec if !ack.reason.is_failure() => self.queue(&Packet::PubRel(success(ack.packet_id))),
+            AckKind::PubRec if !ack.reason.is_failure() => {
+                self.queue(&Packet::PubRel(success(ack.packet_id)))
+            }
             AckKind::PubAck | AckKind::PubRec | AckKind::PubComp => {
                 self.in_flight = self.in_flight.saturating_sub(1);
-                return Some(if ack.reason.is_failure() { Event::Refused(explain(ack.reason, why)) } else { Event::Published });
+                return Some(if ack.reason.is_failure() {
+                    Event::Refused(explain(ack.reason, why))
+                } else {
+                    Event::Published
+                });
             }
         }
         None
     }
 
     fn ended(&self, verb: &str, reason: Reason, why: Option<&str>) -> Error {
-        let message = format!("{} {verb} the connection: {}", self.address, explain(reason, why));
+        let message = format!(
+            "{} {verb} the connection: {}",
+            self.address,
+            explain(reason, why)
+        );
         match reason {
-            Reason::SERVER_UNAVAILABLE | Reason::SERVER_BUSY | Reason::SERVER_SHUTTING_DOWN | Reason::KEEP_ALIVE_TIMEOUT => Error::Unreachable(message),
+            Reason::SERVER_UNAVAILABLE
+            | Reason::SERVER_BUSY
+            | Reason::SERVER_SHUTTING_DOWN
+            | Reason::KEEP_ALIVE_TIMEOUT => Error::Unreachable(message),
             _ => Error::Failed(message),
         }
     }
@@ -287,7 +319,10 @@ impl Connection {
 }
 
 fn success(packet_id: u16) -> Ack {
-    Ack { packet_id, reason: Reason::SUCCESS }
+    Ack {
+        packet_id,
+        reason: Reason::SUCCESS,
+    }
 }
 
 fn explain(reason: Reason, why: Option<&str>) -> String {

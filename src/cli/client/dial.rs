@@ -2,32 +2,44 @@
 
 use std::fmt;
 use std::io::{self, IsTerminal};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use rustls_pki_types::pem::PemObject;
-use rustls_pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls_pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
-use tokio_rustls::rustls::{ClientConfig, RootCertStore};
+use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
 
 use super::{Error, Result, parse_topic};
-use crate::config::{FileError, read_text};
+use crate::config::FileError;
 use crate::mqtt::topic;
+use crate::net::tls::{certificates, private_key};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub(super) struct Options {
     /// The broker: mqtt://HOST[:PORT], or mqtts://HOST[:PORT] for TLS
-    #[arg(long, global = true, env = "CADDIS_URL", hide_env_values = true, default_value = "mqtt://localhost:1883")]
+    #[arg(
+        long,
+        global = true,
+        env = "CADDIS_URL",
+        hide_env_values = true,
+        default_value = "mqtt://localhost:1883"
+    )]
     url: String,
     /// The user name. On a terminal, a missing password is asked for
     #[arg(short, long, global = true, env = "CADDIS_USER", value_parser = parse_name)]
     user: Option<String>,
     /// The password. Prefer the variable, as other users can see a command line
-    #[arg(short = 'P', long, global = true, env = "CADDIS_PASSWORD", hide_env_values = true)]
+    #[arg(
+        short = 'P',
+        long,
+        global = true,
+        env = "CADDIS_PASSWORD",
+        hide_env_values = true
+    )]
     password: Option<String>,
     /// Trust these certificates, in place of the system's
     #[arg(long, global = true, env = "CADDIS_CA", value_name = "FILE")]
@@ -54,7 +66,9 @@ pub(super) struct Options {
 
 fn parse_name(text: &str) -> std::result::Result<String, &'static str> {
     let is_valid = (1..=topic::MAX_LEN).contains(&text.len()) && topic::is_clean_text(text);
-    is_valid.then(|| text.to_owned()).ok_or("expected 1 to 65,535 bytes without control characters")
+    is_valid
+        .then(|| text.to_owned())
+        .ok_or("expected 1 to 65,535 bytes without control characters")
 }
 
 pub(super) trait Socket: AsyncRead + AsyncWrite + Unpin {}
@@ -74,18 +88,30 @@ pub(super) struct Dialer {
 impl Dialer {
     pub(super) fn new(options: &Options) -> Result<Self> {
         // Not a clap value parser, whose message would repeat a password in the URL.
-        let address: Address = options.url.parse().map_err(|why| Error::Usage(format!("bad --url: {why}")))?;
+        let address: Address = options
+            .url
+            .parse()
+            .map_err(|why| Error::Usage(format!("bad --url: {why}")))?;
         let tls = if address.is_tls {
-            let name = ServerName::try_from(address.host.clone()).map_err(|error| Error::Usage(format!("bad --url: {error}")))?;
+            let name = ServerName::try_from(address.host.clone())
+                .map_err(|error| Error::Usage(format!("bad --url: {error}")))?;
             Some((tls_connector(options)?, name))
         } else if options.ca.is_some() || options.cert.is_some() {
-            return Err(Error::Usage("--ca and --cert need a --url that starts with mqtts://".into()));
+            return Err(Error::Usage(
+                "--ca and --cert need a --url that starts with mqtts://".into(),
+            ));
         } else {
             None
         };
-        let client_id = options.client_id.clone().map_or_else(random_client_id, Ok)?;
+        let client_id = options
+            .client_id
+            .clone()
+            .map_or_else(random_client_id, Ok)?;
         Ok(Self {
-            reply_topic: options.reply_topic.clone().unwrap_or_else(|| format!("reply/{client_id}")),
+            reply_topic: options
+                .reply_topic
+                .clone()
+                .unwrap_or_else(|| format!("reply/{client_id}")),
             password: password(options)?,
             user: options.user.clone(),
             keepalive: options.keepalive,
@@ -107,20 +133,29 @@ impl Dialer {
 
 fn random_client_id() -> Result<String> {
     let random = ring::rand::generate(&ring::rand::SystemRandom::new());
-    let bytes = random.map_err(|_| Error::Failed("the system gave no random bytes for a client id".into()))?;
-    Ok(format!("caddis-{:016x}", u64::from_le_bytes(bytes.expose())))
+    let bytes = random
+        .map_err(|_| Error::Failed("the system gave no random bytes for a client id".into()))?;
+    Ok(format!(
+        "caddis-{:016x}",
+        u64::from_le_bytes(bytes.expose())
+    ))
 }
 
 fn password(options: &Options) -> Result<Option<String>> {
     let password = match (&options.user, &options.password) {
         (Some(user), None) if io::stdin().is_terminal() => {
             let typed = rpassword::prompt_password(format!("Password for {user}: "));
-            Some(typed.map_err(|error| Error::Failed(format!("cannot read the password: {error}")))?)
+            Some(
+                typed
+                    .map_err(|error| Error::Failed(format!("cannot read the password: {error}")))?,
+            )
         }
         (_, given) => given.clone(),
     };
     match password {
-        Some(long) if long.len() > topic::MAX_LEN => Err(Error::Usage("the password is longer than 65,535 bytes".into())),
+        Some(long) if long.len() > topic::MAX_LEN => Err(Error::Usage(
+            "the password is longer than 65,535 bytes".into(),
+        )),
         password => Ok(password),
     }
 }
@@ -134,13 +169,16 @@ impl From<FileError> for Error {
 fn tls_connector(options: &Options) -> Result<TlsConnector> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match &options.ca {
-        Some(path) => read_certificates(path)?,
+        Some(path) => certificates(path)?,
         None => rustls_native_certs::load_native_certs().certs,
     });
-    let builder = ClientConfig::builder().with_root_certificates(roots);
+    let builder = ClientConfig::builder_with_provider(Arc::new(crypto::ring::default_provider()))
+        .with_safe_default_protocol_versions()
+        .map_err(|error| Error::Failed(error.to_string()))?
+        .with_root_certificates(roots);
     let config = match (&options.cert, &options.key_file) {
         (Some(cert), Some(key)) => builder
-            .with_client_auth_cert(read_certificates(cert)?, read_private_key(key)?)
+            .with_client_auth_cert(certificates(cert)?, private_key(key)?)
             .map_err(|error| FileError::new(key, error))?,
         (None, None) => builder.with_no_client_auth(),
         _ => return Err(Error::Usage("--cert and --key go together".into())),
@@ -168,7 +206,8 @@ impl FromStr for Address {
         if rest.contains('@') {
             return Err("give the login with --user and CADDIS_PASSWORD");
         }
-        let authority: hyper::http::uri::Authority = rest.trim_end_matches('/').parse().map_err(|_| FORM)?;
+        let authority: hyper::http::uri::Authority =
+            rest.trim_end_matches('/').parse().map_err(|_| FORM)?;
         let port = match authority.port_u16() {
             Some(port) => port,
             None if authority.as_str() == authority.host() => default_port,
@@ -213,7 +252,16 @@ mod tests {
 
     #[test]
     fn other_urls_are_refused() {
-        for url in ["localhost", "http://localhost", "mqtt://", "mqtt://:7", "mqtt://a:70000", "mqtt://a:x", "mqtt://a/b", "mqtt://u:p@a"] {
+        for url in [
+            "localhost",
+            "http://localhost",
+            "mqtt://",
+            "mqtt://:7",
+            "mqtt://a:70000",
+            "mqtt://a:x",
+            "mqtt://a/b",
+            "mqtt://u:p@a",
+        ] {
             assert!(url.parse::<Address>().is_err(), "{url}");
         }
     }

@@ -31,7 +31,9 @@ enum Command {
     #[command(after_help = "Example:\n  caddis kv get config/limits --json | jq .value")]
     Get { key: String },
     /// Write a key
-    #[command(after_help = "Examples:\n  caddis kv set limit 100 --if-version 4\n  caddis kv set config - < config.json")]
+    #[command(
+        after_help = "Examples:\n  caddis kv set limit 100 --if-version 4\n  caddis kv set config - < config.json"
+    )]
     Set {
         key: String,
         /// Any JSON, or - to read it from standard input
@@ -76,15 +78,23 @@ enum Command {
 
 pub(super) async fn run(Args { command, options }: Args) -> Result {
     match command {
-        Command::Get { key } => with_requester(&options, async |requester| {
-            let entry = get(requester, &key).await?;
-            if entry.value.is_none() {
-                return Err(Error::Failed(format!("there is no key {key:?}")));
-            }
-            requester.show(&[entry])
-        })
-        .await,
-        Command::Set { key, value, text, if_version, expire } => {
+        Command::Get { key } => {
+            with_requester(&options, async |requester| {
+                let entry = get(requester, &key).await?;
+                if entry.value.is_none() {
+                    return Err(Error::Failed(format!("there is no key {key:?}")));
+                }
+                requester.show(&[entry])
+            })
+            .await
+        }
+        Command::Set {
+            key,
+            value,
+            text,
+            if_version,
+            expire,
+        } => {
             let value = read_value(value, text)?;
             with_requester(&options, async |requester| {
                 let request = requester.ask("kv/set", |fields| {
@@ -97,42 +107,82 @@ pub(super) async fn run(Args { command, options }: Args) -> Result {
             })
             .await
         }
-        Command::Delete { key, if_version } => with_requester(&options, async |requester| {
-            let request = requester.ask("kv/delete", |fields| put_some(fields.put("key", key), "ifVersion", if_version));
-            let entry: Entry = request.await?;
-            requester.show(&[entry])
-        })
-        .await,
-        Command::List { prefix } => with_requester(&options, async |requester| {
-            requester.list::<Abridged>("kv/list", "entries", |fields| put_some(fields, "prefix", prefix.as_ref())).await
-        })
-        .await,
-        Command::Wait { key, version, timeout } => {
-            with_requester(&options, async |requester| wait(requester, &key, version, timeout).await).await
+        Command::Delete { key, if_version } => {
+            with_requester(&options, async |requester| {
+                let request = requester.ask("kv/delete", |fields| {
+                    put_some(fields.put("key", key), "ifVersion", if_version)
+                });
+                let entry: Entry = request.await?;
+                requester.show(&[entry])
+            })
+            .await
+        }
+        Command::List { prefix } => {
+            with_requester(&options, async |requester| {
+                requester
+                    .list::<Abridged>("kv/list", "entries", |fields| {
+                        put_some(fields, "prefix", prefix.as_ref())
+                    })
+                    .await
+            })
+            .await
+        }
+        Command::Wait {
+            key,
+            version,
+            timeout,
+        } => {
+            with_requester(&options, async |requester| {
+                wait(requester, &key, version, timeout).await
+            })
+            .await
         }
     }
 }
 
 fn read_value(argument: String, is_text: bool) -> Result<Box<RawValue>> {
     let source = text_argument(argument)?;
-    let value = if is_text { serde_json::value::to_raw_value(&source) } else { parse_json(&source) };
-    value.map_err(|why| Error::Usage(format!("the value is not JSON ({why}); use --text to store it as a string")))
+    let value = if is_text {
+        serde_json::value::to_raw_value(&source)
+    } else {
+        parse_json(&source)
+    };
+    value.map_err(|why| {
+        Error::Usage(format!(
+            "the value is not JSON ({why}); use --text to store it as a string"
+        ))
+    })
 }
 
 async fn get(requester: &mut Requester, key: &str) -> Result<Entry> {
-    requester.ask("kv/get", |fields| _ = fields.put("key", key)).await
+    requester
+        .ask("kv/get", |fields| _ = fields.put("key", key))
+        .await
 }
 
-async fn wait(requester: &mut Requester, key: &str, version: Option<u64>, timeout: Option<f64>) -> Result {
+async fn wait(
+    requester: &mut Requester,
+    key: &str,
+    version: Option<u64>,
+    timeout: Option<f64>,
+) -> Result {
     let version = match version {
         Some(version) => version,
-        None => requester.quietly(async |requester| get(requester, key).await).await?.version,
+        None => {
+            requester
+                .quietly(async |requester| get(requester, key).await)
+                .await?
+                .version
+        }
     };
     let mut remaining = timeout.unwrap_or(f64::INFINITY);
     loop {
         let seconds = remaining.min(MAX_WAIT_SECONDS);
         let request = requester.ask("kv/get", |fields| {
-            fields.put("key", key).put("waitVersion", version).put("waitTimeout", seconds);
+            fields
+                .put("key", key)
+                .put("waitVersion", version)
+                .put("waitTimeout", seconds);
         });
         let entry: Entry = request.await?;
         if entry.version > version {
@@ -140,7 +190,10 @@ async fn wait(requester: &mut Requester, key: &str, version: Option<u64>, timeou
         }
         remaining -= seconds;
         if remaining <= 0.0 {
-            return Err(Error::Failed(format!("timed out: {key:?} is still at version {}", entry.version)));
+            return Err(Error::Failed(format!(
+                "timed out: {key:?} is still at version {}",
+                entry.version
+            )));
         }
     }
 }
@@ -157,7 +210,9 @@ struct Entry {
 }
 
 /// `null` is a value like any other.
-fn even_null<'de, D: Deserializer<'de>>(input: D) -> std::result::Result<Option<Box<RawValue>>, D::Error> {
+fn even_null<'de, D: Deserializer<'de>>(
+    input: D,
+) -> std::result::Result<Option<Box<RawValue>>, D::Error> {
     Box::deserialize(input).map(Some)
 }
 

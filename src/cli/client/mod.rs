@@ -40,7 +40,9 @@ pub(super) enum Command {
 
 impl Command {
     pub(super) fn run(self) -> Outcome {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
         let result = runtime.block_on(async {
             match self {
                 Self::Pub(args) => publish::run(args).await,
@@ -80,7 +82,10 @@ enum Error {
 type Result<T = ()> = std::result::Result<T, Error>;
 
 fn parse_qos(text: &str) -> std::result::Result<QoS, &'static str> {
-    text.parse().ok().and_then(QoS::from_level).ok_or("QoS is 0, 1 or 2")
+    text.parse()
+        .ok()
+        .and_then(QoS::from_level)
+        .ok_or("QoS is 0, 1 or 2")
 }
 
 fn parse_topic(text: &str) -> std::result::Result<String, topic::TopicError> {
@@ -92,11 +97,15 @@ fn parse_filter(text: &str) -> std::result::Result<String, topic::TopicError> {
 }
 
 fn parse_position(text: &str) -> std::result::Result<String, crate::mqtt::position::BadPosition> {
-    text.parse::<crate::mqtt::position::Position>().map(|_| text.to_owned())
+    text.parse::<crate::mqtt::position::Position>()
+        .map(|_| text.to_owned())
 }
 
 fn parse_seconds(text: &str) -> std::result::Result<f64, &'static str> {
-    let seconds = text.parse().ok().filter(|&s| std::time::Duration::try_from_secs_f64(s).is_ok());
+    let seconds = text
+        .parse()
+        .ok()
+        .filter(|&s| std::time::Duration::try_from_secs_f64(s).is_ok());
     seconds.ok_or("expected a number of seconds, such as 10 or 0.5")
 }
 
@@ -117,7 +126,8 @@ fn text_argument(argument: String) -> Result<String> {
     if argument != "-" {
         return Ok(argument);
     }
-    String::from_utf8(read_standard_input()?).map_err(|error| Error::Usage(format!("standard input is not text: {error}")))
+    String::from_utf8(read_standard_input()?)
+        .map_err(|error| Error::Usage(format!("standard input is not text: {error}")))
 }
 
 /// Checks JSON that a person wrote, and keeps it as written.
@@ -127,8 +137,13 @@ fn parse_json(text: &str) -> serde_json::Result<Box<RawValue>> {
 
 /// Starts listening for SIGINT and SIGTERM at once. The future ends at the first of them.
 fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let listen = |kind| signal(kind).map_err(|error| Error::Failed(format!("cannot handle signals: {error}")));
-    let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    let listen = |kind| {
+        signal(kind).map_err(|error| Error::Failed(format!("cannot handle signals: {error}")))
+    };
+    let (mut interrupt, mut terminate) = (
+        listen(SignalKind::interrupt())?,
+        listen(SignalKind::terminate())?,
+    );
     Ok(async move {
         tokio::select! {
             _ = interrupt.recv() => {}

@@ -10,10 +10,12 @@ const MAX_COLUMN_WIDTH: usize = 48;
 
 pub(super) fn write(bytes: &[u8]) -> Result {
     let mut out = io::stdout().lock();
-    out.write_all(bytes).and_then(|()| out.flush()).map_err(|error| match error.kind() {
-        io::ErrorKind::BrokenPipe => Error::OutputClosed,
-        _ => Error::Failed(format!("cannot write to standard output: {error}")),
-    })
+    out.write_all(bytes)
+        .and_then(|()| out.flush())
+        .map_err(|error| match error.kind() {
+            io::ErrorKind::BrokenPipe => Error::OutputClosed,
+            _ => Error::Failed(format!("cannot write to standard output: {error}")),
+        })
 }
 
 /// Prints one line, escaped.
@@ -30,7 +32,10 @@ pub(super) fn escape(bytes: &[u8]) -> String {
         for character in chunk.valid().chars() {
             match character {
                 '\n' | '\r' | '\t' => text.extend(character.escape_default()),
-                '\0'..='\x1F' | '\x7F'..='\u{9F}' | '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}' => {
+                '\0'..='\x1F'
+                | '\x7F'..='\u{9F}'
+                | '\u{202A}'..='\u{202E}'
+                | '\u{2066}'..='\u{2069}' => {
                     let _ = write!(text, "\\u{:04x}", u32::from(character));
                 }
                 _ => text.push(character),
@@ -69,8 +74,16 @@ impl Table {
     }
 
     fn render<R: Row>(&mut self, rows: &[R]) -> String {
-        let titles = self.widths.is_empty().then(|| R::TITLES.iter().map(|&title| title.to_owned()).collect());
-        let escaped = |row: &R| row.cells().iter().map(|cell| escape(cell.as_bytes())).collect();
+        let titles = self
+            .widths
+            .is_empty()
+            .then(|| R::TITLES.iter().map(|&title| title.to_owned()).collect());
+        let escaped = |row: &R| {
+            row.cells()
+                .iter()
+                .map(|cell| escape(cell.as_bytes()))
+                .collect()
+        };
         let lines: Vec<Vec<String>> = titles.into_iter().chain(rows.iter().map(escaped)).collect();
         self.widths.resize(R::TITLES.len(), 0);
         for cells in &lines {
@@ -80,7 +93,10 @@ impl Table {
         }
         let mut text = String::new();
         for cells in &lines {
-            let padded = cells.iter().zip(&self.widths).map(|(cell, &width)| format!("{cell:width$}  "));
+            let padded = cells
+                .iter()
+                .zip(&self.widths)
+                .map(|(cell, &width)| format!("{cell:width$}  "));
             text += padded.collect::<String>().trim_end();
             text.push('\n');
         }
@@ -118,7 +134,10 @@ mod tests {
     #[test]
     fn a_table_has_its_titles_once_and_its_columns_aligned() {
         let mut table = Table::default();
-        assert_eq!(table.render(&[("café-1", "a\nb"), ("b", "")]), "NAME    NOTE\ncafé-1  a\\nb\nb\n");
+        assert_eq!(
+            table.render(&[("café-1", "a\nb"), ("b", "")]),
+            "NAME    NOTE\ncafé-1  a\\nb\nb\n"
+        );
         assert_eq!(table.render(&[("c", "d")]), "c       d\n");
     }
 }

@@ -92,7 +92,10 @@ async fn by_request(requester: &mut Requester, args: &Args, mut payloads: Payloa
             return Ok(());
         };
         let request = requester.ask::<IgnoredAny>("publish", |fields| {
-            fields.put("topic", &args.topic).put("qos", args.qos as u8).put("retain", args.retain);
+            fields
+                .put("topic", &args.topic)
+                .put("qos", args.qos as u8)
+                .put("retain", args.retain);
             fields.put("payloadBase64", BASE64_STANDARD.encode(payload));
         });
         request.await?;
@@ -105,9 +108,12 @@ fn payloads(message: Option<OsString>, by_lines: bool) -> Payloads {
     std::thread::spawn(move || {
         if by_lines {
             let mut input = io::stdin().lock();
-            std::iter::from_fn(|| read_line(&mut input).transpose()).try_for_each(|line| sender.blocking_send(line))
+            std::iter::from_fn(|| read_line(&mut input).transpose())
+                .try_for_each(|line| sender.blocking_send(line))
         } else {
-            sender.blocking_send(message.map_or_else(read_standard_input, |message| Ok(message.into_vec())))
+            sender.blocking_send(
+                message.map_or_else(read_standard_input, |message| Ok(message.into_vec())),
+            )
         }
     });
     receiver
@@ -116,7 +122,12 @@ fn payloads(message: Option<OsString>, by_lines: bool) -> Payloads {
 /// The next line that is not empty, without its line ending or a byte order mark.
 fn read_line(input: &mut impl BufRead) -> Result<Option<Vec<u8>>> {
     let mut line = Vec::new();
-    while input.take(MAX_PACKET_SIZE as u64 + 1).read_until(b'\n', &mut line).map_err(input_failed)? > 0 {
+    while input
+        .take(MAX_PACKET_SIZE as u64 + 1)
+        .read_until(b'\n', &mut line)
+        .map_err(input_failed)?
+        > 0
+    {
         let text = line.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&line);
         let text = text.strip_suffix(b"\n").unwrap_or(text);
         let text = text.strip_suffix(b"\r").unwrap_or(text);

@@ -32,7 +32,15 @@ pub(in crate::cli) struct Args {
 }
 
 fn help() -> String {
-    let ops: String = api::OPS.iter().map(|op| format!("  {:20}{}", op.name, op.fields.join(", ")).trim_end().to_owned() + "\n").collect();
+    let ops: String = api::OPS
+        .iter()
+        .map(|op| {
+            format!("  {:20}{}", op.name, op.fields.join(", "))
+                .trim_end()
+                .to_owned()
+                + "\n"
+        })
+        .collect();
     format!(
         r#"Ops and their fields:
 {ops}
@@ -46,19 +54,25 @@ Examples:
 pub(super) async fn run(args: Args) -> Result {
     let fields = text_argument(args.fields)?;
     with_requester(&args.options, async |requester| {
-        let reply = requester.send(&args.op, fields.trim_start_matches('\u{FEFF}').as_bytes()).await?;
+        let reply = requester
+            .send(&args.op, fields.trim_start_matches('\u{FEFF}').as_bytes())
+            .await?;
         if requester.prints_json {
             return Ok(());
         }
         // JSON may hold what a `Value` cannot, such as half a surrogate pair.
-        let indented = serde_json::from_str::<serde_json::Value>(&reply).map_or(reply, |value| format!("{value:#}"));
+        let indented = serde_json::from_str::<serde_json::Value>(&reply)
+            .map_or(reply, |value| format!("{value:#}"));
         indented.lines().try_for_each(output::line)
     })
     .await
 }
 
 /// Connects, does the work, and disconnects whatever came of it.
-pub(super) async fn with_requester(options: &Options, work: impl AsyncFnOnce(&mut Requester) -> Result) -> Result {
+pub(super) async fn with_requester(
+    options: &Options,
+    work: impl AsyncFnOnce(&mut Requester) -> Result,
+) -> Result {
     let mut requester = Requester::open(&Dialer::new(options)?, options.json).await?;
     let outcome = work(&mut requester).await;
     if !matches!(outcome, Err(Error::Unreachable(_))) {
@@ -79,19 +93,34 @@ pub(super) struct Requester {
 impl Requester {
     pub(super) async fn open(dialer: &Dialer, prints_json: bool) -> Result<Self> {
         let reply_topic = dialer.reply_topic.clone();
-        topic::validate_name(&reply_topic).map_err(|why| Error::Usage(format!("this client id needs a --reply-topic: {why}")))?;
+        topic::validate_name(&reply_topic)
+            .map_err(|why| Error::Usage(format!("this client id needs a --reply-topic: {why}")))?;
         let mut connection = Connection::open(dialer, false).await?;
         connection.subscribe(&reply_topic, QoS::AtLeastOnce, None);
-        Ok(Self { connection, reply_topic, correlation: dialer.client_id.clone(), prints_json })
+        Ok(Self {
+            connection,
+            reply_topic,
+            correlation: dialer.client_id.clone(),
+            prints_json,
+        })
     }
 
     /// Asks, and reads the reply as a `T`. A failure is an error.
-    pub(super) async fn ask<T: DeserializeOwned>(&mut self, op: &str, fill: impl FnOnce(&mut Object<'_>)) -> Result<T> {
+    pub(super) async fn ask<T: DeserializeOwned>(
+        &mut self,
+        op: &str,
+        fill: impl FnOnce(&mut Object<'_>),
+    ) -> Result<T> {
         read(&self.send(op, &json::object(fill)).await?)
     }
 
     /// Prints every page of a list, whose items are in the reply's `member`.
-    pub(super) async fn list<T: Listed>(&mut self, op: &str, member: &str, fill: impl Fn(&mut Object<'_>)) -> Result {
+    pub(super) async fn list<T: Listed>(
+        &mut self,
+        op: &str,
+        member: &str,
+        fill: impl Fn(&mut Object<'_>),
+    ) -> Result {
         let mut table = Table::default();
         let mut after = None;
         loop {
@@ -113,11 +142,19 @@ impl Requester {
     }
 
     pub(super) fn show(&self, rows: &[impl Row]) -> Result {
-        if self.prints_json { Ok(()) } else { Table::default().print(rows) }
+        if self.prints_json {
+            Ok(())
+        } else {
+            Table::default().print(rows)
+        }
     }
 
     pub(super) fn say(&self, text: &str) -> Result {
-        if self.prints_json { Ok(()) } else { output::line(text) }
+        if self.prints_json {
+            Ok(())
+        } else {
+            output::line(text)
+        }
     }
 
     /// Runs `work` without printing its replies, for requests that only prepare the real one.
@@ -164,17 +201,25 @@ impl Requester {
     async fn reply(&mut self) -> Result<Vec<u8>> {
         loop {
             match self.connection.next().await? {
-                Event::Message(message) if properties::correlation_data(&message.properties) == Some(self.correlation.as_bytes()) => {
+                Event::Message(message)
+                    if properties::correlation_data(&message.properties)
+                        == Some(self.correlation.as_bytes()) =>
+                {
                     return Ok(message.payload);
                 }
-                Event::Refused(why) => return Err(Error::Failed(format!("{why}; {}", self.advice()))),
+                Event::Refused(why) => {
+                    return Err(Error::Failed(format!("{why}; {}", self.advice())));
+                }
                 _ => {}
             }
         }
     }
 
     fn advice(&self) -> String {
-        format!("the ACL must let you read and write the reply topic, {:?} (see --reply-topic)", self.reply_topic)
+        format!(
+            "the ACL must let you read and write the reply topic, {:?} (see --reply-topic)",
+            self.reply_topic
+        )
     }
 }
 
@@ -185,7 +230,11 @@ pub(super) trait Listed: Row + DeserializeOwned {
 }
 
 /// Adds a field only if it was given.
-pub(super) fn put_some(fields: &mut Object<'_>, name: &'static str, value: Option<impl serde::Serialize>) {
+pub(super) fn put_some(
+    fields: &mut Object<'_>,
+    name: &'static str,
+    value: Option<impl serde::Serialize>,
+) {
     if let Some(value) = value {
         fields.put(name, value);
     }
@@ -203,5 +252,6 @@ struct Refusal {
 }
 
 fn read<T: DeserializeOwned>(json: &str) -> Result<T> {
-    serde_json::from_str(json).map_err(|error| Error::Failed(format!("cannot read the broker's reply: {error}")))
+    serde_json::from_str(json)
+        .map_err(|error| Error::Failed(format!("cannot read the broker's reply: {error}")))
 }

@@ -25,8 +25,16 @@ enum Command {
     List,
 }
 
-pub(super) async fn run(Args { command: Command::List, options }: Args) -> Result {
-    with_requester(&options, async |requester| requester.list::<Room>("room/list", "rooms", |_| {}).await).await
+pub(super) async fn run(
+    Args {
+        command: Command::List,
+        options,
+    }: Args,
+) -> Result {
+    with_requester(&options, async |requester| {
+        requester.list::<Room>("room/list", "rooms", |_| {}).await
+    })
+    .await
 }
 
 #[derive(Deserialize)]
@@ -45,7 +53,16 @@ impl Row for Room {
 
     fn cells(&self) -> Vec<String> {
         let service = self.service.as_deref().unwrap_or("-");
-        [&self.id, &self.state, service, &self.server, &self.serial, &self.created_at].map(str::to_owned).into()
+        [
+            &self.id,
+            &self.state,
+            service,
+            &self.server,
+            &self.serial,
+            &self.created_at,
+        ]
+        .map(str::to_owned)
+        .into()
     }
 }
 

@@ -28,7 +28,9 @@ pub(in crate::cli) struct Args {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Register an instance until this command is stopped, reconnecting if the broker goes away
-    #[command(after_help = "Example:\n  caddis service register chat chat-1 --meta '{\"port\":7001}' --keepalive 5")]
+    #[command(
+        after_help = "Example:\n  caddis service register chat chat-1 --meta '{\"port\":7001}' --keepalive 5"
+    )]
     Register(Registration),
     /// List live instances
     #[command(after_help = "Example:\n  caddis service list chat")]
@@ -51,10 +53,16 @@ struct Registration {
 pub(super) async fn run(Args { command, options }: Args) -> Result {
     match command {
         Command::Register(registration) => register(&registration, &options).await,
-        Command::List { service } => with_requester(&options, async |requester| {
-            requester.list::<Instance>("service/list", "instances", |fields| put_some(fields, "service", service.as_ref())).await
-        })
-        .await,
+        Command::List { service } => {
+            with_requester(&options, async |requester| {
+                requester
+                    .list::<Instance>("service/list", "instances", |fields| {
+                        put_some(fields, "service", service.as_ref())
+                    })
+                    .await
+            })
+            .await
+        }
     }
 }
 
@@ -88,7 +96,10 @@ async fn hold(requester: &mut Requester, registration: &Registration) -> Result<
         put_some(fields, "meta", registration.meta.as_ref());
     });
     let registered: Instance = request.await?;
-    requester.say(&format!("registered {} until this command is stopped", registered.position()))?;
+    requester.say(&format!(
+        "registered {} until this command is stopped",
+        registered.position()
+    ))?;
     loop {
         requester.connection.next().await?;
     }

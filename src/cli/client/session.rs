@@ -26,7 +26,9 @@ pub(in crate::cli) struct Args {
 #[derive(clap::Subcommand)]
 enum Command {
     /// List sessions, connected or not
-    #[command(after_help = "Example:\n  caddis session list --json | jq '.sessions[] | select(.backlog > 0)'")]
+    #[command(
+        after_help = "Example:\n  caddis session list --json | jq '.sessions[] | select(.backlog > 0)'"
+    )]
     List,
     /// Show a session with its subscriptions
     #[command(after_help = "Example:\n  caddis session get billing")]
@@ -35,7 +37,9 @@ enum Command {
         client: String,
     },
     /// Move a subscription's cursor, so that the client receives everything from there on
-    #[command(after_help = "Example:\n  caddis session seek billing 'orders/#' 2026-12-25T10:00:00Z")]
+    #[command(
+        after_help = "Example:\n  caddis session seek billing 'orders/#' 2026-12-25T10:00:00Z"
+    )]
     Seek {
         /// The session's client id
         client: String,
@@ -59,11 +63,24 @@ enum Command {
 
 pub(super) async fn run(Args { command, options }: Args) -> Result {
     with_requester(&options, async |requester| match command {
-        Command::List => requester.list::<Session>("session/list", "sessions", |_| {}).await,
+        Command::List => {
+            requester
+                .list::<Session>("session/list", "sessions", |_| {})
+                .await
+        }
         Command::Get { client } => get(requester, &client).await,
-        Command::Seek { client, filter, from, qos } => {
+        Command::Seek {
+            client,
+            filter,
+            from,
+            qos,
+        } => {
             let request = requester.ask::<IgnoredAny>("session/seek", |fields| {
-                fields.put("clientId", &client).put("filter", &filter).put("from", &from).put("qos", qos as u8);
+                fields
+                    .put("clientId", &client)
+                    .put("filter", &filter)
+                    .put("from", &from)
+                    .put("qos", qos as u8);
             });
             request.await?;
             requester.say(&format!("{client} now reads {filter} from {from}"))
@@ -78,7 +95,9 @@ async fn get(requester: &mut Requester, client: &str) -> Result {
     struct Reply {
         session: Session,
     }
-    let Reply { session } = requester.ask("session/get", |fields| _ = fields.put("clientId", client)).await?;
+    let Reply { session } = requester
+        .ask("session/get", |fields| _ = fields.put("clientId", client))
+        .await?;
     requester.show(std::slice::from_ref(&session))?;
     requester.say("")?;
     requester.show(&session.subscriptions)
@@ -89,7 +108,11 @@ async fn delete(requester: &mut Requester, client: &str) -> Result {
     struct Reply {
         deleted: bool,
     }
-    let Reply { deleted } = requester.ask("session/delete", |fields| _ = fields.put("clientId", client)).await?;
+    let Reply { deleted } = requester
+        .ask("session/delete", |fields| {
+            _ = fields.put("clientId", client)
+        })
+        .await?;
     if !deleted {
         return Err(Error::Failed(format!("there is no session {client:?}")));
     }

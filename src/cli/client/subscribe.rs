@@ -13,14 +13,16 @@ use crate::mqtt::{QoS, properties};
 use crate::store::json;
 
 #[derive(clap::Args)]
-#[command(after_help = "Each line has the offset, time, topic and payload. Only a replay knows offsets: without --from, \
+#[command(
+    after_help = "Each line has the offset, time, topic and payload. Only a replay knows offsets: without --from, \
 a line starts with - and the time of arrival.
 
 Examples:
   caddis sub 'sensor/#'                            # retained messages, then new ones
   caddis sub 'sensor/+/temp' --from 15m            # the last quarter of an hour, then new ones
   caddis sub '$kv/config' --from earliest --json   # every version of a key
-  caddis sub 'jobs/#' --from earliest --durable -i worker   # goes on where it last stopped")]
+  caddis sub 'jobs/#' --from earliest --durable -i worker   # goes on where it last stopped"
+)]
 pub(in crate::cli) struct Args {
     /// A topic, or a filter with + and #
     #[arg(value_parser = parse_filter)]
@@ -82,7 +84,9 @@ pub(super) async fn run(args: Args) -> Result {
             Event::Subscribed => is_subscribed = true,
             Event::Refused(why) => {
                 output::write(&printed)?;
-                return Err(Error::Failed(format!("the broker refused the subscription: {why}")));
+                return Err(Error::Failed(format!(
+                    "the broker refused the subscription: {why}"
+                )));
             }
             _ => {}
         }
@@ -93,8 +97,12 @@ pub(super) async fn run(args: Args) -> Result {
 }
 
 fn is_replay_filter(filter: &str) -> bool {
-    let shared = filter.strip_prefix("$share/").and_then(|rest| rest.split_once('/'));
-    shared.map_or(filter, |(_group, inner)| inner).starts_with("$replay/")
+    let shared = filter
+        .strip_prefix("$share/")
+        .and_then(|rest| rest.split_once('/'));
+    shared
+        .map_or(filter, |(_group, inner)| inner)
+        .starts_with("$replay/")
 }
 
 enum Style {
@@ -112,20 +120,30 @@ struct Printer {
 
 impl Printer {
     fn print(&self, message: &Message, out: &mut Vec<u8>) {
-        let property = |name| properties::user_property(&message.properties, name).filter(|_| self.is_replay);
+        let property =
+            |name| properties::user_property(&message.properties, name).filter(|_| self.is_replay);
         let offset = property("replay-offset").and_then(|text| text.parse::<u64>().ok());
-        let time = property("replay-time").map_or_else(|| format!("{:.3}", jiff::Timestamp::now()), str::to_owned);
+        let time = property("replay-time")
+            .map_or_else(|| format!("{:.3}", jiff::Timestamp::now()), str::to_owned);
         let has_gap = property("replay-gap") == Some("true");
         let offset_text = offset.map_or("-".into(), |offset| offset.to_string());
         let line = match self.style {
-            Style::Line => [format!("{offset_text} {time} {} ", message.topic).as_bytes(), &message.payload].concat(),
+            Style::Line => [
+                format!("{offset_text} {time} {} ", message.topic).as_bytes(),
+                &message.payload,
+            ]
+            .concat(),
             Style::Payload => message.payload.clone(),
             Style::Json => to_json(message, offset, &time, has_gap),
         };
         if has_gap {
             eprintln!("warning: history may have lost messages before offset {offset_text}");
         }
-        out.extend(if self.is_terminal { output::escape(&line).into_bytes() } else { line });
+        out.extend(if self.is_terminal {
+            output::escape(&line).into_bytes()
+        } else {
+            line
+        });
         out.push(b'\n');
     }
 }
@@ -134,7 +152,10 @@ impl Printer {
 fn to_json(message: &Message, offset: Option<u64>, time: &str, has_gap: bool) -> Vec<u8> {
     json::object(|object| {
         put_some(object, "offset", offset);
-        object.put("time", time).put("topic", &message.topic).put("qos", message.qos as u8);
+        object
+            .put("time", time)
+            .put("topic", &message.topic)
+            .put("qos", message.qos as u8);
         match str::from_utf8(&message.payload) {
             Ok(text) => object.put("payload", text),
             Err(_) => object.put("payloadBase64", BASE64_STANDARD.encode(&message.payload)),
@@ -164,14 +185,22 @@ mod tests {
 
     #[test]
     fn a_payload_is_escaped_on_a_terminal_and_intact_in_a_pipe() {
-        let printer = |is_terminal| Printer { style: Style::Payload, is_replay: false, is_terminal };
+        let printer = |is_terminal| Printer {
+            style: Style::Payload,
+            is_replay: false,
+            is_terminal,
+        };
         assert_eq!(print(&printer(true)), "\\u001b[2J\\n\n");
         assert_eq!(print(&printer(false)), "\x1B[2J\n\n");
     }
 
     #[test]
     fn only_a_replay_is_believed_about_offsets() {
-        let printer = |is_replay| Printer { style: Style::Line, is_replay, is_terminal: false };
+        let printer = |is_replay| Printer {
+            style: Style::Line,
+            is_replay,
+            is_terminal: false,
+        };
         assert!(print(&printer(true)).starts_with("7 "));
         assert!(print(&printer(false)).starts_with("- "));
     }

@@ -2,6 +2,7 @@
 
 mod browser;
 mod connection;
+mod dashboard;
 mod login;
 mod upgrade;
 
@@ -25,7 +26,7 @@ pub(super) fn router(hub: &Hub) -> Router {
     let for_users = Router::new()
         .fallback(async || failure(Code::NotFound.because("there is no such route")))
         .layer(middleware::from_fn(login::require));
-    let for_anyone = Router::new().route("/healthz", get(health));
+    let for_anyone = dashboard::routes().route("/healthz", get(health));
     for_anyone.merge(for_users).with_state(hub.clone())
 }
 

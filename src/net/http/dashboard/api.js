@@ -15,7 +15,7 @@
  *   "publish": {offset?: number},
  *   "kv/delete": Entry,
  *   "room/list": {rooms: Room[], more: boolean},
- *   "service/list": {instances: Instance[]},
+ *   "service/list": {instances: Instance[], more: boolean},
  *   "session/delete": {deleted: boolean},
  *   "session/get": {session: Session},
  *   "session/list": {sessions: Session[], more: boolean},

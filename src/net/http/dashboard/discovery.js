@@ -60,7 +60,7 @@ class Groups {
 
 /** @param {AbortSignal} signal */
 export function servicesPage(signal) {
-  const search = input({ type: "search", ariaLabel: "Search services", placeholder: "Search services and instances" });
+  const search = input({ type: "search", ariaLabel: "Service name", placeholder: "Only this service" });
   /** @type {import("./table.js").Column<import("./api.js").Instance>[]} */
   const columns = [
     { title: "Instance", className: "name", cell: ({ instance }) => line(instance) },
@@ -76,18 +76,17 @@ export function servicesPage(signal) {
     (name) => new Table(`Instances of ${name}`, ({ instance }) => instance, columns),
   );
   const pager = new Pager(signal, async (after, pageSignal) => {
-    // The list comes whole, so it is paged here, by position.
-    const { instances } = await request("service/list", {}, pageSignal);
-    const matching = instances.filter(({ service, instance }) => `${service}/${instance}`.includes(search.value));
-    const end = Number(after ?? 0) + PAGE_SIZE;
-    const none = search.value
-      ? emptyState("No service matches", "No service or instance has that in its name.")
+    const service = search.value || undefined;
+    const { instances, more } = await request("service/list", { service, after, limit: PAGE_SIZE }, pageSignal);
+    const none = service
+      ? emptyState("No instances", "No service of exactly that name has a live instance.")
       : emptyState("No services", "An instance is listed for as long as it is alive.", "caddis service register chat");
     groups.show(
-      Map.groupBy(matching.slice(end - PAGE_SIZE, end), ({ service }) => service),
+      Map.groupBy(instances, (each) => each.service),
       none,
     );
-    return matching.length > end ? String(end) : undefined;
+    const last = instances.at(-1);
+    return more && last ? `${last.service}/${last.instance}` : undefined;
   });
   search.oninput = () => pager.rewind();
   return [heading("Services", search), pager.notice.element, groups.element, pager.element];

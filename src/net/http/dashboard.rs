@@ -1,0 +1,77 @@
+//! The dashboard's files, built into the binary.
+//!
+//! They hold no data, so they need no login: the page asks for one itself, and then uses the same
+//! API and WebSocket as any other client.
+
+use axum::Router;
+use axum::http::header;
+use axum::response::IntoResponse;
+use axum::routing::get;
+
+/// Nothing inline, nothing from elsewhere, no string ever parsed as HTML, and no framing.
+const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
+    img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; \
+    frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
+
+macro_rules! embed {
+    ($($name:literal),* $(,)?) => {
+        &[$(($name, include_str!(concat!("dashboard/", $name)))),*]
+    };
+}
+
+const FILES: &[(&str, &str)] = embed![
+    "api.js",
+    "app.js",
+    "base.css",
+    "chart.js",
+    "clients.js",
+    "discovery.js",
+    "dom.js",
+    "feed.js",
+    "format.js",
+    "history.js",
+    "icon.svg",
+    "index.html",
+    "json.js",
+    "keys.js",
+    "messages.js",
+    "overview.js",
+    "pages.css",
+    "plots.js",
+    "table.js",
+    "tasks.js",
+    "topics.js",
+    "tree-view.js",
+    "tree.js",
+    "vendor/uPlot.LICENSE",
+    "vendor/uPlot.iife.min.js",
+    "vendor/uPlot.min.css",
+];
+
+pub(super) fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
+    FILES.iter().fold(Router::new(), |router, &(name, text)| {
+        let path = match name {
+            "index.html" => "/".to_owned(),
+            _ => format!("/assets/{name}"),
+        };
+        router.route(&path, get(async move || respond(name, text)))
+    })
+}
+
+fn respond(name: &str, text: &'static str) -> impl IntoResponse + use<> {
+    let content_type = match name.rsplit('.').next() {
+        Some("html") => "text/html; charset=utf-8",
+        Some("js") => "text/javascript; charset=utf-8",
+        Some("css") => "text/css; charset=utf-8",
+        Some("svg") => "image/svg+xml",
+        _ => "text/plain; charset=utf-8",
+    };
+    let headers = [
+        (header::CONTENT_TYPE, content_type),
+        (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        // So that an upgrade never mixes old modules with new ones.
+        (header::CACHE_CONTROL, "no-cache"),
+    ];
+    (headers, text)
+}
