@@ -172,7 +172,9 @@ fn tls_connector(options: &Options) -> Result<TlsConnector> {
         Some(path) => certificates(path)?,
         None => rustls_native_certs::load_native_certs().certs,
     });
-    let builder = ClientConfig::builder_with_provider(Arc::new(crypto::ring::default_provider()))
+    #[expect(deprecated, reason = "ring lacks post-quantum key exchange")]
+    let provider = Arc::new(crypto::ring::default_provider());
+    let builder = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .map_err(|error| Error::Failed(error.to_string()))?
         .with_root_certificates(roots);

@@ -124,7 +124,7 @@ mod tests {
     }
 
     impl Row for (&str, &str) {
-        const TITLES: &[&str] = &["NAME", "NOTE"];
+        const TITLES: &'static [&'static str] = &["NAME", "NOTE"];
 
         fn cells(&self) -> Vec<String> {
             vec![self.0.into(), self.1.into()]

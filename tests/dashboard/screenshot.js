@@ -1,0 +1,54 @@
+// Remakes docs/dashboard.png from a broker that is fed made-up readings for a minute.
+
+import { join } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
+import { Broker, launchBrowser } from "./harness.js";
+
+const STEPS = 100;
+const STEP_MS = 600;
+
+/** @param {number} step */
+function readings(step) {
+  /** @type {(base: number, swing: number, period: number) => number} */
+  const wave = (base, swing, period) => {
+    const ripple = Math.sin(step * 1.7 + base) / 14;
+    return Number((base + swing * (Math.sin(step / period + base) + ripple)).toFixed(1));
+  };
+  const payloads = {
+    ...Object.fromEntries(
+      [1, 2, 3].flatMap((number) => [
+        [
+          `plant/ovens/oven-${number}`,
+          { temperature: wave(172 + number * 7, 8, 7 + number * 3), power: wave(9 + number * 4, 2, 14 - number * 2) },
+        ],
+        [`plant/lines/line-${number}/speed`, wave(40 + number, 3, 9)],
+        [`plant/lines/line-${number}/state`, { running: number !== 2 }],
+      ]),
+    ),
+    "plant/energy/grid": wave(312, 20, 11),
+    "plant/energy/solar": wave(86, 9, 30),
+    [`fleet/truck-${step % 48}/position`]: { lat: wave(52, 1, 40), lon: wave(13, 1, 50) },
+    [`orders/${4100 + step}`]: { state: "paid" },
+    [`warehouse/door-${step % 6}`]: { open: step % 4 === 0 },
+  };
+  return Object.entries(payloads).map(([topic, value]) => ({ topic, payload: JSON.stringify(value) }));
+}
+
+const broker = await new Broker().start();
+const browser = await launchBrowser();
+try {
+  for (let step = 0; step < STEPS; step += 1) {
+    await broker.publish(readings(step));
+    await sleep(STEP_MS);
+  }
+  const page = await browser.newPage({ viewport: { width: 1360, height: 760 }, deviceScaleFactor: 1.5 });
+  await page.goto(`${broker.urls.http}/#topics`);
+  for (const name of ["plant", "energy", "lines", "line-1", "ovens"])
+    await page.getByRole("treeitem", { name }).click();
+  await page.getByLabel("Messages a page").selectOption("250");
+  await page.getByText("250 messages").waitFor();
+  await page.screenshot({ path: join(import.meta.dirname, "../../docs/dashboard.png") });
+} finally {
+  await browser.close();
+  await broker.remove();
+}
