@@ -22,6 +22,9 @@ mod broker;
 mod cli;
 mod config;
 mod error;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod log;
 mod mqtt;
 mod net;

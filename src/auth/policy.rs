@@ -64,13 +64,20 @@ impl Policy {
     }
 
     /// A policy that lets in anonymous clients and every certificate user, under this ACL.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn try_with_acl(acl: &str) -> Result<Self, LineError> {
+        Ok(Self {
+            allow_anonymous: true,
+            acl: Some(Arc::new(Acl::parse(acl)?)),
+            ..Self::default()
+        })
+    }
+
     #[cfg(test)]
     pub(crate) fn with_acl(acl: &str, admins: &[&str]) -> Self {
         Self {
-            allow_anonymous: true,
             admins: admins.iter().map(|&name| name.to_owned()).collect(),
-            acl: Some(Arc::new(Acl::parse(acl).unwrap())),
-            ..Self::default()
+            ..Self::try_with_acl(acl).unwrap()
         }
     }
 

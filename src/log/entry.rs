@@ -255,3 +255,11 @@ impl<'a> Entry<'a> {
         })
     }
 }
+
+/// What recovery would hand over from a record with this body, up to the first fault.
+#[cfg(any(test, fuzzing))]
+pub fn sound_entries(body: &[u8]) -> impl Iterator<Item = Recovered<'_>> {
+    let (first, time) = (1, 0);
+    let mut entries = Record { first, time, body }.entries();
+    std::iter::from_fn(move || entries.read().ok()??.recovered().ok()).flatten()
+}

@@ -35,6 +35,8 @@ use std::time::Duration;
 pub use catalog::Usage;
 pub use codec::Malformed;
 pub use disk::{Disk, Folder};
+#[cfg(any(test, fuzzing))]
+pub use entry::sound_entries;
 pub use entry::{Message, Recovered};
 pub use error::Error;
 pub use journal::{Batch, Checkpoint, Journal};

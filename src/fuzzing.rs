@@ -1,0 +1,151 @@
+//! What the targets in `fuzz/` run. Each takes any bytes, and panics only on finding a fault.
+
+use crate::api::{Action, Reply, Request};
+use crate::auth::{Identity, Policy};
+use crate::config::Limits;
+use crate::log::{Journal, Recovered};
+use crate::mqtt::position::{Position, format_time};
+use crate::mqtt::{self, Connect, MAX_PACKET_SIZE, Packet, Version, client, topic};
+use crate::store::{Caller, Now, Store};
+use crate::{auth, log};
+
+/// A stream of packets. Whatever decodes must survive being encoded and decoded again.
+pub fn packets(mut input: &[u8]) {
+    fn whole(bytes: &[u8]) -> mqtt::Frame<'_> {
+        mqtt::frame(bytes, MAX_PACKET_SIZE).unwrap().unwrap()
+    }
+    while let Ok(Some(frame)) = mqtt::frame(input, MAX_PACKET_SIZE) {
+        input = &input[frame.len()..];
+        if let Ok(connect) = Connect::decode(frame) {
+            let mut again = Vec::new();
+            client::connect(&mut again, &connect);
+            assert_eq!(Connect::decode(whole(&again)), Ok(connect));
+        }
+        for version in [Version::V31, Version::V311, Version::V5] {
+            let _ = client::Incoming::decode(frame, version);
+            if let Ok(packet) = Packet::decode(frame, version) {
+                let mut again = Vec::new();
+                client::encode(&mut again, version, &packet);
+                assert_eq!(Packet::decode(whole(&again), version), Ok(packet));
+            }
+        }
+    }
+}
+
+/// Lines that are tried as filters, topics and replay positions.
+pub fn filters(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    let lines = || text.lines().take(8);
+    for line in lines() {
+        if let Ok(Position::Time(time)) = line.parse() {
+            let _ = format_time(time).to_string().parse::<Position>().unwrap();
+        }
+    }
+    let filters = || lines().filter(|line| topic::validate_filter(line).is_ok());
+    for name in lines().filter(|line| topic::validate_name(line).is_ok()) {
+        for narrow in filters().filter(|filter| topic::matches(filter, name)) {
+            assert!(name.starts_with(topic::literal_prefix(narrow)));
+            for other in filters() {
+                let matches_too = topic::matches(other, name);
+                assert!(matches_too || !topic::covers(other, narrow));
+                assert!(!matches_too || topic::overlaps(other, narrow));
+            }
+        }
+    }
+}
+
+/// Lines of an op and its JSON, run on one store. Every reply must be JSON.
+pub fn requests(input: &[u8]) {
+    let (mut store, mut journal) = (Store::new(&Limits::default()), Journal::default());
+    let rights = auth::Rights::unrestricted();
+    let mut now = Now { clock: 0, wall: 0 };
+    for line in input.split(|&byte| byte == b'\n') {
+        now = now.after(1000);
+        while store.next_deadline().is_some_and(|due| due <= now.clock) {
+            store.expire(now, &mut journal);
+        }
+        let (op, json) = line.split_at(line.iter().take_while(|&&byte| byte != b' ').count());
+        let request = Request::parse(&String::from_utf8_lossy(op), json);
+        let caller = Caller {
+            rights: &rights,
+            client_id: Some("fuzzer"),
+            is_connected: true,
+        };
+        let outcome = match request.action {
+            Ok(Action::Store(op) | Action::Wait { op, .. }) => {
+                store.transact(now, caller, |txn| txn.run(&op))
+            }
+            Ok(_) => continue,
+            Err(error) => Err(error),
+        };
+        let reply = outcome.map_or_else(Reply::from, |(outcome, draft)| {
+            store.commit(draft, &mut journal);
+            Reply::of(&outcome, &[], false)
+        });
+        let reply = reply.encode(request.id.as_ref());
+        serde_json::from_slice::<serde::de::IgnoredAny>(&reply).unwrap();
+    }
+}
+
+/// The body of a log record whose checksum has passed, with its rows given to the store.
+pub fn records(input: &[u8]) {
+    let mut store = Store::new(&Limits::default());
+    for entry in log::sound_entries(input) {
+        if let Recovered::Row { table, key, value } = entry {
+            let _ = store.restore(table, key, value);
+        }
+    }
+}
+
+/// A user name, a client id and a topic, a line each, and then an ACL or password file.
+pub fn access(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    let [user, client_id, name, file] = text.splitn(4, '\n').collect::<Vec<_>>()[..] else {
+        return;
+    };
+    if let Some((_, hash)) = file.split_once(':') {
+        let _ = hash.parse::<auth::PasswordHash>();
+    }
+    let (Ok(policy), Ok(())) = (Policy::try_with_acl(file), topic::validate_name(name)) else {
+        return;
+    };
+    for identity in [Identity::Anonymous, Identity::Certificate(user.into())] {
+        let rights = policy.rights(&identity, Some(client_id)).unwrap();
+        assert!(rights.may_subscribe(name) || !rights.may_read(name));
+        let is_granted = rights.may_read(name) || rights.may_write(name);
+        assert!(!is_granted || !name.starts_with('$') || file.contains('$'));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::path::Path;
+
+    /// Keeps the targets in working order between runs of the fuzzer.
+    #[test]
+    fn every_target_survives_its_seeds_with_a_few_bytes_changed() {
+        let targets = [
+            ("packets", super::packets as fn(&[u8])),
+            ("filters", super::filters),
+            ("requests", super::requests),
+            ("records", super::records),
+            ("access", super::access),
+        ];
+        let seeds = Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/seeds");
+        let mut random = fastrand::Rng::with_seed(1);
+        for (name, target) in targets {
+            for file in fs::read_dir(seeds.join(name)).unwrap() {
+                let seed = fs::read(file.unwrap().path()).unwrap();
+                target(&seed);
+                for _ in 0..100 {
+                    let mut input = seed.clone();
+                    for _ in 0..3 {
+                        input[random.usize(..seed.len())] = seed[random.usize(..seed.len())];
+                    }
+                    target(&input);
+                }
+            }
+        }
+    }
+}
