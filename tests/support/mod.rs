@@ -11,6 +11,7 @@ mod broker;
 mod client;
 mod exchanges;
 mod http;
+mod peer;
 mod received;
 mod websocket;
 
@@ -22,6 +23,7 @@ pub use client::{Client, durable, message, qos};
 pub use http::{Http, Response};
 pub use mqtt::Version::{self, V5, V31, V311};
 pub use mqtt::{AckKind, Connect, Packet, Publish, Reason, Will};
+pub use peer::Peer;
 pub use received::{Accepted, Answer, Message, Reply};
 pub use websocket::WebSocket;
 

@@ -253,7 +253,7 @@ fn included_files_are_read_in_order_and_keep_to_their_own_listeners() {
 #[test]
 fn files_as_people_save_them_read_like_clean_ones() {
     let clean = import("listener 1;password_file p#1\"é;allow_anonymous true");
-    let text = "\u{feff}listener\t1 # plain\r\n  \r\n  # note\r\n\
+    let text = "\u{feff}listener\t1 # plain\r\n  \r\n  # note\r\
                 password_file  ./p#1\"é  # users\r\nallow_anonymous true ";
     assert_eq!(try_import(&[("m.conf", text)]).unwrap().toml, clean.toml);
 }
