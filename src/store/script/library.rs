@@ -145,3 +145,29 @@ impl Store {
         existed
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Limits;
+    use crate::store::Key;
+
+    /// Also runs without the `scripts` feature, which must not change what opens.
+    #[test]
+    fn stored_scripts_and_sets_are_read_whole() {
+        let script = Script::new("return 1").unwrap();
+        let mut store = Store::new(&Limits::default());
+        let rows: [(u8, &[u8], &[u8]); 3] = [
+            (33, b"$kv/s", b"\x01\x01\x08{\"setSize\":1}"),
+            (35, b"\x05$kv/smember", b""),
+            (60, &script.sha.0, b"return 1"),
+        ];
+        for (table, key, value) in rows {
+            store.restore(table, key, Some(value)).unwrap();
+        }
+        let set = Key::plain("s").unwrap();
+        assert!(store.entry(&set).is_set);
+        assert!(store.members.of(&set).unwrap().contains(&b"member"[..]));
+        assert_eq!(store.script(script.sha).unwrap().source(), "return 1");
+    }
+}
