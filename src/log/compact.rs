@@ -11,6 +11,7 @@ use super::entry::{Entry, Note, Record};
 use super::error::Result;
 use super::format::{HEADER_LEN, Name};
 use super::frame::Key;
+use super::kept::Kept;
 use super::segment::{Contents, Seen, SegmentHeader, Summary};
 
 const WRITE_BYTES: usize = 256 * 1024;
@@ -27,16 +28,8 @@ pub struct Needed {
 }
 
 impl Needed {
-    pub fn new(floor: Offset, mut kept: Vec<Range<Offset>>) -> Self {
-        kept.retain(|range| !range.is_empty());
-        kept.sort_unstable_by_key(|range| range.start);
-        kept.dedup_by(|later, earlier| {
-            let touches = later.start <= earlier.end;
-            if touches {
-                earlier.end = earlier.end.max(later.end);
-            }
-            touches
-        });
+    pub fn new(floor: Offset, kept: Kept) -> Self {
+        let kept = kept.into_ranges();
         Self { floor, kept }
     }
 

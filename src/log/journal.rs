@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use super::entry::{Message, Note, Record, Row};
+use super::kept::Kept;
 use super::query::{Found, Query, Search};
 use super::{Offset, Position, Ticket};
 
@@ -194,7 +195,7 @@ impl Journal {
             floor,
             next_offset: self.next_offset,
             time: self.open.time,
-            kept: Vec::new(),
+            kept: Kept::default(),
         }
     }
 
@@ -270,19 +271,14 @@ pub struct Checkpoint {
     pub(super) floor: Offset,
     pub(super) next_offset: Offset,
     pub(super) time: u64,
-    pub(super) kept: Vec<Range<Offset>>,
+    pub(super) kept: Kept,
 }
 
 impl Checkpoint {
     /// Keeps messages that are still owed. Every checkpoint must name them all, in any order and
     /// overlapping or not: whatever is neither named nor in history may be removed.
     pub fn keep(&mut self, offsets: Range<Offset>) {
-        match self.kept.last_mut() {
-            Some(last) if (last.start..=last.end).contains(&offsets.start) => {
-                last.end = last.end.max(offsets.end);
-            }
-            _ => self.kept.push(offsets),
-        }
+        self.kept.add(offsets);
     }
 
     /// The checkpoint may be given to the keeper only once this is synced.

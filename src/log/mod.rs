@@ -16,6 +16,7 @@ mod frame;
 mod index;
 mod journal;
 mod keeper;
+mod kept;
 mod query;
 mod reader;
 mod recover;

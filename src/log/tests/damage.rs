@@ -390,7 +390,9 @@ fn a_disk_that_fills_at_once_spends_the_reserve_and_then_takes_retries() {
     log.fill("t", 50);
     assert_eq!(log.writer.space(), Space::Full);
 
-    (0..100).for_each(|_| drop(log.append(message("t", &[1; 1000]))));
+    for _ in 0..100 {
+        log.append(message("t", &[1; 1000]));
+    }
     let mut batch = log.journal.seal().unwrap();
     for _ in 0..2 {
         assert!(log.writer.write(&mut batch).unwrap_err().is_full());

@@ -1,0 +1,64 @@
+//! `caddis data backup`.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+
+use super::*;
+
+const SMALL_HISTORY: &str = "[history]\nmax_size = '8MiB'";
+
+#[test]
+fn backups_under_load_hold_all_that_was_acknowledged_before_them() {
+    let broker = Broker::with_config(SMALL_HISTORY);
+    let mut away = broker.connect(&durable(V5, "away"));
+    away.subscribe("count", 1);
+    away.disconnect();
+
+    let acknowledged = AtomicUsize::new(0);
+    let backups = thread::scope(|scope| {
+        let backups = scope.spawn(|| {
+            let back_up = |after: usize| {
+                let count = || Some(acknowledged.load(Ordering::SeqCst));
+                let count = eventually("load", || count().filter(|&count| count >= after));
+                let folder = broker.path(&format!("backup-{after}"));
+                let (status, said) = data("backup", &broker.data_dir(), &[&folder]);
+                assert_eq!(status, 0, "{said}");
+                (folder, count)
+            };
+            [1, 150, 300].map(back_up)
+        });
+        // The flood keeps segments rolling, and being rewritten for the backlog.
+        let mut publisher = broker.client("publisher");
+        for count in (0..5000).take_while(|_| !backups.is_finished()) {
+            publisher.publish("flood", [0; 50_000], 0);
+            publisher.publish("count", count.to_string(), 1);
+            acknowledged.store(count + 1, Ordering::SeqCst);
+        }
+        backups.join().unwrap()
+    });
+
+    for (folder, count) in backups {
+        assert_eq!(data("verify", &folder, &[]).0, 0);
+        let restored = broker_on(&folder, SMALL_HISTORY);
+        let mut away = restored.connect(&durable(V5, "away"));
+        away.expect((0..count).map(|count| count.to_string()));
+    }
+}
+
+#[test]
+fn a_backup_overwrites_nothing_and_needs_a_data_folder() {
+    let broker = Broker::start();
+    let occupied = broker.path("occupied");
+    fs::create_dir(&occupied).unwrap();
+    fs::write(occupied.join("notes"), "mine").unwrap();
+    let (status, said) = data("backup", &broker.data_dir(), &[&occupied]);
+    assert!(status == 1 && said.contains("not empty"), "{said}");
+    assert_eq!(occupied.read_dir().unwrap().count(), 1);
+
+    let copy = broker.path("copy");
+    let (status, said) = data("backup", &occupied, &[&copy]);
+    assert!(status == 1 && said.contains("not a Caddis data"), "{said}");
+    let (status, said) = data("backup", &broker.path("absent"), &[&copy]);
+    assert!(status == 1 && said.contains("absent"), "{said}");
+    assert!(!copy.exists() && !broker.path("absent").exists());
+}
