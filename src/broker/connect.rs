@@ -207,6 +207,7 @@ impl Core {
             outbox.resume(self.journal.next_offset());
         }
         self.stats.connected += 1;
+        self.stats.most_connected = self.stats.most_connected.max(self.stats.connected);
         self.connections[connection].session = Some(key);
         tracing::debug!(
             client = ?session.client_id,

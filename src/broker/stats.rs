@@ -1,5 +1,7 @@
 //! Counts since the start, and the sizes of things now.
 
+use std::collections::BTreeMap;
+
 use super::Core;
 pub use super::drops::DropCause;
 
@@ -14,7 +16,10 @@ pub struct Stats {
     pub refused: u64,
     /// By `DropCause as usize`.
     pub dropped: [u64; DropCause::ALL.len()],
+    /// By op and outcome, which is `ok` or an error's code.
+    pub requests: BTreeMap<(&'static str, &'static str), u64>,
     pub connected: usize,
+    pub most_connected: usize,
     pub durable_sessions: usize,
     pub subscriptions: usize,
 }
@@ -24,6 +29,8 @@ pub struct Gauges {
     pub retained: usize,
     /// Messages owed to sessions and groups, those in flight included.
     pub backlog: u64,
+    pub keys: usize,
+    pub is_storage_full: bool,
 }
 
 impl Core {
@@ -35,6 +42,8 @@ impl Core {
             sessions: self.sessions.len(),
             retained: self.retained.count,
             backlog: sessions.chain(groups).sum(),
+            keys: self.store.usage().keys,
+            is_storage_full: self.durability.is_full,
         }
     }
 }

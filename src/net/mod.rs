@@ -8,6 +8,7 @@ mod gate;
 mod handshake;
 mod http;
 pub(crate) mod hub;
+mod monitor;
 pub(crate) mod reload;
 pub(crate) mod socket;
 mod stream;

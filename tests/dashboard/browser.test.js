@@ -235,8 +235,6 @@ scenario(
     await see(page, "Not allowed");
     await visit("clients");
     await see(page, "For admins only");
-    await visit("overview");
-    await see(page, "Not allowed");
     await press(page, "Sign out");
     await page.getByLabel("Password").waitFor();
   },

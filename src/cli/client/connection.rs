@@ -25,8 +25,8 @@ pub(super) enum Event {
     Subscribed,
     /// A QoS 1 or 2 message has completed its exchange.
     Published,
-    /// The broker refused a message or a subscription, for this reason.
-    Refused(String),
+    /// The broker refused a message or a subscription. The text explains the reason.
+    Refused(Reason, String),
     /// Its acknowledgement is queued, and goes out when the connection next waits or closes.
     Message(Message),
     /// Everything queued has been written.
@@ -218,7 +218,7 @@ impl Connection {
             Incoming::Ack { kind, ack, why } => self.acknowledged(kind, ack, why),
             Incoming::SubAck(verdicts) => Some(
                 match verdicts.reasons.iter().find(|reason| reason.is_failure()) {
-                    Some(&reason) => Event::Refused(explain(reason, verdicts.why)),
+                    Some(&reason) => Event::Refused(reason, explain(reason, verdicts.why)),
                     None => Event::Subscribed,
                 },
             ),
@@ -251,7 +251,7 @@ impl Connection {
             AckKind::PubAck | AckKind::PubRec | AckKind::PubComp => {
                 self.in_flight = self.in_flight.saturating_sub(1);
                 return Some(if ack.reason.is_failure() {
-                    Event::Refused(explain(ack.reason, why))
+                    Event::Refused(ack.reason, explain(ack.reason, why))
                 } else {
                     Event::Published
                 });

@@ -69,7 +69,7 @@ pub(super) async fn run(mut args: Args) -> Result {
                 })?,
                 None => has_input = false,
             },
-            event = connection.next() => if let Event::Refused(why) = event? {
+            event = connection.next() => if let Event::Refused(_, why) = event? {
                 return Err(Error::Failed(format!("the broker refused the message: {why}")));
             },
         }

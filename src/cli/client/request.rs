@@ -12,7 +12,7 @@ use super::dial::{Dialer, Options};
 use super::output::{self, Row, Table};
 use super::{Error, Result, parse_topic, text_argument};
 use crate::api::{self, Action};
-use crate::mqtt::{Publish, QoS, properties, topic};
+use crate::mqtt::{Publish, QoS, Reason, properties, topic};
 use crate::store::json::{self, Object};
 
 /// How long a reply may take, beyond any wait that the request asks for.
@@ -207,9 +207,10 @@ impl Requester {
                 {
                     return Ok(message.payload);
                 }
-                Event::Refused(why) => {
+                Event::Refused(Reason::NOT_AUTHORIZED, why) => {
                     return Err(Error::Failed(format!("{why}; {}", self.advice())));
                 }
+                Event::Refused(_, why) => return Err(Error::Failed(why)),
                 _ => {}
             }
         }

@@ -82,7 +82,7 @@ pub(super) async fn run(args: Args) -> Result {
                 is_subscribed = true;
             }
             Event::Subscribed => is_subscribed = true,
-            Event::Refused(why) => {
+            Event::Refused(_, why) => {
                 output::write(&printed)?;
                 return Err(Error::Failed(format!(
                     "the broker refused the subscription: {why}"

@@ -18,12 +18,14 @@ use axum::routing::get;
 pub(super) use connection::serve;
 
 use super::hub::Hub;
+use super::monitor::prometheus;
 use crate::api::Reply;
 use crate::store::{Code, Error};
 
 pub(super) fn router(hub: &Hub) -> Router {
     // Handlers here find the caller in `Extension<Identity>`.
     let for_users = Router::new()
+        .route("/metrics", get(metrics))
         .fallback(async || failure(Code::NotFound.because("there is no such route")))
         .layer(middleware::from_fn(login::require));
     let for_anyone = dashboard::routes().route("/healthz", get(health));
@@ -35,6 +37,17 @@ async fn health(State(hub): State<Hub>) -> Response {
         "ok\n".into_response()
     } else {
         failure(Code::Unavailable.because("the broker is not ready"))
+    }
+}
+
+async fn metrics(State(hub): State<Hub>) -> Response {
+    match hub.reading() {
+        Some(reading) => (
+            [(CONTENT_TYPE, prometheus::CONTENT_TYPE)],
+            prometheus::encode(&reading),
+        )
+            .into_response(),
+        None => failure(Code::Unavailable.because("the broker has stopped")),
     }
 }
 

@@ -11,6 +11,7 @@ use tokio::sync::Notify;
 use super::{FailOnPanic, Hub};
 use crate::broker::{ConnectionKey, Core, Key};
 use crate::log::Ticket;
+use crate::net::monitor::Activity;
 use crate::store::Now;
 
 pub struct State {
@@ -26,15 +27,6 @@ pub struct State {
     pub on_disk: Ticket,
     pub wanted_on_disk: Ticket,
     pub activity: Activity,
-}
-
-/// Totals since the start.
-#[derive(Clone, Default)]
-pub struct Activity {
-    /// Time spent under the lock.
-    pub busy: Duration,
-    pub checkpoints: u64,
-    pub compactions: u64,
 }
 
 impl State {
@@ -72,6 +64,10 @@ impl Clock {
     pub fn starting_at(start_ms: u64) -> Self {
         let start = Instant::now();
         Self { start, start_ms }
+    }
+
+    pub fn uptime(&self) -> Duration {
+        self.start.elapsed()
     }
 
     fn at(&self, instant: Instant) -> u64 {

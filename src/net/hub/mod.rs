@@ -6,6 +6,7 @@
 mod dispatcher;
 mod keeper;
 mod lock;
+mod monitoring;
 mod pump;
 mod readers;
 mod writer;
@@ -17,6 +18,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
+use prometheus_client::metrics::histogram::Histogram;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{Notify, watch};
 
@@ -39,6 +41,7 @@ pub struct Hub(Arc<Shared>);
 struct Shared {
     state: Mutex<State>,
     clock: Clock,
+    syncs: Histogram,
     wake_dispatcher: Notify,
     // Each of these goes with `state`.
     wake_writer: Condvar,
@@ -81,6 +84,7 @@ impl Hub {
         let hub = Self(Arc::new(Shared {
             clock: Clock::starting_at(core.now().clock),
             state: Mutex::new(State::new(core)),
+            syncs: super::monitor::sync_histogram(),
             wake_dispatcher: Notify::new(),
             wake_writer: Condvar::new(),
             wake_keeper: Condvar::new(),
@@ -121,6 +125,7 @@ impl Hub {
     /// Must be called inside the runtime.
     pub fn start_timers(&self) {
         tokio::spawn(self.clone().run_dispatcher());
+        self.start_sys_topics();
     }
 
     /// Spawns the connection's task, which holds `permit` for as long as it runs.

@@ -19,19 +19,24 @@ impl Hub {
             SyncMode::Every(interval) => interval,
         };
         let (mut last_sync, mut last_upkeep) = (Instant::now(), Instant::now());
-        let mut was_full = false;
+        let (mut was_full, mut has_written) = (false, false);
         loop {
             let Some((mut commit, must_sync, is_last)) = self.next_commit(sync_interval) else {
                 return Ok(());
             };
             if let Some(batch) = &mut commit.batch {
                 self.write_patiently(&mut writer, batch)?;
+                has_written = true;
             }
             let is_promised = commit.is_awaited && mode == SyncMode::Always;
             let syncs = is_promised || must_sync || last_sync.elapsed() >= sync_interval;
             if syncs {
                 last_sync = Instant::now();
                 writer.sync()?;
+                // A sync with nothing to do would flatter the disk.
+                if std::mem::take(&mut has_written) {
+                    self.0.syncs.observe(last_sync.elapsed().as_secs_f64());
+                }
             }
             let is_full = writer.space() == Space::Full;
             report_space(std::mem::replace(&mut was_full, is_full), is_full);

@@ -1,0 +1,43 @@
+# Prometheus alert rules for Caddis. They expect the scrape job to be called caddis.
+groups:
+  - name: caddis
+    rules:
+      - alert: CaddisDown
+        expr: up{job="caddis"} == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} does not answer."
+
+      - alert: CaddisStorageFull
+        expr: caddis_storage_full == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} refuses writes. Free some disk, raise storage.max_size, or delete sessions with large backlogs."
+
+      - alert: CaddisDroppingMessages
+        expr: increase(caddis_messages_dropped_total{cause!="expired"}[5m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} drops messages ({{ $labels.cause }}). Its log says whose."
+
+      - alert: CaddisBacklogGrowing
+        expr: caddis_backlog_messages > 100000 and deriv(caddis_backlog_messages[15m]) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "A subscriber of {{ $labels.instance }} is away or falling behind. See caddis session list."
+
+      - alert: CaddisSlowDisk
+        expr: histogram_quantile(0.99, rate(caddis_sync_duration_seconds_bucket[5m])) > 0.25
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Syncs on {{ $labels.instance }} are slow, and every acknowledgement waits for one."
+
+      - alert: CaddisNearCapacity
+        expr: rate(caddis_core_busy_seconds_total[5m]) > 0.8
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The core of {{ $labels.instance }} is over 80% busy. More processors will not help."

@@ -1,0 +1,168 @@
+//! A reading in the OpenMetrics text format. Every label's values are a fixed set.
+
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::info::Info;
+use prometheus_client::registry::Registry;
+
+use super::{Memory, Reading};
+use crate::broker::stats::DropCause;
+
+pub(in crate::net) const CONTENT_TYPE: &str =
+    "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub(in crate::net) fn encode(reading: &Reading) -> String {
+    let mut registry = Registry::default();
+    let own = registry.sub_registry_with_prefix("caddis");
+    register_counters(own, reading);
+    register_gauges(own, reading);
+    own.register(
+        "sync_duration_seconds",
+        "How long each sync of the log took",
+        reading.syncs.clone(),
+    );
+    own.register(
+        "build",
+        "The running release",
+        Info::new([("version", env!("CARGO_PKG_VERSION"))]),
+    );
+    if let Some(memory) = Memory::read() {
+        registry.register(
+            "process_resident_memory_bytes",
+            "Resident memory",
+            ConstGauge::new(memory.current),
+        );
+    }
+    let mut text = String::new();
+    prometheus_client::encoding::text::encode(&mut text, &registry)
+        .expect("writing to a string cannot fail");
+    text
+}
+
+fn register_counters(registry: &mut Registry, reading: &Reading) {
+    let Reading {
+        stats, activity, ..
+    } = reading;
+    for (name, help, count) in [
+        (
+            "messages_received",
+            "Messages that clients published",
+            stats.messages_received,
+        ),
+        (
+            "messages_sent",
+            "Messages delivered to clients",
+            stats.messages_sent,
+        ),
+        (
+            "messages_refused",
+            "Published messages that were refused",
+            stats.refused,
+        ),
+        (
+            "received_bytes",
+            "Bytes of MQTT received",
+            stats.bytes_received,
+        ),
+        ("sent_bytes", "Bytes of MQTT sent", stats.bytes_sent),
+        ("connects", "MQTT connections accepted", stats.connects),
+        ("checkpoints", "Checkpoints written", activity.checkpoints),
+        (
+            "compactions",
+            "Log segments rewritten to keep only what is owed",
+            activity.compactions,
+        ),
+    ] {
+        registry.register(name, help, ConstCounter::new(count));
+    }
+    let busy = ConstCounter::new(activity.busy.as_secs_f64());
+    registry.register(
+        "core_busy_seconds",
+        "Time spent under the core's lock",
+        busy,
+    );
+
+    let drops = Family::<_, Counter>::default();
+    for cause in DropCause::ALL {
+        drops
+            .get_or_create(&[("cause", cause.label())])
+            .inc_by(stats.dropped[cause as usize]);
+    }
+    registry.register("messages_dropped", "Messages dropped, by cause", drops);
+
+    let requests = Family::<_, Counter>::default();
+    for (&(op, outcome), &count) in &stats.requests {
+        requests
+            .get_or_create(&[("op", op), ("outcome", outcome)])
+            .inc_by(count);
+    }
+    registry.register(
+        "requests",
+        "Requests answered, over MQTT and HTTP",
+        requests,
+    );
+}
+
+fn register_gauges(registry: &mut Registry, reading: &Reading) {
+    let Reading {
+        stats,
+        gauges,
+        disk,
+        ..
+    } = reading;
+    for (name, help, value) in [
+        (
+            "connections",
+            "Connected MQTT clients",
+            stats.connected as u64,
+        ),
+        (
+            "sessions",
+            "Sessions, connected or not",
+            gauges.sessions as u64,
+        ),
+        (
+            "subscriptions",
+            "Subscriptions of all sessions",
+            stats.subscriptions as u64,
+        ),
+        (
+            "retained_messages",
+            "Retained messages",
+            gauges.retained as u64,
+        ),
+        (
+            "keys",
+            "Keys, service instances and rooms",
+            gauges.keys as u64,
+        ),
+        (
+            "backlog_messages",
+            "QoS 1 and 2 messages owed to sessions and groups",
+            gauges.backlog,
+        ),
+        (
+            "history_bytes",
+            "What counts towards history.max_size",
+            disk.history_bytes,
+        ),
+        (
+            "storage_bytes",
+            "What counts towards storage.max_size",
+            disk.total_bytes,
+        ),
+        (
+            "storage_full",
+            "1 while writes are refused for lack of space",
+            gauges.is_storage_full.into(),
+        ),
+        (
+            "uptime_seconds",
+            "Time since the start",
+            reading.uptime.as_secs(),
+        ),
+    ] {
+        registry.register(name, help, ConstGauge::new(value));
+    }
+}
