@@ -121,17 +121,28 @@ impl Policy {
         })
     }
 
+    /// What the session of `owner` may collect. One that is unclaimed collects everything, to be
+    /// checked on delivery against the rights of whoever claims it.
+    pub(crate) fn session_rights(&self, owner: &Identity, client_id: &str) -> Option<Rights> {
+        if self.is_unclaimed(owner) {
+            return Some(Rights::unrestricted());
+        }
+        self.rights(owner, Some(client_id))
+    }
+
     /// Whether `claimant` may have the session that `owner` created.
-    ///
+    pub(crate) fn may_claim(&self, owner: &Identity, claimant: &Identity) -> bool {
+        owner.same_user(claimant) || self.is_unclaimed(owner)
+    }
+
     /// Adding or removing `[auth]` changes who everyone is, and must not lock a fleet out of its
     /// sessions.
-    pub(crate) fn may_claim(&self, owner: &Identity, claimant: &Identity) -> bool {
-        owner.same_user(claimant)
-            || match owner {
-                Identity::Open => !self.is_open,
-                Identity::Anonymous | Identity::Password(_) => self.is_open,
-                Identity::Certificate(_) => false,
-            }
+    fn is_unclaimed(&self, owner: &Identity) -> bool {
+        match owner {
+            Identity::Open => !self.is_open,
+            Identity::Anonymous | Identity::Password(_) => self.is_open,
+            Identity::Certificate(_) => false,
+        }
     }
 }
 

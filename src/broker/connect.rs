@@ -252,7 +252,7 @@ impl Core {
         for session in self.sessions.values_mut() {
             session.rights = self
                 .policy
-                .rights(&session.identity, Some(&session.client_id));
+                .session_rights(&session.identity, &session.client_id);
             session.has_lagging_feed = !session.feeds.is_empty();
             removed.extend(session.connection.filter(|_| session.rights.is_none()));
         }

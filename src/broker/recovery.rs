@@ -124,7 +124,7 @@ impl Recovery {
         let key = *(self.sessions.entry(number))
             .or_insert_with(|| core.add_session(number, client_id.into(), identity.clone(), true));
         let session = &mut core.sessions[key];
-        session.rights = core.policy.rights(&identity, Some(client_id));
+        session.rights = core.policy.session_rights(&identity, client_id);
         session.identity = identity;
         session.expiry = decode_number(input)?;
         session.ends_at = decode_optional(input)?;

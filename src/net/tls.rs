@@ -18,6 +18,9 @@ use crate::auth::Identity;
 use crate::config::{FileError, Tls, read_text, significant_lines};
 use crate::mqtt::topic::is_clean_text;
 
+/// The most that encryption adds to a record, which rustls leaves out of its own limit.
+const CIPHER_OVERHEAD: usize = 24;
+
 /// Reads a listener's files. No ALPN is offered, as that would shut out clients that name a
 /// protocol of their own.
 pub(crate) fn load(tls: &Tls) -> Result<Arc<ServerConfig>, FileError> {
@@ -33,7 +36,7 @@ pub(crate) fn load(tls: &Tls) -> Result<Arc<ServerConfig>, FileError> {
         .map_err(|error| FileError::new(&tls.cert, error))?
         .with_client_cert_verifier(verifier)
         .with_cert_resolver(Arc::new(own));
-    config.max_fragment_size = tls.max_fragment_size;
+    config.max_fragment_size = tls.max_fragment_size.map(|size| size - CIPHER_OVERHEAD);
     Ok(Arc::new(config))
 }
 

@@ -113,11 +113,12 @@ fn a_session_belongs_to_its_user_across_restarts() {
 #[test]
 fn turning_on_auth_does_not_lock_clients_out_of_their_sessions() {
     let files = Setup::new("").file("passwd", passwords(&["ann", "bob"]));
-    let mut broker = files.file("acl", "pattern readwrite #").start();
+    let mut broker = files.file("acl", "pattern read orders/+").start();
     let mut client = broker.connect(&durable(V5, "meter"));
-    client.subscribe("orders", 1);
+    client.subscribe("orders/#", 1);
     client.disconnect();
-    broker.client("shop").publish("orders", "one", 1);
+    broker.client("shop").publish("orders", "not for ann", 1);
+    broker.client("shop").publish("orders/1", "one", 1);
 
     broker.set_config(AUTH);
     broker.restart();
