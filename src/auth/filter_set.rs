@@ -42,27 +42,43 @@ impl FilterSet {
 #[derive(Debug)]
 struct Filter {
     text: Box<str>,
-    /// The length of the text that every matching topic starts with.
-    prefix_len: usize,
+    shape: Shape,
+}
+
+/// Each shape has a test of one length or one byte that turns most topics away.
+#[derive(Clone, Copy, Debug)]
+enum Shape {
+    /// `a/b`
+    Topic,
+    /// `a/b/#`, with the length of `a/b`.
+    Subtree(usize),
+    /// `a/+/c`, with its last byte.
+    EndsWith(u8),
+    Other,
 }
 
 impl Filter {
     fn new(text: &str) -> Self {
-        Self {
-            text: text.into(),
-            prefix_len: topic::literal_prefix(text).len(),
-        }
+        let shape = match text.as_bytes().split_at(topic::literal_prefix(text).len()) {
+            (_, b"") => Shape::Topic,
+            (parent, b"/#") => Shape::Subtree(parent.len()),
+            (_, [.., b'+' | b'#']) => Shape::Other,
+            (_, &[.., last]) => Shape::EndsWith(last),
+        };
+        let text = text.into();
+        Self { text, shape }
     }
 
-    /// Most rules are a topic or a subtree, which one `memcmp` settles.
     #[inline]
     fn matches(&self, topic: &str) -> bool {
-        let (prefix, wildcards) = self.text.as_bytes().split_at(self.prefix_len);
-        match (wildcards, topic.as_bytes().strip_prefix(prefix)) {
-            (_, None) => false,
-            (b"", Some(rest)) => rest.is_empty(),
-            (b"/#", Some(rest)) => matches!(rest, [] | [b'/', ..]),
-            _ => topic::matches(&self.text, topic),
+        let (text, bytes) = (self.text.as_bytes(), topic.as_bytes());
+        match self.shape {
+            Shape::Topic => bytes == text,
+            Shape::Subtree(len) => {
+                matches!(bytes.get(len), None | Some(b'/')) && bytes.starts_with(&text[..len])
+            }
+            Shape::EndsWith(last) if bytes.last() != Some(&last) => false,
+            Shape::EndsWith(_) | Shape::Other => topic::matches(&self.text, topic),
         }
     }
 }

@@ -2,58 +2,25 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::io::{BufRead, BufReader};
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
 use crate::fixtures::*;
 use crate::support::*;
 
-struct Mosquitto {
-    child: Child,
-    address: SocketAddr,
-}
-
-impl Mosquitto {
-    /// Uses the files `passwd` and `acl` in `folder`, and admits anonymous clients.
-    fn start(folder: &Path) -> Self {
-        // It cannot pick a port, and another test may take the one that is picked for it.
-        let started = (0..10).find_map(|_| Self::try_start(folder));
-        started.expect("mosquitto did not start")
-    }
-
-    fn try_start(folder: &Path) -> Option<Self> {
-        let address = TcpListener::bind("127.0.0.1:0")
-            .unwrap()
-            .local_addr()
-            .unwrap();
+/// Uses the files `passwd` and `acl` in `folder`, and admits anonymous clients.
+fn start_mosquitto(folder: &Path) -> (Peer, SocketAddr) {
+    let peer = Peer::start("mosquitto", " running", |command, port| {
         let config = format!(
-            "listener {} 127.0.0.1\npassword_file passwd\nacl_file acl\nallow_anonymous true\n\
-             user root\nconnection_messages false\nset_tcp_nodelay true\n",
-            address.port()
+            "listener {port} 127.0.0.1\npassword_file passwd\nacl_file acl\nallow_anonymous true\n\
+             user root\nset_tcp_nodelay true\n"
         );
         fs::write(folder.join("mosquitto.conf"), config).unwrap();
-        // Debian keeps it in a folder that only root has on its PATH.
-        let path = format!("{}:/usr/sbin", std::env::var("PATH").unwrap());
-        let mut command = Command::new("mosquitto");
-        command.env("PATH", path).current_dir(folder);
-        command
-            .args(["-c", "mosquitto.conf"])
-            .stderr(Stdio::piped());
-        let child = command.spawn().expect("mosquitto");
-        let mut mosquitto = Self { child, address };
-        let log = BufReader::new(mosquitto.child.stderr.as_mut().unwrap());
-        let is_running = log.lines().any(|line| line.unwrap().ends_with("running"));
-        is_running.then_some(mosquitto)
-    }
-}
-
-impl Drop for Mosquitto {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
+        command.args(["-c", "mosquitto.conf"]).current_dir(folder);
+    });
+    let address = ([127, 0, 0, 1], peer.port).into();
+    (peer, address)
 }
 
 #[test]
@@ -74,9 +41,9 @@ fn each_broker_accepts_the_passwords_of_either_tool() {
     succeed(caddis().arg("passwd").arg(&file).arg("ours"), "own wörd\n");
     assert_says(&fs::read_to_string(&file).unwrap(), &["$6$", "$7$5000$"]);
 
-    let mosquitto = Mosquitto::start(&folder_of(&setup));
+    let (_peer, mosquitto) = start_mosquitto(&folder_of(&setup));
     let broker = setup.start();
-    for address in [mosquitto.address, broker.address("mqtt")] {
+    for address in [mosquitto, broker.address("mqtt")] {
         for (user, password, _) in theirs.into_iter().chain([("ours", "own wörd", "")]) {
             assert_eq!(try_login(address, user, password), Ok(()), "{user}");
             assert!(try_login(address, user, &password[1..]).is_err(), "{user}");
@@ -199,12 +166,9 @@ fn an_acl_lets_through_what_it_does_on_mosquitto() {
             .concat();
         let acl = format!("topic $marker/#\n{rules}\n{markers}user all\ntopic #\ntopic $x/#\n");
         let setup = guarded("allow_anonymous = true", &users, &acl);
-        let mosquitto = Mosquitto::start(&folder_of(&setup));
+        let (_peer, mosquitto) = start_mosquitto(&folder_of(&setup));
         let broker = setup.start();
-        let (theirs, ours) = (
-            deliveries(mosquitto.address),
-            deliveries(broker.address("mqtt")),
-        );
+        let (theirs, ours) = (deliveries(mosquitto), deliveries(broker.address("mqtt")));
         assert!(theirs.len() >= TOPICS.len());
         let (missing, extra) = (&theirs - &ours, &ours - &theirs);
         assert!(
