@@ -41,10 +41,6 @@ impl<'a> Fields<'a> {
             .map_err(|_| Code::BadRequest.because("must be a JSON object"))
     }
 
-    pub fn from_members(members: impl Iterator<Item = (&'a str, &'a RawValue)>) -> Self {
-        Self(members.map(|(name, value)| (name.into(), value)).collect())
-    }
-
     /// `what` is the kind of object, for the error.
     pub fn allow_only(&self, what: &str, allowed: &[&str]) -> Result<()> {
         for (index, (name, _)) in self.0.iter().enumerate() {
@@ -251,7 +247,7 @@ pub(super) fn invalid(name: &str, why: impl Display) -> Error {
 }
 
 /// Enough of a user's text to recognise it in an error.
-pub(super) fn excerpt(text: &str) -> &str {
+pub fn excerpt(text: &str) -> &str {
     &text[..text.floor_char_boundary(80)]
 }
 

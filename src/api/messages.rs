@@ -1,19 +1,21 @@
 //! The fields of `publish` and `history/*`.
 
+use std::sync::Arc;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::fields::{Fields, excerpt, invalid};
 use super::{Action, REQUEST_PREFIX};
 use crate::auth;
+use crate::mqtt::position::Position;
 use crate::mqtt::topic;
 use crate::store::{Code, Op, Publish, Result};
 
 #[derive(Debug)]
 pub enum HistoryOp {
-    /// `from` is spelled as in a `$replay/` filter.
     Read {
-        filter: String,
-        from: String,
+        filter: Arc<str>,
+        from: Position,
         limit: usize,
     },
     Info,
@@ -51,10 +53,10 @@ pub(super) fn publish(fields: &mut Fields<'_>) -> Result<Action> {
 
 pub(super) fn read(fields: &mut Fields<'_>) -> Result<Action> {
     Ok(Action::History(HistoryOp::Read {
-        filter: filter(fields)?,
+        filter: filter(fields)?.into(),
         from: fields
             .label("from")?
-            .unwrap_or_else(|| "earliest".to_owned()),
+            .map_or(Ok(Position::Earliest), |from| position(&from))?,
         limit: fields.limit()?,
     }))
 }
@@ -68,4 +70,9 @@ pub(super) fn filter(fields: &mut Fields<'_>) -> Result<String> {
     topic::validate_filter(&filter)
         .map_err(|why| invalid("filter", format_args!("is not valid: {why}")))?;
     Ok(filter.into_owned())
+}
+
+pub(super) fn position(from: &str) -> Result<Position> {
+    from.parse()
+        .map_err(|why| invalid("from", format_args!("is not valid: {why}")))
 }

@@ -14,15 +14,14 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use serde_json::value::RawValue;
-
+pub use fields::excerpt;
 pub use messages::HistoryOp;
 pub use reply::Reply;
 pub use sessions::SessionOp;
 pub use table::{OPS, OpSpec};
 
 use crate::store::{Code, Json, Op, Result, Watch};
-use fields::{Fields, excerpt};
+use fields::Fields;
 
 /// What the topic of a request starts with.
 pub const REQUEST_PREFIX: &str = "$request/";
@@ -56,38 +55,11 @@ pub struct Request {
 impl Request {
     /// Reads the JSON object that was sent to `op`.
     pub fn parse(op: &str, payload: &[u8]) -> Self {
-        Self::new(op, Fields::parse(payload))
-    }
-
-    /// Reads a request that came in pieces: text from a URL, and perhaps a body that is the `value`.
-    pub fn from_parts(op: &str, texts: &[(String, String)], value: Option<&[u8]>) -> Self {
-        let as_json = |(name, text): &(String, String)| {
-            let json = match (name.as_str(), text.parse::<bool>()) {
-                ("ephemeral", Ok(flag)) => serde_json::value::to_raw_value(&flag),
-                _ => serde_json::value::to_raw_value(text),
-            };
-            json.expect("plain data always serializes")
-        };
-        let values: Vec<Box<RawValue>> = texts.iter().map(as_json).collect();
-        let members = texts
-            .iter()
-            .zip(&values)
-            .map(|((name, _), value)| (name.as_str(), &**value));
-        let value = value.map(fields::parse_value).transpose();
-        Self::new(
-            op,
-            value.map(|value| {
-                Fields::from_members(members.chain(value.map(|value| ("value", value))))
-            }),
-        )
-    }
-
-    fn new(op: &str, fields: Result<Fields<'_>>) -> Self {
         let spec = table::find(op);
         let known = || {
             spec.ok_or_else(|| Code::NotFound.because(format!("there is no op {:?}", excerpt(op))))
         };
-        let mut fields = match fields {
+        let mut fields = match Fields::parse(payload) {
             Ok(fields) => fields,
             Err(error) => {
                 return Self {
@@ -116,4 +88,21 @@ impl Request {
             action,
         }
     }
+}
+
+/// A request's JSON, from the pieces of a URL and perhaps a body that is the `value`.
+pub fn compose(texts: &[(String, String)], value: Option<&[u8]>) -> Result<Vec<u8>> {
+    let value = value.map(fields::parse_value).transpose()?;
+    let quote = |text: &str| serde_json::Value::from(text).to_string();
+    let members = texts
+        .iter()
+        .map(|(name, text)| match (name.as_str(), text.parse::<bool>()) {
+            // The only field of a key's ops that does not take a string.
+            ("ephemeral", Ok(flag)) => format!("{}:{flag}", quote(name)),
+            _ => format!("{}:{}", quote(name), quote(text)),
+        });
+    let members: Vec<_> = members
+        .chain(value.map(|value| format!("\"value\":{value}")))
+        .collect();
+    Ok(format!("{{{}}}", members.join(",")).into_bytes())
 }

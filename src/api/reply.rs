@@ -17,6 +17,8 @@ pub struct Reply {
 #[derive(Clone, Debug)]
 enum Verdict {
     Done,
+    /// It changed something.
+    Written,
     AbsentKey,
     Failed(Error),
 }
@@ -43,6 +45,35 @@ impl Reply {
             reply.verdict = Verdict::AbsentKey;
         }
         reply
+    }
+
+    /// Notes whether the request changed anything.
+    #[must_use]
+    pub fn after_writing(mut self, has_written: bool) -> Self {
+        if has_written {
+            self.verdict = Verdict::Written;
+        }
+        self
+    }
+
+    /// The error to send if this reply cannot be. Only `unavailable` admits that a write happened.
+    #[must_use]
+    pub fn withheld(&self, code: Code, why: &str) -> Self {
+        match self.verdict {
+            Verdict::Written => Code::Unavailable.because(format!(
+                "the request succeeded, but its reply is withheld: {why}"
+            )),
+            _ => code.because(format!("the reply is withheld: {why}")),
+        }
+        .into()
+    }
+
+    pub fn size(&self) -> usize {
+        self.body.len()
+    }
+
+    pub fn shares_memory_with(&self, other: &Self) -> bool {
+        self.body.as_ptr() == other.body.as_ptr()
     }
 
     pub fn error(&self) -> Option<&Error> {

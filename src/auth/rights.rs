@@ -79,6 +79,11 @@ impl Rights {
         self.acl().is_none_or(|acl| acl.allows(topic, |r| &r.read))
     }
 
+    /// True if no ACL applies.
+    pub(crate) fn may_read_everything(&self) -> bool {
+        self.acl().is_none()
+    }
+
     /// This is the ACL's answer alone. Publishing also needs a topic that is not [`is_reserved`].
     #[inline]
     pub(crate) fn may_write(&self, topic: &str) -> bool {

@@ -10,6 +10,8 @@ use super::connect::Hello;
 use super::keys::SessionKey;
 use super::presence::Departure;
 use super::publish::Refusal;
+use super::requests::CallId;
+use crate::auth::Rights;
 use crate::log::{Message, Offset};
 use crate::mqtt::{Subscribe, Unsubscribe};
 
@@ -43,12 +45,20 @@ pub enum Command<'a> {
         session: SessionKey,
         request: &'a Unsubscribe<'a>,
     },
+    /// A request from outside MQTT. One from inside is a `Publish`.
+    Call {
+        call: CallId,
+        rights: Rights,
+        op: &'a str,
+        payload: &'a [u8],
+    },
     /// A message of the broker's own.
     Announce(&'a Message<'a>),
     /// Each of these does nothing unless its deadline has passed.
     PublishWill(Arc<str>),
     ExpireSession(SessionKey),
     ExpireRetained,
+    ExpireKeys,
     TrimHistory(Offset),
 }
 
@@ -80,10 +90,17 @@ impl Core {
             Command::Release { session, packet_id } => self.apply_release(session, packet_id),
             Command::Subscribe { session, request } => self.apply_subscribe(session, request),
             Command::Unsubscribe { session, request } => self.apply_unsubscribe(session, request),
+            Command::Call {
+                call,
+                rights,
+                op,
+                payload,
+            } => self.apply_call(call, rights, op, payload),
             Command::Announce(message) => drop(self.publish(message)),
             Command::PublishWill(client_id) => self.publish_will_if_due(&client_id),
             Command::ExpireSession(session) => self.end_session_if_due(session),
             Command::ExpireRetained => self.expire_retained(),
+            Command::ExpireKeys => self.expire_keys(),
             Command::TrimHistory(floor) => self.journal.set_history_floor(floor),
         }
     }

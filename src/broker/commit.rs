@@ -114,7 +114,7 @@ impl Core {
     }
 
     #[inline]
-    pub(super) fn is_disk_behind(&self) -> bool {
+    pub fn is_disk_behind(&self) -> bool {
         self.journal.unsealed_bytes() >= MAX_UNSEALED_BYTES
     }
 
@@ -162,7 +162,6 @@ impl Core {
         for read in std::mem::take(&mut self.durability.waiting_reads) {
             self.queue_read(read);
         }
-        self.requests_synced();
     }
 
     pub fn is_synced(&mut self, ticket: Ticket) -> bool {

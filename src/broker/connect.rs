@@ -16,6 +16,7 @@ use crate::auth::{Identity, Policy, Rights};
 use crate::log::Ticket;
 use crate::mqtt::encode::{self, ConnAck};
 use crate::mqtt::{Connect, Reason};
+use crate::store::Owner;
 
 /// The unacknowledged publishes that a client is told it may have. More only slows it down.
 const RECEIVE_MAXIMUM: u16 = 1024;
@@ -226,6 +227,7 @@ impl Core {
         self.stats.connected -= 1;
         let (client_id, expiry) = (session.client_id.clone(), session.expiry);
         tracing::debug!(client = ?client_id, reason = departure.as_str(), "disconnected");
+        let owner = Owner::new(&client_id, session.identity.user());
         let lent = session.outbox.as_mut().map(|outbox| outbox.interrupt());
         if session.is_durable {
             self.durability.hurry();
@@ -238,7 +240,7 @@ impl Core {
             self.take_will(&client_id);
         }
         self.trigger_will(&client_id, expiry);
-        self.client_left(key, connection);
+        self.client_left(&owner, connection);
         // The will may have been a request that ended this very session.
         if self.sessions.get(key).is_some() {
             self.start_session_expiry(key);
@@ -280,6 +282,7 @@ impl Core {
                 );
             }
         }
+        self.requests_stopping();
         self.close_report_interval();
         self.durability.hurry();
     }

@@ -9,6 +9,7 @@ use super::keys::{ConnectionKey, SessionKey};
 use super::output::{Lane, Output};
 use super::presence::Departure;
 use super::publish::RateMeter;
+use super::requests::ReplyQueue;
 use super::timers::Timer;
 use super::window::MAX_IN_FLIGHT;
 use crate::log::Ticket;
@@ -57,6 +58,7 @@ pub struct Connection {
     pub is_bridge: bool,
     pub aliases: Vec<Option<Arc<str>>>,
     pub rate: RateMeter,
+    pub replies: Option<Box<ReplyQueue>>,
     state: State,
     /// Its driver will call again without being told.
     is_woken: bool,
@@ -76,6 +78,7 @@ impl Connection {
             is_bridge: connect.is_bridge,
             aliases: Vec::new(),
             rate: RateMeter::default(),
+            replies: None,
             state: State::Open,
             is_woken: true,
             keep_alive: connect.keep_alive,
@@ -116,11 +119,13 @@ impl Core {
         }
     }
 
+    /// The unsent bytes past which a client is not read from.
+    pub(super) fn output_limit(&self) -> usize {
+        (self.limits.max_output_buffer).saturating_add(ANSWER_ALLOWANCE)
+    }
+
     fn handle_packets(&mut self, key: ConnectionKey, input: &mut &[u8]) -> Result<(), Violation> {
-        let output_limit = self
-            .limits
-            .max_output_buffer
-            .saturating_add(ANSWER_ALLOWANCE);
+        let output_limit = self.output_limit();
         while let Some(session) = self.connections[key].session
             && let Some(frame) = mqtt::frame(input, self.limits.max_packet_size)?
         {

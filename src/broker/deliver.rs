@@ -69,13 +69,22 @@ impl Core {
     /// Whether a message that could also wait in the log may be sent now.
     #[inline]
     pub(super) fn has_room(&self, key: ConnectionKey, session: SessionKey, qos: QoS) -> bool {
+        self.connections[key].output.len() < PACED_BYTES && self.window_has_room(key, session, qos)
+    }
+
+    #[inline]
+    pub(super) fn window_has_room(
+        &self,
+        key: ConnectionKey,
+        session: SessionKey,
+        qos: QoS,
+    ) -> bool {
         let connection = &self.connections[key];
         let outbox = self.sessions[session].outbox.as_ref();
-        connection.output.len() < PACED_BYTES
-            && outbox.is_none_or(|outbox| match qos {
-                QoS::AtMostOnce => !outbox.window.has_unsent(),
-                _ => outbox.window.has_room(connection.receive_maximum),
-            })
+        outbox.is_none_or(|outbox| match qos {
+            QoS::AtMostOnce => !outbox.window.has_unsent(),
+            _ => outbox.window.has_room(connection.receive_maximum),
+        })
     }
 
     /// A QoS 0 message on a plain subscription, which is sent now or never.

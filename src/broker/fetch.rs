@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use super::Core;
 use super::keys::{FeedKey, SessionKey};
+use super::requests::HistoryRead;
+use crate::api::Reply;
 use crate::log::{self, Found, Message, Offset, Query, Reader, Ticket};
 
 /// A subscriber that is behind holds one page of about this size.
@@ -17,6 +19,8 @@ pub enum Requester {
     /// For a group's backlog, and what members gave back.
     Group(FeedKey),
     Cursor(FeedKey),
+    /// A `history/*` request, by its number.
+    Request(u64),
 }
 
 /// One reader's page, or its wait for one.
@@ -104,11 +108,13 @@ pub enum Question {
         count: u64,
         below: Offset,
     },
+    Request(Box<HistoryRead>),
 }
 
 pub enum Answer {
     Messages(Found),
     Offset(Offset),
+    Reply(Reply),
 }
 
 /// Work for the disk.
@@ -124,6 +130,7 @@ impl Read {
     pub fn run(&self, reader: &Reader) -> Result<Answer, log::Error> {
         Ok(match &self.question {
             Question::Messages(query) => Answer::Messages(reader.read(query)?),
+            Question::Request(read) => Answer::Reply(read.run(reader)),
             Question::OffsetAt { unix_ms } => Answer::Offset(reader.offset_at(*unix_ms)?),
             Question::OffsetOfLast {
                 filter,
@@ -138,6 +145,7 @@ impl Core {
     fn fetch_of(&mut self, requester: Requester) -> Option<&mut Fetch> {
         Some(match requester {
             Requester::Outbox(key) => &mut self.sessions.get_mut(key)?.outbox.as_mut()?.fetch,
+            Requester::Request(read) => self.history_fetch(read)?,
             Requester::Group(key) => &mut self.feeds.get_mut(key)?.fetch,
             Requester::Cursor(key) => &mut self.feeds.get_mut(key)?.cursor.as_mut()?.fetch,
         })
@@ -203,11 +211,13 @@ impl Core {
                 fetch.page = Some(Page::new(query, found));
             }
             (_, Answer::Offset(offset), Requester::Cursor(key)) => self.place_cursor(key, offset),
+            (_, Answer::Reply(reply), Requester::Request(read)) => self.answer_history(read, reply),
             _ => unreachable!("an answer fits its question"),
         }
         match read.requester {
             Requester::Outbox(key) => self.wake_session(key),
             Requester::Group(key) | Requester::Cursor(key) => self.wake_members(key),
+            Requester::Request(_) => {}
         }
     }
 }

@@ -7,6 +7,7 @@
 //! | --- | --- |
 //! | `connect`, `receive`, `connection_lost` | `next_woken`, `take_output`, `flow` |
 //! | `written`, `synced` | `wants_commit`, `seal`, `checkpoint` |
+//! | `call`, `abandon_call` | `next_answered_call` |
 //! | `finish_read` | `next_read` |
 //! | `tick` | `next_deadline` |
 
@@ -52,6 +53,7 @@ pub use commit::{Commit, SyncPoint};
 pub use connection::Flow;
 pub use keys::{ConnectionKey, Key};
 pub use recovery::Recovery;
+pub use requests::CallId;
 
 use crate::auth::Policy;
 use crate::config::{Config, Limits, Sessions};
@@ -66,6 +68,7 @@ use fetch::Read;
 use history::HistoryTopics;
 use keys::{FeedKey, SessionKey, Table};
 use output::Pool;
+use requests::Requests;
 use retained::Retained;
 use router::Router;
 use session::Session;
@@ -97,6 +100,7 @@ pub struct Core {
     store: Store,
 
     connections: Table<ConnectionKey, Connection>,
+    requests: Requests,
     timers: BTreeSet<(u64, Timer)>,
     /// Connections with news for their driver. Each is here once.
     woken: VecDeque<ConnectionKey>,
@@ -131,6 +135,7 @@ impl Core {
             wills: HashMap::default(),
             store: Store::new(&config.limits),
             connections: Table::new(),
+            requests: Requests::default(),
             timers: BTreeSet::new(),
             woken: VecDeque::new(),
             overflowed: Vec::new(),

@@ -109,6 +109,9 @@ impl Core {
     /// Sends what the session has room for. True if it stopped only to let others have a turn.
     #[inline]
     pub(super) fn catch_up(&mut self, connection: ConnectionKey, key: SessionKey) -> bool {
+        if self.connections[connection].replies.is_some() {
+            self.drain_replies(connection, key);
+        }
         let mut has_more = false;
         if (self.sessions[key].outbox.as_ref()).is_some_and(|outbox| !outbox.is_idle()) {
             has_more = self.drain_outbox(connection, key);

@@ -18,6 +18,8 @@ use crate::log::Message;
 use crate::mqtt::{AckKind, Publish, QoS, Reason, Version, Violation, encode};
 
 pub const NOT_ALLOWED: Refusal = Refusal::forbidden("the user may not publish to this topic");
+pub const BACKLOG_IS_FULL: Refusal =
+    Refusal::quota("a subscriber has reached sessions.max_backlog");
 
 /// A well-formed wish that is not granted. The connection can go on.
 #[derive(Clone, Copy, Debug)]
@@ -183,11 +185,9 @@ impl Core {
         }
         if message.qos > 0
             && self.session_rules.slow_consumer == SlowConsumer::Backpressure
-            && self.would_overflow(message)
+            && self.would_overflow(message, |_| 0)
         {
-            return Err(Refusal::quota(
-                "a subscriber has reached sessions.max_backlog",
-            ));
+            return Err(BACKLOG_IS_FULL);
         }
         Ok(())
     }

@@ -17,14 +17,14 @@ type Matches = [(Target, Option<Wishes>)];
 
 impl Route {
     #[inline]
-    fn by_target(&self) -> impl Iterator<Item = (Target, &Matches)> {
+    pub fn by_target(&self) -> impl Iterator<Item = (Target, &Matches)> {
         (self.targets.chunk_by(|a, b| a.0 == b.0)).map(|matches| (matches[0].0, matches))
     }
 }
 
 /// `None` if the session does not get the message.
 #[inline]
-fn terms_for(session: &Session, matches: &Matches, message: &Message<'_>) -> Option<Terms> {
+pub fn terms_for(session: &Session, matches: &Matches, message: &Message<'_>) -> Option<Terms> {
     let mut wanted = (matches.iter().filter_map(|(_, wishes)| *wishes))
         .filter(|wishes| !wishes.declines(message, session.number));
     let mut terms = Terms::of(message, wanted.next()?);
@@ -131,17 +131,28 @@ impl Core {
         }
     }
 
-    /// Whether a session or a group that `message` is for has no room for it.
-    pub(super) fn would_overflow(&mut self, message: &Message<'_>) -> bool {
+    /// Whether a session or a group that `message` is for has no room for it. `count_ahead` says
+    /// how many others that one is about to get.
+    pub(super) fn would_overflow(
+        &mut self,
+        message: &Message<'_>,
+        mut count_ahead: impl FnMut(Target) -> u64,
+    ) -> bool {
         let route = self.router.lend(message.topic);
-        let limit = self.session_rules.max_backlog;
-        let overflows = route.by_target().any(|(target, matches)| match target {
-            Target::Session(key) => {
-                let session = &self.sessions[key];
-                session.backlog_len() >= limit
-                    && terms_for(session, matches, message).is_some_and(|t| t.qos > QoS::AtMostOnce)
-            }
-            Target::Feed(key) => self.feeds[key].queues() && self.feeds[key].backlog_len() >= limit,
+        let overflows = route.by_target().any(|(target, matches)| {
+            let owed = match target {
+                Target::Session(key) => {
+                    let session = &self.sessions[key];
+                    let terms = terms_for(session, matches, message);
+                    terms
+                        .is_some_and(|terms| terms.qos > QoS::AtMostOnce)
+                        .then(|| session.backlog_len())
+                }
+                Target::Feed(key) => self.feeds[key]
+                    .queues()
+                    .then(|| self.feeds[key].backlog_len()),
+            };
+            owed.is_some_and(|owed| owed + count_ahead(target) >= self.session_rules.max_backlog)
         });
         self.router.give_back(route);
         overflows

@@ -30,6 +30,7 @@ pub struct Gauges {
     /// Messages owed to sessions and groups, those in flight included.
     pub backlog: u64,
     pub keys: usize,
+    pub waits: usize,
     pub is_storage_full: bool,
 }
 
@@ -43,6 +44,7 @@ impl Core {
             retained: self.retained.count,
             backlog: sessions.chain(groups).sum(),
             keys: self.store.usage().keys,
+            waits: self.count_waits(),
             is_storage_full: self.durability.is_full,
         }
     }

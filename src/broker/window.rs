@@ -20,7 +20,7 @@ const IDLE_CAPACITY: usize = 64;
 pub enum Source {
     Log(Offset),
     Retained(OwnedMessage),
-    /// A retained message that was replaced before a restart.
+    /// It is never sent again: a reply, or a retained message that was replaced before a restart.
     Gone,
 }
 

@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 
 use super::{Code, Result};
+use crate::mqtt::position::format_time;
 
 /// The largest value in bytes, without the white space between its tokens.
 pub const MAX_VALUE_LEN: usize = 1 << 20;
@@ -98,13 +99,7 @@ impl<'a> Object<'a> {
 
     /// Adds a time, given in Unix milliseconds, as RFC 3339.
     pub fn time(&mut self, name: &'static str, unix_ms: u64) -> &mut Self {
-        let time = i64::try_from(unix_ms)
-            .ok()
-            .and_then(|ms| jiff::Timestamp::from_millisecond(ms).ok());
-        self.put(
-            name,
-            format_args!("{:.3}", time.unwrap_or(jiff::Timestamp::MAX)),
-        )
+        self.put(name, format_args!("{}", format_time(unix_ms)))
     }
 
     /// Adds an array, each of whose items `write` appends.

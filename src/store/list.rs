@@ -32,7 +32,7 @@ impl Page {
 
     /// Adds an item, or else notes that there are more and returns false.
     pub fn push(&mut self, item: &[u8]) -> bool {
-        let is_first = self.array == b"[]";
+        let is_first = self.is_empty();
         if self.room == 0 || (!is_first && self.array.len() + item.len() >= MAX_PAGE_BYTES) {
             self.has_more = true;
             return false;
@@ -45,6 +45,10 @@ impl Page {
         self.array.extend_from_slice(item);
         self.array.push(b']');
         true
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.array == b"[]"
     }
 
     pub fn as_json(&self) -> &[u8] {

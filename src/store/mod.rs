@@ -24,7 +24,7 @@ mod watch;
 pub use error::{Code, Error, Result};
 pub use json::Json;
 pub use key::{Key, KeyError, MAX_KEY_LEN, Name, check_prefix};
-pub use list::{MAX_PAGE_BYTES, Page, Paging};
+pub use list::{Page, Paging};
 pub use ops::{Condition, Host, Liveness, NewRoom, Op, Outcome, Publish, RoomState, Set, Test};
 pub use record::{Entry, Owner};
 pub use txn::{Caller, Draft, Effect, Txn};

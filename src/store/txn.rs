@@ -74,6 +74,11 @@ impl Draft {
         self.adds_data
     }
 
+    /// Whether the transaction only read.
+    pub fn is_empty(&self) -> bool {
+        self.undo.is_empty() && self.effects.is_empty()
+    }
+
     fn changes_keys(&self) -> bool {
         self.effects
             .iter()
@@ -307,7 +312,7 @@ impl<'a> Txn<'a> {
 
     pub(super) fn publish(&mut self, message: &Publish) -> Result<()> {
         self.check_write(&message.topic)?;
-        self.draft.adds_data = true;
+        self.draft.adds_data |= !(message.retain && message.payload.is_empty());
         self.draft.effects.push(Effect::Publish(message.clone()));
         Ok(())
     }

@@ -16,6 +16,14 @@ pub enum Watch {
 }
 
 impl Watch {
+    /// The key or room that it is about, unless it is about a list.
+    pub fn key(&self) -> Option<&Key> {
+        match self {
+            Self::Version { key, .. } | Self::Activation { room: key } => Some(key),
+            Self::Change { .. } => None,
+        }
+    }
+
     pub fn keys(prefix: &str, since: u64) -> Self {
         Self::Change {
             prefix: [KEYS, prefix].concat().into(),

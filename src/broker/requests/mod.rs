@@ -1,44 +1,242 @@
 //! Requests: where the store meets sessions, wills and the log.
+//!
+//! A request comes through one of three doors: a PUBLISH, a will, or a call from HTTP. Each makes an
+//! [`Asker`] and passes it to [`Core::handle`], inside a command. Sooner or later the asker is
+//! given to [`Core::reply`], unless its client has gone by then.
+
+mod asker;
+mod history;
+mod pending;
+mod replies;
+mod sessions;
+mod transactions;
+mod waitlist;
+mod waits;
+
+use std::collections::VecDeque;
+
+pub(super) use asker::Asker;
+pub use asker::CallId;
+pub(super) use history::HistoryRead;
+pub(super) use replies::ReplyQueue;
 
 use super::Core;
+use super::command::Command;
 use super::keys::{ConnectionKey, SessionKey};
+use super::publish::Refusal;
 use super::terms::qos_of;
-use crate::auth::Rights;
-use crate::log::Message;
-use crate::mqtt::Reason;
+use crate::api::{Action, REQUEST_PREFIX, Reply, Request, excerpt};
+use crate::auth::{Identity, Rights};
+use crate::log::{Message, Ticket};
+use crate::mqtt::{Reason, properties, topic};
+use crate::store::{Code, Error, Json, Owner, Result};
+use asker::{Ack, Origin, ReplyTopic};
+use pending::Pending;
+
+#[derive(Default)]
+pub(super) struct Requests {
+    pending: Pending,
+    /// Covers the store's last change. An answer from the store waits for this and not for the
+    /// messages since.
+    store_ticket: Ticket,
+    /// Answered calls, which leave in order as their tickets are synced.
+    answered: VecDeque<(Ticket, CallId, Reply, Option<Json>)>,
+    /// Sessions that `session/delete` is to end. The first is being ended now.
+    doomed: VecDeque<(SessionKey, Asker)>,
+}
 
 impl Core {
-    /// A client published to `$request/`. Runs inside its command, and must `acknowledge` it.
-    pub(super) fn request(&mut self, session: SessionKey, message: &Message<'_>, packet_id: u16) {
-        let reason = Reason::IMPLEMENTATION_SPECIFIC_ERROR;
-        self.acknowledge(session, qos_of(message), packet_id, reason, None);
+    /// A client published to `$request/`. Runs inside its command.
+    pub(super) fn request(&mut self, key: SessionKey, message: &Message<'_>, packet_id: u16) {
+        let session = &self.sessions[key];
+        let (Some(rights), Some(connection)) = (session.rights.clone(), session.connection) else {
+            return;
+        };
+        let origin = Origin::Client {
+            id: session.client_id.clone(),
+            connection,
+        };
+        let ack = Ack {
+            session: key,
+            qos: qos_of(message),
+            packet_id,
+        };
+        let (mut asker, mut action) = self.read_request(origin, rights, message);
+        asker.ack = Some(ack);
+        if self.has_too_many_replies(connection) {
+            action = Err(Code::Limit
+                .because("the connection's unsent replies have reached limits.max_output_buffer"));
+        }
+        self.handle(asker, action);
     }
 
     /// A will on `$request/` is being published. Runs inside a command.
-    pub(super) fn request_by_will(
-        &mut self,
-        _client_id: &str,
-        _rights: Rights,
-        _will: &Message<'_>,
-    ) {
+    pub(super) fn request_by_will(&mut self, client_id: &str, rights: Rights, will: &Message<'_>) {
+        let (asker, action) = self.read_request(
+            Origin::Will {
+                id: client_id.into(),
+            },
+            rights,
+            will,
+        );
+        self.handle(asker, action);
+    }
+
+    /// A request from outside MQTT. Its reply comes from [`Self::next_answered_call`].
+    pub fn call(&mut self, call: CallId, identity: &Identity, op: &str, payload: &[u8]) {
+        if self.is_stopping {
+            return self.answer_call(call, stopping().into(), None, Ticket::default());
+        }
+        match self.policy.rights(identity, None) {
+            Some(rights) => self.propose(Command::Call {
+                call,
+                rights,
+                op,
+                payload,
+            }),
+            None => self.answer_call(call, no_longer_let_in().into(), None, Ticket::default()),
+        }
+    }
+
+    pub(super) fn apply_call(&mut self, call: CallId, rights: Rights, op: &str, payload: &[u8]) {
+        let Request {
+            spec,
+            id,
+            reply_to,
+            mut action,
+        } = Request::parse(op, payload);
+        if reply_to.is_some() {
+            action = Err(Code::BadRequest
+                .because("replyTo is for MQTT: over HTTP the reply is the response"));
+        }
+        self.handle(Asker::new(Origin::Call(call), rights, spec, id), action);
+    }
+
+    /// The caller has gone, so its wait is over.
+    pub fn abandon_call(&mut self, call: CallId) {
+        self.requests.pending.forget(call.into());
+    }
+
+    fn read_request(
+        &self,
+        origin: Origin,
+        rights: Rights,
+        message: &Message<'_>,
+    ) -> (Asker, Result<Action>) {
+        let request = Request::parse(&message.topic[REQUEST_PREFIX.len()..], message.payload);
+        let mut asker = Asker::new(origin, rights, request.spec, request.id);
+        let response_topic =
+            properties::response_topic(message.properties).map(|topic| Ok(topic.to_owned()));
+        let Some(topic) = response_topic.or(request.reply_to) else {
+            return (asker, request.action);
+        };
+        match topic.and_then(|topic| self.vet_reply_topic(&asker.rights, topic)) {
+            Ok(topic) => asker.reply_to = Some(ReplyTopic::new(topic, message)),
+            Err(refusal) => return (asker, Err(refusal)),
+        }
+        (asker, request.action)
+    }
+
+    fn vet_reply_topic(&self, rights: &Rights, name: String) -> Result<String> {
+        let invalid =
+            |why: &str| Code::BadRequest.because(format!("the reply topic is refused: {why}"));
+        topic::validate_name(&name).map_err(|why| invalid(why.as_str()))?;
+        self.check_levels(&name, Reason::TOPIC_NAME_INVALID)
+            .map_err(|refusal| invalid(refusal.why))?;
+        if name.starts_with('$') {
+            Err(invalid("it cannot start with $"))
+        } else if !rights.may_write(&name) {
+            Err(unwritable(&name))
+        } else {
+            Ok(name)
+        }
+    }
+
+    /// Every request passes through here, inside a command.
+    pub(super) fn handle(&mut self, asker: Asker, action: Result<Action>) {
+        let action = match asker.spec {
+            Some(spec) if spec.is_for_admins => asker.check_admin(spec.name).and(action),
+            _ => action,
+        };
+        match action {
+            Ok(Action::Store(op)) => self.run(asker, &op),
+            Ok(Action::Wait { op, watch, timeout }) => self.wait(asker, op, watch, timeout),
+            Ok(Action::History(op)) => self.ask_history(asker, op),
+            Ok(Action::Session(op)) => self.ask_sessions(asker, op),
+            Err(error) => self.refuse(asker, error),
+        }
     }
 
     /// Runs inside the command, before CONNACK.
-    pub(super) fn client_connected(&mut self, _session: SessionKey) {}
+    pub(super) fn client_connected(&mut self, key: SessionKey) {
+        let session = &self.sessions[key];
+        let owner = Owner::new(&session.client_id, session.identity.user());
+        self.change_store(|store, now, journal| store.owner_returned(&owner, now, journal));
+    }
 
     /// Runs inside the command, after the will, which may have ended the session.
-    pub(super) fn client_left(&mut self, _session: SessionKey, _connection: ConnectionKey) {}
+    pub(super) fn client_left(&mut self, owner: &Owner, connection: ConnectionKey) {
+        self.requests.pending.forget(connection.into());
+        self.connections[connection].replies = None;
+        self.change_store(|store, now, journal| store.owner_left(owner, now, journal));
+    }
 
-    pub(super) fn policy_changed(&mut self) {}
+    pub(super) fn requests_recovered(&mut self) {
+        let grace = self.session_rules.restart_grace.as_millis() as u64;
+        self.store.await_owners(self.now, grace);
+    }
 
-    pub(super) fn requests_recovered(&mut self) {}
-
-    pub(super) fn requests_synced(&mut self) {}
+    /// Tells callers who still wait. MQTT clients are told by their DISCONNECT.
+    pub(super) fn requests_stopping(&mut self) {
+        for asker in self.requests.pending.take_all() {
+            self.refuse(asker, stopping());
+        }
+    }
 
     #[inline]
     pub(super) fn requests_deadline(&self) -> Option<u64> {
-        None
+        let waits = self.requests.pending.waits().next_deadline();
+        waits.into_iter().chain(self.store.next_deadline()).min()
     }
 
-    pub(super) fn requests_tick(&mut self) {}
+    pub(super) fn requests_tick(&mut self) {
+        if self
+            .store
+            .next_deadline()
+            .is_some_and(|at| at <= self.now.clock)
+        {
+            self.propose(Command::ExpireKeys);
+        }
+        self.time_out_waits();
+    }
+
+    pub(super) fn count_waits(&self) -> usize {
+        self.requests.pending.waits().len()
+    }
+}
+
+fn stopping() -> Error {
+    Code::Unavailable.because("the broker is shutting down")
+}
+
+fn unwritable(reply_topic: &str) -> Error {
+    Code::Forbidden.because(format!(
+        "no right to write the reply topic {:?}",
+        excerpt(reply_topic)
+    ))
+}
+
+fn no_longer_let_in() -> Error {
+    Code::Forbidden.because("the user is no longer let in")
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        let code = match refusal.reason {
+            Reason::NOT_AUTHORIZED => Code::Forbidden,
+            Reason::QUOTA_EXCEEDED => Code::Limit,
+            _ => Code::BadRequest,
+        };
+        code.because(refusal.why)
+    }
 }

@@ -1,5 +1,6 @@
 //! HTTP: the routes, and the checks that every request passes on its way to them.
 
+mod api;
 mod browser;
 mod connection;
 mod dashboard;
@@ -7,10 +8,8 @@ mod login;
 mod upgrade;
 
 use axum::Router;
-use axum::body::Body;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
-use axum::http::{HeaderValue, StatusCode};
 use axum::middleware;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
@@ -19,12 +18,11 @@ pub(super) use connection::serve;
 
 use super::hub::Hub;
 use super::monitor::prometheus;
-use crate::api::Reply;
 use crate::store::{Code, Error};
 
 pub(super) fn router(hub: &Hub) -> Router {
     // Handlers here find the caller in `Extension<Identity>`.
-    let for_users = Router::new()
+    let for_users = api::routes()
         .route("/metrics", get(metrics))
         .fallback(async || failure(Code::NotFound.because("there is no such route")))
         .layer(middleware::from_fn(login::require));
@@ -53,9 +51,5 @@ async fn metrics(State(hub): State<Hub>) -> Response {
 
 /// An error as the API words it.
 fn failure(error: Error) -> Response {
-    let reply = Reply::from(error);
-    let status = StatusCode::from_u16(reply.http_status());
-    let json = [(CONTENT_TYPE, HeaderValue::from_static("application/json"))];
-    let status = status.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-    (status, json, Body::from(reply.encode(None))).into_response()
+    api::response(&error.into(), None)
 }

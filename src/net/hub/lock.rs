@@ -6,8 +6,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::{Condvar, MutexGuard};
 use smallvec::SmallVec;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, oneshot};
 
+use super::requests::{Answer, Callers};
 use super::{FailOnPanic, Hub};
 use crate::broker::{ConnectionKey, Core, Key};
 use crate::log::Ticket;
@@ -18,6 +19,7 @@ pub struct State {
     pub core: Core,
     /// By `ConnectionKey::index`.
     wakers: Vec<Option<Waker>>,
+    pub callers: Callers,
     pub is_stopping: bool,
     /// When the dispatcher will wake by itself. 0 if it has been told to already.
     pub dispatch_at: u64,
@@ -34,6 +36,7 @@ impl State {
         Self {
             core,
             wakers: Vec::new(),
+            callers: Callers::default(),
             is_stopping: false,
             dispatch_at: 0,
             is_writer_idle: false,
@@ -98,6 +101,7 @@ pub struct Locked<'a> {
 #[derive(Default)]
 struct Woken<'a> {
     connections: SmallVec<[Waker; 4]>,
+    callers: Vec<(oneshot::Sender<Answer>, Answer)>,
     dispatcher: Option<&'a Notify>,
 }
 
@@ -149,10 +153,17 @@ impl Locked<'_> {
             let waker = state.wakers.get(key.index()).cloned().flatten();
             self.woken.connections.extend(waker);
         }
+        while self.wakes_tasks
+            && let Some((call, reply, request_id)) = state.core.next_answered_call()
+        {
+            let caller = state.callers.take(call);
+            (self.woken.callers).extend(caller.map(|caller| (caller, (reply, request_id))));
+        }
         if state.core.has_reads() {
             shared.wake_reader.notify_one();
         }
         let is_dispatch_due = state.core.has_woken()
+            || state.core.has_answered_calls()
             || (state.is_writer_idle && state.core.wants_commit())
             || state
                 .core
@@ -189,6 +200,9 @@ impl Drop for Woken<'_> {
     #[inline]
     fn drop(&mut self) {
         self.connections.drain(..).for_each(Waker::wake);
+        while let Some((caller, answer)) = self.callers.pop() {
+            let _caller_has_gone = caller.send(answer);
+        }
         // Last, so that it runs after them, and one commit covers all that they do.
         if let Some(dispatcher) = self.dispatcher {
             dispatcher.notify_one();

@@ -9,6 +9,7 @@ mod lock;
 mod monitoring;
 mod pump;
 mod readers;
+mod requests;
 mod writer;
 
 use std::hash::{BuildHasher, RandomState};

@@ -138,6 +138,11 @@ fn register_gauges(registry: &mut Registry, reading: &Reading) {
             gauges.keys as u64,
         ),
         (
+            "waits",
+            "Requests that wait for a change",
+            gauges.waits as u64,
+        ),
+        (
             "backlog_messages",
             "QoS 1 and 2 messages owed to sessions and groups",
             gauges.backlog,

@@ -1,0 +1,179 @@
+//! `session/*`.
+
+use std::ops::Bound;
+
+use super::asker::Asker;
+use crate::api::{Reply, SessionOp, excerpt};
+use crate::broker::Core;
+use crate::broker::filter::Filter;
+use crate::broker::keys::SessionKey;
+use crate::broker::terms::Wishes;
+use crate::mqtt::{QoS, Reason};
+use crate::store::json::{self, Object};
+use crate::store::{Code, Page, Paging, Result};
+
+impl Core {
+    pub(super) fn ask_sessions(&mut self, asker: Asker, op: SessionOp) {
+        let reply = match op {
+            SessionOp::Get { client_id } => {
+                self.session_named(&asker, client_id.as_deref()).map(|key| {
+                    Reply::success(|reply| {
+                        reply.raw("session", &self.describe(key));
+                    })
+                })
+            }
+            SessionOp::List(paging) => Ok(self.list_sessions(&paging)),
+            SessionOp::Seek {
+                client_id,
+                filter,
+                from,
+                qos,
+            } => self.seek_for(&asker, client_id.as_deref(), &filter, &from, qos),
+            SessionOp::Delete { client_id } => match self.clients.get(client_id.as_str()) {
+                Some(&key) => return self.delete_session(key, asker),
+                None => Ok(deleted(false)),
+            },
+        };
+        self.reply(
+            asker,
+            reply.unwrap_or_else(Reply::from),
+            self.journal.ticket(),
+        );
+    }
+
+    fn session_named(&self, asker: &Asker, client_id: Option<&str>) -> Result<SessionKey> {
+        let own = asker.client_id();
+        let client_id = client_id
+            .or(own)
+            .ok_or_else(|| Code::BadRequest.because("clientId is required over HTTP"))?;
+        let key = self.clients.get(client_id).copied();
+        // A will can outlive its session, and the client id may be another user's by then.
+        let is_foreign = |key| {
+            !self
+                .policy
+                .may_claim(&self.sessions[key].identity, asker.rights.identity())
+        };
+        if own != Some(client_id) || key.is_some_and(is_foreign) {
+            asker.check_admin("another client's session")?;
+        }
+        key.ok_or_else(|| {
+            Code::NotFound.because(format!("there is no session {:?}", excerpt(client_id)))
+        })
+    }
+
+    fn describe(&self, key: SessionKey) -> Vec<u8> {
+        let session = &self.sessions[key];
+        let mut subscriptions: Vec<_> = session.subscriptions.iter().collect();
+        subscriptions.sort_unstable_by_key(|(name, _)| *name);
+        json::object(|object| {
+            object
+                .put("clientId", &*session.client_id)
+                .put("online", session.connection.is_some());
+            object.array(
+                "subscriptions",
+                subscriptions,
+                |out, (name, subscription)| {
+                    let cursor = subscription
+                        .feed
+                        .and_then(|feed| self.feeds[feed].cursor.as_ref());
+                    Object::write(out, |item| {
+                        item.put("filter", &**name)
+                            .put("qos", subscription.wishes.options.qos as u8);
+                        item.put(
+                            "cursor",
+                            cursor.map(|cursor| cursor.position(self.journal.next_offset())),
+                        );
+                    });
+                },
+            );
+            object
+                .put("backlog", session.backlog_len())
+                .put("dropped", session.dropped);
+        })
+    }
+
+    fn list_sessions(&self, paging: &Paging) -> Reply {
+        let start = paging
+            .after
+            .as_deref()
+            .map_or(Bound::Unbounded, Bound::Excluded);
+        let mut page = Page::new(paging.limit);
+        for (_, &key) in self.clients.range::<str, _>((start, Bound::Unbounded)) {
+            if !page.push(&self.describe(key)) {
+                break;
+            }
+        }
+        Reply::success(|reply| {
+            reply
+                .raw("sessions", page.as_json())
+                .put("more", page.has_more());
+        })
+    }
+
+    fn seek_for(
+        &mut self,
+        asker: &Asker,
+        client_id: Option<&str>,
+        filter: &str,
+        from: &str,
+        qos: QoS,
+    ) -> Result<Reply> {
+        let filter = Filter {
+            from: Some(from),
+            ..Filter::parse(filter)?
+        };
+        let mut member = None;
+        if filter.group.is_some() {
+            asker.check_admin("seeking a group")?;
+            // The cursor is the whole group's, and the admin who moves it does not mean to join.
+            let group = self
+                .groups
+                .get(&filter.name())
+                .filter(|_| client_id.is_none());
+            member = group
+                .and_then(|&feed| self.feeds[feed].members.first())
+                .map(|&(member, _)| member);
+        }
+        let key = member.map_or_else(|| self.session_named(asker, client_id), Ok)?;
+        self.seek(
+            key,
+            &filter,
+            Wishes {
+                options: qos.into(),
+                id: None,
+            },
+        )?;
+        Ok(Reply::success(|_| {}))
+    }
+
+    /// Ending a session publishes its will, which may be a request to end another. Taking them in
+    /// turn keeps a long chain of those off the stack.
+    fn delete_session(&mut self, key: SessionKey, asker: Asker) {
+        self.requests.doomed.push_back((key, asker));
+        if self.requests.doomed.len() > 1 {
+            return;
+        }
+        while let Some(&(key, _)) = self.requests.doomed.front() {
+            let exists = self.sessions.get(key).is_some();
+            if exists {
+                self.evict(
+                    key,
+                    Reason::ADMINISTRATIVE_ACTION,
+                    "an admin deleted the session",
+                );
+            }
+            let (_, asker) = self
+                .requests
+                .doomed
+                .pop_front()
+                .expect("only this loop takes from it");
+            self.reply(asker, deleted(exists), self.journal.ticket());
+        }
+    }
+}
+
+fn deleted(was_there: bool) -> Reply {
+    Reply::success(|reply| {
+        reply.put("deleted", was_there);
+    })
+}

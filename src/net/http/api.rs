@@ -1,0 +1,144 @@
+//! Requests over HTTP: everything under `/v1/`.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, HttpBody};
+use axum::extract::{Query, State};
+use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use axum::http::{HeaderValue, Method, StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
+use axum::routing::any;
+use axum::{Extension, Router};
+use percent_encoding::percent_decode_str;
+use tokio::time::timeout;
+
+use crate::api::{self, Reply};
+use crate::auth::Identity;
+use crate::net::door::Visitor;
+use crate::net::hub::Hub;
+use crate::store::{Code, Json, Result};
+
+const OPS_PATH: &str = "/v1/";
+const KEYS_PATH: &str = "/v1/kv/keys/";
+
+pub(super) fn routes() -> Router<Hub> {
+    Router::new().route("/v1/{*op}", any(serve))
+}
+
+async fn serve(
+    State(hub): State<Hub>,
+    Extension(visitor): Extension<Arc<Visitor>>,
+    Extension(identity): Extension<Identity>,
+    method: Method,
+    uri: Uri,
+    body: Body,
+) -> Response {
+    let body = read_body(
+        body,
+        visitor.lobby().limits.max_packet_size,
+        visitor.patience(),
+    )
+    .await;
+    let request = body.and_then(|body| match uri.path().strip_prefix(KEYS_PATH) {
+        Some(key) => key_request(&method, key, &uri, &body),
+        None => op_request(&method, &uri, body),
+    });
+    let (reply, request_id) = match request {
+        Ok((op, payload)) => hub.request(&identity, op, &payload).await,
+        Err(error) => {
+            visitor.log_refusal(None, identity.user(), &error.message);
+            (error.into(), None)
+        }
+    };
+    let mut response = response(&reply, request_id.as_ref());
+    if reply.is_absent_key() && method != Method::POST {
+        *response.status_mut() = StatusCode::NOT_FOUND;
+    }
+    response
+}
+
+/// The op and the JSON of `POST /v1/<op>`.
+fn op_request<'u>(method: &Method, uri: &'u Uri, body: Vec<u8>) -> Result<(&'u str, Vec<u8>)> {
+    let op = uri.path().strip_prefix(OPS_PATH).unwrap_or_default();
+    // An unknown op is `not-found`, however it is asked for.
+    let is_known = api::OPS.iter().any(|spec| spec.name == op);
+    if is_known && method != Method::POST {
+        Err(Code::BadRequest.because("an op is sent with POST"))
+    } else if is_known && uri.query().is_some_and(|query| !query.is_empty()) {
+        Err(Code::BadRequest.because("an op's fields go in the body, not in the query"))
+    } else {
+        Ok((op, body))
+    }
+}
+
+/// The op and the JSON that a request for `/v1/kv/keys/<key>` stands for.
+fn key_request(
+    method: &Method,
+    key: &str,
+    uri: &Uri,
+    body: &[u8],
+) -> Result<(&'static str, Vec<u8>)> {
+    let (op, value) = match *method {
+        Method::GET | Method::HEAD => ("kv/get", None),
+        Method::PUT => ("kv/set", Some(body)),
+        Method::DELETE => ("kv/delete", None),
+        _ => return Err(Code::BadRequest.because("a key takes GET, PUT and DELETE")),
+    };
+    // Ignoring it could turn a conditional deletion into a plain one.
+    if value.is_none() && !body.is_empty() {
+        return Err(Code::BadRequest.because(format!(
+            "{method} takes its fields in the query, not in a body"
+        )));
+    }
+    let key = percent_decode_str(key)
+        .decode_utf8()
+        .map_err(|_| Code::BadRequest.because("key is not UTF-8"))?;
+    let Query::<Vec<(String, String)>>(mut fields) =
+        Query::try_from_uri(uri).map_err(|error| Code::BadRequest.because(error.body_text()))?;
+    fields.push(("key".to_owned(), key.into_owned()));
+    Ok((op, api::compose(&fields, value)?))
+}
+
+/// A slow upload is fine for as long as it never pauses for `patience`.
+async fn read_body(mut body: Body, max_len: usize, patience: Duration) -> Result<Vec<u8>> {
+    let too_large = || {
+        Code::TooLarge.because(format!(
+            "the body is larger than limits.max_packet_size ({max_len} bytes)"
+        ))
+    };
+    if body.size_hint().lower() > max_len as u64 {
+        return Err(too_large());
+    }
+    let mut bytes = Vec::new();
+    while !body.is_end_stream() {
+        let frame = match timeout(patience, poll_fn(|cx| Pin::new(&mut body).poll_frame(cx))).await
+        {
+            Ok(None) => break,
+            Ok(Some(Ok(frame))) => frame,
+            Ok(Some(Err(_))) | Err(_) => {
+                return Err(Code::BadRequest.because("the body did not arrive whole"));
+            }
+        };
+        let data = frame.into_data().unwrap_or_default();
+        if bytes.len() + data.len() > max_len {
+            return Err(too_large());
+        }
+        bytes.extend_from_slice(&data);
+    }
+    Ok(bytes)
+}
+
+pub(super) fn response(reply: &Reply, request_id: Option<&Json>) -> Response {
+    let status =
+        StatusCode::from_u16(reply.http_status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    let headers = [
+        (CONTENT_TYPE, "application/json"),
+        (CACHE_CONTROL, "no-store"),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    ];
+    let headers = headers.map(|(name, value)| (name, HeaderValue::from_static(value)));
+    (status, headers, Body::from(reply.encode(request_id))).into_response()
+}
