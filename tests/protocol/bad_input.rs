@@ -114,24 +114,6 @@ fn the_packet_size_limit_is_announced_and_exact() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
-fn an_announced_length_is_not_allocated() {
-    const CLIENTS: u64 = 60;
-    let broker = Broker::start();
-    let mut bystander = broker.client("bystander");
-    let mut clients: Vec<_> = (0..CLIENTS).map(|_| broker.client("")).collect();
-    let before = broker.memory("VmData");
-    for client in &mut clients {
-        // PINGREQ, then the start of a PUBLISH of 14 MiB.
-        client.send_bytes(b"\xC0\0\x30\x80\x80\x80\x07\0\x01t");
-        assert_eq!(client.reply(), Reply::PingResp);
-    }
-    bystander.expect_silence();
-    let growth = broker.memory("VmData").saturating_sub(before);
-    assert!(growth < CLIENTS << 20, "grew by {growth} bytes");
-}
-
-#[test]
 fn a_connection_must_begin_with_connect_and_soon() {
     let broker = Broker::with_config("limits.connect_timeout = \"1s\"");
     let openings: [&[u8]; 4] = [

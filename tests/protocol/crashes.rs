@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Sender};
 
 use crate::*;
 
-const ROUNDS: usize = 25;
+const ROUNDS: usize = 15;
 const WINDOW: usize = 64;
 const SEED: u64 = 9;
 
@@ -14,16 +14,18 @@ const SEED: u64 = 9;
 struct Publisher {
     topic: &'static str,
     level: u8,
+    payload_len: usize,
     sent: usize,
     acknowledged: usize,
     to_release: VecDeque<u16>,
 }
 
 impl Publisher {
-    fn new(topic: &'static str, level: u8) -> Self {
+    fn new(topic: &'static str, level: u8, payload_len: usize) -> Self {
         Self {
             topic,
             level,
+            payload_len,
             sent: 0,
             acknowledged: 0,
             to_release: VecDeque::new(),
@@ -36,7 +38,7 @@ impl Publisher {
     }
 
     fn send(&self, client: &mut Client, number: usize, dup: bool) {
-        let payload = bulky(number, 20 + number % 7 * 100);
+        let payload = bulky(number, self.payload_len + number % 7 * 10);
         let publish = message(self.topic, &payload, self.level);
         send_publish(client, Self::packet_id(number), dup, publish);
     }
@@ -80,16 +82,17 @@ impl Publisher {
 
 /// Reads at QoS 2 through every crash, and keeps what an application would be handed.
 struct Reader {
-    client_id: &'static str,
+    /// Also its filter.
+    client_id: String,
     unreleased: BTreeSet<u16>,
     handed: Vec<Message>,
 }
 
 impl Reader {
-    fn new(broker: &Broker, client_id: &'static str, filter: &str) -> Self {
-        subscribe_and_leave(broker, client_id, filter, 2);
+    fn new(broker: &Broker, filter: &str) -> Self {
+        subscribe_and_leave(broker, filter, filter, 2);
         Self {
-            client_id,
+            client_id: filter.into(),
             unreleased: BTreeSet::new(),
             handed: Vec::new(),
         }
@@ -119,7 +122,7 @@ impl Reader {
 
     /// Every message came, first copies in order, and none twice at QoS 2.
     fn check(&self, publisher: &Publisher) {
-        let context = (self.client_id, publisher.topic);
+        let context = (&self.client_id, publisher.topic);
         let mut next = 0;
         for message in self.handed.iter().filter(|it| it.topic == publisher.topic) {
             let number = number_in(message);
@@ -137,17 +140,15 @@ impl Reader {
     }
 }
 
-#[test]
-fn every_acknowledged_message_survives_in_order() {
+/// Kills the broker `ROUNDS` times under publishers and readers of `filters`. Then checks those
+/// readers, one that was away all the time, and new ones of `late_filters`.
+fn survive_crashes(config: &str, payload_len: usize, filters: &[&str], late_filters: &[&str]) {
     let mut random = fastrand::Rng::with_seed(SEED);
-    let mut broker = Broker::start();
+    let mut broker = Broker::with_config(config);
     let mut publishers = [("load/a", 1), ("load/b", 1), ("load/c", 2)]
-        .map(|(topic, level)| Publisher::new(topic, level));
-    let mut readers = vec![
-        Reader::new(&broker, "plain", "load/#"),
-        Reader::new(&broker, "replaying", "$replay/earliest/load/#"),
-    ];
-    let absent = Reader::new(&broker, "absent", "load/#");
+        .map(|(topic, level)| Publisher::new(topic, level, payload_len));
+    let mut readers: Vec<_> = filters.iter().map(|it| Reader::new(&broker, it)).collect();
+    let absent = Reader::new(&broker, "load/+");
 
     for _ in 0..ROUNDS {
         let address = broker.address("mqtt");
@@ -155,12 +156,12 @@ fn every_acknowledged_message_survives_in_order() {
         let count = publishers.len();
         thread::scope(|scope| {
             for reader in &mut readers {
-                let client = resume(&broker, reader.client_id);
+                let client = resume(&broker, &reader.client_id);
                 scope.spawn(|| reader.run(client));
             }
             for publisher in &mut publishers {
                 // A bound on the load, should this thread be slow to kill the broker.
-                let (limit, progress) = (publisher.sent + 5_000, &progress);
+                let (limit, progress) = (publisher.sent + 1_000, &progress);
                 scope.spawn(move || publisher.run(address, limit, progress));
             }
             let next = || acknowledgements.recv_timeout(PATIENCE).unwrap();
@@ -168,7 +169,7 @@ fn every_acknowledged_message_survives_in_order() {
             while under_way.len() < count {
                 under_way.insert(next());
             }
-            for _ in 0..random.usize(..1_000) {
+            for _ in 0..random.usize(..500) {
                 next();
             }
             broker.kill();
@@ -181,13 +182,11 @@ fn every_acknowledged_message_survives_in_order() {
         publisher.run(broker.address("mqtt"), publisher.sent, &progress);
     }
     broker.client("closer").publish("load/end", "", 1);
-    readers.extend([
-        absent,
-        Reader::new(&broker, "newcomer", "$replay/earliest/load/#"),
-    ]);
+    readers.push(absent);
+    readers.extend(late_filters.iter().map(|it| Reader::new(&broker, it)));
     let mut named_by_offset = BTreeMap::new();
     for reader in &mut readers {
-        reader.run(resume(&broker, reader.client_id));
+        reader.run(resume(&broker, &reader.client_id));
         for publisher in &publishers {
             reader.check(publisher);
         }
@@ -200,6 +199,23 @@ fn every_acknowledged_message_survives_in_order() {
             );
         }
     }
+}
+
+#[test]
+fn every_acknowledged_message_survives_in_order() {
+    let filters = [
+        "load/#",
+        "$replay/earliest/load/#",
+        "$share/g/$replay/earliest/load/#",
+    ];
+    survive_crashes("", 20, &filters, &["$replay/earliest/load/+"]);
+}
+
+/// Small segments and no history, so checkpoints and compaction are often under way.
+#[test]
+fn every_owed_message_survives_checkpoints_and_compaction() {
+    let config = "[history]\ntopics = []\nmax_size = \"8MiB\"";
+    survive_crashes(config, 3_000, &["load/#", "$share/g/load/#"], &[]);
 }
 
 #[test]

@@ -10,16 +10,45 @@ fn settle(broker: &Broker) {
     broker.client("settler").publish("settled", "", 1);
 }
 
-/// Runs a test once across SIGKILL and once across SIGTERM, which recover by different roads.
+/// Runs a test across each kind of restart: a clean one, a crash that leaves the state in the log,
+/// and a crash that leaves it in a checkpoint.
 fn across_restarts(config: &str, test: impl Fn(Broker, fn(&mut Broker)) + Sync) {
-    fn stop_and_start(broker: &mut Broker) {
-        broker.stop();
-        broker.restart();
-    }
+    let config = format!("history.max_size = \"8MiB\"\n{config}");
     thread::scope(|scope| {
-        scope.spawn(|| test(Broker::with_config(config), Broker::restart));
-        scope.spawn(|| test(Broker::with_config(config), stop_and_start));
+        for (name, restart) in [
+            ("SIGTERM", stop_and_start as fn(&mut Broker)),
+            ("SIGKILL", Broker::restart),
+            ("SIGKILL after a checkpoint", checkpoint_and_crash),
+        ] {
+            let (config, test) = (&config, &test);
+            let run = move || test(Broker::with_config(config), restart);
+            let thread = thread::Builder::new().name(name.into());
+            thread.spawn_scoped(scope, run).unwrap();
+        }
     });
+}
+
+fn stop_and_start(broker: &mut Broker) {
+    broker.stop();
+    broker.restart();
+}
+
+fn checkpoint_and_crash(broker: &mut Broker) {
+    let checkpoints = || {
+        let metrics = broker.http().get("/metrics").body;
+        let mut lines = metrics.lines();
+        let count = lines.find_map(|line| line.strip_prefix("caddis_checkpoints_total "));
+        count.unwrap().to_owned()
+    };
+    let before = checkpoints();
+    // More than two segments, on a topic that `#` does not match.
+    broker
+        .client("filler")
+        .retain("$filler", bulky(0, 2_200_000));
+    eventually("a checkpoint is written", || {
+        (checkpoints() != before).then_some(())
+    });
+    broker.restart();
 }
 
 #[test]

@@ -123,5 +123,19 @@ fn send_publish(client: &mut Client, packet_id: u16, dup: bool, publish: Publish
 #[track_caller]
 fn session(broker: &Broker, client_id: &str) -> Value {
     let fields = json!({ "clientId": client_id });
-    broker.http().request("session/get", fields)["session"].take()
+    let mut reply = broker.http().request("session/get", fields);
+    assert!(
+        reply["ok"] == true || reply["error"]["code"] == "not-found",
+        "{reply}"
+    );
+    reply["session"].take()
+}
+
+/// A number from `history/info`.
+#[track_caller]
+fn history(broker: &Broker, field: &str) -> u64 {
+    let info = broker.http().request("history/info", json!({}));
+    info[field]
+        .as_u64()
+        .unwrap_or_else(|| panic!("no {field} in {info}"))
 }

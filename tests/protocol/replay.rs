@@ -334,9 +334,7 @@ fn a_bad_position_fails_in_suback_and_changes_nothing() {
     let broker = Broker::start();
     let mut client = subscriber(&broker, "c", "$replay/latest/t", 1);
     let mut older = broker.connect(&Connect::new(V311, "older"));
-    let next = broker.http().request("history/info", json!({}))["next"]
-        .as_u64()
-        .unwrap();
+    let next = history(&broker, "next");
     older.subscribe(&format!("$replay/{next}/t"), 1);
 
     let beyond = (next + 1).to_string();

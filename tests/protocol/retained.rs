@@ -140,9 +140,7 @@ fn retain_many(broker: &Broker, count: usize) -> Vec<String> {
 fn thousands_arrive_at_the_subscribers_pace_and_are_not_logged_again() {
     let broker = Broker::start();
     let topics = retain_many(&broker, 12_500);
-    let next_offset = || broker.http().request("history/info", json!({}))["next"].take();
-    let before = next_offset();
-    assert!(before.is_u64());
+    let before = history(&broker, "next");
 
     let mut client = broker.connect(&narrow("c", 20));
     client.subscribe("state/#", 1);
@@ -166,7 +164,7 @@ fn thousands_arrive_at_the_subscribers_pace_and_are_not_logged_again() {
         let message = client.receive();
         assert!(message.retain && found.insert(message.topic));
     }
-    assert_eq!(next_offset(), before);
+    assert_eq!(history(&broker, "next"), before);
     client.expect_silence();
 }
 

@@ -14,14 +14,13 @@ fn flood(broker: &Broker) {
         publisher.publish_all("flood", payloads, 1);
         publisher.publish("rare", index.to_string(), 1);
     }
-    eventually("the disk use is near the limit", || {
-        (broker.disk_usage() < 12 * MIB).then_some(())
-    });
+    await_trimming(broker);
 }
 
-fn earliest(broker: &Broker) -> u64 {
-    let info = broker.http().request("history/info", json!({}));
-    info["earliest"].as_u64().unwrap()
+fn await_trimming(broker: &Broker) {
+    eventually("history and the disk use are near the limit", || {
+        (history(broker, "bytes") <= 8 * MIB && broker.disk_usage() < 12 * MIB).then_some(())
+    });
 }
 
 #[test]
@@ -31,6 +30,7 @@ fn a_flood_evicts_old_history_but_nothing_owed_or_retained() {
     broker.client("publisher").retain("state", "kept");
     flood(&broker);
     broker.restart();
+    await_trimming(&broker);
 
     resume(&broker, "owed").expect(numbers(0..10));
     subscriber(&broker, "late", "state", 1).expect(["kept"]);
@@ -83,7 +83,7 @@ fn history_ages_out_on_a_quiet_broker() {
         .client("publisher")
         .publish_all("t", numbers(0..3), 1);
     eventually("the messages have left history", || {
-        (earliest(&broker) > 3).then_some(())
+        (history(&broker, "earliest") > 3).then_some(())
     });
     broker.stop();
     broker.set_config("");

@@ -36,13 +36,15 @@ fn drop_discards_the_oldest_that_is_not_in_flight() {
 }
 
 #[test]
-fn what_was_dropped_stays_dropped_after_a_crash() {
+fn what_was_dropped_stays_dropped_and_counted_after_a_restart() {
     let mut broker = with_policy("drop");
     subscribe_and_leave(&broker, "away", "t", 1);
     broker
         .client("publisher")
         .publish_all("t", numbers(0..500), 1);
+    broker.stop();
     broker.restart();
+    assert_eq!(session(&broker, "away")["dropped"], 490);
     let mut client = resume(&broker, "away");
     client.expect(numbers(490..500));
     client.expect_silence();
@@ -147,7 +149,8 @@ fn a_full_store_refuses_writes_and_recovers_as_it_is_read() {
             break answer;
         }
         taken += 1;
-        assert!(broker.disk_usage() <= LIMIT);
+        // The last message that is taken may cross the limit.
+        assert!(broker.disk_usage() < LIMIT + (1 << 20));
     };
     assert_eq!(refusal.reason, Reason::QUOTA_EXCEEDED);
     assert!(

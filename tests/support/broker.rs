@@ -162,9 +162,10 @@ impl Broker {
         self.path("caddis-data")
     }
 
-    /// The size of all files in the data folder.
+    /// The size of all files in the data folder, but for the room reserved for a full disk.
     pub fn disk_usage(&self) -> u64 {
-        size_of_tree(&self.data_dir())
+        let reserve = fs::metadata(self.data_dir().join("reserve"));
+        size_of_tree(&self.data_dir()).saturating_sub(reserve.map_or(0, |file| file.len()))
     }
 
     pub fn pid(&self) -> u32 {
