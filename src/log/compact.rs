@@ -9,16 +9,21 @@ use super::catalog::Shared;
 use super::codec::Malformed;
 use super::entry::{Entry, Note, Record};
 use super::error::Result;
+use super::files::{Draft, Files};
 use super::format::{HEADER_LEN, Name};
 use super::frame::Key;
 use super::kept::Kept;
-use super::segment::{Contents, Seen, SegmentHeader, Summary};
+use super::reader::{Blocks, Piece};
+use super::segment::{Contents, Making, SegmentHeader, Span, Summary};
 
 const WRITE_BYTES: usize = 256 * 1024;
 
 /// A segment that has lost under a quarter of its kept messages waits this long to be rewritten
 /// again. It is rewritten at all because those few may have been the large ones.
 const PATIENCE_MS: u64 = 60 * 60 * 1000;
+
+/// Small segments are left until this many are next to each other.
+const JOINED_AT_ONCE: usize = 8;
 
 /// The messages that a checkpoint needs.
 pub struct Needed {
@@ -102,8 +107,33 @@ impl Compactor {
         let naming = shared.naming.lock();
         let _closed = shared.catalog.lock().replace(number, None);
         drop(naming);
-        shared.files.remove(&Name::Index(number))?;
-        shared.files.remove(&Name::Segment(number))
+        remove_files(&shared.files, number)
+    }
+
+    /// Joins small neighbours below the floor. Otherwise a session that is owed one message of every
+    /// segment, and never returns, would leave two files for each. Returns how many files it wrote.
+    pub fn join(&mut self, shared: &Shared, segments: &[Summary], needed: &Needed) -> Result<u64> {
+        let enough = shared.options.segment_size() / 4;
+        let (mut start, mut len, mut written) = (0, 0, 0);
+        let is_small = |it: &Summary| it.len < enough && !needed.has_history(it);
+        for (at, segment) in segments.iter().enumerate() {
+            if !is_small(segment) {
+                (start, len) = (at + 1, 0);
+                continue;
+            }
+            len += segment.len;
+            let group = &segments[start..=at];
+            if len >= enough || group.len() >= JOINED_AT_ONCE {
+                if rewrite(shared, group, needed)? {
+                    group
+                        .iter()
+                        .for_each(|it| _ = self.rewrites.remove(&it.number));
+                    written += 1;
+                }
+                (start, len) = (at + 1, 0);
+            }
+        }
+        Ok(written)
     }
 
     /// Rewrites a segment with only what is needed, if that is worth it. Returns whether it did.
@@ -129,69 +159,121 @@ impl Compactor {
         if !has_waste || !is_time {
             return Ok(false);
         }
-        let is_rewritten = rewrite(shared, segment, needed)?;
+        let is_rewritten = rewrite(shared, &[segment], needed)?;
         self.rewrites.insert(segment.number, now);
         Ok(is_rewritten)
     }
 }
 
-fn rewrite(shared: &Shared, old: Summary, needed: &Needed) -> Result<bool> {
+/// Replaces neighbouring segments with one file, named as the first, of only what is needed.
+fn rewrite(shared: &Shared, old: &[Summary], needed: &Needed) -> Result<bool> {
     let Shared { files, salt, .. } = shared;
-    let name = Name::Segment(old.number);
-    let (source, key) = (files.open(name.clone())?, Key::new(*salt, &name));
-    let mut draft = files.draft(name)?;
-    let mut contents = Contents::new(*salt, old);
-    let (mut unwritten, mut body) = (vec![0; HEADER_LEN as usize], Vec::new());
-    let mut is_damaged = false;
-    Contents::scan(&source, *salt, old, |seen| {
-        let record = match seen {
-            Seen::Record(record, _) => record,
-            Seen::Damage(damage) => {
-                shared.damage.report(&source, &damage);
-                is_damaged = true;
-                return Ok(());
-            }
-        };
-        body.clear();
-        let first = needed.copy(record, &mut body);
-        if let Some(first) = first.map_err(|_| source.unreadable())? {
-            let (time, body) = (record.time, &body[..]);
-            let record = Record { first, time, body };
-            key.frame(record, 0, draft.size(), &mut unwritten);
-            contents.add(record).map_err(|_| source.unreadable())?;
+    let (first, last) = (old[0], old[old.len() - 1]);
+    let name = Name::Segment(first.number);
+    let mut copy = Replacement {
+        key: Key::new(*salt, &name),
+        draft: files.draft(name)?,
+        contents: Contents::new(*salt, first),
+        unwritten: vec![0; HEADER_LEN as usize],
+    };
+    for segment in old {
+        // Replay must still find the hole that damage made in history.
+        if !copy.take(shared, segment, needed)? && needed.has_history(segment) {
+            return Ok(false);
         }
-        if unwritten.len() >= WRITE_BYTES {
-            draft.append(&unwritten)?;
-            unwritten.clear();
-        }
-        Ok(())
-    })?;
-    // The length is what tells the two apart, and replay must still find a hole in history.
-    if contents.summary.len >= old.len || is_damaged && needed.has_history(&old) {
+    }
+    let Replacement {
+        mut draft,
+        contents,
+        unwritten,
+        ..
+    } = copy;
+    let len = contents.summary.len;
+    // The length is what tells a start that the checkpoint describes the old file.
+    if len == first.len {
         return Ok(false);
     }
     let header = SegmentHeader {
-        number: old.number,
-        first: old.first,
-        previous_len: 0,
-        rewritten_len: contents.summary.len,
+        number: first.number,
+        first: first.first,
+        making: Making::Rewritten {
+            len,
+            last: last.number,
+        },
     };
     draft.append(&unwritten)?;
     draft.file().write(0, &header.encode(*salt))?;
     // Publishing syncs too, but readers should not wait for that.
     draft.file().sync()?;
 
-    let _naming = shared.naming.lock();
+    let naming = shared.naming.lock();
+    files.remove(&Name::Index(first.number))?;
     draft.publish()?;
     let index_len = contents.store_index(files);
     let new = Summary {
-        end: old.end,
-        time: old.time,
+        end: last.end,
+        time: last.time,
         index_len: *index_len.as_ref().unwrap_or(&0),
         ..contents.summary
     };
-    let _closed = shared.catalog.lock().replace(old.number, Some(new));
-    // The next checkpoint will record the new length, which must not outlive the new file.
+    let mut catalog = shared.catalog.lock();
+    let mut closed = vec![catalog.replace(first.number, Some(new))];
+    closed.extend(old[1..].iter().map(|it| catalog.replace(it.number, None)));
+    drop((catalog, naming));
+    // Neither the removals nor the next checkpoint's record of the length may outlive the new file.
     files.sync()?;
+    old[1..]
+        .iter()
+        .try_for_each(|it| remove_files(files, it.number))?;
     index_len.map(|_| true)
+}
+
+fn remove_files(files: &Files, segment: u64) -> Result<()> {
+    files.remove(&Name::Index(segment))?;
+    files.remove(&Name::Segment(segment))
+}
+
+/// A segment's replacement, as it is written.
+struct Replacement {
+    draft: Draft,
+    key: Key,
+    contents: Contents,
+    unwritten: Vec<u8>,
+}
+
+impl Replacement {
+    /// Adds what is needed of a segment, and returns whether that was free of damage.
+    fn take(&mut self, shared: &Shared, segment: &Summary, needed: &Needed) -> Result<bool> {
+        let source = shared.files.open(Name::Segment(segment.number))?;
+        let mut blocks = Blocks::new(shared, &source);
+        let whole = Span {
+            bytes: HEADER_LEN..segment.len,
+            offsets: segment.first..segment.end,
+        };
+        let (mut is_sound, mut body) = (true, Vec::new());
+        blocks.read(&whole, |piece| {
+            let Piece::Record(record, _) = piece else {
+                is_sound = false;
+                return Ok(());
+            };
+            body.clear();
+            let first = needed.copy(record, &mut body);
+            if let Some(first) = first.map_err(|_| source.unreadable())? {
+                let (time, body) = (record.time, &body[..]);
+                self.add(Record { first, time, body })?;
+            }
+            Ok(())
+        })?;
+        Ok(is_sound)
+    }
+
+    fn add(&mut self, record: Record<&[u8]>) -> Result<()> {
+        (self.key).frame(record, 0, self.draft.size(), &mut self.unwritten);
+        (self.contents.add(record)).expect("this record was just encoded");
+        if self.unwritten.len() >= WRITE_BYTES {
+            self.draft.append(&self.unwritten)?;
+            self.unwritten.clear();
+        }
+        Ok(())
+    }
 }

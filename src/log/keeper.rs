@@ -179,14 +179,15 @@ impl Keeper {
                 .filter(|span| at(span.bytes.end) > start && at(span.bytes.start) < end)
                 .collect();
             drop(contents);
-            let mut blocks = Blocks::new(&self.shared, &segment);
+            let mut blocks = Blocks::new(&self.shared, &segment.file);
+            let unreadable = |_| segment.file.unreadable();
             for span in &spans {
                 blocks.read(span, |piece| {
                     if let Piece::Record(record, byte) = piece
                         && (start..end).contains(&at(byte))
                     {
                         let mut entries = record.entries();
-                        while let Some(entry) = entries.read()? {
+                        while let Some(entry) = entries.read().map_err(unreadable)? {
                             if let Entry::Row(row) = entry {
                                 self.changes.add(row);
                             }
@@ -206,7 +207,7 @@ impl Keeper {
     /// Writes the changes as a new state file, and returns its length.
     fn commit(&mut self, manifest: &Manifest) -> Result<u64> {
         let changes = self.changes.sort();
-        let mut unmerged = self.files_to_leave(changes);
+        let mut unmerged = self.files_to_leave(changes, manifest);
         // A merge that filled the disk on its way to failing would stall the writer too.
         let merged_len: u64 = self.state[unmerged..].iter().map(|it| it.len).sum();
         if !self.shared.room.fits(changes.len + merged_len) {
@@ -232,7 +233,7 @@ impl Keeper {
     }
 
     /// How many of the oldest state files the next one does not replace.
-    fn files_to_leave(&self, changes: StateFile) -> usize {
+    fn files_to_leave(&self, changes: StateFile, manifest: &Manifest) -> usize {
         let all = || self.state.iter().chain([&changes]);
         let deletions: u64 = all().map(|file| file.deletions).sum();
         let rows: u64 = all().map(|file| file.rows).sum();
@@ -241,7 +242,7 @@ impl Keeper {
         if self.is_state_damaged || frees_much || deletions > 0 && self.shared.is_full() {
             return 0;
         }
-        let mut len = changes.len.max(SMALL_STATE / 2);
+        let mut len = (changes.len + manifest.stored_len()).max(SMALL_STATE / 2);
         let too_large = self.state.iter().rposition(|file| {
             let is_too_large = file.len > 2 * len;
             len += file.len;
@@ -279,15 +280,28 @@ impl Keeper {
             stats.segments_removed += 1;
         }
         self.last.left_work = rest.iter().any(|it| needed.is_held_by_backlogs(it));
+        let last = rest.last().map_or(0, |segment| segment.number);
         // On a full disk, each small rewrite makes room for a larger one.
         rest.sort_by_key(|segment| segment.len);
         for segment in rest {
-            match self.compactor.shrink(&self.shared, segment, needed) {
-                Ok(is_rewritten) => stats.segments_rewritten += u64::from(is_rewritten),
-                Err(error) if error.is_full() => self.last.left_work = true,
-                Err(error) => return Err(error),
-            }
+            let shrunk = self.compactor.shrink(&self.shared, segment, needed);
+            stats.segments_rewritten += self.unless_full(shrunk.map(u64::from))?;
         }
+        let mut rest = self.shared.catalog.lock().finished().to_vec();
+        rest.retain(|segment| segment.number <= last);
+        let joined = self.compactor.join(&self.shared, &rest, needed);
+        stats.segments_rewritten += self.unless_full(joined)?;
         Ok(stats)
+    }
+
+    /// Leaves for a later checkpoint what there is no room to rewrite now.
+    fn unless_full(&mut self, rewritten: Result<u64>) -> Result<u64> {
+        match rewritten {
+            Err(error) if error.is_full() => {
+                self.last.left_work = true;
+                Ok(0)
+            }
+            other => other,
+        }
     }
 }

@@ -8,6 +8,7 @@ use super::codec::Malformed;
 use super::damage::{Damage, Loss};
 use super::entry::{Entry, Record};
 use super::error::Result;
+use super::files::Handle;
 use super::frame::{Step, Walk};
 use super::index::Candidates;
 use super::query::{Found, Query, Search};
@@ -63,7 +64,7 @@ impl Reader {
             Some(filter) => self.shared.candidates(segment, filter)?,
             None => Candidates::all(),
         };
-        let mut blocks = Blocks::new(&self.shared, segment);
+        let mut blocks = Blocks::new(&self.shared, &segment.file);
         while let Some(position) = search.position()
             && position < end
         {
@@ -78,7 +79,9 @@ impl Reader {
             };
             search.pass(span.offsets.start);
             blocks.read(&span, |piece| match piece {
-                Piece::Record(record, _) => search.examine(record),
+                Piece::Record(record, _) => search
+                    .examine(record)
+                    .map_err(|_| segment.file.unreadable()),
                 Piece::LostUntil(offset) => {
                     search.lose(offset);
                     Ok(())
@@ -104,7 +107,7 @@ impl Reader {
         };
         drop(contents);
         let mut found = span.offsets.end;
-        Blocks::new(&self.shared, &segment).read(&span, |piece| {
+        Blocks::new(&self.shared, &segment.file).read(&span, |piece| {
             if let Piece::Record(record, _) = piece
                 && record.time >= time
             {
@@ -128,7 +131,7 @@ impl Reader {
             }
             let last_block = segment.contents.read().block_of(unseen.end - 1);
             let candidates = self.shared.candidates(&segment, filter)?;
-            let mut blocks = Blocks::new(&self.shared, &segment);
+            let mut blocks = Blocks::new(&self.shared, &segment.file);
             for block in (0..=last_block).rev().filter(|&it| candidates.contains(it)) {
                 let span = segment.contents.read().span(block);
                 let Some(span) = span.filter(|it| count > 0 && it.offsets.end > unseen.start)
@@ -137,7 +140,8 @@ impl Reader {
                 };
                 matches.clear();
                 blocks.read(&span, |piece| match piece {
-                    Piece::Record(record, _) => find_matches(record, filter, &mut matches),
+                    Piece::Record(record, _) => find_matches(record, filter, &mut matches)
+                        .map_err(|_| segment.file.unreadable()),
                     Piece::LostUntil(_) => Ok(()),
                 })?;
                 for &offset in matches.iter().rev() {
@@ -178,26 +182,18 @@ pub(super) enum Piece<'a> {
 /// Reads blocks of one segment, and reports the damage that it meets.
 pub(super) struct Blocks<'a> {
     shared: &'a Shared,
-    segment: &'a Segment,
+    file: &'a Handle,
     walk: Walk,
 }
 
 impl<'a> Blocks<'a> {
-    pub fn new(shared: &'a Shared, segment: &'a Segment) -> Self {
-        let walk = Walk::new(&segment.file, shared.salt, 0..0);
-        Self {
-            shared,
-            segment,
-            walk,
-        }
+    pub fn new(shared: &'a Shared, file: &'a Handle) -> Self {
+        let walk = Walk::new(file, shared.salt, 0..0);
+        Self { shared, file, walk }
     }
 
-    pub fn read(
-        &mut self,
-        span: &Span,
-        mut visit: impl FnMut(Piece) -> Result<(), Malformed>,
-    ) -> Result<()> {
-        let file = &self.segment.file;
+    pub fn read(&mut self, span: &Span, mut visit: impl FnMut(Piece) -> Result<()>) -> Result<()> {
+        let file = self.file;
         self.walk.seek(span.bytes.clone());
         while let Some(step) = self.walk.step()? {
             let piece = match step {
@@ -210,7 +206,7 @@ impl<'a> Blocks<'a> {
                     Piece::LostUntil(until)
                 }
             };
-            visit(piece).map_err(|_| file.unreadable())?;
+            visit(piece)?;
         }
         Ok(())
     }
@@ -218,7 +214,7 @@ impl<'a> Blocks<'a> {
     /// The offset after the sound records of a block that come before a position.
     #[cold]
     fn end_of_records(&self, span: &Span, position: u64) -> Result<Offset> {
-        let file = &self.segment.file;
+        let file = self.file;
         let mut walk = Walk::new(file, self.shared.salt, span.bytes.start..position);
         let mut end = span.offsets.start;
         while let Some(step) = walk.step()? {

@@ -12,36 +12,46 @@ use super::format::{HEADER_LEN, Header, Name, Start};
 use super::frame::{FRAME_HEADER_LEN, Step, Walk};
 use super::index::Index;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct SegmentHeader {
     pub number: u64,
     pub first: Offset,
-    /// The length of the segment before, which shows if that one was cut short. 0 if unknown.
-    pub previous_len: u64,
-    /// Its own length if it was rewritten, or else 0.
-    pub rewritten_len: u64,
+    pub making: Making,
+}
+
+/// How a segment's file came to be, with the length that shows a file that was cut short.
+#[derive(Clone, Copy, Debug)]
+pub enum Making {
+    Appended {
+        previous_len: u64,
+    },
+    /// It replaces the segments from its own number to `last`.
+    Rewritten {
+        len: u64,
+        last: u64,
+    },
 }
 
 impl SegmentHeader {
     pub fn encode(self, salt: u64) -> Vec<u8> {
-        let fields = [
-            self.number,
-            self.first,
-            self.previous_len,
-            self.rewritten_len,
-        ];
+        let fields = match self.making {
+            Making::Appended { previous_len } => [self.number, self.first, 0, previous_len],
+            Making::Rewritten { len, last } => [self.number, self.first, last, len],
+        };
         Header { salt, fields }.encode()
     }
 
-    pub fn read(file: &Handle, salt: u64) -> Result<Option<Self>> {
-        let header = Start::read(file)?.header().filter(|it| it.salt == salt);
-        Ok(header.and_then(|header| {
-            let [number, first, previous_len, rewritten_len] = header.fields;
+    pub fn read(file: &Handle) -> Result<Option<Self>> {
+        Ok(Start::read(file)?.header().and_then(|header| {
+            let [number, first, last, len] = header.fields;
+            let making = match last {
+                0 => Making::Appended { previous_len: len },
+                _ => Making::Rewritten { len, last },
+            };
             (*file.name() == Name::Segment(number)).then_some(Self {
                 number,
                 first,
-                previous_len,
-                rewritten_len,
+                making,
             })
         }))
     }

@@ -54,6 +54,11 @@ impl Manifest {
         }
     }
 
+    /// What its two copies take in a state file.
+    pub fn stored_len(&self) -> u64 {
+        2 * self.encode().len() as u64
+    }
+
     fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
         let Position { segment, byte } = self.position;

@@ -2,14 +2,14 @@
 //! Recovery and verification both start here, so they judge alike.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::damage::{Damage, Loss};
 use super::error::{Error, Result};
 use super::files::Files;
 use super::format::{HEADER_LEN, Name, Start};
 use super::frame::Tail;
-use super::segment::{SegmentHeader, Summary};
+use super::segment::{Making, SegmentHeader, Summary};
 use super::state::{Manifest, StateFile};
 
 pub struct Survey {
@@ -145,12 +145,17 @@ impl Survey {
     }
 
     fn list_checkpointed(&mut self, files: &Files) -> Result<()> {
-        for mut summary in self.manifest.segments.iter().copied() {
+        let mut recorded = self.manifest.segments.iter().copied().peekable();
+        while let Some(mut summary) = recorded.next() {
             let file = files.open(Name::Segment(summary.number))?;
-            let header = SegmentHeader::read(&file, self.salt)?;
-            let is_as_recorded = header.is_some() && file.size()? == summary.len;
-            if let Some(header) = header.filter(|header| header.rewritten_len > 0) {
-                summary.len = header.rewritten_len;
+            let making = SegmentHeader::read(&file)?.map(|header| header.making);
+            let mut is_as_recorded = making.is_some() && file.size()? == summary.len;
+            if let Some(Making::Rewritten { len, last }) = making {
+                summary.len = len;
+                while let Some(joined) = recorded.next_if(|it| it.number <= last) {
+                    (summary.end, summary.time) = (joined.end, joined.time);
+                    is_as_recorded = false;
+                }
             }
             self.segments.push(Expected {
                 summary,
@@ -164,14 +169,20 @@ impl Survey {
     /// Lists the segments from the checkpoint's on, whose numbers should have no gaps.
     fn list_later(&mut self, files: &Files, names: &[Name]) -> Result<()> {
         let start = self.manifest.position;
-        let mut headers = BTreeMap::new();
-        for name in names {
-            // An index shows that its segment once existed.
-            if let Name::Segment(number) | Name::Index(number) = *name
-                && number >= start.segment
-            {
+        let (mut headers, mut rewritten_until) = (BTreeMap::new(), 0);
+        // An index shows that its segment once existed.
+        let numbers = names.iter().filter_map(|name| match *name {
+            Name::Segment(number) | Name::Index(number) => Some(number),
+            _ => None,
+        });
+        for number in numbers.collect::<BTreeSet<_>>() {
+            if number >= start.segment.max(rewritten_until + 1) {
                 let file = files.open(Name::Segment(number))?;
-                headers.insert(number, SegmentHeader::read(&file, self.salt)?);
+                let header = SegmentHeader::read(&file)?;
+                if let Some(Making::Rewritten { last, .. }) = header.map(|it| it.making) {
+                    rewritten_until = last;
+                }
+                headers.insert(number, header);
             }
         }
         if !headers.is_empty() || !self.state.is_empty() {
@@ -182,8 +193,7 @@ impl Survey {
             }
         }
         // Only a checkpoint past a segment lets it be rewritten, and takes over its rows.
-        let is_any_rewritten = headers.values().flatten().any(|it| it.rewritten_len > 0);
-        if is_any_rewritten && !self.damage.iter().any(|it| it.loss == Loss::Checkpoint) {
+        if rewritten_until > 0 && !self.damage.iter().any(|it| it.loss == Loss::Checkpoint) {
             let next = self.state.last().map_or(1, |file| file.last + 1);
             self.expect_state(next, Some(next));
         }
@@ -196,11 +206,11 @@ impl Survey {
             } else {
                 HEADER_LEN
             };
-            let len = match (header, next_header) {
-                (Some(header), _) if header.rewritten_len > 0 => header.rewritten_len,
-                (_, Some(next)) if next.number == number + 1 && next.previous_len > 0 => {
-                    next.previous_len
-                }
+            let next_making =
+                (next_header.filter(|next| next.number == number + 1)).map(|next| next.making);
+            let len = match (header.map(|header| header.making), next_making) {
+                (Some(Making::Rewritten { len, .. }), _) => len,
+                (_, Some(Making::Appended { previous_len })) => previous_len,
                 (Some(_), _) if next.is_none() => {
                     let tail = Tail::find(&file, self.salt, HEADER_LEN, synced)?;
                     self.tail.insert(tail).end

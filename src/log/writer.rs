@@ -11,7 +11,7 @@ use super::files::Files;
 use super::format::{HEADER_LEN, Name};
 use super::frame::Key;
 use super::journal::Batch;
-use super::segment::{Contents, SegmentHeader, Summary};
+use super::segment::{Contents, Making, SegmentHeader, Summary};
 use super::space::Space;
 
 /// A larger batch takes several writes, so that the copy stays in the processor's cache.
@@ -78,8 +78,7 @@ pub(super) fn start_segment(
     let header = SegmentHeader {
         number: summary.number,
         first: summary.first,
-        previous_len,
-        rewritten_len: 0,
+        making: Making::Appended { previous_len },
     };
     let file = files.publish(Name::Segment(summary.number), &header.encode(salt))?;
     files.sync()?;

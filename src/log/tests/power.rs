@@ -72,7 +72,10 @@ impl Model {
         }
         state.messages = self.messages.len();
         if rng.u8(..6) == 0 {
-            state.owed.retain(|_| rng.u8(..3) > 0);
+            // Some are never acknowledged, and leave small segments to be joined.
+            state
+                .owed
+                .retain(|offset| offset % 8 == 0 || rng.u8(..3) > 0);
         }
         let key = vec![rng.u8(..24)];
         if rng.u8(..4) == 0 {

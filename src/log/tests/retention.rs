@@ -78,11 +78,40 @@ fn owed_messages_outlive_history_without_pinning_their_segments() {
 
     let fewer = &owed[..5];
     let stats = log.checkpoint(fewer.iter().copied());
-    assert!(stats.segments_removed > 5 && stats.segments_rewritten == 1);
+    assert!(stats.segments_removed > 0 && stats.segments_rewritten == 1);
     let fetched = log.fetch([1, 2, 21, 101]);
     assert_eq!(fetched.offsets(), [1, 21]);
     assert_eq!(fetched.gaps, [21, 102]);
     assert_eq!(log.checkpoint(fewer.iter().copied()).segments_rewritten, 0);
+}
+
+#[test]
+fn a_session_that_is_owed_a_little_of_every_segment_leaves_few_files() {
+    let mut log = Log::new(history_of(64 * KIB));
+    let mut owed = Vec::new();
+    for _ in 0..200 {
+        owed.push(log.fill("rare", 1).start);
+        log.append(message("flood", &[0; 9000]));
+        log.commit().unwrap();
+        log.idle(SECOND, owed.clone());
+    }
+    assert!(files_ending(&log.disk, ".log").len() < 40);
+    let log = log.crash(|_| {});
+    assert_eq!(log.fetch(owed.clone()).offsets(), owed);
+    assert_eq!(log.verify().damage, []);
+}
+
+#[test]
+fn state_files_stay_few_when_the_list_of_segments_is_most_of_each() {
+    let mut log = Log::new(history_of(8 * KIB));
+    for _ in 0..600 {
+        log.append(owed_only("t", &[0; 1100]));
+        log.commit().unwrap();
+    }
+    for _ in 0..6 {
+        log.checkpoint(1..=600);
+    }
+    assert_eq!(files_ending(&log.disk, ".state").len(), 1);
 }
 
 #[test]
