@@ -8,6 +8,7 @@ mod keys;
 mod messages;
 mod reply;
 mod rooms;
+mod script;
 mod services;
 mod sessions;
 mod table;
@@ -17,6 +18,9 @@ mod tests;
 pub use fields::excerpt;
 pub use messages::HistoryOp;
 pub use reply::Reply;
+pub use script::ScriptOp;
+#[cfg(feature = "scripts")]
+pub use script::lua::{LuaOp, unknown_script};
 pub use sessions::SessionOp;
 pub use table::{OPS, OpSpec};
 
@@ -40,6 +44,7 @@ pub enum Action {
     },
     History(HistoryOp),
     Session(SessionOp),
+    Script(ScriptOp),
 }
 
 /// A request, or as much of one as it takes to say what is wrong with it.

@@ -1,7 +1,7 @@
 //! Every op, once.
 
 use super::fields::Fields;
-use super::{Action, keys, messages, rooms, services, sessions};
+use super::{Action, keys, messages, rooms, script, services, sessions};
 use crate::store::Result;
 
 #[derive(Debug)]
@@ -68,6 +68,10 @@ pub static OPS: &[OpSpec] = &[
     op("room/get", &["id", "waitActive", "waitTimeout"], rooms::get),
     op("room/delete", &["id", "serial", "state"], rooms::delete),
     op("room/list", &["after", "limit"], rooms::list),
+    op("script/load", &["source"], script::load).for_admins(),
+    op("script/run", &["sha", "keys", "args"], script::run),
+    op("script/list", &[], script::list).for_admins(),
+    op("script/delete", &["sha"], script::delete).for_admins(),
     op("session/get", &["clientId"], sessions::get),
     op("session/list", &["after", "limit"], sessions::list).for_admins(),
     op(

@@ -52,6 +52,9 @@ pub enum Command<'a> {
         op: &'a str,
         payload: &'a [u8],
     },
+    /// A script has run outside the lock. If what it read has changed since, it runs again.
+    #[cfg(feature = "scripts")]
+    FinishScript(super::requests::Finished),
     /// A message of the broker's own.
     Announce(&'a Message<'a>),
     /// Each of these does nothing unless its deadline has passed.
@@ -96,6 +99,8 @@ impl Core {
                 op,
                 payload,
             } => self.apply_call(call, rights, op, payload),
+            #[cfg(feature = "scripts")]
+            Command::FinishScript(finished) => self.apply_finished_script(finished),
             Command::Announce(message) => drop(self.publish(message)),
             Command::PublishWill(client_id) => self.publish_will_if_due(&client_id),
             Command::ExpireSession(session) => self.end_session_if_due(session),

@@ -41,6 +41,7 @@ pub enum Flow {
 enum State {
     Open,
     WaitingForDisk,
+    WaitingForScript,
     /// The client does not read what it asks for.
     WaitingForClient,
     Closing,
@@ -56,6 +57,8 @@ pub struct Connection {
     /// How many deliveries may be in flight.
     pub receive_maximum: u16,
     pub is_bridge: bool,
+    /// One of its requests is a script that has not finished.
+    pub has_script: bool,
     pub aliases: Vec<Option<Arc<str>>>,
     pub rate: RateMeter,
     pub replies: Option<Box<ReplyQueue>>,
@@ -76,6 +79,7 @@ impl Connection {
             output: Output::new(),
             receive_maximum: connect.receive_maximum.min(MAX_IN_FLIGHT),
             is_bridge: connect.is_bridge,
+            has_script: false,
             aliases: Vec::new(),
             rate: RateMeter::default(),
             replies: None,
@@ -85,6 +89,11 @@ impl Connection {
             last_heard: now.clock,
             timer_at: None,
         }
+    }
+
+    #[cfg(feature = "scripts")]
+    pub fn is_waiting_for_script(&self) -> bool {
+        self.state == State::WaitingForScript
     }
 
     /// One and a half times the keepalive after the client was last heard, rounded up.
@@ -139,6 +148,14 @@ impl Core {
                 Packet::Publish(_) | Packet::Subscribe(_) if self.is_disk_behind() => {
                     self.connections[key].state = State::WaitingForDisk;
                     self.durability.paused.insert(key);
+                    break;
+                }
+                Packet::Publish(ref publish) if self.waits_for_script(key, publish) => {
+                    self.connections[key].state = State::WaitingForScript;
+                    break;
+                }
+                Packet::Disconnect(_) if self.connections[key].has_script => {
+                    self.connections[key].state = State::WaitingForScript;
                     break;
                 }
                 Packet::Publish(publish) => self.on_publish(key, session, &publish)?,
@@ -198,8 +215,14 @@ impl Core {
         }
     }
 
-    /// The client has closed its side, or the network has failed.
+    /// The client has closed its side, or the network has failed. If that pauses the connection,
+    /// because its will must come after its script, the driver says so again when it is woken.
     pub fn connection_lost(&mut self, key: ConnectionKey) {
+        let connection = &mut self.connections[key];
+        if connection.has_script && connection.session.is_some() {
+            connection.state = State::WaitingForScript;
+            return;
+        }
         self.close(key, Departure::ConnectionLost, None);
     }
 
@@ -219,7 +242,7 @@ impl Core {
 
     /// The driver has let go of the connection.
     pub fn release(&mut self, key: ConnectionKey) {
-        self.connection_lost(key);
+        self.close(key, Departure::ConnectionLost, None);
         self.set_connection_timer(key, None);
         self.durability.paused.remove(&key);
         self.connections.remove(key);
@@ -264,7 +287,10 @@ impl Core {
     /// Packets do not move the keepalive timer. It finds out here whether there were any.
     pub(super) fn connection_timer(&mut self, key: ConnectionKey) {
         let connection = &mut self.connections[key];
-        if connection.state == State::WaitingForDisk {
+        if matches!(
+            connection.state,
+            State::WaitingForDisk | State::WaitingForScript
+        ) {
             connection.last_heard = self.now.clock;
         }
         if connection.session.is_none() {
@@ -347,7 +373,9 @@ impl Core {
         connection.is_woken = false;
         match connection.state {
             State::Open => Flow::Open,
-            State::WaitingForDisk | State::WaitingForClient => Flow::Paused,
+            State::WaitingForDisk | State::WaitingForScript | State::WaitingForClient => {
+                Flow::Paused
+            }
             State::Closing if connection.output.len() > 0 => Flow::Closing,
             State::Closing => Flow::Finished,
             State::Dead => Flow::Dead,

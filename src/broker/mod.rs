@@ -9,6 +9,7 @@
 //! | `written`, `synced` | `wants_commit`, `seal`, `checkpoint` |
 //! | `call`, `abandon_call` | `next_answered_call` |
 //! | `finish_read` | `next_read` |
+//! | `finish_script` | `next_script` |
 //! | `tick` | `next_deadline` |
 
 mod backlog;

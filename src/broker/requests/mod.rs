@@ -8,6 +8,7 @@ mod asker;
 mod history;
 mod pending;
 mod replies;
+mod scripts;
 mod sessions;
 mod transactions;
 mod waitlist;
@@ -19,6 +20,8 @@ pub(super) use asker::Asker;
 pub use asker::CallId;
 pub(super) use history::HistoryRead;
 pub(super) use replies::ReplyQueue;
+#[cfg(feature = "scripts")]
+pub(super) use scripts::Finished;
 
 use super::Core;
 use super::command::Command;
@@ -43,6 +46,8 @@ pub(super) struct Requests {
     answered: VecDeque<(Ticket, CallId, Reply, Option<Json>)>,
     /// Sessions that `session/delete` is to end. The first is being ended now.
     doomed: VecDeque<(SessionKey, Asker)>,
+    #[cfg(feature = "scripts")]
+    scripts: scripts::Jobs,
 }
 
 impl Core {
@@ -163,6 +168,7 @@ impl Core {
             Ok(Action::Wait { op, watch, timeout }) => self.wait(asker, op, watch, timeout),
             Ok(Action::History(op)) => self.ask_history(asker, op),
             Ok(Action::Session(op)) => self.ask_sessions(asker, op),
+            Ok(Action::Script(op)) => self.ask_scripts(asker, op),
             Err(error) => self.refuse(asker, error),
         }
     }
@@ -188,6 +194,8 @@ impl Core {
 
     /// Tells callers who still wait. MQTT clients are told by their DISCONNECT.
     pub(super) fn requests_stopping(&mut self) {
+        #[cfg(feature = "scripts")]
+        self.scripts_stopping();
         for asker in self.requests.pending.take_all() {
             self.refuse(asker, stopping());
         }

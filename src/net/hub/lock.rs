@@ -24,6 +24,8 @@ pub struct State {
     /// When the dispatcher will wake by itself. 0 if it has been told to already.
     pub dispatch_at: u64,
     pub is_writer_idle: bool,
+    #[cfg(feature = "scripts")]
+    pub is_script_thread_called: bool,
     /// What is really synced, and what the keeper needs to be. With a `sync` interval, the core is
     /// told of a sync before there is one.
     pub on_disk: Ticket,
@@ -40,6 +42,8 @@ impl State {
             is_stopping: false,
             dispatch_at: 0,
             is_writer_idle: false,
+            #[cfg(feature = "scripts")]
+            is_script_thread_called: false,
             on_disk: Ticket::default(),
             wanted_on_disk: Ticket::default(),
             activity: Activity::default(),
@@ -96,6 +100,7 @@ pub struct Locked<'a> {
     hub: &'a Hub,
     since: Instant,
     wakes_tasks: bool,
+    wakes_dispatcher: bool,
 }
 
 #[derive(Default)]
@@ -126,6 +131,7 @@ impl Hub {
             hub: self,
             since: self.0.clock.start,
             wakes_tasks,
+            wakes_dispatcher: true,
         };
         locked.begin();
         locked
@@ -169,11 +175,20 @@ impl Locked<'_> {
                 .core
                 .next_deadline()
                 .is_some_and(|at| at < state.dispatch_at);
-        self.woken.dispatcher = (is_dispatch_due && state.dispatch_at > 0).then(|| {
-            state.dispatch_at = 0;
-            &shared.wake_dispatcher
-        });
+        #[cfg(feature = "scripts")]
+        let is_dispatch_due = is_dispatch_due || state.has_unattended_scripts();
+        self.woken.dispatcher = (is_dispatch_due && self.wakes_dispatcher && state.dispatch_at > 0)
+            .then(|| {
+                state.dispatch_at = 0;
+                &shared.wake_dispatcher
+            });
         state.activity.busy += self.since.elapsed();
+    }
+
+    /// For a thread that knows that the dispatcher will look soon anyway.
+    #[cfg(feature = "scripts")]
+    pub fn unlock_quietly(mut self) {
+        self.wakes_dispatcher = false;
     }
 
     /// Lets go of the lock until `signal` is notified, or at most for `timeout`. It may return

@@ -1,7 +1,8 @@
 //! The core behind its lock, with the tasks and threads that drive it.
 //!
 //! Each connection has a task (`pump`), and one more task keeps time (`dispatcher`). Threads do
-//! what blocks on the disk (`writer`, `keeper`, `readers`). None does I/O while it holds the lock.
+//! what blocks on the disk (`writer`, `keeper`, `readers`) and run `scripts`. None does either
+//! while it holds the lock.
 
 mod dispatcher;
 mod keeper;
@@ -10,6 +11,8 @@ mod monitoring;
 mod pump;
 mod readers;
 mod requests;
+#[cfg(feature = "scripts")]
+mod scripts;
 mod writer;
 
 use std::hash::{BuildHasher, RandomState};
@@ -48,6 +51,7 @@ struct Shared {
     wake_writer: Condvar,
     wake_keeper: Condvar,
     wake_reader: Condvar,
+    wake_scripts: Condvar,
     /// Taken at shutdown, since it keeps the data folder locked.
     reader: Mutex<Option<Reader>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
@@ -90,6 +94,7 @@ impl Hub {
             wake_writer: Condvar::new(),
             wake_keeper: Condvar::new(),
             wake_reader: Condvar::new(),
+            wake_scripts: Condvar::new(),
             reader: Mutex::new(Some(log.reader.clone())),
             threads: Mutex::default(),
             connections: watch::Sender::new(()),
@@ -102,6 +107,8 @@ impl Hub {
             let reader = log.reader.clone();
             hub.spawn("reader", move |hub| hub.run_reader(&reader))?;
         }
+        #[cfg(feature = "scripts")]
+        hub.spawn_script_threads()?;
         Ok(hub)
     }
 
@@ -110,15 +117,22 @@ impl Hub {
         name: &str,
         work: impl FnOnce(&Self) -> Result<(), log::Error> + Send + 'static,
     ) -> Result<(), Error> {
+        self.spawn_as(thread::Builder::new(), name, work)
+    }
+
+    fn spawn_as(
+        &self,
+        builder: thread::Builder,
+        name: &str,
+        work: impl FnOnce(&Self) -> Result<(), log::Error> + Send + 'static,
+    ) -> Result<(), Error> {
         let hub = self.clone();
-        let thread = thread::Builder::new()
-            .name(format!("caddis-{name}"))
-            .spawn(move || {
-                let _fails_on_panic = FailOnPanic(&hub);
-                if let Err(error) = work(&hub) {
-                    hub.fail(error.to_string());
-                }
-            });
+        let thread = builder.name(format!("caddis-{name}")).spawn(move || {
+            let _fails_on_panic = FailOnPanic(&hub);
+            if let Err(error) = work(&hub) {
+                hub.fail(error.to_string());
+            }
+        });
         self.0.threads.lock().push(thread.map_err(Error::new)?);
         Ok(())
     }
@@ -182,6 +196,7 @@ impl Hub {
             &self.0.wake_writer,
             &self.0.wake_keeper,
             &self.0.wake_reader,
+            &self.0.wake_scripts,
         ] {
             thread.notify_all();
         }

@@ -11,8 +11,8 @@ use crate::auth::Identity;
 use crate::broker::CallId;
 use crate::store::{Code, Json};
 
-/// How often a caller looks again while the writer is too far behind to take more.
-const DISK_RETRY: Duration = Duration::from_millis(5);
+/// How often a caller looks again while the writer is too far behind, or a script needs its key.
+const RETRY: Duration = Duration::from_millis(5);
 
 /// A reply, and the `requestId` that goes with it.
 pub type Answer = (Reply, Option<Json>);
@@ -37,7 +37,7 @@ impl Hub {
             loop {
                 match self.try_call(identity, op, payload) {
                     Some(call) => return call.answer().await,
-                    None => tokio::time::sleep(DISK_RETRY).await,
+                    None => tokio::time::sleep(RETRY).await,
                 }
             }
         };
@@ -62,7 +62,9 @@ impl Hub {
     fn try_call(&self, identity: &Identity, op: &str, payload: &[u8]) -> Option<Call<'_>> {
         let (sender, receiver) = oneshot::channel();
         let mut state = self.lock();
-        if state.core.is_disk_behind() && !state.is_stopping {
+        if (state.core.is_disk_behind() || state.core.is_fenced_off(op, payload))
+            && !state.is_stopping
+        {
             return None;
         }
         state.callers.last += 1;
