@@ -147,7 +147,7 @@ fn aligned(mut rows: Vec<Vec<String>>) -> String {
     lines.collect()
 }
 
-/// To three significant digits, which is more than two runs agree on.
+/// To three or four significant digits, which is more than two runs agree on.
 fn rounded(value: f64) -> String {
     if value < 999.5 {
         let decimals = [9.995, 99.95].iter().filter(|&&edge| value < edge).count();
@@ -155,7 +155,10 @@ fn rounded(value: f64) -> String {
         // Parsing drops the trailing zeros.
         return text.parse().unwrap_or(value).to_string();
     }
-    let step = 10_f64.powf(value.log10().floor() - 2.0);
+    let step = match value {
+        ..10_000.0 => 1.0,
+        _ => 10_f64.powf(value.log10().floor() - 2.0),
+    };
     match (value / step).round() * step {
         whole if whole.is_finite() => grouped(whole as u64),
         _ => "?".to_owned(),

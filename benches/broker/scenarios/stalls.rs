@@ -63,6 +63,8 @@ pub fn scenarios() -> Vec<Scenario> {
 struct Live {
     load: Load,
     quiet_p99: f64,
+    /// Of all slices, so that a stall outside those that are picked still shows.
+    worst: f64,
 }
 
 impl Live {
@@ -70,8 +72,10 @@ impl Live {
         let mut live = Self {
             load: Load::connected(LIVE, server)?,
             quiet_p99: 0.0,
+            worst: 0.0,
         };
         live.quiet_p99 = live.run(3 * SLICE, || Ok(()))?.quantile(0.99);
+        live.worst = 0.0;
         Ok(live)
     }
 
@@ -84,14 +88,16 @@ impl Live {
             other()?;
         }
         self.load.drain()?;
-        Ok(self.load.take_latency())
+        let latency = self.load.take_latency();
+        self.worst = self.worst.max(latency.quantile(1.0));
+        Ok(latency)
     }
 
     fn figures(&self, latency: &Histogram, occurrences: f64) -> Figures {
         vec![
             (P99, latency.quantile(0.99)),
             (P50, latency.quantile(0.5)),
-            (WORST, latency.quantile(1.0)),
+            (WORST, self.worst),
             (QUIET_P99, self.quiet_p99),
             (OCCURRENCES, occurrences),
         ]
