@@ -105,15 +105,15 @@ impl Core {
             return self.drop_for_session(session, DropCause::TooLarge);
         }
         self.stats.messages_sent += 1;
-        let outbox = self.sessions[session].outbox.as_ref();
-        if output.deferred_len() > 0 || outbox.is_some_and(|outbox| outbox.is_resuming()) {
-            return delivery.encode(peer.version, output.defer());
-        }
         // A key's new value must not be seen before it is on disk.
         let (lane, ticket) = match is_store_topic(message.topic) {
             true => (Lane::Delivery, self.journal.ticket()),
             false => (Lane::Express, Ticket::default()),
         };
+        let outbox = self.sessions[session].outbox.as_ref();
+        if output.deferred_len() > 0 || outbox.is_some_and(|outbox| outbox.is_resuming()) {
+            return delivery.encode(peer.version, output.defer(ticket));
+        }
         self.write(key, lane, ticket, |out, peer| {
             delivery.encode(peer.version, out)
         });

@@ -119,16 +119,10 @@ impl Core {
         if self.connections[connection].output.deferred_len() > 0
             && !self.sessions[key].outbox().is_resuming()
         {
-            let deferred = self.connections[connection].output.take_deferred();
-            // Behind the deliveries that they waited for, and some may show keys.
-            self.write(
-                connection,
-                Lane::Barrier,
-                self.journal.ticket(),
-                |out, _| {
-                    out.extend_from_slice(&deferred);
-                },
-            );
+            let (deferred, ticket) = self.connections[connection].output.take_deferred();
+            self.write(connection, Lane::Deferred, ticket, |out, _| {
+                out.extend_from_slice(&deferred);
+            });
         }
         if self.sessions[key].has_lagging_feed {
             has_more |= self.drain_feeds(connection, key);

@@ -20,6 +20,8 @@ pub enum Lane {
     Answer,
     /// Behind barriers and earlier deliveries.
     Delivery,
+    /// Live QoS 0 that was deferred: behind deliveries, and a barrier to what follows.
+    Deferred,
     /// Live QoS 0: behind barriers only, so that a slow disk does not hold it up.
     Express,
 }
@@ -30,6 +32,8 @@ pub struct Output {
     held: Option<Box<Held>>,
     /// Live QoS 0 messages that wait until a resumed backlog or retained messages have gone.
     deferred: Vec<u8>,
+    /// What must be on disk before they leave.
+    deferred_needs: Ticket,
     pings_owed: u32,
     /// Nothing has been released yet, so CONNACK is still held.
     is_opening: bool,
@@ -37,9 +41,8 @@ pub struct Output {
 
 #[derive(Default)]
 struct Held {
-    bytes: Vec<u8>,
-    /// From which byte on which ticket is needed. Both ascend, and the first is at 0.
-    marks: VecDeque<(usize, Ticket)>,
+    /// What each sync lets go, in ticket order. Only a few are ever outstanding.
+    groups: VecDeque<(Ticket, Vec<u8>)>,
     last_barrier: Ticket,
     last_delivery: Ticket,
 }
@@ -54,7 +57,7 @@ impl Output {
 
     #[inline]
     pub fn len(&self) -> usize {
-        let held = self.held.as_ref().map_or(0, |held| held.bytes.len());
+        let held = self.held.as_ref().map_or(0, |held| held.len());
         self.ready.len() + held
     }
 
@@ -67,7 +70,7 @@ impl Output {
     pub fn is_holding(&self) -> bool {
         self.held
             .as_ref()
-            .is_some_and(|held| !held.marks.is_empty())
+            .is_some_and(|held| !held.groups.is_empty())
     }
 
     /// The buffer to append a packet to, and whether it may leave at once. `needs` is a ticket that
@@ -79,32 +82,27 @@ impl Output {
         needs: Option<Ticket>,
         pool: &mut Pool,
     ) -> (&mut Vec<u8>, bool) {
-        if needs.is_none() && self.held.as_ref().is_none_or(|held| held.lets_pass(lane)) {
+        let behind = self.held.as_ref().and_then(|held| held.ahead_of(lane));
+        let Some(ticket) = needs.max(behind) else {
             self.is_opening = false;
             return (pool.supply(&mut self.ready), true);
-        }
+        };
         let held = self.held.get_or_insert_default();
-        let last = held.marks.back().map(|&(_, ticket)| ticket);
-        let ticket = needs.max(last).expect("it needs one, or is behind one");
-        if last != Some(ticket) {
-            held.marks.push_back((held.bytes.len(), ticket));
-        }
         match lane {
-            Lane::Barrier => held.last_barrier = ticket,
+            Lane::Barrier | Lane::Deferred | Lane::Express => held.last_barrier = ticket,
             Lane::Delivery => held.last_delivery = ticket,
-            // Later messages must not overtake this one when an earlier barrier is released.
-            Lane::Express => held.last_barrier = ticket,
             Lane::Answer => {}
         }
-        (pool.supply(&mut held.bytes), false)
+        (pool.supply(held.group(ticket)), false)
     }
 
-    pub fn defer(&mut self) -> &mut Vec<u8> {
+    pub fn defer(&mut self, needs: Ticket) -> &mut Vec<u8> {
+        self.deferred_needs = self.deferred_needs.max(needs);
         &mut self.deferred
     }
 
-    pub fn take_deferred(&mut self) -> Vec<u8> {
-        std::mem::take(&mut self.deferred)
+    pub fn take_deferred(&mut self) -> (Vec<u8>, Ticket) {
+        (std::mem::take(&mut self.deferred), self.deferred_needs)
     }
 
     pub fn answer_ping(&mut self, pool: &mut Pool) {
@@ -122,25 +120,17 @@ impl Output {
         let Some(held) = &mut self.held else {
             return false;
         };
-        let released = held.marks.partition_point(|&(_, ticket)| ticket <= synced);
-        if released == 0 {
-            return false;
+        let before = held.groups.len();
+        while let Some((_, mut bytes)) = held.groups.pop_front_if(|group| group.0 <= synced) {
+            if self.ready.is_empty() {
+                std::mem::swap(&mut self.ready, &mut bytes);
+            } else {
+                self.ready.extend_from_slice(&bytes);
+            }
+            pool.recycle(bytes);
+            self.is_opening = false;
         }
-        held.marks.drain(..released);
-        let end = held.marks.front().map_or(held.bytes.len(), |mark| mark.0);
-        held.marks.iter_mut().for_each(|mark| mark.0 -= end);
-        if self.ready.is_empty() && held.marks.is_empty() {
-            std::mem::swap(&mut self.ready, &mut held.bytes);
-        } else {
-            pool.supply(&mut self.ready)
-                .extend_from_slice(&held.bytes[..end]);
-            held.bytes.drain(..end);
-        }
-        if held.marks.is_empty() {
-            pool.recycle(std::mem::take(&mut held.bytes));
-        }
-        self.is_opening = false;
-        true
+        held.groups.len() < before
     }
 
     pub fn take_ready(&mut self, pool: &mut Pool) -> Vec<u8> {
@@ -156,15 +146,29 @@ impl Output {
 
 impl Held {
     #[inline]
-    fn lets_pass(&self, lane: Lane) -> bool {
-        let Some(&(_, first)) = self.marks.front() else {
-            return true;
+    fn len(&self) -> usize {
+        self.groups.iter().map(|(_, bytes)| bytes.len()).sum()
+    }
+
+    /// The ticket of the last held packet that one in `lane` must not overtake.
+    #[inline]
+    fn ahead_of(&self, lane: Lane) -> Option<Ticket> {
+        let first = self.groups.front()?.0;
+        let last = match lane {
+            Lane::Barrier | Lane::Answer => self.groups.back()?.0,
+            Lane::Delivery | Lane::Deferred => self.last_barrier.max(self.last_delivery),
+            Lane::Express => self.last_barrier,
         };
-        match lane {
-            Lane::Barrier | Lane::Answer => false,
-            Lane::Delivery => self.last_barrier.max(self.last_delivery) < first,
-            Lane::Express => self.last_barrier < first,
+        (last >= first).then_some(last)
+    }
+
+    #[inline]
+    fn group(&mut self, ticket: Ticket) -> &mut Vec<u8> {
+        let index = self.groups.partition_point(|group| group.0 < ticket);
+        if self.groups.get(index).is_none_or(|group| group.0 != ticket) {
+            self.groups.insert(index, (ticket, Vec::new()));
         }
+        &mut self.groups[index].1
     }
 }
 
@@ -239,13 +243,14 @@ mod tests {
     }
 
     #[test]
-    fn messages_held_by_a_barrier_keep_their_order() {
+    fn messages_held_by_a_barrier_wait_for_nothing_after_it() {
         let mut wire = Wire::default();
         wire.put("S", Lane::Barrier, Some(1));
         wire.put("a", Lane::Answer, Some(2));
         wire.put("x", Lane::Express, None);
-        assert_eq!(wire.after_sync(1), "S");
+        assert_eq!(wire.after_sync(1), "Sx");
         wire.put("y", Lane::Express, None);
-        assert_eq!(wire.after_sync(2), "axy");
+        assert_eq!(wire.after_sync(1), "y");
+        assert_eq!(wire.after_sync(2), "a");
     }
 }
