@@ -22,7 +22,7 @@ pub struct Cursor {
     /// It is at the head of the log, and messages are routed to it as they are published.
     pub is_live: bool,
     /// Messages may have been removed since the last delivery.
-    after_gap: bool,
+    pub after_gap: bool,
     /// Unix milliseconds. Earlier messages are passed over, since the time may be yet to come.
     not_before: u64,
     /// What the disk must be asked before `next` is known.
@@ -220,6 +220,12 @@ impl Core {
             *page = None;
             return Progress::Made(1);
         };
+        if message.offset < self.journal.history_floor() {
+            // Retention has overtaken the page, so this could not be sent again. The next read
+            // reports the gap.
+            *page = None;
+            return Progress::Made(1);
+        }
         if !self.has_expired(&message) && self.offer_at_cursor(key, &message) == Offer::Later {
             return Progress::Blocked;
         }

@@ -3,7 +3,7 @@
 //! A shared subscription is a feed with a backlog, a consumer group is one with a cursor, and a
 //! replay subscription is a consumer group whose only member is its session.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::Core;
@@ -36,10 +36,10 @@ pub struct Feed {
     turn: usize,
     pub cursor: Option<Cursor>,
     pub backlog: Backlog,
-    /// In flight to a member at QoS 1.
-    lent: BTreeSet<Offset>,
+    /// In flight to a member at QoS 1, each with whether it follows a gap in history.
+    lent: BTreeMap<Offset, bool>,
     /// Lent to a member that left. These go out first.
-    returned: BTreeSet<Offset>,
+    returned: BTreeMap<Offset, bool>,
     pub fetch: Fetch,
 }
 
@@ -68,11 +68,11 @@ impl Feed {
 
     /// What is owed apart from the backlog.
     pub fn unacknowledged(&self) -> impl Iterator<Item = Offset> {
-        self.lent.union(&self.returned).copied()
+        self.lent.keys().chain(self.returned.keys()).copied()
     }
 
     fn next_owed(&self) -> Option<Offset> {
-        (self.returned.first().copied()).or(self.backlog.front().map(|(offset, _)| offset))
+        (self.returned.keys().next().copied()).or(self.backlog.front().map(|(offset, _)| offset))
     }
 
     fn is_lagging(&self) -> bool {
@@ -87,10 +87,12 @@ impl Feed {
                 .front()
                 .map_or(next_offset, |(offset, _)| offset),
         );
-        out.put_varint(self.unacknowledged().count() as u64);
+        let unacknowledged: BTreeMap<_, _> = self.lent.iter().chain(&self.returned).collect();
+        out.put_varint(unacknowledged.len() as u64);
         let mut last = 0;
-        for offset in self.unacknowledged() {
-            out.put_varint(offset - std::mem::replace(&mut last, offset));
+        for (&offset, &after_gap) in unacknowledged {
+            let step = offset - std::mem::replace(&mut last, offset);
+            out.put_varint(step << 1 | u64::from(after_gap));
         }
         if let Some(cursor) = &self.cursor {
             cursor.encode(next_offset, &mut out);
@@ -104,8 +106,9 @@ impl Feed {
         self.returned.clear();
         let mut offset: Offset = 0;
         for _ in 0..input.varint()? {
-            offset = offset.saturating_add(input.varint()?);
-            self.returned.insert(offset);
+            let entry = input.varint()?;
+            offset = offset.saturating_add(entry >> 1);
+            self.returned.insert(offset, entry & 1 == 1);
         }
         self.cursor = (!input.is_empty())
             .then(|| Cursor::decode(input))
@@ -127,8 +130,8 @@ impl Core {
             turn: 0,
             cursor: None,
             backlog: Backlog::default(),
-            lent: BTreeSet::new(),
-            returned: BTreeSet::new(),
+            lent: BTreeMap::new(),
+            returned: BTreeMap::new(),
             fetch: Fetch::default(),
         });
         self.router.add(&filter, Target::Feed(key), None);
@@ -260,7 +263,8 @@ impl Core {
             return Offer::Skipped;
         }
         if is_loan {
-            self.feeds[key].lent.insert(message.offset);
+            let after_gap = via == Via::Replay { after_gap: true };
+            self.feeds[key].lent.insert(message.offset, after_gap);
         }
         Offer::Taken
     }
@@ -274,8 +278,8 @@ impl Core {
 
     pub(super) fn give_back(&mut self, key: FeedKey, offset: Offset) {
         if let Some(feed) = self.feeds.get_mut(key) {
-            feed.lent.remove(&offset);
-            feed.returned.insert(offset);
+            let after_gap = feed.lent.remove(&offset) == Some(true);
+            feed.returned.insert(offset, after_gap);
             if feed.returned.len() == 1 {
                 self.wake_members(key);
             }
@@ -335,7 +339,7 @@ impl Core {
             if !feed.fetch.is_pending() {
                 let owed = feed
                     .returned
-                    .iter()
+                    .keys()
                     .copied()
                     .chain(feed.backlog.ranges().flatten());
                 *page = self.fetch(Requester::Group(key), query_offsets(owed));
@@ -344,25 +348,33 @@ impl Core {
                 .as_ref()
                 .map_or(Progress::Blocked, |_| Progress::Made(SEARCH_EFFORT));
         }
+        let after_gap = feed.returned.get(&offset) == Some(&true);
         let via = match feed.cursor {
-            Some(_) => Via::Replay { after_gap: false },
+            Some(_) => Via::Replay { after_gap },
             None => Via::Plain,
         };
         let name = &feed.name;
-        match page.as_ref().and_then(|page| page.message(offset)) {
-            None => self.count_drop(name.clone(), DropCause::Damaged),
+        let leaves_gap = match page.as_ref().and_then(|page| page.message(offset)) {
+            None => {
+                self.count_drop(name.clone(), DropCause::Damaged);
+                true
+            }
             Some(message) if self.has_expired(&message) => {
                 self.count_drop(name.clone(), DropCause::Expired);
+                after_gap
             }
-            Some(message) => {
-                if self.offer(key, &message, via) == Offer::Later {
-                    return Progress::Blocked;
-                }
-            }
-        }
+            Some(message) => match self.offer(key, &message, via) {
+                Offer::Taken => false,
+                Offer::Skipped => after_gap,
+                Offer::Later => return Progress::Blocked,
+            },
+        };
         let feed = &mut self.feeds[key];
-        if !feed.returned.remove(&offset) {
+        if feed.returned.remove(&offset).is_none() {
             feed.backlog.pop();
+        }
+        if let Some(cursor) = &mut feed.cursor {
+            cursor.after_gap |= leaves_gap;
         }
         self.touch_feed(key);
         Progress::Made(1)
