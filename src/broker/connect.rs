@@ -235,6 +235,9 @@ impl Core {
         for (feed, offset) in lent.into_iter().flatten() {
             self.give_back(feed, offset);
         }
+        for index in 0..self.sessions[key].feeds.len() {
+            self.rest_if_unattended(self.sessions[key].feeds[index]);
+        }
         self.announce_presence(&client_id, Some(departure));
         if departure == (Departure::Disconnect { keeps_will: false }) {
             self.take_will(&client_id);

@@ -75,7 +75,13 @@ impl Feed {
         (self.returned.keys().next().copied()).or(self.backlog.front().map(|(offset, _)| offset))
     }
 
-    fn is_lagging(&self) -> bool {
+    /// Whether it holds a page, or waits for one.
+    pub fn is_reading(&self) -> bool {
+        let cursor = self.cursor.as_ref();
+        self.fetch.is_in_use() || cursor.is_some_and(|cursor| cursor.fetch.is_in_use())
+    }
+
+    pub fn is_lagging(&self) -> bool {
         self.next_owed().is_some() || self.cursor.as_ref().is_some_and(|cursor| !cursor.is_live)
     }
 
@@ -286,29 +292,8 @@ impl Core {
         }
     }
 
-    /// Moves the session's feeds on. True if it stopped only to let others have a turn.
-    pub(super) fn drain_feeds(&mut self, connection: ConnectionKey, key: SessionKey) -> bool {
-        let count = self.sessions[key].feeds.len();
-        let (mut effort, mut is_lagging) = (0, false);
-        for index in 0..count {
-            let feed = self.sessions[key].feeds[index];
-            if !self.feeds[feed].is_lagging() {
-                continue;
-            }
-            if effort >= TURN_EFFORT || self.connections[connection].output.len() >= PACED_BYTES {
-                // This one is first next time.
-                self.sessions[key].feeds.rotate_left(index);
-                return effort >= TURN_EFFORT;
-            }
-            effort += self.drain_feed(feed);
-            is_lagging |= self.feeds[feed].is_lagging();
-        }
-        self.sessions[key].has_lagging_feed = is_lagging;
-        effort >= TURN_EFFORT
-    }
-
     /// Returns the effort that it took.
-    fn drain_feed(&mut self, key: FeedKey) -> usize {
+    pub(super) fn drain_feed(&mut self, key: FeedKey) -> usize {
         let mut effort = 0;
         let mut page = self.feeds[key].fetch.page.take();
         while effort < TURN_EFFORT

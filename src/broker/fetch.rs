@@ -35,6 +35,10 @@ impl Fetch {
     pub fn is_pending(&self) -> bool {
         self.pending.is_some()
     }
+
+    pub fn is_in_use(&self) -> bool {
+        self.is_pending() || self.page.is_some()
+    }
 }
 
 pub struct Page {

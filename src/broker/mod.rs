@@ -42,6 +42,7 @@ mod subscribe;
 mod terms;
 mod timers;
 mod trie;
+mod turns;
 mod will;
 mod window;
 

@@ -260,6 +260,7 @@ impl Core {
         if !members.is_empty() {
             // The group may have been waiting for the only member who could read its next message.
             self.wake_members(feed);
+            self.rest_if_unattended(feed);
         } else if !self.durability.is_recovering {
             self.remove_feed(feed);
         }
