@@ -92,10 +92,7 @@ impl Core {
         let outbox = self.sessions[key].outbox();
         outbox.backlog.discard_below(input.varint()?);
         outbox.window = Window::decode(input, |topic, serial| {
-            let message = self.retained.get(topic);
-            message
-                .filter(|message| message.serial() == serial)
-                .cloned()
+            self.retained.find_again(topic, serial)
         })?;
         outbox.scans.clear();
         for _ in 0..input.varint()? {

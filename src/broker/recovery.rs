@@ -227,6 +227,7 @@ impl Recovery {
                 core.remove_feed(key);
             }
         }
+        core.refill_store_messages();
         core.schedule_restored_wills();
         for key in core.sessions.keys() {
             match core.sessions.get(key).map(|session| session.ends_at) {

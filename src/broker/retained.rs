@@ -5,16 +5,18 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use super::Core;
-use super::history::reaches_store;
+use super::history::{is_store_topic, reaches_store};
 use super::message::OwnedMessage;
 use super::publish::Refusal;
 use super::rows;
 use super::terms::Wishes;
+use super::window::Source;
 use crate::auth::is_reserved;
 use crate::config::Limits;
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::log::{Message, Offset};
 use crate::mqtt::topic;
+use crate::store::Store;
 
 /// How many messages one step looks at or expires, since it runs under the core's lock.
 const EFFORT: usize = 256;
@@ -33,6 +35,17 @@ pub struct Retained {
 impl Retained {
     pub fn get(&self, topic: &[u8]) -> Option<&OwnedMessage> {
         self.messages.get(topic)
+    }
+
+    /// During recovery: a message that was in flight, unless it has been replaced. The store comes
+    /// back last, so its messages are empty until `Core::refill_store_messages`.
+    pub fn find_again(&mut self, topic: &[u8], serial: u64) -> Option<OwnedMessage> {
+        if let Some(topic) = rows::text(topic).ok().filter(|it| is_store_topic(it)) {
+            return Some(OwnedMessage::new(&store_message(topic, &[]), serial));
+        }
+        // No later message may pass for it.
+        self.serial = self.serial.max(serial);
+        self.get(topic).filter(|it| it.serial() == serial).cloned()
     }
 
     pub fn insert(&mut self, message: OwnedMessage) {
@@ -133,12 +146,10 @@ impl Scan {
     }
 
     /// The next message, which stays the next until it is `pass`ed.
-    pub fn peek(&mut self, retained: &Retained, store: &crate::store::Store) -> Step {
+    pub fn peek(&mut self, retained: &Retained, store: &Store) -> Step {
         if reaches_store(&self.filter) {
-            let found = store.next_retained(&self.filter, self.after.as_deref(), self.revision);
-            return found.map_or(Step::End, |(topic, payload)| {
-                Step::Found(OwnedMessage::new(&store_message(&topic, &payload), 0))
-            });
+            let found = next_in_store(store, &self.filter, self.after.as_deref(), self.revision);
+            return found.map_or(Step::End, Step::Found);
         }
         let prefix = topic::literal_prefix(&self.filter);
         let is_literal = prefix == &*self.filter;
@@ -176,6 +187,20 @@ pub fn store_message<'a>(topic: &'a str, payload: &'a [u8]) -> Message<'a> {
     }
 }
 
+/// Its serial is `revision`, by which it can be found again for as long as it is unchanged.
+fn next_in_store(
+    store: &Store,
+    filter: &str,
+    after: Option<&str>,
+    revision: u64,
+) -> Option<OwnedMessage> {
+    let (topic, payload) = store.next_retained(filter, after, revision)?;
+    Some(OwnedMessage::new(
+        &store_message(&topic, &payload),
+        revision,
+    ))
+}
+
 /// `$SYS` describes this run of the broker, so it is never stored.
 fn is_stored(topic: &[u8]) -> bool {
     !topic.starts_with(b"$SYS/")
@@ -207,6 +232,20 @@ impl Core {
                     self.remove_retained(message.clone().topic());
                 }
                 _ => return,
+            }
+        }
+    }
+
+    /// At the end of recovery. An entry that has changed since is owed as an ordinary message.
+    pub(super) fn refill_store_messages(&mut self) {
+        let outboxes = self.sessions.values_mut().flat_map(|it| &mut it.outbox);
+        for source in outboxes.flat_map(|outbox| outbox.window.sources_mut()) {
+            if let Source::Retained(message) = source
+                && let topic = message.get().topic
+                && is_store_topic(topic)
+            {
+                let found = next_in_store(&self.store, topic, None, message.serial());
+                *source = found.map_or(Source::Gone, Source::Retained);
             }
         }
     }

@@ -98,6 +98,10 @@ impl Window {
         self.entries.iter()
     }
 
+    pub fn sources_mut(&mut self) -> impl Iterator<Item = &mut Source> {
+        self.entries.iter_mut().map(|entry| &mut entry.source)
+    }
+
     /// How many count towards `sessions.max_backlog`.
     #[inline]
     pub fn backlog(&self) -> u64 {
@@ -220,7 +224,7 @@ impl Window {
     /// `retained` finds a retained message by its topic and serial.
     pub fn decode(
         input: &mut Decoder<'_>,
-        retained: impl Fn(&[u8], u64) -> Option<OwnedMessage>,
+        mut retained: impl FnMut(&[u8], u64) -> Option<OwnedMessage>,
     ) -> Result<Self, Malformed> {
         let mut window = Self {
             // Two laps ahead of every restored entry, so that their ids are checked for.
