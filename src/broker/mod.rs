@@ -40,6 +40,8 @@ mod session;
 pub mod stats;
 mod subscribe;
 mod terms;
+#[cfg(test)]
+mod tests;
 mod timers;
 mod trie;
 mod turns;

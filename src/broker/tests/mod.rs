@@ -1,0 +1,38 @@
+//! The core on virtual time and a simulated disk.
+
+mod catching_up;
+mod client;
+mod deadlines;
+mod model;
+mod power;
+mod rig;
+mod syncs;
+
+use std::ops::Range;
+
+/// Runs `test` for the seeds below `usual`. `SEEDS=10000` asks for more, and `SEEDS=7..8` for one.
+/// Returns how many ran.
+fn for_each_seed(usual: u64, mut test: impl FnMut(u64)) -> usize {
+    struct Running(u64);
+
+    impl Drop for Running {
+        fn drop(&mut self) {
+            if std::thread::panicking() {
+                eprintln!("run it again with SEEDS={}..{}", self.0, self.0 + 1);
+            }
+        }
+    }
+
+    let seeds = std::env::var("SEEDS").map_or(0..usual, |text| parse_seeds(&text));
+    for seed in seeds.clone() {
+        let _running = Running(seed);
+        test(seed);
+    }
+    seeds.count()
+}
+
+fn parse_seeds(text: &str) -> Range<u64> {
+    let number = |text: &str| text.parse().expect("SEEDS is a count or a range");
+    let (start, end) = text.split_once("..").unwrap_or(("0", text));
+    number(start)..number(end)
+}

@@ -1,0 +1,285 @@
+//! A client that keeps its half of a session through every crash of the broker, as MQTT asks.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+
+use super::ledger::{Ledger, Number};
+use crate::auth::Identity;
+use crate::broker::tests::client::{Got, Received, clean, durable, message, subscription};
+use crate::broker::tests::rig::{Link, Rig};
+use crate::mqtt::AckKind::{PubAck, PubComp, PubRec, PubRel};
+use crate::mqtt::{Connect, Disconnect, Packet, Publish, QoS, Will};
+
+/// Few, so that they are soon used again.
+const PACKET_IDS: u16 = 6;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Publishes at this QoS, and now and then at QoS 0.
+    Publisher(u8),
+    /// Sends transactions at this QoS, and reads the replies.
+    Clerk(u8),
+    Subscriber {
+        filter: &'static str,
+        qos: u8,
+        is_durable: bool,
+    },
+    /// Is owed nothing. Its sessions, subscriptions and wills come and go.
+    Drifter,
+}
+
+pub struct Actor {
+    index: usize,
+    pub role: Role,
+    /// What its application was given.
+    pub seen: Vec<Received>,
+    /// It is owed every message from this one on.
+    pub owed_from: Option<Number>,
+    /// Publishes whose last acknowledgement has not come, oldest first.
+    pub sending: Vec<Sending>,
+    /// QoS 2 deliveries that await their PUBREL, with their payloads.
+    pub unreleased: BTreeMap<u16, String>,
+    link: Option<Link>,
+    is_accepted: bool,
+    has_session: bool,
+    /// Its chance in 100 of using a turn.
+    diligence: u8,
+}
+
+#[derive(Debug)]
+pub struct Sending {
+    packet_id: u16,
+    number: Number,
+    is_released: bool,
+}
+
+impl Actor {
+    pub fn new(index: usize, role: Role, rng: &mut Rng) -> Self {
+        Self {
+            index,
+            role,
+            seen: Vec::new(),
+            owed_from: None,
+            sending: Vec::new(),
+            unreleased: BTreeMap::new(),
+            link: None,
+            is_accepted: false,
+            has_session: false,
+            diligence: match role {
+                Role::Subscriber { .. } => rng.choice([5, 30, 100]).unwrap(),
+                _ => 100,
+            },
+        }
+    }
+
+    pub fn step(&mut self, rig: &mut Rig, rng: &mut Rng, ledger: &mut Ledger) {
+        if rng.u8(..100) >= self.diligence {
+            return;
+        }
+        let Some(link) = self.link else {
+            return self.dial(rig, rng);
+        };
+        for _ in 0..rng.u8(1..12) {
+            self.read(rig, rng, ledger);
+        }
+        if self.is_accepted {
+            (0..rng.u8(..3)).for_each(|_| self.publish(link, rig, rng, ledger));
+        }
+    }
+
+    /// Does all that it can, and says whether there was anything.
+    pub fn catch_up(&mut self, rig: &mut Rig, rng: &mut Rng, ledger: &mut Ledger) -> bool {
+        let was_away = self.link.is_none();
+        if was_away {
+            self.dial(rig, rng);
+        }
+        let reads = std::iter::from_fn(|| self.read(rig, rng, ledger).then_some(()));
+        reads.count() > 0 || was_away
+    }
+
+    fn dial(&mut self, rig: &mut Rig, rng: &mut Rng) {
+        let client_id = format!("client-{}", self.index);
+        let mut connect = match self.role {
+            Role::Subscriber { is_durable, .. } if !is_durable => clean(&client_id),
+            Role::Drifter => Connect {
+                clean_start: rng.bool(),
+                session_expiry: rng.u32(..3),
+                will: Some(Will {
+                    topic: "will",
+                    qos: QoS::AtLeastOnce,
+                    delay: rng.u32(..2),
+                    ..Will::default()
+                }),
+                ..clean(&client_id)
+            },
+            _ => durable(&client_id),
+        };
+        connect.receive_maximum = rng.choice([1, 3, 20, u16::MAX]).unwrap();
+        if connect.clean_start {
+            self.unreleased.clear();
+        }
+        let link = rig.dial(&connect, Identity::Open);
+        rig.socket(link).capacity = rng.choice([4096, usize::MAX]).unwrap();
+        self.link = Some(link);
+    }
+
+    pub fn hang_up(&mut self, rig: &mut Rig, rng: &mut Rng) {
+        let Some(link) = self.link.take() else { return };
+        self.is_accepted = false;
+        let socket = rig.socket(link);
+        match rng.u8(..3) {
+            0 => rig.put(link, &Packet::Disconnect(Disconnect::default())),
+            1 => {
+                let arrives = rng.usize(..=socket.to_broker.len());
+                socket.to_broker.truncate(arrives);
+                socket.is_shut_by_client = true;
+            }
+            // The broker finds out when the next connection takes over.
+            _ => socket.capacity = 0,
+        }
+    }
+
+    /// False if there was nothing to read.
+    fn read(&mut self, rig: &mut Rig, rng: &mut Rng, ledger: &mut Ledger) -> bool {
+        let Some(link) = self.link else { return false };
+        let Some(packet) = rig.take(link) else {
+            let is_over = rig.socket(link).is_shut_by_broker;
+            if is_over {
+                (self.link, self.is_accepted) = (None, false);
+            }
+            return is_over;
+        };
+        match packet {
+            Got::ConnAck { session_present } => {
+                self.accept(session_present);
+                self.subscribe(link, rig, rng);
+                for sending in &self.sending {
+                    sending.send(link, rig, ledger, true);
+                }
+            }
+            _ if !self.is_accepted => panic!("{packet:?} came before CONNACK"),
+            Got::SubAck(reasons) => {
+                assert!(!reasons[0].is_failure());
+                self.owed_from.get_or_insert(ledger.next_number());
+            }
+            Got::Message(message) => self.receive(link, rig, ledger, message),
+            Got::Ack(PubRel, packet_id, _) => {
+                self.unreleased.remove(&packet_id);
+                rig.put_ack(link, PubComp, packet_id);
+            }
+            Got::Ack(kind, packet_id, reason) => {
+                let index = (self.sending.iter().position(|it| it.packet_id == packet_id))
+                    .expect("an acknowledgement answers something");
+                assert!(kind == PubComp || !reason.is_failure(), "{reason}");
+                ledger.acknowledge(self.sending[index].number);
+                if kind == PubRec {
+                    self.sending[index].is_released = true;
+                    rig.put_ack(link, PubRel, packet_id);
+                } else {
+                    self.sending.remove(index);
+                }
+            }
+            Got::Disconnect(reason) => {
+                assert_eq!(reason, crate::mqtt::Reason::SERVER_SHUTTING_DOWN)
+            }
+            other => panic!("unexpected {other:?}"),
+        }
+        true
+    }
+
+    fn accept(&mut self, session_present: bool) {
+        let role = self.role;
+        assert!(
+            session_present || !self.has_session,
+            "{role:?} lost its session"
+        );
+        self.is_accepted = true;
+        self.has_session = match role {
+            Role::Subscriber { is_durable, .. } => is_durable,
+            _ => role != Role::Drifter,
+        };
+        if !session_present {
+            self.unreleased.clear();
+        }
+    }
+
+    /// Some clients subscribe only once, and others on every connection.
+    fn subscribe(&mut self, link: Link, rig: &mut Rig, rng: &mut Rng) {
+        let (filter, qos) = match self.role {
+            Role::Publisher(_) => return,
+            _ if self.has_session && self.owed_from.is_some() && rng.bool() => return,
+            Role::Clerk(qos) => ("reply", qos),
+            Role::Subscriber { filter, qos, .. } => (filter, qos),
+            Role::Drifter => {
+                let filters = [
+                    "#",
+                    "$kv/#",
+                    "$replay/latest/#",
+                    "$replay/last-3/#",
+                    "$share/d/#",
+                ];
+                (rng.choice(filters).unwrap(), rng.u8(..3))
+            }
+        };
+        rig.put(link, &Packet::Subscribe(subscription(filter, qos)));
+    }
+
+    fn receive(&mut self, link: Link, rig: &mut Rig, ledger: &mut Ledger, message: Received) {
+        ledger.observe(&message);
+        let packet_id = message.packet_id;
+        match message.qos {
+            QoS::AtMostOnce => {}
+            QoS::AtLeastOnce => rig.put_ack(link, PubAck, packet_id),
+            QoS::ExactlyOnce => rig.put_ack(link, PubRec, packet_id),
+        }
+        if let Some(payload) = self.unreleased.get(&packet_id) {
+            return assert_eq!(*payload, message.payload, "a packet id names two messages");
+        }
+        if message.qos == QoS::ExactlyOnce {
+            self.unreleased.insert(packet_id, message.payload.clone());
+        }
+        self.seen.push(message);
+    }
+
+    fn publish(&mut self, link: Link, rig: &mut Rig, rng: &mut Rng, ledger: &mut Ledger) {
+        let is_free = |id: &u16| self.sending.iter().all(|it| it.packet_id != *id);
+        let Some(packet_id) = (1..=PACKET_IDS).find(is_free) else {
+            return;
+        };
+        let number = match self.role {
+            Role::Publisher(qos) => ledger.add_message(self.index, qos, rng),
+            Role::Clerk(qos) if rng.u8(..3) == 0 => ledger.add_transaction(self.index, qos),
+            _ => return,
+        };
+        let sending = Sending {
+            packet_id,
+            number,
+            is_released: false,
+        };
+        sending.send(link, rig, ledger, false);
+        if ledger.entry(number).qos > 0 {
+            self.sending.push(sending);
+        }
+    }
+}
+
+impl Sending {
+    fn send(&self, link: Link, rig: &mut Rig, ledger: &Ledger, dup: bool) {
+        if self.is_released {
+            return rig.put_ack(link, PubRel, self.packet_id);
+        }
+        let entry = ledger.entry(self.number);
+        let (topic, retain) = match entry.is_transaction() {
+            true => ("$request/txn", false),
+            false => (entry.topic.as_str(), entry.retain),
+        };
+        let publish = Publish {
+            packet_id: self.packet_id,
+            retain,
+            dup,
+            ..message(topic, &entry.payload, entry.qos)
+        };
+        rig.put(link, &Packet::Publish(publish));
+    }
+}

@@ -1,0 +1,442 @@
+//! Drives the core as the hub does, but one step at a time, so that a test chooses the order.
+//!
+//! A connection runs only when the core has woken it or its socket is ready, and the writer only
+//! when the core asks for it or time has passed. So a wake-up that is missing stalls the test.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+
+use crate::auth::{Identity, Policy};
+use crate::broker::commit::PendingCheckpoint;
+use crate::broker::fetch::{Answer, Read};
+use crate::broker::{Commit, ConnectionKey, Core, Flow, Recovery};
+use crate::config::Config;
+use crate::log::sim::SimDisk;
+use crate::log::{self, Keeper, Offset, Reader, Recovered, Space, Ticket, Writer};
+use crate::mqtt::{Connect, Version};
+use crate::store::Now;
+
+/// 2026-01-01, in Unix milliseconds.
+const START: u64 = 1_767_225_600_000;
+const LAZY_COMMIT_MS: u64 = 200;
+
+pub struct Rig {
+    pub config: Config,
+    pub policy: Arc<Policy>,
+    pub disk: SimDisk,
+    pub wall: u64,
+    /// A sync that starts does not return.
+    pub holds_syncs: bool,
+    pub holds_reads: bool,
+    /// A fault, to show that a test notices it.
+    pub skips_commit_syncs: bool,
+    /// The topic of every message in history that a sync has covered.
+    pub history: BTreeMap<Offset, String>,
+    /// What stopped the writer or the keeper, until the next start.
+    pub failure: Option<log::Error>,
+    process: Option<Process>,
+    sockets: Vec<Socket>,
+}
+
+/// All that a crash loses.
+struct Process {
+    core: Core,
+    writer: Writer,
+    reader: Reader,
+    keeper: Keeper,
+    tasks: BTreeMap<ConnectionKey, Task>,
+    commit: Option<(Commit, Stage)>,
+    last_commit: u64,
+    unsynced_history: Vec<(Offset, String)>,
+    on_disk: Ticket,
+    read: Option<(Read, Option<Answer>)>,
+    checkpoint: Option<PendingCheckpoint>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Sealed,
+    Written,
+    Synced,
+}
+
+struct Task {
+    link: Link,
+    flow: Flow,
+    is_woken: bool,
+    input: Vec<u8>,
+    output: Vec<u8>,
+}
+
+/// One connection, as its client names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Link(usize);
+
+pub struct Socket {
+    pub version: Version,
+    pub to_broker: Vec<u8>,
+    pub to_client: Vec<u8>,
+    /// The broker's writes block once `to_client` is this long.
+    pub capacity: usize,
+    pub is_shut_by_client: bool,
+    pub is_shut_by_broker: bool,
+    pub last_packet_id: u16,
+}
+
+impl Task {
+    fn is_ready(&self, socket: &Socket) -> bool {
+        let can_read =
+            !socket.to_broker.is_empty() || (socket.is_shut_by_client && self.flow == Flow::Open);
+        let can_write = socket.to_client.len() < socket.capacity || socket.is_shut_by_client;
+        self.is_woken
+            || (can_read && self.flow != Flow::Paused)
+            || (can_write && !self.output.is_empty())
+    }
+}
+
+impl Rig {
+    pub fn new() -> Self {
+        Self::with(|_| {})
+    }
+
+    pub fn with(configure: impl FnOnce(&mut Config)) -> Self {
+        let mut rig = Self::stopped(0);
+        configure(&mut rig.config);
+        rig.start().unwrap();
+        rig
+    }
+
+    pub fn stopped(seed: u64) -> Self {
+        Self {
+            config: Config::default(),
+            policy: Arc::new(Policy::open()),
+            disk: SimDisk::new(seed),
+            wall: START,
+            holds_syncs: false,
+            holds_reads: false,
+            skips_commit_syncs: false,
+            history: BTreeMap::new(),
+            failure: None,
+            process: None,
+            sockets: Vec::new(),
+        }
+    }
+
+    pub fn start(&mut self) -> Result<(), log::Error> {
+        let options = log::Options {
+            history_max_size: self.config.history.max_size,
+            history_max_age: self.config.history.max_age,
+            max_size: self.config.storage.max_size,
+        };
+        let mut recovery = Recovery::new(&self.config, self.policy.clone(), 0);
+        let log = log::open(self.disk.disk(), options, self.wall, |it| {
+            recovery.visit(it)
+        })?;
+        let core = recovery.finish(log.journal, self.wall);
+        self.failure = None;
+        self.process = Some(Process {
+            last_commit: core.now().clock,
+            core,
+            writer: log.writer,
+            reader: log.reader,
+            keeper: log.keeper,
+            tasks: BTreeMap::new(),
+            commit: None,
+            unsynced_history: Vec::new(),
+            on_disk: Ticket::default(),
+            read: None,
+            checkpoint: None,
+        });
+        Ok(())
+    }
+
+    fn end_process(&mut self) -> Option<Writer> {
+        let process = self.process.take()?;
+        for task in process.tasks.values() {
+            self.sockets[task.link.0].is_shut_by_broker = true;
+        }
+        Some(process.writer)
+    }
+
+    pub fn kill(&mut self) {
+        self.end_process();
+        self.disk.restart_process();
+    }
+
+    pub fn cut_power(&mut self) {
+        self.end_process();
+        self.disk.power_cycle();
+    }
+
+    /// As SIGTERM does.
+    pub fn stop(&mut self) {
+        self.core().stop();
+        self.process().checkpoint = None;
+        self.settle();
+        let writer = self.end_process().expect("it was running");
+        if self.failure.is_none() {
+            self.failure = writer.close().err();
+        }
+    }
+
+    /// Cuts the power, and starts again after `downtime_ms`.
+    pub fn crash_for(&mut self, downtime_ms: u64) {
+        self.cut_power();
+        self.wall += downtime_ms;
+        self.start().unwrap();
+        self.settle();
+    }
+
+    fn process(&mut self) -> &mut Process {
+        self.process.as_mut().expect("the broker is running")
+    }
+
+    pub fn core(&mut self) -> &mut Core {
+        &mut self.process().core
+    }
+
+    pub fn socket(&mut self, link: Link) -> &mut Socket {
+        &mut self.sockets[link.0]
+    }
+
+    pub fn dial(&mut self, connect: &Connect<'_>, identity: Identity) -> Link {
+        let link = Link(self.sockets.len());
+        self.sockets.push(Socket {
+            version: connect.version,
+            to_broker: Vec::new(),
+            to_client: Vec::new(),
+            capacity: usize::MAX,
+            is_shut_by_client: false,
+            is_shut_by_broker: false,
+            last_packet_id: 0,
+        });
+        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+        let key = self.core().connect(connect, identity, address);
+        let task = Task {
+            link,
+            flow: Flow::Open,
+            is_woken: true,
+            input: Vec::new(),
+            output: Vec::new(),
+        };
+        self.process().tasks.insert(key, task);
+        link
+    }
+
+    /// Gives a turn to the connection that `choose` picks from those that are ready, if any are.
+    pub fn step_connection(&mut self, choose: impl FnOnce(usize) -> usize) -> bool {
+        let Process { core, tasks, .. } = self.process.as_mut().expect("the broker is running");
+        while let Some(key) = core.next_woken() {
+            tasks.entry(key).and_modify(|task| task.is_woken = true);
+        }
+        let mut ready: Vec<_> = (tasks.iter_mut())
+            .filter(|(_, task)| task.is_ready(&self.sockets[task.link.0]))
+            .collect();
+        if ready.is_empty() {
+            return false;
+        }
+        let (&key, task) = ready.swap_remove(choose(ready.len()));
+        let socket = &mut self.sockets[task.link.0];
+        task.run(core, key, socket);
+        if task.flow == Flow::Dead || (task.flow == Flow::Finished && task.output.is_empty()) {
+            socket.is_shut_by_broker = true;
+            tasks.remove(&key);
+            core.release(key);
+        }
+        true
+    }
+
+    /// Seals, writes, syncs or reports, whichever is next.
+    pub fn step_writer(&mut self) -> bool {
+        if self.failure.is_some() {
+            return false;
+        }
+        self.try_step_writer().unwrap_or_else(|error| {
+            self.failure = Some(error);
+            false
+        })
+    }
+
+    fn try_step_writer(&mut self) -> Result<bool, log::Error> {
+        let process = self.process.as_mut().expect("the broker is running");
+        let Process { core, writer, .. } = process;
+        process.commit = match process.commit.take() {
+            None => {
+                let is_due = core.now().clock >= process.last_commit + LAZY_COMMIT_MS;
+                if !is_due && !core.wants_commit() {
+                    return Ok(false);
+                }
+                let mut commit = core.seal();
+                if is_due {
+                    process.last_commit = core.now().clock;
+                    commit.is_awaited = true;
+                    writer.tick(self.wall)?;
+                }
+                Some((commit, Stage::Sealed))
+            }
+            Some((mut commit, Stage::Sealed)) => {
+                if let Some(batch) = &mut commit.batch {
+                    writer.write(batch)?;
+                    let messages = batch.entries().into_iter().filter_map(|entry| match entry {
+                        Recovered::Message(it) if it.in_history => {
+                            Some((it.offset, it.topic.into()))
+                        }
+                        _ => None,
+                    });
+                    process.unsynced_history.extend(messages);
+                }
+                Some((commit, Stage::Written))
+            }
+            Some((commit, Stage::Written)) if commit.is_awaited => {
+                if self.holds_syncs {
+                    process.commit = Some((commit, Stage::Written));
+                    return Ok(false);
+                }
+                if !self.skips_commit_syncs {
+                    writer.sync()?;
+                }
+                self.history.extend(process.unsynced_history.drain(..));
+                Some((commit, Stage::Synced))
+            }
+            Some((commit, stage)) => {
+                core.set_full(writer.space() == Space::Full);
+                commit.batch.into_iter().for_each(|it| core.written(it));
+                if stage == Stage::Synced {
+                    core.synced(commit.point);
+                    process.on_disk = commit.point.ticket;
+                }
+                None
+            }
+        };
+        Ok(true)
+    }
+
+    /// Takes a read, runs it or answers it, whichever is next.
+    pub fn step_reader(&mut self) -> bool {
+        if self.holds_reads || self.failure.is_some() {
+            return false;
+        }
+        let process = self.process();
+        match process.read.take() {
+            None => {
+                process.read = process.core.next_read().map(|read| (read, None));
+                return process.read.is_some();
+            }
+            Some((read, None)) => match read.run(&process.reader) {
+                Ok(answer) => process.read = Some((read, Some(answer))),
+                Err(error) => self.failure = Some(error),
+            },
+            Some((read, Some(answer))) => process.core.finish_read(read, answer),
+        }
+        true
+    }
+
+    /// Marks a checkpoint, and trims history as retention asks, unless one is under way.
+    pub fn begin_checkpoint(&mut self) {
+        let wall = self.wall;
+        let process = self.process();
+        if process.checkpoint.is_none() {
+            let floor = process.keeper.retention_floor(wall);
+            process.checkpoint = Some(process.core.checkpoint(floor));
+        }
+    }
+
+    /// Runs the checkpoint that is under way, once it is synced.
+    pub fn step_keeper(&mut self) -> Option<log::Stats> {
+        let process = self.process.as_mut().filter(|_| self.failure.is_none())?;
+        let pending = (process.checkpoint).take_if(|it| it.ticket() <= process.on_disk)?;
+        let outcome = process.keeper.checkpoint(pending.finish());
+        outcome.map_err(|error| self.failure = Some(error)).ok()
+    }
+
+    pub fn checkpoint(&mut self) {
+        self.begin_checkpoint();
+        self.settle();
+    }
+
+    /// Runs everything that can run without time passing.
+    pub fn settle(&mut self) {
+        for _ in 0..1_000_000 {
+            if !(self.step_timers()
+                || self.step_connection(|_| 0)
+                || self.step_writer()
+                || self.step_reader()
+                || self.step_keeper().is_some())
+            {
+                return;
+            }
+        }
+        panic!("the broker never comes to rest");
+    }
+
+    pub fn step_timers(&mut self) -> bool {
+        let core = self.core();
+        let is_due = (core.next_deadline()).is_some_and(|at| at <= core.now().clock);
+        if is_due {
+            core.tick();
+        }
+        is_due
+    }
+
+    /// Moves both clocks, and runs nothing.
+    pub fn skip(&mut self, ms: u64) {
+        self.wall += ms;
+        let (wall, core) = (self.wall, self.core());
+        let clock = core.now().clock + ms;
+        core.set_time(Now { clock, wall });
+    }
+
+    /// Lets time pass, from one deadline to the next.
+    pub fn advance(&mut self, ms: u64) {
+        self.settle();
+        let end = self.core().now().clock + ms;
+        while self.core().now().clock < end {
+            let core = self.core();
+            let gap = core.next_deadline().unwrap_or(end).min(end) - core.now().clock;
+            self.skip(gap);
+            self.settle();
+        }
+    }
+
+    /// Lets the writer store what nobody waits for.
+    pub fn flush(&mut self) {
+        self.advance(LAZY_COMMIT_MS);
+    }
+
+    pub fn jump_wall(&mut self, ms: i64) {
+        self.wall = self.wall.saturating_add_signed(ms);
+        self.skip(0);
+    }
+}
+
+impl Task {
+    fn run(&mut self, core: &mut Core, key: ConnectionKey, socket: &mut Socket) {
+        self.is_woken = false;
+        if self.flow == Flow::Paused || !socket.to_broker.is_empty() {
+            if self.flow != Flow::Paused {
+                self.input.append(&mut socket.to_broker);
+            }
+            let taken = core.receive(key, &self.input);
+            self.input.drain(..taken);
+        }
+        let has_read_all = socket.is_shut_by_client && socket.to_broker.is_empty();
+        if has_read_all && core.flow(key) == Flow::Open {
+            core.connection_lost(key);
+        }
+        self.flow = match self.output.is_empty() {
+            true => core.take_output(key, &mut self.output),
+            false => core.flow(key),
+        };
+        if self.output.is_empty() || self.flow == Flow::Dead {
+            return;
+        }
+        if socket.is_shut_by_client {
+            self.output.clear();
+        }
+        let room = socket.capacity.saturating_sub(socket.to_client.len());
+        (socket.to_client).extend(self.output.drain(..room.min(self.output.len())));
+        // Having written all, it comes back for more.
+        self.is_woken = self.output.is_empty();
+    }
+}
