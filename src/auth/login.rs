@@ -187,3 +187,44 @@ impl Drop for Place<'_> {
             .remove_if(&self.address, |_, queue| Arc::strong_count(queue) == 1);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::task::JoinSet;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_flood_from_one_address_does_not_keep_another_waiting() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let hash = PasswordHash::create(b"right", NonZero::<u32>::MIN).unwrap();
+        std::fs::write(&file, format!("ann:{hash}")).unwrap();
+        let mut policy = Policy::default();
+        policy.read_passwords(file.path()).unwrap();
+        let authenticator = Arc::new(Authenticator {
+            hashers: Arc::new(Semaphore::new(0)),
+            concurrency: 1,
+            ..Authenticator::new(Arc::new(policy)).unwrap()
+        });
+
+        let mut logins = JoinSet::new();
+        let flood = std::iter::repeat_n(([192, 0, 2, 1], "wrong"), 30);
+        for (address, password) in flood.chain([([192, 0, 2, 2], "right")]) {
+            let authenticator = Arc::clone(&authenticator);
+            let (user, password) = ("ann", password.as_bytes());
+            let presented = Credentials { user, password };
+            logins.spawn(async move { authenticator.log_in(presented, address.into()).await });
+        }
+        while authenticator.queues.len() < 2 {
+            tokio::task::yield_now().await;
+        }
+        authenticator.hashers.add_permits(1);
+
+        for _ in 0..3 {
+            logins.join_next().await.unwrap().unwrap().ok();
+        }
+        assert!(authenticator.proven.contains_key("ann"));
+        logins.join_all().await;
+        assert!(authenticator.queues.is_empty());
+    }
+}

@@ -10,7 +10,7 @@ use super::{Config, Error, FileError, read_text};
 /// The keys whose variables hold a list, separated by commas.
 const LISTS: [&str; 3] = ["auth.admins", "history.topics", "history.exclude"];
 
-/// A `CADDIS_*` variable that sets a key.
+/// A `CADDIS_*` variable.
 struct Variable {
     name: String,
     key: String,
@@ -18,16 +18,44 @@ struct Variable {
 }
 
 impl Variable {
-    /// Other `CADDIS_*` names are not ours to refuse: the client commands read `CADDIS_URL`, and
-    /// Kubernetes sets `CADDIS_PORT` and more for a service called caddis.
     fn recognise((name, text): (OsString, OsString)) -> Option<Self> {
         let name = name.into_string().ok()?;
         let path = name.strip_prefix("CADDIS_")?;
-        (path == "DATA_DIR" || path.contains("__")).then(|| Self {
+        Some(Self {
             key: path.to_ascii_lowercase().replace("__", "."),
             text: text.to_string_lossy().into_owned(),
-            name: name.clone(),
+            name,
         })
+    }
+
+    /// Other names are not ours to refuse: the client commands read `CADDIS_URL`, and Kubernetes
+    /// sets `CADDIS_PORT` and more for a service called caddis.
+    fn sets_a_key(&self) -> bool {
+        self.key == "data_dir" || self.key.contains('.')
+    }
+
+    /// Refuses `CADDIS_LOG_LEVEL` and its kind, which would otherwise be passed over in silence.
+    fn check_spelling(self) -> Result<(), Error> {
+        let key = self.key.replacen('_', ".", 1);
+        let meant = Self { key, ..self };
+        let merged = meant.lay_over(config::Config::default());
+        if merged.and_then(|it| interpret(&it, "")).is_err() {
+            return Ok(());
+        }
+        let path = meant.key.to_ascii_uppercase().replace('.', "__");
+        Err(Error::Key {
+            source_name: Some(meant.name),
+            key: meant.key,
+            cause: format!("write it as CADDIS_{path}, with two underscores after the table"),
+        })
+    }
+
+    fn lay_over(&self, below: config::Config) -> Result<config::Config, Error> {
+        config::Config::builder()
+            .add_source(below)
+            .set_override(&self.key, self.value())
+            .and_then(|builder| builder.build())
+            .map_err(|error| describe(error, &self.name))
     }
 
     fn value(&self) -> Value {
@@ -56,13 +84,10 @@ pub(super) fn load(
 
     // Interpreting after each layer lets an error name the layer that caused it.
     let variables = environment.into_iter().filter_map(Variable::recognise);
-    let variables: Vec<_> = variables.collect();
+    let (variables, others): (Vec<_>, Vec<_>) = variables.partition(Variable::sets_a_key);
+    others.into_iter().try_for_each(Variable::check_spelling)?;
     for variable in &variables {
-        merged = config::Config::builder()
-            .add_source(merged)
-            .set_override(&variable.key, variable.value())
-            .and_then(|builder| builder.build())
-            .map_err(|error| describe(error, &variable.name))?;
+        merged = variable.lay_over(merged)?;
         loaded = interpret(&merged, &variable.name)?;
     }
 
@@ -126,4 +151,38 @@ fn paths(config: &mut Config) -> Vec<(&'static str, &mut PathBuf)> {
         paths.extend(files.chain(&mut tls.client_ca).map(|p| ("listener", p)));
     }
     paths
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_sample_of_defaults_holds_the_defaults() {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("config/caddis.toml");
+        let sample = load(Some(&path), []).unwrap();
+        let defaults = Config {
+            data_dir: path.with_file_name("caddis-data"),
+            source: Some(path),
+            ..Config::default()
+        };
+        assert_eq!(format!("{sample:?}"), format!("{defaults:?}"));
+    }
+
+    #[test]
+    fn only_paths_that_the_file_sets_are_relative_to_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("caddis.toml");
+        std::fs::write(&path, "[auth]\npassword_file = 'a'\nacl_file = 'b'").unwrap();
+        let variables = [
+            ("CADDIS_AUTH__ACL_FILE", "c"),
+            ("CADDIS_AUTH__ADMINS", "007, ann"),
+        ];
+        let config = load(Some(&path), variables.map(|(k, v)| (k.into(), v.into()))).unwrap();
+        let auth = config.auth.unwrap();
+        assert_eq!(auth.password_file, Some(folder.path().join("a")));
+        assert_eq!(auth.acl_file, Some("c".into()));
+        assert_eq!(auth.admins, ["007", "ann"]);
+        assert_eq!(config.data_dir, Path::new("caddis-data"));
+    }
 }

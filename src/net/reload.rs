@@ -1,5 +1,6 @@
 //! Reading certificates, passwords and the ACL again, on request or when their files change.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -128,7 +129,7 @@ impl Reloader {
     /// Each subject stands alone: a broken ACL does not keep a removed user in.
     fn reload(&mut self, lobby: &Lobby, doors: &[Arc<Door>], was_asked: bool) {
         let mut policy = None;
-        let mut loaded = Vec::new();
+        let mut loaded = BTreeSet::<&PathBuf>::new();
         for watch in &mut self.watches {
             if !watch.is_due(was_asked) {
                 continue;

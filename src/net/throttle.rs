@@ -33,3 +33,17 @@ impl Throttle {
         window.lines <= LINES_A_SECOND
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_is_cut_short_until_the_next_second() {
+        let throttle = Throttle::new();
+        throttle.0.lock().start += Duration::from_hours(1);
+        assert_eq!((0..1000).filter(|_| throttle.allows_line()).count(), 100);
+        throttle.0.lock().start = Instant::now() - Duration::from_secs(1);
+        assert!(throttle.allows_line());
+    }
+}

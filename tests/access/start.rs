@@ -67,6 +67,7 @@ fn a_bad_variable_is_named() {
     for (name, value) in [
         ("CADDIS_HISTORY__MAX_AGE", "soon"),
         ("CADDIS_NO__SUCH", "1"),
+        ("CADDIS_HISTORY_MAX_AGE", "1d"),
     ] {
         let message = Setup::new("").env(name, value).refusal();
         assert!(
