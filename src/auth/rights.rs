@@ -79,6 +79,26 @@ impl Rights {
         self.acl().is_none_or(|acl| acl.allows(topic, |r| &r.read))
     }
 
+    /// Prefixes that between them cover every readable topic that starts with `prefix`, so that a
+    /// search can skip the rest. They are in order, and none starts with another.
+    pub(crate) fn narrow<'a>(&'a self, prefix: &'a str) -> Vec<&'a str> {
+        let Some(acl) = self.acl() else {
+            return vec![prefix];
+        };
+        let grants = acl.topics.read.iter().chain(acl.patterns.read.iter());
+        let mut parts: Vec<_> = grants
+            .filter(|filter| !(prefix.starts_with('$') && filter.starts_with(['+', '#'])))
+            .map(topic::literal_prefix)
+            .filter_map(|part| match part.starts_with(prefix) {
+                true => Some(part),
+                false => prefix.starts_with(part).then_some(prefix),
+            })
+            .collect();
+        parts.sort_unstable();
+        parts.dedup_by(|later, earlier| later.starts_with(*earlier));
+        parts
+    }
+
     /// True if no ACL applies.
     pub(crate) fn may_read_everything(&self) -> bool {
         self.acl().is_none()

@@ -23,6 +23,9 @@ const LINGER_MS: u64 = 2000;
 /// A client is not read from once its unsent bytes exceed `limits.max_output_buffer` by this much.
 const ANSWER_ALLOWANCE: usize = 1 << 20;
 
+/// How many bytes of the store a client's requests go through before others have a turn.
+const TURN_BYTES: usize = 1 << 20;
+
 /// What a connection's driver is to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flow {
@@ -42,6 +45,8 @@ enum State {
     Open,
     WaitingForDisk,
     WaitingForScript,
+    /// Its requests were costly, and it goes on when others have had a turn.
+    Yielding,
     /// The client does not read what it asks for.
     WaitingForClient,
     Closing,
@@ -134,7 +139,7 @@ impl Core {
     }
 
     fn handle_packets(&mut self, key: ConnectionKey, input: &mut &[u8]) -> Result<(), Violation> {
-        let output_limit = self.output_limit();
+        let (output_limit, effort_before) = (self.output_limit(), self.store.effort());
         while let Some(session) = self.connections[key].session
             && let Some(frame) = mqtt::frame(input, self.limits.max_packet_size)?
         {
@@ -148,6 +153,12 @@ impl Core {
                 Packet::Publish(_) | Packet::Subscribe(_) if self.is_disk_behind() => {
                     self.connections[key].state = State::WaitingForDisk;
                     self.durability.paused.insert(key);
+                    break;
+                }
+                Packet::Publish(_)
+                    if self.store.effort().wrapping_sub(effort_before) > TURN_BYTES =>
+                {
+                    self.connections[key].state = State::Yielding;
                     break;
                 }
                 Packet::Publish(ref publish) if self.waits_for_script(key, publish) => {
@@ -373,6 +384,10 @@ impl Core {
         connection.is_woken = false;
         match connection.state {
             State::Open => Flow::Open,
+            State::Yielding => {
+                self.wake(key);
+                Flow::Paused
+            }
             State::WaitingForDisk | State::WaitingForScript | State::WaitingForClient => {
                 Flow::Paused
             }

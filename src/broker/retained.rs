@@ -16,7 +16,7 @@ use crate::config::Limits;
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::log::{Message, Offset};
 use crate::mqtt::topic;
-use crate::store::Store;
+use crate::store::{Entry, Store};
 
 /// How many messages one step looks at or expires, since it runs under the core's lock.
 const EFFORT: usize = 256;
@@ -148,8 +148,7 @@ impl Scan {
     /// The next message, which stays the next until it is `pass`ed.
     pub fn peek(&mut self, retained: &Retained, store: &Store) -> Step {
         if reaches_store(&self.filter) {
-            let found = next_in_store(store, &self.filter, self.after.as_deref(), self.revision);
-            return found.map_or(Step::End, Step::Found);
+            return self.peek_in_store(store);
         }
         let prefix = topic::literal_prefix(&self.filter);
         let is_literal = prefix == &*self.filter;
@@ -174,6 +173,26 @@ impl Scan {
         }
         Step::End
     }
+
+    fn peek_in_store(&mut self, store: &Store) -> Step {
+        let (filter, after) = (self.filter.clone(), self.after.clone());
+        let prefix = topic::literal_prefix(&filter);
+        // Without a wildcard only the first can match, however many keys start the same way.
+        let most = if prefix == &*filter { 1 } else { usize::MAX };
+        for (seen, entry) in store
+            .entries_under(prefix, after.as_deref())
+            .take(most)
+            .enumerate()
+        {
+            if entry.revision <= self.revision && topic::matches(&filter, entry.topic) {
+                return Step::Found(message_for(&entry, self.revision));
+            } else if seen == EFFORT {
+                self.pass(entry.topic);
+                return Step::Pause;
+            }
+        }
+        Step::End
+    }
 }
 
 /// The message that shows a key, a service's instance or a room.
@@ -188,17 +207,8 @@ pub fn store_message<'a>(topic: &'a str, payload: &'a [u8]) -> Message<'a> {
 }
 
 /// Its serial is `revision`, by which it can be found again for as long as it is unchanged.
-fn next_in_store(
-    store: &Store,
-    filter: &str,
-    after: Option<&str>,
-    revision: u64,
-) -> Option<OwnedMessage> {
-    let (topic, payload) = store.next_retained(filter, after, revision)?;
-    Some(OwnedMessage::new(
-        &store_message(&topic, &payload),
-        revision,
-    ))
+fn message_for(entry: &Entry<'_>, revision: u64) -> OwnedMessage {
+    OwnedMessage::new(&store_message(entry.topic, &entry.payload()), revision)
 }
 
 /// `$SYS` describes this run of the broker, so it is never stored.
@@ -244,7 +254,10 @@ impl Core {
                 && let topic = message.get().topic
                 && is_store_topic(topic)
             {
-                let found = next_in_store(&self.store, topic, None, message.serial());
+                let revision = message.serial();
+                let found = (self.store.entries_under(topic, None).next())
+                    .filter(|entry| entry.topic == topic && entry.revision <= revision)
+                    .map(|entry| message_for(&entry, revision));
                 *source = found.map_or(Source::Gone, Source::Retained);
             }
         }

@@ -85,10 +85,9 @@ impl Txn<'_> {
     pub(super) fn page_under(&mut self, tree: &str, prefix: &str, paging: &Paging) -> Result<Page> {
         let prefix = [tree, prefix].concat();
         let after = paging.after.as_ref().map(|after| [tree, after].concat());
-        let listed = self.page(
-            self.store.table.live.under(&prefix, after.as_deref()),
-            paging.limit,
-        );
+        let parts = self.caller.rights.narrow(&prefix).into_iter();
+        let records = parts.flat_map(|part| self.store.table.live.under(part, after.as_deref()));
+        let listed = self.page(records, paging.limit);
         self.pay_for(listed)
     }
 

@@ -31,9 +31,11 @@ pub use txn::{Caller, Draft, Effect, Txn};
 pub use watch::Watch;
 
 use crate::config::Limits;
-use crate::mqtt::topic;
+
 use members::Members;
+use record::Record;
 use table::Table;
+use watch::RecentChanges;
 
 /// A moment on both of the broker's clocks, in milliseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -70,6 +72,9 @@ pub struct Store {
     forgotten_version: u64,
     /// Deletions up to this revision may have left no trace.
     forgotten_revision: u64,
+    recent: RecentChanges,
+    /// See [`Self::effort`].
+    effort: usize,
     limit: Usage,
 }
 
@@ -82,6 +87,8 @@ impl Store {
             revision: 0,
             forgotten_version: 0,
             forgotten_revision: 0,
+            recent: RecentChanges::default(),
+            effort: 0,
             limit: Usage {
                 keys: limits.max_keys,
                 bytes: limits.max_key_bytes,
@@ -91,6 +98,11 @@ impl Store {
 
     pub fn revision(&self) -> u64 {
         self.revision
+    }
+
+    /// A wrapping count of the bytes that transactions have gone through, to share out time by.
+    pub fn effort(&self) -> usize {
+        self.effort
     }
 
     pub fn usage(&self) -> Usage {
@@ -105,24 +117,13 @@ impl Store {
         self.table.entry(key)
     }
 
-    /// The topic and payload of the first retained message above `after` that matches `filter`,
-    /// leaving out those written after `up_to_revision`.
-    pub fn next_retained(
-        &self,
-        filter: &str,
+    /// The keys, instances and rooms whose topics start with `prefix` and sort above `after`. They
+    /// are the retained messages of those topics.
+    pub fn entries_under<'a>(
+        &'a self,
+        prefix: &str,
         after: Option<&str>,
-        up_to_revision: u64,
-    ) -> Option<(String, Vec<u8>)> {
-        if !filter.starts_with('$') {
-            return None;
-        }
-        let prefix = topic::literal_prefix(filter);
-        // Without a wildcard only the first can match, however many keys start the same way.
-        let candidates = if prefix == filter { 1 } else { usize::MAX };
-        let mut records = self.table.live.under(prefix, after).take(candidates);
-        let found = records.find(|record| {
-            record.revision() <= up_to_revision && topic::matches(filter, record.topic())
-        })?;
-        Some((found.topic().to_owned(), found.entry().payload()))
+    ) -> impl Iterator<Item = Entry<'a>> {
+        self.table.live.under(prefix, after).map(Record::entry)
     }
 }

@@ -19,6 +19,9 @@ use crate::log::Journal;
 /// lock, its record in the log and its reply.
 pub const MAX_TXN_BYTES: usize = 16 << 20;
 
+/// What passing over an unreadable key counts as, in bytes.
+const SKIP_EFFORT: usize = 32;
+
 /// How long a deleted key keeps its version.
 pub(super) const REMEMBER_MS: u64 = 24 * 60 * 60 * 1000;
 
@@ -106,7 +109,9 @@ impl Store {
     ) -> Result<(T, Draft)> {
         let mut txn = Txn::new(self, now, caller);
         let result = body(&mut txn);
+        let effort = txn.spent_bytes + txn.skipped * SKIP_EFFORT;
         let draft = txn.into_draft();
+        self.effort = self.effort.wrapping_add(effort);
         match result {
             Ok(outcome) => Ok((outcome, draft)),
             Err(error) => {
@@ -151,6 +156,11 @@ impl Store {
                     member,
                     is_member,
                 } => rows::write_member(journal, key, member, *is_member),
+            }
+        }
+        for effect in &draft.effects {
+            if let Effect::Changed { key, .. } = effect {
+                self.recent.push(revision, key.clone());
             }
         }
         if draft.changes_keys() {

@@ -1,9 +1,13 @@
 //! What a waiting request waits for.
 
+use std::collections::VecDeque;
+
 use super::key::{KEYS, Key, Name, SERVICES};
 use super::record::Record;
 use super::{Store, rooms, services};
 use crate::auth::Rights;
+
+const RECENT_CHANGES: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Watch {
@@ -43,6 +47,26 @@ impl Watch {
     }
 }
 
+/// The keys that changed last, so that a watcher who keeps up never costs a pass over its prefix.
+/// It is not stored, and starts empty.
+#[derive(Default)]
+pub(super) struct RecentChanges(VecDeque<(u64, Key)>);
+
+impl RecentChanges {
+    pub fn push(&mut self, revision: u64, key: Key) {
+        if self.0.len() == RECENT_CHANGES {
+            self.0.pop_front();
+        }
+        self.0.push_back((revision, key));
+    }
+
+    /// What changed after a revision, unless some of that is too long ago.
+    fn since(&self, revision: u64) -> Option<impl Iterator<Item = &str>> {
+        let start = self.0.partition_point(|(changed, _)| *changed <= revision);
+        (start > 0).then(|| self.0.range(start..).map(|(_, key)| key.topic()))
+    }
+}
+
 impl Store {
     /// Whether a wait is over. One on a key that may not be read is, so that it fails at once.
     pub fn has_happened(&self, watch: &Watch, rights: &Rights) -> bool {
@@ -52,16 +76,23 @@ impl Store {
             }
             Watch::Activation { room } => !rights.may_read(room.topic()) || self.is_settled(room),
             Watch::Change { since, .. } if *since >= self.revision => false,
-            // A deletion since then may have left no trace, and a needless answer is harmless.
-            Watch::Change { since, .. } if *since < self.forgotten_revision => true,
-            Watch::Change { prefix, since } => {
-                let is_news =
-                    |record: &Record| record.revision() > *since && rights.may_read(record.topic());
-                [&self.table.live, &self.table.dead]
-                    .into_iter()
-                    .any(|shelf| shelf.under(prefix, None).any(is_news))
-            }
+            Watch::Change { prefix, since } => self.has_changed(prefix, *since, rights),
         }
+    }
+
+    fn has_changed(&self, prefix: &str, since: u64, rights: &Rights) -> bool {
+        if let Some(mut topics) = self.recent.since(since) {
+            return topics.any(|topic| topic.starts_with(prefix) && rights.may_read(topic));
+        }
+        let is_news =
+            |record: &Record| record.revision() > since && rights.may_read(record.topic());
+        let has_news = |part: &str| {
+            [&self.table.live, &self.table.dead]
+                .iter()
+                .any(|shelf| shelf.under(part, None).any(is_news))
+        };
+        // A forgotten deletion has left no trace, and a needless answer is harmless.
+        since < self.forgotten_revision || rights.narrow(prefix).into_iter().any(has_news)
     }
 
     /// Whether a room is active or gone.

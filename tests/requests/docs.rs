@@ -98,7 +98,7 @@ fn the_configuration_recipe() {
 }
 
 #[test]
-#[ignore = "needs curl, jq and mosquitto_rr"]
+#[ignore = "needs curl, jq, mosquitto_rr and mosquitto_pub"]
 fn the_discovery_recipe() {
     check_example(RECIPES, "Discovery");
 }

@@ -157,15 +157,18 @@ fn a_wait_ends_with_its_mqtt_connection() {
 #[test]
 fn a_wait_is_freed_when_its_http_client_goes() {
     let broker = Broker::start();
-    let mut socket = TcpStream::connect(broker.address("http")).unwrap();
-    write!(
-        socket,
-        "GET /v1/kv/keys/k?waitVersion=0&waitTimeout=3600 HTTP/1.1\r\nHost: localhost\r\n\r\n"
-    )
-    .unwrap();
-    await_waits(&broker.http(), 1);
-    drop(socket);
-    await_waits(&broker.http(), 0);
+    let body = r#"{"key":"k","waitVersion":0,"waitTimeout":3600}"#;
+    for (line, body) in [
+        ("GET /v1/kv/keys/k?waitVersion=0&waitTimeout=3600", ""),
+        ("POST /v1/kv/get", body),
+    ] {
+        let mut socket = TcpStream::connect(broker.address("http")).unwrap();
+        let head = format!("Host: localhost\r\nContent-Length: {}", body.len());
+        write!(socket, "{line} HTTP/1.1\r\n{head}\r\n\r\n{body}").unwrap();
+        await_waits(&broker.http(), 1);
+        drop(socket);
+        await_waits(&broker.http(), 0);
+    }
 }
 
 #[test]

@@ -105,6 +105,31 @@ fn lists_and_waits_know_nothing_of_unreadable_keys() {
 }
 
 #[test]
+fn a_list_finds_each_readable_key_once_however_the_grants_overlap() {
+    let mut rig = Rig::new();
+    for key in [
+        "a", "a-", "a/1", "a/1/x", "a/2", "b/1/x", "b/1/y", "c/ann", "c/anna", "d",
+    ] {
+        rig.set(key, json!(1));
+    }
+    rig.rights = ann(
+        "topic read #\ntopic read $kv/a/1/#\ntopic read $kv/a/#\ntopic deny $kv/a/2\n\
+        topic read $kv/b/+/x\npattern read $kv/c/%u",
+    );
+    for (request, keys) in [
+        (json!({}), json!(["a", "a/1", "a/1/x", "b/1/x", "c/ann"])),
+        (
+            json!({"after": "a/1", "limit": 2}),
+            json!(["a/1/x", "b/1/x"]),
+        ),
+        (json!({"prefix": "a/1/"}), json!(["a/1/x"])),
+        (json!({"prefix": "d"}), json!([])),
+    ] {
+        assert_eq!(column(&rig.ok("kv/list", request)["entries"], "key"), keys);
+    }
+}
+
+#[test]
 fn rooms_are_placed_only_on_readable_instances() {
     let mut rig = Rig::new();
     for instance in [1, 2] {

@@ -255,26 +255,27 @@ fn deleted_keys_are_bounded_too() {
 }
 
 #[test]
-fn retained_messages_come_in_topic_order_up_to_a_revision() {
+fn a_wait_on_an_old_revision_is_judged_as_exactly_as_one_on_a_recent_one() {
     let mut rig = Rig::new();
-    for key in ["c/b", "c/a/deep", "c", "cx", "c/a"] {
-        rig.set(key, json!(1));
+    rig.set("quiet", json!(0));
+    rig.set("deleted", json!(0));
+    rig.ok("kv/delete", json!({"key": "deleted"}));
+    let steps = vec![json!({"op": "kv/add", "key": "busy", "by": 1}); 100];
+    for _ in 0..45 {
+        rig.ok("txn", json!({"then": steps}));
+        for (prefix, revision, is_ready) in [
+            ("quiet", 0, true),
+            ("quiet", 1, false),
+            ("deleted", 2, true),
+            ("deleted", 3, false),
+        ] {
+            assert_eq!(
+                rig.is_ready(
+                    "kv/list",
+                    json!({"prefix": prefix, "waitRevision": revision})
+                ),
+                is_ready
+            );
+        }
     }
-    let revision = rig.store.revision();
-    rig.set("c/later", json!(1));
-    let retained = |filter| {
-        let next = |after: Option<&str>| {
-            rig.store
-                .next_retained(filter, after, revision)
-                .map(|(topic, _)| topic)
-        };
-        std::iter::successors(next(None), |after| next(Some(after))).collect::<Vec<_>>()
-    };
-    assert_eq!(
-        retained("$kv/c/#"),
-        ["$kv/c", "$kv/c/a", "$kv/c/a/deep", "$kv/c/b"]
-    );
-    assert_eq!(retained("$kv/c/+"), ["$kv/c/a", "$kv/c/b"]);
-    assert_eq!(retained("$kv/c"), ["$kv/c"]);
-    assert!(retained("#").is_empty());
 }

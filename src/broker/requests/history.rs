@@ -18,7 +18,7 @@ use crate::store::{Code, Page, Result, json};
 /// One request takes at most this many steps of this size, so that a filter which matches little
 /// does not keep a reader thread from subscribers. Its reply then says that there is more.
 const MAX_STEPS: usize = 64;
-const STEP_BYTES: usize = 1 << 20;
+const STEP_BYTES: usize = 256 << 10;
 
 /// A request, with the state of the log at its place in the order of commands.
 pub struct HistoryRead {
@@ -120,11 +120,11 @@ impl HistoryRead {
             if next >= self.head {
                 break;
             }
-            // One more than fits, to learn whether there are more.
+
             let query = Query::Scan {
                 filter: filter.clone(),
                 from: next,
-                max_messages: limit.max(1000) + 1,
+                max_messages: usize::MAX,
                 max_bytes: STEP_BYTES,
             };
             let mut found = reader.read(&query)?;

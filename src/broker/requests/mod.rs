@@ -10,6 +10,7 @@ mod pending;
 mod replies;
 mod scripts;
 mod sessions;
+
 mod transactions;
 mod waitlist;
 mod waits;

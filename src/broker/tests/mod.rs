@@ -5,6 +5,7 @@ mod client;
 mod deadlines;
 mod model;
 mod power;
+mod requests;
 mod rig;
 mod syncs;
 

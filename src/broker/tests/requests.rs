@@ -1,0 +1,297 @@
+//! Requests, where it matters when the disk syncs, what time it is, or who runs next.
+
+use serde_json::{Value, json};
+
+use super::client::{Got, clean, message, subscription};
+use super::rig::{Link, Rig};
+use crate::auth::Identity;
+use crate::broker::CallId;
+use crate::config::SlowConsumer;
+use crate::mqtt::{Connect, Packet, Version, Will};
+
+impl Rig {
+    fn put_request(&mut self, link: Link, op: &str, fields: &Value, level: u8) {
+        self.put_publish(
+            link,
+            message(&format!("$request/{op}"), &fields.to_string(), level),
+        );
+    }
+
+    /// Asks as HTTP does.
+    fn call(&mut self, call: u64, op: &str, fields: &Value) {
+        (self.core()).call(
+            CallId(call),
+            &Identity::Open,
+            op,
+            fields.to_string().as_bytes(),
+        );
+    }
+
+    fn answers(&mut self) -> Vec<Value> {
+        self.settle();
+        let answers = std::iter::from_fn(|| self.core().next_answered_call());
+        answers
+            .map(|(_, reply, _)| serde_json::from_slice(&reply.encode(None)).unwrap())
+            .collect()
+    }
+
+    fn replies(&mut self, link: Link) -> Vec<Value> {
+        let payloads = self.payloads(link);
+        payloads
+            .iter()
+            .map(|text| serde_json::from_str(text).unwrap())
+            .collect()
+    }
+}
+
+fn outcome(reply: &Value) -> &str {
+    reply["error"]["code"].as_str().unwrap_or("ok")
+}
+
+#[test]
+fn nothing_reveals_a_write_before_it_is_synced() {
+    let mut rig = Rig::new();
+    let links =
+        ["writer", "reader", "waiter", "$kv/k"].map(|name| rig.subscriber(&clean(name), name, 1));
+    let [writer, reader, waiter, _] = links;
+    rig.put_request(
+        waiter,
+        "kv/get",
+        &json!({"key": "k", "waitVersion": 0, "replyTo": "waiter"}),
+        0,
+    );
+    rig.call(1, "kv/list", &json!({"waitRevision": 0}));
+    rig.flush();
+
+    rig.holds_syncs = true;
+    rig.put_request(
+        writer,
+        "kv/set",
+        &json!({"key": "k", "value": 1, "replyTo": "writer"}),
+        1,
+    );
+    rig.settle();
+    rig.put_request(
+        reader,
+        "kv/get",
+        &json!({"key": "k", "replyTo": "reader"}),
+        0,
+    );
+    rig.call(2, "kv/get", &json!({"key": "k"}));
+    rig.call(
+        3,
+        "kv/set",
+        &json!({"key": "k", "value": 2, "ifVersion": 0}),
+    );
+    rig.call(4, "history/read", &json!({"filter": "$kv/k"}));
+    assert_eq!(links.map(|link| rig.packets(link).len()), [0; 4]);
+    assert!(rig.answers().is_empty());
+
+    rig.holds_syncs = false;
+    assert_eq!(links.map(|link| rig.packets(link).len()), [2, 1, 1, 1]);
+    assert_eq!(rig.answers().len(), 4);
+}
+
+#[test]
+fn a_read_does_not_wait_for_other_messages_to_be_synced() {
+    let mut rig = Rig::new();
+    let link = rig.subscriber(&clean("client"), "me", 0);
+    rig.request("kv/set", json!({"key": "k", "value": 1}));
+    rig.holds_syncs = true;
+    rig.put_publish(link, message("telemetry", "1", 0));
+    rig.put_request(link, "kv/get", &json!({"key": "k", "replyTo": "me"}), 0);
+    assert_eq!(rig.replies(link)[0]["value"], 1);
+}
+
+#[test]
+fn a_wait_times_out_after_a_minute_and_not_before() {
+    let mut rig = Rig::new();
+    rig.call(1, "kv/get", &json!({"key": "k", "waitVersion": 0}));
+    rig.advance(60_000);
+    assert!(rig.answers().is_empty());
+    rig.advance(1);
+    assert_eq!(rig.answers()[0]["timedOut"], true);
+    assert_eq!(rig.core().count_waits(), 0);
+}
+
+#[test]
+fn waiters_on_one_key_share_one_answer() {
+    let mut rig = Rig::new();
+    for call in 1..=3 {
+        rig.call(
+            call,
+            "kv/get",
+            &json!({"key": "k", "waitVersion": call % 2, "requestId": call}),
+        );
+    }
+    let add = json!({"op": "kv/add", "key": "k", "by": 1});
+    rig.request("txn", json!({"then": [add, add]}));
+    let [first, second, third] = [(); 3].map(|()| rig.core().next_answered_call().unwrap().1);
+    assert!(first.shares_memory_with(&second) && first.shares_memory_with(&third));
+}
+
+#[test]
+fn a_full_disk_refuses_writes_but_not_reads_or_deletions() {
+    let mut rig = Rig::new();
+    rig.request("kv/set", json!({"key": "k", "value": 1}));
+    rig.request(
+        "publish",
+        json!({"topic": "t", "payload": "kept", "retain": true}),
+    );
+    for (op, request, expected) in [
+        ("kv/add", json!({"key": "k", "by": 1}), "limit"),
+        (
+            "publish",
+            json!({"topic": "t", "payload": "", "qos": 0}),
+            "limit",
+        ),
+        ("kv/get", json!({"key": "k"}), "ok"),
+        ("kv/delete", json!({"key": "k", "ifVersion": 1}), "ok"),
+        (
+            "publish",
+            json!({"topic": "t", "payload": "", "retain": true}),
+            "ok",
+        ),
+    ] {
+        rig.core().set_full(true);
+        rig.call(1, op, &request);
+        assert_eq!(outcome(&rig.answers()[0]), expected, "{op} {request}");
+    }
+}
+
+#[test]
+fn an_mqtt_3_client_is_not_told_that_a_refused_write_is_on_disk() {
+    let mut rig = Rig::with(|config| config.limits.max_keys = 1);
+    rig.request("kv/set", json!({"key": "first", "value": 1}));
+    let link = rig.connect(&Connect::new(Version::V311, "old"));
+    rig.put_request(link, "kv/set", &json!({"key": "second", "value": 1}), 1);
+    assert!(rig.packets(link).is_empty() && rig.socket(link).is_shut_by_broker);
+}
+
+#[test]
+fn under_backpressure_a_transactions_messages_must_fit_together() {
+    let mut rig = Rig::with(|config| {
+        config.sessions.slow_consumer = SlowConsumer::Backpressure;
+        config.sessions.max_backlog = 2;
+    });
+    rig.subscriber(&clean("slow"), "slow", 1);
+    for (topics, expected) in [
+        (&["slow"; 3][..], "limit"),
+        (&["other", "slow", "other", "slow"], "ok"),
+    ] {
+        let steps = topics
+            .iter()
+            .map(|topic| json!({"op": "publish", "topic": topic, "payload": ""}));
+        rig.call(1, "txn", &json!({"then": Value::from_iter(steps)}));
+        assert_eq!(outcome(&rig.answers()[0]), expected);
+    }
+}
+
+#[test]
+fn answers_that_a_client_does_not_take_become_errors_past_a_bound() {
+    let mut rig = Rig::with(|config| config.limits.max_output_buffer = 4096);
+    let stuck = rig.subscriber(
+        &Connect {
+            receive_maximum: 1,
+            ..clean("stuck")
+        },
+        "me",
+        1,
+    );
+    for limit in 1..=20 {
+        rig.put_request(
+            stuck,
+            "kv/list",
+            &json!({"limit": limit, "waitRevision": 0, "replyTo": "me"}),
+            1,
+        );
+    }
+    assert_eq!(rig.packets(stuck).len(), 20);
+    rig.request(
+        "kv/set",
+        json!({"key": "k", "value": "x".repeat(1_000_000)}),
+    );
+
+    // One is in flight, and 17 take the queue 16 MiB past its limit.
+    let replies = rig.payloads(stuck);
+    assert_eq!(
+        replies
+            .iter()
+            .filter(|reply| reply.len() > 1_000_000)
+            .count(),
+        18
+    );
+    assert!(replies.len() == 20 && replies[19].contains(r#""code":"limit""#));
+}
+
+#[test]
+fn costly_requests_take_turns_with_other_clients() {
+    let mut rig = Rig::new();
+    rig.request(
+        "kv/set",
+        json!({"key": "big", "value": "x".repeat(600_000)}),
+    );
+    let [heavy, light] = ["heavy", "light"].map(|name| rig.subscriber(&clean(name), name, 0));
+    let steps = json!([{"op": "kv/get", "key": "big"}, {"op": "kv/add", "key": "done", "by": 1}]);
+    for _ in 0..10 {
+        rig.put_request(heavy, "txn", &json!({"then": steps}), 0);
+    }
+    rig.put_request(
+        light,
+        "kv/get",
+        &json!({"key": "done", "replyTo": "light"}),
+        0,
+    );
+    rig.step_connection(|_| 0);
+    rig.step_connection(|ready| ready - 1);
+    assert_eq!(rig.replies(light)[0]["value"], 2);
+    assert_eq!(rig.request("kv/get", json!({"key": "done"}))["value"], 10);
+}
+
+#[test]
+fn a_subscription_finds_each_key_once_among_many_that_do_not_match() {
+    let mut rig = Rig::new();
+    for batch in 0..50 {
+        let set = |n| json!({"op": "kv/set", "key": format!("c/{batch}-{n}/deep"), "value": 0});
+        rig.request("txn", json!({"then": Value::from_iter((0..100).map(set))}));
+    }
+    rig.request("kv/set", json!({"key": "c/z", "value": "retained"}));
+    let watcher = rig.connect(&clean("watcher"));
+    rig.put(watcher, &Packet::Subscribe(subscription("$kv/c/+", 1)));
+    rig.put_request(
+        watcher,
+        "kv/set",
+        &json!({"key": "c/zz", "value": "live"}),
+        0,
+    );
+    rig.settle();
+    assert!(matches!(rig.take(watcher), Some(Got::SubAck(_))));
+    let values: Vec<_> = rig
+        .replies(watcher)
+        .into_iter()
+        .map(|entry| entry["value"].clone())
+        .collect();
+    assert_eq!(values, ["retained", "live"]);
+}
+
+#[test]
+fn a_long_chain_of_wills_that_delete_sessions_runs_to_its_end() {
+    let mut rig = Rig::new();
+    for number in 0..3000 {
+        let payload = json!({"clientId": number + 1}).to_string();
+        let will = Will {
+            topic: "$request/session/delete",
+            payload: payload.as_bytes(),
+            ..Will::default()
+        };
+        rig.dial(
+            &Connect {
+                will: Some(will),
+                ..clean(&number.to_string())
+            },
+            Identity::Open,
+        );
+    }
+    rig.call(1, "session/delete", &json!({"clientId": 0}));
+    assert!(rig.core().clients.is_empty());
+}
