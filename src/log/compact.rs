@@ -96,12 +96,21 @@ struct Rewrite {
     time: u64,
 }
 
-#[derive(Default)]
 pub struct Compactor {
     rewrites: HashMap<u64, Rewrite>,
+    /// Earlier runs have had their turn at the segments before this one.
+    first_new: u64,
 }
 
 impl Compactor {
+    pub fn new(first_new: u64) -> Self {
+        let rewrites = HashMap::new();
+        Self {
+            rewrites,
+            first_new,
+        }
+    }
+
     pub fn remove(&mut self, shared: &Shared, number: u64) -> Result<()> {
         self.rewrites.remove(&number);
         let naming = shared.naming.lock();
@@ -144,8 +153,16 @@ impl Compactor {
             time: shared.now.load(Ordering::Relaxed),
         };
         let has_waste = if now.had_history {
-            let kept_bytes = segment.len * now.kept.min(segment.messages) / segment.messages.max(1);
-            let needed_bytes = segment.history_bytes + kept_bytes;
+            // Only a first pass tells a few large messages that are not kept from many small ones.
+            let is_first_pass = segment.number >= self.first_new
+                && !self.rewrites.contains_key(&segment.number)
+                && now.kept < segment.messages;
+            let kept = if is_first_pass {
+                0
+            } else {
+                now.kept.min(segment.messages)
+            };
+            let needed_bytes = segment.history_bytes + segment.len * kept / segment.messages.max(1);
             segment.len > Summary::SLACK * needed_bytes
                 && segment.len >= shared.options.segment_size() / 16
         } else {

@@ -82,7 +82,7 @@ impl Keeper {
             is_state_damaged,
             folded: manifest.position,
             changes: Changes::default(),
-            compactor: Compactor::default(),
+            compactor: Compactor::new(manifest.position.segment),
         }
     }
 

@@ -5,6 +5,7 @@ mod support;
 
 mod backup;
 mod damage;
+mod fixture;
 #[cfg(target_os = "linux")]
 mod full_disk;
 
@@ -24,13 +25,17 @@ fn data(command: &str, folder: &Path, rest: &[&Path]) -> (i32, String) {
 
 /// A broker on a copy of a data folder.
 fn broker_on(folder: &Path, config: &str) -> Broker {
+    setup_on(folder, config).start()
+}
+
+fn setup_on(folder: &Path, config: &str) -> Setup {
     let setup = Setup::new(config);
     let copy = setup.path("caddis-data");
     fs::create_dir(&copy).unwrap();
     for entry in folder.read_dir().unwrap().map(Result::unwrap) {
         fs::copy(entry.path(), copy.join(entry.file_name())).unwrap();
     }
-    setup.start()
+    setup
 }
 
 /// All that history holds of a topic.

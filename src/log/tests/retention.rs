@@ -133,6 +133,18 @@ fn backlogs_outside_history_evict_nothing_and_are_freed_once_acknowledged() {
 }
 
 #[test]
+fn many_small_owed_messages_do_not_pin_a_few_large_ones() {
+    let mut log = Log::new(history_of(HISTORY));
+    let mut owed = Vec::new();
+    for _ in 0..50 {
+        owed.extend(log.fill("stalled", 5));
+        log.append(owed_only("consumed", &[0; 20_000]));
+        log.idle(SECOND, owed.clone());
+    }
+    assert!(log.disk.used() < HISTORY, "{}", log.disk.used());
+}
+
+#[test]
 fn max_size_refuses_rather_than_evicts_until_there_is_room() {
     let mut log = Log::new(Options {
         max_size: Some(HISTORY),
