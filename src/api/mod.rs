@@ -47,6 +47,24 @@ pub enum Action {
     Script(ScriptOp),
 }
 
+impl Action {
+    /// Whether it is of a kind that never changes anything.
+    pub fn only_reads(&self) -> bool {
+        matches!(
+            self,
+            Self::Wait { .. }
+                | Self::History(_)
+                | Self::Session(SessionOp::Get { .. } | SessionOp::List(_))
+                | Self::Store(
+                    Op::Get { .. }
+                        | Op::List { .. }
+                        | Op::ListInstances { .. }
+                        | Op::ListRooms { .. }
+                )
+        )
+    }
+}
+
 /// A request, or as much of one as it takes to say what is wrong with it.
 #[derive(Debug)]
 pub struct Request {

@@ -47,6 +47,14 @@ impl Reply {
         reply
     }
 
+    /// One that another node has encoded. For all that is known here, its request changed something.
+    pub fn relayed(body: &[u8]) -> Self {
+        Self {
+            body: Bytes::copy_from_slice(body),
+            verdict: Verdict::Written,
+        }
+    }
+
     /// Notes whether the request changed anything.
     #[must_use]
     pub fn after_writing(mut self, has_written: bool) -> Self {

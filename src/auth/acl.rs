@@ -108,6 +108,7 @@ impl Rules {
 /// A whole ACL file.
 #[derive(Debug)]
 pub(super) struct Acl {
+    pub source: Box<str>,
     anonymous: Arc<Rules>,
     users: HashMap<Box<str>, Arc<Rules>>,
     /// For a user whom the file does not name.
@@ -140,6 +141,7 @@ impl Acl {
         let compile = |rules: &[Rule]| Arc::new(Rules::compile(rules));
         let users = topics.iter();
         Ok(Self {
+            source: text.into(),
             anonymous: compile(topics.get(&None).map_or(&[], Vec::as_slice)),
             users: users
                 .filter_map(|(&name, rules)| Some((name?.into(), compile(rules))))

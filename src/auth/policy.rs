@@ -1,5 +1,6 @@
 //! The access rules in force: `[auth]` with the files that it names.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -18,6 +19,8 @@ pub(crate) struct Policy {
     /// There is no `[auth]` table.
     is_open: bool,
     allow_anonymous: bool,
+    /// It judges users whom another node of a cluster has let in.
+    is_shared: bool,
     admins: HashSet<String>,
     passwords: Option<Arc<Passwords>>,
     acl: Option<Arc<Acl>>,
@@ -81,6 +84,32 @@ impl Policy {
         }
     }
 
+    /// What users may do, for the other nodes of a cluster. Who is let in is left out.
+    pub(crate) fn encode_rules(&self, out: &mut Vec<u8>) {
+        let admins = BTreeSet::from_iter(&self.admins);
+        let rules = (
+            self.is_open,
+            admins,
+            self.acl.as_ref().map(|acl| &acl.source),
+        );
+        serde_json::to_writer(out, &rules).expect("plain data always serializes");
+    }
+
+    pub(crate) fn decode_rules(encoded: &[u8]) -> Option<Self> {
+        let (is_open, admins, acl): (_, Vec<String>, Option<String>) =
+            serde_json::from_slice(encoded).ok()?;
+        Some(Self {
+            is_open,
+            is_shared: true,
+            admins: admins.into_iter().collect(),
+            acl: acl
+                .map(|text| Acl::parse(&text).map(Arc::new))
+                .transpose()
+                .ok()?,
+            ..Self::default()
+        })
+    }
+
     pub(super) fn passwords(&self) -> Option<&Passwords> {
         self.passwords.as_deref()
     }
@@ -102,6 +131,7 @@ impl Policy {
     pub(crate) fn rights(&self, identity: &Identity, client_id: Option<&str>) -> Option<Rights> {
         let is_let_in = match identity {
             Identity::Open => return self.is_open.then(Rights::unrestricted),
+            Identity::Anonymous | Identity::Password(_) if self.is_shared => true,
             Identity::Anonymous => self.allow_anonymous,
             Identity::Password(name) => self.passwords()?.get(name).is_some(),
             Identity::Certificate(_) => true,

@@ -1,9 +1,8 @@
 //! Commands: every change to what all clients share is proposed, put in order, and then applied.
 //!
-//! A lone broker's order is the order of proposal. A command's effects reach the log together, so a
+//! A lone broker's order is the order of proposal. In a cluster it is the stream's, and `propose`
+//! returns long before the command is applied. A command's effects reach the log together, so a
 //! crash keeps all of them or none, and recovery never evaluates a command again.
-
-use std::sync::Arc;
 
 use super::Core;
 use super::connect::Hello;
@@ -11,12 +10,12 @@ use super::keys::SessionKey;
 use super::presence::Departure;
 use super::publish::Refusal;
 use super::requests::CallId;
-use crate::auth::Rights;
+use crate::auth::Identity;
 use crate::log::{Message, Offset};
 use crate::mqtt::{Subscribe, Unsubscribe};
 
 pub enum Command<'a> {
-    Connect(Hello<'a>),
+    Connect(Hello),
     Depart {
         session: SessionKey,
         departure: Departure,
@@ -30,7 +29,7 @@ pub enum Command<'a> {
         message: &'a Message<'a>,
         packet_id: u16,
         /// The proposer's decision on access and limits.
-        refusal: Option<Refusal>,
+        refusal: Option<Refusal<&'a str>>,
     },
     /// PUBREL: a QoS 2 packet id is free again.
     Release {
@@ -48,35 +47,37 @@ pub enum Command<'a> {
     /// A request from outside MQTT. One from inside is a `Publish`.
     Call {
         call: CallId,
-        rights: Rights,
+        identity: &'a Identity,
         op: &'a str,
         payload: &'a [u8],
     },
     /// A script has run outside the lock. If what it read has changed since, it runs again.
     #[cfg(feature = "scripts")]
     FinishScript(super::requests::Finished),
-    /// A message of the broker's own.
-    Announce(&'a Message<'a>),
-    /// Each of these does nothing unless its deadline has passed.
-    PublishWill(Arc<str>),
-    ExpireSession(SessionKey),
-    ExpireRetained,
-    ExpireKeys,
+    /// Ends a session that is past its backlog limit.
+    EndOverflowed(SessionKey),
+    /// Does whatever is due: wills, sessions, retained messages and keys.
+    Expire,
     TrimHistory(Offset),
 }
 
 impl Core {
+    /// False if the command is too large for the cluster's stream, and so will never be applied.
     #[inline]
-    pub(super) fn propose(&mut self, command: Command<'_>) {
+    pub(super) fn propose(&mut self, command: Command<'_>) -> bool {
+        if self.is_replica() {
+            return self.send_for_ordering(|core, out| core.encode_command(&command, out));
+        }
         self.journal.begin(self.now.wall);
         self.apply(command);
-        if !self.overflowed.is_empty() {
-            self.end_overflowed_sessions();
+        while let Some(session) = self.overflowed.pop() {
+            self.end_overflowed(session);
         }
+        true
     }
 
     #[inline(always)]
-    fn apply(&mut self, command: Command<'_>) {
+    pub(super) fn apply(&mut self, command: Command<'_>) {
         match command {
             Command::Connect(hello) => self.apply_connect(hello),
             Command::Depart { session, departure } => self.depart(session, departure),
@@ -95,17 +96,14 @@ impl Core {
             Command::Unsubscribe { session, request } => self.apply_unsubscribe(session, request),
             Command::Call {
                 call,
-                rights,
+                identity,
                 op,
                 payload,
-            } => self.apply_call(call, rights, op, payload),
+            } => self.apply_call(call, identity, op, payload),
             #[cfg(feature = "scripts")]
             Command::FinishScript(finished) => self.apply_finished_script(finished),
-            Command::Announce(message) => drop(self.publish(message)),
-            Command::PublishWill(client_id) => self.publish_will_if_due(&client_id),
-            Command::ExpireSession(session) => self.end_session_if_due(session),
-            Command::ExpireRetained => self.expire_retained(),
-            Command::ExpireKeys => self.expire_keys(),
+            Command::EndOverflowed(session) => self.end_overflowed(session),
+            Command::Expire => self.apply_expire(),
             Command::TrimHistory(floor) => self.journal.set_history_floor(floor),
         }
     }

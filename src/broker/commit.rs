@@ -10,9 +10,10 @@ use super::fetch::Read;
 use super::keys::{ConnectionKey, FeedKey, SessionKey};
 use super::output::Lane;
 use super::publish::Refusal;
+use super::replica::FIRST_REPORT_TICKET;
 use super::rows;
 use super::window::InFlight;
-use crate::log::codec::Encode;
+
 use crate::log::{Batch, Checkpoint, Offset, Ticket};
 
 /// This much is worth writing even though nobody waits for it.
@@ -29,6 +30,10 @@ const SKEW_TOLERANCE_MS: u64 = 1000;
 #[derive(Default)]
 pub struct Durability {
     pub synced: SyncPoint,
+    /// Output that waits for this ticket or an earlier one may leave.
+    pub released: Ticket,
+    /// The stream is what makes things durable, so no output waits for the disk.
+    is_replica: bool,
     sealed: Ticket,
     /// Something waits for the next sync.
     is_awaited: bool,
@@ -41,10 +46,10 @@ pub struct Durability {
     /// Connections that are not read from until the writer has caught up.
     pub paused: BTreeSet<ConnectionKey>,
     pub waiting_reads: Vec<Read>,
-    dirty_sessions: Vec<SessionKey>,
-    dirty_feeds: Vec<FeedKey>,
+    pub dirty_sessions: Vec<SessionKey>,
+    pub dirty_feeds: Vec<FeedKey>,
     /// When progress is next stored, at the latest.
-    progress_due: u64,
+    pub progress_due: u64,
     pub last_number: u64,
     pub reserved_numbers: u64,
     /// The broker's clock less the log's time, as last stored.
@@ -90,15 +95,27 @@ impl Durability {
     /// `ticket`, unless it is synced. Asking for one that is not brings its sync forward.
     #[inline]
     pub fn needs(&mut self, ticket: Ticket) -> Option<Ticket> {
-        let is_needed = ticket > self.synced.ticket;
-        self.is_awaited |= is_needed;
+        let is_needed = ticket > self.released;
+        self.is_awaited |= is_needed && !self.is_replica;
         is_needed.then_some(ticket)
     }
 
-    /// Has everything so far stored and synced at once, subscribers' progress included.
+    /// Has everything so far made durable at once, subscribers' progress included.
     pub fn hurry(&mut self) {
-        self.is_awaited = true;
+        self.is_awaited |= !self.is_replica;
         self.progress_due = 0;
+    }
+
+    pub fn sync_soon(&mut self) {
+        self.is_awaited = true;
+    }
+
+    pub fn postpone_progress(&mut self, clock: u64) {
+        self.progress_due = clock + PROGRESS_INTERVAL_MS;
+    }
+
+    pub fn become_replica(&mut self) {
+        (self.is_replica, self.released) = (true, FIRST_REPORT_TICKET);
     }
 
     fn next_ticket(&self) -> Ticket {
@@ -118,13 +135,21 @@ impl Core {
         self.journal.unsealed_bytes() >= MAX_UNSEALED_BYTES
     }
 
+    /// Whether what clients send has to wait for the writer, or for the cluster's stream.
+    #[inline]
+    pub fn is_backed_up(&self) -> bool {
+        self.is_disk_behind() || self.has_many_proposals()
+    }
+
     pub fn seal(&mut self) -> Commit {
-        self.journal.begin(self.now.wall);
-        if self.durability.progress_due <= self.now.clock {
-            self.store_progress();
-            self.durability.progress_due = self.now.clock + PROGRESS_INTERVAL_MS;
+        if !self.is_replica() {
+            self.journal.begin(self.now.wall);
+            if self.durability.progress_due <= self.now.clock {
+                self.store_progress();
+                self.durability.postpone_progress(self.now.clock);
+            }
+            self.store_skew();
         }
-        self.store_skew();
         let batch = self.journal.seal();
         self.durability.sealed = self.journal.ticket();
         for key in std::mem::take(&mut self.durability.paused) {
@@ -146,12 +171,22 @@ impl Core {
 
     pub fn synced(&mut self, point: SyncPoint) {
         self.durability.synced = point;
+        if !self.is_replica() {
+            self.release_output(point.ticket);
+        }
+        for read in std::mem::take(&mut self.durability.waiting_reads) {
+            self.queue_read(read);
+        }
+    }
+
+    pub(super) fn release_output(&mut self, ticket: Ticket) {
+        self.durability.released = ticket;
         let mut holding = std::mem::take(&mut self.durability.holding);
         holding.retain(|&key| {
             let Some(connection) = self.connections.get_mut(key) else {
                 return false;
             };
-            let has_released = connection.output.release(point.ticket, &mut self.pool);
+            let has_released = connection.output.release(ticket, &mut self.pool);
             let is_holding = connection.output.is_holding();
             if has_released {
                 self.wake(key);
@@ -159,9 +194,6 @@ impl Core {
             is_holding
         });
         self.durability.holding = holding;
-        for read in std::mem::take(&mut self.durability.waiting_reads) {
-            self.queue_read(read);
-        }
     }
 
     pub fn is_synced(&mut self, ticket: Ticket) -> bool {
@@ -184,7 +216,8 @@ impl Core {
     #[inline]
     pub(super) fn touch_session(&mut self, key: SessionKey) {
         let session = &mut self.sessions[key];
-        if session.is_durable && !std::mem::replace(&mut session.is_dirty, true) {
+        let is_ours = session.connection.is_some() || !self.durability.is_replica;
+        if session.is_durable && is_ours && !std::mem::replace(&mut session.is_dirty, true) {
             self.durability.dirty_sessions.push(key);
         }
     }
@@ -192,13 +225,24 @@ impl Core {
     #[inline]
     pub(super) fn touch_feed(&mut self, key: FeedKey) {
         let feed = &mut self.feeds[key];
-        if feed.is_durable && !std::mem::replace(&mut feed.is_dirty, true) {
+        if !feed.is_stored || feed.is_dirty {
+            return;
+        }
+        if !self.durability.is_replica || feed.is_shared() {
+            feed.is_dirty = true;
             self.durability.dirty_feeds.push(key);
+        } else if let (Some(_), Some(&(session, _))) = (&feed.agreed, feed.members.first()) {
+            // A session's own cursor goes in its report.
+            feed.is_dirty = true;
+            self.touch_session(session);
         }
     }
 
-    /// The ticket that covers a durable session's outbox as it will be when the batch is sealed.
+    /// The ticket that covers a durable session's outbox as it will be when it is next stored.
     pub(super) fn progress_ticket(&mut self, key: SessionKey) -> Ticket {
+        if self.is_replica() {
+            return self.report_ticket(key);
+        }
         self.touch_session(key);
         self.durability.hurry();
         self.durability.next_ticket()
@@ -225,20 +269,19 @@ impl Core {
             if let Some(session) = self.sessions.get_mut(key) {
                 session.is_dirty = false;
                 row.clear();
-                row.put_varint(session.dropped);
-                session.outbox().encode(next_offset, &mut row);
+                session.encode_outbox(next_offset, &mut row);
                 self.journal
                     .put(rows::OUTBOXES, &rows::key(session.number, &[]), &row);
             }
         }
-        for key in self.durability.dirty_feeds.drain(..) {
+        self.store_dirty_feeds();
+    }
+
+    pub(super) fn store_dirty_feeds(&mut self) {
+        while let Some(key) = self.durability.dirty_feeds.pop() {
             if let Some(feed) = self.feeds.get_mut(key) {
                 feed.is_dirty = false;
-                (self.journal).put(
-                    rows::FEEDS,
-                    &rows::key(feed.number, &[]),
-                    &feed.encode(next_offset),
-                );
+                self.store_feed(key);
             }
         }
     }
@@ -260,7 +303,8 @@ impl Core {
     pub(super) fn next_number(&mut self) -> u64 {
         let durability = &mut self.durability;
         durability.last_number += 1;
-        if durability.last_number > durability.reserved_numbers {
+        // A node of a cluster stores the number itself with every entry.
+        if durability.last_number > durability.reserved_numbers && !durability.is_replica {
             durability.reserved_numbers = durability.last_number + NUMBER_BLOCK;
             let reserved = durability.reserved_numbers.to_be_bytes();
             self.journal
@@ -273,42 +317,54 @@ impl Core {
         self.journal.history_floor()
     }
 
-    /// Trims history to `floor`, and marks a place that recovery can start from.
-    pub fn checkpoint(&mut self, floor: Offset) -> PendingCheckpoint {
-        self.propose(Command::TrimHistory(floor));
+    pub fn trim_history(&mut self, floor: Offset) {
+        if self.is_member() && !self.is_stopping {
+            self.propose(Command::TrimHistory(floor));
+        }
+    }
+
+    /// Marks a place that recovery can start from.
+    pub fn checkpoint(&mut self) -> PendingCheckpoint {
         for key in self.feeds.keys() {
             // A live cursor moves with the head without its row changing.
-            if self.feeds[key]
-                .cursor
-                .as_ref()
-                .is_some_and(|cursor| cursor.is_live)
-            {
+            if (self.feeds[key].cursor.as_ref()).is_some_and(|cursor| cursor.is_live) {
                 self.touch_feed(key);
             }
         }
-        self.store_progress();
+        if self.is_replica() {
+            self.store_dirty_feeds();
+        } else {
+            self.journal.begin(self.now.wall);
+            self.store_progress();
+        }
         let (mut backlogs, mut in_flight) = (Vec::new(), Vec::new());
-        let mut note = |number, is_durable, backlog: &mut Backlog| {
-            if is_durable {
+        let mut note = |number, is_stored, backlog: &mut Backlog| {
+            if is_stored {
                 rows::store_backlog(&mut self.journal, number, backlog);
             }
             backlogs.extend((!backlog.is_empty()).then(|| backlog.clone()));
         };
         for session in self.sessions.values_mut() {
-            if let Some(outbox) = &mut session.outbox {
-                note(session.number, session.is_durable, &mut outbox.backlog);
+            let mut is_stored = session.is_durable;
+            // The agreed outbox is the stored one, if there are two.
+            for outbox in session.agreed.iter_mut().chain(&mut session.outbox) {
+                note(
+                    session.number,
+                    std::mem::take(&mut is_stored),
+                    &mut outbox.backlog,
+                );
                 in_flight.extend(outbox.window.iter().filter_map(InFlight::offset));
             }
         }
         for feed in self.feeds.values_mut() {
-            note(feed.number, feed.is_durable, &mut feed.backlog);
+            note(feed.number, feed.is_stored, &mut feed.backlog);
             in_flight.extend(feed.unacknowledged());
         }
         let mut checkpoint = self.journal.checkpoint();
         in_flight
             .into_iter()
             .for_each(|offset| checkpoint.keep(offset..offset + 1));
-        self.durability.hurry();
+        self.durability.sync_soon();
         PendingCheckpoint {
             checkpoint,
             backlogs,

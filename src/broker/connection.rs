@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::Core;
 use super::command::Command;
+use super::depart::Farewell;
 use super::keys::{ConnectionKey, SessionKey};
 use super::output::{Lane, Output};
 use super::presence::Departure;
@@ -42,6 +43,8 @@ pub enum Flow {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
+    /// Its CONNECT has not been answered yet.
+    Opening,
     Open,
     WaitingForDisk,
     WaitingForScript,
@@ -71,7 +74,7 @@ pub struct Connection {
     /// Its driver will call again without being told.
     is_woken: bool,
     keep_alive: u16,
-    last_heard: u64,
+    pub last_heard: u64,
     timer_at: Option<u64>,
 }
 
@@ -88,7 +91,7 @@ impl Connection {
             aliases: Vec::new(),
             rate: RateMeter::default(),
             replies: None,
-            state: State::Open,
+            state: State::Opening,
             is_woken: true,
             keep_alive: connect.keep_alive,
             last_heard: now.clock,
@@ -99,6 +102,14 @@ impl Connection {
     #[cfg(feature = "scripts")]
     pub fn is_waiting_for_script(&self) -> bool {
         self.state == State::WaitingForScript
+    }
+
+    pub fn is_opening(&self) -> bool {
+        self.state == State::Opening
+    }
+
+    pub fn open(&mut self, session: SessionKey) {
+        (self.session, self.state) = (Some(session), State::Open);
     }
 
     /// One and a half times the keepalive after the client was last heard, rounded up.
@@ -112,7 +123,11 @@ impl Core {
     pub fn receive(&mut self, key: ConnectionKey, input: &[u8]) -> usize {
         let connection = &mut self.connections[key];
         if connection.session.is_none() {
-            return input.len();
+            return if connection.is_opening() {
+                0
+            } else {
+                input.len()
+            };
         }
         connection.is_woken = true;
         let before = std::mem::replace(&mut connection.state, State::Open);
@@ -150,7 +165,12 @@ impl Core {
             }
             let len = frame.len();
             match Packet::decode(frame, connection.peer.version)? {
-                Packet::Publish(_) | Packet::Subscribe(_) if self.is_disk_behind() => {
+                Packet::Publish(_)
+                | Packet::Subscribe(_)
+                | Packet::Unsubscribe(_)
+                | Packet::PubRel(_)
+                    if self.is_backed_up() =>
+                {
                     self.connections[key].state = State::WaitingForDisk;
                     self.durability.paused.insert(key);
                     break;
@@ -173,15 +193,14 @@ impl Core {
                 Packet::PubAck(ack) => self.on_puback(session, ack)?,
                 Packet::PubRec(ack) => self.on_pubrec(key, session, ack)?,
                 Packet::PubComp(ack) => self.on_pubcomp(session, ack)?,
-                Packet::PubRel(ack) => self.propose(Command::Release {
-                    session,
-                    packet_id: ack.packet_id,
-                }),
+                Packet::PubRel(ack) => {
+                    let packet_id = ack.packet_id;
+                    self.propose(Command::Release { session, packet_id });
+                }
                 Packet::Subscribe(request) => self.on_subscribe(key, session, request)?,
-                Packet::Unsubscribe(request) => self.propose(Command::Unsubscribe {
-                    session,
-                    request: &request,
-                }),
+                Packet::Unsubscribe(ref request) => {
+                    self.propose(Command::Unsubscribe { session, request });
+                }
                 Packet::PingReq => self.connections[key].output.answer_ping(&mut self.pool),
                 Packet::Disconnect(disconnect) => self.on_disconnect(key, session, disconnect)?,
             }
@@ -259,21 +278,12 @@ impl Core {
         self.connections.remove(key);
     }
 
-    /// Ends a connection from outside a command.
-    pub(super) fn close(
-        &mut self,
-        key: ConnectionKey,
-        departure: Departure,
-        farewell: Option<(Reason, &str)>,
-    ) {
-        if let Some(session) = self.connections[key].session {
-            self.hang_up(key, farewell);
-            self.propose(Command::Depart { session, departure });
-        }
-    }
-
     /// The network's side of an ending. The session's side is `depart`.
-    pub(super) fn hang_up(&mut self, key: ConnectionKey, farewell: Option<(Reason, &str)>) {
+    pub(super) fn hang_up(&mut self, key: ConnectionKey, farewell: Farewell<'_>) {
+        if self.is_replica() {
+            // It waits for a report that may now be stale, and so never count.
+            self.connections[key].output.discard_held();
+        }
         if let Some((reason, why)) = farewell {
             self.write(key, Lane::Answer, Ticket::default(), |out, peer| {
                 encode::disconnect(out, peer, reason, why);
@@ -388,9 +398,10 @@ impl Core {
                 self.wake(key);
                 Flow::Paused
             }
-            State::WaitingForDisk | State::WaitingForScript | State::WaitingForClient => {
-                Flow::Paused
-            }
+            State::Opening
+            | State::WaitingForDisk
+            | State::WaitingForScript
+            | State::WaitingForClient => Flow::Paused,
             State::Closing if connection.output.len() > 0 => Flow::Closing,
             State::Closing => Flow::Finished,
             State::Dead => Flow::Dead,

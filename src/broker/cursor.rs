@@ -24,7 +24,7 @@ pub struct Cursor {
     /// Messages may have been removed since the last delivery.
     pub after_gap: bool,
     /// Unix milliseconds. Earlier messages are passed over, since the time may be yet to come.
-    not_before: u64,
+    pub not_before: u64,
     /// What the disk must be asked before `next` is known.
     lookup: Option<Lookup>,
     pub fetch: Fetch,
@@ -39,6 +39,26 @@ enum Lookup {
 impl Cursor {
     pub fn position(&self, next_offset: Offset) -> Offset {
         if self.is_live { next_offset } else { self.next }
+    }
+
+    pub fn is_placed(&self) -> bool {
+        self.lookup.is_none()
+    }
+
+    pub fn move_to(&mut self, next: Offset, after_gap: bool) {
+        (self.next, self.after_gap) = (next, after_gap);
+        (self.is_live, self.lookup, self.fetch) = (false, None, Fetch::default());
+    }
+
+    /// A copy that stays where this one is now.
+    pub fn copy_at(&self, next_offset: Offset) -> Self {
+        Self {
+            from: self.from.clone(),
+            next: self.position(next_offset),
+            is_live: false,
+            fetch: Fetch::default(),
+            ..*self
+        }
     }
 
     pub fn encode(&self, next_offset: Offset, out: &mut Vec<u8>) {
@@ -121,15 +141,22 @@ impl Core {
     pub(super) fn place_cursor(&mut self, key: FeedKey, offset: Offset) {
         let floor = self.journal.history_floor();
         let cursor = self.cursor(key);
-        (cursor.next, cursor.lookup) = (offset.max(floor), None);
+        cursor.move_to(offset.max(floor), false);
         self.touch_feed(key);
     }
 
     pub(super) fn route_to_cursor(&mut self, key: FeedKey, message: &Message<'_>, is_behind: bool) {
-        if !message.in_history || !self.cursor(key).is_live {
+        if !message.in_history {
             return;
         }
-        if is_behind || self.offer_at_cursor(key, message) == Offer::Later {
+        let is_assigned = self.is_assigned(key);
+        if is_assigned {
+            self.serve_later(key);
+        }
+        if !self.cursor(key).is_live {
+            return;
+        }
+        if is_behind || is_assigned || self.offer_at_cursor(key, message) == Offer::Later {
             let cursor = self.cursor(key);
             (cursor.next, cursor.is_live) = (message.offset, false);
             self.wake_members(key);
@@ -154,37 +181,40 @@ impl Core {
         offer
     }
 
+    /// Asks the disk where the cursor starts, if need be. True while the cursor waits for the disk.
+    pub(super) fn look_up_cursor(&mut self, key: FeedKey) -> bool {
+        let Feed { cursor, filter, .. } = &self.feeds[key];
+        let Some(cursor) = cursor else { return false };
+        let (question, after) = match cursor.lookup {
+            _ if cursor.fetch.is_pending() => return true,
+            None => return false,
+            Some(Lookup::Time) => {
+                let unix_ms = cursor.not_before;
+                (Question::OffsetAt { unix_ms }, Ticket::default())
+            }
+            Some(Lookup::Last { count, below }) => {
+                let filter = filter.clone();
+                (
+                    Question::OffsetOfLast {
+                        filter,
+                        count,
+                        below,
+                    },
+                    self.journal.ticket(),
+                )
+            }
+        };
+        self.ask_disk(Requester::Cursor(key), question, after);
+        true
+    }
+
     /// Returns the effort that it took.
     pub(super) fn drain_cursor(&mut self, key: FeedKey) -> usize {
-        let Feed { cursor, filter, .. } = &mut self.feeds[key];
-        let Some(cursor) = cursor
-            .as_mut()
-            .filter(|c| !c.is_live && !c.fetch.is_pending())
-        else {
+        let is_behind = (self.feeds[key].cursor.as_ref()).is_some_and(|cursor| !cursor.is_live);
+        if !is_behind || self.look_up_cursor(key) {
             return 0;
-        };
-        if let Some(lookup) = cursor.lookup {
-            let (question, after) = match lookup {
-                Lookup::Time => {
-                    let unix_ms = cursor.not_before;
-                    (Question::OffsetAt { unix_ms }, Ticket::default())
-                }
-                Lookup::Last { count, below } => {
-                    let filter = filter.clone();
-                    (
-                        Question::OffsetOfLast {
-                            filter,
-                            count,
-                            below,
-                        },
-                        self.journal.ticket(),
-                    )
-                }
-            };
-            self.ask_disk(Requester::Cursor(key), question, after);
-            return 1;
         }
-        let mut page = cursor.fetch.page.take();
+        let mut page = self.cursor(key).fetch.page.take();
         let mut effort = 0;
         while effort < TURN_EFFORT
             && let Progress::Made(cost) = self.advance_cursor(key, &mut page)
@@ -205,7 +235,7 @@ impl Core {
             let cursor = self.cursor(key);
             cursor.is_live = cursor.next >= head;
             if !cursor.is_live {
-                let query = query_history(filter, cursor.next);
+                let query = query_history(filter, cursor.next, usize::MAX);
                 *page = self.fetch(Requester::Cursor(key), query);
             }
             return page

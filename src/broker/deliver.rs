@@ -276,7 +276,7 @@ impl Core {
         if let Some(entry) = outbox.and_then(|outbox| outbox.window.remove(packet_id)) {
             self.touch_session(session);
             if let Some((feed, offset)) = entry.lender.zip(entry.offset()) {
-                self.settle_loan(feed, offset);
+                self.settle_loan(session, feed, offset);
             }
         }
     }

@@ -64,6 +64,10 @@ impl Page {
         })
     }
 
+    pub fn starts_at(&self, offset: Offset) -> bool {
+        self.asked.get(self.passed) == Some(&offset) && offset < self.found.next()
+    }
+
     /// Moves on to `offset`. False if this page cannot say what is there.
     #[inline]
     pub fn seek(&mut self, offset: Offset) -> bool {
@@ -73,7 +77,7 @@ impl Page {
         while self.found.peek().is_some_and(|first| first.offset < offset) {
             self.found.advance();
         }
-        self.asked.get(self.passed) == Some(&offset) && offset < self.found.next()
+        self.starts_at(offset)
     }
 
     /// After `seek`: the message, unless the log has lost it.
@@ -93,11 +97,11 @@ pub fn query_offsets(offsets: impl Iterator<Item = Offset>) -> Query {
     }
 }
 
-pub fn query_history(filter: Arc<str>, from: Offset) -> Query {
+pub fn query_history(filter: Arc<str>, from: Offset, max_messages: usize) -> Query {
     Query::Scan {
         filter,
         from,
-        max_messages: usize::MAX,
+        max_messages,
         max_bytes: PAGE_BYTES,
     }
 }
@@ -182,9 +186,11 @@ impl Core {
 
     /// Also takes back a read that failed, to be tried again.
     pub fn queue_read(&mut self, read: Read) {
-        match self.durability.needs(read.after) {
-            Some(_) => self.durability.waiting_reads.push(read),
-            None => self.reads.push_back(read),
+        if read.after > self.durability.synced.ticket {
+            self.durability.sync_soon();
+            self.durability.waiting_reads.push(read);
+        } else {
+            self.reads.push_back(read);
         }
     }
 

@@ -11,6 +11,7 @@
 //! | `finish_read` | `next_read` |
 //! | `finish_script` | `next_script` |
 //! | `tick` | `next_deadline` |
+//! | `apply_entry` | `wants_entry`, `next_entry` (in a cluster) |
 
 mod backlog;
 mod command;
@@ -19,6 +20,7 @@ mod connect;
 mod connection;
 mod cursor;
 mod deliver;
+mod depart;
 mod drops;
 mod feed;
 mod fetch;
@@ -31,6 +33,7 @@ mod output;
 mod presence;
 mod publish;
 mod recovery;
+mod replica;
 mod requests;
 mod retained;
 mod route;
@@ -57,6 +60,7 @@ pub use commit::{Commit, SyncPoint};
 pub use connection::Flow;
 pub use keys::{ConnectionKey, Key};
 pub use recovery::Recovery;
+pub use replica::{Binding, NodeStatus, ReplicaError};
 pub use requests::CallId;
 
 use crate::auth::Policy;
@@ -72,6 +76,7 @@ use fetch::Read;
 use history::HistoryTopics;
 use keys::{FeedKey, SessionKey, Table};
 use output::Pool;
+use replica::{Membership, Replica};
 use requests::Requests;
 use retained::Retained;
 use router::Router;
@@ -83,10 +88,17 @@ use will::Will;
 pub struct Core {
     limits: Limits,
     session_rules: Sessions,
+    /// What commands are judged by. In a cluster it is the same on every node, and lets everyone in.
     policy: Arc<Policy>,
+    /// This broker's own, which says who is let in.
+    door: Arc<Policy>,
     /// Makes assigned client ids hard to guess.
     seed: u64,
     now: Now,
+    /// How far the cluster's clock is ahead of the driver's.
+    clock_lead: u64,
+    /// Recovery found an empty log.
+    is_blank: bool,
     /// The broker is shutting down: clients are let go as they are, and no timer fires.
     is_stopping: bool,
 
@@ -97,12 +109,19 @@ pub struct Core {
     clients: BTreeMap<Arc<str>, SessionKey>,
     feeds: Table<FeedKey, Feed>,
     groups: HashMap<Arc<str>, FeedKey>,
+    /// Stored sessions and all feeds, by the numbers that rows and other nodes know them by.
+    session_numbers: HashMap<u64, SessionKey>,
+    feed_numbers: HashMap<u64, FeedKey>,
     router: Router,
     retained: Retained,
     /// By client id, since a will can outlive its session.
     wills: HashMap<Arc<str>, Will>,
     store: Store,
+    /// Those of wills and sessions.
+    deadlines: BTreeSet<(u64, Timer)>,
+    membership: Membership,
 
+    replica: Option<Box<Replica>>,
     connections: Table<ConnectionKey, Connection>,
     requests: Requests,
     timers: BTreeSet<(u64, Timer)>,
@@ -124,9 +143,12 @@ impl Core {
         Self {
             limits: config.limits.clone(),
             session_rules: config.sessions.clone(),
+            door: policy.clone(),
             policy,
             seed,
             now: Now::default(),
+            clock_lead: 0,
+            is_blank: false,
             is_stopping: false,
             journal: Journal::default(),
             durability: Durability::default(),
@@ -134,10 +156,15 @@ impl Core {
             clients: BTreeMap::new(),
             feeds: Table::new(),
             groups: HashMap::default(),
+            session_numbers: HashMap::default(),
+            feed_numbers: HashMap::default(),
             router: Router::new(HistoryTopics::new(&config.history)),
             retained: Retained::default(),
             wills: HashMap::default(),
             store: Store::new(&config.limits),
+            deadlines: BTreeSet::new(),
+            membership: Membership::default(),
+            replica: None,
             connections: Table::new(),
             requests: Requests::default(),
             timers: BTreeSet::new(),
@@ -156,11 +183,16 @@ impl Core {
         self.now
     }
 
+    /// What `set_time` adds to the driver's clock. Always 0 in a lone broker.
+    pub fn clock_lead(&self) -> u64 {
+        self.clock_lead
+    }
+
     /// Sets the time for the calls that follow. The clock never goes back; the wall may.
     #[inline]
     pub fn set_time(&mut self, now: Now) {
         self.now = Now {
-            clock: now.clock.max(self.now.clock),
+            clock: (now.clock + self.clock_lead).max(self.now.clock),
             wall: now.wall,
         };
     }

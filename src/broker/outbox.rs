@@ -9,6 +9,7 @@ use super::drops::DropCause;
 use super::fetch::{Fetch, Page, Requester, query_offsets};
 use super::keys::{ConnectionKey, FeedKey, SessionKey};
 use super::output::Lane;
+use super::replica::Loan;
 use super::retained::{Scan, Step};
 use super::terms::Terms;
 use super::window::{InFlight, Source, Via, Window};
@@ -27,6 +28,8 @@ pub struct Outbox {
     pub backlog: Backlog,
     /// At most one for each subscription, oldest first.
     pub scans: VecDeque<Scan>,
+    /// In a cluster: no more from each group than the client's Receive Maximum.
+    pub loans: VecDeque<Loan>,
     pub fetch: Fetch,
     /// The backlog below this offset was there when the connection began.
     resumed_below: Offset,
@@ -48,7 +51,26 @@ impl Outbox {
 
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.backlog.is_empty() && self.scans.is_empty() && !self.window.has_unsent()
+        self.backlog.is_empty()
+            && self.scans.is_empty()
+            && self.loans.is_empty()
+            && !self.window.has_unsent()
+    }
+
+    pub fn copy(&self) -> Self {
+        Self {
+            window: self.window.clone(),
+            backlog: self.backlog.clone(),
+            scans: self.scans.clone(),
+            ..Self::default()
+        }
+    }
+
+    /// Drops the oldest until no more than `limit` are owed.
+    pub fn trim(&mut self, limit: u64) {
+        while self.owed() > limit && !self.backlog.is_empty() {
+            self.backlog.pop();
+        }
     }
 
     /// Whether it holds anything that a live QoS 0 message must not overtake.
@@ -84,12 +106,10 @@ impl Outbox {
 }
 
 impl Core {
-    pub(super) fn restore_outbox(
-        &mut self,
-        key: SessionKey,
-        input: &mut Decoder<'_>,
-    ) -> Result<(), Malformed> {
-        let outbox = self.sessions[key].outbox();
+    pub(super) fn restore_outbox(&mut self, key: SessionKey, row: &[u8]) -> Result<(), Malformed> {
+        let (session, input) = (&mut self.sessions[key], &mut Decoder::new(row));
+        session.dropped = session.dropped.max(input.varint()?);
+        let outbox = session.stored_outbox();
         outbox.backlog.discard_below(input.varint()?);
         outbox.window = Window::decode(input, |topic, serial| {
             self.retained.find_again(topic, serial)
@@ -136,6 +156,8 @@ impl Core {
             let is_scan_next = |scan: &Scan| owed.is_none_or(|offset| offset >= scan.offset);
             let progress = if outbox.window.has_unsent() {
                 self.resend_next(connection, key, &mut page)
+            } else if !outbox.loans.is_empty() {
+                self.send_next_loan(connection, key, &mut page)
             } else if outbox.scans.front().is_some_and(is_scan_next) {
                 self.scan_next(connection, key)
             } else {
@@ -152,13 +174,16 @@ impl Core {
     }
 
     /// Replaces a page that has run out.
-    fn turn_page(&mut self, key: SessionKey, page: &mut Option<Box<Page>>) -> Progress {
+    pub(super) fn turn_page(&mut self, key: SessionKey, page: &mut Option<Box<Page>>) -> Progress {
         *page = None;
         let outbox = self.sessions[key].outbox();
         if !outbox.fetch.is_pending() {
-            let query = match outbox.window.has_unsent() {
-                true => query_offsets(outbox.window.unsent().filter_map(InFlight::offset)),
-                false => query_offsets(outbox.backlog.ranges().flatten()),
+            let query = if outbox.window.has_unsent() {
+                query_offsets(outbox.window.unsent().filter_map(InFlight::offset))
+            } else if outbox.loans.is_empty() {
+                query_offsets(outbox.backlog.ranges().flatten())
+            } else {
+                query_offsets(outbox.loans.iter().map(|loan| loan.offset))
             };
             *page = self.fetch(Requester::Outbox(key), query);
         }
@@ -209,7 +234,7 @@ impl Core {
         Progress::Made(1)
     }
 
-    fn message_in<'p>(
+    pub(super) fn message_in<'p>(
         &mut self,
         page: &'p Option<Box<Page>>,
         offset: Offset,

@@ -133,6 +133,10 @@ impl Output {
         held.groups.len() < before
     }
 
+    pub fn discard_held(&mut self) {
+        self.held = None;
+    }
+
     pub fn take_ready(&mut self, pool: &mut Pool) -> Vec<u8> {
         let mut ready = std::mem::take(&mut self.ready);
         if self.pings_owed > 0 {

@@ -15,7 +15,7 @@ use crate::api::REQUEST_PREFIX;
 use crate::auth::Identity;
 use crate::config::SlowConsumer;
 use crate::log::Message;
-use crate::mqtt::{AckKind, Publish, QoS, Reason, Version, Violation, encode};
+use crate::mqtt::{AckKind, Publish, QoS, Reason, Violation, encode};
 
 pub const NOT_ALLOWED: Refusal = Refusal::forbidden("the user may not publish to this topic");
 pub const BACKLOG_IS_FULL: Refusal =
@@ -23,9 +23,9 @@ pub const BACKLOG_IS_FULL: Refusal =
 
 /// A well-formed wish that is not granted. The connection can go on.
 #[derive(Clone, Copy, Debug)]
-pub struct Refusal {
+pub struct Refusal<Why = &'static str> {
     pub reason: Reason,
-    pub why: &'static str,
+    pub why: Why,
 }
 
 impl Refusal {
@@ -85,14 +85,16 @@ impl Core {
             payload: publish.payload,
             ..Message::default()
         };
-        let refusal = self.vet_publish(key, session, topic).err();
-        self.propose(Command::Publish {
+        let refusal = self.vet_publish(key, session, &message).err();
+        let fits = self.propose(Command::Publish {
             session,
             message: &message,
             packet_id: publish.packet_id,
             refusal,
         });
-        Ok(())
+        let cause = "with its alias spelled out, the packet is too large";
+        fits.then_some(())
+            .ok_or(Violation::new(Reason::PACKET_TOO_LARGE, cause))
     }
 
     fn resolve_alias(
@@ -120,8 +122,9 @@ impl Core {
         &mut self,
         key: ConnectionKey,
         session: SessionKey,
-        topic: &str,
+        message: &Message<'_>,
     ) -> Result<(), Refusal> {
+        let topic = message.topic;
         if let Some(rate) = self.limits.max_publish_rate
             && !self.connections[key].rate.allows(rate, self.now.clock)
         {
@@ -129,8 +132,33 @@ impl Core {
         }
         self.check_levels(topic, Reason::TOPIC_NAME_INVALID)?;
         match &self.sessions[session].rights {
-            Some(rights) if may_publish(rights, topic) => Ok(()),
-            _ => Err(NOT_ALLOWED),
+            Some(rights) if may_publish(rights, topic) => {}
+            _ => return Err(NOT_ALLOWED),
+        }
+        if self.is_replica() {
+            self.vet_locally(key, message)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// What `apply` checks in a lone broker, but cannot where nodes would not agree on it.
+    fn vet_locally(&mut self, key: ConnectionKey, message: &Message<'_>) -> Result<(), Refusal> {
+        if message.topic.starts_with(REQUEST_PREFIX) {
+            return self.check_reply_room(key);
+        }
+        self.check_backpressure(message)
+    }
+
+    #[inline]
+    fn check_backpressure(&mut self, message: &Message<'_>) -> Result<(), Refusal> {
+        let is_refused = message.qos > 0
+            && self.session_rules.slow_consumer == SlowConsumer::Backpressure
+            && self.would_overflow(message, |_| 0);
+        if is_refused {
+            Err(BACKLOG_IS_FULL)
+        } else {
+            Ok(())
         }
     }
 
@@ -150,7 +178,7 @@ impl Core {
         session: SessionKey,
         message: &Message<'_>,
         packet_id: u16,
-        refusal: Option<Refusal>,
+        refusal: Option<Refusal<&str>>,
     ) {
         let qos = qos_of(message);
         let is_repeat =
@@ -183,13 +211,11 @@ impl Core {
         if message.qos > 0 && !is_deletion {
             self.check_space()?;
         }
-        if message.qos > 0
-            && self.session_rules.slow_consumer == SlowConsumer::Backpressure
-            && self.would_overflow(message, |_| 0)
-        {
-            return Err(BACKLOG_IS_FULL);
+        if self.is_replica() {
+            Ok(())
+        } else {
+            self.check_backpressure(message)
         }
-        Ok(())
     }
 
     #[cold]
@@ -198,23 +224,15 @@ impl Core {
         key: SessionKey,
         message: &Message<'_>,
         packet_id: u16,
-        refusal: Refusal,
+        refusal: Refusal<&str>,
     ) {
-        self.stats.refused += 1;
-        let session = &self.sessions[key];
-        let (client_id, identity) = (session.client_id.clone(), session.identity.clone());
-        let connection = session.connection;
-        self.log_refusal("a publish", &client_id, &identity, message.topic, refusal);
-        let Some(connection) = connection.filter(|_| message.qos > 0) else {
-            return;
-        };
+        self.stats.refused += u64::from(self.is_own_command());
+        self.log_session_refusal("a publish", key, message.topic, refusal);
         // MQTT 3 cannot say no. A client that may try again later is disconnected, so that it does.
         // One that lacks the right would try for ever, so as in Mosquitto its message is discarded.
-        if self.connections[connection].peer.version < Version::V5
-            && refusal.reason != Reason::NOT_AUTHORIZED
-        {
-            self.hang_up(connection, None);
-            return self.depart(key, Departure::Kicked);
+        let is_v5 = self.sessions[key].link.is_some_and(|link| link.is_v5);
+        if message.qos > 0 && !is_v5 && refusal.reason != Reason::NOT_AUTHORIZED {
+            return self.expel_client(key, Departure::Kicked, None);
         }
         self.acknowledge(
             key,
@@ -225,13 +243,28 @@ impl Core {
         );
     }
 
+    /// In a cluster, the client's node logs it.
+    pub(super) fn log_session_refusal(
+        &mut self,
+        what: &str,
+        key: SessionKey,
+        topic: &str,
+        refusal: Refusal<&str>,
+    ) {
+        if self.is_own_command() {
+            let session = &self.sessions[key];
+            let (client_id, identity) = (session.client_id.clone(), session.identity.clone());
+            self.log_refusal(what, &client_id, &identity, topic, refusal);
+        }
+    }
+
     pub(super) fn log_refusal(
         &mut self,
         what: &str,
         client: &str,
         identity: &Identity,
         topic: &str,
-        refusal: Refusal,
+        refusal: Refusal<&str>,
     ) {
         if self.may_log() {
             let user = identity.user().unwrap_or_default();
@@ -261,7 +294,7 @@ impl Core {
         if qos == QoS::ExactlyOnce
             && !reason.is_failure()
             && session.received.insert(packet_id)
-            && session.is_durable
+            && session.is_stored
         {
             let row_key = rows::key(session.number, &packet_id.to_be_bytes());
             self.journal.put(rows::RECEIVED, &row_key, &[]);
@@ -281,7 +314,7 @@ impl Core {
     pub(super) fn apply_release(&mut self, key: SessionKey, packet_id: u16) {
         let session = &mut self.sessions[key];
         let was_bound = session.received.remove(&packet_id);
-        if was_bound && session.is_durable {
+        if was_bound && session.is_stored {
             let row_key = rows::key(session.number, &packet_id.to_be_bytes());
             self.journal.delete(rows::RECEIVED, &row_key);
         }

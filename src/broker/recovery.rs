@@ -5,28 +5,28 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
 use super::Core;
 use super::commit::SyncPoint;
 use super::filter::is_shared;
-use super::keys::{FeedKey, SessionKey};
+use super::keys::SessionKey;
 use super::message::OwnedMessage;
+use super::replica::{Link, Settings};
 use super::rows::{self, decode_identity, decode_number, decode_optional, split_key};
 use super::session::Subscription;
 use super::terms::Wishes;
 use super::timers::Timer;
 use super::will::Will;
 use crate::auth::Policy;
-use crate::config::Config;
+use crate::config::{Config, SlowConsumer};
 use crate::log::codec::{Decoder, Malformed};
 use crate::log::{Journal, Recovered};
 use crate::store::Now;
 
 pub struct Recovery {
     core: Core,
-    sessions: HashMap<u64, SessionKey>,
-    feeds: HashMap<u64, FeedKey>,
+    /// This broker's own, since the log may hold a cluster's.
+    settings: Settings,
+
     /// Rows whose owner is missing, by table and key.
     orphans: BTreeSet<(u8, Vec<u8>)>,
 }
@@ -34,12 +34,12 @@ pub struct Recovery {
 impl Recovery {
     /// `seed` should be random.
     pub fn new(config: &Config, policy: Arc<Policy>, seed: u64) -> Self {
-        let mut core = Core::new(config, policy, seed);
+        let mut core = Core::new(config, policy.clone(), seed);
         core.durability.is_recovering = true;
         Self {
             core,
-            sessions: HashMap::default(),
-            feeds: HashMap::default(),
+            settings: Settings::new(config, policy),
+
             orphans: BTreeSet::new(),
         }
     }
@@ -66,11 +66,14 @@ impl Recovery {
         let core = &mut self.core;
         match (table, value) {
             (rows::FIRST_OF_STORE.., _) => core.store.restore(table, key, value)?,
-            (rows::BROKER, Some(value)) => match (key, split_key(value)?.0) {
-                (rows::CLOCK_SKEW, skew) => core.durability.skew = skew.cast_signed(),
-                (rows::RESERVED_NUMBERS, reserved) => self.note_number(reserved),
+            (rows::BROKER, Some(value)) => match key {
+                rows::CLOCK_SKEW => core.durability.skew = split_key(value)?.0.cast_signed(),
+                rows::RESERVED_NUMBERS => self.note_number(split_key(value)?.0),
+                rows::BINDING => core.restore_binding(value)?,
+                rows::SETTINGS => core.adopt_settings(value)?,
                 _ => return Err(Malformed),
             },
+            (rows::NODES, Some(value)) => core.restore_node(rows::text(key)?, value)?,
             (rows::RETAINED, Some(value)) => {
                 core.retained.insert(OwnedMessage::restore(key, value)?)
             }
@@ -85,7 +88,7 @@ impl Recovery {
             (rows::BACKLOG_CHUNKS, _) => return self.restore_chunk(key, value),
             (rows::SUBSCRIPTIONS | rows::OUTBOXES | rows::RECEIVED, _) => {
                 let (number, rest) = split_key(key)?;
-                let Some(&session) = self.sessions.get(&number) else {
+                let Some(&session) = core.session_numbers.get(&number) else {
                     return Ok(false);
                 };
                 return self.restore_in_session(session, table, rest, value);
@@ -104,7 +107,7 @@ impl Recovery {
         self.note_number(number);
         let core = &mut self.core;
         let Some(value) = value else {
-            if let Some(key) = self.sessions.remove(&number) {
+            if let Some(&key) = core.session_numbers.get(&number) {
                 core.remove_session(key);
             }
             return Ok(());
@@ -116,18 +119,22 @@ impl Recovery {
             && older_number != number
         {
             // Its deletion was lost to damage.
-            self.sessions.remove(&older_number);
+
             self.orphans
                 .insert((rows::SESSIONS, rows::key(older_number, &[])));
             core.remove_session(older);
         }
-        let key = *(self.sessions.entry(number))
-            .or_insert_with(|| core.add_session(number, client_id.into(), identity.clone(), true));
+        let (expiry, ends_at) = (decode_number(input)?, decode_optional(input)?);
+        let is_durable = input.u8()? != 0;
+        let key = (core.session_numbers.get(&number).copied()).unwrap_or_else(|| {
+            core.add_session(number, client_id.into(), identity.clone(), is_durable)
+        });
         let session = &mut core.sessions[key];
         session.rights = core.policy.session_rights(&identity, client_id);
-        session.identity = identity;
-        session.expiry = decode_number(input)?;
-        session.ends_at = decode_optional(input)?;
+        (session.identity, session.expiry, session.ends_at) = (identity, expiry, ends_at);
+        session.link = (!input.is_empty())
+            .then(|| Link::decode(input))
+            .transpose()?;
         Ok(())
     }
 
@@ -135,7 +142,7 @@ impl Recovery {
         self.note_number(number);
         let core = &mut self.core;
         let Some(value) = value else {
-            if let Some(key) = self.feeds.remove(&number) {
+            if let Some(&key) = core.feed_numbers.get(&number) {
                 let name = core.feeds[key].name.clone();
                 for (session, _) in core.feeds[key].members.clone() {
                     core.remove_subscription(session, &name);
@@ -146,14 +153,18 @@ impl Recovery {
         };
         let input = &mut Decoder::new(value);
         let name = input.str()?;
-        let key = *(self.feeds.entry(number)).or_insert_with(|| core.add_feed(number, name.into()));
-        core.feeds[key].is_durable = true;
+        let key = (core.feed_numbers.get(&number).copied())
+            .unwrap_or_else(|| core.add_feed(number, name.into()));
+        core.feeds[key].is_stored = true;
         core.feeds[key].restore(input)
     }
 
     fn restore_chunk(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<bool, Malformed> {
         let (owner, rest) = split_key(key)?;
-        let backlog = match (self.sessions.get(&owner), self.feeds.get(&owner)) {
+        let backlog = match (
+            self.core.session_numbers.get(&owner),
+            self.core.feed_numbers.get(&owner),
+        ) {
             (Some(&session), _) => &mut self.core.sessions[session].outbox().backlog,
             (_, Some(&feed)) => &mut self.core.feeds[feed].backlog,
             _ => return Ok(false),
@@ -177,7 +188,7 @@ impl Recovery {
             (rows::SUBSCRIPTIONS, Some(input)) => {
                 let (name, wishes) = (rows::text(key)?, Wishes::decode(input)?);
                 let number = decode_optional(input)?;
-                let feed = number.and_then(|number| self.feeds.get(&number).copied());
+                let feed = number.and_then(|number| core.feed_numbers.get(&number).copied());
                 if feed.is_none() && (number.is_some() || is_shared(name)) {
                     return Ok(false);
                 }
@@ -186,10 +197,7 @@ impl Recovery {
             (rows::SUBSCRIPTIONS, None) => {
                 core.remove_subscription(session, rows::text(key)?);
             }
-            (rows::OUTBOXES, Some(input)) => {
-                core.sessions[session].dropped = input.varint()?;
-                core.restore_outbox(session, input)?;
-            }
+            (rows::OUTBOXES, Some(input)) => core.restore_outbox(session, input.rest())?,
             (rows::RECEIVED, value) => {
                 let packet_id = u16::from_be_bytes(key.try_into().map_err(|_| Malformed)?);
                 let received = &mut core.sessions[session].received;
@@ -204,44 +212,67 @@ impl Recovery {
         Ok(true)
     }
 
-    /// The core, ready for clients. Its clock has gone on by the time that the broker was down.
+    /// A lone broker's core, ready for clients. A folder that has a `binding` is left as it is.
     pub fn finish(self, journal: Journal, wall: u64) -> Core {
-        let mut core = self.core;
-        core.journal = journal;
+        let (mut core, _, orphans) = self.resume(journal, wall);
+        if core.binding().is_some() {
+            return core;
+        }
         core.journal.begin(wall);
-        let clock = core
-            .journal
-            .time()
-            .saturating_add_signed(core.durability.skew);
-        core.now = Now { clock, wall };
-        core.durability.is_recovering = false;
-        core.durability.synced = SyncPoint {
-            next_offset: core.journal.next_offset(),
-            ..SyncPoint::default()
-        };
-        for (table, key) in self.orphans {
+        for (table, key) in orphans {
             core.journal.delete(table, &key);
         }
-        for key in core.feeds.keys() {
-            if core.feeds[key].members.is_empty() {
-                core.remove_feed(key);
-            }
-        }
-        core.refill_store_messages();
-        core.schedule_restored_wills();
-        for key in core.sessions.keys() {
-            match core.sessions.get(key).map(|session| session.ends_at) {
-                Some(Some(at)) => core.move_timer(Timer::Session(key), None, Some(at)),
-                // It was connected, or never ends.
-                Some(None) => core.start_session_expiry(key),
-                None => {}
-            }
-        }
-        core.requests_recovered();
+        core.await_absent_clients();
         // No client may find what expired during the downtime.
-        while core.next_deadline().is_some_and(|at| at <= clock) {
+        while core.next_deadline().is_some_and(|at| at <= core.now.clock) {
             core.tick();
         }
         core
+    }
+
+    /// The core of the cluster's node with this name. It serves clients once it has joined.
+    pub fn finish_as_replica(self, journal: Journal, wall: u64, node: &str) -> Core {
+        let (mut core, settings, _) = self.resume(journal, wall);
+        core.become_replica(node, settings);
+        let drops = core.session_rules.slow_consumer == SlowConsumer::Drop;
+        for key in core.sessions.keys() {
+            let session = &mut core.sessions[key];
+            // What every node drops alike is in no report.
+            if let Some(outbox) = session.outbox.as_mut().filter(|_| drops) {
+                outbox.trim(core.session_rules.max_backlog);
+            }
+            if session.link.is_some() {
+                let client_id = session.client_id.clone();
+                core.restore_presence(&client_id);
+            }
+        }
+        core
+    }
+
+    /// The core's clock has gone on by the time that the broker was down.
+    fn resume(self, journal: Journal, wall: u64) -> (Core, Settings, BTreeSet<(u8, Vec<u8>)>) {
+        let mut core = self.core;
+        let clock = match core.binding() {
+            Some(_) => core.membership.clock + wall.saturating_sub(journal.time()),
+            None => wall
+                .max(journal.time())
+                .saturating_add_signed(core.durability.skew),
+        };
+        core.now = Now { clock, wall };
+        core.is_blank = journal.time() == 0;
+        core.durability.is_recovering = false;
+        core.durability.synced = SyncPoint {
+            next_offset: journal.next_offset(),
+            ..SyncPoint::default()
+        };
+        core.journal = journal;
+        for key in core.sessions.keys() {
+            let session = &core.sessions[key];
+            core.move_timer(Timer::Session(session.number, key), None, session.ends_at);
+        }
+        let wills = core.wills.iter();
+        (core.deadlines)
+            .extend(wills.filter_map(|(id, it)| Some((it.due?, Timer::Will(id.clone())))));
+        (core, self.settings, self.orphans)
     }
 }

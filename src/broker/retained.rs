@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::Core;
 use super::history::{is_store_topic, reaches_store};
+use super::keys::SessionKey;
 use super::message::OwnedMessage;
 use super::publish::Refusal;
 use super::rows;
@@ -37,8 +38,8 @@ impl Retained {
         self.messages.get(topic)
     }
 
-    /// During recovery: a message that was in flight, unless it has been replaced. The store comes
-    /// back last, so its messages are empty until `Core::refill_store_messages`.
+    /// A message that was in flight, unless it has been replaced. In recovery the store comes back
+    /// last, so its messages are empty until `Core::refill_store_messages`.
     pub fn find_again(&mut self, topic: &[u8], serial: u64) -> Option<OwnedMessage> {
         if let Some(topic) = rows::text(topic).ok().filter(|it| is_store_topic(it)) {
             return Some(OwnedMessage::new(&store_message(topic, &[]), serial));
@@ -102,6 +103,7 @@ impl Retained {
 }
 
 /// How far a new subscription has come through the retained messages, in topic order.
+#[derive(Clone)]
 pub struct Scan {
     pub filter: Arc<str>,
     pub wishes: Wishes,
@@ -211,27 +213,35 @@ fn message_for(entry: &Entry<'_>, revision: u64) -> OwnedMessage {
     OwnedMessage::new(&store_message(entry.topic, &entry.payload()), revision)
 }
 
-/// `$SYS` describes this run of the broker, so it is never stored.
-fn is_stored(topic: &[u8]) -> bool {
-    !topic.starts_with(b"$SYS/")
-}
-
 impl Core {
+    /// `$SYS` describes this run of the broker, so it is not stored. In a cluster what bridges put
+    /// there is, since it counts towards the limits on every node.
+    fn is_stored(&self, topic: &str) -> bool {
+        !topic.starts_with("$SYS/") || (self.is_replica() && !is_reserved(topic))
+    }
+
     pub(super) fn retain(&mut self, message: &Message<'_>) {
-        let topic = message.topic.as_bytes();
         if message.payload.is_empty() {
-            return self.remove_retained(topic);
+            return self.remove_retained(message.topic);
         }
-        let owned = OwnedMessage::new(message, self.retained.serial + 1);
-        if is_stored(topic) {
-            self.journal.put(rows::RETAINED, topic, owned.stored());
+        let is_stored = self.is_stored(message.topic);
+        // Serials must be the same after a restart and on every node.
+        let serial = if is_stored {
+            self.retained.serial + 1
+        } else {
+            0
+        };
+        let owned = OwnedMessage::new(message, serial);
+        if is_stored {
+            self.journal
+                .put(rows::RETAINED, owned.topic(), owned.stored());
         }
         self.retained.insert(owned);
     }
 
-    pub(super) fn remove_retained(&mut self, topic: &[u8]) {
-        if self.retained.remove(topic) && is_stored(topic) {
-            self.journal.delete(rows::RETAINED, topic);
+    pub(super) fn remove_retained(&mut self, topic: &str) {
+        if self.retained.remove(topic.as_bytes()) && self.is_stored(topic) {
+            self.journal.delete(rows::RETAINED, topic.as_bytes());
         }
     }
 
@@ -239,20 +249,22 @@ impl Core {
         for _ in 0..EFFORT {
             match self.retained.expiries.first() {
                 Some((at, message)) if *at <= self.now.clock => {
-                    self.remove_retained(message.clone().topic());
+                    self.remove_retained(message.clone().get().topic);
                 }
                 _ => return,
             }
         }
     }
 
-    /// At the end of recovery. An entry that has changed since is owed as an ordinary message.
-    pub(super) fn refill_store_messages(&mut self) {
-        let outboxes = self.sessions.values_mut().flat_map(|it| &mut it.outbox);
-        for source in outboxes.flat_map(|outbox| outbox.window.sources_mut()) {
+    /// Before a restored window is sent again. An entry that has changed since is owed as an ordinary
+    /// message.
+    pub(super) fn refill_store_messages(&mut self, key: SessionKey) {
+        let outbox = self.sessions[key].outbox.iter_mut();
+        for source in outbox.flat_map(|outbox| outbox.window.sources_mut()) {
             if let Source::Retained(message) = source
-                && let topic = message.get().topic
-                && is_store_topic(topic)
+                && let Message {
+                    topic, payload: [], ..
+                } = message.get()
             {
                 let revision = message.serial();
                 let found = (self.store.entries_under(topic, None).next())

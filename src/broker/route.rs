@@ -12,6 +12,10 @@ use crate::config::SlowConsumer;
 use crate::log::{Message, Offset};
 use crate::mqtt::{QoS, Reason};
 
+/// In a cluster a publish is refused before it is ordered, and those that are on their way when a
+/// backlog fills must not push others out.
+const BACKPRESSURE_SLACK: u64 = 1 << 20;
+
 /// One session's or one feed's entries in a route.
 type Matches = [(Target, Option<Wishes>)];
 
@@ -65,6 +69,18 @@ impl Core {
         message.in_history.then_some(message.offset)
     }
 
+    /// A QoS 0 message that is for this node's plain subscriptions alone.
+    pub(super) fn publish_locally(&mut self, message: &Message<'_>) {
+        self.retain(message);
+        let route = self.router.lend(message.topic);
+        for (target, matches) in route.by_target() {
+            if let Target::Session(key) = target {
+                self.route_to_session(key, matches, message);
+            }
+        }
+        self.router.give_back(route);
+    }
+
     /// QoS 0 promises nothing, so on a full disk it still goes to those who are listening.
     #[cold]
     fn skip_storing(&mut self, message: &mut Message<'_>, retains: &mut bool) {
@@ -90,6 +106,15 @@ impl Core {
             }
             return;
         }
+        if let Some(agreed) = &mut session.agreed {
+            agreed.backlog.push(message.offset, &terms);
+            if self.session_rules.slow_consumer == SlowConsumer::Drop {
+                agreed.trim(self.session_rules.max_backlog);
+            }
+        } else if connection.is_none() && !session.is_durable {
+            // It is on another node, and ends with its connection there.
+            return;
+        }
         let outbox = session.outbox();
         let is_next = outbox.is_idle() && outbox.owed() < self.session_rules.max_backlog;
         match connection {
@@ -102,33 +127,46 @@ impl Core {
     }
 
     fn enqueue(&mut self, key: SessionKey, offset: Offset, terms: &Terms) {
-        let outbox = self.sessions[key].outbox();
+        let limit = self.backlog_limit();
+        let session = &mut self.sessions[key];
+        // Its own node knows how far it really is behind.
+        let is_elsewhere = session.is_on_another_node();
+        let outbox = session.outbox();
         outbox.backlog.push(offset, terms);
-        if outbox.owed() <= self.session_rules.max_backlog {
+        if outbox.owed() <= limit {
             return;
         }
         if self.session_rules.slow_consumer == SlowConsumer::Disconnect {
-            return self.overflowed.push(key);
+            return self.overflowed.extend((!is_elsewhere).then_some(key));
         }
         // Under backpressure this is reached only by what cannot be refused, such as a will.
         outbox.backlog.pop();
-        self.drop_for_session(key, DropCause::BacklogFull);
-        self.touch_session(key);
+        if !is_elsewhere {
+            self.drop_for_session(key, DropCause::BacklogFull);
+            self.touch_session(key);
+        }
+    }
+
+    /// How long a backlog may be before its oldest message goes.
+    pub(super) fn backlog_limit(&self) -> u64 {
+        let rules = &self.session_rules;
+        let has_slack = self.is_replica() && rules.slow_consumer == SlowConsumer::Backpressure;
+        rules
+            .max_backlog
+            .saturating_add(if has_slack { BACKPRESSURE_SLACK } else { 0 })
     }
 
     /// Ending a session publishes messages, so it waits until the command has routed its own.
     #[cold]
-    pub(super) fn end_overflowed_sessions(&mut self) {
-        while let Some(key) = self.overflowed.pop() {
-            let Some(session) = self.sessions.get(key) else {
-                continue;
-            };
-            let why = "the session has reached sessions.max_backlog";
-            let dropped = session.backlog_len();
-            tracing::warn!(client = ?session.client_id, dropped, "ending a session: {why}");
-            self.stats.dropped[DropCause::BacklogFull as usize] += dropped;
-            self.evict(key, Reason::QUOTA_EXCEEDED, why);
-        }
+    pub(super) fn end_overflowed(&mut self, key: SessionKey) {
+        let Some(session) = self.sessions.get(key) else {
+            return;
+        };
+        let why = "the session has reached sessions.max_backlog";
+        let dropped = session.backlog_len();
+        tracing::warn!(client = ?session.client_id, dropped, "ending a session: {why}");
+        self.stats.dropped[DropCause::BacklogFull as usize] += dropped;
+        self.evict(key, Reason::QUOTA_EXCEEDED, why);
     }
 
     /// Whether a session or a group that `message` is for has no room for it. `count_ahead` says
@@ -168,6 +206,7 @@ impl Core {
                     let session = &mut self.sessions[key];
                     if let Some(terms) = terms_for(session, matches, message)
                         && terms.qos > QoS::AtMostOnce
+                        && session.is_durable
                     {
                         session.outbox().backlog.push(message.offset, &terms);
                     }

@@ -68,6 +68,11 @@ impl Router {
         }
     }
 
+    pub fn set_history(&mut self, history: HistoryTopics) {
+        self.history = history;
+        self.generation += 1;
+    }
+
     pub fn add(&mut self, filter: &str, target: Target, wishes: Option<Wishes>) {
         self.trie.insert(filter, target, wishes);
         self.generation += 1;

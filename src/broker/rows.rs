@@ -6,7 +6,7 @@ use super::backlog::Backlog;
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::log::{Journal, Offset};
 
-/// Has the keys `CLOCK_SKEW` and `RESERVED_NUMBERS`.
+/// Single values, under the keys below.
 pub const BROKER: u8 = 1;
 /// By topic.
 pub const RETAINED: u8 = 2;
@@ -24,11 +24,16 @@ pub const OUTBOXES: u8 = 7;
 pub const BACKLOG_CHUNKS: u8 = 8;
 /// QoS 2 publishes that await their PUBREL, by session number and packet id.
 pub const RECEIVED: u8 = 9;
+/// A cluster's nodes, by name.
+pub const NODES: u8 = 10;
 /// The tables from here up are the store's.
 pub const FIRST_OF_STORE: u8 = 32;
 
 pub const CLOCK_SKEW: &[u8] = b"skew";
 pub const RESERVED_NUMBERS: &[u8] = b"numbers";
+/// These two only in a cluster.
+pub const BINDING: &[u8] = b"binding";
+pub const SETTINGS: &[u8] = b"settings";
 
 /// Big-endian, so that keys sort as their numbers do.
 pub fn key(number: u64, rest: &[u8]) -> Vec<u8> {

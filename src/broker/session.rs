@@ -9,10 +9,12 @@ use super::Core;
 use super::keys::{ConnectionKey, FeedKey, SessionKey};
 use super::outbox::Outbox;
 use super::presence::Departure;
+use super::replica::Link;
 use super::rows::{self, put_identity, put_optional};
 use super::terms::Wishes;
 use super::timers::Timer;
 use crate::auth::{Identity, Rights};
+use crate::log::Offset;
 use crate::log::codec::Encode;
 use crate::mqtt::Reason;
 
@@ -26,9 +28,14 @@ pub struct Session {
     pub identity: Identity,
     /// `None` once its user is no longer let in.
     pub rights: Option<Rights>,
+    /// It is connected, here or to another node.
+    pub link: Option<Link>,
+    /// It is connected here.
     pub connection: Option<ConnectionKey>,
-    /// It has rows in the log. This is settled when it is created.
+    /// It can outlast its connection. This is settled when it is created.
     pub is_durable: bool,
+    /// It has rows in the log: it is durable, or in a cluster, where it outlasts other nodes' restarts.
+    pub is_stored: bool,
     /// It is among those whose progress is to be stored.
     pub is_dirty: bool,
     /// One of `feeds` may have messages waiting.
@@ -43,6 +50,8 @@ pub struct Session {
     pub feeds: Vec<FeedKey>,
     /// Made on first use, since many sessions never need one.
     pub outbox: Option<Box<Outbox>>,
+    /// While a durable session is connected to this node of a cluster: its outbox as all know it.
+    pub agreed: Option<Box<Outbox>>,
     /// The packet ids of QoS 2 publishes that await their PUBREL.
     pub received: BTreeSet<u16>,
 }
@@ -65,6 +74,24 @@ impl Session {
         self.outbox.get_or_insert_default()
     }
 
+    /// The outbox that the log holds.
+    pub fn stored_outbox(&mut self) -> &mut Outbox {
+        match &mut self.agreed {
+            Some(agreed) => agreed,
+            None => self.outbox.get_or_insert_default(),
+        }
+    }
+
+    pub fn encode_outbox(&mut self, next_offset: Offset, out: &mut Vec<u8>) {
+        out.put_varint(self.dropped);
+        self.outbox().encode(next_offset, out);
+    }
+
+    #[inline]
+    pub fn is_on_another_node(&self) -> bool {
+        self.connection.is_none() && self.link.is_some()
+    }
+
     /// Messages owed on plain subscriptions, those in flight included.
     #[inline]
     pub fn backlog_len(&self) -> u64 {
@@ -80,13 +107,16 @@ impl Core {
         identity: Identity,
         is_durable: bool,
     ) -> SessionKey {
+        let is_stored = is_durable || self.is_replica() || self.durability.is_recovering;
         let key = self.sessions.insert(Session {
             number,
             client_id: client_id.clone(),
             identity,
             rights: None,
+            link: None,
             connection: None,
             is_durable,
+            is_stored,
             is_dirty: false,
             has_lagging_feed: false,
             expiry: 0,
@@ -95,9 +125,13 @@ impl Core {
             subscriptions: HashMap::default(),
             feeds: Vec::new(),
             outbox: None,
+            agreed: None,
             received: BTreeSet::new(),
         });
         self.clients.insert(client_id, key);
+        if is_stored {
+            self.session_numbers.insert(number, key);
+        }
         self.stats.durable_sessions += usize::from(is_durable);
         key
     }
@@ -106,15 +140,20 @@ impl Core {
     pub(super) fn set_session_end(&mut self, key: SessionKey, ends_at: Option<u64>) {
         let session = &mut self.sessions[key];
         let before = std::mem::replace(&mut session.ends_at, ends_at);
-        if session.is_durable {
+        let timer = Timer::Session(session.number, key);
+        if session.is_stored {
             let mut row = Vec::new();
             row.put_str(&session.client_id);
             put_identity(&mut row, &session.identity);
             row.put_varint(session.expiry.into());
             put_optional(&mut row, ends_at);
+            row.put_u8(session.is_durable.into());
+            if let Some(link) = session.link.filter(|_| self.replica.is_some()) {
+                link.encode(&mut row);
+            }
             (self.journal).put(rows::SESSIONS, &rows::key(session.number, &[]), &row);
         }
-        self.move_timer(Timer::Session(key), before, ends_at);
+        self.move_timer(timer, before, ends_at);
     }
 
     /// The session has just been left without a connection.
@@ -126,24 +165,14 @@ impl Core {
         }
     }
 
-    pub(super) fn end_session_if_due(&mut self, key: SessionKey) {
-        let ends_at = self.sessions.get(key).and_then(|session| session.ends_at);
-        if ends_at.is_some_and(|at| at <= self.now.clock) {
-            self.end_session(key);
-        }
-    }
-
     /// Ends a session whether or not its client is connected.
     pub(super) fn evict(&mut self, key: SessionKey, reason: Reason, why: &str) {
         let session = &mut self.sessions[key];
-        match session.connection {
-            Some(connection) => {
-                session.expiry = 0;
-                self.hang_up(connection, Some((reason, why)));
-                self.depart(key, Departure::Kicked);
-            }
-            None => self.end_session(key),
+        if session.link.is_none() {
+            return self.end_session(key);
         }
+        session.expiry = 0;
+        self.expel_client(key, Departure::Kicked, Some((reason, why)));
     }
 
     /// Ends a session that has no connection.
@@ -163,11 +192,12 @@ impl Core {
         }
         let session = self.sessions.remove(key);
         self.clients.remove(&session.client_id);
-        self.move_timer(Timer::Session(key), session.ends_at, None);
-        if !session.is_durable {
+        self.move_timer(Timer::Session(session.number, key), session.ends_at, None);
+        self.stats.durable_sessions -= usize::from(session.is_durable);
+        if !session.is_stored {
             return;
         }
-        self.stats.durable_sessions -= 1;
+        self.session_numbers.remove(&session.number);
         let number = session.number;
         for packet_id in session.received {
             (self.journal).delete(rows::RECEIVED, &rows::key(number, &packet_id.to_be_bytes()));

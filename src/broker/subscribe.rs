@@ -50,9 +50,7 @@ impl Core {
             reasons.push(outcome.map_or_else(|refusal| refusal.reason, |()| options.qos.into()));
             if let Err(refusal) = outcome {
                 why.get_or_insert(refusal.why);
-                let session = &self.sessions[key];
-                let (client_id, identity) = (session.client_id.clone(), session.identity.clone());
-                self.log_refusal("a subscription", &client_id, &identity, text, refusal);
+                self.log_session_refusal("a subscription", key, text, refusal);
             }
         }
         self.answer(key, Lane::Barrier, |out, peer| {
@@ -140,7 +138,7 @@ impl Core {
             RetainHandling::IfNew => is_new,
             RetainHandling::Never => false,
         };
-        if !wants_retained {
+        if !wants_retained || self.sessions[key].connection.is_none() {
             return;
         }
         if !is_new {
@@ -178,10 +176,16 @@ impl Core {
         });
         if cursor.is_some() {
             self.feeds[feed].cursor = cursor;
+            self.feeds[feed].version += 1;
+            if self.is_replica() {
+                self.agree_on_cursor(key, feed);
+            }
         }
-        self.feeds[feed].is_durable |= self.sessions[key].is_durable;
-        if self.feeds[feed].is_durable {
-            // The feed's row must come before the subscription's, which refers to it.
+        self.feeds[feed].is_stored |= self.sessions[key].is_stored;
+        // The feed's row must come before the subscription's, which refers to it.
+        if self.is_replica() {
+            self.store_feed(feed);
+        } else if self.feeds[feed].is_stored {
             self.touch_feed(feed);
             self.store_progress();
         }
@@ -196,7 +200,7 @@ impl Core {
 
     pub(super) fn put_subscription(&mut self, key: SessionKey, name: Arc<str>, new: Subscription) {
         let session = &mut self.sessions[key];
-        if session.is_durable {
+        if session.is_stored {
             let mut row = Vec::new();
             new.wishes.encode(&mut row);
             put_optional(&mut row, new.feed.map(|feed| self.feeds[feed].number));
@@ -212,10 +216,11 @@ impl Core {
             return (self.router).add(&name, Target::Session(key), Some(new.wishes));
         };
         let members = &mut self.feeds[feed].members;
-        match members.iter_mut().find(|(member, _)| *member == key) {
-            Some((_, wishes)) => *wishes = new.wishes,
-            None => {
-                members.push((key, new.wishes));
+        let number_of = |key| self.sessions[key].number;
+        match members.binary_search_by_key(&number_of(key), |&(member, _)| number_of(member)) {
+            Ok(index) => members[index].1 = new.wishes,
+            Err(index) => {
+                members.insert(index, (key, new.wishes));
                 self.sessions[key].feeds.push(feed);
             }
         }
@@ -238,7 +243,7 @@ impl Core {
         let Some(old) = session.subscriptions.remove(name) else {
             return false;
         };
-        if session.is_durable {
+        if session.is_stored {
             (self.journal).delete(
                 rows::SUBSCRIPTIONS,
                 &rows::key(session.number, name.as_bytes()),
@@ -261,6 +266,7 @@ impl Core {
             // The group may have been waiting for the only member who could read its next message.
             self.wake_members(feed);
             self.rest_if_unattended(feed);
+            self.note_other_lender(feed);
         } else if !self.durability.is_recovering {
             self.remove_feed(feed);
         }

@@ -1,12 +1,13 @@
 //! Deadlines, all on the broker's monotonic clock.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Core;
 use super::command::Command;
 use super::keys::{ConnectionKey, SessionKey};
 
-/// How many timers one tick fires, so that a mass expiry does not keep the core to itself.
+/// How many timers fire at a time, so that a mass expiry does not keep the core to itself.
 const TIMERS_PER_TICK: usize = 1024;
 
 /// Those with the same deadline fire in this order.
@@ -14,55 +15,92 @@ const TIMERS_PER_TICK: usize = 1024;
 pub enum Timer {
     /// Keepalive while the connection is open, and the time to flush once it is closing.
     Connection(ConnectionKey),
-    Will(Arc<str>),
-    Session(SessionKey),
     Report,
+    // These two change what is shared, and so fire inside a command.
+    Will(Arc<str>),
+    /// With its number, which orders sessions the same way on every node.
+    Session(u64, SessionKey),
+}
+
+fn first(timers: &BTreeSet<(u64, Timer)>) -> Option<u64> {
+    timers.first().map(|(at, _)| *at)
+}
+
+#[inline]
+fn earliest(a: Option<u64>, b: Option<u64>) -> Option<u64> {
+    a.zip(b).map(|(a, b)| a.min(b)).or(a).or(b)
 }
 
 impl Core {
     /// When `tick` is next due.
     #[inline]
     pub fn next_deadline(&self) -> Option<u64> {
-        let own = self.timers.first().map(|(at, _)| *at);
-        [own, self.retained.next_expiry(), self.requests_deadline()]
-            .into_iter()
-            .flatten()
-            .min()
-            .filter(|_| !self.is_stopping)
+        let own = earliest(first(&self.timers), self.waits_deadline());
+        let shared = earliest(self.next_expiry(), self.replica_deadline());
+        earliest(own, shared).filter(|_| !self.is_stopping)
+    }
+
+    #[inline]
+    fn next_expiry(&self) -> Option<u64> {
+        let data = earliest(self.retained.next_expiry(), self.store.next_deadline());
+        earliest(first(&self.deadlines), data).filter(|_| self.may_expire())
+    }
+
+    fn is_due(&self, deadline: Option<u64>) -> bool {
+        deadline.is_some_and(|at| at <= self.now.clock)
     }
 
     pub fn tick(&mut self) {
         if self.is_stopping {
             return;
         }
+        self.replica_tick();
+        self.fire(|core| &mut core.timers);
+        if self.is_due(self.next_expiry()) {
+            self.set_expiring(true);
+            self.propose(Command::Expire);
+        }
+        self.time_out_waits();
+    }
+
+    pub(super) fn apply_expire(&mut self) {
+        if self.is_own_command() {
+            self.set_expiring(false);
+        }
+        self.fire(|core| &mut core.deadlines);
+        self.expire_retained();
+        // Last, so that a will goes out before its client's keys are deleted.
+        if !self.is_due(first(&self.deadlines)) && self.is_due(self.store.next_deadline()) {
+            self.expire_keys();
+        }
+    }
+
+    fn fire(&mut self, timers: fn(&mut Self) -> &mut BTreeSet<(u64, Timer)>) {
         for _ in 0..TIMERS_PER_TICK {
-            if self
-                .timers
-                .first()
-                .is_none_or(|(at, _)| *at > self.now.clock)
-            {
-                if (self.retained.next_expiry()).is_some_and(|at| at <= self.now.clock) {
-                    self.propose(Command::ExpireRetained);
-                }
-                // Last, so that a will goes out before its client's keys are deleted.
-                return self.requests_tick();
+            let next = first(timers(self));
+            if !self.is_due(next) {
+                return;
             }
-            match self.timers.pop_first().expect("one is due").1 {
+            match timers(self).pop_first().expect("one is due").1 {
                 Timer::Connection(key) => self.connection_timer(key),
-                Timer::Will(client_id) => self.propose(Command::PublishWill(client_id)),
-                Timer::Session(key) => self.propose(Command::ExpireSession(key)),
                 Timer::Report => self.close_report_interval(),
+                Timer::Will(client_id) => self.publish_due_will(&client_id),
+                Timer::Session(_, key) => self.end_session(key),
             }
         }
     }
 
     /// Moves a timer from one deadline to another. Either may be none.
     pub(super) fn move_timer(&mut self, timer: Timer, from: Option<u64>, to: Option<u64>) {
+        let timers = match timer {
+            Timer::Connection(_) | Timer::Report => &mut self.timers,
+            Timer::Will(_) | Timer::Session(..) => &mut self.deadlines,
+        };
         if let Some(at) = from {
-            self.timers.remove(&(at, timer.clone()));
+            timers.remove(&(at, timer.clone()));
         }
         if let Some(at) = to {
-            self.timers.insert((at, timer));
+            timers.insert((at, timer));
         }
     }
 

@@ -4,7 +4,7 @@ use super::Core;
 use super::deliver::PACED_BYTES;
 use super::feed::Feed;
 use super::fetch::Fetch;
-use super::filter::is_shared;
+
 use super::keys::{ConnectionKey, FeedKey, SessionKey};
 use super::outbox::TURN_EFFORT;
 
@@ -13,7 +13,7 @@ const PAGES_PER_SESSION: usize = 16;
 
 /// A group's page does not count, since other members decide how long it is held.
 fn holds_own_page(feed: &Feed) -> bool {
-    feed.is_reading() && !is_shared(&feed.name)
+    feed.is_reading() && !feed.is_shared()
 }
 
 impl Core {
@@ -25,7 +25,7 @@ impl Core {
         let (mut is_lagging, mut lacks_page) = (false, false);
         for index in 0..self.sessions[key].feeds.len() {
             let feed = self.sessions[key].feeds[index];
-            if !self.feeds[feed].is_lagging() {
+            if !self.feeds[feed].is_lagging() || self.is_assigned(feed) {
                 continue;
             }
             if effort >= TURN_EFFORT || self.connections[connection].output.len() >= PACED_BYTES {
@@ -33,7 +33,7 @@ impl Core {
                 break;
             }
             let had_page = holds_own_page(&self.feeds[feed]);
-            if pages >= PAGES_PER_SESSION && !had_page && !is_shared(&self.feeds[feed].name) {
+            if pages >= PAGES_PER_SESSION && !had_page && !self.feeds[feed].is_shared() {
                 lacks_page = true;
                 continue;
             }

@@ -22,8 +22,8 @@ pub struct Will {
     /// Seconds. Never more than the session's expiry.
     delay: u32,
     /// `None` while the client is connected.
-    due: Option<u64>,
-    /// It is due only because the broker restarted under its client.
+    pub due: Option<u64>,
+    /// It is due only because its client's broker restarted, or its node died.
     awaits_return: bool,
 }
 
@@ -47,7 +47,7 @@ impl Will {
         }
     }
 
-    fn encode(&self) -> Vec<u8> {
+    pub fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
         put_identity(&mut out, &self.identity);
         put_optional(
@@ -56,6 +56,7 @@ impl Will {
         );
         out.put_varint(self.delay.into());
         put_optional(&mut out, self.due);
+        out.put_u8(self.awaits_return.into());
         out.put_bytes(self.message.topic());
         out.extend_from_slice(self.message.stored());
         out
@@ -68,8 +69,8 @@ impl Will {
             lifetime: decode_optional(input)?.map(|seconds| (seconds - 1) as u32),
             delay: decode_number(input)?,
             due: decode_optional(input)?,
+            awaits_return: input.u8()? != 0,
             message: OwnedMessage::restore(input.bytes()?, input.rest())?,
-            awaits_return: false,
         })
     }
 }
@@ -138,11 +139,8 @@ impl Core {
         }
     }
 
-    pub(super) fn publish_will_if_due(&mut self, client_id: &str) {
-        let due = self.wills.get(client_id).and_then(|will| will.due);
-        if due.is_some_and(|due| due <= self.now.clock)
-            && let Some(will) = self.take_will(client_id)
-        {
+    pub(super) fn publish_due_will(&mut self, client_id: &str) {
+        if let Some(will) = self.take_will(client_id) {
             self.publish_will(client_id, &will);
         }
     }
@@ -167,14 +165,24 @@ impl Core {
         self.publish(&Message { retain, ..message });
     }
 
-    /// After a restart: gives the clients that were connected time to return.
-    pub(super) fn schedule_restored_wills(&mut self) {
-        let grace = self.session_rules.restart_grace.as_millis() as u64;
+    /// Gives clients whose connection went with their broker `grace_ms` to return.
+    pub(super) fn await_testators(&mut self, grace_ms: u64) {
         for (client_id, will) in &mut self.wills {
-            will.awaits_return = will.due.is_none();
-            let wait = grace.max(u64::from(will.delay) * 1000);
-            let due = *will.due.get_or_insert(self.now.clock.saturating_add(wait));
-            self.timers.insert((due, Timer::Will(client_id.clone())));
+            let is_online = |&key| self.sessions[key].link.is_some();
+            if will.due.is_some() || self.clients.get(client_id).is_some_and(is_online) {
+                continue;
+            }
+            let due = self
+                .now
+                .clock
+                .saturating_add(grace_ms.max(u64::from(will.delay) * 1000));
+            (will.due, will.awaits_return) = (Some(due), true);
+            self.deadlines.insert((due, Timer::Will(client_id.clone())));
+            // A lone broker that restarts again gives them the whole time again.
+            if self.replica.is_some() {
+                self.journal
+                    .put(rows::WILLS, client_id.as_bytes(), &will.encode());
+            }
         }
     }
 }

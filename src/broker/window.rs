@@ -85,7 +85,7 @@ fn packet_id_of(sequence: u64) -> u16 {
 }
 
 /// In the order first sent, which is the order in which they are sent again.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Window {
     entries: VecDeque<InFlight>,
     next_sequence: u64,

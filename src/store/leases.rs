@@ -40,14 +40,12 @@ impl Store {
     /// Starts the grace of an owner's keys. Those with none are deleted at once.
     pub fn owner_left(&mut self, owner: &Owner, now: Now, journal: &mut Journal) -> Vec<Effect> {
         if self.table.owned.count(owner) > 0 && !self.table.is_absent(owner) {
-            self.table.set_absence(
-                owner,
-                Some(Absence {
-                    since: now.clock,
-                    excused_until: 0,
-                }),
-            );
-            rows::write_absence(journal, owner, Some(now.clock));
+            let absence = Some(Absence {
+                since: now.clock,
+                excused_until: 0,
+            });
+            self.table.set_absence(owner, absence);
+            rows::write_absence(journal, owner, absence);
         }
         self.remove_overdue(owner, now, journal)
     }
@@ -64,9 +62,15 @@ impl Store {
         effects
     }
 
-    /// After recovery, gives the owners who were connected `grace_ms` to return. This is not
-    /// logged, so another restart gives them the whole time again.
-    pub fn await_owners(&mut self, now: Now, grace_ms: u64) {
+    /// Gives the owners who have neither left nor are online `grace_ms` to return. It is logged only
+    /// if there is a `journal`.
+    pub fn await_owners(
+        &mut self,
+        now: Now,
+        grace_ms: u64,
+        is_online: impl Fn(&Owner) -> bool,
+        mut journal: Option<&mut Journal>,
+    ) {
         let absence = Absence {
             since: now.clock,
             excused_until: now.after(grace_ms).clock,
@@ -75,9 +79,12 @@ impl Store {
             .table
             .owned
             .names()
-            .filter(|owner| !self.table.is_absent(owner));
+            .filter(|owner| !self.table.is_absent(owner) && !is_online(owner));
         for owner in connected.cloned().collect::<Vec<_>>() {
             self.table.set_absence(&owner, Some(absence));
+            if let Some(journal) = &mut journal {
+                rows::write_absence(journal, &owner, Some(absence));
+            }
         }
     }
 

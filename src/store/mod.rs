@@ -96,6 +96,13 @@ impl Store {
         }
     }
 
+    pub fn set_limits(&mut self, limits: &Limits) {
+        self.limit = Usage {
+            keys: limits.max_keys,
+            bytes: limits.max_key_bytes,
+        };
+    }
+
     pub fn revision(&self) -> u64 {
         self.revision
     }

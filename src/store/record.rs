@@ -54,6 +54,10 @@ impl Owner {
         }
     }
 
+    pub fn client_id(&self) -> &str {
+        &self.client_id
+    }
+
     pub(super) fn encode(&self, out: &mut Vec<u8>) {
         out.put_str(&self.client_id);
         out.put_str(&self.user);

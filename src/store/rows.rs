@@ -11,7 +11,8 @@ use crate::log::codec::{Decoder, Encode, Malformed};
 const FORGOTTEN: u8 = 32;
 /// Topic to state, as laid out in `record.rs`.
 const RECORDS: u8 = 33;
-/// Client id and user, to the clock at which that owner of ephemeral keys left.
+/// Client id and user, to the clock at which that owner of ephemeral keys left, and that until which
+/// its keys stay whatever their grace.
 const ABSENCES: u8 = 34;
 /// A set's topic and then one member, to nothing.
 const MEMBERS: u8 = 35;
@@ -41,11 +42,14 @@ pub(super) fn write_record(journal: &mut Journal, key: &Key, record: Option<&Rec
     );
 }
 
-pub(super) fn write_absence(journal: &mut Journal, owner: &Owner, since: Option<u64>) {
+pub(super) fn write_absence(journal: &mut Journal, owner: &Owner, absence: Option<Absence>) {
     let (mut key, mut row) = (Vec::new(), Vec::new());
     owner.encode(&mut key);
-    row.put_varint(since.unwrap_or_default());
-    write(journal, ABSENCES, &key, since.map(|_| &row[..]));
+    if let Some(absence) = absence {
+        row.put_varint(absence.since);
+        row.put_varint(absence.excused_until);
+    }
+    write(journal, ABSENCES, &key, absence.map(|_| &row[..]));
 }
 
 pub(super) fn write_member(journal: &mut Journal, set: &Key, member: &[u8], is_member: bool) {
@@ -83,14 +87,13 @@ impl Store {
             }
             (ABSENCES, _) => {
                 let owner = Owner::decode(&mut Decoder::new(key))?;
-                let since = value.map(|row| Decoder::new(row).varint()).transpose()?;
-                self.table.set_absence(
-                    &owner,
-                    since.map(|since| Absence {
-                        since,
-                        excused_until: 0,
-                    }),
-                );
+                let absence = value.map(Decoder::new).map(|mut row| {
+                    Ok(Absence {
+                        since: row.varint()?,
+                        excused_until: row.varint()?,
+                    })
+                });
+                self.table.set_absence(&owner, absence.transpose()?);
             }
             (MEMBERS, _) => {
                 let mut key = Decoder::new(key);

@@ -132,7 +132,8 @@ impl Rig {
     /// Carries on with what the log holds. It can be done once.
     fn restart(&mut self, restart_grace_ms: u64) {
         std::mem::swap(&mut self.store, &mut self.twin);
-        self.store.await_owners(self.now, restart_grace_ms);
+        self.store
+            .await_owners(self.now, restart_grace_ms, |_| false, None);
     }
 
     fn messages(&mut self) -> Vec<(String, String)> {

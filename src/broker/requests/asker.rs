@@ -23,6 +23,10 @@ pub enum Origin {
         id: Arc<str>,
     },
     Call(CallId),
+    /// Another node answers it, or nobody does. It has a client id if it came in a PUBLISH.
+    Remote {
+        id: Option<Arc<str>>,
+    },
 }
 
 /// The PUBLISH that a request came in.
@@ -89,6 +93,7 @@ impl Asker {
     pub fn client_id(&self) -> Option<&str> {
         match &self.origin {
             Origin::Client { id, .. } | Origin::Will { id } => Some(id),
+            Origin::Remote { id } => id.as_deref(),
             Origin::Call(_) => None,
         }
     }
@@ -104,13 +109,24 @@ impl Asker {
         Caller {
             rights: &self.rights,
             client_id: self.client_id(),
-            is_connected: self.connection().is_some(),
+            is_connected: matches!(
+                self.origin,
+                Origin::Client { .. } | Origin::Remote { id: Some(_) }
+            ),
         }
     }
 
     /// Whether a reply has anywhere to go.
     pub fn is_listening(&self) -> bool {
-        self.reply_to.is_some() || matches!(self.origin, Origin::Call(_))
+        match self.origin {
+            Origin::Call(_) => true,
+            Origin::Remote { .. } => false,
+            Origin::Client { .. } | Origin::Will { .. } => self.reply_to.is_some(),
+        }
+    }
+
+    pub fn is_remote(&self) -> bool {
+        matches!(self.origin, Origin::Remote { .. })
     }
 
     /// `what` is the subject of the error's sentence.

@@ -69,7 +69,10 @@ impl Core {
                 );
             }
         }
-        self.requests.pending.check_room_for_read(asker)
+        match asker.is_listening() {
+            true => self.requests.pending.check_room_for_read(asker),
+            false => Ok(()),
+        }
     }
 
     pub(in crate::broker) fn history_fetch(&mut self, read: u64) -> Option<&mut Fetch> {

@@ -5,6 +5,7 @@
 //! given to [`Core::reply`], unless its client has gone by then.
 
 mod asker;
+mod forward;
 mod history;
 mod pending;
 mod replies;
@@ -17,8 +18,11 @@ mod waits;
 
 use std::collections::VecDeque;
 
+use foldhash::HashSet;
+
 pub(super) use asker::Asker;
 pub use asker::CallId;
+pub(super) use forward::Forwarded;
 pub(super) use history::HistoryRead;
 pub(super) use replies::ReplyQueue;
 #[cfg(feature = "scripts")]
@@ -40,6 +44,8 @@ use pending::Pending;
 #[derive(Default)]
 pub(super) struct Requests {
     pending: Pending,
+    /// In a cluster: calls that have been proposed and not yet applied.
+    unordered: HashSet<CallId>,
     /// Covers the store's last change. An answer from the store waits for this and not for the
     /// messages since.
     store_ticket: Ticket,
@@ -55,12 +61,13 @@ impl Core {
     /// A client published to `$request/`. Runs inside its command.
     pub(super) fn request(&mut self, key: SessionKey, message: &Message<'_>, packet_id: u16) {
         let session = &self.sessions[key];
-        let (Some(rights), Some(connection)) = (session.rights.clone(), session.connection) else {
+        let Some(rights) = session.rights.clone() else {
             return;
         };
-        let origin = Origin::Client {
-            id: session.client_id.clone(),
-            connection,
+        let (id, connection) = (session.client_id.clone(), session.connection);
+        let origin = match connection {
+            Some(connection) => Origin::Client { id, connection },
+            None => Origin::Remote { id: Some(id) },
         };
         let ack = Ack {
             session: key,
@@ -69,9 +76,12 @@ impl Core {
         };
         let (mut asker, mut action) = self.read_request(origin, rights, message);
         asker.ack = Some(ack);
-        if self.has_too_many_replies(connection) {
-            action = Err(Code::Limit
-                .because("the connection's unsent replies have reached limits.max_output_buffer"));
+        // A node of a cluster has checked this before it proposed the request.
+        if let Some(connection) = connection.filter(|_| !self.is_replica()) {
+            action = self
+                .check_reply_room(connection)
+                .map_err(Error::from)
+                .and(action);
         }
         self.handle(asker, action);
     }
@@ -90,21 +100,47 @@ impl Core {
 
     /// A request from outside MQTT. Its reply comes from [`Self::next_answered_call`].
     pub fn call(&mut self, call: CallId, identity: &Identity, op: &str, payload: &[u8]) {
-        if self.is_stopping {
-            return self.answer_call(call, stopping().into(), None, Ticket::default());
+        if self.is_replica() {
+            self.requests.unordered.insert(call);
         }
-        match self.policy.rights(identity, None) {
-            Some(rights) => self.propose(Command::Call {
-                call,
-                rights,
-                op,
-                payload,
-            }),
-            None => self.answer_call(call, no_longer_let_in().into(), None, Ticket::default()),
-        }
+        let error = if let Some(why) = self.why_unavailable() {
+            Code::Unavailable.because(why)
+        } else if self.door.rights(identity, None).is_none() {
+            no_longer_let_in()
+        } else if !self.propose(Command::Call {
+            call,
+            identity,
+            op,
+            payload,
+        }) {
+            Code::TooLarge.because("the request is larger than NATS's max_payload")
+        } else {
+            return;
+        };
+        self.requests.unordered.remove(&call);
+        self.answer_call(call, error.into(), None, Ticket::default());
     }
 
-    pub(super) fn apply_call(&mut self, call: CallId, rights: Rights, op: &str, payload: &[u8]) {
+    pub(super) fn apply_call(
+        &mut self,
+        call: CallId,
+        identity: &Identity,
+        op: &str,
+        payload: &[u8],
+    ) {
+        let is_awaited =
+            !self.is_replica() || (self.is_own_command() && self.requests.unordered.remove(&call));
+        let origin = if is_awaited {
+            Origin::Call(call)
+        } else {
+            Origin::Remote { id: None }
+        };
+        let Some(rights) = self.policy.rights(identity, None) else {
+            if is_awaited {
+                self.answer_call(call, no_longer_let_in().into(), None, Ticket::default());
+            }
+            return;
+        };
         let Request {
             spec,
             id,
@@ -115,12 +151,13 @@ impl Core {
             action = Err(Code::BadRequest
                 .because("replyTo is for MQTT: over HTTP the reply is the response"));
         }
-        self.handle(Asker::new(Origin::Call(call), rights, spec, id), action);
+        self.handle(Asker::new(origin, rights, spec, id), action);
     }
 
     /// The caller has gone, so its wait is over.
     pub fn abandon_call(&mut self, call: CallId) {
         self.requests.pending.forget(call.into());
+        self.requests.unordered.remove(&call);
     }
 
     fn read_request(
@@ -159,7 +196,14 @@ impl Core {
     }
 
     /// Every request passes through here, inside a command.
-    pub(super) fn handle(&mut self, asker: Asker, action: Result<Action>) {
+    pub(super) fn handle(&mut self, mut asker: Asker, action: Result<Action>) {
+        // What changes nothing matters to other nodes only if its outcome goes in the acknowledgement.
+        if asker.is_remote()
+            && (asker.reply_to.is_some() || asker.ack.is_none())
+            && action.as_ref().is_ok_and(Action::only_reads)
+        {
+            return self.accept(&mut asker);
+        }
         let action = match asker.spec {
             Some(spec) if spec.is_for_admins => asker.check_admin(spec.name).and(action),
             _ => action,
@@ -182,50 +226,54 @@ impl Core {
     }
 
     /// Runs inside the command, after the will, which may have ended the session.
-    pub(super) fn client_left(&mut self, owner: &Owner, connection: ConnectionKey) {
-        self.requests.pending.forget(connection.into());
-        self.connections[connection].replies = None;
+    pub(super) fn client_left(&mut self, owner: &Owner) {
         self.change_store(|store, now, journal| store.owner_left(owner, now, journal));
     }
 
-    pub(super) fn requests_recovered(&mut self) {
-        let grace = self.session_rules.restart_grace.as_millis() as u64;
-        self.store.await_owners(self.now, grace);
+    /// A connection's waits and unsent replies end with it.
+    pub(super) fn forget_requests(&mut self, connection: ConnectionKey) {
+        self.requests.pending.forget(connection.into());
+        self.connections[connection].replies = None;
+    }
+
+    /// Gives the owners of keys whose connections went with their broker `grace_ms` to return.
+    pub(super) fn await_owners(&mut self, grace_ms: u64) {
+        let is_online = |owner: &Owner| {
+            let session = self
+                .clients
+                .get(owner.client_id())
+                .map(|&key| &self.sessions[key]);
+            session.is_some_and(|it| {
+                it.link.is_some() && *owner == Owner::new(&it.client_id, it.identity.user())
+            })
+        };
+        // A lone broker that restarts again gives them the whole time again.
+        let journal = self.replica.is_some().then_some(&mut self.journal);
+        self.store
+            .await_owners(self.now, grace_ms, is_online, journal);
     }
 
     /// Tells callers who still wait. MQTT clients are told by their DISCONNECT.
-    pub(super) fn requests_stopping(&mut self) {
+    pub(super) fn fail_requests(&mut self, why: &str) {
         #[cfg(feature = "scripts")]
-        self.scripts_stopping();
+        self.fail_scripts(why);
+        let error = || Code::Unavailable.because(why);
         for asker in self.requests.pending.take_all() {
-            self.refuse(asker, stopping());
+            self.refuse(asker, error());
+        }
+        for call in std::mem::take(&mut self.requests.unordered) {
+            self.answer_call(call, error().into(), None, Ticket::default());
         }
     }
 
     #[inline]
-    pub(super) fn requests_deadline(&self) -> Option<u64> {
-        let waits = self.requests.pending.waits().next_deadline();
-        waits.into_iter().chain(self.store.next_deadline()).min()
-    }
-
-    pub(super) fn requests_tick(&mut self) {
-        if self
-            .store
-            .next_deadline()
-            .is_some_and(|at| at <= self.now.clock)
-        {
-            self.propose(Command::ExpireKeys);
-        }
-        self.time_out_waits();
+    pub(super) fn waits_deadline(&self) -> Option<u64> {
+        self.requests.pending.waits().next_deadline()
     }
 
     pub(super) fn count_waits(&self) -> usize {
         self.requests.pending.waits().len()
     }
-}
-
-fn stopping() -> Error {
-    Code::Unavailable.because("the broker is shutting down")
 }
 
 fn unwritable(reply_topic: &str) -> Error {

@@ -40,7 +40,7 @@ impl Holder {
         match asker.origin {
             Origin::Client { connection, .. } => Some(connection.into()),
             Origin::Call(call) => Some(call.into()),
-            Origin::Will { .. } => None,
+            Origin::Will { .. } | Origin::Remote { .. } => None,
         }
     }
 }

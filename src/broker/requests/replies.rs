@@ -11,19 +11,19 @@ use smallvec::SmallVec;
 use super::asker::{Asker, CallId, Origin, ReplyTopic};
 use super::pending::MAX_PENDING_BYTES;
 use crate::api::{REQUEST_PREFIX, Reply};
-use crate::auth::Identity;
 use crate::broker::Core;
 use crate::broker::deliver::PACED_BYTES;
 use crate::broker::drops::DropCause;
 use crate::broker::keys::{ConnectionKey, SessionKey};
 use crate::broker::output::Lane;
 use crate::broker::presence::Departure;
+use crate::broker::publish::Refusal;
 use crate::broker::route::terms_for;
 use crate::broker::router::Target;
 use crate::broker::terms::Terms;
 use crate::broker::window::{InFlight, Source, Via};
 use crate::log::{Message, Ticket};
-use crate::mqtt::{QoS, Reason, Version};
+use crate::mqtt::{QoS, Reason};
 use crate::store::{Code, Error, Json};
 
 // A queue at `limits.max_output_buffer` stops its connection's new requests. Answers to earlier ones,
@@ -37,16 +37,16 @@ const DROP_PAST: usize = SHORTEN_PAST + 3 * MAX_PENDING_BYTES;
 
 /// A reply with its address. All who subscribe to the reply topic share it.
 #[derive(Clone)]
-struct Letter {
-    reply: Reply,
-    request_id: Option<Json>,
-    topic: ReplyTopic,
+pub(super) struct Letter {
+    pub reply: Reply,
+    pub request_id: Option<Json>,
+    pub topic: ReplyTopic,
     /// What must be on disk before it leaves.
-    ticket: Ticket,
+    pub ticket: Ticket,
 }
 
 impl Letter {
-    fn withheld(&self, code: Code, why: &str) -> Self {
+    pub fn withheld(&self, code: Code, why: &str) -> Self {
         Self {
             reply: self.reply.withheld(code, why),
             ..self.clone()
@@ -78,10 +78,10 @@ impl Core {
             }
             _ => self.accept(&mut asker),
         }
-        let (connection, request_id) = (asker.connection(), asker.request_id);
+        let request_id = asker.request_id.take();
         if let Origin::Call(call) = asker.origin {
             self.answer_call(call, reply, request_id, ticket);
-        } else if let Some(topic) = asker.reply_to {
+        } else if let Some(topic) = asker.reply_to.take().filter(|_| !asker.is_remote()) {
             self.post(
                 Letter {
                     reply,
@@ -89,8 +89,7 @@ impl Core {
                     topic,
                     ticket,
                 },
-                asker.rights.identity(),
-                connection,
+                &asker,
             );
         }
     }
@@ -112,15 +111,9 @@ impl Core {
             return;
         };
         // MQTT 3 cannot say no. As for a publish, a client that may try again later is disconnected.
-        if error.code == Code::Limit
-            && let Some(key) = asker.connection()
-            && self
-                .connections
-                .get(key)
-                .is_some_and(|it| it.session.is_some() && it.peer.version < Version::V5)
-        {
-            self.hang_up(key, None);
-            return self.depart(ack.session, Departure::Kicked);
+        let link = self.sessions.get(ack.session).and_then(|it| it.link);
+        if error.code == Code::Limit && link.is_some_and(|link| !link.is_v5) {
+            return self.expel_client(ack.session, Departure::Kicked, None);
         }
         self.acknowledge(
             ack.session,
@@ -132,6 +125,9 @@ impl Core {
     }
 
     fn account_for(&mut self, asker: &Asker, error: Option<&Error>) {
+        if asker.is_remote() {
+            return;
+        }
         let op = asker.spec.map_or("unknown", |spec| spec.name);
         let outcome = error.map_or("ok", |error| error.code.as_str());
         *self.stats.requests.entry((op, outcome)).or_default() += 1;
@@ -169,7 +165,7 @@ impl Core {
     #[inline]
     pub fn has_answered_calls(&self) -> bool {
         (self.requests.answered.front())
-            .is_some_and(|(ticket, ..)| *ticket <= self.durability.synced.ticket)
+            .is_some_and(|(ticket, ..)| *ticket <= self.durability.released)
     }
 
     /// A call's reply that may leave now, and the `requestId` that goes with it.
@@ -181,16 +177,32 @@ impl Core {
         Some((call, reply, request_id))
     }
 
-    fn post(&mut self, letter: Letter, user: &Identity, asked_on: Option<ConnectionKey>) {
+    fn post(&mut self, letter: Letter, asker: &Asker) {
         let letter = Arc::new(letter);
-        for (connection, session, terms) in self.recipients(&letter.topic, user, asked_on) {
-            let is_clear = self.connections[connection].replies.is_none()
-                && self.connections[connection].output.len() <= self.output_limit();
-            if is_clear && self.window_has_room(connection, session, terms.qos) {
-                self.send_reply(connection, session, &letter, terms);
-            } else {
-                self.queue_reply(connection, session, letter.clone(), terms);
+        let mut elsewhere = Vec::new();
+        for (session, terms) in self.recipients(&letter.topic, asker) {
+            match &self.sessions[session] {
+                it if it.is_on_another_node() => elsewhere.push((it.number, terms)),
+                _ => self.hand_over(session, &letter, terms),
             }
+        }
+        // Every node runs a will, and answers its own subscribers.
+        if !elsewhere.is_empty() && !matches!(asker.origin, Origin::Will { .. }) {
+            self.forward(&letter, elsewhere);
+        }
+    }
+
+    /// Does nothing unless the session is connected here.
+    pub(super) fn hand_over(&mut self, session: SessionKey, letter: &Arc<Letter>, terms: Terms) {
+        let Some(connection) = self.sessions[session].connection else {
+            return;
+        };
+        let is_clear = self.connections[connection].replies.is_none()
+            && self.connections[connection].output.len() <= self.output_limit();
+        if is_clear && self.window_has_room(connection, session, terms.qos) {
+            self.send_reply(connection, session, letter, terms);
+        } else {
+            self.queue_reply(connection, session, letter.clone(), terms);
         }
     }
 
@@ -198,9 +210,8 @@ impl Core {
     fn recipients(
         &mut self,
         topic: &ReplyTopic,
-        user: &Identity,
-        asked_on: Option<ConnectionKey>,
-    ) -> SmallVec<[(ConnectionKey, SessionKey, Terms); 1]> {
+        asker: &Asker,
+    ) -> SmallVec<[(SessionKey, Terms); 1]> {
         let route = self.router.lend(&topic.name);
         let message = Message {
             topic: topic.name.as_str(),
@@ -209,10 +220,10 @@ impl Core {
         };
         let recipient = |key: SessionKey, matches: &[_]| {
             let session = &self.sessions[key];
-            let connection = session
-                .connection
-                .filter(|_| session.identity.same_user(user))?;
-            Some((connection, key, terms_for(session, matches, &message)?))
+            session
+                .link
+                .filter(|_| session.identity.same_user(asker.rights.identity()))?;
+            Some((key, terms_for(session, matches, &message)?))
         };
         let recipients = route
             .by_target()
@@ -223,7 +234,9 @@ impl Core {
                 // One member of a group gets it, and if the asker is a member, that one.
                 Target::Feed(key) => (self.feeds[key].members.iter())
                     .filter_map(|&(member, wishes)| recipient(member, &[(target, Some(wishes))]))
-                    .min_by_key(|(connection, ..)| Some(*connection) != asked_on),
+                    .min_by_key(|(key, _)| {
+                        Some(&*self.sessions[*key].client_id) != asker.client_id()
+                    }),
             });
         let recipients = recipients.collect();
         self.router.give_back(route);
@@ -263,9 +276,13 @@ impl Core {
         }
     }
 
-    pub(super) fn has_too_many_replies(&self, key: ConnectionKey) -> bool {
-        let queue = self.connections[key].replies.as_ref();
-        queue.is_some_and(|queue| queue.bytes >= self.limits.max_output_buffer)
+    pub(in crate::broker) fn check_reply_room(&self, key: ConnectionKey) -> Result<(), Refusal> {
+        match &self.connections[key].replies {
+            Some(queue) if queue.bytes >= self.limits.max_output_buffer => Err(Refusal::quota(
+                "the connection's unsent replies have reached limits.max_output_buffer",
+            )),
+            _ => Ok(()),
+        }
     }
 
     fn queue_reply(

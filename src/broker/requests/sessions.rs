@@ -68,7 +68,7 @@ impl Core {
         json::object(|object| {
             object
                 .put("clientId", &*session.client_id)
-                .put("online", session.connection.is_some());
+                .put("online", session.link.is_some());
             object.array(
                 "subscriptions",
                 subscriptions,

@@ -85,7 +85,9 @@ impl Core {
         if draft.adds_data() {
             self.check_space()?;
         }
-        let has_backpressure = self.session_rules.slow_consumer == SlowConsumer::Backpressure;
+        // The nodes of a cluster would not agree on how long a backlog is.
+        let has_backpressure =
+            self.session_rules.slow_consumer == SlowConsumer::Backpressure && !self.is_replica();
         let mut queued = BTreeMap::new();
         for effect in draft.effects() {
             let message = message_of(effect);

@@ -6,6 +6,7 @@ use super::asker::Asker;
 use super::pending::Waiter;
 use super::waitlist::WaitId;
 use crate::api::Reply;
+use crate::auth::Policy;
 use crate::broker::Core;
 use crate::store::{Effect, Op, Watch};
 
@@ -49,7 +50,7 @@ impl Core {
         self.answer_waiters(woken, false);
     }
 
-    pub(super) fn time_out_waits(&mut self) {
+    pub(in crate::broker) fn time_out_waits(&mut self) {
         let due = self.requests.pending.waits().timed_out(self.now.clock);
         let waiters = self.take_waiters(due.take(TIMEOUTS_PER_TICK).collect());
         self.answer_waiters(waiters, true);
@@ -61,9 +62,9 @@ impl Core {
         self.judge_scripts_again();
         let (mut locked_out, mut forbidden) = (Vec::new(), Vec::new());
         for (id, watch, Waiter { asker, .. }) in self.requests.pending.waiters_mut() {
-            let Some(rights) = self
-                .policy
-                .rights(asker.rights.identity(), asker.client_id())
+            let rights_under =
+                |policy: &Policy| policy.rights(asker.rights.identity(), asker.client_id());
+            let Some(rights) = rights_under(&self.door).and_then(|_| rights_under(&self.policy))
             else {
                 locked_out.push(id);
                 continue;

@@ -338,7 +338,8 @@ impl Rig {
         let process = self.process();
         if process.checkpoint.is_none() {
             let floor = process.keeper.retention_floor(wall);
-            process.checkpoint = Some(process.core.checkpoint(floor));
+            process.core.trim_history(floor);
+            process.checkpoint = Some(process.core.checkpoint());
         }
     }
 

@@ -31,7 +31,7 @@ impl Hub {
         state.dispatch_at = state.core.next_deadline().unwrap_or(u64::MAX).max(1);
         #[cfg(feature = "scripts")]
         let calls_script_thread = state.attend_to_scripts();
-        let next = state.dispatch_at;
+        let next = state.dispatch_at.saturating_sub(state.core.clock_lead());
         drop(state);
         if starts_commit {
             self.0.wake_writer.notify_one();

@@ -25,19 +25,22 @@ impl Hub {
 
             let wanted_floor = keeper.retention_floor(wall);
             interval = (interval + Duration::from_millis(1)).min(QUIET_INTERVAL);
-            if wanted_floor > floor || keeper.checkpoint_due() {
-                self.checkpoint(&mut keeper, wanted_floor)?;
+            if wanted_floor > floor {
+                self.lock_from_thread().core.trim_history(wanted_floor);
+            }
+            if keeper.checkpoint_due() {
+                self.checkpoint(&mut keeper)?;
                 interval = BUSY_INTERVAL;
             }
         }
     }
 
-    fn checkpoint(&self, keeper: &mut Keeper, floor: u64) -> Result<(), Error> {
+    fn checkpoint(&self, keeper: &mut Keeper) -> Result<(), Error> {
         let mut state = self.lock_from_thread();
         if state.is_stopping {
             return Ok(());
         }
-        let pending = state.core.checkpoint(floor);
+        let pending = state.core.checkpoint();
         state.wanted_on_disk = pending.ticket();
         while state.on_disk < state.wanted_on_disk {
             if state.is_stopping || self.has_failed() {

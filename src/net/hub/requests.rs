@@ -62,7 +62,7 @@ impl Hub {
     fn try_call(&self, identity: &Identity, op: &str, payload: &[u8]) -> Option<Call<'_>> {
         let (sender, receiver) = oneshot::channel();
         let mut state = self.lock();
-        if (state.core.is_disk_behind() || state.core.is_fenced_off(op, payload))
+        if (state.core.is_backed_up() || state.core.is_fenced_off(op, payload))
             && !state.is_stopping
         {
             return None;

@@ -17,7 +17,7 @@ use crate::api::{LuaOp, Reply, unknown_script};
 use crate::auth::Rights;
 use crate::broker::Core;
 use crate::broker::command::Command;
-use crate::broker::requests::{Asker, no_longer_let_in, stopping};
+use crate::broker::requests::{Asker, no_longer_let_in};
 use crate::mqtt::QoS;
 use crate::store::script::{Call, Sandbox, Script, Snapshot, Success};
 use crate::store::{Code, Result};
@@ -83,6 +83,12 @@ impl Task {
 
 impl Core {
     pub(super) fn queue_script(&mut self, asker: Asker, op: LuaOp) {
+        if self.is_replica() {
+            return self.refuse(
+                asker,
+                Code::BadRequest.because("scripts do not run in a cluster"),
+            );
+        }
         let (keys, text) = match &op {
             LuaOp::Load(script) => (Vec::new(), script.source().len()),
             LuaOp::Run(call) => {
@@ -230,10 +236,10 @@ impl Core {
     }
 
     /// A script that is still running will have no effect.
-    pub(in crate::broker) fn scripts_stopping(&mut self) {
+    pub(in crate::broker) fn fail_scripts(&mut self, why: &str) {
         for mut job in std::mem::take(&mut self.requests.scripts).turns.into_jobs() {
             job.asker.ack = None;
-            self.refuse(job.asker, stopping());
+            self.refuse(job.asker, Code::Unavailable.because(why));
         }
     }
 }

@@ -1,0 +1,78 @@
+//! The envelope of an entry in the stream.
+//!
+//! An entry is its format version in a byte, a CRC-32 of the rest, a header, and then commands.
+
+use super::ReplicaError;
+use crate::log::codec::{Decoder, Encode, Malformed};
+use crate::store::Now;
+
+const VERSION: u8 = 1;
+/// More than an envelope takes, with a node name of 255 bytes.
+pub const ENVELOPE_BYTES: usize = 512;
+
+pub struct Header<'a> {
+    pub node: &'a str,
+    pub process: u64,
+    /// Grows each time that the node joins.
+    pub incarnation: u64,
+    /// Counts an incarnation's entries from 1, which is its Join.
+    pub number: u64,
+    pub now: Now,
+    /// How far the node had applied the stream.
+    pub applied: u64,
+    /// The node's storage was full, so its writes are refused everywhere.
+    pub is_full: bool,
+}
+
+impl<'a> Header<'a> {
+    pub fn encode(&self, commands: &[u8]) -> Vec<u8> {
+        let mut out = Vec::with_capacity(64 + self.node.len() + commands.len());
+        out.extend_from_slice(&[VERSION, 0, 0, 0, 0]);
+        out.put_str(self.node);
+        let Now { clock, wall } = self.now;
+        for number in [
+            self.process,
+            self.incarnation,
+            self.number,
+            clock,
+            wall,
+            self.applied,
+        ] {
+            out.put_varint(number);
+        }
+        out.put_u8(self.is_full.into());
+        out.extend_from_slice(commands);
+        let checksum = crc32fast::hash(&out[5..]);
+        out[1..5].copy_from_slice(&checksum.to_le_bytes());
+        out
+    }
+
+    /// Also returns the commands. `sequence` is for the error.
+    pub fn decode(entry: &'a [u8], sequence: u64) -> Result<(Self, &'a [u8]), ReplicaError> {
+        let Some(([version, checksum @ ..], rest)) = entry.split_first_chunk::<5>() else {
+            return Err(ReplicaError::Corrupt(sequence));
+        };
+        if crc32fast::hash(rest) != u32::from_le_bytes(*checksum) {
+            return Err(ReplicaError::Corrupt(sequence));
+        } else if *version != VERSION {
+            return Err(ReplicaError::Newer(sequence));
+        }
+        Self::decode_fields(&mut Decoder::new(rest)).map_err(|_| ReplicaError::Corrupt(sequence))
+    }
+
+    fn decode_fields(input: &mut Decoder<'a>) -> Result<(Self, &'a [u8]), Malformed> {
+        let header = Self {
+            node: input.str()?,
+            process: input.varint()?,
+            incarnation: input.varint()?,
+            number: input.varint()?,
+            now: Now {
+                clock: input.varint()?,
+                wall: input.varint()?,
+            },
+            applied: input.varint()?,
+            is_full: input.u8()? != 0,
+        };
+        Ok((header, input.rest()))
+    }
+}

@@ -1,0 +1,352 @@
+//! The core as one node of a cluster.
+//!
+//! Proposed commands go out in *entries*, an engine puts all nodes' entries in one order, and every
+//! node applies them all. What `apply` does depends only on the entries so far, so offsets, sessions
+//! and keys are the same everywhere. The local log is a cache of that, and history.
+//!
+//! Only delivery is a node's own affair. The node that has a session's connection works on a copy of
+//! its outbox and cursors, and reports their `progress` in commands. The others follow those reports
+//! as recovery follows rows, so to a session the death of its node is just a crash.
+
+mod entry;
+mod groups;
+mod nodes;
+mod progress;
+mod proposals;
+mod settings;
+mod wire;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+
+pub use groups::Loan;
+pub use nodes::{Link, NodeStatus};
+pub use progress::Place;
+pub use settings::Settings;
+pub use wire::Notice;
+
+use super::Core;
+use super::command::Command;
+use super::keys::{ConnectionKey, FeedKey, SessionKey};
+use super::rows;
+use crate::log::codec::{Decoder, Encode, Malformed};
+use crate::log::{Offset, Ticket};
+use crate::store::Now;
+use entry::Header;
+use nodes::{Node, Standing};
+use proposals::Proposals;
+
+/// In a cluster, output waits for a report to be ordered, never for the local disk. Those tickets
+/// start above all of the log's, which so count as released.
+pub const FIRST_REPORT_TICKET: Ticket = Ticket(1 << 62);
+
+/// Which stream a data folder follows, and how far.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Binding {
+    pub stream: u128,
+    /// Of the last entry applied.
+    pub sequence: u64,
+}
+
+/// After any of these the node must stop.
+#[derive(Debug, thiserror::Error)]
+pub enum ReplicaError {
+    #[error("the stream went from entry {applied} to entry {next}, so entries are missing")]
+    Gap { applied: u64, next: u64 },
+    #[error("entry {0} of the stream fails its checksum, or was not written by Caddis")]
+    Corrupt(u64),
+    #[error("entry {0} of the stream was written by a newer version of Caddis: upgrade this node")]
+    Newer(u64),
+    #[error("another broker has joined as node {0:?}: give each its own cluster.node")]
+    NameTaken(Arc<str>),
+    #[error(
+        "the settings and the ACL take {0} bytes, which is more than NATS's max_payload allows"
+    )]
+    SettingsTooLarge(usize),
+}
+
+/// What the log holds only in a cluster.
+#[derive(Default)]
+pub struct Membership {
+    pub binding: Option<Binding>,
+    /// The time of the last entry applied.
+    pub clock: u64,
+    /// One for each name that has ever joined.
+    nodes: BTreeMap<Arc<str>, Node>,
+}
+
+pub struct Replica {
+    name: Arc<str>,
+    /// Tells this process's entries from those of an earlier one.
+    process: u64,
+    /// What this node asks the cluster to use when it joins.
+    settings: Settings,
+    standing: Standing,
+    proposals: Proposals,
+    /// Whose entry is being applied, if it is this node's.
+    is_applying_own: bool,
+    is_expiring: bool,
+    last_epoch: u64,
+    /// Connections whose Connect is not applied yet, by epoch.
+    opening: HashMap<u64, ConnectionKey>,
+    last_report: Ticket,
+    /// Loans that members here have finished with, until that is reported.
+    settled: HashMap<SessionKey, Vec<(FeedKey, Offset)>>,
+    /// Groups that may have messages to assign.
+    groups_to_serve: BTreeSet<FeedKey>,
+    /// Groups that may have lent to a session that is no longer a member.
+    other_lenders: BTreeSet<FeedKey>,
+}
+
+impl Core {
+    #[inline]
+    pub(super) fn is_replica(&self) -> bool {
+        self.replica.is_some()
+    }
+
+    fn replica(&mut self) -> &mut Replica {
+        self.replica.as_mut().expect("this is a node of a cluster")
+    }
+
+    /// Whether the command being applied came from this broker.
+    pub(super) fn is_own_command(&self) -> bool {
+        (self.replica.as_ref()).is_none_or(|replica| replica.is_applying_own)
+    }
+
+    /// Ends recovery without changing anything, since only entries may.
+    pub(super) fn become_replica(&mut self, name: &str, settings: Settings) {
+        self.durability.become_replica();
+        self.replica = Some(Box::new(Replica {
+            name: name.into(),
+            process: self.seed,
+            settings,
+            standing: Standing::default(),
+            proposals: Proposals::default(),
+            is_applying_own: false,
+            is_expiring: false,
+            last_epoch: 0,
+            opening: HashMap::default(),
+            last_report: FIRST_REPORT_TICKET,
+            settled: HashMap::default(),
+            groups_to_serve: BTreeSet::new(),
+            other_lenders: self.groups.values().copied().collect(),
+        }));
+    }
+
+    pub fn binding(&self) -> Option<Binding> {
+        self.membership.binding
+    }
+
+    /// Whether nothing had ever been written to the folder when it was opened.
+    pub fn is_blank(&self) -> bool {
+        self.is_blank
+    }
+
+    /// Makes what the folder holds the cluster's state as of `binding`.
+    pub fn bind(&mut self, binding: Binding) {
+        self.membership.binding = Some(binding);
+        self.membership.clock = self.now.clock;
+        self.journal.begin(self.now.wall);
+        self.store_binding();
+        self.durability.sync_soon();
+    }
+
+    fn store_binding(&mut self) {
+        let Some(binding) = self.membership.binding else {
+            return;
+        };
+        let mut row = binding.stream.to_be_bytes().to_vec();
+        let counters = [self.durability.last_number, self.retained.serial];
+        for number in [binding.sequence, self.membership.clock]
+            .into_iter()
+            .chain(counters)
+        {
+            row.put_varint(number);
+        }
+        self.journal.put(rows::BROKER, rows::BINDING, &row);
+    }
+
+    pub(super) fn restore_binding(&mut self, row: &[u8]) -> Result<(), Malformed> {
+        let (stream, rest) = row.split_first_chunk().ok_or(Malformed)?;
+        let input = &mut Decoder::new(rest);
+        self.membership.binding = Some(Binding {
+            stream: u128::from_be_bytes(*stream),
+            sequence: input.varint()?,
+        });
+        self.membership.clock = input.varint()?;
+        self.durability.last_number = input.varint()?;
+        self.retained.serial = input.varint()?;
+        Ok(())
+    }
+
+    /// Whether `next_entry` may have one.
+    #[inline]
+    pub fn wants_entry(&self) -> bool {
+        self.replica.as_ref().is_some_and(|replica| {
+            replica.proposals.has_unsent()
+                || (self.is_member()
+                    && (!replica.groups_to_serve.is_empty() || self.is_report_due()))
+        })
+    }
+
+    /// The next entry to append to the stream.
+    pub fn next_entry(&mut self) -> Option<Bytes> {
+        self.check_lease();
+        if self.is_member() {
+            if self.is_report_due() {
+                self.report_progress();
+            }
+            self.serve_groups();
+        }
+        for key in std::mem::take(&mut self.durability.paused) {
+            self.wake(key);
+        }
+        let (now, is_full) = (self.now, self.durability.is_full);
+        let applied = self.membership.binding?.sequence;
+        let replica = self.replica();
+        replica.proposals.cut(|number| Header {
+            node: &replica.name,
+            process: replica.process,
+            incarnation: replica.standing.incarnation,
+            number,
+            now,
+            applied,
+            is_full,
+        })
+    }
+
+    /// The entries that were taken and have not been read back, oldest first.
+    pub fn unconfirmed(&self) -> Vec<Bytes> {
+        (self.replica.iter())
+            .flat_map(|replica| replica.proposals.unconfirmed())
+            .collect()
+    }
+
+    pub fn unconfirmed_count(&self) -> usize {
+        (self.replica.as_ref()).map_or(0, |replica| replica.proposals.unconfirmed().len())
+    }
+
+    /// Applies the stream's next entry, whoever wrote it.
+    pub fn apply_entry(&mut self, sequence: u64, entry: &[u8]) -> Result<(), ReplicaError> {
+        let binding = self.membership.binding.as_mut().expect("it is bound first");
+        if sequence != binding.sequence + 1 {
+            let (applied, next) = (binding.sequence, sequence);
+            return Err(ReplicaError::Gap { applied, next });
+        }
+        let (header, commands) = Header::decode(entry, sequence)?;
+        binding.sequence = sequence;
+        // A node that was paused learns here that it has been away, before it sends anything.
+        self.check_lease();
+
+        // The whole entry is one command to the log, evaluated as its proposer saw the world.
+        let (own_now, own_is_full) = (self.now, self.durability.is_full);
+        let outcome = match self.admit_entry(&header, commands) {
+            Ok(true) => self.apply_commands(&header, commands, sequence),
+            other => other.map(drop),
+        };
+        self.store_binding();
+        self.replica().is_applying_own = false;
+        self.durability.is_full = own_is_full;
+        self.now = own_now;
+        self.catch_up_with_clock(self.membership.clock);
+        self.review_standing(&header);
+        outcome
+    }
+
+    fn apply_commands(
+        &mut self,
+        header: &Header<'_>,
+        commands: &[u8],
+        sequence: u64,
+    ) -> Result<(), ReplicaError> {
+        self.journal.begin(header.now.wall);
+        self.membership.clock = self.membership.clock.max(header.now.clock);
+        self.now = Now {
+            clock: self.membership.clock,
+            wall: self.journal.time(),
+        };
+        self.durability.is_full = header.is_full;
+        let node = self.note_entry(header, sequence);
+        let mut input = Decoder::new(commands);
+        while !input.is_empty() {
+            self.apply_encoded(node, header.node, &mut input)
+                .map_err(|Malformed| ReplicaError::Corrupt(sequence))?;
+        }
+        // Backlogs differ a little between nodes, so ending a session for one is a new command.
+        let overflowed = BTreeSet::from_iter(self.overflowed.drain(..));
+        for session in overflowed {
+            if self.is_member() && self.sessions.get(session).is_some() {
+                self.propose(Command::EndOverflowed(session));
+            }
+        }
+        self.bury_silent_nodes();
+        // A group's state is shared, so unlike progress it is stored with the entry that changes it.
+        self.store_dirty_feeds();
+        Ok(())
+    }
+
+    /// The cluster's clock is that of its fastest node.
+    fn catch_up_with_clock(&mut self, clock: u64) {
+        let ahead = clock.saturating_sub(self.now.clock);
+        self.now.clock += ahead;
+        self.clock_lead += ahead;
+        // Connections must not time out for it. Small steps are within keepalive's slack.
+        if ahead > 100 {
+            for connection in self.connections.values_mut() {
+                connection.last_heard += ahead;
+            }
+        }
+    }
+
+    /// False if what `encode` writes does not fit an entry.
+    #[inline]
+    pub(super) fn send_for_ordering(&mut self, encode: impl FnOnce(&Self, &mut Vec<u8>)) -> bool {
+        let mut replica = self.replica.take().expect("this is a node of a cluster");
+        let fits = replica.proposals.push(|out| encode(self, out));
+        self.replica = Some(replica);
+        fits
+    }
+
+    #[inline]
+    pub(super) fn has_many_proposals(&self) -> bool {
+        (self.replica.as_ref()).is_some_and(|replica| replica.proposals.is_backed_up())
+    }
+
+    /// Whether this broker may propose `Command::Expire` now. It has one under way at a time.
+    #[inline]
+    pub(super) fn may_expire(&self) -> bool {
+        (self.replica.as_ref()).is_none_or(|replica| !replica.is_expiring && self.is_member())
+    }
+
+    pub(super) fn set_expiring(&mut self, is_expiring: bool) {
+        if let Some(replica) = &mut self.replica {
+            replica.is_expiring = is_expiring;
+        }
+    }
+
+    /// Tells the others that this node has gone, so that they need not wait for its silence.
+    pub(super) fn leave_cluster(&mut self) {
+        if self.own_node().is_some() {
+            self.notify(Notice::Leave);
+        }
+    }
+
+    /// The link that a new connection will have. It waits here until its Connect is applied.
+    pub(super) fn open_link(&mut self, key: ConnectionKey) -> Link {
+        let connection = &self.connections[key];
+        let mut link = Link {
+            is_v5: connection.peer.version == crate::mqtt::Version::V5,
+            receive_maximum: connection.receive_maximum,
+            ..Link::default()
+        };
+        if let Some(replica) = &mut self.replica {
+            replica.last_epoch += 1;
+            link.epoch = replica.last_epoch;
+            replica.opening.insert(link.epoch, key);
+        }
+        link
+    }
+}

@@ -1,0 +1,98 @@
+//! A node's commands, from when they are proposed until they are read back from the stream.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+
+use super::entry::{ENVELOPE_BYTES, Header};
+
+/// An entry ends with the command before the one that takes it past this. It is applied under the
+/// core's lock, and becomes one record of the log.
+const ENTRY_BYTES: usize = 128 << 10;
+/// Clients are not read from while this many entries wait to be taken.
+const MAX_UNSENT_ENTRIES: usize = 32;
+
+#[derive(Default)]
+pub struct Proposals {
+    /// The most that one command may take. 0 until the engine has said.
+    pub max_command_bytes: usize,
+    /// The commands of entries to come. The last is still growing.
+    unsent: VecDeque<Vec<u8>>,
+    /// With the clock when each was taken.
+    unconfirmed: VecDeque<(u64, Bytes)>,
+    taken: u64,
+}
+
+impl Proposals {
+    pub fn set_max_entry_bytes(&mut self, bytes: usize) {
+        self.max_command_bytes = bytes.saturating_sub(ENVELOPE_BYTES);
+    }
+
+    /// Forgets everything, for a new incarnation.
+    pub fn reset(&mut self) {
+        *self = Self {
+            max_command_bytes: self.max_command_bytes,
+            ..Self::default()
+        };
+    }
+
+    /// Makes sure that there is an entry to take, though it may be empty.
+    pub fn open_entry(&mut self) -> &mut Vec<u8> {
+        if self.unsent.is_empty() {
+            self.unsent.push_back(Vec::new());
+        }
+        self.unsent.back_mut().expect("one was just added")
+    }
+
+    /// False, and nothing is queued, if the command does not fit an entry.
+    #[inline]
+    pub fn push(&mut self, encode: impl FnOnce(&mut Vec<u8>)) -> bool {
+        let max = self.max_command_bytes;
+        let entry = self.open_entry();
+        let start = entry.len();
+        encode(entry);
+        if entry.len() - start > max {
+            entry.truncate(start);
+            return false;
+        }
+        if start > 0 && entry.len() > ENTRY_BYTES.min(max) {
+            let next = entry.split_off(start);
+            self.unsent.push_back(next);
+        }
+        true
+    }
+
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        !self.unsent.is_empty()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.unsent.is_empty() && self.unconfirmed.is_empty()
+    }
+
+    #[inline]
+    pub fn is_backed_up(&self) -> bool {
+        self.unsent.len() >= MAX_UNSENT_ENTRIES
+    }
+
+    /// Takes the next entry. `header` is given its number.
+    pub fn cut<'a>(&mut self, header: impl FnOnce(u64) -> Header<'a>) -> Option<Bytes> {
+        let commands = self.unsent.pop_front()?;
+        self.taken += 1;
+        let header = header(self.taken);
+        let entry = Bytes::from(header.encode(&commands));
+        self.unconfirmed
+            .push_back((header.now.clock, entry.clone()));
+        Some(entry)
+    }
+
+    pub fn unconfirmed(&self) -> impl ExactSizeIterator<Item = Bytes> {
+        self.unconfirmed.iter().map(|(_, entry)| entry.clone())
+    }
+
+    /// The oldest unconfirmed entry has been applied. Returns when it was taken.
+    pub fn confirm(&mut self) -> Option<u64> {
+        self.unconfirmed.pop_front().map(|(taken_at, _)| taken_at)
+    }
+}
