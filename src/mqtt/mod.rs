@@ -20,7 +20,7 @@ mod reason;
 mod subscribe;
 mod wire;
 
-pub use connect::{Connect, ConnectError, Will};
+pub use connect::{Connect, Will};
 pub use framing::{Frame, MAX_PACKET_SIZE, frame};
 pub use packet::{Ack, AckKind, Disconnect, Packet};
 pub use publish::Publish;
