@@ -179,14 +179,16 @@ impl Load {
         }
     }
 
-    /// Sends the schedule's next batch if it is due, from the publishers in turn.
+    /// Sends the schedule's next batch if it is due, from the publishers in turn. One that has too
+    /// much unacknowledged misses its turn.
     ///
     /// Latency runs from the actual send, so a stall of the generator is not charged to the server.
     pub fn keep_pace(&mut self, pace: &mut Pace) -> Result<()> {
         if pace.until_next().is_zero() {
             let (index, now) = (pace.turn % self.shape.publishers, self.ledger.now());
+            let count = pace.batch.min(self.ledger.room(index, u64::MAX));
             let out = self.sockets.output(index);
-            self.ledger.publish(index, pace.batch, now, out);
+            self.ledger.publish(index, count, now, out);
             self.sockets.flush()?;
             pace.turn += 1;
             pace.next += pace.interval;

@@ -17,6 +17,8 @@ const LIVE: Shape = Shape {
     publishers: 10,
     topics: 10,
     topic: |n| format!("live/{n}"),
+    // So many that a stall does not thin out the samples that would show it.
+    unacknowledged: 60_000,
     subscribers: 10,
     filters: |n| vec![format!("live/{n}")],
     ..Shape::PAIRS.at(QoS::AtLeastOnce)
