@@ -132,9 +132,10 @@ fn of_twenty_racing_clients_exactly_one_creates_the_room() {
         .filter(|&serial| replies[serial]["created"] == true)
         .collect();
     assert_eq!(winners.len(), 1);
+    let serial = winners[0].to_string();
     assert!(
         replies
             .iter()
-            .all(|reply| reply["room"]["serial"] == winners[0].to_string())
+            .all(|reply| reply["room"]["serial"] == serial)
     );
 }

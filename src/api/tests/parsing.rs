@@ -292,3 +292,25 @@ proptest! {
         prop_assert_eq!(&rig.ok("txn", json!({"if": [{"key": "k", "equals": merged}]}))["succeeded"], true);
     }
 }
+
+#[test]
+fn the_manual_lists_every_op_with_every_field() {
+    let manual = [
+        include_str!("../../../docs/requests.md"),
+        include_str!("../../../docs/scripts.md"),
+    ]
+    .concat();
+    for spec in OPS {
+        let has_field = |row: &str, field| {
+            row.contains(&format!("`{field}`")) || row.contains(&format!("`{field}?`"))
+        };
+        let mut rows = manual
+            .lines()
+            .filter(|row| row.starts_with(&format!("| `{}`", spec.name)));
+        assert!(
+            rows.any(|row| spec.fields.iter().all(|field| has_field(row, field))),
+            "{}",
+            spec.name
+        );
+    }
+}
