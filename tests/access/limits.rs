@@ -4,27 +4,45 @@
 use std::io::{Read, Write};
 use std::time::Instant;
 
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use serde_json::json;
 
 use crate::fixtures::*;
 use crate::support::*;
 
-const MEMORY_CAP_KIB: usize = 160 * 1024;
 const MIB: usize = 1 << 20;
+/// How far the broker may grow. Its size at rest is mostly thread stacks that it never touches.
+const MEMORY_CAP: usize = 96 * MIB;
 
 /// `config` continues the `[limits]` table.
-fn capped(config: &str) -> Setup {
-    capped_after("", config)
+fn with_limits(config: &str) -> Setup {
+    Setup::new(&format!("[storage]\nsync = '1s'\n[limits]\n{config}"))
 }
 
-/// `prelude` is run by the shell that becomes the broker.
-fn capped_after(prelude: &str, config: &str) -> Setup {
-    let script = format!("set -e\n{prelude}\nulimit -d {MEMORY_CAP_KIB}\nexec \"$@\"");
-    Setup::new(&format!("[storage]\nsync = '1s'\n[limits]\n{config}"))
-        .file("capped.sh", script)
-        .under("sh capped.sh")
-        // Stacks count towards the cap, and their number would follow the machine's cores.
-        .env("TOKIO_WORKER_THREADS", "2")
+fn capped(config: &str) -> Broker {
+    start_capped(with_limits(config))
+}
+
+/// The broker starts under the open-file limits that `ulimit` sets.
+fn capped_after(ulimit: &str) -> Broker {
+    let script = format!("set -e\n{ulimit}\nexec \"$@\"");
+    start_capped(with_limits("").file("run.sh", script).under("sh run.sh"))
+}
+
+fn start_capped(setup: Setup) -> Broker {
+    let broker = setup.start();
+    let cap = broker.memory("VmData") + MEMORY_CAP as u64;
+    set_limit(&broker, Resource::Data, cap, cap);
+    broker
+}
+
+/// Returns the soft limit that was in force.
+fn set_limit(broker: &Broker, resource: Resource, soft: u64, hard: u64) -> Option<u64> {
+    let pid = Pid::from_raw(broker.pid().cast_signed());
+    let (current, maximum) = (Some(soft), Some(hard));
+    prlimit(pid, resource, Rlimit { current, maximum })
+        .unwrap()
+        .current
 }
 
 #[track_caller]
@@ -45,7 +63,7 @@ fn reconnect(broker: &Broker) -> Client {
 #[test]
 fn connections_of_every_kind_count_in_all_and_by_address() {
     for limit in ["max_connections", "max_connections_per_address"] {
-        let broker = capped(&format!("{limit} = 3")).start();
+        let broker = capped(&format!("{limit} = 3"));
         let mut over_websocket = websocket(broker.address("http"), broker.http());
         over_websocket.connect(&Connect::new(V5, ""));
         let mut admitted = vec![over_websocket, broker.client("a"), broker.client("b")];
@@ -85,9 +103,9 @@ fn a_connection_that_dawdles_is_closed_at_every_stage() {
     let listeners = listeners
         .map(|(protocol, tls)| listener(protocol, tls))
         .concat();
-    let setup = capped(&format!("connect_timeout = '1s'\n{listeners}"));
+    let setup = with_limits(&format!("connect_timeout = '1s'\n{listeners}"));
     make_certificates(&folder_of(&setup));
-    let broker = setup.start();
+    let broker = start_capped(setup);
     let mut prompt = reconnect(&broker);
 
     let beginnings: [(&str, &[u8]); 6] = [
@@ -115,7 +133,7 @@ fn a_connection_that_dawdles_is_closed_at_every_stage() {
 
 #[test]
 fn an_announced_length_costs_nothing_until_its_bytes_come() {
-    let broker = capped("").start();
+    let broker = capped("");
     let publish_of_15_mib = b"\x30\x80\x80\xC0\x07\x00\x01a";
     let frame_of_15_mib = b"\x82\xFF\0\0\0\0\0\xF0\0\0mask";
     let post_of_15_mib = b"POST /v1/publish HTTP/1.1\r\nContent-Length: 15728640\r\n\r\n{";
@@ -134,7 +152,7 @@ fn an_announced_length_costs_nothing_until_its_bytes_come() {
 
 #[test]
 fn a_packet_or_body_that_is_too_large_is_refused_from_its_header() {
-    let broker = capped("max_packet_size = '1KiB'").start();
+    let broker = capped("max_packet_size = '1KiB'");
     let mut client = broker.client("c");
     client.publish("a", [0; 1000], 1);
     client.send_bytes(b"\x30\xFF\xFF\xFF\x7F");
@@ -157,7 +175,7 @@ fn a_packet_or_body_that_is_too_large_is_refused_from_its_header() {
 
 #[test]
 fn topic_levels() {
-    let broker = capped("max_topic_levels = 3").start();
+    let broker = capped("max_topic_levels = 3");
     let mut client = broker.client("c");
     client.subscribe("$share/g/$replay/latest/a/b/c", 1);
     client.publish("a/b/c", "x", 1);
@@ -177,7 +195,7 @@ fn topic_levels() {
 
 #[test]
 fn subscriptions_of_one_session() {
-    let broker = capped("max_subscriptions = 3").start();
+    let broker = capped("max_subscriptions = 3");
     let mut client = broker.client("c");
     for filter in ["reply/c", "$replay/latest/b", "$share/g/c"] {
         client.subscribe(filter, 1);
@@ -195,7 +213,7 @@ fn subscriptions_of_one_session() {
 
 #[test]
 fn stored_sessions() {
-    let broker = capped("max_sessions = 2").start();
+    let broker = capped("max_sessions = 2");
     for id in ["a", "b"] {
         broker.connect(&durable(V5, id)).disconnect();
     }
@@ -209,13 +227,13 @@ fn stored_sessions() {
 #[test]
 fn retained_messages() {
     for (limit, value) in [("max_retained", "4"), ("max_retained_bytes", "'4.5MiB'")] {
-        let broker = capped(&format!("{limit} = {value}")).start();
+        let broker = capped(&format!("{limit} = {value}"));
         let (mut client, payload) = (broker.client("c"), vec![7; MIB]);
         for topic in ["1", "2", "3", "4", "4"] {
             client.retain(topic, &payload);
         }
         // More in all than the broker's memory could hold.
-        for number in 5..200 {
+        for number in 5..120 {
             let answer = client.try_publish(Publish {
                 retain: true,
                 ..message(&number.to_string(), &payload, 1)
@@ -231,7 +249,7 @@ fn retained_messages() {
 #[test]
 fn keys() {
     for (limit, value) in [("max_keys", "4"), ("max_key_bytes", "'45KB'")] {
-        let broker = capped(&format!("{limit} = {value}")).start();
+        let broker = capped(&format!("{limit} = {value}"));
         let set = |key: u32| {
             let path = format!("/v1/kv/keys/{key}");
             broker
@@ -249,7 +267,7 @@ fn keys() {
 
 #[test]
 fn publish_rate() {
-    let broker = capped("max_publish_rate = 10").start();
+    let broker = capped("max_publish_rate = 10");
     let started = Instant::now();
     let answers = broker
         .client("fast")
@@ -263,21 +281,21 @@ fn publish_rate() {
 
 #[test]
 fn a_subscriber_that_does_not_read_costs_a_bounded_buffer() {
-    let broker = capped("max_output_buffer = '1MiB'").start();
+    let broker = capped("max_output_buffer = '1MiB'");
     let _stalled = [0, 1].map(|level| {
         let mut subscriber = broker.client("");
         subscriber.subscribe("flood", level);
         subscriber
     });
     let (mut publisher, payload) = (broker.client("p"), vec![7; MIB / 4]);
-    let more_than_the_cap = (MEMORY_CAP_KIB + 20_000) / 256;
+    let more_than_the_cap = (MEMORY_CAP + 16 * MIB) / payload.len();
     publisher.publish_all("flood", vec![&payload; more_than_the_cap], 1);
     assert_round_trip(&mut broker.client("other"), b"x");
 }
 
 #[test]
 fn connections_leave_the_log_its_descriptors() {
-    let broker = capped_after("ulimit -n 128", "").start();
+    let broker = capped_after("ulimit -n 128");
     let mut early = broker.connect(&durable(V5, "early"));
     let mut admitted = Vec::new();
     let refusal = loop {
@@ -294,23 +312,15 @@ fn connections_leave_the_log_its_descriptors() {
     reconnect(&broker).ping();
 }
 
-#[cfg(target_os = "linux")]
 #[test]
 fn the_open_file_limit_is_raised_and_running_out_is_survived() {
-    use rustix::process::{Pid, Resource, Rlimit, prlimit};
-
-    let broker = capped_after("ulimit -n 512; ulimit -S -n 64", "").start();
+    let broker = capped_after("ulimit -n 512; ulimit -S -n 64");
     let mut early = broker.client("early");
-    let set_limit = |current| {
-        let (pid, maximum) = (Pid::from_raw(broker.pid().cast_signed()), Some(512));
-        prlimit(pid, Resource::Nofile, Rlimit { current, maximum }).unwrap()
-    };
-    let raised = set_limit(Some(3)).current;
-    assert_eq!(raised, Some(512));
+    assert_eq!(set_limit(&broker, Resource::Nofile, 3, 512), Some(512));
 
     let mut waiting = broker.dial();
     broker.wait_for_log(&["cannot accept", "Too many open files"]);
     early.ping();
-    set_limit(raised);
+    set_limit(&broker, Resource::Nofile, 512, 512);
     waiting.connect(&Connect::new(V5, "waiting"));
 }

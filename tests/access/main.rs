@@ -5,6 +5,7 @@ mod support;
 
 mod doors;
 mod fixtures;
+#[cfg(target_os = "linux")]
 mod limits;
 mod login;
 mod mosquitto;
