@@ -72,6 +72,9 @@ pub struct Options {
     pub history_max_age: Duration,
     /// Of everything. Reaching it evicts nothing: see [`Space::Full`].
     pub max_size: Option<u64>,
+    /// Whatever a crash loses is appended again, at the same offsets, as a cluster's stream does.
+    /// So none are skipped afterwards.
+    pub is_refilled: bool,
 }
 
 impl Options {

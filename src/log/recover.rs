@@ -200,14 +200,14 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> Recovery<Visit> {
 
     /// Where the new segment starts. Every run has its own, so that the note of a clean stop is
     /// durably out of date before any offset is handed out.
-    fn next_segment(&mut self) -> Summary {
+    fn next_segment(&mut self, is_refilled: bool) -> Summary {
         let Some(last) = self.finished.last_mut() else {
             return Summary::empty(1, 1, 0);
         };
         // A segment that left no trace may have started with a jump, and then used its reserve.
         let trailing = self.survey.segments.iter().rev();
         let lost = trailing.map(|it| it.headers_lost).take_while(|&it| it > 0);
-        let reserves = if self.is_closed {
+        let reserves = if self.is_closed || is_refilled {
             0
         } else {
             1 + 2 * lost.sum::<u64>()
@@ -221,7 +221,7 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> Recovery<Visit> {
     }
 
     fn resume(mut self, options: Options, wall_ms: u64) -> Result<Opened> {
-        let next = self.next_segment();
+        let next = self.next_segment(options.is_refilled);
         let Self { files, survey, .. } = self;
         let previous_len = self.finished.last().map_or(0, |last| last.len);
         let active = start_segment(&files, survey.salt, next, previous_len)?;

@@ -25,6 +25,7 @@ fn history_of(history_max_size: u64) -> Options {
     Options {
         history_max_size,
         history_max_age: 7 * DAY,
+        is_refilled: false,
         max_size: None,
     }
 }

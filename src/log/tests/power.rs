@@ -202,6 +202,7 @@ fn simulate(seed: u64, skip: Option<Skip>) {
     };
     let options = Options {
         history_max_age: Duration::from_secs(model.rng.u64(5..100)),
+        is_refilled: false,
         ..history_of([8, 32, 256][model.rng.usize(..3)] * KIB)
     };
     let mut now = START_MS;

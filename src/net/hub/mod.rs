@@ -77,6 +77,7 @@ impl Hub {
             history_max_size: config.history.max_size,
             history_max_age: config.history.max_age,
             max_size: config.storage.max_size,
+            is_refilled: false,
         };
         let mut recovery = Recovery::new(config, policy, RandomState::new().hash_one(()));
         let opened = log::open(Arc::new(folder), options, wall_ms(), |it| {
