@@ -3,6 +3,7 @@
 mod catching_up;
 mod client;
 mod deadlines;
+mod mayhem;
 mod model;
 mod power;
 mod requests;

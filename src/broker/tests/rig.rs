@@ -123,14 +123,18 @@ impl Rig {
         }
     }
 
-    pub fn start(&mut self) -> Result<(), log::Error> {
-        let options = log::Options {
+    pub fn log_options(&self) -> log::Options {
+        log::Options {
             history_max_size: self.config.history.max_size,
             history_max_age: self.config.history.max_age,
             max_size: self.config.storage.max_size,
-        };
+            is_refilled: false,
+        }
+    }
+
+    pub fn start(&mut self) -> Result<(), log::Error> {
         let mut recovery = Recovery::new(&self.config, self.policy.clone(), 0);
-        let log = log::open(self.disk.disk(), options, self.wall, |it| {
+        let log = log::open(self.disk.disk(), self.log_options(), self.wall, |it| {
             recovery.visit(it)
         })?;
         let core = recovery.finish(log.journal, self.wall);

@@ -304,7 +304,13 @@ impl Ledger {
                 *offset < floor,
                 "{inner} missed {offset}, which history holds"
             );
-            let is_told = gaps.range(offset..).next().is_none_or(|(_, gap)| *gap);
+            // A crash can take back a group's QoS 1 progress, after some members have had theirs.
+            // Retention may then overtake it, and the gap shows further on.
+            let is_final = |it: &&&Received| {
+                filter.group.is_none() || it.after_gap || it.qos == QoS::ExactlyOnce
+            };
+            let later = seen.iter().filter(is_final).filter_map(|it| it.offset);
+            let is_told = (later.filter(|it| it > offset).min()).is_none_or(|next| gaps[&next]);
             assert!(is_told, "{inner} missed {offset} and was not told");
         }
     }

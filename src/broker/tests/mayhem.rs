@@ -1,0 +1,311 @@
+//! Everything at once, from clients that keep no promises: tight limits, ACL reloads, seeks,
+//! deletions, and wills that are requests.
+//!
+//! Nothing here knows who should get what. The broker must not panic or stall, must come back from
+//! a restart as it was, and must leave nothing behind.
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+use serde_json::json;
+
+use super::client::{Got, clean, message, qos, subscription};
+use super::for_each_seed;
+use super::rig::{Link, Rig};
+use crate::auth::{Identity, Policy};
+use crate::broker::connection::Connection;
+use crate::broker::drops::DropCause;
+use crate::broker::rows;
+use crate::config::SlowConsumer;
+use crate::log::{self, Recovered};
+use crate::mqtt::AckKind::{PubAck, PubComp, PubRec, PubRel};
+use crate::mqtt::{Connect, Disconnect, Packet, Publish, QoS, Unsubscribe, Version, Will};
+
+const USERS: [&str; 4] = ["admin", "root", "x", "y"];
+const TOPICS: [&str; 4] = ["t/x", "t/y", "t/none", "unkept"];
+const FILTERS: [&str; 4] = ["t/#", "#", "t/x", "$kv/#"];
+const POSITIONS: [&str; 5] = ["earliest", "latest", "1", "last-2", "1s"];
+const RULES: &str = "pattern write #\npattern readwrite $kv/#\npattern read reply\n";
+
+struct Mayhem {
+    rig: Rig,
+    rng: Rng,
+    links: [Option<Link>; USERS.len()],
+}
+
+fn random_policy(rng: &mut Rng) -> Arc<Policy> {
+    let reads = rng.choice(["pattern read #", "pattern read t/%u"]).unwrap();
+    Arc::new(Policy::with_acl(&[RULES, reads].concat(), &USERS[..2]))
+}
+
+impl Mayhem {
+    fn pick<const N: usize>(&mut self, from: [&'static str; N]) -> &'static str {
+        self.rng.choice(from).unwrap()
+    }
+
+    fn filter(&mut self) -> String {
+        let group = self.pick(["", "", "$share/g/"]);
+        let (from, inner) = (self.pick(POSITIONS), self.pick(FILTERS));
+        match self.rng.bool() {
+            true => format!("{group}$replay/{from}/{inner}"),
+            false => format!("{group}{inner}"),
+        }
+    }
+
+    /// A topic and a payload.
+    fn anything(&mut self) -> (String, String) {
+        let (client, key) = (self.pick(USERS), self.pick(["a", "b"]));
+        let filter = [self.pick(["", "$share/g/"]), self.pick(FILTERS)].concat();
+        let (from, is_tied) = (self.pick(POSITIONS), self.rng.bool());
+        let (op, mut fields) = match self.rng.u8(..24) {
+            0 => ("session/delete", json!({"clientId": client})),
+            1 => {
+                let fields = json!({"clientId": client, "filter": filter, "from": from});
+                ("session/seek", fields)
+            }
+            2 => ("history/read", json!({"filter": "t/#", "from": from})),
+            3 => ("kv/list", json!({"waitRevision": 5, "waitTimeout": 1})),
+            4 => ("kv/set", json!({"key": key, "value": 1, "expire": 1})),
+            5 => (
+                "kv/set",
+                json!({"key": key, "value": 2, "ephemeral": is_tied}),
+            ),
+            _ => {
+                let len = self.rng.choice([0, 1, 1, 600]).unwrap();
+                return (self.pick(TOPICS).into(), "x".repeat(len));
+            }
+        };
+        if self.rng.bool() {
+            fields["replyTo"] = "reply".into();
+        }
+        (format!("$request/{op}"), fields.to_string())
+    }
+
+    fn dial(&mut self, user: &str) -> Link {
+        let (topic, payload) = self.anything();
+        let rng = &mut self.rng;
+        let will = Will {
+            topic: &topic,
+            payload: payload.as_bytes(),
+            qos: qos(rng.u8(..3)),
+            retain: rng.bool(),
+            delay: rng.u32(..2),
+            ..Will::default()
+        };
+        let connect = Connect {
+            version: rng
+                .choice([Version::V311, Version::V5, Version::V5])
+                .unwrap(),
+            clean_start: rng.u8(..8) == 0,
+            session_expiry: rng.choice([0, 2, u32::MAX, u32::MAX]).unwrap(),
+            keep_alive: rng.u16(..3),
+            receive_maximum: rng.choice([1, 3, 100]).unwrap(),
+            maximum_packet_size: rng.choice([400, u32::MAX]).unwrap(),
+            will: rng.bool().then_some(will),
+            ..clean(user)
+        };
+        (self.rig).dial(&connect, Identity::Certificate(user.into()))
+    }
+
+    fn publish(&mut self, link: Link) {
+        let (topic, payload) = self.anything();
+        let publish = Publish {
+            retain: self.rng.u8(..4) == 0,
+            expiry: (self.rng.u8(..6) == 0).then_some(1),
+            ..message(&topic, &payload, self.rng.u8(..3))
+        };
+        self.rig.put_publish(link, publish);
+    }
+
+    /// False if there was nothing to read.
+    fn read(&mut self, link: Link) -> bool {
+        let (kind, id) = match self.rig.take(link) {
+            None => return false,
+            Some(Got::Message(it)) if it.qos == QoS::AtLeastOnce => (PubAck, it.packet_id),
+            Some(Got::Message(it)) if it.qos == QoS::ExactlyOnce => (PubRec, it.packet_id),
+            Some(Got::Ack(PubRec, id, _)) => (PubRel, id),
+            Some(Got::Ack(PubRel, id, _)) => (PubComp, id),
+            Some(_) => return true,
+        };
+        self.rig.put_ack(link, kind, id);
+        true
+    }
+
+    fn step_client(&mut self) {
+        let index = self.rng.usize(..USERS.len());
+        let link = self.links[index].filter(|&link| !self.rig.socket(link).is_shut_by_broker);
+        match (self.rng.u8(..100), link) {
+            (0..1, _) | (1..20, None) => self.links[index] = Some(self.dial(USERS[index])),
+            (_, None) => {}
+            (1..2, Some(link)) => (self.rig).put(link, &Packet::Disconnect(Disconnect::default())),
+            (2..4, Some(link)) => self.rig.socket(link).is_shut_by_client = true,
+            (4..16, Some(link)) => {
+                let (filter, level) = (self.filter(), self.rng.u8(..3));
+                (self.rig).put(link, &Packet::Subscribe(subscription(&filter, level)));
+            }
+            (16..20, Some(link)) => {
+                let filter = self.filter();
+                let (packet_id, filters) = (1, vec![filter.as_str()]);
+                (self.rig).put(
+                    link,
+                    &Packet::Unsubscribe(Unsubscribe { packet_id, filters }),
+                );
+            }
+            (20..55, Some(link)) => self.publish(link),
+            (_, Some(link)) => (0..self.rng.u8(..10)).for_each(|_| _ = self.read(link)),
+        }
+    }
+
+    fn step(&mut self) {
+        let Self { rig, rng, .. } = self;
+        match rng.u16(..1000) {
+            0..350 => self.step_client(),
+            350..650 => _ = rig.step_connection(|count| rng.usize(..count)),
+            650..880 => _ = rig.step_writer(),
+            880..950 => _ = rig.step_reader(),
+            950..970 => _ = rig.step_keeper(),
+            970..988 => {
+                rig.skip(rng.u64(..500));
+                rig.step_timers();
+            }
+            988..994 => rig.begin_checkpoint(),
+            994..996 => {
+                rig.policy = random_policy(rng);
+                let policy = rig.policy.clone();
+                rig.core().set_policy(policy);
+            }
+            996 => rig.crash_for(rng.u64(..3000)),
+            997 => self.check_restart(),
+            _ => self.check_nobody_is_stalled(),
+        }
+        assert!(self.rig.failure.is_none(), "{:?}", self.rig.failure);
+        assert_eq!(
+            self.rig.core().stats.dropped[DropCause::Damaged as usize],
+            0
+        );
+    }
+
+    /// Once everyone has acknowledged everything, nothing waits for a client that is connected.
+    fn check_nobody_is_stalled(&mut self) {
+        self.rig.settle();
+        while self.links.into_iter().flatten().any(|link| self.read(link)) {
+            self.rig.settle();
+        }
+        let core = self.rig.core();
+        for session in core.sessions.values() {
+            let Some(connection) = session.connection else {
+                continue;
+            };
+            let Connection {
+                output, replies, ..
+            } = &core.connections[connection];
+            assert_eq!(output.len() + output.deferred_len(), 0);
+            assert!(replies.is_none());
+            assert!(session.outbox.as_ref().is_none_or(|it| it.is_idle()));
+        }
+        for feed in core.feeds.values() {
+            let is_here = |&(member, _): &_| core.sessions[member].connection.is_some();
+            let is_stalled = feed.is_lagging() && feed.members.iter().all(is_here);
+            assert!(!is_stalled, "{} is stalled", feed.name);
+        }
+    }
+
+    /// Of the sessions that never end: all that a client could find out.
+    fn describe(&mut self) -> Vec<String> {
+        let core = self.rig.core();
+        let sessions = core.clients.values().map(|&key| &core.sessions[key]);
+        let mut lines = Vec::new();
+        for session in sessions.filter(|session| session.expiry == u32::MAX) {
+            let (id, received) = (&session.client_id, &session.received);
+            let outbox = session.outbox.iter();
+            let queued: Vec<_> = outbox
+                .clone()
+                .flat_map(|it| it.backlog.ranges().flatten())
+                .collect();
+            let window = outbox
+                .flat_map(|it| it.window.iter())
+                .filter(|it| it.lender.is_none());
+            let sent: Vec<_> = window.map(|it| (it.packet_id(), it.offset())).collect();
+            lines.push(format!("{id} {received:?} {queued:?} {sent:?}"));
+            for (name, subscription) in &session.subscriptions {
+                let feed = subscription.feed.map(|feed| &core.feeds[feed]);
+                let from = feed.map(|feed| feed.cursor.as_ref().map(|it| &it.from));
+                lines.push(format!("{id} {name} {:?} {from:?}", subscription.wishes));
+            }
+        }
+        lines.sort();
+        lines
+    }
+
+    fn check_restart(&mut self) {
+        // What was in a socket, or was due, would otherwise happen after the description.
+        self.rig.flush();
+        let before = self.describe();
+        let has_wills = !self.rig.core().wills.is_empty();
+        self.rig.crash_for(0);
+        // A restart ends some sessions, and so may publish their wills.
+        if !has_wills {
+            assert_eq!(self.describe(), before);
+        }
+    }
+
+    fn check_nothing_is_left(mut self) {
+        for user in USERS {
+            let link = self
+                .rig
+                .dial(&clean(user), Identity::Certificate(user.into()));
+            self.rig.lose(link);
+        }
+        self.rig.advance(60_000);
+        self.rig.checkpoint();
+        let core = self.rig.core();
+        let sizes = [
+            core.sessions.len(),
+            core.feeds.len(),
+            core.groups.len(),
+            core.wills.len(),
+        ];
+        assert_eq!(sizes, [0; 4]);
+        assert_eq!((core.connections.len(), core.timers.len()), (0, 0));
+        assert_eq!((core.stats.subscriptions, core.stats.connected), (0, 0));
+
+        self.rig.cut_power();
+        let opened = log::open(self.rig.disk.disk(), self.rig.log_options(), 0, |entry| {
+            if let Recovered::Row {
+                table,
+                key,
+                value: Some(_),
+            } = entry
+            {
+                let is_of_client = (rows::WILLS..rows::FIRST_OF_STORE).contains(&table);
+                assert!(!is_of_client, "table {table} still has {key:?}");
+            }
+            Ok(())
+        });
+        opened.unwrap();
+    }
+}
+
+#[test]
+fn no_mix_of_features_panics_stalls_or_leaks() {
+    for_each_seed(16, |seed| {
+        let (mut rig, mut rng) = (Rig::stopped(seed), Rng::with_seed(seed));
+        let policies = [
+            SlowConsumer::Drop,
+            SlowConsumer::Disconnect,
+            SlowConsumer::Backpressure,
+        ];
+        rig.config.sessions.slow_consumer = rng.choice(policies).unwrap();
+        rig.config.sessions.max_backlog = rng.choice([2, 10, 1000]).unwrap();
+        rig.config.limits.max_output_buffer = rng.choice([1 << 10, 1 << 20]).unwrap();
+        rig.config.history.max_size = 8 << 10;
+        rig.config.history.exclude = vec!["unkept".into()];
+        rig.policy = random_policy(&mut rng);
+        rig.start().unwrap();
+        let links = [None; USERS.len()];
+        let mut mayhem = Mayhem { rig, rng, links };
+        (0..4000).for_each(|_| mayhem.step());
+        mayhem.check_nobody_is_stalled();
+        mayhem.check_nothing_is_left();
+    });
+}
