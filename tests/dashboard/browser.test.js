@@ -111,6 +111,9 @@ scenario(
     await visit("topics?filter=volatile");
     await see(page, "1 message, not in history");
     await page.getByRole("button", { name: "kept" }).waitFor();
+    await page.getByLabel("Search topics").fill("big+");
+    await page.keyboard.press("Enter");
+    await see(page, "That is not a filter");
     await page.getByLabel("Search topics").fill("big/+");
     await page.keyboard.press("Enter");
     await see(page, "3 B: ff 00 01");
@@ -118,6 +121,18 @@ scenario(
     await page.getByRole("dialog").getByText("the end").waitFor();
   },
   { "caddis.toml": '[history]\nexclude = ["volatile"]' },
+);
+
+scenario(
+  "with history turned off, topics are still shown live",
+  async (broker, page, visit) => {
+    await visit("topics?filter=t");
+    await see(page, "No topics yet");
+    await broker.publish([{ topic: "t", payload: "now", retain: true }]);
+    await page.getByRole("button", { name: "now" }).waitFor();
+    assert.equal(await page.getByRole("alert").count(), 0);
+  },
+  { "caddis.toml": "[history]\ntopics = []" },
 );
 
 scenario("100,000 topics are browsed by keyboard, with few elements", async (broker, page, visit) => {

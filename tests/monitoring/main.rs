@@ -99,6 +99,9 @@ fn metrics_count_what_happened() {
     assert!(metrics["caddis_storage_bytes"] >= metrics["caddis_history_bytes"].max(5000.0));
     assert!(metrics["caddis_sync_duration_seconds_count"] >= 5.0);
     assert!(metrics["caddis_core_busy_seconds_total"] > 0.0);
+
+    (broker.http()).request("publish", json!({"topic": "t", "payload": "by HTTP"}));
+    assert_eq!(scrape(&broker)["caddis_messages_received_total"], 7.0);
 }
 
 #[test]

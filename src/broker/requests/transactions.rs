@@ -70,6 +70,7 @@ impl Core {
         for effect in &effects {
             let offset = self.publish(&message_of(effect));
             if let Effect::Publish(_) = effect {
+                self.stats.messages_received += 1;
                 offsets.push(offset);
             }
         }

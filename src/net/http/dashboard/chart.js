@@ -7,6 +7,14 @@ export const MAX_SERIES = 8;
 
 /** @typedef {{label: string, values: (number | null)[]}} Series */
 
+/**
+ * @typedef {object} Scales
+ * @property {(value: number) => string} format
+ * @property {number[]} [steps] the distances that the value axis may put between its labels, ascending
+ * @property {boolean} [fromZero]
+ * @property {number} minSeconds the least time to show
+ */
+
 /** @param {string} name */
 function colour(name) {
   // The probe resolves light-dark(), which a canvas cannot.
@@ -27,18 +35,16 @@ export class Chart {
   #times = [];
   /** @type {Series[]} */
   #series = [];
-  #format;
-  #fromZero;
+  #scales;
 
   /**
    * @param {string} title
-   * @param {{format: (value: number) => string, fromZero?: boolean}} axis
+   * @param {Scales} scales
    * @param {AbortSignal} signal ends the chart
    */
-  constructor(title, { format, fromZero = false }, signal) {
+  constructor(title, scales, signal) {
     this.element = el("figure", "chart", el("figcaption", {}, el("h3", {}, title), this.#legend), this.#canvas);
-    this.#format = format;
-    this.#fromZero = fromZero;
+    this.#scales = scales;
     const resizes = new ResizeObserver(() => this.#plot?.setSize(this.#size()));
     resizes.observe(this.#canvas);
     window.addEventListener("themechange", () => this.#rebuild(), { signal });
@@ -67,6 +73,15 @@ export class Chart {
     return [this.#times, ...this.#series.map(({ values }) => values)];
   }
 
+  /**
+   * @param {number} minSeconds
+   * @returns {[number, number]}
+   */
+  #timeRange(minSeconds) {
+    const last = this.#times.at(-1) ?? 0;
+    return [Math.min(this.#times[0] ?? 0, last - minSeconds), last];
+  }
+
   #size() {
     return { width: this.#canvas.clientWidth, height: this.#canvas.clientHeight };
   }
@@ -78,13 +93,14 @@ export class Chart {
   #describe(pointed) {
     const entries = this.#series.map(({ label, values }, at) => {
       const value = values.findLast((candidate, index) => candidate !== null && index <= (pointed ?? Infinity));
-      const shown = typeof value === "number" ? this.#format(value) : "–";
+      const shown = typeof value === "number" ? this.#scales.format(value) : "–";
       return el("span", `series-${at}`, label && `${label} `, el("b", {}, shown));
     });
     this.#legend.replaceChildren(...entries);
   }
 
   #rebuild() {
+    const { format, steps, fromZero, minSeconds } = this.#scales;
     const axis = {
       stroke: colour("muted"),
       font: `11px ${getComputedStyle(document.body).fontFamily}`,
@@ -93,22 +109,22 @@ export class Chart {
     };
     const lines = this.#series.map((_, at) => {
       const stroke = colour(`series-${at}`);
-      const fill = this.#series.length <= 2 ? stroke.replace(")", ", 0.08)") : undefined;
+      const fill = fromZero ? stroke.replace(")", ", 0.08)") : undefined;
       return { stroke, fill, width: 1.75, spanGaps: true, points: { size: 4, space: 14, fill: stroke } };
     });
     /** @type {uPlot.Scale} */
-    const y = this.#fromZero ? { range: (_plot, _least, most) => [0, most * 1.1 || 1] } : {};
+    const y = fromZero ? { range: (_plot, _least, most) => [0, most * 1.1 || 1] } : {};
     /** @type {uPlot.Options} */
     const options = {
       ...this.#size(),
-      padding: [8, 12, 0, 0],
+      padding: [8, 26, 0, 0],
       legend: { show: false },
       cursor: { y: false, drag: { x: false } },
-      scales: { y },
+      scales: { x: { range: () => this.#timeRange(minSeconds) }, y },
       series: [{}, ...lines],
       axes: [
         { ...axis, size: 26, space: 90, grid: { show: false }, values: timeLabels },
-        { ...axis, size: 62, space: 28, values: (_plot, ticks) => ticks.map(this.#format) },
+        { ...axis, size: 62, space: 28, incrs: steps, values: (_plot, ticks) => ticks.map(format) },
       ],
       hooks: { setCursor: [(plot) => this.#describe(plot.cursor.idx)] },
     };

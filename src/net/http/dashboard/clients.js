@@ -40,8 +40,9 @@ export function clientsPage(signal) {
   const pager = new Pager(signal, async (after, pageSignal) => {
     const prefix = search.value;
     try {
-      const { sessions, more } = await list(prefix, after, pageSignal);
+      // In this order, messages that come in between do not show as lag.
       head = (await request("history/info", {}, pageSignal)).next;
+      const { sessions, more } = await list(prefix, after, pageSignal);
       const none = prefix
         ? emptyState("No client matches", "No session's client id starts with that.")
         : emptyState(

@@ -1,6 +1,6 @@
 // Pages of history, in both directions, on top of `history/read`, which only reads forwards.
 
-import { request } from "./api.js";
+import { hasCode, request } from "./api.js";
 import { text } from "./format.js";
 
 /** A page keeps this much of each payload. The rest is fetched when the message is opened. */
@@ -58,6 +58,54 @@ export async function pageFrom(filter, from, size, signal) {
     page.gap ||= reply.gap;
   }
   return page;
+}
+
+/** The newest messages of a filter, kept up to date by reading on from where the last read ended. */
+export class Tail {
+  /** @type {Logged[]} */
+  messages = [];
+  /** @type {number | undefined} */
+  next;
+  #isKept = true;
+  #filter;
+  #size;
+
+  /**
+   * @param {string} filter a valid one
+   * @param {number} size
+   */
+  constructor(filter, size) {
+    this.#filter = filter;
+    this.#size = size;
+  }
+
+  /** @param {AbortSignal} signal */
+  async refresh(signal) {
+    if (!this.#isKept) return;
+    const from = this.next;
+    // After a failure the broker may be back with other data, so start afresh.
+    this.next = undefined;
+    let page = from === undefined ? undefined : await pageFrom(this.#filter, from, this.#size, signal);
+    const earlier = page && !page.more ? this.messages : [];
+    try {
+      // More than a page is new, so skip to the end.
+      if (!page || page.more) page = await pageFrom(this.#filter, `last-${this.#size}`, this.#size, signal);
+    } catch (error) {
+      if (!isOutsideHistory(error)) throw error;
+      this.#isKept = false;
+      return;
+    }
+    this.messages = [...earlier, ...page.messages].slice(-this.#size);
+    this.next = page.next;
+  }
+}
+
+/**
+ * Whether a read of a valid filter and position failed because history keeps none of its topics.
+ * @param {unknown} error
+ */
+export function isOutsideHistory(error) {
+  return hasCode(error, "bad-request");
 }
 
 /**

@@ -4,7 +4,7 @@ import { request } from "./api.js";
 import { button, dialog, el, emptyState, input, Notice, select, toast } from "./dom.js";
 import { watch } from "./feed.js";
 import { bytes, hex, line, plural, text, time } from "./format.js";
-import { keep, pageBefore, pageFrom, payloadOf } from "./history.js";
+import { keep, pageBefore, pageFrom, payloadOf, Tail } from "./history.js";
 import { indent, parse } from "./json.js";
 import { Plots } from "./plots.js";
 import { Table } from "./table.js";
@@ -82,26 +82,16 @@ export class MessagesView {
   /** Shows the newest messages as they come. While history has none, shows what a subscription brings instead. */
   #follow() {
     const signal = this.#begin(true);
-    const size = this.#pageSize;
-    /** @type {import("./history.js").Page | undefined} */
-    let page;
-    /** @type {Message[]} */
-    let logged = [];
+    const tail = new Tail(this.#filter, this.#pageSize);
     /** @type {Message[] | undefined} */
     let heard;
     const nextWatchSignal = successive(signal);
     void poll(FOLLOW_MS, signal, this.#notice, async () => {
-      if (page) page = await pageFrom(this.#filter, page.next, size, signal);
-      if (!page || page.more) {
-        // Messages come faster than a page a second, so skip to the end.
-        page = await pageFrom(this.#filter, `last-${size}`, size, signal);
-        logged = [];
-      }
-      logged = [...logged, ...page.messages].slice(-size);
-      this.#next = page.next;
-      if (logged.length > 0) nextWatchSignal();
-      else heard ??= listen(this.#filter, size, nextWatchSignal());
-      this.#show(logged.length > 0 ? logged : [...(heard ?? [])]);
+      await tail.refresh(signal);
+      this.#next = tail.next ?? 0;
+      if (tail.messages.length > 0) nextWatchSignal();
+      else heard ??= listen(this.#filter, this.#pageSize, nextWatchSignal());
+      this.#show(tail.messages.length > 0 ? tail.messages : [...(heard ?? [])]);
     });
   }
 

@@ -47,26 +47,32 @@ function syncLatency(now, before) {
   return seconds !== null && syncs ? seconds / syncs : null;
 }
 
-/** @type {{title: string, format: (value: number) => string, series: Record<string, Measure>}[]} */
+const COUNT = {
+  format: compact,
+  steps: Array.from({ length: 36 }, (_, at) => [1, 2, 5][at % 3] * 10 ** Math.floor(at / 3)),
+};
+const BYTES = { format: bytes, steps: Array.from({ length: 50 }, (_, at) => 2 ** at) };
+
+/** @type {{title: string, unit: {format: (value: number) => string, steps?: number[]}, series: Record<string, Measure>}[]} */
 const CHARTS = [
   {
     title: "Messages a second",
-    format: compact,
+    unit: COUNT,
     series: { in: rate("caddis_messages_received_total"), out: rate("caddis_messages_sent_total") },
   },
   {
     title: "Bytes a second",
-    format: bytes,
+    unit: BYTES,
     series: { in: rate("caddis_received_bytes_total"), out: rate("caddis_sent_bytes_total") },
   },
-  { title: "Connections", format: compact, series: { "": level("caddis_connections") } },
-  { title: "Sync latency", format: duration, series: { mean: syncLatency } },
+  { title: "Connections", unit: COUNT, series: { "": level("caddis_connections") } },
+  { title: "Sync latency", unit: { format: duration }, series: { mean: syncLatency } },
   {
     title: "Disk use",
-    format: bytes,
+    unit: BYTES,
     series: { history: level("caddis_history_bytes"), total: level("caddis_storage_bytes") },
   },
-  { title: "Backlog", format: compact, series: { owed: level("caddis_backlog_messages") } },
+  { title: "Backlog", unit: COUNT, series: { owed: level("caddis_backlog_messages") } },
 ];
 
 /** @type {[title: string, describe: (metric: (name: string) => number) => [figure: string, detail: string]][]} */
@@ -81,7 +87,7 @@ const TILES = [
     (of) => [compact(of("caddis_messages_received_total")), `${compact(of("caddis_messages_sent_total"))} sent`],
   ],
   ["Dropped", (of) => [compact(of("caddis_messages_dropped_total")), "since the start"]],
-  ["Retained", (of) => [count(of("caddis_retained_messages")), plural(of("caddis_keys"), "key")]],
+  ["Retained", (of) => [count(of("caddis_retained_messages")), `${count(of("caddis_keys"))} in the key store`]],
   ["History", (of) => [bytes(of("caddis_history_bytes")), `${bytes(of("caddis_storage_bytes"))} on disk`]],
 ];
 
@@ -101,7 +107,7 @@ export function overviewPage(signal) {
   );
   const broker = el("span", "muted");
   const tiles = el("dl", "tiles");
-  const charts = CHARTS.map(({ title, format }) => new Chart(title, { format, fromZero: true }, signal));
+  const charts = CHARTS.map(({ title, unit }) => new Chart(title, { ...unit, fromZero: true, minSeconds: 60 }, signal));
   const grid = el(
     "div",
     { className: "charts", hidden: true },

@@ -85,7 +85,9 @@ export class Plots {
     const names = [...members.keys()];
     if (names.length !== this.#charts.size || names.some((name) => !this.#charts.has(name))) {
       const signal = this.#nextSignal();
-      this.#charts = new Map(names.map((name) => [name, new Chart(line(name, 60), { format }, signal)]));
+      this.#charts = new Map(
+        names.map((name) => [name, new Chart(line(name, 60), { format, minSeconds: 0.01 }, signal)]),
+      );
       this.element.replaceChildren(...[...this.#charts.values()].map(({ element }) => element));
     }
     const times = messages.map(({ time }) => time / 1000);

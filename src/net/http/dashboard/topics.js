@@ -4,7 +4,7 @@ import { request } from "./api.js";
 import { button, dialog, el, emptyState, field, input, Notice, select, toast } from "./dom.js";
 import { watch } from "./feed.js";
 import { count, line, plural, text } from "./format.js";
-import { payloadOf } from "./history.js";
+import { isOutsideHistory, payloadOf } from "./history.js";
 import { MessagesView } from "./messages.js";
 import { successive } from "./tasks.js";
 import { TreeView } from "./tree-view.js";
@@ -28,16 +28,32 @@ export function topicsPage(signal, query) {
   const choose = (filter) => {
     const title = el("h2", {}, filter === null ? "History" : line(filter, 500));
     const publishing = button("Publish", () => publish(filter?.replace(/[+#].*/, "") ?? ""), "primary");
-    const hint =
-      "Pick a topic, or type a filter such as sensor/+/temp, to see what was published, even before you came.";
-    const content =
-      filter === null ? emptyState("Choose a topic", hint) : new MessagesView(filter, nextDetailSignal()).element;
+    const content = messagesOf(filter, nextDetailSignal());
     detail.replaceChildren(el("header", {}, title, publishing), content);
     if (filter !== null) history.replaceState(null, "", `#topics?${new URLSearchParams({ filter })}`);
   };
   const linked = query.get("filter") || null;
   choose(linked);
   return [explorer(tree, linked, choose, signal), detail];
+}
+
+/**
+ * @param {string | null} filter
+ * @param {AbortSignal} signal
+ */
+function messagesOf(filter, signal) {
+  if (filter === null) {
+    const hint =
+      "Pick a topic, or type a filter such as sensor/+/temp, to see what was published, even before you came.";
+    return emptyState("Choose a topic", hint);
+  }
+  if (!filter || /[^/][+#]|\+[^/]|#.|\p{Cc}/u.test(filter)) {
+    return emptyState(
+      "That is not a filter",
+      "In a filter, + stands for one whole level, and # for all the last ones.",
+    );
+  }
+  return new MessagesView(filter, signal).element;
 }
 
 /**
@@ -83,7 +99,9 @@ function explorer(tree, linked, choose, signal) {
   const scan = async (/** @type {string} */ from) => {
     scanAll.disabled = true;
     scanNotice.clear();
-    await learnTopics(tree, from, signal).catch((error) => signal.aborted || scanNotice.fail(error));
+    await learnTopics(tree, from, signal).catch(
+      (error) => signal.aborted || isOutsideHistory(error) || scanNotice.fail(error),
+    );
     scanAll.disabled = false;
   };
   const scanAll = button("Scan all history", () => void scan("earliest"), "text");

@@ -52,11 +52,19 @@ export class TreeView {
     this.#draw();
   }
 
-  /** @param {TopicNode | null} node */
+  /**
+   * Goes to a node, after levels have been expanded or folded.
+   * @param {TopicNode} node
+   */
   moveTo(node) {
-    this.#current = node;
     this.#list();
-    const top = node ? this.#rows.indexOf(node) * ROW_HEIGHT : this.element.scrollTop;
+    this.#scrollTo(node);
+  }
+
+  /** @param {TopicNode} node */
+  #scrollTo(node) {
+    this.#current = node;
+    const top = this.#rows.indexOf(node) * ROW_HEIGHT;
     const lowest = top + ROW_HEIGHT - this.element.clientHeight;
     this.element.scrollTop = Math.min(top, Math.max(this.element.scrollTop, lowest));
     this.#draw();
@@ -132,6 +140,7 @@ export class TreeView {
     const page = Math.floor(this.element.clientHeight / ROW_HEIGHT);
     /** @type {Record<string, number | undefined>} */
     const steps = { ArrowDown: 1, ArrowUp: -1, PageDown: page, PageUp: -page, Home: -Infinity, End: Infinity };
+    const wasExpanded = node.expanded;
     let target = row;
     if (event.key === "ArrowRight") {
       if (this.#opens(node) && node.expanded) target += 1;
@@ -147,6 +156,7 @@ export class TreeView {
       return;
     }
     event.preventDefault();
-    this.moveTo(this.#rows[Math.max(0, Math.min(target, this.#rows.length - 1))]);
+    if (node.expanded !== wasExpanded) this.#list();
+    this.#scrollTo(this.#rows[Math.max(0, Math.min(target, this.#rows.length - 1))]);
   }
 }
