@@ -240,15 +240,6 @@ impl Batch {
         }
     }
 
-    pub fn ticket(&self) -> Ticket {
-        self.ticket
-    }
-
-    /// Its size in bytes, which is never 0.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
     /// What recovery would make of it.
     #[cfg(test)]
     pub fn entries(&self) -> Vec<super::Recovered<'_>> {

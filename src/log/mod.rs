@@ -34,17 +34,18 @@ mod writer;
 use std::time::Duration;
 
 pub use catalog::Usage;
-pub use codec::Malformed;
-pub use disk::{Disk, Folder};
+pub use disk::Folder;
 #[cfg(any(test, fuzzing))]
 pub use entry::sound_entries;
 pub use entry::{Message, Recovered};
 pub use error::Error;
 pub use journal::{Batch, Checkpoint, Journal};
-pub use keeper::{Keeper, Stats};
+pub use keeper::Keeper;
+#[cfg(test)]
+pub use keeper::Stats;
 pub use query::{Found, Query};
 pub use reader::Reader;
-pub use recover::{Opened, open};
+pub use recover::open;
 pub use snapshot::{Report, Snapshot};
 pub use space::Space;
 pub use writer::Writer;

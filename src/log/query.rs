@@ -83,11 +83,6 @@ impl Found {
         }
     }
 
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.slots_read == self.slots.len()
-    }
-
     /// Everything asked for below this offset is either here or does not exist.
     pub fn next(&self) -> Offset {
         self.next

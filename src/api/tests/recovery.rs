@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{DAY_MS, Rig};
 use crate::config::Limits;
-use crate::log::Malformed;
+use crate::log::codec::Malformed;
 use crate::store::{Key, Store};
 
 const KEYS: [&str; 8] = [

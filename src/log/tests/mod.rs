@@ -10,6 +10,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
+use super::codec::Malformed;
+use super::disk::Disk;
 use super::error::Result;
 use super::sim::SimDisk;
 use super::*;

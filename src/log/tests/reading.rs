@@ -48,7 +48,7 @@ fn the_journal_keeps_a_bounded_tail_and_bounds_the_work_of_a_read() {
     }
     assert!(log.journal.read(&scan("#", 1, 1)).is_none());
     let found = log.journal.read(&scan("other", 300, 1)).unwrap();
-    assert!(found.is_empty() && (301..350).contains(&found.next()));
+    assert!(found.peek().is_none() && (301..350).contains(&found.next()));
     assert_eq!(log.replay("#", 1).offsets(), Vec::from_iter(1..=400));
 }
 
