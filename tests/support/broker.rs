@@ -172,6 +172,15 @@ impl Broker {
         self.process.child.id()
     }
 
+    /// A figure from the kernel's status of the process, such as `VmRSS`, in bytes.
+    #[cfg(target_os = "linux")]
+    pub fn memory(&self, name: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(name)).unwrap();
+        let kib: u64 = line.split_whitespace().nth(1).unwrap().parse().unwrap();
+        kib << 10
+    }
+
     /// A clean MQTT 5 session.
     #[track_caller]
     pub fn client(&self, client_id: &str) -> Client {
