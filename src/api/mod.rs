@@ -18,9 +18,9 @@ mod tests;
 pub use fields::excerpt;
 pub use messages::HistoryOp;
 pub use reply::Reply;
-pub use script::ScriptOp;
 #[cfg(feature = "scripts")]
 pub use script::lua::{LuaOp, unknown_script};
+pub use script::{ScriptOp, needs_lua};
 pub use sessions::SessionOp;
 pub use table::{OPS, OpSpec};
 

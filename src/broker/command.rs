@@ -53,7 +53,7 @@ pub enum Command<'a> {
     },
     /// A script has run outside the lock. If what it read has changed since, it runs again.
     #[cfg(feature = "scripts")]
-    FinishScript(super::requests::Finished),
+    FinishScript(&'a super::requests::Finish),
     /// Ends a session that is past its backlog limit.
     EndOverflowed(SessionKey),
     /// Does whatever is due: wills, sessions, retained messages and keys.
@@ -101,7 +101,7 @@ impl Core {
                 payload,
             } => self.apply_call(call, identity, op, payload),
             #[cfg(feature = "scripts")]
-            Command::FinishScript(finished) => self.apply_finished_script(finished),
+            Command::FinishScript(finish) => self.apply_finish(finish),
             Command::EndOverflowed(session) => self.end_overflowed(session),
             Command::Expire => self.apply_expire(),
             Command::TrimHistory(floor) => self.journal.set_history_floor(floor),

@@ -145,7 +145,10 @@ impl Core {
     /// What `apply` checks in a lone broker, but cannot where nodes would not agree on it.
     fn vet_locally(&mut self, key: ConnectionKey, message: &Message<'_>) -> Result<(), Refusal> {
         if message.topic.starts_with(REQUEST_PREFIX) {
-            return self.check_reply_room(key);
+            self.check_reply_room(key)?;
+            #[cfg(feature = "scripts")]
+            self.request_proposed(key, message.topic);
+            return Ok(());
         }
         self.check_backpressure(message)
     }

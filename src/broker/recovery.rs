@@ -223,6 +223,8 @@ impl Recovery {
             core.journal.delete(table, &key);
         }
         core.await_absent_clients();
+        #[cfg(feature = "scripts")]
+        core.queue_owed_wills();
         // No client may find what expired during the downtime.
         while core.next_deadline().is_some_and(|at| at <= core.now.clock) {
             core.tick();

@@ -18,6 +18,8 @@ const ABSENCES: u8 = 34;
 const MEMBERS: u8 = 35;
 /// A script's SHA-1, to its source.
 pub(super) const SCRIPTS: u8 = 60;
+/// A number, to a will whose script is yet to take effect, as the broker encodes it.
+pub(super) const OWED_WILLS: u8 = 61;
 
 fn write(journal: &mut Journal, table: u8, key: &[u8], value: Option<&[u8]>) {
     match value {
@@ -100,7 +102,8 @@ impl Store {
                 self.members
                     .set(&Key::stored(key.str()?), key.rest(), value.is_some());
             }
-            (SCRIPTS, _) => self.scripts.restore(key, value)?,
+            (SCRIPTS, _) => self.scripts.restore_script(key, value)?,
+            (OWED_WILLS, _) => self.scripts.restore_will(key, value)?,
             _ => return Err(Malformed),
         }
         Ok(())

@@ -304,6 +304,7 @@ impl<'a> Txn<'a> {
 
     /// Adds or removes one member, and says whether that changed anything. If it did, the caller
     /// must also put the key with `is_set`, so that its version moves.
+    #[cfg(feature = "scripts")]
     pub(super) fn set_member(&mut self, key: &Key, member: &[u8], is_member: bool) -> Result<bool> {
         self.check_write(key.topic())?;
         self.spend(member.len())?;

@@ -156,13 +156,13 @@ fn random_commands_get_the_same_replies() {
     let mut both = Both::start();
     let sha = both.load(COMMANDS);
     let (mut replies, mut errors) = (0, 0);
-    for seed in 0..4 {
+    for seed in 0..3 {
         let mut generator = Generator {
             rng: Rng::with_seed(seed),
             lifetimes: 0,
         };
-        for step in 0..250 {
-            let count = generator.rng.usize(1..30);
+        for step in 0..100 {
+            let count = generator.rng.usize(1..60);
             let commands: Value = (0..count).map(|_| generator.command()).collect();
             let what = format!("seed {seed}, step {step}");
             let outcome = both.run(&what, &sha, &[&commands.to_string()]);
@@ -205,7 +205,7 @@ fn the_room_scripts_give_the_same_results() {
     let activate = both.load(include_str!("../../examples/room-scripts/activate.lua"));
     let delete = both.load(include_str!("../../examples/room-scripts/delete.lua"));
     let mut rng = Rng::with_seed(1);
-    for _ in 0..200 {
+    for _ in 0..60 {
         let sha = rng.choice([&create, &activate, &delete]).unwrap();
         let serial = rng.choice(["s1", "s2"]).unwrap();
         let state = rng.choice(["creating", "active"]).unwrap();

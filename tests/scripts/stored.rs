@@ -56,7 +56,7 @@ fn a_build_without_scripts_says_so() {
     ] {
         assert_error(
             &broker.http().request(op, fields),
-            "not-found",
+            "script-error",
             "built without",
         );
     }

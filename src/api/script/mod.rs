@@ -22,6 +22,12 @@ pub enum ScriptOp {
     Delete(Option<Sha>),
 }
 
+/// Whether an op is answered only after the interpreter has had it.
+#[inline]
+pub fn needs_lua(op: &str) -> bool {
+    cfg!(feature = "scripts") && matches!(op, "script/run" | "script/load")
+}
+
 pub(super) fn list(_: &mut Fields<'_>) -> Result<Action> {
     Ok(Action::Script(ScriptOp::List))
 }
@@ -33,5 +39,6 @@ pub(super) fn delete(fields: &mut Fields<'_>) -> Result<Action> {
 
 #[cfg(not(feature = "scripts"))]
 pub(super) fn absent(_: &mut Fields<'_>) -> Result<Action> {
-    Err(crate::store::Code::NotFound.because("this broker was built without the scripts feature"))
+    Err(crate::store::Code::ScriptError
+        .because("this broker was built without the scripts feature"))
 }

@@ -95,7 +95,7 @@ impl Core {
         })
     }
 
-    pub(super) fn own_node(&self) -> Option<u64> {
+    pub(in crate::broker) fn own_node(&self) -> Option<u64> {
         self.replica.as_ref()?.standing.id
     }
 
@@ -324,6 +324,8 @@ impl Core {
         node.is_alive = false;
         let id = node.id;
         self.store_node(name);
+        #[cfg(feature = "scripts")]
+        self.release_claims_of(id);
         let is_its = |link: Link| link.node == id;
         let orphans: Vec<_> = (self.clients.values().copied())
             .filter(|&key| self.sessions[key].link.is_some_and(is_its))

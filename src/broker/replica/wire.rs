@@ -60,6 +60,8 @@ mod kind {
     pub const END_OVERFLOWED: u8 = 16;
     pub const EXPIRE: u8 = 17;
     pub const TRIM_HISTORY: u8 = 18;
+    #[cfg(feature = "scripts")]
+    pub const FINISH_SCRIPT: u8 = 32;
 }
 
 const DEPARTURES: [Departure; 8] = [
@@ -130,7 +132,10 @@ impl Core {
                 out.put_str(op);
             }
             #[cfg(feature = "scripts")]
-            Command::FinishScript(_) => unreachable!("a node of a cluster starts no script"),
+            Command::FinishScript(finish) => {
+                out.put_u8(kind::FINISH_SCRIPT);
+                finish.encode(out);
+            }
             Command::Expire => out.put_u8(kind::EXPIRE),
             Command::TrimHistory(floor) => {
                 out.put_u8(kind::TRIM_HISTORY);
@@ -208,6 +213,11 @@ impl Core {
                 }
             }
             kind::ASSIGN => self.apply_assignment(&Assignment::decode(input)?),
+            #[cfg(feature = "scripts")]
+            kind::FINISH_SCRIPT => {
+                let finish = crate::broker::requests::Finish::decode(input, node)?;
+                self.apply(Command::FinishScript(&finish));
+            }
             kind::EXPIRE => self.apply(Command::Expire),
             kind::TRIM_HISTORY => self.apply(Command::TrimHistory(input.varint()?)),
             kind => return self.apply_for_session(kind, node, input),
@@ -240,6 +250,10 @@ impl Core {
                 let (packet_id, refusal);
                 (message, packet_id, refusal) = decode_publish(input, number)?;
                 let message = &message;
+                #[cfg(feature = "scripts")]
+                if let Some(session) = current.filter(|_| refusal.is_none()) {
+                    self.request_ordered(session, message.topic);
+                }
                 current.map(|session| Command::Publish {
                     session,
                     message,

@@ -26,7 +26,7 @@ pub(super) use forward::Forwarded;
 pub(super) use history::HistoryRead;
 pub(super) use replies::ReplyQueue;
 #[cfg(feature = "scripts")]
-pub(super) use scripts::Finished;
+pub(super) use scripts::Finish;
 
 use super::Core;
 use super::command::Command;
@@ -88,6 +88,10 @@ impl Core {
 
     /// A will on `$request/` is being published. Runs inside a command.
     pub(super) fn request_by_will(&mut self, client_id: &str, rights: Rights, will: &Message<'_>) {
+        #[cfg(feature = "scripts")]
+        if self.owe_will(client_id, &rights, will) {
+            return;
+        }
         let (asker, action) = self.read_request(
             Origin::Will {
                 id: client_id.into(),

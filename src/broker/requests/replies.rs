@@ -186,8 +186,12 @@ impl Core {
                 _ => self.hand_over(session, &letter, terms),
             }
         }
-        // Every node runs a will, and answers its own subscribers.
-        if !elsewhere.is_empty() && !matches!(asker.origin, Origin::Will { .. }) {
+        // Every node runs a will, and answers its own subscribers. Only one has a script's result.
+        let is_answered_everywhere = matches!(asker.origin, Origin::Will { .. })
+            && !asker
+                .spec
+                .is_some_and(|spec| crate::api::needs_lua(spec.name));
+        if !elsewhere.is_empty() && !is_answered_everywhere {
             self.forward(&letter, elsewhere);
         }
     }

@@ -8,6 +8,8 @@ mod model;
 mod power;
 mod requests;
 mod rig;
+#[cfg(feature = "scripts")]
+mod scripts;
 mod syncs;
 
 use std::ops::Range;

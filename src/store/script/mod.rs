@@ -13,29 +13,24 @@
 mod budget;
 mod library;
 #[cfg(feature = "scripts")]
+mod loading;
+#[cfg(feature = "scripts")]
 mod lua;
 #[cfg(feature = "scripts")]
 mod plan;
+#[cfg(feature = "scripts")]
+mod plan_codec;
 #[cfg(feature = "scripts")]
 mod redis;
 #[cfg(all(test, feature = "scripts"))]
 mod tests;
 
 pub(super) use library::Library;
-pub use library::{Script, Sha};
+pub use library::Sha;
 #[cfg(feature = "scripts")]
 pub use {
     budget::Budget,
+    loading::{Call, Script},
     lua::{STACK_SIZE, Sandbox, Success},
     plan::{Plan, Snapshot},
 };
-
-use super::Key;
-
-/// What a script is run with.
-#[derive(Clone, Debug)]
-pub struct Call {
-    pub sha: Sha,
-    pub keys: Vec<Key>,
-    pub args: Vec<String>,
-}

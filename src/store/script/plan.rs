@@ -28,8 +28,8 @@ pub(super) struct Stored {
 /// What a script would change, provided that what it saw is still so.
 #[derive(Debug, Default)]
 pub struct Plan {
-    /// The versions that it depends on.
-    pub(super) seen: Vec<(Key, u64)>,
+    /// The script's keys, with the version of each that it depends on.
+    pub(super) declared: Vec<(Key, Option<u64>)>,
     pub(super) writes: Vec<Write>,
     pub(super) messages: Vec<Publish>,
 }
@@ -87,11 +87,17 @@ impl Store {
 }
 
 impl Plan {
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.declared.iter().map(|(key, _)| key)
+    }
+
     /// Whether the script must run again. One that changes nothing never does: it took effect at
     /// its snapshot.
     pub fn is_stale(&self, store: &Store) -> bool {
-        let has_moved = |(key, version): &(Key, u64)| store.entry(key).version != *version;
-        !(self.writes.is_empty() && self.messages.is_empty()) && self.seen.iter().any(has_moved)
+        let has_moved = |(key, seen): &(Key, Option<u64>)| {
+            seen.is_some_and(|seen| store.entry(key).version != seen)
+        };
+        !(self.writes.is_empty() && self.messages.is_empty()) && self.declared.iter().any(has_moved)
     }
 }
 

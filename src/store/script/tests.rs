@@ -62,6 +62,9 @@ impl World {
     #[track_caller]
     fn run(&mut self, source: &str) -> String {
         let Success { result, plan } = self.evaluate(source).unwrap();
+        let mut bytes = Vec::new();
+        plan.encode(&mut bytes);
+        let plan = super::Plan::decode(&mut crate::log::codec::Decoder::new(&bytes)).unwrap();
         self.commit(|txn| txn.carry_out(&plan));
         result
     }

@@ -1,14 +1,18 @@
 //! The `script/*` requests. Those that need Lua become jobs, which run outside the core.
 
 #[cfg(feature = "scripts")]
-mod fence;
+mod claims;
 #[cfg(feature = "scripts")]
 mod jobs;
 #[cfg(feature = "scripts")]
+mod outcome;
+#[cfg(feature = "scripts")]
 mod turns;
+#[cfg(feature = "scripts")]
+mod wills;
 
 #[cfg(feature = "scripts")]
-pub use jobs::{Finished, Jobs};
+pub use {jobs::Jobs, outcome::Finish};
 
 use super::Asker;
 use crate::api::{Reply, ScriptOp};
@@ -18,7 +22,7 @@ impl Core {
     pub(super) fn ask_scripts(&mut self, asker: Asker, op: ScriptOp) {
         let reply = match op {
             #[cfg(feature = "scripts")]
-            ScriptOp::Lua(work) => return self.queue_script(asker, work),
+            ScriptOp::Lua(work) => return self.request_script(asker, work),
             ScriptOp::List => Reply::success(|reply| {
                 let shas = self.store.script_shas().map(|sha| sha.to_string());
                 reply.put("scripts", shas.collect::<Vec<_>>());

@@ -85,12 +85,6 @@ impl<Job> Turns<Job> {
         self.places.into_iter().map(|(_, place)| place.job)
     }
 
-    /// The job at the front of a key's line.
-    pub fn holder(&self, key: &Key) -> Option<&Job> {
-        let id = self.lines.get(key)?.front()?;
-        Some(&self.places[id.0].job)
-    }
-
     /// Ends the turn of a job that was started.
     pub fn leave(&mut self, id: JobId) -> Job {
         let Place { job, keys, .. } = self.places.remove(id.0);

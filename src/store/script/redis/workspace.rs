@@ -80,10 +80,8 @@ impl Workspace {
             ..Plan::default()
         };
         for slot in self.slots {
-            if slot.is_seen {
-                plan.seen
-                    .push((slot.stored.key.clone(), slot.stored.version));
-            }
+            let seen = slot.is_seen.then_some(slot.stored.version);
+            plan.declared.push((slot.stored.key.clone(), seen));
             if slot.is_changed {
                 plan.writes.push(slot.into_write());
             }

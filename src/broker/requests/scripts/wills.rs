@@ -1,0 +1,80 @@
+//! Wills that are scripts.
+//!
+//! A script cannot run inside the command that publishes the will, so the will is stored as owed
+//! until a script's outcome settles it. That makes it take effect once, whatever crashes. In a
+//! cluster every node runs it, and the first outcome is the one that counts.
+
+use super::jobs::asks_for_lua;
+use crate::api::{Action, ScriptOp};
+use crate::auth::Rights;
+use crate::broker::Core;
+use crate::broker::requests::asker::Origin;
+use crate::broker::rows::{decode_identity, put_identity};
+use crate::log::Message;
+use crate::log::codec::{Decoder, Encode, Malformed};
+use crate::store::Code;
+
+impl Core {
+    /// Takes the will if it needs Lua, and says whether it did.
+    pub(in crate::broker) fn owe_will(
+        &mut self,
+        client_id: &str,
+        rights: &Rights,
+        will: &Message<'_>,
+    ) -> bool {
+        if !asks_for_lua(will.topic) {
+            return false;
+        }
+        let mut row = Vec::new();
+        put_identity(&mut row, rights.identity());
+        row.put_str(client_id);
+        row.put_str(will.topic);
+        row.put_u8(will.qos);
+        row.put_bytes(will.properties);
+        row.put_bytes(will.payload);
+        let number = self.next_number();
+        if self.store.owe_will(number, &row, &mut self.journal) {
+            self.queue_owed_wills();
+        } else if self.may_log() {
+            tracing::warn!(client = ?client_id, "dropped a will: too many scripts are owed already");
+        }
+        true
+    }
+
+    pub(in crate::broker) fn queue_owed_wills(&mut self) {
+        while self.is_member()
+            && !self.is_stopping
+            && let Some((number, row)) = self.store.next_owed_will(self.requests.scripts.last_will)
+        {
+            self.requests.scripts.last_will = number;
+            if self.queue_will(number, &row).is_err() {
+                tracing::error!("a stored will cannot be read, and is not run");
+            }
+        }
+    }
+
+    fn queue_will(&mut self, number: u64, row: &[u8]) -> Result<(), Malformed> {
+        let input = &mut Decoder::new(row);
+        let (identity, id) = (decode_identity(input)?, input.str()?);
+        let will = Message {
+            topic: Some(input.str()?)
+                .filter(|it| asks_for_lua(it))
+                .ok_or(Malformed)?,
+            qos: input.u8()?,
+            properties: input.bytes()?,
+            payload: input.bytes()?,
+            ..Message::default()
+        };
+        // It stays owed, in case its user is let in again.
+        let Some(rights) = self.policy.rights(&identity, Some(id)) else {
+            return Ok(());
+        };
+        let (asker, action) = self.read_request(Origin::Will { id: id.into() }, rights, &will);
+        let op = action.and_then(|action| match action {
+            Action::Script(ScriptOp::Lua(op)) => Ok(op),
+            _ => Err(Code::BadRequest.because("the will is no script")),
+        });
+        self.queue_job(asker, op, Some(number));
+        Ok(())
+    }
+}
