@@ -1,43 +1,13 @@
 //! The documentation's commands, run with the programs that it names.
 
-use std::process::{Child, Command, Stdio};
-
 use serde_json::{Value, json};
 
 use crate::support::Broker;
+use crate::support::manual::{Shell, block};
 use crate::{await_waits, set};
 
 const REFERENCE: &str = include_str!("../../docs/requests.md");
 const RECIPES: &str = include_str!("../../docs/recipes.md");
-
-/// The first fenced block in this language under a heading.
-fn block<'a>(page: &'a str, heading: &str, language: &str) -> &'a str {
-    let (_, section) = page.split_once(&format!("# {heading}\n")).unwrap();
-    let (_, rest) = section.split_once(&format!("```{language}\n")).unwrap();
-    rest.split_once("```").unwrap().0
-}
-
-/// Runs commands against this broker instead of one on the default ports.
-fn shell(broker: &Broker, commands: &str) -> Child {
-    let mut script = commands.replace("localhost:8083", &broker.address("http").to_string());
-    for program in ["mosquitto_pub", "mosquitto_sub", "mosquitto_rr"] {
-        let port = broker.address("mqtt").port();
-        script = script.replace(program, &format!("{program} -h 127.0.0.1 -p {port}"));
-    }
-    let mut bash = Command::new("bash");
-    bash.args(["-euo", "pipefail", "-c", &script])
-        .env("no_proxy", "127.0.0.1");
-    bash.stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap()
-}
-
-fn output(child: Child) -> String {
-    let output = child.wait_with_output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    String::from_utf8(output.stdout).unwrap()
-}
 
 fn check_wait_with(program: &str) {
     let broker = Broker::start();
@@ -45,14 +15,14 @@ fn check_wait_with(program: &str) {
     let command = block(REFERENCE, "Waiting", "sh")
         .lines()
         .find(|line| line.starts_with(program));
-    let waiter = shell(&broker, command.unwrap());
+    let waiter = Shell::against(&broker).start(command.unwrap());
     for value in 1..=4 {
         await_waits(&broker.http(), 1);
         set(&mut writer, "k1", value);
     }
     await_waits(&broker.http(), 1);
     set(&mut writer, "k1", 124);
-    let reply: Value = serde_json::from_str(&output(waiter)).unwrap();
+    let reply: Value = serde_json::from_str(&waiter.output()).unwrap();
     assert_eq!(
         reply,
         json!({"ok": true, "key": "k1", "exists": true, "version": 5, "value": 124})
@@ -62,7 +32,9 @@ fn check_wait_with(program: &str) {
 fn check_example(page: &str, heading: &str) {
     let broker = Broker::start();
     assert_eq!(
-        output(shell(&broker, block(page, heading, "sh"))).trim_end(),
+        Shell::against(&broker)
+            .run(block(page, heading, "sh"))
+            .trim_end(),
         block(page, heading, "text").trim_end()
     );
 }

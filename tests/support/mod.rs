@@ -11,6 +11,7 @@ mod broker;
 mod client;
 mod exchanges;
 mod http;
+pub mod manual;
 mod peer;
 mod received;
 mod websocket;
