@@ -95,18 +95,22 @@ impl Coder {
 }
 
 impl Backlog {
+    #[inline]
     pub fn len(&self) -> u64 {
         self.len
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
+    #[inline]
     pub fn push(&mut self, offset: Offset, terms: &Terms) {
         self.push_run(offset..offset + 1, terms);
     }
 
+    #[inline]
     fn push_run(&mut self, offsets: Range<Offset>, terms: &Terms) {
         let offsets = offsets.start.max(self.watermark)..offsets.end;
         if offsets.is_empty() {
@@ -159,6 +163,7 @@ impl Backlog {
         }
     }
 
+    #[inline]
     pub fn front(&self) -> Option<(Offset, &Terms)> {
         let run = self.head.as_ref().or(self.tail.as_ref())?;
         Some((run.offsets.start, &run.terms))

@@ -63,10 +63,10 @@ pub enum Command<'a> {
 
 impl Core {
     /// False if the command is too large for the cluster's stream, and so will never be applied.
-    #[inline]
+    #[inline(always)]
     pub(super) fn propose(&mut self, command: Command<'_>) -> bool {
         if self.is_replica() {
-            return self.send_for_ordering(|core, out| core.encode_command(&command, out));
+            return self.propose_to_cluster(command);
         }
         self.journal.begin(self.now.wall);
         self.apply(command);
@@ -74,6 +74,12 @@ impl Core {
             self.end_overflowed(session);
         }
         true
+    }
+
+    /// Out of line, so that a lone broker never has to build the command in memory.
+    #[inline(never)]
+    fn propose_to_cluster(&mut self, command: Command<'_>) -> bool {
+        self.send_for_ordering(|core, out| core.encode_command(&command, out))
     }
 
     #[inline(always)]

@@ -164,7 +164,9 @@ impl Core {
                 break;
             }
             let len = frame.len();
-            match Packet::decode(frame, connection.peer.version)? {
+            let mut decoded = Packet::decode(frame, connection.peer.version);
+            // By reference, as moving a packet costs as much as decoding it.
+            match decoded.as_mut().map_err(|violation| *violation)? {
                 Packet::Publish(_)
                 | Packet::Subscribe(_)
                 | Packet::Unsubscribe(_)
@@ -181,7 +183,7 @@ impl Core {
                     self.connections[key].state = State::Yielding;
                     break;
                 }
-                Packet::Publish(ref publish) if self.waits_for_script(key, publish) => {
+                Packet::Publish(publish) if self.waits_for_script(key, publish) => {
                     self.connections[key].state = State::WaitingForScript;
                     break;
                 }
@@ -189,20 +191,20 @@ impl Core {
                     self.connections[key].state = State::WaitingForScript;
                     break;
                 }
-                Packet::Publish(publish) => self.on_publish(key, session, &publish)?,
-                Packet::PubAck(ack) => self.on_puback(session, ack)?,
-                Packet::PubRec(ack) => self.on_pubrec(key, session, ack)?,
-                Packet::PubComp(ack) => self.on_pubcomp(session, ack)?,
+                Packet::Publish(publish) => self.on_publish(key, session, publish)?,
+                Packet::PubAck(ack) => self.on_puback(session, *ack)?,
+                Packet::PubRec(ack) => self.on_pubrec(key, session, *ack)?,
+                Packet::PubComp(ack) => self.on_pubcomp(session, *ack)?,
                 Packet::PubRel(ack) => {
                     let packet_id = ack.packet_id;
                     self.propose(Command::Release { session, packet_id });
                 }
-                Packet::Subscribe(request) => self.on_subscribe(key, session, request)?,
-                Packet::Unsubscribe(ref request) => {
+                Packet::Subscribe(request) => self.on_subscribe(key, session, request),
+                Packet::Unsubscribe(request) => {
                     self.propose(Command::Unsubscribe { session, request });
                 }
                 Packet::PingReq => self.connections[key].output.answer_ping(&mut self.pool),
-                Packet::Disconnect(disconnect) => self.on_disconnect(key, session, disconnect)?,
+                Packet::Disconnect(disconnect) => self.on_disconnect(key, session, *disconnect)?,
             }
             *input = &input[len..];
         }
@@ -260,6 +262,10 @@ impl Core {
     pub fn transport_violated(&mut self, key: ConnectionKey, cause: &str) {
         self.log_departure(key, cause);
         self.close(key, Departure::ProtocolError, None);
+    }
+
+    pub fn has_connections(&self) -> bool {
+        self.connections.len() > 0
     }
 
     /// After `stop`: gives up on clients that have not taken their last bytes.
@@ -386,6 +392,32 @@ impl Core {
             self.wake(key);
         }
         flow
+    }
+
+    /// Takes back a buffer from `take_output`.
+    #[inline]
+    pub fn recycle(&mut self, written: Vec<u8>) {
+        self.pool.recycle(written);
+    }
+
+    /// Whether the driver should call `take_output` again once it has written what it took. If not,
+    /// it is woken when there is more.
+    #[inline]
+    pub fn may_have_more(&self, key: ConnectionKey) -> bool {
+        let connection = &self.connections[key];
+        let Some(session) = connection
+            .session
+            .filter(|_| connection.state == State::Open)
+        else {
+            return true;
+        };
+        let session = &self.sessions[session];
+        session.has_lagging_feed
+            || connection.replies.is_some()
+            || session
+                .outbox
+                .as_ref()
+                .is_some_and(|outbox| !outbox.is_idle())
     }
 
     /// For a driver that cannot take output yet.

@@ -1,6 +1,7 @@
 //! Typed keys into the core's tables. A key that outlives its entry finds nothing.
 
 use std::marker::PhantomData;
+use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut};
 
 use slab::Slab;
@@ -8,7 +9,7 @@ use slab::Slab;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Slot {
     index: u32,
-    generation: u32,
+    generation: NonZeroU32,
 }
 
 pub trait Key: Copy {
@@ -43,8 +44,8 @@ macro_rules! keys {
 keys!(ConnectionKey, SessionKey, FeedKey);
 
 pub struct Table<K, V> {
-    entries: Slab<(u32, V)>,
-    generation: u32,
+    entries: Slab<(NonZeroU32, V)>,
+    generation: NonZeroU32,
     key: PhantomData<K>,
 }
 
@@ -52,18 +53,18 @@ impl<K: Key, V> Table<K, V> {
     pub fn new() -> Self {
         Self {
             entries: Slab::new(),
-            generation: 0,
+            generation: NonZeroU32::MIN,
             key: PhantomData,
         }
     }
 
-    fn key(index: usize, generation: u32) -> K {
+    fn key(index: usize, generation: NonZeroU32) -> K {
         let index = u32::try_from(index).expect("memory ends before 2^32 entries");
         K::new(Slot { index, generation })
     }
 
     pub fn insert(&mut self, value: V) -> K {
-        self.generation = self.generation.wrapping_add(1);
+        self.generation = self.generation.checked_add(1).unwrap_or(NonZeroU32::MIN);
         let index = self.entries.insert((self.generation, value));
         Self::key(index, self.generation)
     }

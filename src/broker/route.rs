@@ -27,13 +27,13 @@ impl Route {
 }
 
 /// `None` if the session does not get the message.
-#[inline]
+#[inline(always)]
 pub fn terms_for(session: &Session, matches: &Matches, message: &Message<'_>) -> Option<Terms> {
-    let mut wanted = (matches.iter().filter_map(|(_, wishes)| *wishes))
-        .filter(|wishes| !wishes.declines(message, session.number));
-    let mut terms = Terms::of(message, wanted.next()?);
-    wanted.for_each(|wishes| terms.include(message, wishes));
-    session.may_read(message.topic).then_some(terms)
+    let wanted = || {
+        (matches.iter().filter_map(|(_, wishes)| wishes.as_ref()))
+            .filter(|wishes| !wishes.declines(message, session.number))
+    };
+    Terms::of_all(message, wanted).filter(|_| session.may_read(message.topic))
 }
 
 impl Core {
@@ -126,6 +126,7 @@ impl Core {
         }
     }
 
+    #[inline]
     fn enqueue(&mut self, key: SessionKey, offset: Offset, terms: &Terms) {
         let limit = self.backlog_limit();
         let session = &mut self.sessions[key];
@@ -148,6 +149,7 @@ impl Core {
     }
 
     /// How long a backlog may be before its oldest message goes.
+    #[inline]
     pub(super) fn backlog_limit(&self) -> u64 {
         let rules = &self.session_rules;
         let has_slack = self.is_replica() && rules.slow_consumer == SlowConsumer::Backpressure;

@@ -2,13 +2,19 @@
 
 use std::hash::BuildHasher;
 
+use smallvec::SmallVec;
+
 use super::history::HistoryTopics;
 use super::keys::{FeedKey, SessionKey};
 use super::terms::Wishes;
 use super::trie::Trie;
 use crate::mqtt::QoS;
 
-const CACHE_SLOTS: usize = 1 << 16;
+/// The cache uses as many slots as suit the trie. A small trie is in the processor's cache, and is
+/// walked sooner than a large table is looked up.
+const MIN_SLOTS: usize = 1 << 10;
+const MAX_SLOTS: usize = 1 << 16;
+const SLOTS_PER_NODE: usize = 4;
 /// A route that is larger than this is not cached: walking the trie is little beside using it.
 const MAX_CACHED_BYTES: usize = 64 << 10;
 const CACHE_BYTES: usize = 32 << 20;
@@ -21,7 +27,7 @@ pub enum Target {
 
 #[derive(Default)]
 pub struct Route {
-    topic: String,
+    topic: SmallVec<[u8; 48]>,
     /// The `Router::generation` that this was found in.
     generation: u64,
     /// The cache slot that it goes back to.
@@ -33,7 +39,7 @@ pub struct Route {
     pub may_queue: bool,
     /// Sorted, so that a session's overlapping subscriptions are neighbours. A feed has no wishes
     /// of its own: its members do.
-    pub targets: Vec<(Target, Option<Wishes>)>,
+    pub targets: SmallVec<[(Target, Option<Wishes>); 1]>,
 }
 
 #[derive(Default)]
@@ -51,6 +57,8 @@ pub struct Router {
     generation: u64,
     hasher: foldhash::fast::RandomState,
     cache: Box<[Slot]>,
+    /// The slots in use, less one.
+    mask: usize,
     cached_bytes: usize,
     spare: Option<Box<Route>>,
 }
@@ -62,7 +70,8 @@ impl Router {
             history,
             generation: 0,
             hasher: Default::default(),
-            cache: (0..CACHE_SLOTS).map(|_| Slot::default()).collect(),
+            cache: (0..MAX_SLOTS).map(|_| Slot::default()).collect(),
+            mask: MIN_SLOTS - 1,
             cached_bytes: 0,
             spare: None,
         }
@@ -76,6 +85,8 @@ impl Router {
     pub fn add(&mut self, filter: &str, target: Target, wishes: Option<Wishes>) {
         self.trie.insert(filter, target, wishes);
         self.generation += 1;
+        let slots = (self.trie.node_count() * SLOTS_PER_NODE).next_power_of_two();
+        self.mask = self.mask.max(slots.min(MAX_SLOTS) - 1);
     }
 
     pub fn remove(&mut self, filter: &str, target: Target) {
@@ -88,9 +99,12 @@ impl Router {
     #[inline]
     pub fn lend(&mut self, topic: &str) -> Box<Route> {
         let hash = self.hasher.hash_one(topic);
-        let index = hash as usize % CACHE_SLOTS;
+        let index = hash as usize & self.mask;
         let slot = &mut self.cache[index];
-        match slot.route.take_if(|route| route.topic == topic) {
+        match slot
+            .route
+            .take_if(|route| *route.topic == *topic.as_bytes())
+        {
             Some(route) if route.generation == self.generation => route,
             Some(route) => self.find(topic, route, Some(index)),
             None => {
@@ -124,7 +138,7 @@ impl Router {
         route.slot =
             slot.filter(|_| bytes <= MAX_CACHED_BYTES && self.cached_bytes + bytes <= CACHE_BYTES);
         if route.slot.is_some() {
-            route.topic = topic.to_owned();
+            route.topic = topic.as_bytes().into();
             route.targets.shrink_to_fit();
             route.charge = bytes;
             self.cached_bytes += bytes;

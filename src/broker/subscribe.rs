@@ -14,7 +14,7 @@ use super::rows::{self, put_optional};
 use super::session::Subscription;
 use super::terms::Wishes;
 use crate::api::REQUEST_PREFIX;
-use crate::mqtt::{Reason, RetainHandling, Subscribe, Unsubscribe, Violation, encode};
+use crate::mqtt::{Reason, RetainHandling, Subscribe, Unsubscribe, encode};
 
 /// The MQTT 5 user property that stands for `$replay/<from>/`.
 const REPLAY_FROM: &str = "replay-from";
@@ -24,17 +24,15 @@ impl Core {
         &mut self,
         key: ConnectionKey,
         session: SessionKey,
-        mut request: Subscribe<'_>,
-    ) -> Result<(), Violation> {
+        request: &mut Subscribe<'_>,
+    ) {
         if self.connections[key].is_bridge {
             for (filter, options) in &mut request.filters {
                 options.no_local = !super::filter::is_shared(filter);
                 options.retain_as_published = true;
             }
         }
-        let request = &request;
         self.propose(Command::Subscribe { session, request });
-        Ok(())
     }
 
     pub(super) fn apply_subscribe(&mut self, key: SessionKey, request: &Subscribe<'_>) {

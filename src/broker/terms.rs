@@ -35,29 +35,47 @@ impl Wishes {
 }
 
 /// The parts of a delivery that the matching subscriptions decide.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, Eq)]
 pub struct Terms {
     pub qos: QoS,
     pub retain: bool,
     pub ids: SmallVec<[u32; 2]>,
 }
 
+/// By hand, as the derived one calls `memcmp` for the identifiers that there hardly ever are.
+impl PartialEq for Terms {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        (self.qos, self.retain) == (other.qos, other.retain) && self.ids.iter().eq(&other.ids)
+    }
+}
+
 impl Terms {
     #[inline]
     pub fn of(message: &Message<'_>, wishes: Wishes) -> Self {
-        let mut terms = Self::default();
-        terms.include(message, wishes);
-        terms
+        Self::of_all(message, || [&wishes].into_iter()).expect("there is one")
     }
 
     /// Overlapping subscriptions share one copy, at the highest QoS and with every identifier.
-    #[inline]
-    pub fn include(&mut self, message: &Message<'_>, wishes: Wishes) {
-        self.qos = self.qos.max(qos_of(message).min(wishes.options.qos));
-        self.retain |= message.retain && wishes.options.retain_as_published;
-        if let Some(id) = wishes.id {
-            self.ids.push(id);
+    #[inline(always)]
+    pub fn of_all<'w, All: Iterator<Item = &'w Wishes>>(
+        message: &Message<'_>,
+        all: impl Fn() -> All,
+    ) -> Option<Self> {
+        let (mut qos, mut keeps_retain, mut has_ids) = (None, false, false);
+        for wishes in all() {
+            qos = qos.max(Some(wishes.options.qos));
+            keeps_retain |= wishes.options.retain_as_published;
+            has_ids |= wishes.id.is_some();
         }
+        Some(Self {
+            qos: qos?.min(qos_of(message)),
+            retain: message.retain && keeps_retain,
+            ids: match has_ids {
+                true => all().filter_map(|wishes| wishes.id).collect(),
+                false => SmallVec::new(),
+            },
+        })
     }
 
     pub fn encode(&self, out: &mut Vec<u8>) {

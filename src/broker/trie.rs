@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 use slab::Slab;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 const ROOT: usize = 0;
 
@@ -58,6 +58,10 @@ impl<K: Copy + Ord, V: Copy> Trie<K, V> {
         Self { nodes }
     }
 
+    pub fn node_count(&self) -> usize {
+        self.nodes.len()
+    }
+
     /// Adds the entry, or replaces the one that `filter` has under `key`.
     pub fn insert(&mut self, filter: &str, key: K, value: V) {
         let mut node = ROOT;
@@ -103,27 +107,32 @@ impl<K: Copy + Ord, V: Copy> Trie<K, V> {
     }
 
     /// Appends the entries of every filter that matches `topic`.
-    pub fn collect(&self, topic: &str, found: &mut Vec<(K, V)>) {
-        let mut pending: SmallVec<[(usize, Option<&str>); 8]> = smallvec![(ROOT, Some(topic))];
-        while let Some((index, rest)) = pending.pop() {
+    pub fn collect(&self, topic: &str, found: &mut impl Extend<(K, V)>) {
+        // The `+` children that are still to be followed, each with the levels below it.
+        let mut forks: SmallVec<[(usize, Option<&str>); 8]> = SmallVec::new();
+        let mut next = Some((ROOT, Some(topic)));
+        while let Some((index, rest)) = next.take().or_else(|| forks.pop()) {
             let node = &self.nodes[index];
             let wildcards_apply = index != ROOT || !topic.starts_with('$');
             if wildcards_apply && let Some(hash) = node.hash {
-                found.extend_from_slice(&self.nodes[hash].entries);
+                found.extend(self.nodes[hash].entries.iter().copied());
             }
             let Some(rest) = rest else {
-                found.extend_from_slice(&node.entries);
+                found.extend(node.entries.iter().copied());
                 continue;
             };
+            let plus = node.plus.filter(|_| wildcards_apply);
+            if plus.is_none() && node.literals.is_empty() {
+                continue;
+            }
             let (level, below) = match rest.bytes().position(|byte| byte == b'/') {
                 Some(slash) => (&rest[..slash], Some(&rest[slash + 1..])),
                 None => (rest, None),
             };
-            if let Some(&child) = node.literals.get(level) {
-                pending.push((child, below));
-            }
-            if wildcards_apply && let Some(plus) = node.plus {
-                pending.push((plus, below));
+            let literal = node.literals.get(level).copied();
+            next = literal.or(plus).map(|child| (child, below));
+            if let Some((_, plus)) = literal.zip(plus) {
+                forks.push((plus, below));
             }
         }
     }

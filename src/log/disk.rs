@@ -3,6 +3,7 @@
 use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -40,6 +41,8 @@ pub trait File: Send + Sync {
     /// Takes this much room on the disk, where the file system can promise that.
     fn allocate(&self, len: u64) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
+    /// Advises the system that it need not cache these bytes, which are synced.
+    fn uncache(&self, _bytes: Range<u64>) {}
 }
 
 /// A disk's size in bytes.
@@ -184,5 +187,13 @@ impl File for fs::File {
 
     fn sync(&self) -> io::Result<()> {
         self.sync_data()
+    }
+
+    #[cfg(target_os = "linux")]
+    fn uncache(&self, bytes: Range<u64>) {
+        use rustix::fs::{Advice, fadvise};
+        if let Some(len) = std::num::NonZero::new(bytes.end.saturating_sub(bytes.start)) {
+            let _only_advice = fadvise(self, bytes.start, Some(len), Advice::DontNeed);
+        }
     }
 }

@@ -204,6 +204,12 @@ impl Handle {
         synced.map_err(|cause| self.files.sync_failed(self.files.path(&self.name), cause))
     }
 
+    pub fn uncache(&self, bytes: std::ops::Range<u64>) {
+        if let Some(file) = &self.file {
+            file.uncache(bytes);
+        }
+    }
+
     fn change(&self, change: impl FnOnce(&dyn File) -> io::Result<()>) -> Result<()> {
         self.files.check()?;
         let file = self.file.as_deref().ok_or(io::ErrorKind::NotFound.into());

@@ -23,6 +23,12 @@ const WRITE_BYTES: usize = 512 * 1024;
 const SMALL_WRITE: usize = 16 * 1024;
 const ZEROS_AHEAD: u64 = 256 * 1024;
 
+/// A log that takes this much between two ticks is streaming. It would soon push everything else out
+/// of the system's cache, and new pages cost more than the rest of the writing, so it gives back its
+/// own as they are synced. That is done in steps, and leaves the last step for readers.
+const STREAMING_BYTES: u64 = 8 * 1024 * 1024;
+const UNCACHE_STEP: u64 = 4 * 1024 * 1024;
+
 /// A segment also ends with a block for each of these bytes, to bound the index of tiny messages.
 const BYTES_PER_BLOCK: u64 = 8 * 1024;
 
@@ -39,6 +45,8 @@ pub struct Writer {
     active: Active,
     buffer: Vec<u8>,
     unmeasured_bytes: u64,
+    /// Since the last tick, and in the interval before it.
+    recent_bytes: [u64; 2],
 }
 
 struct Active {
@@ -48,6 +56,7 @@ struct Active {
     /// The file's length, zeros included.
     allocated: u64,
     synced: u64,
+    uncached: u64,
     /// Whether a later record says that the last command was synced.
     is_vouched_for: bool,
     /// The time of its first message.
@@ -62,6 +71,7 @@ impl Active {
             segment,
             allocated: HEADER_LEN,
             synced: HEADER_LEN,
+            uncached: 0,
             is_vouched_for: true,
             since: None,
         }
@@ -92,6 +102,7 @@ impl Writer {
             shared,
             buffer: Vec::new(),
             unmeasured_bytes: 0,
+            recent_bytes: [0; 2],
         }
     }
 
@@ -121,6 +132,7 @@ impl Writer {
             self.active.is_vouched_for = false;
             let len = after.len - before.len;
             self.unmeasured_bytes += len;
+            self.recent_bytes[0] += len;
             self.shared.written.fetch_add(len, Ordering::Relaxed);
             if let Some((_, mark)) = mark.filter(|_| batch.records_written == until) {
                 let position = Position {
@@ -130,7 +142,23 @@ impl Writer {
                 mark.get_or_init(|| (position, self.shared.written.load(Ordering::Relaxed)));
             }
         }
+        if self.is_streaming() && self.active.summary.len - self.active.synced >= UNCACHE_STEP {
+            self.sync()?;
+        }
         Ok(())
+    }
+
+    fn is_streaming(&self) -> bool {
+        self.recent_bytes
+            .iter()
+            .any(|&bytes| bytes >= STREAMING_BYTES)
+    }
+
+    fn uncache_below(&mut self, end: u64) {
+        if self.is_streaming() {
+            let start = std::mem::replace(&mut self.active.uncached, end);
+            self.active.segment.file.uncache(start..end);
+        }
     }
 
     /// Writes and indexes the first of `records`, at least one, and returns how many.
@@ -184,6 +212,10 @@ impl Writer {
             self.active.segment.file.sync()?;
             self.active.synced = self.active.summary.len;
         }
+        let end = (self.active.synced / UNCACHE_STEP).saturating_sub(1) * UNCACHE_STEP;
+        if end > self.active.uncached {
+            self.uncache_below(end);
+        }
         Ok(())
     }
 
@@ -204,6 +236,7 @@ impl Writer {
     pub fn tick(&mut self, wall_ms: u64) -> Result<()> {
         self.shared.now.store(wall_ms, Ordering::Relaxed);
         self.shared.room.measure();
+        self.recent_bytes = [0, self.recent_bytes[0]];
         let age = |since| wall_ms.saturating_sub(since);
         let max_age = self.shared.options.max_age_ms() / 8;
         let is_old = self.active.since.is_some_and(|it| age(it) > max_age);
@@ -271,6 +304,7 @@ impl Writer {
     /// A segment is whole on disk before the next exists, so only the last can have a torn tail.
     fn roll(&mut self) -> Result<()> {
         self.trim()?;
+        self.uncache_below(self.active.synced);
         let Shared { files, salt, .. } = &*self.shared;
         let mut finished = self.active.summary;
         let next = Summary::empty(finished.number + 1, finished.end, finished.time);

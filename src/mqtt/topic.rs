@@ -157,10 +157,17 @@ fn validate_length(topic: &str) -> Result<(), TopicError> {
     }
 }
 
-/// Unlike `all`, never stops early, which lets the loop be vectorised.
+/// Unlike `all`, tests eight bytes at a time. The last eight overlap those before them.
 #[inline]
 fn every_byte(text: &str, test: impl Fn(u8) -> bool) -> bool {
-    text.bytes().fold(true, |all, byte| all & test(byte))
+    let all_of = |bytes: &[u8]| bytes.iter().fold(true, |all, &byte| all & test(byte));
+    let bytes = text.as_bytes();
+    match bytes.last_chunk::<8>() {
+        Some(last) => {
+            (bytes.as_chunks::<8>().0.iter()).fold(all_of(last), |all, it| all & all_of(it))
+        }
+        None => all_of(bytes),
+    }
 }
 
 #[inline]

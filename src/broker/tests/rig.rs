@@ -429,6 +429,7 @@ impl Task {
         if has_read_all && core.flow(key) == Flow::Open {
             core.connection_lost(key);
         }
+        let was_blocked = !self.output.is_empty();
         self.flow = match self.output.is_empty() {
             true => core.take_output(key, &mut self.output),
             false => core.flow(key),
@@ -441,7 +442,7 @@ impl Task {
         }
         let room = socket.capacity.saturating_sub(socket.to_client.len());
         (socket.to_client).extend(self.output.drain(..room.min(self.output.len())));
-        // Having written all, it comes back for more.
-        self.is_woken = self.output.is_empty();
+        // Having written all, it comes back if there may be more.
+        self.is_woken = self.output.is_empty() && (was_blocked || core.may_have_more(key));
     }
 }

@@ -55,8 +55,8 @@ struct Shared {
     /// Taken at shutdown, since it keeps the data folder locked.
     reader: Mutex<Option<Reader>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
-    /// Each connection's task holds a receiver, so that shutdown can wait for them.
-    connections: watch::Sender<()>,
+    /// During shutdown: the last connection's task has ended.
+    all_closed: Notify,
     failure: watch::Sender<Option<String>>,
 }
 
@@ -98,7 +98,7 @@ impl Hub {
             wake_scripts: Condvar::new(),
             reader: Mutex::new(Some(log.reader.clone())),
             threads: Mutex::default(),
-            connections: watch::Sender::new(()),
+            all_closed: Notify::new(),
             failure: watch::Sender::new(None),
         }));
         let sync_mode = config.storage.sync;
@@ -153,8 +153,8 @@ impl Hub {
             .lock()
             .core
             .connect(arrival.connect, arrival.identity, arrival.peer);
-        let held = (permit, self.0.connections.subscribe());
-        tokio::spawn(Pump::new(self.clone(), key, stream, arrival.rest, held));
+
+        tokio::spawn(Pump::new(self.clone(), key, stream, arrival.rest, permit));
     }
 
     pub fn set_policy(&self, policy: Arc<Policy>) {
@@ -207,8 +207,9 @@ impl Hub {
         (tokio::task::spawn_blocking(join).await).map_err(|error| error.to_string())?;
         self.0.reader.lock().take();
 
-        drop(self.lock());
-        let _stragglers = tokio::time::timeout(FAREWELL, self.0.connections.closed()).await;
+        if self.lock().core.has_connections() {
+            let _stragglers = tokio::time::timeout(FAREWELL, self.0.all_closed.notified()).await;
+        }
         self.lock().core.drop_connections();
         self.0.wake_dispatcher.notify_one();
         self.0.failure.borrow().clone().map_or(Ok(()), Err)

@@ -3,7 +3,7 @@
 //! It is written by hand because it is all that an idle connection costs. It reads into a buffer
 //! that its thread shares, and holds memory only for a partial packet or for unsent output.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -20,9 +20,11 @@ const WRITES_PER_TURN: usize = 4;
 
 thread_local! {
     static READ_BUFFER: RefCell<Box<[u8]>> = RefCell::new(vec![0; READ_BYTES].into());
+    /// An output buffer that has been written. The next task to take the lock gives it back.
+    static SPENT: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
-pub struct Pump<S, Held> {
+pub struct Pump<S, Permit> {
     hub: Hub,
     key: ConnectionKey,
     stream: S,
@@ -31,9 +33,10 @@ pub struct Pump<S, Held> {
     output: Vec<u8>,
     written: usize,
     flow: Flow,
+    may_have_more: bool,
     has_read_all: bool,
     writing: Writing,
-    _held: Held,
+    _permit: Permit,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,8 +48,8 @@ enum Writing {
     Ended,
 }
 
-impl<S: AsyncRead + AsyncWrite + Unpin, Held> Pump<S, Held> {
-    pub fn new(hub: Hub, key: ConnectionKey, stream: S, input: &[u8], held: Held) -> Self {
+impl<S: AsyncRead + AsyncWrite + Unpin, Permit> Pump<S, Permit> {
+    pub fn new(hub: Hub, key: ConnectionKey, stream: S, input: &[u8], permit: Permit) -> Self {
         Self {
             hub,
             key,
@@ -56,9 +59,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin, Held> Pump<S, Held> {
             written: 0,
             // So that `input` is offered before anything is read.
             flow: Flow::Paused,
+            may_have_more: true,
             has_read_all: false,
             writing: Writing::Flushed,
-            _held: held,
+            _permit: permit,
         }
     }
 
@@ -103,8 +107,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin, Held> Pump<S, Held> {
         }
         self.flow = if self.written == self.output.len() && self.writing != Writing::Unflushed {
             self.written = 0;
-            core.take_output(self.key, &mut self.output)
+            core.recycle(SPENT.take());
+            let flow = core.take_output(self.key, &mut self.output);
+            self.may_have_more = core.may_have_more(self.key);
+            flow
         } else {
+            // It may be woken for output that it cannot take yet, and is not woken for it again.
+            self.may_have_more = true;
             core.flow(self.key)
         };
         drop(state);
@@ -163,7 +172,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin, Held> Pump<S, Held> {
     }
 }
 
-impl<S: AsyncRead + AsyncWrite + Unpin, Held: Unpin> Future for Pump<S, Held> {
+impl<S: AsyncRead + AsyncWrite + Unpin, Permit: Unpin> Future for Pump<S, Permit> {
     type Output = ();
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
@@ -180,6 +189,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin, Held: Unpin> Future for Pump<S, Held> {
         });
         let mut writes = 0;
         while pump.flow != Flow::Dead && pump.send(context) {
+            if !pump.may_have_more {
+                SPENT.set(std::mem::take(&mut pump.output));
+                pump.written = 0;
+                break;
+            }
             writes += 1;
             if writes == WRITES_PER_TURN {
                 context.waker().wake_by_ref();
@@ -198,12 +212,15 @@ impl<S: AsyncRead + AsyncWrite + Unpin, Held: Unpin> Future for Pump<S, Held> {
     }
 }
 
-impl<S, Held> Drop for Pump<S, Held> {
+impl<S, Permit> Drop for Pump<S, Permit> {
     fn drop(&mut self) {
         if !self.hub.has_failed() {
             let mut state = self.hub.lock();
             state.set_waker(self.key, None);
             state.core.release(self.key);
+            if state.is_stopping && !state.core.has_connections() {
+                self.hub.0.all_closed.notify_one();
+            }
         }
     }
 }
