@@ -148,8 +148,11 @@ impl Core {
     /// Makes what the folder holds the cluster's state as of `binding`.
     pub fn bind(&mut self, binding: Binding) {
         self.membership.binding = Some(binding);
-        self.membership.clock = self.now.clock;
-        self.journal.begin(self.now.wall);
+        // Empty folders are bound each by itself, so their time must come from the stream alone.
+        if !self.is_blank {
+            self.membership.clock = self.now.clock;
+            self.journal.begin(self.now.wall);
+        }
         self.store_binding();
         self.durability.sync_soon();
     }

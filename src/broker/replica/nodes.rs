@@ -307,18 +307,13 @@ impl Core {
     }
 
     /// To its clients' sessions, wills and keys, a node's end is what a restart is to a lone broker.
-    /// Before the first node joins, those are the clients of the broker that the folder came from.
     pub(in crate::broker) fn bury(&mut self, name: &str) {
-        let is_first = self.membership.nodes.is_empty();
         let node = self
             .membership
             .nodes
             .get_mut(name)
             .filter(|node| node.is_alive);
         let Some(node) = node else {
-            if is_first {
-                self.await_absent_clients();
-            }
             return;
         };
         node.is_alive = false;

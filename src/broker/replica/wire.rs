@@ -185,7 +185,12 @@ impl Core {
         input: &mut Decoder<'_>,
     ) -> Result<(), Malformed> {
         match input.u8()? {
-            kind::JOIN | kind::CONFIGURE => self.apply_settings(name, input.bytes()?)?,
+            kind::JOIN => {
+                self.apply_settings(name, input.bytes()?)?;
+                // At the first: those of the lone broker that the folder came from.
+                self.await_absent_clients();
+            }
+            kind::CONFIGURE => self.apply_settings(name, input.bytes()?)?,
             kind::LEAVE => self.bury(name),
             kind::CONNECT => {
                 let mut hello = decode_hello(input)?;
