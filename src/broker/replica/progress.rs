@@ -83,6 +83,15 @@ impl Core {
     pub(in crate::broker) fn start_working_copies(&mut self, key: SessionKey) {
         let session = &mut self.sessions[key];
         if session.is_durable {
+            // A report can be ordered after the UNSUBSCRIBE that ended one of its scans.
+            let subscriptions = &session.subscriptions;
+            if let Some(outbox) = &mut session.outbox {
+                outbox.scans.retain(|scan| {
+                    subscriptions
+                        .get(&scan.filter)
+                        .is_some_and(|it| it.feed.is_none())
+                });
+            }
             session.agreed = Some(Box::new(session.outbox().copy()));
         }
         for feed in session.feeds.clone() {
@@ -141,11 +150,11 @@ impl Core {
             return;
         }
         for key in std::mem::take(&mut self.durability.dirty_sessions) {
-            let connection = self
-                .sessions
-                .get(key)
-                .filter(|it| it.is_dirty)
-                .and_then(|it| it.connection);
+            // Recovery also marks sessions, which then have no connection.
+            let connection = self.sessions.get_mut(key).and_then(|it| {
+                let was_dirty = std::mem::take(&mut it.is_dirty);
+                it.connection.filter(|_| was_dirty)
+            });
             if let Some(connection) = connection
                 && !self.report_session(key, false)
             {
