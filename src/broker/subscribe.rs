@@ -11,7 +11,7 @@ use super::output::Lane;
 use super::publish::Refusal;
 use super::router::Target;
 use super::rows::{self, put_optional};
-use super::session::Subscription;
+use super::session::{Session, Subscription};
 use super::terms::Wishes;
 use crate::api::REQUEST_PREFIX;
 use crate::mqtt::{Reason, RetainHandling, Subscribe, Unsubscribe, encode};
@@ -145,8 +145,15 @@ impl Core {
         if let Some(scan) = self.start_scan(name, wishes) {
             self.sessions[key].outbox().scans.push_back(scan);
             self.touch_session(key);
-            if self.sessions[key].is_durable {
-                self.durability.hurry();
+            if let Session {
+                is_durable: true,
+                connection: Some(connection),
+                ..
+            } = self.sessions[key]
+            {
+                // SUBACK promises the retained messages too.
+                let ticket = self.progress_ticket(key);
+                self.write(connection, Lane::Barrier, ticket, |_, _| {});
             }
         }
     }
