@@ -211,7 +211,15 @@ impl Core {
                 if !page.as_mut().is_some_and(|page| page.seek(*offset)) {
                     return self.turn_page(key, page);
                 }
-                self.message_in(page, *offset, key)
+                let is_there = page
+                    .as_ref()
+                    .is_some_and(|it| it.message(*offset).is_some());
+                if is_there || entry.via == Via::Plain {
+                    self.message_in(page, *offset, key)
+                } else {
+                    self.note_gap_in_replays(key);
+                    None
+                }
             }
             Source::Retained(message) => Some(message.get()),
             Source::Gone => None,
@@ -232,6 +240,22 @@ impl Core {
             self.complete(key, packet_id);
         }
         Progress::Made(1)
+    }
+
+    /// A replayed message in flight is gone: by damage, or in a cluster by retention on a node that
+    /// had not yet heard of its delivery. Which replay it was for is not known.
+    #[cold]
+    fn note_gap_in_replays(&mut self, key: SessionKey) {
+        self.sessions[key].outbox().window.note_gap();
+        self.touch_session(key);
+        for feed in self.sessions[key].feeds.clone() {
+            if !self.feeds[feed].is_shared()
+                && let Some(cursor) = &mut self.feeds[feed].cursor
+            {
+                cursor.after_gap = true;
+                self.touch_feed(feed);
+            }
+        }
     }
 
     pub(super) fn message_in<'p>(

@@ -128,6 +128,15 @@ impl Window {
         self.entries.range(self.sent()..)
     }
 
+    /// Has every replayed message that is yet to be sent again say that it follows a gap.
+    pub fn note_gap(&mut self) {
+        for entry in self.entries.iter_mut().filter(|entry| entry.is_unsent) {
+            if let Via::Replay { after_gap } = &mut entry.via {
+                *after_gap = true;
+            }
+        }
+    }
+
     /// Notes that the first unsent entry has been sent again.
     pub fn resent(&mut self) {
         let index = self.sent();

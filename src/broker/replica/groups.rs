@@ -247,8 +247,13 @@ impl Core {
                 .iter_mut()
                 .for_each(|cursor| cursor.is_live = place.next >= head);
         }
-        let mut after_gap = assignment.after_gap;
+        let (mut after_gap, floor) = (assignment.after_gap, self.journal.history_floor());
         for &(offset, borrower) in &assignment.picks {
+            if assignment.cursor.is_some() && offset < floor {
+                // Retention came first, and some nodes may have removed it.
+                after_gap = true;
+                continue;
+            }
             let follows_gap = match assignment.cursor {
                 Some(_) => Some(std::mem::take(&mut after_gap)),
                 None => self.feeds[key].take_owed(offset),
@@ -260,6 +265,9 @@ impl Core {
                 (Some(true), Some(cursor)) => cursor.after_gap = true,
                 _ => {}
             }
+        }
+        if let Some(cursor) = &mut self.feeds[key].cursor {
+            cursor.after_gap |= after_gap;
         }
     }
 
