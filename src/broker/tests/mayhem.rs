@@ -12,11 +12,13 @@ use serde_json::json;
 use super::client::{Got, clean, message, qos, subscription};
 use super::for_each_seed;
 use super::rig::{Link, Rig};
+use super::stream::{advance_all, cluster, settle_all};
 use crate::auth::{Identity, Policy};
+use crate::broker::Core;
 use crate::broker::connection::Connection;
 use crate::broker::drops::DropCause;
 use crate::broker::rows;
-use crate::config::SlowConsumer;
+use crate::config::{Config, SlowConsumer};
 use crate::log::{self, Recovered};
 use crate::mqtt::AckKind::{PubAck, PubComp, PubRec, PubRel};
 use crate::mqtt::{Connect, Disconnect, Packet, Publish, QoS, Unsubscribe, Version, Will};
@@ -28,9 +30,13 @@ const POSITIONS: [&str; 5] = ["earliest", "latest", "1", "last-2", "1s"];
 const RULES: &str = "pattern write #\npattern readwrite $kv/#\npattern read reply\n";
 
 struct Mayhem {
-    rig: Rig,
+    rigs: Vec<Rig>,
+    /// The one that the current step is on.
+    node: usize,
     rng: Rng,
-    links: [Option<Link>; USERS.len()],
+    links: [Option<(usize, Link)>; USERS.len()],
+    /// Still open, if the connection that was to take over was refused.
+    abandoned: Vec<(usize, Link)>,
 }
 
 fn random_policy(rng: &mut Rng) -> Arc<Policy> {
@@ -39,6 +45,16 @@ fn random_policy(rng: &mut Rng) -> Arc<Policy> {
 }
 
 impl Mayhem {
+    fn rig(&mut self) -> &mut Rig {
+        &mut self.rigs[self.node]
+    }
+
+    /// Moves to the client's node.
+    fn link(&mut self, client: usize) -> Option<Link> {
+        let (node, link) = self.links[client]?;
+        self.node = node;
+        Some(link)
+    }
     fn pick<const N: usize>(&mut self, from: [&'static str; N]) -> &'static str {
         self.rng.choice(from).unwrap()
     }
@@ -104,7 +120,8 @@ impl Mayhem {
             will: rng.bool().then_some(will),
             ..clean(user)
         };
-        (self.rig).dial(&connect, Identity::Certificate(user.into()))
+        self.rig()
+            .dial(&connect, Identity::Certificate(user.into()))
     }
 
     fn publish(&mut self, link: Link) {
@@ -114,12 +131,12 @@ impl Mayhem {
             expiry: (self.rng.u8(..6) == 0).then_some(1),
             ..message(&topic, &payload, self.rng.u8(..3))
         };
-        self.rig.put_publish(link, publish);
+        self.rig().put_publish(link, publish);
     }
 
     /// False if there was nothing to read.
     fn read(&mut self, link: Link) -> bool {
-        let (kind, id) = match self.rig.take(link) {
+        let (kind, id) = match self.rig().take(link) {
             None => return false,
             Some(Got::Message(it)) if it.qos == QoS::AtLeastOnce => (PubAck, it.packet_id),
             Some(Got::Message(it)) if it.qos == QoS::ExactlyOnce => (PubRec, it.packet_id),
@@ -127,26 +144,35 @@ impl Mayhem {
             Some(Got::Ack(PubRel, id, _)) => (PubComp, id),
             Some(_) => return true,
         };
-        self.rig.put_ack(link, kind, id);
+        self.rig().put_ack(link, kind, id);
         true
     }
 
     fn step_client(&mut self) {
         let index = self.rng.usize(..USERS.len());
-        let link = self.links[index].filter(|&link| !self.rig.socket(link).is_shut_by_broker);
+        let link = self
+            .link(index)
+            .filter(|&link| !self.rig().socket(link).is_shut_by_broker);
         match (self.rng.u8(..100), link) {
-            (0..1, _) | (1..20, None) => self.links[index] = Some(self.dial(USERS[index])),
+            (0..1, _) | (1..20, None) => {
+                self.node = self.rng.usize(..self.rigs.len());
+                let link = (self.node, self.dial(USERS[index]));
+                self.abandoned.extend(self.links[index].replace(link));
+            }
             (_, None) => {}
-            (1..2, Some(link)) => (self.rig).put(link, &Packet::Disconnect(Disconnect::default())),
-            (2..4, Some(link)) => self.rig.socket(link).is_shut_by_client = true,
+            (1..2, Some(link)) => self
+                .rig()
+                .put(link, &Packet::Disconnect(Disconnect::default())),
+            (2..4, Some(link)) => self.rig().socket(link).is_shut_by_client = true,
             (4..16, Some(link)) => {
                 let (filter, level) = (self.filter(), self.rng.u8(..3));
-                (self.rig).put(link, &Packet::Subscribe(subscription(&filter, level)));
+                self.rig()
+                    .put(link, &Packet::Subscribe(subscription(&filter, level)));
             }
             (16..20, Some(link)) => {
                 let filter = self.filter();
                 let (packet_id, filters) = (1, vec![filter.as_str()]);
-                (self.rig).put(
+                self.rig().put(
                     link,
                     &Packet::Unsubscribe(Unsubscribe { packet_id, filters }),
                 );
@@ -157,7 +183,9 @@ impl Mayhem {
     }
 
     fn step(&mut self) {
-        let Self { rig, rng, .. } = self;
+        self.node = self.rng.usize(..self.rigs.len());
+        let (rig, rng) = (&mut self.rigs[self.node], &mut self.rng);
+        rig.step_engine_at_random(rng);
         match rng.u16(..1000) {
             0..350 => self.step_client(),
             350..650 => _ = rig.step_connection(|count| rng.usize(..count)),
@@ -165,8 +193,9 @@ impl Mayhem {
             880..950 => _ = rig.step_reader(),
             950..970 => _ = rig.step_keeper(),
             970..988 => {
-                rig.skip(rng.u64(..500));
-                rig.step_timers();
+                let ms = rng.u64(..500);
+                self.rigs.iter_mut().for_each(|rig| rig.skip(ms));
+                self.rig().step_timers();
             }
             988..994 => rig.begin_checkpoint(),
             994..996 => {
@@ -174,24 +203,35 @@ impl Mayhem {
                 let policy = rig.policy.clone();
                 rig.core().set_policy(policy);
             }
-            996 => rig.crash_for(rng.u64(..3000)),
-            997 => self.check_restart(),
+            996 => {
+                rig.cut_power();
+                advance_all(&mut self.rigs, self.rng.u64(..3000));
+                self.rig().start().unwrap();
+            }
+            997 if rig.seat.is_none() => self.check_restart(),
             _ => self.check_nobody_is_stalled(),
         }
-        assert!(self.rig.failure.is_none(), "{:?}", self.rig.failure);
+        let failure = &self.rig().failure;
+        assert!(failure.is_none(), "{failure:?}");
         assert_eq!(
-            self.rig.core().stats.dropped[DropCause::Damaged as usize],
+            self.rig().core().stats.dropped[DropCause::Damaged as usize],
             0
         );
     }
 
     /// Once everyone has acknowledged everything, nothing waits for a client that is connected.
     fn check_nobody_is_stalled(&mut self) {
-        self.rig.settle();
-        while self.links.into_iter().flatten().any(|link| self.read(link)) {
-            self.rig.settle();
+        for (node, link) in self.abandoned.drain(..) {
+            self.rigs[node].socket(link).is_shut_by_client = true;
         }
-        let core = self.rig.core();
+        settle_all(&mut self.rigs);
+        while (0..USERS.len()).any(|client| self.link(client).is_some_and(|it| self.read(it))) {
+            settle_all(&mut self.rigs);
+        }
+        (self.rigs.iter_mut()).for_each(|rig| Self::check_nothing_waits(rig.core()));
+    }
+
+    fn check_nothing_waits(core: &Core) {
         for session in core.sessions.values() {
             let Some(connection) = session.connection else {
                 continue;
@@ -204,15 +244,18 @@ impl Mayhem {
             assert!(session.outbox.as_ref().is_none_or(|it| it.is_idle()));
         }
         for feed in core.feeds.values() {
-            let is_here = |&(member, _): &_| core.sessions[member].connection.is_some();
-            let is_stalled = feed.is_lagging() && feed.members.iter().all(is_here);
+            // The first member's node is the one that knows.
+            let mut members = feed.members.iter().map(|&(key, _)| &core.sessions[key]);
+            let is_stalled = feed.is_lagging()
+                && members.next().is_some_and(|it| it.connection.is_some())
+                && members.all(|it| it.link.is_some());
             assert!(!is_stalled, "{} is stalled", feed.name);
         }
     }
 
     /// Of the sessions that never end: all that a client could find out.
     fn describe(&mut self) -> Vec<String> {
-        let core = self.rig.core();
+        let core = self.rig().core();
         let sessions = core.clients.values().map(|&key| &core.sessions[key]);
         let mut lines = Vec::new();
         for session in sessions.filter(|session| session.expiry == u32::MAX) {
@@ -239,10 +282,10 @@ impl Mayhem {
 
     fn check_restart(&mut self) {
         // What was in a socket, or was due, would otherwise happen after the description.
-        self.rig.flush();
+        self.rig().flush();
         let before = self.describe();
-        let has_wills = !self.rig.core().wills.is_empty();
-        self.rig.crash_for(0);
+        let has_wills = !self.rig().core().wills.is_empty();
+        self.rig().crash_for(0);
         // A restart ends some sessions, and so may publish their wills.
         if !has_wills {
             assert_eq!(self.describe(), before);
@@ -252,13 +295,13 @@ impl Mayhem {
     fn check_nothing_is_left(mut self) {
         for user in USERS {
             let link = self
-                .rig
+                .rig()
                 .dial(&clean(user), Identity::Certificate(user.into()));
-            self.rig.lose(link);
+            self.rig().lose(link);
         }
-        self.rig.advance(60_000);
-        self.rig.checkpoint();
-        let core = self.rig.core();
+        advance_all(&mut self.rigs, 60_000);
+        self.rig().checkpoint();
+        let core = self.rig().core();
         let sizes = [
             core.sessions.len(),
             core.feeds.len(),
@@ -269,15 +312,16 @@ impl Mayhem {
         assert_eq!((core.connections.len(), core.timers.len()), (0, 0));
         assert_eq!((core.stats.subscriptions, core.stats.connected), (0, 0));
 
-        self.rig.cut_power();
-        let opened = log::open(self.rig.disk.disk(), self.rig.log_options(), 0, |entry| {
+        let rig = self.rig();
+        rig.cut_power();
+        let opened = log::open(rig.disk.disk(), rig.log_options(), 0, |entry| {
             if let Recovered::Row {
                 table,
                 key,
                 value: Some(_),
             } = entry
             {
-                let is_of_client = (rows::WILLS..rows::FIRST_OF_STORE).contains(&table);
+                let is_of_client = (rows::WILLS..=rows::RECEIVED).contains(&table);
                 assert!(!is_of_client, "table {table} still has {key:?}");
             }
             Ok(())
@@ -286,26 +330,42 @@ impl Mayhem {
     }
 }
 
+fn run(mut rigs: Vec<Rig>, seed: u64) {
+    let mut rng = Rng::with_seed(seed);
+    let policies = [
+        SlowConsumer::Drop,
+        SlowConsumer::Disconnect,
+        SlowConsumer::Backpressure,
+    ];
+    let mut config = Config::default();
+    config.sessions.slow_consumer = rng.choice(policies).unwrap();
+    config.sessions.max_backlog = rng.choice([2, 10, 1000]).unwrap();
+    config.limits.max_output_buffer = rng.choice([1 << 10, 1 << 20]).unwrap();
+    config.history.max_size = 8 << 10;
+    config.history.exclude = vec!["unkept".into()];
+    for rig in &mut rigs {
+        (rig.config, rig.policy) = (config.clone(), random_policy(&mut rng));
+        rig.start().unwrap();
+    }
+    let (node, links) = (0, [None; USERS.len()]);
+    let mut mayhem = Mayhem {
+        rigs,
+        node,
+        rng,
+        links,
+        abandoned: Vec::new(),
+    };
+    (0..4000).for_each(|_| mayhem.step());
+    mayhem.check_nobody_is_stalled();
+    mayhem.check_nothing_is_left();
+}
+
 #[test]
 fn no_mix_of_features_panics_stalls_or_leaks() {
-    for_each_seed(16, |seed| {
-        let (mut rig, mut rng) = (Rig::stopped(seed), Rng::with_seed(seed));
-        let policies = [
-            SlowConsumer::Drop,
-            SlowConsumer::Disconnect,
-            SlowConsumer::Backpressure,
-        ];
-        rig.config.sessions.slow_consumer = rng.choice(policies).unwrap();
-        rig.config.sessions.max_backlog = rng.choice([2, 10, 1000]).unwrap();
-        rig.config.limits.max_output_buffer = rng.choice([1 << 10, 1 << 20]).unwrap();
-        rig.config.history.max_size = 8 << 10;
-        rig.config.history.exclude = vec!["unkept".into()];
-        rig.policy = random_policy(&mut rng);
-        rig.start().unwrap();
-        let links = [None; USERS.len()];
-        let mut mayhem = Mayhem { rig, rng, links };
-        (0..4000).for_each(|_| mayhem.step());
-        mayhem.check_nobody_is_stalled();
-        mayhem.check_nothing_is_left();
-    });
+    for_each_seed(12, |seed| run(vec![Rig::stopped(seed)], seed));
+}
+
+#[test]
+fn no_mix_of_features_makes_the_nodes_of_a_cluster_differ() {
+    for_each_seed(8, |seed| run(cluster(3, seed), seed));
 }

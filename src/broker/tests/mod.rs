@@ -2,6 +2,7 @@
 
 mod catching_up;
 mod client;
+mod cluster;
 mod deadlines;
 mod mayhem;
 mod model;
@@ -10,6 +11,7 @@ mod requests;
 mod rig;
 #[cfg(feature = "scripts")]
 mod scripts;
+mod stream;
 mod syncs;
 
 use std::ops::Range;

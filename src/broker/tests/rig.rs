@@ -7,13 +7,14 @@ use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
+use super::stream::{self, Seat};
 use crate::auth::{Identity, Policy};
 use crate::broker::commit::PendingCheckpoint;
 use crate::broker::fetch::{Answer, Read};
 use crate::broker::{Commit, ConnectionKey, Core, Flow, Recovery};
 use crate::config::Config;
 use crate::log::sim::SimDisk;
-use crate::log::{self, Keeper, Offset, Reader, Recovered, Space, Ticket, Writer};
+use crate::log::{self, Keeper, Message, Offset, Reader, Recovered, Space, Ticket, Writer};
 use crate::mqtt::{Connect, Version};
 use crate::store::Now;
 
@@ -31,12 +32,41 @@ pub struct Rig {
     pub holds_reads: bool,
     /// A fault, to show that a test notices it.
     pub skips_commit_syncs: bool,
-    /// The topic of every message in history that a sync has covered.
-    pub history: BTreeMap<Offset, String>,
+    /// Every message in history that a sync has covered, whatever retention has done since.
+    pub history: BTreeMap<Offset, Logged>,
+    /// For a node of a cluster.
+    pub seat: Option<Seat>,
+    /// Its process does nothing, and time goes on.
+    pub is_paused: bool,
+    starts: u64,
     /// What stopped the writer or the keeper, until the next start.
     pub failure: Option<log::Error>,
     process: Option<Process>,
     sockets: Vec<Socket>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Logged {
+    pub topic: String,
+    pub payload: Vec<u8>,
+    time: u64,
+}
+
+fn in_history(entry: Recovered<'_>) -> Option<(Offset, Logged)> {
+    let Recovered::Message(
+        message @ Message {
+            in_history: true, ..
+        },
+    ) = entry
+    else {
+        return None;
+    };
+    let logged = Logged {
+        topic: message.topic.into(),
+        payload: message.payload.into(),
+        time: message.time,
+    };
+    Some((message.offset, logged))
 }
 
 /// All that a crash loses.
@@ -48,7 +78,7 @@ struct Process {
     tasks: BTreeMap<ConnectionKey, Task>,
     commit: Option<(Commit, Stage)>,
     last_commit: u64,
-    unsynced_history: Vec<(Offset, String)>,
+    unsynced_history: Vec<(Offset, Logged)>,
     on_disk: Ticket,
     read: Option<(Read, Option<Answer>)>,
     checkpoint: Option<PendingCheckpoint>,
@@ -117,6 +147,9 @@ impl Rig {
             holds_reads: false,
             skips_commit_syncs: false,
             history: BTreeMap::new(),
+            seat: None,
+            is_paused: false,
+            starts: 0,
             failure: None,
             process: None,
             sockets: Vec::new(),
@@ -128,16 +161,25 @@ impl Rig {
             history_max_size: self.config.history.max_size,
             history_max_age: self.config.history.max_age,
             max_size: self.config.storage.max_size,
-            is_refilled: false,
+            is_refilled: self.seat.is_some(),
         }
     }
 
     pub fn start(&mut self) -> Result<(), log::Error> {
-        let mut recovery = Recovery::new(&self.config, self.policy.clone(), 0);
-        let log = log::open(self.disk.disk(), self.log_options(), self.wall, |it| {
-            recovery.visit(it)
+        self.starts += 1;
+        let mut recovery = Recovery::new(&self.config, self.policy.clone(), self.starts);
+        let log = log::open(self.disk.disk(), self.log_options(), self.wall, |entry| {
+            self.history.extend(in_history(entry));
+            recovery.visit(entry)
         })?;
-        let core = recovery.finish(log.journal, self.wall);
+        let core = match &self.seat {
+            None => recovery.finish(log.journal, self.wall),
+            Some(seat) => {
+                let mut core = recovery.finish_as_replica(log.journal, self.wall, &seat.name);
+                stream::join(&mut core);
+                core
+            }
+        };
         self.failure = None;
         self.process = Some(Process {
             last_commit: core.now().clock,
@@ -190,6 +232,14 @@ impl Rig {
         self.wall += downtime_ms;
         self.start().unwrap();
         self.settle();
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.process.is_some()
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.is_running() && !self.is_paused
     }
 
     fn process(&mut self) -> &mut Process {
@@ -282,12 +332,7 @@ impl Rig {
             Some((mut commit, Stage::Sealed)) => {
                 if let Some(batch) = &mut commit.batch {
                     writer.write(batch)?;
-                    let messages = batch.entries().into_iter().filter_map(|entry| match entry {
-                        Recovered::Message(it) if it.in_history => {
-                            Some((it.offset, it.topic.into()))
-                        }
-                        _ => None,
-                    });
+                    let messages = batch.entries().into_iter().filter_map(in_history);
                     process.unsynced_history.extend(messages);
                 }
                 Some((commit, Stage::Written))
@@ -360,16 +405,17 @@ impl Rig {
         self.settle();
     }
 
-    /// Runs everything that can run without time passing.
-    pub fn settle(&mut self) {
-        for _ in 0..1_000_000 {
+    /// Runs everything that can run without time passing, and says whether there was anything.
+    pub fn settle(&mut self) -> bool {
+        for steps in 0..1_000_000 {
             if !(self.step_timers()
                 || self.step_connection(|_| 0)
+                || self.step_engine()
                 || self.step_writer()
                 || self.step_reader()
                 || self.step_keeper().is_some())
             {
-                return;
+                return steps > 0;
             }
         }
         panic!("the broker never comes to rest");
@@ -387,9 +433,10 @@ impl Rig {
     /// Moves both clocks, and runs nothing.
     pub fn skip(&mut self, ms: u64) {
         self.wall += ms;
-        let (wall, core) = (self.wall, self.core());
-        let clock = core.now().clock + ms;
-        core.set_time(Now { clock, wall });
+        if let Some(Process { core, .. }) = &mut self.process {
+            let (clock, wall) = (core.now().clock - core.clock_lead() + ms, self.wall);
+            core.set_time(Now { clock, wall });
+        }
     }
 
     /// Lets time pass, from one deadline to the next.

@@ -9,7 +9,7 @@ use crate::auth::Identity;
 use crate::broker::tests::client::{Got, Received, clean, durable, message, subscription};
 use crate::broker::tests::rig::{Link, Rig};
 use crate::mqtt::AckKind::{PubAck, PubComp, PubRec, PubRel};
-use crate::mqtt::{Connect, Disconnect, Packet, Publish, QoS, Will};
+use crate::mqtt::{Connect, Disconnect, Packet, Publish, QoS, Reason, Will};
 
 /// Few, so that they are soon used again.
 const PACKET_IDS: u16 = 6;
@@ -25,6 +25,8 @@ pub enum Role {
         qos: u8,
         is_durable: bool,
     },
+    /// Each of its connections has a new client id, a will and an ephemeral key.
+    Testator,
     /// Is owed nothing. Its sessions, subscriptions and wills come and go.
     Drifter,
 }
@@ -40,7 +42,11 @@ pub struct Actor {
     pub sending: Vec<Sending>,
     /// QoS 2 deliveries that await their PUBREL, with their payloads.
     pub unreleased: BTreeMap<u16, String>,
+    /// The node that `link` is to.
+    node: usize,
     link: Option<Link>,
+    /// A testator's.
+    estate: usize,
     is_accepted: bool,
     has_session: bool,
     /// Its chance in 100 of using a turn.
@@ -63,7 +69,9 @@ impl Actor {
             owed_from: None,
             sending: Vec::new(),
             unreleased: BTreeMap::new(),
+            node: 0,
             link: None,
+            estate: 0,
             is_accepted: false,
             has_session: false,
             diligence: match role {
@@ -73,13 +81,14 @@ impl Actor {
         }
     }
 
-    pub fn step(&mut self, rig: &mut Rig, rng: &mut Rng, ledger: &mut Ledger) {
+    pub fn step(&mut self, rigs: &mut [Rig], rng: &mut Rng, ledger: &mut Ledger) {
         if rng.u8(..100) >= self.diligence {
             return;
         }
         let Some(link) = self.link else {
-            return self.dial(rig, rng);
+            return self.dial(rigs, rng, ledger);
         };
+        let rig = &mut rigs[self.node];
         for _ in 0..rng.u8(1..12) {
             self.read(rig, rng, ledger);
         }
@@ -88,18 +97,28 @@ impl Actor {
         }
     }
 
-    /// Does all that it can, and says whether there was anything.
-    pub fn catch_up(&mut self, rig: &mut Rig, rng: &mut Rng, ledger: &mut Ledger) -> bool {
-        let was_away = self.link.is_none();
-        if was_away {
-            self.dial(rig, rng);
+    /// Does all that it can, and says whether there was anything. A testator only falls silent.
+    pub fn catch_up(&mut self, rigs: &mut [Rig], rng: &mut Rng, ledger: &mut Ledger) -> bool {
+        let comes_back = self.link.is_none() && self.role != Role::Testator;
+        if comes_back {
+            self.dial(rigs, rng, ledger);
         }
+        let rig = &mut rigs[self.node];
         let reads = std::iter::from_fn(|| self.read(rig, rng, ledger).then_some(()));
-        reads.count() > 0 || was_away
+        reads.count() > 0 || comes_back
     }
 
-    fn dial(&mut self, rig: &mut Rig, rng: &mut Rng) {
-        let client_id = format!("client-{}", self.index);
+    fn dial(&mut self, rigs: &mut [Rig], rng: &mut Rng, ledger: &mut Ledger) {
+        self.node = rng.usize(..rigs.len());
+        let rig = &mut rigs[self.node];
+        if !rig.is_active() {
+            return;
+        }
+        let mut client_id = format!("client-{}", self.index);
+        if self.role == Role::Testator {
+            self.estate = ledger.estates.open();
+            client_id = self.estate.to_string();
+        }
         let mut connect = match self.role {
             Role::Subscriber { is_durable, .. } if !is_durable => clean(&client_id),
             Role::Drifter => Connect {
@@ -109,6 +128,15 @@ impl Actor {
                     topic: "will",
                     qos: QoS::AtLeastOnce,
                     delay: rng.u32(..2),
+                    ..Will::default()
+                }),
+                ..clean(&client_id)
+            },
+            Role::Testator => Connect {
+                keep_alive: 5,
+                will: Some(Will {
+                    topic: "estates",
+                    payload: client_id.as_bytes(),
                     ..Will::default()
                 }),
                 ..clean(&client_id)
@@ -124,12 +152,18 @@ impl Actor {
         self.link = Some(link);
     }
 
-    pub fn hang_up(&mut self, rig: &mut Rig, rng: &mut Rng) {
+    pub fn hang_up(&mut self, rigs: &mut [Rig], rng: &mut Rng, ledger: &mut Ledger) {
+        let rig = &mut rigs[self.node];
         let Some(link) = self.link.take() else { return };
         self.is_accepted = false;
         let socket = rig.socket(link);
         match rng.u8(..3) {
-            0 => rig.put(link, &Packet::Disconnect(Disconnect::default())),
+            0 => {
+                rig.put(link, &Packet::Disconnect(Disconnect::default()));
+                if self.role == Role::Testator {
+                    ledger.estates.withdraw_will(self.estate);
+                }
+            }
             1 => {
                 let arrives = rng.usize(..=socket.to_broker.len());
                 socket.to_broker.truncate(arrives);
@@ -151,6 +185,16 @@ impl Actor {
             return is_over;
         };
         match packet {
+            Got::Refused(reason) => assert_eq!(reason, Reason::SERVER_UNAVAILABLE),
+            Got::ConnAck { .. } if self.role == Role::Testator => {
+                self.is_accepted = true;
+                ledger.estates.accept(self.estate);
+                let fields = format!(
+                    r#"{{"key":"e/{}","value":1,"ephemeral":true}}"#,
+                    self.estate
+                );
+                rig.put_publish(link, message("$request/kv/set", &fields, 0));
+            }
             Got::ConnAck { session_present } => {
                 self.accept(session_present);
                 self.subscribe(link, rig, rng);
@@ -180,9 +224,13 @@ impl Actor {
                     self.sending.remove(index);
                 }
             }
-            Got::Disconnect(reason) => {
-                assert_eq!(reason, crate::mqtt::Reason::SERVER_SHUTTING_DOWN)
-            }
+            // A takeover can be by an attempt of its own that was held up on another node.
+            Got::Disconnect(
+                Reason::SERVER_SHUTTING_DOWN
+                | Reason::SERVER_BUSY
+                | Reason::SESSION_TAKEN_OVER
+                | Reason::KEEP_ALIVE_TIMEOUT,
+            ) => self.is_accepted = false,
             other => panic!("unexpected {other:?}"),
         }
         true
@@ -199,7 +247,7 @@ impl Actor {
             Role::Subscriber { is_durable, .. } => is_durable,
             _ => role != Role::Drifter,
         };
-        if !session_present {
+        if !self.has_session {
             self.unreleased.clear();
         }
     }
@@ -207,7 +255,7 @@ impl Actor {
     /// Some clients subscribe only once, and others on every connection.
     fn subscribe(&mut self, link: Link, rig: &mut Rig, rng: &mut Rng) {
         let (filter, qos) = match self.role {
-            Role::Publisher(_) => return,
+            Role::Publisher(_) | Role::Testator => return,
             _ if self.has_session && self.owed_from.is_some() && rng.bool() => return,
             Role::Clerk(qos) => ("reply", qos),
             Role::Subscriber { filter, qos, .. } => (filter, qos),

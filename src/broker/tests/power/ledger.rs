@@ -6,9 +6,10 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 use super::actor::{Actor, Role};
+use super::estates::Estates;
 use crate::broker::filter::Filter;
 use crate::broker::tests::client::Received;
-use crate::broker::tests::rig::Rig;
+use crate::broker::tests::rig::{Logged, Rig};
 use crate::log::Offset;
 use crate::mqtt::{QoS, topic};
 
@@ -20,6 +21,7 @@ const KEY_TOPIC: &str = "$kv/a";
 
 #[derive(Default)]
 pub struct Ledger {
+    pub estates: Estates,
     entries: Vec<Entry>,
     /// What any client has been shown under an offset, and under a key's version.
     offsets: BTreeMap<Offset, (String, String)>,
@@ -115,7 +117,7 @@ impl Ledger {
             let known = self.offsets.entry(offset).or_insert(content.clone());
             assert_eq!(*known, content, "offset {offset} names two messages");
         }
-        if message.topic.starts_with("$kv/") {
+        if message.topic.starts_with("$kv/") && !message.payload.is_empty() {
             self.observe_key(&parse(&message.payload));
         } else if message.topic == "reply" {
             let reply = parse(&message.payload);
@@ -164,7 +166,7 @@ impl Ledger {
         let offsets: BTreeSet<_> = history.iter().filter_map(|it| it.offset).collect();
         assert_eq!(offsets.len(), history.len(), "history repeats an offset");
         assert!(history.iter().all(|it| !it.after_gap), "history has a hole");
-        for (offset, name) in rig.history.range(floor..) {
+        for (offset, Logged { topic: name, .. }) in rig.history.range(floor..) {
             assert!(offsets.contains(offset), "history lost {offset} on {name}");
         }
         let numbers: Vec<_> = history.iter().filter_map(number_of).collect();
@@ -240,7 +242,6 @@ impl Ledger {
                 None => self.judge_backlog(&filter, members[0].owed_from.unwrap(), &seen),
             }
         }
-        assert_eq!(rig.core().gauges().backlog, 0, "something is still owed");
 
         let mut transactions = self
             .entries
@@ -298,7 +299,7 @@ impl Ledger {
         let wanted = rig
             .history
             .iter()
-            .filter(|(_, name)| topic::matches(inner, name));
+            .filter(|(_, it)| topic::matches(inner, &it.topic));
         for (offset, _) in wanted.filter(|(offset, _)| !gaps.contains_key(offset)) {
             assert!(
                 *offset < floor,

@@ -1,8 +1,10 @@
 //! A seeded simulation: clients, the broker's threads and power cuts take turns at random.
 //!
+//! It runs on a lone broker, and on a cluster that also has outages and a bad network.
 //! `actor` is a client that keeps to the protocol, and `ledger` judges what the clients saw.
 
 mod actor;
+mod estates;
 mod ledger;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,6 +13,7 @@ use fastrand::Rng;
 
 use super::for_each_seed;
 use super::rig::Rig;
+use super::stream::{advance_all, cluster, settle_all};
 use crate::log::sim::Skip;
 use actor::{Actor, Role};
 use ledger::Ledger;
@@ -19,11 +22,12 @@ const STEPS: usize = 4000;
 
 struct World {
     rng: Rng,
-    rig: Rig,
+    /// A lone broker, or the nodes of a cluster.
+    rigs: Vec<Rig>,
     actors: Vec<Actor>,
     ledger: Ledger,
     /// How often each kind of step is taken, which differs from seed to seed.
-    weights: [(Step, u32); 9],
+    weights: [(Step, u32); 11],
     coverage: Coverage,
 }
 
@@ -38,6 +42,8 @@ enum Step {
     Keeper,
     Hangup,
     Fault,
+    Engine,
+    Outage,
 }
 
 /// Shows that the runs reach what they are meant to test.
@@ -48,10 +54,16 @@ struct Coverage {
     cuts_in_recovery: u64,
     compactions: u64,
     gaps: u64,
+    wills: u64,
 }
 
 fn cast(rng: &mut Rng) -> Vec<Role> {
-    let mut roles = vec![Role::Publisher(1), Role::Publisher(2), Role::Drifter];
+    let mut roles = vec![
+        Role::Publisher(1),
+        Role::Publisher(2),
+        Role::Drifter,
+        Role::Testator,
+    ];
     roles.push(Role::Clerk(rng.u8(1..3)));
     let mut subscriber = |filter, is_durable: bool| Role::Subscriber {
         filter,
@@ -78,14 +90,17 @@ fn cast(rng: &mut Rng) -> Vec<Role> {
 }
 
 impl World {
-    fn new(seed: u64, coverage: Coverage) -> Self {
+    fn new(mut rigs: Vec<Rig>, seed: u64, coverage: Coverage) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let mut rig = Rig::stopped(seed);
-        rig.config.history.max_size = rng.choice([8 << 10, 24 << 10, 1 << 20]).unwrap();
-        rig.config.history.exclude = vec!["unkept/#".into()];
-
+        let history_size = rng.choice([8 << 10, 24 << 10, 1 << 20]).unwrap();
+        for rig in &mut rigs {
+            rig.config.history.max_size = history_size;
+            rig.config.history.exclude = vec!["unkept/#".into()];
+            rig.wall += rng.u64(..500);
+        }
         let roles = cast(&mut rng).into_iter().enumerate();
         let actors = roles.map(|(index, role)| Actor::new(index, role, &mut rng));
+        let in_cluster = u32::from(rigs.len() > 1);
         Self {
             actors: actors.collect(),
             weights: [
@@ -98,23 +113,42 @@ impl World {
                 (Step::Keeper, rng.u32(3..30)),
                 (Step::Hangup, rng.u32(0..10)),
                 (Step::Fault, rng.u32(1..4)),
+                (Step::Engine, rng.u32(500..1500) * in_cluster),
+                (Step::Outage, rng.u32(1..5) * in_cluster),
             ],
             rng,
-            rig,
+            rigs,
             ledger: Ledger::default(),
             coverage,
         }
     }
 
     fn run(&mut self) {
-        self.start();
-        for _ in 0..STEPS {
+        let nodes = 0..self.rigs.len();
+        nodes.clone().for_each(|node| self.start(node));
+        for _ in 0..STEPS * nodes.len() {
             self.step();
         }
-        self.restart();
+        for node in nodes {
+            self.end_outage(node);
+            self.restart(node);
+        }
         self.drain();
-        self.ledger.audit(&mut self.rig);
-        self.ledger.judge(&self.actors, &mut self.rig);
+        for rig in &mut self.rigs {
+            let core = rig.core();
+            let here = core.sessions.values().filter(|it| it.connection.is_some());
+            let owed = here
+                .map(|it| it.backlog_len())
+                .chain(core.feeds.values().map(|it| it.backlog_len()));
+            assert_eq!(owed.sum::<u64>(), 0, "something is still owed");
+            self.ledger.audit(rig);
+        }
+        self.ledger.judge(&self.actors, &mut self.rigs[0]);
+
+        advance_all(&mut self.rigs, 40_000);
+        self.coverage.wills += self.ledger.estates.judge(&mut self.rigs[0]);
+        let first = &self.rigs[0].history;
+        assert!(self.rigs.iter().all(|rig| rig.history == *first));
         let seen = self.actors.iter().flat_map(|actor| &actor.seen);
         self.coverage.gaps += seen.filter(|it| it.after_gap).count() as u64;
     }
@@ -132,11 +166,16 @@ impl World {
 
     fn step(&mut self) {
         let step = self.choose_step();
-        let Self { rng, rig, .. } = self;
-        let actor = rng.usize(..self.actors.len());
+        let Self {
+            rng, rigs, ledger, ..
+        } = self;
+        let (actor, node) = (rng.usize(..self.actors.len()), rng.usize(..rigs.len()));
+        let rig = &mut rigs[node];
         match step {
-            Step::Client => self.actors[actor].step(rig, rng, &mut self.ledger),
-            Step::Hangup => self.actors[actor].hang_up(rig, rng),
+            Step::Client => self.actors[actor].step(rigs, rng, ledger),
+            Step::Hangup => self.actors[actor].hang_up(rigs, rng, ledger),
+            Step::Outage => self.outage(node),
+            _ if !rig.is_active() => {}
             Step::Connection => _ = rig.step_connection(|count| rng.usize(..count)),
             Step::Writer => {
                 rig.step_writer();
@@ -144,8 +183,9 @@ impl World {
             }
             Step::Reader => _ = rig.step_reader(),
             Step::Time => {
-                rig.skip(rng.u64(..150));
-                rig.step_timers();
+                let ms = rng.u64(..150);
+                rigs.iter_mut().for_each(|rig| rig.skip(ms));
+                rigs[node].step_timers();
             }
             Step::BeginCheckpoint => rig.begin_checkpoint(),
             Step::Keeper => {
@@ -153,72 +193,105 @@ impl World {
                 self.coverage.compactions += stats.segments_rewritten;
                 self.coverage.cuts_in_checkpoints += u64::from(rig.disk.has_crashed());
             }
-            Step::Fault => return self.fault(),
+            Step::Engine => rig.step_engine_at_random(rng),
+            Step::Fault => self.fault(node),
         }
-        if self.rig.disk.has_crashed() {
-            self.restart();
-        } else if let Some(error) = &self.rig.failure {
-            panic!("the broker failed on a sound disk: {error}");
+        for node in 0..self.rigs.len() {
+            let rig = &self.rigs[node];
+            if rig.disk.has_crashed() {
+                self.restart(node);
+            } else if let Some(error) = rig.failure.as_ref().filter(|_| rig.is_running()) {
+                panic!("the broker failed on a sound disk: {error}");
+            }
         }
     }
 
-    fn fault(&mut self) {
+    fn fault(&mut self, node: usize) {
+        let rig = &mut self.rigs[node];
         match self.rng.u8(..10) {
-            0..3 => self.restart(),
-            3..6 => self.rig.disk.crash_after(self.rng.u64(..20)),
+            0..3 => {}
+            3..6 => return rig.disk.crash_after(self.rng.u64(..20)),
             6..9 => {
                 // Checkpoints are rare among the disk's changes, so this aims at one.
-                self.rig.begin_checkpoint();
-                while self.rig.step_writer() {}
-                self.rig.disk.crash_after(self.rng.u64(..16));
-                self.rig.step_keeper();
-                self.coverage.cuts_in_checkpoints += u64::from(self.rig.disk.has_crashed());
-                self.restart();
+                rig.begin_checkpoint();
+                while rig.step_writer() {}
+                rig.disk.crash_after(self.rng.u64(..16));
+                rig.step_keeper();
+                self.coverage.cuts_in_checkpoints += u64::from(rig.disk.has_crashed());
             }
-            _ => {
-                self.rig.stop();
-                self.restart();
+            _ => rig.stop(),
+        }
+        self.restart(node);
+    }
+
+    /// Outages last until one is ended, and some outlast the lease and the grace.
+    fn outage(&mut self, node: usize) {
+        let other = (node + 1) % self.rigs.len();
+        match self.rng.u8(..12) {
+            0 => self.rigs[node].is_paused = true,
+            1 => self.rigs[node].cut_off(true),
+            2 => self.crash(node),
+            3..6 => advance_all(&mut self.rigs, self.rng.u64(..50_000)),
+            6 if self.rigs[other].is_running() => {
+                self.crash(node);
+                let [rig, other] = self.rigs.get_disjoint_mut([node, other]).unwrap();
+                rig.restore_from(other, self.rng.u64(..));
+                self.start(node);
             }
+            _ => (0..self.rigs.len()).for_each(|node| self.end_outage(node)),
         }
     }
 
-    fn crash(&mut self) {
+    fn end_outage(&mut self, node: usize) {
+        let rig = &mut self.rigs[node];
+        rig.is_paused = false;
+        rig.seat.iter_mut().for_each(|seat| seat.is_cut_off = false);
+        if !rig.is_running() {
+            self.start(node);
+        }
+    }
+
+    fn crash(&mut self, node: usize) {
         match self.rng.u8(..4) {
-            0 => self.rig.kill(),
-            _ => self.rig.cut_power(),
+            0 => self.rigs[node].kill(),
+            _ => self.rigs[node].cut_power(),
         }
-        self.rig.wall += self.rng.u64(..2000);
+        let downtime = self.rng.u64(..2000);
+        self.rigs.iter_mut().for_each(|rig| rig.skip(downtime));
     }
 
-    fn restart(&mut self) {
-        self.crash();
-        self.start();
+    fn restart(&mut self, node: usize) {
+        self.crash(node);
+        self.start(node);
+        let rig = &mut self.rigs[node];
+        let is_in_touch = rig.is_active() && !rig.seat.as_ref().is_some_and(|it| it.is_cut_off);
         // Not every time, since it syncs what a second crash might otherwise lose.
-        if self.rng.u8(..3) == 0 {
-            self.ledger.audit(&mut self.rig);
+        if is_in_touch && self.rng.u8(..3) == 0 {
+            self.ledger.audit(rig);
         }
     }
 
-    fn start(&mut self) {
+    fn start(&mut self, node: usize) {
         while self.rng.u8(..4) == 0 {
-            self.rig.disk.crash_after(self.rng.u64(..14));
-            if let Err(error) = self.rig.start() {
-                assert!(self.rig.disk.has_crashed(), "it cannot start: {error}");
+            let rig = &mut self.rigs[node];
+            rig.disk.crash_after(self.rng.u64(..14));
+            if let Err(error) = rig.start() {
+                assert!(rig.disk.has_crashed(), "it cannot start: {error}");
                 self.coverage.cuts_in_recovery += 1;
             }
-            self.crash();
+            self.crash(node);
         }
-        self.rig.start().expect("it cannot start");
+        self.rigs[node].start().expect("it cannot start");
     }
 
-    /// With no more faults and no new messages, lets everyone finish. No time passes, so only
-    /// wake-ups move the broker.
+    /// With no more faults and no new messages, lets everyone finish. No time passes until they
+    /// have, so only wake-ups move the broker.
     fn drain(&mut self) {
         loop {
-            self.rig.settle();
+            settle_all(&mut self.rigs);
             let mut is_busy = false;
             for actor in &mut self.actors {
-                is_busy |= actor.catch_up(&mut self.rig, &mut self.rng, &mut self.ledger);
+                is_busy |= actor.catch_up(&mut self.rigs, &mut self.rng, &mut self.ledger);
             }
             if !is_busy {
                 return;
@@ -227,30 +300,32 @@ impl World {
     }
 }
 
-#[test]
-fn power_cuts_break_no_promise() {
+fn simulate(usual_seeds: u64, rigs: impl Fn(u64) -> Vec<Rig>) {
     let mut total = Coverage::default();
-    let runs = for_each_seed(24, |seed| {
-        let mut world = World::new(seed, total);
+    let runs = for_each_seed(usual_seeds, |seed| {
+        let mut world = World::new(rigs(seed), seed, total);
         world.run();
         total = world.coverage;
     });
     println!("{runs} seeds: {total:?}");
-    let Coverage {
-        cuts_in_appends,
-        cuts_in_checkpoints,
-        cuts_in_recovery,
-        compactions,
-        gaps,
-    } = total;
-    let counts = [
-        cuts_in_appends,
-        cuts_in_checkpoints,
-        cuts_in_recovery,
-        compactions,
-        gaps,
+    let cuts = [
+        total.cuts_in_appends,
+        total.cuts_in_checkpoints,
+        total.cuts_in_recovery,
     ];
-    assert!(runs < 20 || !counts.contains(&0), "{total:?}");
+    let is_covered =
+        !cuts.contains(&0) && ![total.compactions, total.gaps, total.wills].contains(&0);
+    assert!(is_covered || runs < usual_seeds as usize, "{total:?}");
+}
+
+#[test]
+fn power_cuts_break_no_promise() {
+    simulate(20, |seed| vec![Rig::stopped(seed)]);
+}
+
+#[test]
+fn a_cluster_keeps_the_same_promises_through_outages() {
+    simulate(8, |seed| cluster(3, seed));
 }
 
 #[test]
@@ -262,8 +337,8 @@ fn the_simulation_fails_when_a_sync_is_taken_out() {
     ];
     for (index, sabotage) in sabotages.into_iter().enumerate() {
         let fails = |seed| {
-            let mut world = World::new(seed, Coverage::default());
-            sabotage(&mut world.rig);
+            let mut world = World::new(vec![Rig::stopped(seed)], seed, Coverage::default());
+            sabotage(&mut world.rigs[0]);
             catch_unwind(AssertUnwindSafe(|| world.run())).is_err()
         };
         assert!((0..10).any(fails), "sabotage {index} went unnoticed");

@@ -1,0 +1,192 @@
+//! Nodes of a cluster, in orders of events that the simulations seldom reach.
+
+use std::time::Duration;
+
+use super::client::{Got, clean, durable, message, retained, subscription};
+use super::rig::Rig;
+use super::stream::{advance_all, cluster, settle_all};
+use crate::mqtt::{Connect, Packet, Reason, Unsubscribe, Will};
+
+fn started<const N: usize>() -> [Rig; N] {
+    let mut rigs = cluster(N as u64, 0);
+    for rig in &mut rigs {
+        rig.config.history.max_size = 8 << 10;
+        rig.start().unwrap();
+    }
+    settle_all(&mut rigs);
+    rigs.try_into().ok().unwrap()
+}
+
+fn with_will(client_id: &str) -> Connect<'_> {
+    let will = Will {
+        topic: "wills",
+        payload: b"gone",
+        ..Will::default()
+    };
+    Connect {
+        will: Some(will),
+        ..clean(client_id)
+    }
+}
+
+#[test]
+fn a_node_that_is_cut_off_lets_its_clients_go_before_it_is_declared_dead() {
+    let mut rigs = started::<2>();
+    let watcher = rigs[0].subscriber(&clean("watcher"), "wills", 0);
+    let link = rigs[1].connect(&with_will("a"));
+    rigs[1].cut_off(true);
+    rigs[1].put_publish(link, message("t", "x", 1));
+    advance_all(&mut rigs, 15_000);
+    assert_eq!(
+        rigs[1].packets(link),
+        [Got::Disconnect(Reason::SERVER_BUSY)]
+    );
+    assert!(!rigs[1].core().is_member());
+    assert_eq!(rigs[0].core().nodes().len(), 2);
+
+    advance_all(&mut rigs, 3_000);
+    assert_eq!(rigs[0].core().nodes().len(), 1);
+    advance_all(&mut rigs, 29_000);
+    assert_eq!(rigs[0].packets(watcher), []);
+    advance_all(&mut rigs, 1_000);
+    rigs[1].cut_off(false);
+    settle_all(&mut rigs);
+    assert_eq!(rigs[0].payloads(watcher), ["gone"]);
+    assert_eq!(rigs[1].look("$replay/earliest/#").len(), 1);
+}
+
+#[test]
+fn an_empty_node_that_starts_later_gives_messages_the_same_times() {
+    let mut rigs = cluster(2, 0);
+    rigs[0].start().unwrap();
+    rigs[0].settle();
+    rigs[0].publish(message("t", "x", 1));
+    advance_all(&mut rigs, 60_000);
+    rigs[1].start().unwrap();
+    advance_all(&mut rigs, 1000);
+    assert_eq!(rigs[0].history.len(), 1);
+    assert_eq!(rigs[0].history, rigs[1].history);
+}
+
+#[test]
+fn the_clients_of_a_lone_broker_that_seeds_a_cluster_get_one_grace_on_all_nodes() {
+    let mut rigs = cluster(2, 0);
+    let seat = rigs[0].seat.take();
+    rigs[0].start().unwrap();
+    rigs[0].connect(&with_will("a"));
+    rigs[0].stop();
+    rigs[0].seat = seat;
+    rigs[0].start().unwrap();
+    while rigs[0].step_writer() {}
+    let [first, second] = &mut rigs[..] else {
+        unreachable!()
+    };
+    second.restore_from(first, 0);
+    second.config.sessions.restart_grace = Duration::from_secs(5);
+    first.settle();
+    second.start().unwrap();
+    advance_all(&mut rigs, 29_000);
+    assert!(rigs.iter().all(|rig| rig.history.is_empty()));
+    advance_all(&mut rigs, 2_000);
+    assert!(rigs.iter().all(|rig| rig.history.len() == 1));
+}
+
+#[test]
+fn retained_messages_are_owed_on_every_node_once_suback_has_left() {
+    let [mut a, mut b] = started();
+    a.publish(retained("t", "x", 1));
+    let link = a.connect(&durable("a"));
+    a.put(link, &Packet::Subscribe(subscription("t", 1)));
+    while a.take(link).is_none() {
+        assert!(a.step_connection(|_| 0) || a.step_engine());
+    }
+    a.kill();
+    b.settle();
+    let link = b.resume(&durable("a"));
+    assert_eq!(b.payloads(link), ["x"]);
+}
+
+#[test]
+fn a_replay_is_told_when_another_node_had_removed_what_was_in_flight() {
+    let mut rigs = started::<2>();
+    let large = "x".repeat(1000);
+    rigs[0].publish_all((0..3).map(|_| message("t", &large, 1)));
+    rigs[0].publish_all((0..20).map(|_| message("flood", &large, 1)));
+    rigs[0].publish(message("t", "kept", 1));
+    advance_all(&mut rigs, 1000);
+    let [a, b] = &mut rigs;
+    let reader = Connect {
+        receive_maximum: 3,
+        ..durable("a")
+    };
+    let link = a.connect(&reader);
+    a.put(
+        link,
+        &Packet::Subscribe(subscription("$replay/earliest/t", 1)),
+    );
+    assert!(a.step_connection(|_| 0) && a.send_entry() && a.append_entry() && a.apply_entry());
+    a.cut_off(true);
+    assert_eq!(a.packets(link).len(), 4);
+    b.settle();
+    for _ in 0..2 {
+        b.checkpoint();
+        b.advance(200);
+    }
+    a.cut_off(false);
+    a.lose(link);
+    let link = b.resume(&reader);
+    let messages = b.messages(link);
+    let last = messages.last().unwrap();
+    assert_eq!((last.payload.as_str(), last.after_gap), ("kept", true));
+}
+
+#[test]
+fn a_group_is_told_when_retention_comes_between_an_assignment_and_its_entry() {
+    let mut rigs = started::<2>();
+    let large = "x".repeat(1000);
+    rigs[0].publish_all((0..3).map(|_| message("t", &large, 1)));
+    rigs[0].publish_all((0..20).map(|_| message("flood", &large, 1)));
+    rigs[0].publish(message("t", "kept", 1));
+    advance_all(&mut rigs, 1000);
+    let [a, b] = &mut rigs;
+    let link = b.connect(&clean("member"));
+    b.put(
+        link,
+        &Packet::Subscribe(subscription("$share/g/$replay/earliest/t", 1)),
+    );
+    assert!(b.step_connection(|_| 0) && b.send_entry() && b.append_entry() && b.apply_entry());
+    a.settle();
+    a.checkpoint();
+    assert!(b.send_entry() && b.apply_entry());
+    b.settle();
+    assert!(matches!(b.take(link), Some(Got::SubAck(_))));
+    let messages = b.messages(link).into_iter();
+    assert!(
+        messages
+            .map(|it| (it.payload, it.after_gap))
+            .eq([("kept".into(), true)])
+    );
+}
+
+#[test]
+fn a_session_that_recovery_changed_still_has_its_progress_reported() {
+    let [mut a] = started();
+    a.publish_all([retained("t/1", "1", 1), retained("t/2", "2", 1)]);
+    let reader = Connect {
+        receive_maximum: 1,
+        ..durable("a")
+    };
+    let link = a.subscriber(&reader, "t/#", 1);
+    let (packet_id, filters) = (1, vec!["t/#"]);
+    a.put(
+        link,
+        &Packet::Unsubscribe(Unsubscribe { packet_id, filters }),
+    );
+    a.flush();
+    a.crash_for(0);
+    let link = a.resume(&reader);
+    assert_eq!(a.payloads(link), ["1"]);
+    a.subscribe(link, "u", 2);
+    a.publish(message("u", "x", 2));
+    assert_eq!(a.payloads(link), ["x"]);
+}

@@ -1,0 +1,222 @@
+//! A cluster's stream in memory, and the engine that ties a `Rig` to it.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt::Write;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use fastrand::Rng;
+
+use super::rig::Rig;
+use crate::broker::{Binding, Core};
+use crate::log::Snapshot;
+use crate::log::sim::SimDisk;
+
+const MAX_ENTRY_BYTES: usize = 8 << 10;
+const MAX_UNCONFIRMED: usize = 3;
+/// The nodes' states are compared after every so many entries.
+const COMPARE_EVERY: u64 = 5;
+
+#[derive(Default)]
+pub struct Stream {
+    entries: Vec<Bytes>,
+    /// Sent, and not yet appended.
+    in_transit: VecDeque<Bytes>,
+    /// By sequence: the state of the first node to get that far.
+    states: BTreeMap<u64, String>,
+}
+
+pub struct Seat {
+    pub name: String,
+    stream: Rc<RefCell<Stream>>,
+    pub is_cut_off: bool,
+}
+
+/// Nodes that share a stream. They have yet to be started.
+pub fn cluster(size: u64, seed: u64) -> Vec<Rig> {
+    let stream = Rc::default();
+    let node = |index| {
+        let mut rig = Rig::stopped(seed * size + index);
+        rig.seat = Some(Seat {
+            name: format!("node-{index}"),
+            stream: Rc::clone(&stream),
+            is_cut_off: false,
+        });
+        rig
+    };
+    (0..size).map(node).collect()
+}
+
+/// Runs all that are active until none has anything to do.
+pub fn settle_all(rigs: &mut [Rig]) {
+    for _ in 0..100_000 {
+        let active = rigs.iter_mut().filter(|rig| rig.is_active());
+        if !active.fold(false, |has_run, rig| rig.settle() | has_run) {
+            return;
+        }
+    }
+    panic!("the cluster never comes to rest");
+}
+
+/// Lets time pass a second at a time.
+pub fn advance_all(rigs: &mut [Rig], ms: u64) {
+    for start in (0..ms).step_by(1000) {
+        settle_all(rigs);
+        (rigs.iter_mut()).for_each(|rig| rig.skip((ms - start).min(1000)));
+    }
+    settle_all(rigs);
+}
+
+pub fn join(core: &mut Core) {
+    if core.binding().is_none() {
+        let (stream, sequence) = (1, 0);
+        core.bind(Binding { stream, sequence });
+    }
+    core.start_proposing(MAX_ENTRY_BYTES).unwrap();
+}
+
+impl Rig {
+    fn stream(&self) -> Option<Rc<RefCell<Stream>>> {
+        let seat = self.seat.as_ref().filter(|seat| !seat.is_cut_off)?;
+        Some(seat.stream.clone())
+    }
+
+    pub fn cut_off(&mut self, is_cut_off: bool) {
+        self.seat.as_mut().expect("it is a node").is_cut_off = is_cut_off;
+    }
+
+    /// Gives a stopped node a copy of another's data folder.
+    pub fn restore_from(&mut self, other: &Self, seed: u64) {
+        self.disk = SimDisk::new(seed);
+        let snapshot = Snapshot::take(other.disk.disk()).unwrap();
+        snapshot.copy(self.disk.disk(), |_| {}).unwrap();
+        self.history = other.history.clone();
+    }
+
+    pub fn send_entry(&mut self) -> bool {
+        let (Some(stream), core) = (self.stream(), self.core()) else {
+            return false;
+        };
+        let is_due = core.wants_entry() && core.unconfirmed_count() < MAX_UNCONFIRMED;
+        if is_due {
+            stream.borrow_mut().in_transit.extend(core.next_entry());
+        }
+        is_due
+    }
+
+    fn send_again(&mut self) -> bool {
+        let Some(stream) = self.stream() else {
+            return false;
+        };
+        let unconfirmed = self.core().unconfirmed();
+        let has_any = !unconfirmed.is_empty();
+        stream.borrow_mut().in_transit.extend(unconfirmed);
+        has_any
+    }
+
+    pub fn append_entry(&mut self) -> bool {
+        let Some(stream) = self.stream() else {
+            return false;
+        };
+        let stream = &mut *stream.borrow_mut();
+        let entry = stream.in_transit.pop_front();
+        entry.map(|entry| stream.entries.push(entry)).is_some()
+    }
+
+    pub fn apply_entry(&mut self) -> bool {
+        let (Some(stream), core) = (self.stream(), self.core()) else {
+            return false;
+        };
+        let stream = &mut *stream.borrow_mut();
+        let sequence = core.binding().expect("it is bound").sequence + 1;
+        let Some(entry) = stream.entries.get(sequence as usize - 1) else {
+            return false;
+        };
+        core.apply_entry(sequence, entry).unwrap();
+        if sequence % COMPARE_EVERY == 0 {
+            let state = shared_state(core);
+            let first = stream.states.entry(sequence).or_insert(state.clone());
+            let differences = first.lines().zip(state.lines()).filter(|(a, b)| a != b);
+            let difference = differences.into_iter().next();
+            assert!(*first == state, "at entry {sequence}: {difference:#?}");
+        }
+        true
+    }
+
+    /// One step of an engine on a sound network.
+    pub fn step_engine(&mut self) -> bool {
+        self.apply_entry() || self.append_entry() || self.send_entry()
+// A node that has been declared dead would never read its last entry back.
+|| (!self.core().is_stopping && self.send_again())
+    }
+
+    /// One step of an engine whose appends are delayed, lost, repeated and reordered.
+    pub fn step_engine_at_random(&mut self, rng: &mut Rng) {
+        let Some(stream) = self.stream() else { return };
+        match rng.u8(..100) {
+            0..25 => _ = self.send_entry(),
+            25..50 => _ = self.append_entry(),
+            50..95 => (0..rng.u8(1..6)).for_each(|_| _ = self.apply_entry()),
+            95..97 => _ = self.send_again(),
+            roll => {
+                let in_transit = &mut stream.borrow_mut().in_transit;
+                let entry = in_transit.pop_front();
+                let copies = usize::from(roll - 97);
+                in_transit.extend(entry.into_iter().cycle().take(copies));
+            }
+        }
+    }
+}
+
+/// What must be the same on every node that has applied the same entries.
+fn shared_state(core: &mut Core) -> String {
+    let (head, floor) = (core.journal.next_offset(), core.history_floor());
+    let counters = (core.durability.last_number, core.retained.serial);
+    let clocks = (core.membership.clock, core.journal.time());
+    let mut state = format!("{head} {floor} {counters:?} {clocks:?}\n");
+    let mut line = |text: std::fmt::Arguments<'_>| writeln!(state, "{text}").unwrap();
+
+    // Backlogs that are at their limit lose their oldest a little differently.
+    let limit = core.session_rules.max_backlog;
+    for (id, &key) in &core.clients {
+        let session = &mut core.sessions[key];
+        let (number, link, received) = (session.number, session.link, &session.received);
+        let ends = (session.expiry, session.ends_at);
+        line(format_args!("{id} {number} {link:?} {received:?} {ends:?}"));
+        let subscriptions = BTreeMap::from_iter(&session.subscriptions);
+        for (name, subscription) in subscriptions {
+            let feed = subscription.feed.map(|feed| &core.feeds[feed]);
+            let feed = feed.map(|feed| (feed.number, feed.version));
+            line(format_args!("{name} {:?} {feed:?}", subscription.wishes));
+        }
+        if session.is_durable {
+            let outbox = session.stored_outbox();
+            let owed = (limit >= 1000).then(|| outbox.backlog.len());
+            let window =
+                Vec::from_iter(outbox.window.iter().map(|it| (it.packet_id(), it.offset())));
+
+            line(format_args!("{id} owed {owed:?} {window:?} "));
+        }
+    }
+    for (name, &key) in BTreeMap::from_iter(&core.groups) {
+        let feed = &core.feeds[key];
+        let lent = Vec::from_iter(feed.lent.iter().map(|(at, lent)| (at, lent.borrower)));
+        let owed = (feed.backlog.len(), feed.next_owed(), &feed.returned);
+        line(format_args!("{name} {} {lent:?} {owed:?}", feed.turn));
+    }
+    for (id, will) in BTreeMap::from_iter(&core.wills) {
+        line(format_args!("will of {id} {:?}", will.due));
+    }
+    let retained = &core.retained;
+    let sizes = (retained.count, retained.bytes, retained.next_expiry());
+    let store = (core.store.revision(), core.store.next_deadline());
+    line(format_args!("retained {sizes:?} store {store:?}"));
+    for entry in core.store.entries_under("$", None) {
+        line(format_args!(
+            "{}",
+            String::from_utf8_lossy(&entry.payload())
+        ));
+    }
+    state
+}
