@@ -20,8 +20,10 @@ const WRITE_BYTES: usize = 512 * 1024;
 /// A sync after an overwrite is much cheaper than after an append, which also commits the file's
 /// length. So a small write that extends the file lays zeros ahead for the next ones. For large
 /// writes, writing everything twice would cost more.
-const SMALL_WRITE: usize = 16 * 1024;
-const ZEROS_AHEAD: u64 = 256 * 1024;
+const SMALL_WRITE: usize = 128 * 1024;
+const WRITES_AHEAD: u64 = 32;
+const MIN_ZEROS: u64 = 256 * 1024;
+const MAX_ZEROS: u64 = 1024 * 1024;
 
 /// A log that takes this much between two ticks is streaming. It would soon push everything else out
 /// of the system's cache, and new pages cost more than the rest of the writing, so it gives back its
@@ -178,7 +180,8 @@ impl Writer {
             && buffer.len() < SMALL_WRITE
             && !self.shared.room.is_short()
         {
-            let zeros = ZEROS_AHEAD.min(segment_size / 16);
+            let wanted = (buffer.len() as u64 * WRITES_AHEAD).clamp(MIN_ZEROS, MAX_ZEROS);
+            let zeros = wanted.min(segment_size / 16);
             buffer.resize(buffer.len() + zeros as usize, 0);
         }
 
@@ -192,7 +195,7 @@ impl Writer {
             return Err(error);
         }
         active.allocated = active.allocated.max(position + buffer.len() as u64);
-        if buffer.capacity() > 4 * WRITE_BYTES {
+        if buffer.capacity() > 8 * WRITE_BYTES {
             *buffer = Vec::new();
         }
 
