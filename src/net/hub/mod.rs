@@ -11,6 +11,7 @@ mod monitoring;
 mod pump;
 mod readers;
 mod requests;
+mod scheduling;
 #[cfg(feature = "scripts")]
 mod scripts;
 mod writer;

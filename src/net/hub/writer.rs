@@ -14,6 +14,7 @@ const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Hub {
     pub(super) fn run_writer(&self, mut writer: Writer, mode: SyncMode) -> Result<(), Error> {
+        super::scheduling::prefer_short_turns();
         let sync_interval = match mode {
             SyncMode::Always => LAZY_INTERVAL,
             SyncMode::Every(interval) => interval,

@@ -1,0 +1,44 @@
+//! A hint to the kernel's scheduler about the writer's thread.
+
+/// Asks that this thread run as soon as it wakes, though for no more time in all.
+///
+/// A commit wakes the writer three or four times, each for microseconds. Where it shares a core with
+/// the connections, Linux would let them finish their time slice each time, with the disk idle. A
+/// thread that asks for a shorter slice preempts them (since 6.12; older kernels ignore it), which
+/// was measured to raise the QoS 1 rate on one core by about a quarter.
+#[cfg(target_os = "linux")]
+#[expect(
+    unsafe_code,
+    reason = "no safe wrapper of sched_setattr sets the slice"
+)]
+pub fn prefer_short_turns() {
+    const SLICE_NS: u64 = 100_000;
+    // On Linux this is the calling thread's.
+    let Ok(nice) = rustix::process::getpriority_process(None) else {
+        return;
+    };
+    let attributes = libc::sched_attr {
+        size: size_of::<libc::sched_attr>() as u32,
+        sched_policy: libc::SCHED_OTHER as u32,
+        sched_flags: libc::SCHED_FLAG_KEEP_POLICY as u64,
+        sched_nice: nice,
+        sched_priority: 0,
+        sched_runtime: SLICE_NS,
+        sched_deadline: 0,
+        sched_period: 0,
+    };
+    let (this_thread, no_flags): (libc::pid_t, libc::c_uint) = (0, 0);
+    // SAFETY: the kernel reads `size` bytes at the pointer, which is all of `attributes`, and writes
+    // nothing there unless it does not know a size, which this first one it always does.
+    let _only_a_hint = unsafe {
+        libc::syscall(
+            libc::SYS_sched_setattr,
+            this_thread,
+            &raw const attributes,
+            no_flags,
+        )
+    };
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn prefer_short_turns() {}
