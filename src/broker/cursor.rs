@@ -9,10 +9,14 @@ use super::filter::invalid;
 use super::keys::FeedKey;
 use super::outbox::{Progress, SEARCH_EFFORT, TURN_EFFORT};
 use super::publish::Refusal;
+use super::timers::Timer;
 use super::window::Via;
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::log::{Message, Offset, Ticket};
 use crate::mqtt::position::{BadPosition, Position};
+
+/// How long a subscription that `session/seek` has made waits for a SUBSCRIBE to follow.
+const HOLD_MS: u64 = 1000;
 
 pub struct Cursor {
     /// The `<from>` that it was subscribed with.
@@ -21,6 +25,8 @@ pub struct Cursor {
     next: Offset,
     /// It is at the head of the log, and messages are routed to it as they are published.
     pub is_live: bool,
+    /// It waits for its client's SUBSCRIBE.
+    is_held: bool,
     /// Messages may have been removed since the last delivery.
     pub after_gap: bool,
     /// Unix milliseconds. Earlier messages are passed over, since the time may be yet to come.
@@ -56,6 +62,7 @@ impl Cursor {
             from: self.from.clone(),
             next: self.position(next_offset),
             is_live: false,
+            is_held: false,
             fetch: Fetch::default(),
             ..*self
         }
@@ -82,6 +89,7 @@ impl Cursor {
             from: input.str()?.into(),
             next: input.varint()?,
             is_live: false,
+            is_held: false,
             after_gap: input.u8()? != 0,
             not_before: input.varint()?,
             lookup: match input.u8()? {
@@ -126,6 +134,7 @@ impl Core {
             from: from.into(),
             next,
             is_live: next == head && lookup.is_none(),
+            is_held: false,
             after_gap: false,
             not_before,
             lookup,
@@ -135,6 +144,24 @@ impl Core {
 
     fn cursor(&mut self, key: FeedKey) -> &mut Cursor {
         self.feeds[key].cursor.as_mut().expect("the feed has one")
+    }
+
+    /// Libraries that route messages by filter learn the filter at SUBSCRIBE, and would discard what
+    /// came before it.
+    pub(super) fn hold_cursor(&mut self, key: FeedKey) {
+        let cursor = self.cursor(key);
+        (cursor.is_held, cursor.is_live) = (true, false);
+        self.move_timer(Timer::Cursor(key), None, Some(self.now.clock + HOLD_MS));
+    }
+
+    pub(super) fn release_cursor(&mut self, key: FeedKey) {
+        let cursor = self
+            .feeds
+            .get_mut(key)
+            .and_then(|feed| feed.cursor.as_mut());
+        if cursor.is_some_and(|cursor| std::mem::take(&mut cursor.is_held)) {
+            self.wake_members(key);
+        }
     }
 
     /// The disk has answered the cursor's lookup.
@@ -210,7 +237,8 @@ impl Core {
 
     /// Returns the effort that it took.
     pub(super) fn drain_cursor(&mut self, key: FeedKey) -> usize {
-        let is_behind = (self.feeds[key].cursor.as_ref()).is_some_and(|cursor| !cursor.is_live);
+        let is_behind = (self.feeds[key].cursor.as_ref())
+            .is_some_and(|cursor| !cursor.is_live && !cursor.is_held);
         if !is_behind || self.look_up_cursor(key) {
             return 0;
         }

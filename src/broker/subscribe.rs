@@ -101,7 +101,8 @@ impl Core {
             Some(old) => filter.group.is_none() && old.as_ref().is_none_or(|c| c.from != new.from),
             None => true,
         });
-        self.subscribe_to_feed(key, name, wishes, feed, cursor);
+        let feed = self.subscribe_to_feed(key, name, wishes, feed, cursor);
+        self.release_cursor(feed);
         Ok(())
     }
 
@@ -120,7 +121,11 @@ impl Core {
             cursor.from = old.from.clone();
         }
         let wishes = existing.map_or(wishes, |existing| existing.wishes);
-        self.subscribe_to_feed(key, name, wishes, feed, Some(cursor));
+        let is_new = feed.is_none() && filter.group.is_none();
+        let feed = self.subscribe_to_feed(key, name, wishes, feed, Some(cursor));
+        if is_new && self.sessions[key].connection.is_some() {
+            self.hold_cursor(feed);
+        }
         Ok(())
     }
 
@@ -174,7 +179,7 @@ impl Core {
         wishes: Wishes,
         feed: Option<FeedKey>,
         cursor: Option<Cursor>,
-    ) {
+    ) -> FeedKey {
         let feed = feed.unwrap_or_else(|| {
             let number = self.next_number();
             self.add_feed(number, name.clone())
@@ -201,6 +206,7 @@ impl Core {
         };
         self.put_subscription(key, name, subscription);
         self.wake_members(feed);
+        feed
     }
 
     pub(super) fn put_subscription(&mut self, key: SessionKey, name: Arc<str>, new: Subscription) {

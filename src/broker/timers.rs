@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Core;
 use super::command::Command;
-use super::keys::{ConnectionKey, SessionKey};
+use super::keys::{ConnectionKey, FeedKey, SessionKey};
 
 /// How many timers fire at a time, so that a mass expiry does not keep the core to itself.
 const TIMERS_PER_TICK: usize = 1024;
@@ -15,6 +15,8 @@ const TIMERS_PER_TICK: usize = 1024;
 pub enum Timer {
     /// Keepalive while the connection is open, and the time to flush once it is closing.
     Connection(ConnectionKey),
+    /// Ends the wait for a SUBSCRIBE after a seek.
+    Cursor(FeedKey),
     Report,
     // These two change what is shared, and so fire inside a command.
     Will(Arc<str>),
@@ -83,6 +85,7 @@ impl Core {
             }
             match timers(self).pop_first().expect("one is due").1 {
                 Timer::Connection(key) => self.connection_timer(key),
+                Timer::Cursor(key) => self.release_cursor(key),
                 Timer::Report => self.close_report_interval(),
                 Timer::Will(client_id) => self.publish_due_will(&client_id),
                 Timer::Session(_, key) => self.end_session(key),
@@ -93,7 +96,7 @@ impl Core {
     /// Moves a timer from one deadline to another. Either may be none.
     pub(super) fn move_timer(&mut self, timer: Timer, from: Option<u64>, to: Option<u64>) {
         let timers = match timer {
-            Timer::Connection(_) | Timer::Report => &mut self.timers,
+            Timer::Connection(_) | Timer::Cursor(_) | Timer::Report => &mut self.timers,
             Timer::Will(_) | Timer::Session(..) => &mut self.deadlines,
         };
         if let Some(at) = from {

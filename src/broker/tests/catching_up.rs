@@ -197,3 +197,22 @@ fn a_read_that_returns_after_the_cursor_has_moved_is_discarded() {
     rig.subscribe(link, "$replay/3/t", 1);
     assert_eq!(rig.payloads(link), ["3"]);
 }
+
+#[test]
+fn a_subscription_that_a_seek_makes_waits_a_second_for_its_subscribe() {
+    for subscribes in [true, false] {
+        let mut rig = Rig::new();
+        rig.publish(message("t", "old", 1));
+        let link = rig.connect(&clean("seeker"));
+        let seek = r#"{"filter":"t","from":"earliest"}"#;
+        rig.put_publish(link, message("$request/session/seek", seek, 0));
+        rig.publish(message("t", "new", 1));
+        rig.advance(900);
+        assert!(rig.payloads(link).is_empty());
+        match subscribes {
+            true => rig.subscribe(link, "t", 1),
+            false => rig.advance(100),
+        }
+        assert_eq!(rig.payloads(link), ["old", "new"]);
+    }
+}
