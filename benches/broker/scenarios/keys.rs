@@ -34,7 +34,14 @@ pub fn scenarios() -> Vec<Scenario> {
             "waiters",
             "One write to a key for which many clients wait, each on a connection of its own",
             (10_000, "waiters"),
-            waiters,
+            waiters::<1>,
+        )
+        .expect(ALL_ANSWERED, AtMost(100.0)),
+        Scenario::at_two_sizes(
+            "shared-waiters",
+            "The same, with a hundred waits on each connection",
+            (10_000, "waiters"),
+            waiters::<100>,
         )
         .expect(ALL_ANSWERED, AtMost(100.0)),
         Scenario::new(
@@ -94,8 +101,8 @@ fn start_waiting(
     Ok(waiters)
 }
 
-fn waiters(server: &mut Server, count: u64, _: Duration) -> Result<Figures> {
-    let mut waiters = start_waiting(server, count as usize, 1, |_| key(0))?;
+fn waiters<const EACH: usize>(server: &mut Server, count: u64, _: Duration) -> Result<Figures> {
+    let mut waiters = start_waiting(server, count as usize / EACH, EACH, |_| key(0))?;
     if waiters.unanswered() != count {
         return Err("a wait was answered before the write".into());
     }

@@ -5,7 +5,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::io;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -16,7 +16,7 @@ use crate::broker::{ConnectionKey, Flow};
 /// The most that one turn reads, and so handles under the lock.
 const READ_BYTES: usize = 64 << 10;
 /// How many times one turn writes before others get theirs.
-const WRITES_PER_TURN: usize = 4;
+const WRITES_PER_TURN: usize = 2;
 
 thread_local! {
     static READ_BUFFER: RefCell<Box<[u8]>> = RefCell::new(vec![0; READ_BYTES].into());
@@ -196,8 +196,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin, Permit: Unpin> Future for Pump<S, Permit
             }
             writes += 1;
             if writes == WRITES_PER_TURN {
-                context.waker().wake_by_ref();
-                return Poll::Pending;
+                // Unlike waking itself, this lets the runtime look for other sockets' input first.
+                return pin!(tokio::task::yield_now()).poll(context);
             }
             pump.exchange(context, &[], None);
         }
