@@ -20,6 +20,7 @@ mod api;
 mod auth;
 mod broker;
 mod cli;
+mod cluster;
 mod config;
 mod error;
 #[cfg(any(test, fuzzing))]

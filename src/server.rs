@@ -15,7 +15,7 @@ use crate::net::hub::Hub;
 use crate::net::reload::Reloader;
 use crate::net::socket::{self, Reserved};
 use crate::net::tls;
-use crate::{Config, Error};
+use crate::{Config, Error, cluster};
 
 /// How long HTTP clients have, at shutdown, to take the answers that they are owed.
 const HTTP_DRAIN: Duration = Duration::from_secs(2);
@@ -30,6 +30,8 @@ pub struct Server {
 
 impl Server {
     /// Recovers the data folder and then starts to accept connections, on the current runtime.
+    ///
+    /// A node of a cluster listens at once, and turns clients away until it has joined.
     pub async fn start(config: Config) -> Result<Self, Error> {
         let prepared = spawn_blocking(|| Prepared::new(config));
         let prepared = prepared.await.map_err(Error::new)??;
@@ -85,6 +87,9 @@ impl Files {
     pub(crate) fn check_and_load(config: &Config) -> Result<Self, Error> {
         config.validate().map_err(Error::new)?;
         let policy = Policy::load(config.auth.as_ref()).map_err(Error::new)?;
+        if let Some(settings) = &config.cluster {
+            cluster::connect_options(settings).map_err(Error::new)?;
+        }
         let listeners = config.listeners.iter();
         let tls = listeners.map(|listener| listener.tls.as_ref().map(tls::load).transpose());
         Ok(Self {

@@ -60,7 +60,7 @@ pub use commit::{Commit, SyncPoint};
 pub use connection::Flow;
 pub use keys::{ConnectionKey, Key};
 pub use recovery::Recovery;
-pub use replica::{Binding, NodeStatus, ReplicaError};
+pub use replica::{Binding, ClusterStatus, NodeStatus};
 pub use requests::CallId;
 
 use crate::auth::Policy;
@@ -97,8 +97,6 @@ pub struct Core {
     now: Now,
     /// How far the cluster's clock is ahead of the driver's.
     clock_lead: u64,
-    /// Recovery found an empty log.
-    is_blank: bool,
     /// The broker is shutting down: clients are let go as they are, and no timer fires.
     is_stopping: bool,
 
@@ -148,7 +146,6 @@ impl Core {
             seed,
             now: Now::default(),
             clock_lead: 0,
-            is_blank: false,
             is_stopping: false,
             journal: Journal::default(),
             durability: Durability::default(),

@@ -261,7 +261,6 @@ impl Recovery {
                 .saturating_add_signed(core.durability.skew),
         };
         core.now = Now { clock, wall };
-        core.is_blank = journal.time() == 0;
         core.durability.is_recovering = false;
         core.durability.synced = SyncPoint {
             next_offset: journal.next_offset(),

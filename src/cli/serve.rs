@@ -8,6 +8,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::{self, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 use super::Outcome;
 use crate::Server;
@@ -95,9 +97,11 @@ pub(super) fn start_logging(log: &Log) {
         // Otherwise a closed standard error would panic the thread that logged.
         .log_internal_errors(false);
     let wants_colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    // The NATS client's own lines repeat ours, and its traces show credentials.
+    let ours = (Targets::new().with_default(log.level)).with_target("async_nats", LevelFilter::OFF);
     match log.format {
-        LogFormat::Text => stream.with_ansi(wants_colour).init(),
-        LogFormat::Json => stream.json().flatten_event(true).init(),
+        LogFormat::Text => stream.with_ansi(wants_colour).finish().with(ours).init(),
+        LogFormat::Json => stream.json().flatten_event(true).finish().with(ours).init(),
     }
 }
 

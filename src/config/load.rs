@@ -8,7 +8,12 @@ use config::{ConfigError, File, FileFormat, Value};
 use super::{Config, Error, FileError, read_text};
 
 /// The keys whose variables hold a list, separated by commas.
-const LISTS: [&str; 3] = ["auth.admins", "history.topics", "history.exclude"];
+const LISTS: [&str; 4] = [
+    "auth.admins",
+    "cluster.servers",
+    "history.topics",
+    "history.exclude",
+];
 
 /// A `CADDIS_*` variable.
 struct Variable {
@@ -145,6 +150,15 @@ fn paths(config: &mut Config) -> Vec<(&'static str, &mut PathBuf)> {
         paths.extend(auth.acl_file.as_mut().map(|path| ("auth.acl_file", path)));
         let password_file = auth.password_file.as_mut();
         paths.extend(password_file.map(|path| ("auth.password_file", path)));
+    }
+    if let Some(cluster) = &mut config.cluster {
+        let mut files = vec![("cluster.credentials", &mut cluster.credentials)];
+        if let Some(tls) = &mut cluster.tls {
+            files.push(("cluster.tls.ca", &mut tls.ca));
+            files.push(("cluster.tls.cert", &mut tls.cert));
+            files.push(("cluster.tls.key", &mut tls.key));
+        }
+        paths.extend((files.into_iter()).filter_map(|(key, path)| Some((key, path.as_mut()?))));
     }
     for tls in config.listeners.iter_mut().filter_map(|l| l.tls.as_mut()) {
         let files = [&mut tls.cert, &mut tls.key].into_iter();

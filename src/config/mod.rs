@@ -1,5 +1,6 @@
 //! The broker's configuration: its tables, their defaults, and where they are read from.
 
+mod cluster;
 mod file;
 mod listener;
 mod load;
@@ -11,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+pub(crate) use cluster::Cluster;
 pub(crate) use file::{FileError, LineError, read_text, significant_lines};
 pub(crate) use listener::{Bind, Listener, Protocol, Tls};
 pub(crate) use tables::{
@@ -35,6 +37,8 @@ pub struct Config {
     pub(crate) sessions: Sessions,
     pub(crate) limits: Limits,
     pub(crate) log: Log,
+    /// `None` for a lone broker.
+    pub(crate) cluster: Option<Cluster>,
     /// The file that this was read from, for error messages.
     #[serde(skip)]
     source: Option<PathBuf>,
@@ -54,6 +58,7 @@ impl Default for Config {
             sessions: Sessions::default(),
             limits: Limits::default(),
             log: Log::default(),
+            cluster: None,
             source: None,
         }
     }
@@ -117,6 +122,9 @@ impl Config {
         };
         if self.listeners.is_empty() {
             return fault("listener", "there must be at least one".to_owned());
+        }
+        if let Some(Err((key, cause))) = self.cluster.as_ref().map(Cluster::check) {
+            return fault(key, cause.to_owned());
         }
         for listener in &self.listeners {
             let bind = listener.bind;

@@ -29,12 +29,13 @@ mod state;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod transfer;
 mod writer;
 
 use std::time::Duration;
 
 pub use catalog::Usage;
-pub use disk::Folder;
+pub use disk::{Disk, Folder};
 #[cfg(any(test, fuzzing))]
 pub use entry::sound_entries;
 pub use entry::{Message, Recovered};
@@ -48,6 +49,7 @@ pub use reader::Reader;
 pub use recover::open;
 pub use snapshot::{Report, Snapshot};
 pub use space::Space;
+pub use transfer::{TransferError, import};
 pub use writer::Writer;
 
 const MIB: u64 = 1024 * 1024;
@@ -79,6 +81,16 @@ pub struct Options {
 }
 
 impl Options {
+    /// A lone broker's.
+    pub fn new(config: &crate::config::Config) -> Self {
+        Self {
+            history_max_size: config.history.max_size,
+            history_max_age: config.history.max_age,
+            max_size: config.storage.max_size,
+            is_refilled: false,
+        }
+    }
+
     /// Room is given back a segment at a time, so a segment is an eighth of the tighter limit.
     fn segment_size(&self) -> u64 {
         let limit = self.max_size.unwrap_or(u64::MAX);

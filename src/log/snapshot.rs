@@ -2,11 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::Position;
 use super::damage::{Damage, Loss, is_blank};
 use super::disk::{Capacity, Disk, File};
+use super::entry::{Recovered, Row};
 use super::error::{Error, Result};
 use super::files::Files;
 use super::format::{HEADER_LEN, Header, Name};
@@ -30,14 +33,15 @@ pub struct Report {
 ///
 /// Files are only ever appended to, replaced whole or removed, so holding them open is enough.
 pub struct Snapshot {
-    files: Files,
+    pub(super) files: Files,
     survey: Survey,
 }
 
 impl Snapshot {
     pub fn take(disk: Arc<dyn Disk>) -> Result<Self> {
         let files = Files::new(Arc::new(Pinned::new(disk)?));
-        if !files.list()?.iter().any(Name::is_essential) {
+        let is_the_logs = |name: &Name| name.is_essential() || *name == Name::UnfinishedBackup;
+        if !files.list()?.iter().any(is_the_logs) {
             return Err(Error::NotADataFolder(files.folder()));
         }
         let survey = Survey::take(&files)?;
@@ -49,13 +53,64 @@ impl Snapshot {
         self.parts().map(|(_, len)| len).sum()
     }
 
-    fn parts(&self) -> impl Iterator<Item = (Name, u64)> {
+    pub(super) fn parts(&self) -> impl Iterator<Item = (Name, u64)> {
         let state = self.survey.state.iter().map(|it| (it.name(), it.len));
         state.chain(self.survey.segments.iter().flat_map(|segment| {
             let Summary { number, len, .. } = segment.summary;
             let index = (Name::Index(number), segment.summary.index_len);
             [(Name::Segment(number), len), index]
         }))
+    }
+
+    /// The same for a folder and for its copies, and for no other.
+    pub fn folder_id(&self) -> u64 {
+        self.survey.salt
+    }
+
+    pub fn has_checkpoint(&self) -> bool {
+        !self.survey.state.is_empty()
+    }
+
+    /// Shows `visit` what recovery would, and changes nothing. False if any of that is lost.
+    pub fn replay(&self, mut visit: impl FnMut(Recovered<'_>)) -> Result<bool> {
+        let Self { files, survey } = self;
+        let mut is_sound = survey.damage.iter().all(|it| it.loss == Loss::Header);
+        let cursors = (survey.state.iter()).map(|&file| Cursor::open(files, survey.salt, file));
+        state::merge(
+            &mut cursors.collect::<Result<Vec<_>>>()?,
+            &Changes::default(),
+            |_, _| is_sound = false,
+            |Row { table, key, value }| {
+                visit(Recovered::Row { table, key, value });
+                Ok(())
+            },
+        )?;
+        let (start, mut end) = (survey.manifest.position, 1);
+        for mut summary in survey.segments.iter().map(|it| it.summary) {
+            let segment = summary.number;
+            if segment < start.segment {
+                continue;
+            }
+            let file = files.open(Name::Segment(segment))?;
+            summary.first = summary.first.max(end);
+            let contents = Contents::scan(&file, survey.salt, summary, |seen| {
+                match seen {
+                    Seen::Damage(_) => is_sound = false,
+                    Seen::Record(_, Range { start: byte, .. })
+                        if (Position { segment, byte }) < start => {}
+                    Seen::Record(record, _) => {
+                        let mut entries = record.entries();
+                        while let Some(entry) = entries.read().map_err(|_| file.unreadable())? {
+                            let recovered = entry.recovered().map_err(|_| file.unreadable())?;
+                            recovered.into_iter().for_each(&mut visit);
+                        }
+                    }
+                }
+                Ok(())
+            })?;
+            end = contents.summary.end;
+        }
+        Ok(is_sound)
     }
 
     /// Checks every checksum, and tells `progress` of each further number of bytes done.

@@ -10,6 +10,7 @@ mod http;
 mod keys;
 mod lifetimes;
 mod linearizability;
+mod model;
 mod replies;
 mod sessions;
 mod waits;

@@ -73,7 +73,22 @@ impl Client {
         address: SocketAddr,
         layer: impl FnOnce(TcpStream) -> S,
     ) -> Self {
-        let socket = open_socket(address);
+        Self::on(open_socket(address), layer)
+    }
+
+    /// An accepted connection, or `None` if the broker is down or turns the client away.
+    #[track_caller]
+    pub fn reach(address: SocketAddr, connect: &Connect) -> Option<Self> {
+        let mut client = Self::on(prepare(TcpStream::connect(address).ok()?), |socket| socket);
+        client.send_connect(connect);
+        let Reply::Accepted(accepted) = client.read()? else {
+            return None;
+        };
+        client.accepted = accepted;
+        Some(client)
+    }
+
+    fn on<S: Stream + 'static>(socket: TcpStream, layer: impl FnOnce(TcpStream) -> S) -> Self {
         Self {
             version: V5,
             client_id: String::new(),
@@ -268,7 +283,10 @@ impl Client {
 
 #[track_caller]
 pub(super) fn open_socket(address: SocketAddr) -> TcpStream {
-    let socket = TcpStream::connect(address).unwrap();
+    prepare(TcpStream::connect(address).unwrap())
+}
+
+fn prepare(socket: TcpStream) -> TcpStream {
     socket.set_nodelay(true).unwrap();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     socket.set_write_timeout(Some(PATIENCE)).unwrap();

@@ -23,7 +23,7 @@ use bytes::Bytes;
 use foldhash::HashMap;
 
 pub use groups::Loan;
-pub use nodes::{Link, NodeStatus};
+pub use nodes::{ClusterStatus, Link, NodeStatus};
 pub use progress::Place;
 pub use settings::Settings;
 pub use wire::Notice;
@@ -33,7 +33,7 @@ use super::command::Command;
 use super::keys::{ConnectionKey, FeedKey, SessionKey};
 use super::rows;
 use crate::log::codec::{Decoder, Encode, Malformed};
-use crate::log::{Offset, Ticket};
+use crate::log::{Offset, Recovered, Ticket};
 use crate::store::Now;
 use entry::Header;
 use nodes::{Node, Standing};
@@ -49,6 +49,29 @@ pub struct Binding {
     pub stream: u128,
     /// Of the last entry applied.
     pub sequence: u64,
+}
+
+impl Binding {
+    /// The one that a row holds, if it is that row.
+    #[inline]
+    pub fn of(entry: &Recovered<'_>) -> Option<Self> {
+        match *entry {
+            Recovered::Row {
+                table: rows::BROKER,
+                key: rows::BINDING,
+                value: Some(row),
+            } => Some(Self::decode(row).ok()?.0),
+            _ => None,
+        }
+    }
+
+    /// Also returns the rest of the row.
+    fn decode(row: &[u8]) -> Result<(Self, Decoder<'_>), Malformed> {
+        let (stream, rest) = row.split_first_chunk().ok_or(Malformed)?;
+        let mut input = Decoder::new(rest);
+        let (stream, sequence) = (u128::from_be_bytes(*stream), input.varint()?);
+        Ok((Self { stream, sequence }, input))
+    }
 }
 
 /// After any of these the node must stop.
@@ -140,16 +163,22 @@ impl Core {
         self.membership.binding
     }
 
-    /// Whether nothing had ever been written to the folder when it was opened.
-    pub fn is_blank(&self) -> bool {
-        self.is_blank
+    /// Goes on from this core's own time, while the driver's clock reads `driver_clock`.
+    pub fn lead_clock(&mut self, driver_clock: u64) {
+        self.clock_lead = self.now.clock.saturating_sub(driver_clock);
+    }
+
+    /// For a driver that had another core until now, and may have reloaded its files meanwhile.
+    pub fn take_over_from(&mut self, earlier: &Self) {
+        self.lead_clock(earlier.now.clock - earlier.clock_lead);
+        self.set_policy(earlier.door.clone());
     }
 
     /// Makes what the folder holds the cluster's state as of `binding`.
     pub fn bind(&mut self, binding: Binding) {
         self.membership.binding = Some(binding);
-        // Empty folders are bound each by itself, so their time must come from the stream alone.
-        if !self.is_blank {
+        // An empty folder takes its time from the stream alone.
+        if self.journal.time() > 0 {
             self.membership.clock = self.now.clock;
             self.journal.begin(self.now.wall);
         }
@@ -173,12 +202,8 @@ impl Core {
     }
 
     pub(super) fn restore_binding(&mut self, row: &[u8]) -> Result<(), Malformed> {
-        let (stream, rest) = row.split_first_chunk().ok_or(Malformed)?;
-        let input = &mut Decoder::new(rest);
-        self.membership.binding = Some(Binding {
-            stream: u128::from_be_bytes(*stream),
-            sequence: input.varint()?,
-        });
+        let (binding, mut input) = Binding::decode(row)?;
+        self.membership.binding = Some(binding);
         self.membership.clock = input.varint()?;
         self.durability.last_number = input.varint()?;
         self.retained.serial = input.varint()?;

@@ -77,6 +77,14 @@ pub struct Standing {
     confirmed_at: u64,
 }
 
+/// The cluster as one node sees it.
+pub struct ClusterStatus {
+    pub is_member: bool,
+    /// Of the last entry applied.
+    pub sequence: u64,
+    pub nodes: Vec<NodeStatus>,
+}
+
 pub struct NodeStatus {
     pub name: Arc<str>,
     pub is_self: bool,
@@ -97,6 +105,22 @@ impl Core {
 
     pub(in crate::broker) fn own_node(&self) -> Option<u64> {
         self.replica.as_ref()?.standing.id
+    }
+
+    /// This node's place among the living, by name, while it is a member.
+    pub fn rank(&self) -> Option<usize> {
+        let own = self.own_node().filter(|_| self.is_member())?;
+        let mut alive = self.membership.nodes.values().filter(|node| node.is_alive);
+        alive.position(|node| node.id == own)
+    }
+
+    /// `None` in a lone broker.
+    pub fn cluster_status(&self) -> Option<ClusterStatus> {
+        self.is_replica().then(|| ClusterStatus {
+            is_member: self.is_member(),
+            sequence: self.binding().map_or(0, |binding| binding.sequence),
+            nodes: self.nodes(),
+        })
     }
 
     /// The nodes that are alive. Takes a pass over all sessions.

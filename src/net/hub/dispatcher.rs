@@ -32,7 +32,12 @@ impl Hub {
         #[cfg(feature = "scripts")]
         let calls_script_thread = state.attend_to_scripts();
         let next = state.dispatch_at.saturating_sub(state.core.clock_lead());
+        let (starts_append, has_ended) = (state.wants_append(), state.has_ended);
+        state.is_appender_idle &= !starts_append;
         drop(state);
+        if starts_append {
+            self.0.wake_appender.notify_one();
+        }
         if starts_commit {
             self.0.wake_writer.notify_one();
         }
@@ -40,6 +45,6 @@ impl Hub {
         if calls_script_thread {
             self.0.wake_scripts.notify_one();
         }
-        self.0.reader.lock().is_some().then_some(next)
+        (!has_ended).then_some(next)
     }
 }

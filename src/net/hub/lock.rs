@@ -21,6 +21,11 @@ pub struct State {
     wakers: Vec<Option<Waker>>,
     pub callers: Callers,
     pub is_stopping: bool,
+    pub has_ended: bool,
+    pub is_replacing_core: bool,
+    /// How often the core has been replaced.
+    pub generation: u64,
+    pub is_appender_idle: bool,
     /// When the dispatcher will wake by itself. 0 if it has been told to already.
     pub dispatch_at: u64,
     pub is_writer_idle: bool,
@@ -40,6 +45,10 @@ impl State {
             wakers: Vec::new(),
             callers: Callers::default(),
             is_stopping: false,
+            has_ended: false,
+            is_replacing_core: false,
+            generation: 0,
+            is_appender_idle: false,
             dispatch_at: 0,
             is_writer_idle: false,
             #[cfg(feature = "scripts")]
@@ -170,6 +179,7 @@ impl Locked<'_> {
         }
         let is_dispatch_due = state.core.has_woken()
             || state.core.has_answered_calls()
+            || state.wants_append()
             || (state.is_writer_idle && state.core.wants_commit())
             || state
                 .core

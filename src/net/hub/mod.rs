@@ -2,8 +2,9 @@
 //!
 //! Each connection has a task (`pump`), and one more task keeps time (`dispatcher`). Threads do
 //! what blocks on the disk (`writer`, `keeper`, `readers`) and run `scripts`. None does either
-//! while it holds the lock.
+//! while it holds the lock. In a `cluster`, a further task talks to NATS.
 
+mod cluster;
 mod dispatcher;
 mod keeper;
 mod lock;
@@ -29,10 +30,11 @@ use tokio::sync::{Notify, watch};
 
 use crate::Error;
 use crate::auth::{Identity, Policy};
-use crate::broker::Recovery;
-use crate::config::Config;
-use crate::log::{self, Folder, Reader};
+use crate::broker::{Binding, Core, Recovery};
+use crate::config::{Config, SyncMode};
+use crate::log::{self, Folder, Keeper, Reader, Writer};
 use crate::mqtt::Connect;
+use cluster::Role;
 use lock::{Clock, State, wall_ms};
 use pump::Pump;
 
@@ -48,6 +50,7 @@ struct Shared {
     clock: Clock,
     syncs: Histogram,
     wake_dispatcher: Notify,
+    wake_appender: Notify,
     // Each of these goes with `state`.
     wake_writer: Condvar,
     wake_keeper: Condvar,
@@ -56,6 +59,7 @@ struct Shared {
     /// Taken at shutdown, since it keeps the data folder locked.
     reader: Mutex<Option<Reader>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
+    role: Mutex<Role>,
     /// During shutdown: the last connection's task has ended.
     all_closed: Notify,
     failure: watch::Sender<Option<String>>,
@@ -71,47 +75,74 @@ pub struct Arrival<'a> {
 }
 
 impl Hub {
-    /// Recovers the data folder, which blocks, and starts the disk's threads.
+    /// A lone broker recovers its data folder here, which blocks, and starts the disk's threads.
     pub fn open(config: &Config, policy: Arc<Policy>) -> Result<Self, Error> {
-        let folder = Folder::open(&config.data_dir).map_err(Error::new)?;
-        let options = log::Options {
-            history_max_size: config.history.max_size,
-            history_max_age: config.history.max_age,
-            max_size: config.storage.max_size,
-            is_refilled: false,
-        };
+        if let Some(settings) = &config.cluster {
+            return Self::open_node(config, settings, policy);
+        }
+        let folder = Arc::new(Folder::open(&config.data_dir).map_err(Error::new)?);
         let mut recovery = Recovery::new(config, policy, RandomState::new().hash_one(()));
-        let opened = log::open(Arc::new(folder), options, wall_ms(), |it| {
-            recovery.visit(it)
+        let mut is_a_nodes = false;
+        let opened = log::open(folder, log::Options::new(config), wall_ms(), |it| {
+            // Stopping here keeps the log from starting a segment that the stream knows nothing of.
+            is_a_nodes = Binding::of(&it).is_some();
+            match is_a_nodes {
+                true => Err(log::codec::Malformed),
+                false => recovery.visit(it),
+            }
         });
+        if is_a_nodes {
+            return Err(Error::new(format_args!(
+                "the data folder {:?} belongs to a cluster: put the [cluster] table back, or \
+                 choose another folder",
+                config.data_dir
+            )));
+        }
         let mut log = opened.map_err(Error::new)?;
         let mut core = recovery.finish(log.journal, wall_ms());
         core.set_full(log.writer.space() == log::Space::Full);
+        let clock = core.now().clock;
+        let hub = Self::new(core, clock);
+        hub.start_threads(log.writer, log.reader, log.keeper, config.storage.sync)?;
+        Ok(hub)
+    }
 
-        let hub = Self(Arc::new(Shared {
-            clock: Clock::starting_at(core.now().clock),
+    fn new(core: Core, clock: u64) -> Self {
+        Self(Arc::new(Shared {
+            clock: Clock::starting_at(clock),
             state: Mutex::new(State::new(core)),
             syncs: super::monitor::sync_histogram(),
             wake_dispatcher: Notify::new(),
+            wake_appender: Notify::new(),
             wake_writer: Condvar::new(),
             wake_keeper: Condvar::new(),
             wake_reader: Condvar::new(),
             wake_scripts: Condvar::new(),
-            reader: Mutex::new(Some(log.reader.clone())),
+            reader: Mutex::default(),
             threads: Mutex::default(),
+            role: Mutex::new(Role::Lone),
             all_closed: Notify::new(),
             failure: watch::Sender::new(None),
-        }));
-        let sync_mode = config.storage.sync;
-        hub.spawn("writer", move |hub| hub.run_writer(log.writer, sync_mode))?;
-        hub.spawn("keeper", move |hub| hub.run_keeper(log.keeper))?;
+        }))
+    }
+
+    fn start_threads(
+        &self,
+        writer: Writer,
+        reader: Reader,
+        keeper: Keeper,
+        sync_mode: SyncMode,
+    ) -> Result<(), Error> {
+        self.spawn("writer", move |hub| hub.run_writer(writer, sync_mode))?;
+        self.spawn("keeper", move |hub| hub.run_keeper(keeper))?;
         for _ in 0..READER_THREADS {
-            let reader = log.reader.clone();
-            hub.spawn("reader", move |hub| hub.run_reader(&reader))?;
+            let reader = reader.clone();
+            self.spawn("reader", move |hub| hub.run_reader(&reader))?;
         }
+        *self.0.reader.lock() = Some(reader);
         #[cfg(feature = "scripts")]
-        hub.spawn_script_threads()?;
-        Ok(hub)
+        self.spawn_script_threads()?;
+        Ok(())
     }
 
     fn spawn(
@@ -143,6 +174,7 @@ impl Hub {
     pub fn start_timers(&self) {
         tokio::spawn(self.clone().run_dispatcher());
         self.start_sys_topics();
+        self.start_node();
     }
 
     /// Spawns the connection's task, which holds `permit` for as long as it runs.
@@ -150,11 +182,12 @@ impl Hub {
     where
         S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
     {
-        let key = self
-            .lock()
-            .core
-            .connect(arrival.connect, arrival.identity, arrival.peer);
-
+        let mut state = self.lock();
+        if state.is_replacing_core {
+            return;
+        }
+        let key = (state.core).connect(arrival.connect, arrival.identity, arrival.peer);
+        drop(state);
         tokio::spawn(Pump::new(self.clone(), key, stream, arrival.rest, permit));
     }
 
@@ -162,13 +195,14 @@ impl Hub {
         self.lock().core.set_policy(policy);
     }
 
-    /// For reads of the log, which block. `None` after shutdown.
+    /// For reads of the log, which block. `None` while the data folder is closed.
     pub fn reader(&self) -> Option<Reader> {
         self.0.reader.lock().clone()
     }
 
     pub fn is_healthy(&self) -> bool {
-        !self.has_failed() && !self.0.state.lock().is_stopping
+        let state = self.lock();
+        !self.has_failed() && !state.is_stopping && state.core.is_member()
     }
 
     fn has_failed(&self) -> bool {
@@ -189,6 +223,18 @@ impl Hub {
 
     /// Closes every connection without publishing its will, flushes the log and frees its folder.
     pub async fn shutdown(&self) -> Result<(), String> {
+        self.stop_node().await;
+        self.stop_threads().await?;
+        self.lock().has_ended = true;
+        if self.lock().core.has_connections() {
+            let _stragglers = tokio::time::timeout(FAREWELL, self.0.all_closed.notified()).await;
+        }
+        self.lock().core.drop_connections();
+        self.0.wake_dispatcher.notify_one();
+        self.0.failure.borrow().clone().map_or(Ok(()), Err)
+    }
+
+    async fn stop_threads(&self) -> Result<(), String> {
         {
             let mut state = self.lock();
             state.is_stopping = true;
@@ -207,13 +253,7 @@ impl Hub {
         let join = move || threads.into_iter().for_each(|thread| drop(thread.join()));
         (tokio::task::spawn_blocking(join).await).map_err(|error| error.to_string())?;
         self.0.reader.lock().take();
-
-        if self.lock().core.has_connections() {
-            let _stragglers = tokio::time::timeout(FAREWELL, self.0.all_closed.notified()).await;
-        }
-        self.lock().core.drop_connections();
-        self.0.wake_dispatcher.notify_one();
-        self.0.failure.borrow().clone().map_or(Ok(()), Err)
+        Ok(())
     }
 }
 

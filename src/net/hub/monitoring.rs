@@ -9,15 +9,17 @@ use crate::net::monitor::sys::{self, SysTopics};
 impl Hub {
     /// `None` after shutdown.
     pub(in crate::net) fn reading(&self) -> Option<Reading> {
-        let disk = self.reader()?.usage();
+        let disk = self.reader().map(|it| it.usage()).unwrap_or_default();
         let state = self.lock();
-        Some(Reading {
+        (!state.has_ended).then(|| Reading {
             stats: state.core.stats.clone(),
             gauges: state.core.gauges(),
             activity: state.activity.clone(),
             uptime: self.0.clock.uptime(),
             syncs: self.0.syncs.clone(),
             disk,
+            cluster: state.core.cluster_status(),
+            generation: state.generation,
         })
     }
 

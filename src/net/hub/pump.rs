@@ -218,7 +218,7 @@ impl<S, Permit> Drop for Pump<S, Permit> {
             let mut state = self.hub.lock();
             state.set_waker(self.key, None);
             state.core.release(self.key);
-            if state.is_stopping && !state.core.has_connections() {
+            if state.has_ended && !state.core.has_connections() {
                 self.hub.0.all_closed.notify_one();
             }
         }

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
+use crate::broker::ClusterStatus;
 use crate::broker::stats::{Gauges, Stats};
 use crate::log;
 
@@ -20,6 +21,9 @@ pub(super) struct Reading {
     pub uptime: Duration,
     pub syncs: Histogram,
     pub disk: log::Usage,
+    pub cluster: Option<ClusterStatus>,
+    /// Changes when another core takes over, which has none of the `$SYS` topics.
+    pub generation: u64,
 }
 
 /// Totals since the start, of work that the core does not see.

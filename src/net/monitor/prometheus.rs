@@ -1,13 +1,16 @@
-//! A reading in the OpenMetrics text format. Every label's values are a fixed set.
+//! A reading in the OpenMetrics text format. Every label's values are a fixed set, or nodes' names.
+
+use std::sync::atomic::AtomicU64;
 
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 
 use super::{Memory, Reading};
 use crate::broker::stats::DropCause;
+use crate::broker::{ClusterStatus, NodeStatus};
 
 pub(in crate::net) const CONTENT_TYPE: &str =
     "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -17,6 +20,9 @@ pub(in crate::net) fn encode(reading: &Reading) -> String {
     let own = registry.sub_registry_with_prefix("caddis");
     register_counters(own, reading);
     register_gauges(own, reading);
+    if let Some(cluster) = &reading.cluster {
+        register_cluster(own.sub_registry_with_prefix("cluster"), cluster);
+    }
     own.register(
         "sync_duration_seconds",
         "How long each sync of the log took",
@@ -101,6 +107,49 @@ fn register_counters(registry: &mut Registry, reading: &Reading) {
         "requests",
         "Requests answered, over MQTT and HTTP",
         requests,
+    );
+}
+
+fn register_cluster(registry: &mut Registry, cluster: &ClusterStatus) {
+    for (name, help, value) in [
+        (
+            "member",
+            "1 while this node serves clients",
+            cluster.is_member.into(),
+        ),
+        ("nodes", "Nodes that are alive", cluster.nodes.len() as u64),
+        (
+            "sequence",
+            "The last entry of the stream that this node has applied",
+            cluster.sequence,
+        ),
+    ] {
+        registry.register(name, help, ConstGauge::new(value));
+    }
+    let mut by_node = |name, help, value: fn(&NodeStatus) -> f64| {
+        let family = Family::<_, Gauge<f64, AtomicU64>>::default();
+        for node in &cluster.nodes {
+            (family.get_or_create(&[("node", node.name.to_string())])).set(value(node));
+        }
+        registry.register(name, help, family);
+    };
+    by_node("node_self", "1 for the node that answers", |node| {
+        node.is_self.into()
+    });
+    by_node(
+        "node_connections",
+        "A node's connected MQTT clients",
+        |node| node.clients as f64,
+    );
+    by_node(
+        "node_lag_entries",
+        "How many entries a node was behind when it wrote its last",
+        |node| node.lag as f64,
+    );
+    by_node(
+        "node_silence_seconds",
+        "Time since a node's last entry",
+        |node| node.silent_ms as f64 / 1000.0,
     );
 }
 

@@ -10,6 +10,7 @@ const LOAD_MINUTES: [u8; 3] = [1, 5, 15];
 
 #[derive(Default)]
 pub(in crate::net) struct SysTopics {
+    generation: u64,
     uptime: Duration,
     loads: HashMap<&'static str, Load>,
     published: HashMap<String, String>,
@@ -18,6 +19,10 @@ pub(in crate::net) struct SysTopics {
 impl SysTopics {
     /// The topics whose payloads have changed since the last reading, with those payloads.
     pub(in crate::net) fn update(&mut self, reading: &Reading) -> Vec<(String, String)> {
+        if std::mem::replace(&mut self.generation, reading.generation) != reading.generation {
+            self.loads.clear();
+            self.published.clear();
+        }
         let mut values = totals(reading);
         values.extend(self.loads(reading));
         (values.into_iter())

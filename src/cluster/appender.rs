@@ -1,0 +1,106 @@
+//! Appending entries, and knowing when to send them again.
+//!
+//! An entry counts only once it has been read back. JetStream's acknowledgements serve only to tell
+//! an entry that may be lost from one that this node has yet to reach.
+
+use std::time::{Duration, Instant};
+
+use async_nats::jetstream::response::Response;
+use async_nats::{Subject, Subscriber};
+use bytes::Bytes;
+use futures_util::{FutureExt, StreamExt};
+use serde::de::IgnoredAny;
+
+use super::{Fault, Stream};
+
+const RESEND_UNACKNOWLEDGED: Duration = Duration::from_millis(750);
+const RESEND_ACKNOWLEDGED: Duration = Duration::from_secs(5);
+const REPORT_INTERVAL: Duration = Duration::from_secs(10);
+
+pub struct Appender {
+    stream: Stream,
+    subject: Subject,
+    inbox: Subject,
+    answers: Subscriber,
+    unacknowledged: usize,
+    /// The oldest entry that was unconfirmed at the last look, and since when it has been.
+    oldest: Option<(Bytes, Instant)>,
+    reported_at: Option<Instant>,
+}
+
+impl Appender {
+    pub async fn new(stream: &Stream) -> Result<Self, Fault> {
+        let client = &stream.engine.client;
+        let inbox = Subject::from(client.new_inbox());
+        Ok(Self {
+            answers: (client.subscribe(inbox.clone()).await).map_err(Fault::fatal)?,
+            subject: stream.engine.entries_subject().into(),
+            stream: stream.clone(),
+            inbox,
+            unacknowledged: 0,
+            oldest: None,
+            reported_at: None,
+        })
+    }
+
+    /// The entry may be lost, or arrive twice.
+    pub async fn send(&mut self, entry: Bytes) {
+        self.unacknowledged += 1;
+        let engine = &self.stream.engine;
+        // What the client queued while it was away would be stale when it arrived.
+        if engine.is_connected() {
+            let (subject, inbox) = (self.subject.clone(), self.inbox.clone());
+            let sent = engine.client.publish_with_reply(subject, inbox, entry);
+            if let Err(error) = sent.await {
+                self.report(&error.to_string());
+            }
+        }
+    }
+
+    /// To be called a few times a second, with the entries that have not been read back.
+    pub async fn review(&mut self, unconfirmed: Vec<Bytes>) {
+        self.count_answers();
+        let Some(first) = unconfirmed.first() else {
+            (self.oldest, self.unacknowledged) = (None, 0);
+            return;
+        };
+        if let Some((oldest, since)) = &self.oldest
+            && oldest == first
+        {
+            let patience = match self.unacknowledged {
+                0 => RESEND_ACKNOWLEDGED,
+                _ => RESEND_UNACKNOWLEDGED,
+            };
+            if since.elapsed() < patience {
+                return;
+            }
+            self.unacknowledged = 0;
+            for entry in &unconfirmed {
+                self.send(entry.clone()).await;
+            }
+        }
+        self.oldest = Some((first.clone(), Instant::now()));
+    }
+
+    fn count_answers(&mut self) {
+        while let Some(Some(answer)) =
+            tokio::task::coop::unconstrained(self.answers.next()).now_or_never()
+        {
+            match serde_json::from_slice::<Response<IgnoredAny>>(&answer.payload) {
+                Ok(Response::Ok(_)) => self.unacknowledged = self.unacknowledged.saturating_sub(1),
+                Ok(Response::Err { error }) => self.report(&error.to_string()),
+                Err(_) => self.report("the stream has no leader"),
+            }
+        }
+    }
+
+    fn report(&mut self, cause: &str) {
+        if (self.reported_at).is_none_or(|at| at.elapsed() >= REPORT_INTERVAL) {
+            self.reported_at = Some(Instant::now());
+            tracing::warn!(
+                ?cause,
+                "NATS did not take an entry, which will be sent again"
+            );
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! The connection to NATS, and calls to JetStream's API.
+
+use std::time::Duration;
+
+use async_nats::connection::State;
+use async_nats::jetstream::context::RequestErrorKind;
+use async_nats::jetstream::response::Response;
+use async_nats::jetstream::stream::Info;
+use async_nats::jetstream::{self, ErrorCode};
+use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event};
+use percent_encoding::percent_decode_str;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::fault::{Fault, Patience};
+use crate::config::{Cluster, FileError, read_text, significant_lines};
+
+/// A request that reaches a server with no leader may never be answered.
+pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
+/// The client gives a server up after three of these, which is well within a node's lease.
+const PING_INTERVAL: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Engine {
+    pub(super) client: Client,
+    pub(super) jetstream: jetstream::Context,
+    pub(super) settings: Cluster,
+}
+
+/// Reads the files that `settings` names.
+pub fn connect_options(settings: &Cluster) -> Result<ConnectOptions, FileError> {
+    let mut options = ConnectOptions::new()
+        .name(format!("caddis {}", settings.node))
+        .ping_interval(PING_INTERVAL)
+        .connection_timeout(REQUEST_TIMEOUT)
+        .reconnect_delay_callback(|tries| Duration::from_millis(20 * tries.min(25) as u64))
+        .client_capacity(64)
+        .event_callback(async |event| report(event));
+
+    // The client itself passes over a login in a URL.
+    let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let mut addresses = settings.servers.iter().map(|server| &server.0);
+    options = match addresses.find_map(|it| Some((it.username()?, it.password()))) {
+        Some((user, Some(password))) => options.user_and_password(decode(user), decode(password)),
+        Some((token, None)) => options.token(decode(token)),
+        None => options,
+    };
+    if let Some(path) = &settings.credentials {
+        let text = read_text(path)?;
+        let lines = significant_lines(&text).map(|(_, line)| format!("{line}\n"));
+        options = (options.credentials(&lines.collect::<String>())).map_err(|_| {
+            FileError::new(
+                path,
+                "this is not a NATS credentials file with a JWT and a seed",
+            )
+        })?;
+    }
+    if let Some(tls) = &settings.tls {
+        // The client reads them at each handshake, and so picks up renewed ones.
+        for path in [&tls.ca, &tls.cert, &tls.key].into_iter().flatten() {
+            read_text(path)?;
+        }
+        options = options.require_tls(true);
+        if let Some(ca) = &tls.ca {
+            options = options.add_root_certificates(ca.clone());
+        }
+        if let (Some(cert), Some(key)) = (&tls.cert, &tls.key) {
+            options = options.add_client_certificate(cert.clone(), key.clone());
+        }
+    }
+    Ok(options)
+}
+
+fn report(event: Event) {
+    match event {
+        Event::Connected => tracing::info!("connected to NATS"),
+        Event::Disconnected => tracing::warn!("the connection to NATS is lost"),
+        Event::ServerError(error) => tracing::warn!(cause = ?error.to_string(), "NATS objects"),
+        other => tracing::debug!(event = ?other.to_string(), "NATS"),
+    }
+}
+
+impl Engine {
+    /// Waits for as long as no server can be reached. From then on the client reconnects by itself.
+    pub async fn connect(settings: &Cluster) -> Result<Self, Fault> {
+        let mut patience = Patience::default();
+        loop {
+            match Self::try_connect(settings).await {
+                Ok(engine) => return Ok(engine),
+                Err(fault) => patience.bear(fault).await?,
+            }
+        }
+    }
+
+    async fn try_connect(settings: &Cluster) -> Result<Self, Fault> {
+        let servers = &settings.servers;
+        let addresses: Vec<_> = servers.iter().map(|server| server.0.clone()).collect();
+        let options = connect_options(settings).map_err(Fault::fatal)?;
+        let client = (options.connect(addresses).await).map_err(|error| match error.kind() {
+            ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
+                Fault::Final(format!(
+                    "NATS at {servers:?} refuses this node's credentials ({error}): check \
+                     cluster.credentials, or the login in cluster.servers"
+                ))
+            }
+            ConnectErrorKind::Tls => Fault::Passing(format!(
+                "TLS with NATS at {servers:?} fails ({error}): check cluster.tls"
+            )),
+            _ => Fault::Passing(format!("NATS at {servers:?} cannot be reached ({error})")),
+        })?;
+        if !client.is_server_compatible(2, 10, 27) {
+            return Err(Fault::Final(format!(
+                "NATS {:?} is too old: a cluster needs 2.10.27 or later",
+                client.server_info().version
+            )));
+        }
+        let mut jetstream = jetstream::new(client.clone());
+        jetstream.set_timeout(REQUEST_TIMEOUT);
+        Ok(Self {
+            client,
+            jetstream,
+            settings: settings.clone(),
+        })
+    }
+
+    pub fn max_entry_bytes(&self) -> usize {
+        self.client.max_payload()
+    }
+
+    pub(super) fn is_connected(&self) -> bool {
+        self.client.connection_state() == State::Connected
+    }
+
+    pub(super) fn entries_subject(&self) -> String {
+        format!("{}.entries", self.settings.stream)
+    }
+
+    /// Gives `None` if JetStream answers with the error `expected`.
+    pub(super) async fn try_call<T: DeserializeOwned>(
+        &self,
+        subject: String,
+        body: &impl Serialize,
+        expected: Option<ErrorCode>,
+    ) -> Result<Option<T>, Fault> {
+        if !self.is_connected() {
+            return Err(Fault::passing("NATS cannot be reached"));
+        }
+        match self.jetstream.request(subject, body).await {
+            Ok(Response::Ok(answer)) => Ok(Some(answer)),
+            Ok(Response::Err { error }) if Some(error.error_code()) == expected => Ok(None),
+            Ok(Response::Err { error }) => Err(error.into()),
+            // A server without JetStream may still pass requests on to one that has it.
+            Err(error)
+                if error.kind() == RequestErrorKind::NoResponders
+                    && !self.client.server_info().jetstream =>
+            {
+                Err(Fault::Mismatch(
+                    "NATS has no JetStream: start nats-server with a jetstream block".to_owned(),
+                ))
+            }
+            Err(error) => Err(Fault::Passing(format!(
+                "JetStream does not answer ({error})"
+            ))),
+        }
+    }
+
+    pub(super) async fn call(&self, subject: String, body: &impl Serialize) -> Result<(), Fault> {
+        let answer = self.try_call::<serde::de::IgnoredAny>(subject, body, None);
+        answer.await.map(drop)
+    }
+
+    /// What its leader says of a stream, if there is such a stream.
+    pub(super) async fn describe(&self, stream: &str) -> Result<Option<Info>, Fault> {
+        let absent = Some(ErrorCode::STREAM_NOT_FOUND);
+        let info: Option<Info> =
+            (self.try_call(format!("STREAM.INFO.{stream}"), &(), absent)).await?;
+        match info.as_ref().and_then(|info| info.cluster.as_ref()) {
+            Some(group) if group.leader.as_ref().is_none_or(String::is_empty) => {
+                Err(Fault::Passing(format!("the stream {stream} has no leader")))
+            }
+            _ => Ok(info),
+        }
+    }
+
+    /// Removes the messages before `sequence`.
+    pub(super) async fn purge(&self, stream: &str, sequence: u64) -> Result<(), Fault> {
+        // To JetStream, 0 and 1 mean everything.
+        if sequence <= 1 {
+            return Ok(());
+        }
+        let request = serde_json::json!({ "seq": sequence });
+        self.call(format!("STREAM.PURGE.{stream}"), &request).await
+    }
+}

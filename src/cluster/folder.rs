@@ -1,0 +1,126 @@
+//! A node's data folder: what it holds, making it a cluster's, and opening it.
+
+use std::sync::Arc;
+
+use super::Fault;
+use super::joining::random;
+use crate::auth::Policy;
+use crate::broker::{Binding, Core, Recovery};
+use crate::config::Config;
+use crate::log::{self, Disk, Folder, Keeper, Reader, Snapshot, Writer};
+
+/// Keeps the folder locked. All of its methods block.
+pub struct DataFolder {
+    pub(super) disk: Arc<dyn Disk>,
+    config: Config,
+    node: String,
+    policy: Arc<Policy>,
+    wall_ms: fn() -> u64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Contents {
+    Empty,
+    /// What a restore leaves if it is interrupted.
+    Unfinished,
+    /// A lone broker's data, with the folder's id.
+    Lone(u64),
+    Node(Binding),
+    /// A node's, but it may have lost rows.
+    Damaged(Binding),
+}
+
+impl Contents {
+    pub fn of(snapshot: &Snapshot) -> Result<Self, log::Error> {
+        let (mut binding, mut is_empty) = (None, !snapshot.has_checkpoint());
+        let is_sound = snapshot.replay(|entry| {
+            binding = Binding::of(&entry).or(binding);
+            is_empty = false;
+        })?;
+        Ok(match binding {
+            Some(binding) if is_sound => Self::Node(binding),
+            Some(binding) => Self::Damaged(binding),
+            None if is_empty && is_sound => Self::Empty,
+            None => Self::Lone(snapshot.folder_id()),
+        })
+    }
+}
+
+impl DataFolder {
+    pub fn lock(
+        config: &Config,
+        node: &str,
+        policy: Arc<Policy>,
+        wall_ms: fn() -> u64,
+    ) -> Result<Self, log::Error> {
+        Ok(Self {
+            disk: Arc::new(Folder::open(&config.data_dir)?),
+            config: config.clone(),
+            node: node.to_owned(),
+            policy,
+            wall_ms,
+        })
+    }
+
+    /// Runs `work` where it may block.
+    pub async fn with<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T, Fault> + Send + 'static,
+    ) -> Result<T, Fault> {
+        let folder = Arc::clone(self);
+        let done = tokio::task::spawn_blocking(move || work(&folder));
+        done.await.map_err(Fault::fatal)?
+    }
+
+    /// Changes nothing.
+    pub(super) fn inspect(&self) -> Result<Contents, Fault> {
+        match Snapshot::take(self.disk.clone()) {
+            Ok(snapshot) => Ok(Contents::of(&snapshot)?),
+            Err(log::Error::NotADataFolder(_)) => Ok(Contents::Empty),
+            Err(log::Error::UnfinishedBackup(_)) => Ok(Contents::Unfinished),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Makes what the folder holds the state that the stream starts from.
+    pub(super) fn bind(&self, stream: u128) -> Result<(), Fault> {
+        // A lone broker that crashed may have shown offsets that no stream will bring again.
+        let (mut core, mut writer, ..) = self.recover(false)?;
+        core.bind(Binding {
+            stream,
+            sequence: 0,
+        });
+        if let Some(mut batch) = core.seal().batch {
+            writer.write(&mut batch)?;
+        }
+        writer.sync()?;
+        Ok(writer.close()?)
+    }
+
+    /// For a folder that `join` has accepted.
+    pub fn open(&self) -> Result<(Core, Writer, Reader, Keeper), Fault> {
+        Ok(self.recover(true)?)
+    }
+
+    fn recover(&self, is_refilled: bool) -> Result<(Core, Writer, Reader, Keeper), log::Error> {
+        let options = log::Options {
+            is_refilled,
+            ..log::Options::new(&self.config)
+        };
+        let mut recovery = self.recovery();
+        let log = log::open(self.disk.clone(), options, (self.wall_ms)(), |entry| {
+            recovery.visit(entry)
+        })?;
+        let core = recovery.finish_as_replica(log.journal, (self.wall_ms)(), &self.node);
+        Ok((core, log.writer, log.reader, log.keeper))
+    }
+
+    /// A core that holds nothing and turns everyone away, for while the folder is closed.
+    pub fn stand_in(&self) -> Core {
+        (self.recovery()).finish_as_replica(log::Journal::default(), (self.wall_ms)(), &self.node)
+    }
+
+    fn recovery(&self) -> Recovery {
+        Recovery::new(&self.config, self.policy.clone(), random())
+    }
+}

@@ -1,0 +1,246 @@
+//! Bringing a folder and the stream together: founding a cluster, restoring a snapshot, or refusing.
+//!
+//! Every cluster starts from one folder, its founder's, which may be empty. All other nodes start
+//! from a snapshot of it. Each step can be repeated, so a node may be killed at any point.
+
+use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_nats::jetstream::stream;
+
+use super::charter::Charter;
+use super::fault::Patience;
+use super::folder::Contents;
+use super::{DataFolder, Engine, Fault};
+
+/// How long an empty node leaves to one that starts with it and has data.
+const SEED_WAIT: Duration = Duration::from_secs(4);
+/// In the stream's metadata.
+const ID_KEY: &str = "caddis.id";
+
+pub(super) fn random() -> u64 {
+    RandomState::new().hash_one(())
+}
+
+/// The stream of entries of one cluster.
+#[derive(Clone)]
+pub struct Stream {
+    pub(super) engine: Engine,
+    pub(super) id: u128,
+}
+
+/// What the stream holds at one moment.
+pub(super) struct Extent {
+    pub sequences: Range<u64>,
+    pub bytes: u64,
+}
+
+impl Stream {
+    pub(super) fn name(&self) -> &str {
+        &self.engine.settings.stream
+    }
+
+    fn label(&self) -> String {
+        format!("{:032x}", self.id)
+    }
+
+    async fn create(&self) -> Result<(), Fault> {
+        if self.engine.describe(self.name()).await?.is_none() {
+            let config = stream::Config {
+                name: self.name().to_owned(),
+                description: Some("The commands of a Caddis cluster".to_owned()),
+                subjects: vec![self.engine.entries_subject()],
+                num_replicas: self.engine.settings.replicas,
+                // If a limit is ever reached, nothing that a node needs may give way.
+                discard: stream::DiscardPolicy::New,
+                deny_delete: true,
+                metadata: [(ID_KEY.to_owned(), self.label())].into(),
+                ..stream::Config::default()
+            };
+            let subject = format!("STREAM.CREATE.{}", self.name());
+            self.engine.call(subject, &config).await?;
+        }
+        self.extent().await.map(drop)
+    }
+
+    pub(super) async fn extent(&self) -> Result<Extent, Fault> {
+        let info = self.engine.describe(self.name()).await?;
+        let info = info.filter(|it| it.config.metadata.get(ID_KEY) == Some(&self.label()));
+        let Some(stream::Info { state, .. }) = info else {
+            return Err(Fault::Mismatch(format!(
+                "the cluster's stream {} has been deleted or replaced: restore NATS's store",
+                self.name()
+            )));
+        };
+        Ok(Extent {
+            sequences: state.first_sequence.max(1)..state.last_sequence + 1,
+            bytes: state.bytes,
+        })
+    }
+
+    /// Whether the stream still has all that follows entry `applied`.
+    pub(super) fn continues(&self, extent: &Extent, applied: u64) -> Result<bool, Fault> {
+        if applied >= extent.sequences.end {
+            return Err(Fault::Mismatch(format!(
+                "the stream {} ends at entry {}, though entry {applied} has been applied, so NATS \
+                 has lost acknowledged writes: restore its store, and check that its \
+                 sync_interval is always",
+                self.name(),
+                extent.sequences.end - 1,
+            )));
+        }
+        Ok(applied + 1 >= extent.sequences.start)
+    }
+}
+
+/// Returns once the folder is one from which the stream goes on, with the sequence of the stream's
+/// last entry.
+pub async fn join(engine: &Engine, folder: &Arc<DataFolder>) -> Result<(Stream, u64), Fault> {
+    let mut joining = Joining {
+        engine,
+        folder,
+        contents: None,
+        vacant_since: None,
+    };
+    let mut patience = Patience::default();
+    loop {
+        match joining.step().await {
+            Ok(Some(joined)) => return Ok(joined),
+            Ok(None) => {}
+            Err(fault) => patience.bear(fault).await?,
+        }
+    }
+}
+
+struct Joining<'a> {
+    engine: &'a Engine,
+    folder: &'a Arc<DataFolder>,
+    /// `None` if the folder may have changed.
+    contents: Option<Contents>,
+    /// When JetStream was first found ready, and without a cluster.
+    vacant_since: Option<Instant>,
+}
+
+impl Joining<'_> {
+    async fn step(&mut self) -> Result<Option<(Stream, u64)>, Fault> {
+        let contents = match self.contents {
+            Some(contents) => contents,
+            None => *(self.contents).insert(self.folder.with(DataFolder::inspect).await?),
+        };
+        let Some(charter) = self.engine.read_charter().await? else {
+            return self.claim(contents).await.map(|()| None);
+        };
+        let stream = Stream {
+            engine: self.engine.clone(),
+            id: charter.id(),
+        };
+        self.check_kinship(contents, &charter)?;
+        let Some(snapshot) = &charter.snapshot else {
+            return self.found(contents, charter, &stream).await.map(|()| None);
+        };
+        let extent = stream.extent().await?;
+        if let Contents::Node(binding) = contents
+            && stream.continues(&extent, binding.sequence)?
+        {
+            return Ok(Some((stream, extent.sequences.end - 1)));
+        }
+        if !stream.continues(&extent, snapshot.sequence)? {
+            return Err(Fault::passing(
+                "the stream no longer reaches back to the snapshot, so a running node must make one",
+            ));
+        }
+        if let Contents::Damaged(_) = contents {
+            tracing::error!("the data folder is damaged, and a snapshot replaces it");
+        }
+        self.contents = None;
+        stream.restore(snapshot, self.folder).await.map(|()| None)
+    }
+
+    fn check_kinship(&self, contents: Contents, charter: &Charter) -> Result<(), Fault> {
+        match contents {
+            Contents::Lone(id) if charter.snapshot.is_some() || charter.seed != Some(id) => {
+                Err(self.mismatch(
+                    "holds a lone broker's data, which can seed only a new cluster, and this one \
+                     exists already",
+                ))
+            }
+            Contents::Node(it) | Contents::Damaged(it) if it.stream != charter.id() => {
+                Err(self.mismatch("belongs to another cluster"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Tries to become the founder of a cluster that has none.
+    async fn claim(&mut self, contents: Contents) -> Result<(), Fault> {
+        let Engine { settings, .. } = self.engine;
+        let seed = match contents {
+            Contents::Empty => None,
+            Contents::Lone(id) => Some(id),
+            Contents::Unfinished => return Err(self.mismatch("holds an unfinished copy")),
+            Contents::Node(_) | Contents::Damaged(_) => {
+                return Err(self.mismatch("belongs to a cluster that NATS does not have"));
+            }
+        };
+        let store = self.engine.store_stream();
+        if self.engine.describe(&settings.stream).await?.is_some() {
+            return Err(Fault::Mismatch(format!(
+                "the stream {} is not a Caddis cluster's, or has lost {store}, which goes with it. \
+                 Nothing was changed: choose another cluster.stream",
+                settings.stream
+            )));
+        }
+        if self.engine.describe(&store).await?.is_none() {
+            return self.engine.create_store().await;
+        }
+        let vacant_since = self.vacant_since.get_or_insert_with(Instant::now);
+        if seed.is_none() && vacant_since.elapsed() < SEED_WAIT {
+            return Err(Fault::passing(
+                "there is none yet, and a node that has data may be about to found it",
+            ));
+        }
+        (self
+            .engine
+            .write_charter(&Charter::new(&settings.node, seed)))
+        .await
+    }
+
+    /// Takes the next step of founding, if that falls to this node.
+    async fn found(
+        &mut self,
+        contents: Contents,
+        charter: Charter,
+        stream: &Stream,
+    ) -> Result<(), Fault> {
+        let is_founder = charter.founder == self.engine.settings.node;
+        match contents {
+            Contents::Node(_) => {
+                stream.create().await?;
+                stream.store_snapshot(charter, self.folder).await?;
+                tracing::info!(stream = stream.name(), "founded the cluster");
+                return Ok(());
+            }
+            Contents::Lone(_) => {}
+            Contents::Empty if is_founder && charter.seed.is_none() => {}
+            _ => {
+                return Err(Fault::Passing(format!(
+                    "node {} has yet to finish founding it",
+                    charter.founder
+                )));
+            }
+        }
+        self.contents = None;
+        (self.folder.with(move |folder| folder.bind(charter.id()))).await
+    }
+
+    fn mismatch(&self, what: &str) -> Fault {
+        Fault::Mismatch(format!(
+            "the data folder {:?} does not go with the stream {}: it {what}. Nothing was changed: \
+             check cluster.servers and cluster.stream, or start this node on an empty folder",
+            self.folder.disk.path(),
+            self.engine.settings.stream,
+        ))
+    }
+}

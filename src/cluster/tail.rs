@@ -1,0 +1,208 @@
+//! Reading the stream, entry after entry, by short pulls from this node's own position.
+//!
+//! The consumer is disposable: it lives in one server's memory, and is told of no progress. At any
+//! doubt another is made. That can take as long as an election, so meanwhile the old one is kept.
+
+use std::future::pending;
+use std::pin::Pin;
+use std::time::Duration;
+
+use async_nats::{Message, StatusCode, Subscriber};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use serde_json::json;
+use tokio::time::{Instant, sleep_until};
+
+use super::fault::Patience;
+use super::joining::random;
+use super::{Fault, Stream};
+
+const PULL_EXPIRY: Duration = Duration::from_millis(500);
+/// A live consumer ends each pull with a status, so one that says nothing for this long has gone.
+const PULL_TIMEOUT: Duration = Duration::from_millis(1500);
+/// Nodes write heartbeats, so a consumer with no entry for this long may be on a cut-off server.
+const SUSPICIOUS_SILENCE: Duration = Duration::from_secs(4);
+/// NATS drops a client that has 64 MiB waiting for it.
+const PULL_BYTES: usize = 32 << 20;
+/// When the server forgets a consumer that is not pulled from.
+const CONSUMER_EXPIRY: Duration = Duration::from_secs(10);
+
+/// Gives `None` if the stream has been trimmed past the position.
+type Opening = Pin<Box<dyn Future<Output = Result<Option<Consumer>, Fault>> + Send>>;
+
+pub struct Tail {
+    stream: Stream,
+    applied: u64,
+    consumer: Option<Consumer>,
+    opening: Option<Opening>,
+}
+
+struct Consumer {
+    subject: String,
+    inbox: String,
+    messages: Subscriber,
+    /// What is left of the current pull.
+    expected: usize,
+    pull_ends: Instant,
+    last_entry: Instant,
+}
+
+impl Tail {
+    pub fn after(stream: &Stream, applied: u64) -> Self {
+        Self {
+            stream: stream.clone(),
+            applied,
+            consumer: None,
+            opening: None,
+        }
+    }
+
+    /// The next entry and its sequence, or `None` if the stream no longer has it.
+    pub async fn next(&mut self) -> Result<Option<(u64, Bytes)>, Fault> {
+        loop {
+            let Some(consumer) = &mut self.consumer else {
+                self.replace_consumer();
+                self.consumer = finish(&mut self.opening).await?;
+                if self.consumer.is_none() {
+                    return Ok(None);
+                }
+                continue;
+            };
+            if consumer.expected == 0 {
+                consumer.pull(&self.stream).await;
+            }
+            tokio::select! {
+                biased;
+                message = consumer.messages.next() => {
+                    let message = message.ok_or_else(|| Fault::fatal("the NATS client has stopped"))?;
+                    if let Some(entry) = self.receive(message) {
+                        return Ok(Some((self.applied, entry)));
+                    }
+                }
+                opened = finish(&mut self.opening) => match opened? {
+                    Some(fresh) => *consumer = fresh,
+                    None => return Ok(None),
+                },
+                () = sleep_until(consumer.pull_ends) => {
+                    consumer.expected = 0;
+                    self.replace_consumer();
+                }
+            }
+        }
+    }
+
+    /// Gives the entry if it is the next one.
+    fn receive(&mut self, message: Message) -> Option<Bytes> {
+        let consumer = self.consumer.as_mut()?;
+        match message.status {
+            None | Some(StatusCode::OK) => {}
+            Some(StatusCode::TIMEOUT) if consumer.last_entry.elapsed() < SUSPICIOUS_SILENCE => {
+                consumer.expected = 0;
+                return None;
+            }
+            Some(status) => {
+                if status == StatusCode::TIMEOUT {
+                    consumer.expected = 0;
+                }
+                self.replace_consumer();
+                return None;
+            }
+        }
+        consumer.expected = consumer.expected.saturating_sub(1);
+        consumer.last_entry = Instant::now();
+        consumer.pull_ends = consumer.last_entry + PULL_TIMEOUT;
+        match message.reply.as_deref().and_then(sequence_in) {
+            Some(sequence) if sequence <= self.applied => None,
+            Some(sequence) if sequence == self.applied + 1 => {
+                (self.applied, self.opening) = (sequence, None);
+                Some(message.payload)
+            }
+            // It has sent something that never arrived, and will not send it again.
+            _ => {
+                self.consumer = None;
+                None
+            }
+        }
+    }
+
+    fn replace_consumer(&mut self) {
+        let (stream, applied) = (self.stream.clone(), self.applied);
+        self.opening.get_or_insert_with(|| {
+            Box::pin(async move {
+                let mut patience = Patience::default();
+                loop {
+                    match Consumer::create(&stream, applied).await {
+                        Ok(consumer) => return Ok(consumer),
+                        Err(fault) => patience.bear(fault).await?,
+                    }
+                }
+            })
+        });
+    }
+}
+
+/// Never resolves if nothing is being opened.
+async fn finish(opening: &mut Option<Opening>) -> Result<Option<Consumer>, Fault> {
+    let Some(future) = opening else {
+        return pending().await;
+    };
+    let opened = future.await;
+    *opening = None;
+    opened
+}
+
+impl Consumer {
+    async fn create(stream: &Stream, applied: u64) -> Result<Option<Self>, Fault> {
+        if !stream.continues(&stream.extent().await?, applied)? {
+            return Ok(None);
+        }
+        let name = format!("{:016x}", random());
+        let request = json!({
+            "stream_name": stream.name(),
+            "config": {
+                "name": name,
+                "description": stream.engine.settings.node,
+                "deliver_policy": "by_start_sequence",
+                "opt_start_seq": applied + 1,
+                "ack_policy": "none",
+                "num_replicas": 1,
+                "mem_storage": true,
+                "inactive_threshold": CONSUMER_EXPIRY.as_nanos() as u64,
+            },
+        });
+        let path = format!("{}.{name}", stream.name());
+        let engine = &stream.engine;
+        (engine.call(format!("CONSUMER.CREATE.{path}"), &request)).await?;
+        let inbox = engine.client.new_inbox();
+        Ok(Some(Self {
+            subject: format!("$JS.API.CONSUMER.MSG.NEXT.{path}"),
+            messages: (engine.client.subscribe(inbox.clone()).await).map_err(Fault::passing)?,
+            inbox,
+            expected: 0,
+            pull_ends: Instant::now(),
+            last_entry: Instant::now(),
+        }))
+    }
+
+    async fn pull(&mut self, Stream { engine, .. }: &Stream) {
+        self.expected = (PULL_BYTES / engine.max_entry_bytes()).clamp(1, 64);
+        let request = json!({ "batch": self.expected, "expires": PULL_EXPIRY.as_nanos() as u64 });
+        if engine.is_connected() {
+            let (subject, inbox) = (self.subject.clone(), self.inbox.clone());
+            let sent =
+                (engine.client).publish_with_reply(subject, inbox, request.to_string().into());
+            let _times_out_below = sent.await;
+        }
+        self.pull_ends = Instant::now() + PULL_TIMEOUT;
+    }
+}
+
+/// The stream's sequence in a delivery's reply subject, which has an older and a newer form.
+fn sequence_in(reply: &str) -> Option<u64> {
+    let tokens: Vec<_> = reply.strip_prefix("$JS.ACK.")?.split('.').collect();
+    match tokens[..] {
+        [_stream, _consumer, _deliveries, sequence, _, _, _]
+        | [_, _, _stream, _consumer, _deliveries, sequence, _, _, _, ..] => sequence.parse().ok(),
+        _ => None,
+    }
+}

@@ -1,0 +1,124 @@
+//! `[cluster]`: this node's name, and the NATS servers that order its commands.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use async_nats::ServerAddr;
+use bytesize::MIB;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+use super::value;
+
+/// Every key has a default, so that variables can set them one by one. `check` demands the rest.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Cluster {
+    #[serde(deserialize_with = "node")]
+    pub node: String,
+    pub servers: Vec<Server>,
+    #[serde(deserialize_with = "stream")]
+    pub stream: String,
+    #[serde(deserialize_with = "replicas")]
+    pub replicas: usize,
+    #[serde(deserialize_with = "value::size::<_, _, MIB, { u64::MAX }>")]
+    pub stream_size: u64,
+    #[serde(deserialize_with = "value::some_path")]
+    pub credentials: Option<PathBuf>,
+    pub tls: Option<ClusterTls>,
+}
+
+impl Default for Cluster {
+    fn default() -> Self {
+        Self {
+            node: String::new(),
+            servers: Vec::new(),
+            stream: "caddis".to_owned(),
+            replicas: 3,
+            stream_size: 256 * MIB,
+            credentials: None,
+            tls: None,
+        }
+    }
+}
+
+impl Cluster {
+    /// The key at fault, and why.
+    pub(super) fn check(&self) -> Result<(), (&'static str, &'static str)> {
+        if self.node.is_empty() {
+            return Err(("cluster.node", "is missing: give each node its own name"));
+        }
+        if self.servers.is_empty() {
+            let cause = "is missing: list NATS servers, such as \"nats://127.0.0.1:4222\"";
+            return Err(("cluster.servers", cause));
+        }
+        match &self.tls {
+            Some(tls) if tls.cert.is_some() != tls.key.is_some() => {
+                Err(("cluster.tls", "cert and key go together"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct ClusterTls {
+    /// `None` trusts the system's authorities.
+    #[serde(deserialize_with = "value::some_path")]
+    pub ca: Option<PathBuf>,
+    #[serde(deserialize_with = "value::some_path")]
+    pub cert: Option<PathBuf>,
+    #[serde(deserialize_with = "value::some_path")]
+    pub key: Option<PathBuf>,
+}
+
+/// A NATS server's URL. It may hold a password, so it shows only its host and port.
+#[derive(Clone)]
+pub(crate) struct Server(pub ServerAddr);
+
+impl fmt::Debug for Server {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}:{}", self.0.host(), self.0.port())
+    }
+}
+
+impl<'de> Deserialize<'de> for Server {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        value::parsed(input, |text| {
+            let address = text.parse::<ServerAddr>().ok().filter(|address| {
+                let url = address.clone().into_inner();
+                url.has_host() && matches!(url.scheme(), "nats" | "tls")
+            });
+            let expected = "expected a URL such as \"nats://HOST:4222\" or \"tls://HOST:4222\"";
+            address.map(Self).ok_or_else(|| expected.to_owned())
+        })
+    }
+}
+
+fn name<'de, D: Deserializer<'de>>(input: D, marks: &str) -> Result<String, D::Error> {
+    value::parsed(input, |text| {
+        let is_allowed = |it: char| it.is_ascii_alphanumeric() || marks.contains(it);
+        if (1..=128).contains(&text.len()) && text.chars().all(is_allowed) {
+            return Ok(text.to_owned());
+        }
+        Err(format!(
+            "{text:?} is not 1 to 128 letters, digits and any of {marks:?}"
+        ))
+    })
+}
+
+fn node<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    name(input, "-_.")
+}
+
+fn stream<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    name(input, "-_")
+}
+
+fn replicas<'de, D: Deserializer<'de>>(input: D) -> Result<usize, D::Error> {
+    match value::count(input)? {
+        replicas @ ..=5 => Ok(replicas),
+        _ => Err(D::Error::custom("JetStream keeps at most 5")),
+    }
+}

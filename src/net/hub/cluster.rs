@@ -1,0 +1,224 @@
+//! The task that makes the broker a node of a cluster: it carries entries between core and stream.
+//!
+//! The listeners are open from the start, and stay so while a snapshot replaces the data folder.
+//! Whenever the folder is closed, a core that turns everyone away stands in for the real one.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::task::JoinHandle;
+use tokio::time::{MissedTickBehavior, interval, sleep};
+
+use super::lock::{State, wall_ms};
+use super::{FailOnPanic, Hub};
+use crate::Error;
+use crate::auth::Policy;
+use crate::broker::Core;
+use crate::cluster::{self, Appender, DataFolder, Engine, Fault, Stream, Tail};
+use crate::config::{Cluster, Config, SyncMode};
+use crate::log;
+
+/// Each entry costs every replica a sync, so few are under way, and they grow with the load.
+const MAX_UNCONFIRMED: usize = 2;
+const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
+const TRIM_INTERVAL: Duration = Duration::from_secs(1);
+const TRIM_RETRY: Duration = Duration::from_secs(10);
+/// How long a node that stops waits for the stream to have its last words.
+const LEAVING: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(2);
+
+pub(super) enum Role {
+    Lone,
+    Starting(Box<Node>),
+    Running(JoinHandle<()>),
+}
+
+pub(super) struct Node {
+    settings: Cluster,
+    folder: Arc<DataFolder>,
+    sync_mode: SyncMode,
+}
+
+impl State {
+    #[inline]
+    pub(super) fn wants_append(&self) -> bool {
+        self.is_appender_idle
+            && self.core.unconfirmed_count() < MAX_UNCONFIRMED
+            && self.core.wants_entry()
+    }
+}
+
+impl Hub {
+    /// Only locks the data folder. What it holds is read once NATS has been reached.
+    pub(super) fn open_node(
+        config: &Config,
+        settings: &Cluster,
+        policy: Arc<Policy>,
+    ) -> Result<Self, Error> {
+        let folder = DataFolder::lock(config, &settings.node, policy, wall_ms);
+        let folder = Arc::new(folder.map_err(Error::new)?);
+        // At 0, the driver's clock is behind that of any core to come.
+        let mut core = folder.stand_in();
+        core.lead_clock(0);
+        let hub = Self::new(core, 0);
+        *hub.0.role.lock() = Role::Starting(Box::new(Node {
+            settings: settings.clone(),
+            sync_mode: config.storage.sync,
+            folder,
+        }));
+        Ok(hub)
+    }
+
+    pub(super) fn start_node(&self) {
+        let mut role = self.0.role.lock();
+        if let Role::Starting(node) = std::mem::replace(&mut *role, Role::Lone) {
+            let hub = self.clone();
+            *role = Role::Running(tokio::spawn(async move {
+                let _fails_on_panic = FailOnPanic(&hub);
+                tokio::select! {
+                    biased;
+                    // After a failure the core cannot be trusted to speak for this node.
+                    _ = hub.failed() => {}
+                    Err(fault) = hub.run_node(&node) => hub.fail(fault.to_string()),
+                }
+            }));
+        }
+    }
+
+    /// Tells the others that this node is going, if they can be told soon.
+    pub(super) async fn stop_node(&self) {
+        let Role::Running(task) = std::mem::replace(&mut *self.0.role.lock(), Role::Lone) else {
+            return;
+        };
+        let is_member = self.is_healthy();
+        self.lock().core.stop();
+        let has_more_to_say = || {
+            let core = &self.lock().core;
+            core.wants_entry() || core.unconfirmed_count() > 0
+        };
+        let deadline = Instant::now() + LEAVING;
+        while is_member && has_more_to_say() && Instant::now() < deadline {
+            sleep(POLL).await;
+        }
+        task.abort();
+        let _cancelled = task.await;
+    }
+
+    async fn run_node(&self, node: &Node) -> Result<Infallible, Fault> {
+        let engine = Engine::connect(&node.settings).await?;
+        loop {
+            let (stream, head) = cluster::join(&engine, &node.folder).await?;
+            let (mut core, mut writer, reader, keeper) = node.folder.with(DataFolder::open).await?;
+            core.set_full(writer.space() == log::Space::Full);
+            let applied = core.binding().map_or(0, |binding| binding.sequence);
+            self.replace_core(core).await;
+            (self.start_threads(writer, reader, keeper, node.sync_mode)).map_err(Fault::fatal)?;
+
+            let tail = Tail::after(&stream, applied);
+            let appender = Appender::new(&stream).await?;
+            let catching_up = head.saturating_sub(applied);
+            tokio::select! {
+                ended = self.apply_entries(tail, catching_up, &engine) => ended?,
+                never = self.append_entries(appender) => match never {},
+                never = self.trim_stream(&stream, &node.folder) => match never {},
+            }
+            tracing::warn!("the stream has moved on without this node, which needs a snapshot");
+            self.stop_threads().await.map_err(Fault::Final)?;
+            self.replace_core(node.folder.stand_in()).await;
+        }
+    }
+
+    /// Ends every connection, since each has a key into the old core.
+    async fn replace_core(&self, mut core: Core) {
+        {
+            let mut state = self.lock();
+            state.is_replacing_core = true;
+            state.core.drop_connections();
+        }
+        while self.lock().core.has_connections() {
+            sleep(POLL).await;
+        }
+        let mut state = self.lock();
+        core.take_over_from(&state.core);
+        let mut fresh = State::new(core);
+        fresh.activity = state.activity.clone();
+        fresh.callers = std::mem::take(&mut state.callers);
+        fresh.generation = state.generation + 1;
+        let old = std::mem::replace(&mut *state, fresh);
+        drop(state);
+        self.0.wake_dispatcher.notify_one();
+        tokio::task::spawn_blocking(|| drop(old));
+    }
+
+    /// Joins after the first `catching_up` entries, as a Join that waited behind them would be stale.
+    /// Returns if the stream no longer has the next entry.
+    async fn apply_entries(
+        &self,
+        mut tail: Tail,
+        catching_up: u64,
+        engine: &Engine,
+    ) -> Result<(), Fault> {
+        let mut was_member = false;
+        for count in 0.. {
+            if count == catching_up {
+                let started = self.lock().core.start_proposing(engine.max_entry_bytes());
+                started.map_err(Fault::fatal)?;
+            }
+            let Some((sequence, entry)) = tail.next().await? else {
+                break;
+            };
+            let (is_member, mut is_disk_behind) = {
+                let core = &mut self.lock().core;
+                core.apply_entry(sequence, &entry).map_err(Fault::fatal)?;
+                (core.is_member(), core.is_disk_behind())
+            };
+            if !std::mem::replace(&mut was_member, is_member) && is_member {
+                tracing::info!(sequence, "joined the cluster");
+            }
+            // Connections get a turn between entries.
+            tokio::task::yield_now().await;
+            while is_disk_behind {
+                sleep(POLL).await;
+                is_disk_behind = self.lock().core.is_disk_behind();
+            }
+        }
+        Ok(())
+    }
+
+    async fn append_entries(&self, mut appender: Appender) -> Infallible {
+        let mut reviews = interval(REVIEW_INTERVAL);
+        reviews.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                biased;
+                _ = reviews.tick() => {
+                    let unconfirmed = self.lock().core.unconfirmed();
+                    appender.review(unconfirmed).await;
+                }
+                () = self.0.wake_appender.notified() => {}
+            }
+            let entry = {
+                let mut state = self.lock();
+                state.is_appender_idle = true;
+                state.wants_append().then(|| state.core.next_entry())
+            };
+            if let Some(Some(entry)) = entry {
+                appender.send(entry).await;
+            }
+        }
+    }
+
+    async fn trim_stream(&self, stream: &Stream, folder: &Arc<DataFolder>) -> Infallible {
+        loop {
+            sleep(TRIM_INTERVAL).await;
+            let Some(rank) = self.lock().core.rank() else {
+                continue;
+            };
+            if let Err(fault) = stream.trim(rank as u64, folder).await {
+                tracing::warn!(cause = ?fault.to_string(), "trimming the stream is put off");
+                sleep(TRIM_RETRY).await;
+            }
+        }
+    }
+}

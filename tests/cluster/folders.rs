@@ -1,0 +1,199 @@
+//! Data folders and the stream: seeding, snapshots, and what does not go together.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+use std::thread;
+
+use serde_json::json;
+
+use crate::proxy::Proxy;
+use crate::support::{Broker, Setup, V5, durable, eventually};
+use crate::{Nats, await_health, config, config_for, history, ok};
+
+fn files(node: &Broker) -> BTreeMap<PathBuf, Vec<u8>> {
+    let paths = fs::read_dir(node.data_dir())
+        .unwrap()
+        .map(|it| it.unwrap().path());
+    paths
+        .map(|path| (path.clone(), fs::read(path).unwrap()))
+        .collect()
+}
+
+/// Leaves a message, a retained message, a key, and a session that is owed something.
+fn furnish(broker: &Broker) {
+    let mut sleeper = broker.connect(&durable(V5, "sleeper"));
+    sleeper.subscribe("mail", 1);
+    sleeper.disconnect();
+    let mut client = broker.client("furnisher");
+    client.publish("mail", "owed", 1);
+    client.retain("state", "on");
+    ok(client.request("kv/set", json!({"key": "k", "value": 7})));
+    client.disconnect();
+}
+
+fn expect_furniture(node: &Broker) {
+    let mut client = node.connect(&durable(V5, "sleeper"));
+    client.expect(["owed"]);
+    client.subscribe("state", 1);
+    client.expect(["on"]);
+    assert_eq!(client.request("kv/get", json!({"key": "k"}))["value"], 7);
+}
+
+#[track_caller]
+fn expect_refusal(node: &Broker, config: &str, cause: &str) {
+    let before = files(node);
+    node.set_config(config);
+    let said = node.refusal();
+    assert!(said.contains(cause), "{said}");
+    assert!(files(node) == before, "the folder has changed");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_lone_brokers_folder_seeds_a_cluster_though_empty_nodes_start_first() {
+    let mut seed = Broker::start();
+    furnish(&seed);
+    let before = history(&seed, "#");
+    seed.kill();
+
+    let nats = Nats::single();
+    let empty = ["a", "b"].map(|name| Setup::new(&config(name, &nats, "")).start());
+    seed.set_config(&config("c", &nats, ""));
+    seed.restart();
+    for node in empty.iter().chain([&seed]) {
+        await_health(node);
+        assert_eq!(history(node, "#"), before);
+    }
+    expect_furniture(&empty[0]);
+    empty[1].client("publisher").publish("new", "", 1);
+    assert_eq!(history(&seed, "#"), history(&empty[0], "#"));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn every_other_mismatch_is_refused_with_both_untouched() {
+    let nats = Nats::single();
+    let in_stream = |stream: &str| config("a", &nats, &format!("stream = {stream:?}"));
+    let mut brokers = [(); 5].map(|()| Broker::start());
+    brokers.iter().for_each(furnish);
+    for (broker, stream) in brokers.iter_mut().zip(["one", "two", "three", "four"]) {
+        broker.set_config(&in_stream(stream));
+        broker.restart();
+        await_health(broker);
+    }
+    brokers.iter_mut().for_each(Broker::stop);
+    nats.call("STREAM.DELETE.four", "");
+    nats.call("STREAM.CREATE.four", r#"{"name":"four"}"#);
+    let streams = || {
+        ["one", "OBJ_one", "four", "none", "OBJ_none"].map(|it| nats.state(it)["last_seq"].take())
+    };
+    let before = streams();
+
+    let [one, two, three, four, lone] = &brokers;
+    one.set_config("");
+    assert!(
+        one.refusal()
+            .contains("belongs to a cluster: put the [cluster] table back")
+    );
+    thread::scope(|scope| {
+        for (node, stream, cause) in [
+            (lone, "one", "can seed only a new cluster"),
+            (two, "one", "belongs to another cluster"),
+            (
+                three,
+                "none",
+                "belongs to a cluster that NATS does not have",
+            ),
+            (four, "four", "has been deleted or replaced"),
+        ] {
+            scope.spawn(move || expect_refusal(node, &in_stream(stream), cause));
+        }
+    });
+    assert_eq!(streams(), before);
+
+    let [one, ..] = &mut brokers;
+    one.set_config(&in_stream("one"));
+    one.restart();
+    await_health(one);
+    expect_furniture(one);
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_stream_that_has_gone_back_stops_its_nodes() {
+    let mut nats = Nats::single();
+    let mut node = Setup::new(&config("a", &nats, "")).start();
+    await_health(&node);
+    let server = &mut nats.servers[0];
+    let (store, older) = (server.store(), server.store().with_extension("older"));
+    server.kill();
+    let copied = std::process::Command::new("cp")
+        .arg("-a")
+        .args([&store, &older])
+        .status();
+    assert!(copied.unwrap().success());
+    server.start();
+    let mut client = node.client("client");
+    (0..100).for_each(|_| client.publish("t", "", 1));
+
+    server.kill();
+    fs::remove_dir_all(&store).unwrap();
+    fs::rename(older, store).unwrap();
+    server.start();
+    assert!(!node.wait().success());
+    assert!(node.log().contains("has lost acknowledged writes"));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn the_stream_stays_bounded_and_nodes_that_fall_behind_it_restore_a_snapshot() {
+    const MORE: &str = "stream_size = '1MiB'\n[history]\nexclude = ['noise']";
+    let nats = Nats::single();
+    let proxy = Proxy::to(nats.servers[0].address);
+    let start = |name| Setup::new(&config(name, &nats, MORE)).start();
+    let (a, mut stopped, mut damaged) = (start("a"), start("b"), start("c"));
+    let cut_off = Setup::new(&config_for("d", std::slice::from_ref(&proxy.url), 1, MORE)).start();
+    [&a, &stopped, &damaged, &cut_off]
+        .into_iter()
+        .for_each(await_health);
+    let mut stranded = cut_off.client("stranded");
+    stopped.kill();
+    proxy.set_cut(true);
+    cut_off.wait_for_log(&["the connection to NATS is lost"]);
+
+    furnish(&a);
+    let mut client = a.client("noisy");
+    for round in 1..=3 {
+        (0..40).for_each(|_| client.publish("noise", [0; 50_000], 0));
+        client.publish("round", round.to_string(), 1);
+        eventually("the stream is trimmed", || {
+            (nats.state("caddis")["bytes"].as_u64()? <= 1 << 20).then_some(())
+        });
+    }
+    let snapshots = nats.call(
+        "STREAM.INFO.OBJ_caddis",
+        r#"{"subjects_filter":"$O.caddis.M.>"}"#,
+    );
+    assert_eq!(snapshots["state"]["subjects"].as_object().unwrap().len(), 1);
+
+    damaged.stop();
+    let (path, mut bytes) = (files(&damaged).into_iter())
+        .rfind(|(path, _)| path.extension().is_some_and(|it| it == "log"))
+        .unwrap();
+    let at = bytes.windows(4).position(|it| it == b"owed").unwrap();
+    bytes[at] ^= 1;
+    fs::write(path, bytes).unwrap();
+    damaged.restart();
+    stopped.restart();
+    proxy.set_cut(false);
+    stranded.expect_close();
+    cut_off.wait_for_log(&["needs a snapshot"]);
+    let new = start("e");
+    for node in [&stopped, &damaged, &cut_off, &new] {
+        await_health(node);
+        assert!(node.log().contains("restoring a snapshot"));
+        assert_eq!(history(node, "#"), history(&a, "#"));
+    }
+    expect_furniture(&cut_off);
+}

@@ -1,0 +1,162 @@
+//! NATS servers on loopback, and just enough of a client to ask JetStream things.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::Duration;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::support::eventually;
+
+pub const JETSTREAM: &str = "jetstream { store_dir: store, sync_interval: always }\n";
+
+/// Dropping it kills the servers.
+pub struct Nats {
+    pub servers: Vec<Server>,
+}
+
+pub struct Server {
+    pub address: SocketAddr,
+    folder: TempDir,
+    process: Option<Child>,
+}
+
+/// One that the system will not hand out by itself, so that it stays free while a server is down.
+fn free_address() -> SocketAddr {
+    static TAKEN: AtomicU16 = AtomicU16::new(0);
+    let first = 10_000 + (std::process::id() % 100) as u16 * 200;
+    loop {
+        let port = first + TAKEN.fetch_add(1, Ordering::Relaxed);
+        if let Ok(socket) = TcpListener::bind(("127.0.0.1", port)) {
+            return socket.local_addr().unwrap();
+        }
+    }
+}
+
+impl Nats {
+    pub fn single() -> Self {
+        Self::configured(JETSTREAM).started()
+    }
+
+    /// One server, not yet started.
+    pub fn configured(config: &str) -> Self {
+        let servers = vec![Server::new(config)];
+        Self { servers }
+    }
+
+    pub fn three() -> Self {
+        let routes = [(); 3].map(|()| free_address());
+        let urls = routes.map(|route| format!("nats://{route}"));
+        let servers = routes.iter().enumerate().map(|(index, route)| {
+            Server::new(&format!(
+                "{JETSTREAM}server_name: n{index}\n\
+                 cluster {{ name: test, listen: \"{route}\", routes: {urls:?}, no_advertise: true }}"
+            ))
+        });
+        let servers = servers.collect();
+        Self { servers }.started()
+    }
+
+    pub fn started(mut self) -> Self {
+        self.servers.iter_mut().for_each(Server::start);
+        self
+    }
+
+    pub fn urls(&self) -> Vec<String> {
+        let url = |server: &Server| format!("nats://{}", server.address);
+        self.servers.iter().map(url).collect()
+    }
+
+    /// Asks JetStream's API until it answers, be it with an error.
+    pub fn call(&self, subject: &str, body: &str) -> Value {
+        let mut running = self.servers.iter().filter(|it| it.process.is_some());
+        let server = running.next().unwrap();
+        eventually(subject, || server.call(subject, body))
+    }
+
+    pub fn state(&self, stream: &str) -> Value {
+        self.call(&format!("STREAM.INFO.{stream}"), "")["state"].take()
+    }
+
+    /// The server that leads the stream of entries.
+    pub fn leader(&mut self) -> &mut Server {
+        let index: usize = eventually("the stream has a leader", || {
+            let info = self.call("STREAM.INFO.caddis", "");
+            info["cluster"]["leader"].as_str()?.get(1..)?.parse().ok()
+        });
+        &mut self.servers[index]
+    }
+}
+
+impl Server {
+    fn new(config: &str) -> Self {
+        let (address, folder) = (free_address(), TempDir::new().unwrap());
+        let config = format!("listen: \"{address}\"\n{config}\n");
+        fs::write(folder.path().join("nats.conf"), config).unwrap();
+        Self {
+            address,
+            folder,
+            process: None,
+        }
+    }
+
+    pub fn start(&mut self) {
+        let log = self.folder.path().join("log");
+        let process = Command::new("nats-server")
+            .args(["-c", "nats.conf"])
+            .current_dir(&self.folder)
+            .stdin(Stdio::null())
+            .stderr(File::create(&log).unwrap())
+            .spawn();
+        self.process = Some(process.expect("nats-server is installed"));
+        eventually("nats-server is ready", || {
+            self.log().contains("Server is ready").then_some(())
+        });
+    }
+
+    /// SIGKILL.
+    pub fn kill(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            let _has_gone_already = process.kill();
+            process.wait().unwrap();
+        }
+    }
+
+    pub fn store(&self) -> std::path::PathBuf {
+        self.folder.path().join("store")
+    }
+
+    fn log(&self) -> String {
+        fs::read_to_string(self.folder.path().join("log")).unwrap_or_default()
+    }
+
+    fn call(&self, subject: &str, body: &str) -> Option<Value> {
+        let mut socket = TcpStream::connect(self.address).ok()?;
+        socket.set_read_timeout(Some(Duration::from_secs(2))).ok()?;
+        let request = format!(
+            "CONNECT {{}}\r\nSUB answer 1\r\nPUB $JS.API.{subject} answer {}\r\n{body}\r\n",
+            body.len()
+        );
+        socket.write_all(request.as_bytes()).ok()?;
+        let mut lines = BufReader::new(socket).lines().map_while(Result::ok);
+        lines.find(|line| line.starts_with("MSG"))?;
+        serde_json::from_str(&lines.next()?).ok()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            eprintln!(
+                "--- the log of NATS on {} ---\n{}",
+                self.address,
+                self.log()
+            );
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! A loopback proxy that can hold everything back, as a broken network does.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread;
+
+pub struct Proxy {
+    pub url: String,
+    gate: Arc<Gate>,
+}
+
+#[derive(Default)]
+struct Gate {
+    is_cut: Mutex<bool>,
+    changed: Condvar,
+}
+
+impl Proxy {
+    pub fn to(target: SocketAddr) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("nats://{}", listener.local_addr().unwrap());
+        let gate = Arc::new(Gate::default());
+        let shared = gate.clone();
+        thread::spawn(move || {
+            for near in listener.incoming().flatten() {
+                let Ok(far) = TcpStream::connect(target) else {
+                    continue;
+                };
+                for (from, to) in [(&near, &far), (&far, &near)] {
+                    let (from, to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                    let gate = shared.clone();
+                    thread::spawn(move || gate.forward(from, to));
+                }
+            }
+        });
+        Self { url, gate }
+    }
+
+    /// What was held back arrives, late, when the cut is mended.
+    pub fn set_cut(&self, is_cut: bool) {
+        *self.gate.is_cut.lock().unwrap() = is_cut;
+        self.gate.changed.notify_all();
+    }
+}
+
+impl Gate {
+    fn forward(&self, mut from: TcpStream, mut to: TcpStream) {
+        let _ = to.set_nodelay(true);
+        let mut buffer = [0; 16 << 10];
+        loop {
+            let len = from.read(&mut buffer).unwrap_or(0);
+            drop((self.changed).wait_while(self.is_cut.lock().unwrap(), |is_cut| *is_cut));
+            if len == 0 || to.write_all(&buffer[..len]).is_err() {
+                let _ = to.shutdown(Shutdown::Write);
+                return;
+            }
+        }
+    }
+}
