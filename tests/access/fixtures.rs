@@ -141,7 +141,10 @@ impl TlsClient {
         let certificate = |name: &str| CertificateDer::from_pem_slice(&read(name)).unwrap();
         let mut roots = RootCertStore::empty();
         roots.add(certificate("ca.crt")).unwrap();
-        let config = ClientConfig::builder_with_protocol_versions(versions);
+        #[expect(deprecated, reason = "ring lacks post-quantum key exchange")]
+        let provider = tokio_rustls::rustls::crypto::ring::default_provider();
+        let config = ClientConfig::builder_with_provider(provider.into());
+        let config = config.with_protocol_versions(versions).unwrap();
         let config = config.with_root_certificates(roots);
         let Some(user) = user else {
             return Self(config.with_no_client_auth());
