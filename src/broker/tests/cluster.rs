@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::client::{Got, clean, durable, message, retained, subscription};
 use super::rig::Rig;
 use super::stream::{advance_all, cluster, settle_all};
+use crate::log::sim::SimDisk;
 use crate::mqtt::{Connect, Packet, Reason, Unsubscribe, Will};
 
 fn started<const N: usize>() -> [Rig; N] {
@@ -56,7 +57,7 @@ fn a_node_that_is_cut_off_lets_its_clients_go_before_it_is_declared_dead() {
 }
 
 #[test]
-fn an_empty_node_that_starts_later_gives_messages_the_same_times() {
+fn a_node_that_starts_later_gives_messages_the_same_times() {
     let mut rigs = cluster(2, 0);
     rigs[0].start().unwrap();
     rigs[0].settle();
@@ -72,6 +73,7 @@ fn an_empty_node_that_starts_later_gives_messages_the_same_times() {
 fn the_clients_of_a_lone_broker_that_seeds_a_cluster_get_one_grace_on_all_nodes() {
     let mut rigs = cluster(2, 0);
     let seat = rigs[0].seat.take();
+    rigs[0].disk = SimDisk::new(0);
     rigs[0].start().unwrap();
     rigs[0].connect(&with_will("a"));
     rigs[0].stop();

@@ -18,6 +18,7 @@ use crate::broker::Core;
 use crate::broker::connection::Connection;
 use crate::broker::drops::DropCause;
 use crate::broker::rows;
+use crate::broker::timers::Timer;
 use crate::config::{Config, SlowConsumer};
 use crate::log::{self, Recovered};
 use crate::mqtt::AckKind::{PubAck, PubComp, PubRec, PubRel};
@@ -243,10 +244,13 @@ impl Mayhem {
             assert!(replies.is_none());
             assert!(session.outbox.as_ref().is_none_or(|it| it.is_idle()));
         }
-        for feed in core.feeds.values() {
+        for key in core.feeds.keys() {
+            let awaits_subscribe = (core.timers.iter()).any(|(_, it)| *it == Timer::Cursor(key));
+            let feed = &core.feeds[key];
             // The first member's node is the one that knows.
             let mut members = feed.members.iter().map(|&(key, _)| &core.sessions[key]);
             let is_stalled = feed.is_lagging()
+                && !awaits_subscribe
                 && members.next().is_some_and(|it| it.connection.is_some())
                 && members.all(|it| it.link.is_some());
             assert!(!is_stalled, "{} is stalled", feed.name);

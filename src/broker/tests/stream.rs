@@ -20,7 +20,7 @@ const COMPARE_EVERY: u64 = 5;
 
 #[derive(Default)]
 pub struct Stream {
-    entries: Vec<Bytes>,
+    pub entries: Vec<Bytes>,
     /// Sent, and not yet appended.
     in_transit: VecDeque<Bytes>,
     /// By sequence: the state of the first node to get that far.
@@ -33,11 +33,11 @@ pub struct Seat {
     pub is_cut_off: bool,
 }
 
-/// Nodes that share a stream. They have yet to be started.
+/// Nodes that share a stream, each with a copy of one bound folder. They have yet to be started.
 pub fn cluster(size: u64, seed: u64) -> Vec<Rig> {
     let stream = Rc::default();
     let node = |index| {
-        let mut rig = Rig::stopped(seed * size + index);
+        let mut rig = Rig::stopped(seed);
         rig.seat = Some(Seat {
             name: format!("node-{index}"),
             stream: Rc::clone(&stream),
@@ -45,7 +45,15 @@ pub fn cluster(size: u64, seed: u64) -> Vec<Rig> {
         });
         rig
     };
-    (0..size).map(node).collect()
+    let mut founder = node(0);
+    founder.start().unwrap();
+    while founder.step_writer() {}
+    let copy = |index| {
+        let mut rig = node(index);
+        rig.restore_from(&founder, seed * size + index);
+        rig
+    };
+    (0..size).map(copy).collect()
 }
 
 /// Runs all that are active until none has anything to do.
@@ -77,7 +85,7 @@ pub fn join(core: &mut Core) {
 }
 
 impl Rig {
-    fn stream(&self) -> Option<Rc<RefCell<Stream>>> {
+    pub fn stream(&self) -> Option<Rc<RefCell<Stream>>> {
         let seat = self.seat.as_ref().filter(|seat| !seat.is_cut_off)?;
         Some(seat.stream.clone())
     }
