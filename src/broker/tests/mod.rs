@@ -4,6 +4,7 @@ mod catching_up;
 mod client;
 mod cluster;
 mod deadlines;
+mod fixture;
 mod mayhem;
 mod model;
 mod power;
