@@ -190,6 +190,8 @@ impl Core {
         }
         let reveals = is_exactly_once || entry.via != Via::Plain || is_store_topic(message.topic);
         match entry.source {
+            // A crash must not take back the trimming, and then fill the gap out of order.
+            _ if entry.via == (Via::Replay { after_gap: true }) => self.journal.ticket(),
             Source::Log(offset) if offset < self.durability.synced.next_offset => Ticket::default(),
             _ if reveals => self.journal.ticket(),
             _ => Ticket::default(),

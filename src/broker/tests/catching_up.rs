@@ -54,6 +54,20 @@ fn retention_takes_nothing_from_under_a_replay_without_a_gap_being_shown() {
 }
 
 #[test]
+fn a_gap_is_not_shown_before_the_trimming_is_on_disk() {
+    let mut rig = Rig::with_short_history();
+    let filler = "x".repeat(1000);
+    rig.publish_all((0..20).map(|_| message("t", &filler, 1)));
+    let link = rig.connect(&clean("a"));
+    rig.holds_syncs = true;
+    rig.begin_checkpoint();
+    rig.subscribe(link, "$replay/1/t", 1);
+    assert_eq!(rig.packets(link), []);
+    rig.holds_syncs = false;
+    assert!(rig.messages(link)[0].after_gap);
+}
+
+#[test]
 fn a_gap_is_shown_again_to_the_member_who_takes_the_message_over() {
     let mut rig = Rig::with_short_history();
     let filter = "$share/g/$replay/1/t";
