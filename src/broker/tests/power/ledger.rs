@@ -125,7 +125,11 @@ impl Ledger {
             for step in [0, 2, 3] {
                 self.observe_key(&reply["results"][step]);
             }
-            self.acknowledge(reply["results"][0]["value"].as_u64().unwrap() as _);
+            let number = reply["results"][0]["value"].as_u64().unwrap() as Number;
+            // At QoS 1, an earlier request whose PUBACK is lost may yet run again and overwrite it.
+            if self.entries[number].qos == 2 {
+                self.acknowledge(number);
+            }
         } else if let Some(number) = number_of(message) {
             let sent = &self.entries[number];
             assert_eq!(
