@@ -32,6 +32,8 @@ pub struct Hello {
     pub clean_start: bool,
     pub session_expiry: u32,
     pub will: Option<Will>,
+    /// The node that had the client's last connection, if it gave no sign of life.
+    pub silent_node: Option<u64>,
 }
 
 const NOT_LET_IN: Refusal = Refusal::forbidden("the user is no longer let in");
@@ -63,24 +65,25 @@ impl Core {
             will: (connect.will.as_ref()).map(|it| Will::new(it, identity.clone(), session_expiry)),
             is_id_assigned: connect.client_id.is_empty(),
             clean_start: connect.clean_start,
+            silent_node: None,
             client_id,
             identity,
             session_expiry,
         };
-        if self.is_replica()
-            && let Some(&old) = self.clients.get(&hello.client_id)
-            && self.sessions[old].connection.is_some()
-        {
-            // Or what the connection that is taken over has acknowledged would be sent again.
-            self.report_session(old, true);
-        }
-        if !self.propose(Command::Connect(hello)) {
-            self.turn_away(
-                connection,
-                "the will is larger than the cluster's stream allows",
-            );
+        match self.is_replica() {
+            true => self.connect_in_cluster(hello),
+            false => self.propose_connect(hello),
         }
         connection
+    }
+
+    pub(super) fn propose_connect(&mut self, hello: Hello) {
+        let connection = hello.connection;
+        if !self.propose(Command::Connect(hello))
+            && let Some(key) = connection
+        {
+            self.turn_away(key, "the will is larger than the cluster's stream allows");
+        }
     }
 
     fn assign_client_id(&self) -> Arc<str> {
@@ -195,6 +198,9 @@ impl Core {
         let number = self.next_number();
         let logged_before = self.journal.unsealed_bytes();
 
+        if let Some(node) = hello.silent_node {
+            self.leave_silent_node(&client_id, node);
+        }
         let resumed = self.take_over(&client_id, hello.clean_start);
         self.settle_will(&client_id, &identity, resumed.is_some());
         let key = resumed.unwrap_or_else(|| {

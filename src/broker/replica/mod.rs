@@ -10,6 +10,7 @@
 
 mod entry;
 mod groups;
+mod moves;
 mod nodes;
 mod progress;
 mod proposals;
@@ -36,6 +37,7 @@ use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::log::{Offset, Recovered, Ticket};
 use crate::store::Now;
 use entry::Header;
+use moves::Inquiries;
 use nodes::{Node, Standing};
 use proposals::Proposals;
 
@@ -115,6 +117,7 @@ pub struct Replica {
     last_epoch: u64,
     /// Connections whose Connect is not applied yet, by epoch.
     opening: HashMap<u64, ConnectionKey>,
+    inquiries: Inquiries,
     last_report: Ticket,
     /// Loans that members here have finished with, until that is reported.
     settled: HashMap<SessionKey, Vec<(FeedKey, Offset)>>,
@@ -152,6 +155,7 @@ impl Core {
             is_expiring: false,
             last_epoch: 0,
             opening: HashMap::default(),
+            inquiries: Inquiries::new(),
             last_report: FIRST_REPORT_TICKET,
             settled: HashMap::default(),
             groups_to_serve: BTreeSet::new(),
@@ -280,6 +284,7 @@ impl Core {
         self.durability.is_full = own_is_full;
         self.now = own_now;
         self.catch_up_with_clock(self.membership.clock);
+        self.start_awaiting_answers();
         self.review_standing(&header);
         outcome
     }
@@ -298,6 +303,7 @@ impl Core {
         };
         self.durability.is_full = header.is_full;
         let node = self.note_entry(header, sequence);
+        self.note_sign_of_life(node, header.applied);
         let mut input = Decoder::new(commands);
         while !input.is_empty() {
             self.apply_encoded(node, header.node, &mut input)

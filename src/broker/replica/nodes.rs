@@ -103,6 +103,12 @@ impl Core {
         })
     }
 
+    /// Whether the stream has gone on for so long without this node that it has missed a heartbeat.
+    pub(super) fn is_overdue(&self, id: u64) -> bool {
+        let is_overdue = |node: &Node| node.seen_at + 2 * HEARTBEAT_MS < self.membership.clock;
+        (self.membership.nodes.values()).any(|node| node.id == id && is_overdue(node))
+    }
+
     pub(in crate::broker) fn own_node(&self) -> Option<u64> {
         self.replica.as_ref()?.standing.id
     }
@@ -278,7 +284,8 @@ impl Core {
             LEASE_MS
         };
         let own = replica.standing.confirmed_at + wait;
-        Some(self.report_deadline().map_or(own, |report| report.min(own)))
+        let others = [self.report_deadline(), self.inquiry_deadline()];
+        others.into_iter().flatten().chain([own]).min()
     }
 
     pub(in crate::broker) fn replica_tick(&mut self) {
@@ -287,6 +294,7 @@ impl Core {
         }
         self.check_lease();
         if self.is_member() {
+            self.end_overdue_inquiries();
             self.report_progress();
             // An entry with no commands is the heartbeat.
             self.replica().proposals.open_entry();
@@ -315,6 +323,7 @@ impl Core {
             .for_each(|feed| feed.is_assigning = false);
         let replica = self.replica();
         replica.opening.clear();
+        replica.inquiries.clear();
         replica.is_expiring = false;
         self.join();
     }

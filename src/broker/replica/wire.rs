@@ -31,6 +31,8 @@ pub enum Notice<'a> {
         settings: &'a [u8],
     },
     Leave,
+    /// Asks the node with this id for a sign of life.
+    Ask(u64),
     Report {
         session: SessionKey,
         report: &'a Report,
@@ -60,6 +62,7 @@ mod kind {
     pub const END_OVERFLOWED: u8 = 16;
     pub const EXPIRE: u8 = 17;
     pub const TRIM_HISTORY: u8 = 18;
+    pub const ASK: u8 = 24;
     #[cfg(feature = "scripts")]
     pub const FINISH_SCRIPT: u8 = 32;
 }
@@ -150,6 +153,10 @@ impl Core {
             Notice::Join { settings } => put_with_bytes(out, kind::JOIN, settings),
             Notice::Configure { settings } => put_with_bytes(out, kind::CONFIGURE, settings),
             Notice::Leave => out.put_u8(kind::LEAVE),
+            Notice::Ask(node) => {
+                out.put_u8(kind::ASK);
+                out.put_varint(node);
+            }
             Notice::Report { session, report } => {
                 core.put_session(kind::REPORT, session, out);
                 report.encode(out);
@@ -192,6 +199,7 @@ impl Core {
             }
             kind::CONFIGURE => self.apply_settings(name, input.bytes()?)?,
             kind::LEAVE => self.bury(name),
+            kind::ASK => self.apply_question(input.varint()?),
             kind::CONNECT => {
                 let mut hello = decode_hello(input)?;
                 hello.link.node = node;
@@ -315,6 +323,7 @@ fn put_hello(out: &mut Vec<u8>, hello: &Hello) {
     put_identity(out, &hello.identity);
     out.put_u8(u8::from(hello.is_id_assigned) << 1 | u8::from(hello.clean_start));
     out.put_varint(hello.session_expiry.into());
+    put_optional(out, hello.silent_node);
     out.put_bytes(&hello.will.as_ref().map(Will::encode).unwrap_or_default());
 }
 
@@ -330,6 +339,7 @@ fn decode_hello(input: &mut Decoder<'_>) -> Result<Hello, Malformed> {
         is_id_assigned: flags & 2 != 0,
         clean_start: flags & 1 != 0,
         session_expiry: decode_number(input)?,
+        silent_node: decode_optional(input)?,
         will: (Some(input.bytes()?).filter(|will| !will.is_empty()))
             .map(Will::decode)
             .transpose()?,
