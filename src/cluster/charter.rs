@@ -5,10 +5,12 @@
 
 use async_nats::header::{HeaderMap, NATS_EXPECTED_LAST_SUBJECT_SEQUENCE};
 use async_nats::jetstream::ErrorCode;
+use async_nats::jetstream::context::{CreateStreamError, CreateStreamErrorKind};
 use async_nats::jetstream::object_store;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde::{Deserialize, Serialize};
 
+use super::joining::random;
 use super::{Engine, Fault};
 
 const FORMAT: u32 = 1;
@@ -26,13 +28,15 @@ pub(super) struct Charter {
     pub snapshot: Option<Stored>,
     /// Its own sequence in the store.
     #[serde(skip)]
-    revision: u64,
+    pub revision: u64,
 }
 
 /// A snapshot in the object store.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Stored {
     pub object: String,
+    /// What the subject of its chunks ends in.
+    pub chunks: String,
     /// Of the last entry that it includes.
     pub sequence: u64,
     pub bytes: u64,
@@ -60,7 +64,7 @@ impl Charter {
     pub fn new(founder: &str, seed: Option<u64>) -> Self {
         Self {
             format: FORMAT,
-            id: [super::joining::random(), super::joining::random()],
+            id: [random(), random()],
             founder: founder.to_owned(),
             seed,
             snapshot: None,
@@ -90,7 +94,7 @@ impl Engine {
         format!("OBJ_{}", self.settings.stream)
     }
 
-    fn charter_subject(&self) -> String {
+    pub(super) fn charter_subject(&self) -> String {
         format!("$O.{}.C.charter", self.settings.stream)
     }
 
@@ -105,7 +109,6 @@ impl Engine {
             return Ok(());
         };
         let cause = std::error::Error::source(&error).and_then(|cause| cause.downcast_ref());
-        use async_nats::jetstream::context::{CreateStreamError, CreateStreamErrorKind};
         Err(match cause.map(CreateStreamError::kind) {
             Some(CreateStreamErrorKind::JetStream(answer)) => answer.into(),
             _ => Fault::passing(error),
@@ -131,7 +134,7 @@ impl Engine {
     }
 
     /// Fails if the charter has changed since this one was read. A failure may hide a success.
-    pub(super) async fn write_charter(&self, charter: &Charter) -> Result<(), Fault> {
+    pub(super) async fn write_charter(&self, charter: &mut Charter) -> Result<(), Fault> {
         let mut headers = HeaderMap::new();
         let revision = charter.revision.to_string();
         headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, revision);
@@ -139,7 +142,8 @@ impl Engine {
         let sent =
             (self.jetstream).publish_with_headers(self.charter_subject(), headers, json.into());
         let stored = async { sent.await?.await };
-        (stored.await.map(drop))
-            .map_err(|error| Fault::Passing(format!("the charter was not written ({error})")))
+        let not_written = |error| Fault::Passing(format!("the charter was not written ({error})"));
+        charter.revision = stored.await.map_err(not_written)?.sequence;
+        Ok(())
     }
 }

@@ -184,7 +184,7 @@ impl Engine {
 
     /// Removes the messages before `sequence`.
     pub(super) async fn purge(&self, stream: &str, sequence: u64) -> Result<(), Fault> {
-        // To JetStream, 0 and 1 mean everything.
+        // To JetStream, 0 means everything.
         if sequence <= 1 {
             return Ok(());
         }

@@ -1,5 +1,6 @@
 //! What can go wrong with the engine, and how long to put up with it.
 
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
@@ -7,7 +8,7 @@ use async_nats::jetstream::{self, ErrorCode};
 
 use crate::log;
 
-const RETRY_AFTER: Duration = Duration::from_millis(200);
+pub(super) const RETRY_AFTER: Duration = Duration::from_millis(250);
 const REMIND_AFTER: Duration = Duration::from_secs(30);
 /// A server that has just started, or just become the leader, may answer from an older state.
 const BELIEVE_AFTER: Duration = Duration::from_secs(5);
@@ -60,12 +61,20 @@ impl From<jetstream::Error> for Fault {
 #[derive(Default)]
 pub(super) struct Patience {
     mismatched_since: Option<Instant>,
-    reported: Option<(String, Instant)>,
+    /// The causes logged since `reminded_at`.
+    reported: HashSet<String>,
+    reminded_at: Option<Instant>,
 }
 
 impl Patience {
     /// Returns when it is time for the next try, or with the fault if there is to be none.
     pub async fn bear(&mut self, fault: Fault) -> Result<(), Fault> {
+        self.note(fault)?;
+        tokio::time::sleep(RETRY_AFTER).await;
+        Ok(())
+    }
+
+    pub fn note(&mut self, fault: Fault) -> Result<(), Fault> {
         match fault {
             Fault::Final(_) => return Err(fault),
             Fault::Mismatch(cause) => {
@@ -76,15 +85,15 @@ impl Patience {
             }
             Fault::Passing(cause) => {
                 self.mismatched_since = None;
-                let is_known = (self.reported.as_ref())
-                    .is_some_and(|(known, at)| *known == cause && at.elapsed() < REMIND_AFTER);
-                if !is_known {
+                if (self.reminded_at).is_none_or(|at| at.elapsed() >= REMIND_AFTER) {
+                    self.reminded_at = Some(Instant::now());
+                    self.reported.clear();
+                }
+                if self.reported.insert(cause.clone()) {
                     tracing::warn!(?cause, "waiting for the cluster");
-                    self.reported = Some((cause, Instant::now()));
                 }
             }
         }
-        tokio::time::sleep(RETRY_AFTER).await;
         Ok(())
     }
 }

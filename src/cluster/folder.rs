@@ -25,6 +25,8 @@ pub(super) enum Contents {
     Unfinished,
     /// A lone broker's data, with the folder's id.
     Lone(u64),
+    /// Damaged, with nothing to say that it is a node's.
+    DamagedLone,
     Node(Binding),
     /// A node's, but it may have lost rows.
     Damaged(Binding),
@@ -40,7 +42,8 @@ impl Contents {
         Ok(match binding {
             Some(binding) if is_sound => Self::Node(binding),
             Some(binding) => Self::Damaged(binding),
-            None if is_empty && is_sound => Self::Empty,
+            None if !is_sound => Self::DamagedLone,
+            None if is_empty => Self::Empty,
             None => Self::Lone(snapshot.folder_id()),
         })
     }

@@ -20,6 +20,8 @@ const SEED_WAIT: Duration = Duration::from_secs(4);
 /// In the stream's metadata.
 const ID_KEY: &str = "caddis.id";
 
+const DAMAGED: &str = "is damaged, as `caddis data verify` will show";
+
 pub(super) fn random() -> u64 {
     RandomState::new().hash_one(())
 }
@@ -169,6 +171,7 @@ impl Joining<'_> {
             Contents::Node(it) | Contents::Damaged(it) if it.stream != charter.id() => {
                 Err(self.mismatch("belongs to another cluster"))
             }
+            Contents::DamagedLone => Err(self.mismatch(DAMAGED)),
             _ => Ok(()),
         }
     }
@@ -180,6 +183,7 @@ impl Joining<'_> {
             Contents::Empty => None,
             Contents::Lone(id) => Some(id),
             Contents::Unfinished => return Err(self.mismatch("holds an unfinished copy")),
+            Contents::DamagedLone => return Err(self.mismatch(DAMAGED)),
             Contents::Node(_) | Contents::Damaged(_) => {
                 return Err(self.mismatch("belongs to a cluster that NATS does not have"));
             }
@@ -203,7 +207,7 @@ impl Joining<'_> {
         }
         (self
             .engine
-            .write_charter(&Charter::new(&settings.node, seed)))
+            .write_charter(&mut Charter::new(&settings.node, seed)))
         .await
     }
 

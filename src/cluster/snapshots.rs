@@ -4,7 +4,8 @@ use std::io::{self, Read, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_nats::jetstream::object_store::{ObjectMetadata, ObjectStore};
+use async_nats::jetstream::object_store::{ObjectInfo, ObjectMetadata, ObjectStore};
+use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::runtime::Handle;
 use tokio::time::timeout;
@@ -66,17 +67,43 @@ impl Stream {
         let store = self.engine.describe(&self.engine.store_stream()).await?;
         let starts_at = store.map_or(0, |store| store.state.last_sequence + 1);
         let object = format!("snapshot-{sequence}-{:016x}", random());
-        let bytes = self.upload(&object, snapshot, folder).await?;
+        let info = match self.upload(&object, snapshot, folder).await {
+            Ok(info) => info,
+            Err(fault) => {
+                let _tried_again_next_time = self.remove_stray_chunks(charter).await;
+                return Err(fault);
+            }
+        };
+        let bytes = info.size as u64;
         let stored = Stored {
             object,
+            chunks: info.nuid,
             sequence,
             bytes,
             starts_at,
         };
         charter.snapshot = Some(stored.clone());
-        self.engine.write_charter(&charter).await?;
+        self.engine.write_charter(&mut charter).await?;
         tracing::info!(sequence, bytes, "stored a snapshot");
         Ok(stored)
+    }
+
+    /// An upload that broke off leaves them. The next success would remove them, if there is room for it.
+    async fn remove_stray_chunks(&self, mut charter: Charter) -> Result<(), Fault> {
+        // After this, no upload that is under way can become current, so its chunks may go too.
+        self.engine.write_charter(&mut charter).await?;
+        let (store, prefix) = (self.engine.store_stream(), format!("$O.{}.C.", self.name()));
+        let request = json!({ "subjects_filter": format!("{prefix}>") });
+        let info = (self.engine).try_call::<Value>(format!("STREAM.INFO.{store}"), &request, None);
+        let info = info.await?.unwrap_or_default();
+        let current = (charter.snapshot.as_ref()).map(|it| format!("{prefix}{}", it.chunks));
+        for (subject, _) in info["state"]["subjects"].as_object().into_iter().flatten() {
+            if Some(subject) != current.as_ref() && *subject != self.engine.charter_subject() {
+                let request = json!({ "filter": subject, "seq": charter.revision });
+                (self.engine.call(format!("STREAM.PURGE.{store}"), &request)).await?;
+            }
+        }
+        Ok(())
     }
 
     async fn upload(
@@ -84,7 +111,7 @@ impl Stream {
         object: &str,
         snapshot: Snapshot,
         folder: &Arc<DataFolder>,
-    ) -> Result<u64, Fault> {
+    ) -> Result<ObjectInfo, Fault> {
         let chunk_bytes = CHUNK_BYTES.min(self.engine.max_entry_bytes());
         let metadata = ObjectMetadata {
             name: object.to_owned(),
@@ -96,7 +123,7 @@ impl Stream {
         let export = folder.with(move |_| Ok(snapshot.export(&mut far)?));
         let put = async { store.put(metadata, &mut near).await.map_err(interrupted) };
         let ((), info) = tokio::try_join!(export, put)?;
-        Ok(info.size as u64)
+        Ok(info)
     }
 
     /// Replaces what the folder holds.

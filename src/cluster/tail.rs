@@ -10,10 +10,11 @@ use std::time::Duration;
 use async_nats::{Message, StatusCode, Subscriber};
 use bytes::Bytes;
 use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use serde_json::json;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
-use super::fault::Patience;
+use super::fault::{Patience, RETRY_AFTER};
 use super::joining::random;
 use super::{Fault, Stream};
 
@@ -127,17 +128,7 @@ impl Tail {
 
     fn replace_consumer(&mut self) {
         let (stream, applied) = (self.stream.clone(), self.applied);
-        self.opening.get_or_insert_with(|| {
-            Box::pin(async move {
-                let mut patience = Patience::default();
-                loop {
-                    match Consumer::create(&stream, applied).await {
-                        Ok(consumer) => return Ok(consumer),
-                        Err(fault) => patience.bear(fault).await?,
-                    }
-                }
-            })
-        });
+        (self.opening).get_or_insert_with(|| Box::pin(Consumer::open(stream, applied)));
     }
 }
 
@@ -152,6 +143,22 @@ async fn finish(opening: &mut Option<Opening>) -> Result<Option<Consumer>, Fault
 }
 
 impl Consumer {
+    /// Tries overlap, since one that falls to a dead server, or into an election, is never answered.
+    async fn open(stream: Stream, applied: u64) -> Result<Option<Self>, Fault> {
+        let (mut tries, mut patience) = (FuturesUnordered::new(), Patience::default());
+        let mut starts = interval(RETRY_AFTER);
+        starts.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                _ = starts.tick() => tries.push(Self::create(&stream, applied)),
+                Some(tried) = tries.next() => match tried {
+                    Ok(consumer) => return Ok(consumer),
+                    Err(fault) => patience.note(fault)?,
+                },
+            }
+        }
+    }
+
     async fn create(stream: &Stream, applied: u64) -> Result<Option<Self>, Fault> {
         if !stream.continues(&stream.extent().await?, applied)? {
             return Ok(None);
