@@ -35,6 +35,7 @@ const FILES: &[(&str, &str)] = embed![
     "json.js",
     "keys.js",
     "messages.js",
+    "nodes.js",
     "overview.js",
     "pages.css",
     "plots.js",

@@ -4,6 +4,7 @@ import { metrics } from "./api.js";
 import { Chart } from "./chart.js";
 import { el, heading, Notice } from "./dom.js";
 import { bytes, compact, count, duration, plural } from "./format.js";
+import { Nodes } from "./nodes.js";
 import { poll } from "./tasks.js";
 
 const SAMPLE_MS = 1000;
@@ -107,6 +108,7 @@ export function overviewPage(signal) {
   );
   const broker = el("span", "muted");
   const tiles = el("dl", "tiles");
+  const nodes = new Nodes();
   const charts = CHARTS.map(({ title, unit }) => new Chart(title, { ...unit, fromZero: true, minSeconds: 60 }, signal));
   const grid = el(
     "div",
@@ -120,6 +122,7 @@ export function overviewPage(signal) {
     broker.textContent = describeBroker(now);
     full.hidden = total(now, "caddis_storage_full") === 0;
     grid.hidden = false;
+    nodes.show(now.values);
     tiles.replaceChildren(
       ...TILES.map(([title, describe]) => {
         const [figure, detail] = describe((name) => total(now, name));
@@ -135,5 +138,5 @@ export function overviewPage(signal) {
       charts[at].show(times, lines);
     });
   });
-  return [heading("Overview", broker), notice.element, full, tiles, grid];
+  return [heading("Overview", broker), notice.element, full, tiles, nodes.element, grid];
 }
