@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::time::Duration;
 
 use serde_json::Value;
 
@@ -36,6 +37,10 @@ impl Client {
         };
         client.exchange(|out| packets::connect(out, Version::V5, id, session, None))?;
         Ok(client)
+    }
+
+    pub fn set_patience(&self, patience: Duration) -> Result<()> {
+        Ok(self.socket.set_read_timeout(Some(patience))?)
     }
 
     /// At QoS 0.

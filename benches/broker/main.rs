@@ -167,8 +167,9 @@ fn run_scenario(
     for _ in 0..options.runs.unwrap_or(if scenario.is_long { 1 } else { 3 }) {
         for (case, runs) in scenario.cases.iter().zip(&mut all_runs) {
             let is_wanted = programs.iter().any(|(program, _)| *program == case.program);
+            let lacks_nats = case.setup.is_cluster && Program::Nats.executable().is_none();
             // Failing can take long, and once is enough to know.
-            if !is_wanted || !runs.faults.is_empty() {
+            if !is_wanted || lacks_nats || !runs.faults.is_empty() {
                 continue;
             }
             match run_case(case, time, cores) {

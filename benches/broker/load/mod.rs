@@ -31,10 +31,11 @@ pub struct Load {
 impl Load {
     pub fn new(shape: Shape, server: &Server) -> Result<Self> {
         let clients = shape.publishers + shape.subscribers;
+        let other_nodes = server.other_nodes.iter().map(|node| node.endpoint.port);
         Ok(Self {
             shape,
             server: server.process(),
-            sockets: Sockets::new(server.endpoint.clone(), clients)?,
+            sockets: Sockets::new(server.endpoint.clone(), clients)?.spread_over(other_nodes),
             ledger: Ledger::new(shape),
         })
     }

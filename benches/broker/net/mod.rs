@@ -86,6 +86,8 @@ struct Link {
 /// Numbered connections. Output gathers until the next poll, so many packets share one write.
 pub struct Sockets {
     endpoint: Endpoint,
+    /// Connections go to these in turn.
+    ports: Vec<u16>,
     epoll: OwnedFd,
     links: Vec<Option<Link>>,
     open: usize,
@@ -97,6 +99,7 @@ pub struct Sockets {
 impl Sockets {
     pub fn new(endpoint: Endpoint, count: usize) -> Result<Self> {
         Ok(Self {
+            ports: vec![endpoint.port],
             endpoint,
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             links: (0..count).map(|_| None).collect(),
@@ -107,12 +110,17 @@ impl Sockets {
         })
     }
 
+    pub fn spread_over(mut self, more_ports: impl Iterator<Item = u16>) -> Self {
+        self.ports.extend(more_ports);
+        self
+    }
+
     pub fn open_count(&self) -> usize {
         self.open
     }
 
     pub fn open(&mut self, index: usize) -> Result<()> {
-        let socket = connect(self.endpoint.port)?;
+        let socket = connect(self.ports[index % self.ports.len()])?;
         socket.set_nonblocking(true)?;
         epoll::add(&self.epoll, &socket, token(index), EventFlags::IN)?;
         self.links[index] = Some(Link {

@@ -1,6 +1,7 @@
 //! Every scenario: the cases that it compares, and the targets that Caddis should meet.
 
 mod churn;
+mod cluster;
 mod growth;
 mod history;
 mod keys;
@@ -23,6 +24,7 @@ pub fn all() -> Vec<Scenario> {
         stalls::scenarios,
         keys::scenarios,
         scripts::scenarios,
+        cluster::scenarios,
         churn::scenarios,
     ];
     groups.into_iter().flat_map(|group| group()).collect()

@@ -1,11 +1,12 @@
 //! A server under test, on loopback, with a folder of its own that goes when it does.
 
+mod cluster;
 mod credentials;
 mod program;
 mod settings;
 
 use std::fs::{self, File};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -35,19 +36,21 @@ pub struct Ports {
     pub plain: u16,
     /// Caddis's HTTP API, or the port that etcd keeps for its peers.
     pub http: u16,
-    /// MQTT over TLS or WebSocket, if the setup asks for it.
+    /// MQTT over TLS or WebSocket, if the setup asks for it, or the port of NATS's routes.
     pub layered: u16,
 }
 
 impl Ports {
-    fn find_free() -> Result<Self> {
-        let bind = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
-        let (plain, http, layered) = (bind()?, bind()?, bind()?);
-        Ok(Self {
-            plain: plain.local_addr()?.port(),
-            http: http.local_addr()?.port(),
-            layered: layered.local_addr()?.port(),
-        })
+    fn find_free<const N: usize>() -> Result<[Self; N]> {
+        let bind = |_| TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
+        let held = (0..3 * N).map(bind).collect::<io::Result<Vec<_>>>()?;
+        let free = held.iter().map(|socket| Ok(socket.local_addr()?.port()));
+        let free = free.collect::<io::Result<Vec<_>>>()?;
+        Ok(std::array::from_fn(|index| Self {
+            plain: free[3 * index],
+            http: free[3 * index + 1],
+            layered: free[3 * index + 2],
+        }))
     }
 }
 
@@ -55,6 +58,9 @@ pub struct Server<'a> {
     pub ports: Ports,
     /// Where the load connects.
     pub endpoint: Endpoint,
+    /// In a cluster: its other nodes, and its NATS servers. Dropping one kills it.
+    pub other_nodes: Vec<Server<'a>>,
+    pub engines: Vec<Server<'a>>,
     program: Program,
     cores: &'a Cores,
     core_count: usize,
@@ -65,10 +71,24 @@ pub struct Server<'a> {
 
 impl<'a> Server<'a> {
     pub fn start(program: Program, setup: &Setup, cores: &'a Cores) -> Result<Self> {
+        if setup.is_cluster {
+            return Self::start_cluster(setup, cores);
+        }
+        let [ports] = Ports::find_free()?;
+        Self::launch(program, setup, cores, ports, "")
+    }
+
+    /// `more` ends its configuration.
+    fn launch(
+        program: Program,
+        setup: &Setup,
+        cores: &'a Cores,
+        ports: Ports,
+        more: &str,
+    ) -> Result<Self> {
         // The system's temporary folder is often in memory, where a sync costs nothing.
         fs::create_dir_all(env!("CARGO_TARGET_TMPDIR"))?;
         let folder = TempDir::with_prefix_in("bench-", env!("CARGO_TARGET_TMPDIR"))?;
-        let ports = Ports::find_free()?;
         let (port, transport) = match setup.listener {
             Listener::Tcp => (ports.plain, Transport::Tcp),
             Listener::WebSocket => (ports.layered, Transport::WebSocket),
@@ -77,13 +97,15 @@ impl<'a> Server<'a> {
                 (ports.layered, Transport::Tls(config))
             }
         };
-        let mut command = settings::command(program, setup, ports, folder.path())?;
+        let mut command = settings::command(program, setup, ports, folder.path(), more)?;
         let log = File::create(folder.path().join(LOG))?;
         command.current_dir(folder.path()).stdin(Stdio::null());
         command.stdout(log.try_clone()?).stderr(log);
         let mut server = Self {
             ports,
             endpoint: Endpoint { port, transport },
+            other_nodes: Vec::new(),
+            engines: Vec::new(),
             program,
             cores,
             core_count: setup.cores,
@@ -150,7 +172,7 @@ impl<'a> Server<'a> {
         let started = Instant::now();
         loop {
             let probe = match self.program {
-                Program::Redis => net::connect(self.ports.plain).map(drop),
+                Program::Redis | Program::Nats => net::connect(self.ports.plain).map(drop),
                 Program::Etcd => http::get(self.ports.plain, "/health").map(drop),
                 _ => Client::connect(self.ports.plain, "probe", Session::Clean)
                     .and_then(Client::leave),

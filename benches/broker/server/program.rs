@@ -12,6 +12,7 @@ pub enum Program {
     Mosquitto,
     Redis,
     Etcd,
+    Nats,
 }
 
 impl Program {
@@ -22,6 +23,7 @@ impl Program {
             Self::Mosquitto => "Mosquitto",
             Self::Redis => "Redis",
             Self::Etcd => "etcd",
+            Self::Nats => "NATS",
         }
     }
 
@@ -36,6 +38,7 @@ impl Program {
             Self::Mosquitto => "mosquitto",
             Self::Redis => "redis-server",
             Self::Etcd => "etcd",
+            Self::Nats => "nats-server",
         };
         let mut paths: Vec<_> = env::split_paths(&env::var_os("PATH")?).collect();
         // Debian puts Mosquitto here, off an ordinary user's PATH.

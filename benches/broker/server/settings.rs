@@ -32,6 +32,8 @@ pub struct Setup {
     pub access: Access,
     /// For Caddis only: `history.max_size` in MiB.
     pub history_size: Option<u64>,
+    /// For Caddis only: three nodes, on three NATS servers.
+    pub is_cluster: bool,
 }
 
 impl Setup {
@@ -40,19 +42,27 @@ impl Setup {
         listener: Listener::Tcp,
         access: Access::Open,
         history_size: None,
+        is_cluster: false,
     };
 }
 
 /// Writes the program's files to `folder`, and returns the command to run there.
-pub fn command(program: Program, setup: &Setup, ports: Ports, folder: &Path) -> Result<Command> {
+pub fn command(
+    program: Program,
+    setup: &Setup,
+    ports: Ports,
+    folder: &Path,
+    more: &str,
+) -> Result<Command> {
     let (flag, file, text) = match program {
         Program::Caddis => (Some("--config"), "caddis.toml", caddis(setup, ports)),
         Program::FlashMq => (Some("-c"), "flashmq.conf", flashmq(setup, ports)?),
         Program::Mosquitto => (Some("-c"), "mosquitto.conf", mosquitto(setup, ports)),
         Program::Redis => (None, "redis.conf", redis(ports)),
         Program::Etcd => (Some("--config-file"), "etcd.yaml", etcd(ports)),
+        Program::Nats => (Some("-c"), "nats.conf", nats(ports)),
     };
-    fs::write(folder.join(file), text)?;
+    fs::write(folder.join(file), text + more)?;
     if setup.access != Access::Open {
         credentials::write_users(folder)?;
     }
@@ -131,6 +141,14 @@ fn mosquitto(setup: &Setup, ports: Ports) -> String {
 fn redis(ports: Ports) -> String {
     let port = ports.plain;
     format!("bind 127.0.0.1\nport {port}\nappendonly yes\nappendfsync always\nsave ''\n")
+}
+
+fn nats(ports: Ports) -> String {
+    format!(
+        "listen: \"127.0.0.1:{}\"\nhttp: \"127.0.0.1:{}\"\n\
+         jetstream {{ store_dir: {DATA}, sync_interval: always }}\n",
+        ports.plain, ports.http
+    )
 }
 
 fn etcd(ports: Ports) -> String {

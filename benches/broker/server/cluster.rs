@@ -1,0 +1,51 @@
+//! Three NATS servers and three nodes of Caddis.
+
+use serde_json::Value;
+
+use super::{Ports, Program, Server, Setup};
+use crate::Result;
+use crate::net::http;
+use crate::process::Cores;
+
+impl<'a> Server<'a> {
+    /// The first node, which holds the five other servers.
+    pub(super) fn start_cluster(setup: &Setup, cores: &'a Cores) -> Result<Self> {
+        let all_ports = Ports::find_free::<3>()?;
+        let url = |port| format!("nats://127.0.0.1:{port}");
+        let routes = all_ports.map(|ports| url(ports.layered));
+        let mut engines = Vec::new();
+        for (index, ports) in all_ports.into_iter().enumerate() {
+            let more = format!(
+                "server_name: \"{index}\"\n\
+                 cluster {{ name: bench, listen: \"127.0.0.1:{}\", routes: {routes:?} }}\n",
+                ports.layered
+            );
+            engines.push(Self::launch(Program::Nats, setup, cores, ports, &more)?);
+        }
+        let servers = all_ports.map(|ports| url(ports.plain));
+        let node = |name: &str| {
+            let more = format!("[cluster]\nnode = '{name}'\nservers = {servers:?}\n");
+            let [ports] = Ports::find_free()?;
+            Self::launch(Program::Caddis, setup, cores, ports, &more)
+        };
+        let mut first = node("a")?;
+        first.other_nodes = vec![node("b")?, node("c")?];
+        first.engines = engines;
+        Ok(first)
+    }
+
+    /// Kills the NATS server that leads the stream of entries.
+    pub fn kill_leader(&mut self) -> Result<()> {
+        let page = http::get(self.engines[0].ports.http, "/jsz?streams=true")?;
+        let page: Value = serde_json::from_str(&page)?;
+        let streams = page["account_details"][0]["stream_detail"].as_array();
+        let stream = streams
+            .into_iter()
+            .flatten()
+            .find(|it| it["name"] == "caddis");
+        let leader = stream.and_then(|stream| stream["cluster"]["leader"].as_str());
+        self.engines
+            .remove(leader.ok_or("the stream has no leader")?.parse()?);
+        Ok(())
+    }
+}
