@@ -5,7 +5,9 @@ use serde_json::json;
 
 use crate::load::Load;
 use crate::proxy::Proxy;
-use crate::support::{Broker, Client, Connect, Reason, Setup, V5, Will, eventually, qos};
+use crate::support::{
+    Broker, Client, Connect, Packet, Reason, Setup, V5, Will, eventually, message, qos,
+};
 use crate::{
     NAMES, Nats, await_health, await_nodes, config, config_for, history, is_healthy, ok,
     start_nodes,
@@ -95,8 +97,8 @@ fn a_paused_node_does_no_harm_when_it_wakes() {
     await_will(&nodes[1]);
     // It finds this waiting in its socket, from a client that the cluster has buried.
     let late = json!({"key": "goes", "value": 2}).to_string();
-    let late = crate::support::message("$request/kv/set", &late, 0);
-    goes.send(&crate::support::Packet::Publish(late));
+    let late = message("$request/kv/set", &late, 0);
+    goes.send(&Packet::Publish(late));
     nodes[0].signal(Signal::CONT);
     goes.expect_disconnect(Reason::SERVER_BUSY);
     await_health(&nodes[0]);

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 use std::thread;
 
 use serde_json::json;
 
+use crate::nats::JETSTREAM;
 use crate::proxy::Proxy;
 use crate::support::{Broker, Setup, V5, durable, eventually};
 use crate::{Nats, await_health, config, config_for, history, ok};
@@ -51,16 +53,17 @@ fn expect_refusal(node: &Broker, config: &str, cause: &str) {
 
 #[test]
 #[ignore = "needs nats-server"]
-fn a_lone_brokers_folder_seeds_a_cluster_though_empty_nodes_start_first() {
+fn a_lone_brokers_folder_seeds_a_cluster_though_empty_nodes_start_with_it() {
     let mut seed = Broker::start();
     furnish(&seed);
     let before = history(&seed, "#");
     seed.kill();
 
-    let nats = Nats::single();
+    let nats = Nats::configured(JETSTREAM);
     let empty = ["a", "b"].map(|name| Setup::new(&config(name, &nats, "")).start());
     seed.set_config(&config("c", &nats, ""));
     seed.restart();
+    let _nats = nats.started();
     for node in empty.iter().chain([&seed]) {
         await_health(node);
         assert_eq!(history(node, "#"), before);
@@ -128,10 +131,7 @@ fn a_stream_that_has_gone_back_stops_its_nodes() {
     let server = &mut nats.servers[0];
     let (store, older) = (server.store(), server.store().with_extension("older"));
     server.kill();
-    let copied = std::process::Command::new("cp")
-        .arg("-a")
-        .args([&store, &older])
-        .status();
+    let copied = Command::new("cp").arg("-a").args([&store, &older]).status();
     assert!(copied.unwrap().success());
     server.start();
     let mut client = node.client("client");
@@ -162,6 +162,7 @@ fn the_stream_stays_bounded_and_nodes_that_fall_behind_it_restore_a_snapshot() {
     proxy.set_cut(true);
     cut_off.wait_for_log(&["the connection to NATS is lost"]);
 
+    nats.publish("$O.caddis.C.abandoned");
     furnish(&a);
     let mut client = a.client("noisy");
     for round in 1..=3 {
@@ -171,11 +172,9 @@ fn the_stream_stays_bounded_and_nodes_that_fall_behind_it_restore_a_snapshot() {
             (nats.state("caddis")["bytes"].as_u64()? <= 1 << 20).then_some(())
         });
     }
-    let snapshots = nats.call(
-        "STREAM.INFO.OBJ_caddis",
-        r#"{"subjects_filter":"$O.caddis.M.>"}"#,
-    );
-    assert_eq!(snapshots["state"]["subjects"].as_object().unwrap().len(), 1);
+    let snapshots = nats.call("STREAM.INFO.OBJ_caddis", r#"{"subjects_filter":">"}"#);
+    // The charter, and one object's description and chunks.
+    assert_eq!(snapshots["state"]["subjects"].as_object().unwrap().len(), 3);
 
     damaged.stop();
     let (path, mut bytes) = (files(&damaged).into_iter())

@@ -11,6 +11,7 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 use crate::model::{Event, Op, answer_in, is_linearizable};
+use crate::support::mqtt::{QoS, Subscribe};
 use crate::support::{
     AckKind, Broker, Client, Connect, Packet, Publish, Reply, V5, durable, eventually, message,
 };
@@ -274,9 +275,9 @@ impl Rover {
         request["replyTo"] = reply_to.as_str().into();
         self.attempt(&Connect::new(V5, &id), |client| {
             if is_new {
-                client.send(&Packet::Subscribe(crate::support::mqtt::Subscribe {
+                client.send(&Packet::Subscribe(Subscribe {
                     packet_id: 1,
-                    filters: vec![(&reply_to, crate::support::qos(0).into())],
+                    filters: vec![(&reply_to, QoS::AtMostOnce.into())],
                     ..Default::default()
                 }));
             }

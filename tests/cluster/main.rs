@@ -13,10 +13,13 @@ mod one_broker;
 mod proxy;
 mod starting;
 
-use serde_json::Value;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
 
 use nats::Nats;
-use support::{Broker, Setup, eventually};
+use support::{Broker, PATIENCE, Setup, eventually};
 
 const NAMES: [&str; 3] = ["a", "b", "c"];
 
@@ -42,7 +45,12 @@ fn is_healthy(node: &Broker) -> bool {
 
 #[track_caller]
 fn await_health(node: &Broker) {
-    eventually("the node has joined", || is_healthy(node).then_some(()));
+    // Founding takes several elections and many syncs, which a busy machine stretches.
+    let deadline = Instant::now() + 4 * PATIENCE;
+    while !is_healthy(node) {
+        assert!(Instant::now() < deadline, "the node has not joined");
+        thread::sleep(Duration::from_millis(50));
+    }
 }
 
 #[track_caller]
@@ -71,7 +79,7 @@ fn ok(reply: Value) -> Value {
 fn history(node: &Broker, filter: &str) -> Vec<Value> {
     let (mut messages, mut from) = (Vec::new(), Value::from("earliest"));
     loop {
-        let request = serde_json::json!({"filter": filter, "from": from, "limit": 1000});
+        let request = json!({"filter": filter, "from": from, "limit": 1000});
         let page = ok(node.http().request("history/read", request));
         messages.extend_from_slice(page["messages"].as_array().unwrap());
         if page["more"] != true {

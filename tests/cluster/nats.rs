@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
@@ -28,7 +29,7 @@ pub struct Server {
 /// One that the system will not hand out by itself, so that it stays free while a server is down.
 fn free_address() -> SocketAddr {
     static TAKEN: AtomicU16 = AtomicU16::new(0);
-    let first = 10_000 + (std::process::id() % 100) as u16 * 200;
+    let first = 10_000 + (std::process::id() % 70) as u16 * 200;
     loop {
         let port = first + TAKEN.fetch_add(1, Ordering::Relaxed);
         if let Ok(socket) = TcpListener::bind(("127.0.0.1", port)) {
@@ -75,7 +76,11 @@ impl Nats {
     pub fn call(&self, subject: &str, body: &str) -> Value {
         let mut running = self.servers.iter().filter(|it| it.process.is_some());
         let server = running.next().unwrap();
-        eventually(subject, || server.call(subject, body))
+        eventually(subject, || server.call(&format!("$JS.API.{subject}"), body))
+    }
+
+    pub fn publish(&self, subject: &str) {
+        assert!(self.servers[0].call(subject, "").unwrap()["seq"].is_u64());
     }
 
     pub fn state(&self, stream: &str) -> Value {
@@ -126,7 +131,7 @@ impl Server {
         }
     }
 
-    pub fn store(&self) -> std::path::PathBuf {
+    pub fn store(&self) -> PathBuf {
         self.folder.path().join("store")
     }
 
@@ -138,7 +143,7 @@ impl Server {
         let mut socket = TcpStream::connect(self.address).ok()?;
         socket.set_read_timeout(Some(Duration::from_secs(2))).ok()?;
         let request = format!(
-            "CONNECT {{}}\r\nSUB answer 1\r\nPUB $JS.API.{subject} answer {}\r\n{body}\r\n",
+            "CONNECT {{}}\r\nSUB answer 1\r\nPUB {subject} answer {}\r\n{body}\r\n",
             body.len()
         );
         socket.write_all(request.as_bytes()).ok()?;

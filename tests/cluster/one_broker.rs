@@ -49,14 +49,18 @@ fn messages_and_sessions_span_nodes() {
     a.connect(&durable(V5, "roamer")).expect(["later"]);
 
     on_b.subscribe("gone", 1);
-    drop(c.connect(&Connect {
+    let mortal = Connect {
         will: Some(Will {
             topic: "gone",
             payload: b"bye",
             ..Will::default()
         }),
         ..Connect::new(V5, "mortal")
-    }));
+    };
+    let _taken_over = a.connect(&mortal);
+    let last = c.connect(&mortal);
+    on_b.expect(["bye"]);
+    drop(last);
     on_b.expect(["bye"]);
     on_b.expect_silence();
 

@@ -1,13 +1,15 @@
 //! A node that starts, and a NATS that is not as it should be.
 
 use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener};
+use std::panic::catch_unwind;
+use std::process::Command;
 use std::thread;
 
 use serde_json::json;
 
 use crate::nats::JETSTREAM;
-use crate::support::{Connect, Reason, Setup, V5, caddis};
+use crate::support::{Connect, Http, Reason, Setup, V5, caddis};
 use crate::{Nats, await_health, config, config_for, is_healthy};
 
 #[test]
@@ -141,4 +143,39 @@ fn a_node_waits_for_nats_listening_but_unhealthy() {
             .contains("another broker has joined as node \"a\"")
     );
     await_health(&twin);
+}
+
+#[test]
+#[ignore = "needs nats-server, curl and ps"]
+fn the_example_script_starts_and_stops_a_cluster() {
+    // Below the ports that the system hands out, and above those of the other tests.
+    const SHIFT: u16 = 23_000;
+    let folder = tempfile::tempdir().unwrap();
+    let script = |verb: &str| {
+        Command::new(concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/examples/cluster/cluster"
+        ))
+        .arg(verb)
+        .env("CADDIS", env!("CARGO_BIN_EXE_caddis"))
+        .env("CLUSTER_DIR", folder.path())
+        .env("PORT_SHIFT", SHIFT.to_string())
+        .output()
+        .unwrap()
+    };
+    let address = |port: u16| SocketAddr::from(([127, 0, 0, 1], port + SHIFT));
+    let started = script("start");
+    let value = catch_unwind(|| {
+        Http::new(address(8083)).request("kv/set", json!({"key": "k", "value": 7}));
+        Http::new(address(8085)).request("kv/get", json!({"key": "k"}))["value"].take()
+    });
+    let stopped = script("stop");
+    assert!(
+        started.status.success() && stopped.status.success(),
+        "{started:?} {stopped:?}"
+    );
+    assert_eq!(value.unwrap(), 7);
+    for port in [1883, 1884, 1885, 4222, 4223, 4224] {
+        TcpListener::bind(address(port)).expect("its server has gone");
+    }
 }
