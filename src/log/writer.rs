@@ -24,6 +24,8 @@ const SMALL_WRITE: usize = 128 * 1024;
 const WRITES_AHEAD: u64 = 32;
 const MIN_ZEROS: u64 = 256 * 1024;
 const MAX_ZEROS: u64 = 1024 * 1024;
+/// With less than this free, only the fewest are laid, or they would make the disk full early.
+const AMPLE_ROOM: u64 = 256 * 1024 * 1024;
 
 /// A log that takes this much between two ticks is streaming. It would soon push everything else out
 /// of the system's cache, and new pages cost more than the rest of the writing, so it gives back its
@@ -180,8 +182,13 @@ impl Writer {
             && buffer.len() < SMALL_WRITE
             && !self.shared.room.is_short()
         {
-            let wanted = (buffer.len() as u64 * WRITES_AHEAD).clamp(MIN_ZEROS, MAX_ZEROS);
-            let zeros = wanted.min(segment_size / 16);
+            let wanted = (buffer.len() as u64 * WRITES_AHEAD).max(MIN_ZEROS);
+            let most = if self.shared.room.fits(AMPLE_ROOM) {
+                MAX_ZEROS
+            } else {
+                MIN_ZEROS
+            };
+            let zeros = wanted.min(most).min(segment_size / 16);
             buffer.resize(buffer.len() + zeros as usize, 0);
         }
 

@@ -237,7 +237,9 @@ fn every_sample_configuration_is_valid() {
         .map(|f| f.unwrap().file_name());
     let names: Vec<_> = names.map(|name| name.into_string().unwrap()).collect();
     for name in &names {
-        fs::copy(samples.join(name), folder.join(name)).unwrap();
+        // The container's volume stands for the folder here.
+        let text = fs::read_to_string(samples.join(name)).unwrap();
+        fs::write(folder.join(name), text.replace("/var/lib/caddis/", "")).unwrap();
     }
     let configurations = names.iter().filter(|name| name.ends_with(".toml"));
     assert!(configurations.clone().count() >= 3);
