@@ -38,6 +38,7 @@ struct Mayhem {
     links: [Option<(usize, Link)>; USERS.len()],
     /// Still open, if the connection that was to take over was refused.
     abandoned: Vec<(usize, Link)>,
+    has_new_policy: bool,
 }
 
 fn random_policy(rng: &mut Rng) -> Arc<Policy> {
@@ -203,6 +204,7 @@ impl Mayhem {
                 rig.policy = random_policy(rng);
                 let policy = rig.policy.clone();
                 rig.core().set_policy(policy);
+                self.has_new_policy = true;
             }
             996 => {
                 rig.cut_power();
@@ -287,6 +289,12 @@ impl Mayhem {
     fn check_restart(&mut self) {
         // What was in a socket, or was due, would otherwise happen after the description.
         self.rig().flush();
+        self.rig().core().durability.hurry();
+        self.rig().settle();
+        if std::mem::take(&mut self.has_new_policy) {
+            // Recovery would match what came since the last checkpoint under the new ACL.
+            self.rig().checkpoint();
+        }
         let before = self.describe();
         let has_wills = !self.rig().core().wills.is_empty();
         self.rig().crash_for(0);
@@ -358,6 +366,7 @@ fn run(mut rigs: Vec<Rig>, seed: u64) {
         rng,
         links,
         abandoned: Vec::new(),
+        has_new_policy: false,
     };
     (0..4000).for_each(|_| mayhem.step());
     mayhem.check_nobody_is_stalled();
