@@ -10,6 +10,7 @@ use crate::support::manual::{Shell, block, blocks};
 use crate::support::{Broker, Setup, eventually};
 
 #[test]
+#[ignore = "needs mosquitto_pub and mosquitto_sub"]
 fn the_readme_message_survives_kill_9() {
     let readme = read("README.md");
     let mut broker = Broker::start();
@@ -26,7 +27,7 @@ fn the_readme_message_survives_kill_9() {
         }
     }
     assert_eq!(kills, 1);
-    assert!(printed.ends_with("Z sensor/1/temp 21.5\n"), "{printed}");
+    assert_eq!(printed, "sensor/1/temp 21.5\n");
 }
 
 #[test]
