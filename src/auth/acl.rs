@@ -36,6 +36,7 @@ impl Rule {
             ("write", filter) => (Access::Write, filter),
             ("readwrite", filter) => (Access::ReadWrite, filter),
             ("deny", filter) => (Access::Deny, filter),
+            _ if !text.contains([' ', '\t']) => (Access::ReadWrite, text),
             (other, _) => {
                 return Err(format!("{other:?} is not read, write, readwrite or deny"));
             }
@@ -78,8 +79,9 @@ impl Rule {
     }
 }
 
+/// Any white space ends it: `deny` and a pasted no-break space must not pass for a filter to grant.
 fn first_word(text: &str) -> (&str, &str) {
-    let (word, rest) = text.split_once([' ', '\t']).unwrap_or((text, ""));
+    let (word, rest) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
     (word, rest.trim_start())
 }
 

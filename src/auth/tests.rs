@@ -128,3 +128,13 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn any_white_space_ends_a_keyword() {
+    for gap in [" ", "\t", "\u{A0}", "\u{3000}", " \u{A0}"] {
+        let acl = format!("user{gap}ann\ntopic{gap}a/#\ntopic deny{gap}a/secret\ntopic b\u{A0}c");
+        let rights = rights(&acl, "ann", None);
+        assert!(rights.may_read("a/open") && !rights.may_read("a/secret"));
+        assert!(rights.may_read("b\u{A0}c"));
+    }
+}
