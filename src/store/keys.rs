@@ -42,6 +42,11 @@ impl Txn<'_> {
     ) -> Result<Outcome> {
         self.check_read(key)?;
         self.check_version(key, if_version)?;
+        // The members would go, and leave behind a `setSize` that counts them.
+        if self.store.entry(key).is_set {
+            let why = format!("{:?} holds a set, which cannot be merged", key.text());
+            return Err(Code::Conflict.because(why));
+        }
         let (value, lease) = self.read(key, |entry| {
             (json::merged(entry.value, patch.as_bytes()), entry.lease)
         })?;

@@ -368,3 +368,19 @@ fn a_sha_is_the_one_that_redis_computes() {
     assert_eq!(sha.to_string().to_uppercase().parse(), Ok(sha));
     assert_eq!("e0e1".parse::<Sha>(), Err(()));
 }
+
+#[test]
+fn a_merge_cannot_empty_a_set() {
+    let mut world = World::new();
+    world.run("redis.call('SADD', 'a', 1, 2)");
+    world.commit(|txn| {
+        let merge = Op::Merge {
+            key: key("a"),
+            patch: crate::store::Json::NULL,
+            if_version: None,
+        };
+        assert!(txn.run(&merge).is_err_and(|it| it.code == Code::Conflict));
+        Ok(())
+    });
+    assert_eq!(world.run("return redis.call('SCARD', 'a')"), "2");
+}
