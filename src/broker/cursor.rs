@@ -210,7 +210,12 @@ impl Core {
 
     /// Asks the disk where the cursor starts, if need be. True while the cursor waits for the disk.
     pub(super) fn look_up_cursor(&mut self, key: FeedKey) -> bool {
-        let Feed { cursor, filter, .. } = &self.feeds[key];
+        let Feed {
+            cursor,
+            filter,
+            members,
+            ..
+        } = &self.feeds[key];
         let Some(cursor) = cursor else { return false };
         let (question, after) = match cursor.lookup {
             _ if cursor.fetch.is_pending() => return true,
@@ -221,11 +226,16 @@ impl Core {
             }
             Some(Lookup::Last { count, below }) => {
                 let filter = filter.clone();
+                let readers = (members.iter())
+                    .filter_map(|&(member, _)| self.sessions[member].rights.clone())
+                    .collect();
                 (
                     Question::OffsetOfLast {
                         filter,
                         count,
                         below,
+                        readers,
+                        clock: self.now.clock,
                     },
                     self.journal.ticket(),
                 )

@@ -7,6 +7,7 @@ use super::Core;
 use super::keys::{FeedKey, SessionKey};
 use super::requests::HistoryRead;
 use crate::api::Reply;
+use crate::auth::Rights;
 use crate::log::{self, Found, Message, Offset, Query, Reader, Ticket};
 
 /// A subscriber that is behind holds one page of about this size.
@@ -115,6 +116,9 @@ pub enum Question {
         filter: Arc<str>,
         count: u64,
         below: Offset,
+        /// A message counts only if one of these may read it, and it has not expired by `clock`.
+        readers: Vec<Rights>,
+        clock: u64,
     },
     Request(Box<HistoryRead>),
 }
@@ -144,7 +148,12 @@ impl Read {
                 filter,
                 count,
                 below,
-            } => Answer::Offset(reader.offset_of_last(filter, *count, *below)?),
+                readers,
+                clock,
+            } => Answer::Offset(reader.offset_of_last(filter, *count, *below, |message| {
+                message.expires_at.is_none_or(|at| at > *clock)
+                    && readers.iter().any(|rights| rights.may_read(message.topic))
+            })?),
         })
     }
 }

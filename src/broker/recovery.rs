@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::Core;
 use super::commit::SyncPoint;
+use super::drops::DropCause;
 use super::filter::is_shared;
 use super::keys::SessionKey;
 use super::message::OwnedMessage;
@@ -222,6 +223,7 @@ impl Recovery {
         for (table, key) in orphans {
             core.journal.delete(table, &key);
         }
+        core.trim_recovered_backlogs();
         core.await_absent_clients();
         #[cfg(feature = "scripts")]
         core.queue_owed_wills();
@@ -275,5 +277,34 @@ impl Recovery {
         (core.deadlines)
             .extend(wills.filter_map(|(id, it)| Some((it.due?, Timer::Will(id.clone())))));
         (core, self.settings, self.orphans)
+    }
+}
+
+impl Core {
+    /// A drop is stored a little after the message that caused it, so a crash can bring it back.
+    ///
+    /// What was in flight does not count here. It too is stored late, and may have been acknowledged
+    /// long before the backlog filled, in which case nothing was due to be dropped.
+    fn trim_recovered_backlogs(&mut self) {
+        let (policy, limit) = (self.session_rules.slow_consumer, self.backlog_limit());
+        let sessions = self.sessions.keys().into_iter();
+        for key in sessions.filter(|_| policy == SlowConsumer::Drop) {
+            while let Some(outbox) = &mut self.sessions[key].outbox
+                && outbox.backlog.len() > limit
+            {
+                outbox.backlog.pop();
+                self.drop_for_session(key, DropCause::BacklogFull);
+                self.touch_session(key);
+            }
+        }
+        // A group drops under `disconnect` too.
+        let feeds = self.feeds.keys().into_iter();
+        for key in feeds.filter(|_| policy != SlowConsumer::Backpressure) {
+            while self.feeds[key].backlog.len() > limit {
+                self.feeds[key].backlog.pop();
+                self.count_drop(self.feeds[key].name.clone(), DropCause::BacklogFull);
+                self.touch_feed(key);
+            }
+        }
     }
 }

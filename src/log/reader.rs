@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use super::Offset;
 use super::catalog::{Segment, Shared, Usage};
 use super::codec::Malformed;
 use super::damage::{Damage, Loss};
@@ -13,6 +12,7 @@ use super::frame::{Step, Walk};
 use super::index::Candidates;
 use super::query::{Found, Query, Search};
 use super::segment::Span;
+use super::{Message, Offset};
 use crate::mqtt::topic;
 
 /// How many bytes one read looks through before it returns with what it has.
@@ -119,8 +119,14 @@ impl Reader {
     }
 
     /// Where the newest `count` messages in history start, of those below an offset that match a
-    /// filter. That is `below` itself if there are none.
-    pub fn offset_of_last(&self, filter: &str, mut count: u64, below: Offset) -> Result<Offset> {
+    /// filter and are wanted. That is `below` itself if there are none.
+    pub fn offset_of_last(
+        &self,
+        filter: &str,
+        mut count: u64,
+        below: Offset,
+        is_wanted: impl Fn(&Message<'_>) -> bool,
+    ) -> Result<Offset> {
         let (mut oldest, mut unseen) = (below, self.shared.floor()..below);
         let mut matches = Vec::new();
         while count > 0 && !unseen.is_empty() {
@@ -140,8 +146,10 @@ impl Reader {
                 };
                 matches.clear();
                 blocks.read(&span, |piece| match piece {
-                    Piece::Record(record, _) => find_matches(record, filter, &mut matches)
-                        .map_err(|_| segment.file.unreadable()),
+                    Piece::Record(record, _) => {
+                        find_matches(record, filter, &is_wanted, &mut matches)
+                            .map_err(|_| segment.file.unreadable())
+                    }
                     Piece::LostUntil(_) => Ok(()),
                 })?;
                 for &offset in matches.iter().rev() {
@@ -159,13 +167,16 @@ impl Reader {
 fn find_matches(
     record: Record<&[u8]>,
     filter: &str,
+    is_wanted: impl Fn(&Message<'_>) -> bool,
     offsets: &mut Vec<Offset>,
 ) -> Result<(), Malformed> {
     let mut entries = record.entries();
     while let Some(entry) = entries.read()? {
         if let Entry::Message(message) = entry
             && message.in_history
-            && topic::matches(filter, message.checked()?.topic)
+            && let message = message.checked()?
+            && topic::matches(filter, message.topic)
+            && is_wanted(&message)
         {
             offsets.push(message.offset);
         }

@@ -168,7 +168,9 @@ impl HistoryRead {
             Position::Offset(offset) => Ok(offset.max(1)),
             Position::Time(unix_ms) => reader.offset_at(unix_ms),
             Position::Ago(ms) => reader.offset_at(self.wall.saturating_sub(ms)),
-            Position::Last(count) => reader.offset_of_last(filter, count, self.head),
+            Position::Last(count) => {
+                reader.offset_of_last(filter, count, self.head, |message| self.shows(message))
+            }
         }
     }
 

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::client::{Got, clean, durable, message, qos, retained, subscription};
 use super::rig::Rig;
 use crate::auth::{Identity, Policy};
-use crate::mqtt::{AckKind, Connect, Packet, Subscribe};
+use crate::mqtt::{AckKind, Connect, Packet, Publish, Subscribe};
 
 fn one_at_a_time(connect: Connect<'_>) -> Connect<'_> {
     Connect {
@@ -229,4 +229,76 @@ fn a_subscription_that_a_seek_makes_waits_a_second_for_its_subscribe() {
         }
         assert_eq!(rig.payloads(link), ["old", "new"]);
     }
+}
+
+#[test]
+fn what_a_full_backlog_dropped_stays_dropped_after_a_crash() {
+    for filter in ["t", "$share/g/t"] {
+        let mut rig = Rig::with(|config| config.sessions.max_backlog = 3);
+        let link = rig.subscriber(&durable("away"), filter, 1);
+        rig.disconnect(link);
+        let publisher = rig.connect(&clean("publisher"));
+        for payload in ["1", "2", "3", "4", "5", "6"] {
+            rig.put_publish(publisher, message("t", payload, 1));
+            assert_eq!(rig.packets(publisher).len(), 1);
+        }
+        rig.crash_for(0);
+        let link = rig.resume(&durable("away"));
+        assert_eq!(rig.payloads(link), ["4", "5", "6"], "{filter}");
+    }
+}
+
+#[test]
+fn deliveries_that_a_crash_repeats_push_nothing_out_of_a_backlog() {
+    let mut rig = Rig::with(|config| config.sessions.max_backlog = 2);
+    let link = rig.subscriber(&durable("quick"), "t", 1);
+    let publisher = rig.connect(&clean("publisher"));
+    let publish = |rig: &mut Rig, payloads: [&str; 2]| {
+        for payload in payloads {
+            rig.put_publish(publisher, message("t", payload, 1));
+        }
+        assert_eq!(rig.packets(publisher).len(), 2);
+    };
+    publish(&mut rig, ["1", "2"]);
+    rig.checkpoint();
+    assert_eq!(rig.payloads(link), ["1", "2"]);
+    publish(&mut rig, ["3", "4"]);
+    rig.crash_for(0);
+    let link = rig.resume(&durable("quick"));
+    assert_eq!(rig.payloads(link), ["1", "2", "3", "4"]);
+}
+
+#[test]
+fn the_last_messages_are_the_last_that_the_reader_can_be_given() {
+    let mut rig = Rig::stopped(0);
+    rig.policy = Arc::new(Policy::with_acl(
+        "topic readwrite #\nuser ann\ntopic read open/#\ntopic reply",
+        &[],
+    ));
+    rig.start().unwrap();
+    let fleeting = Publish {
+        expiry: Some(1),
+        ..message("open/a", "expired", 1)
+    };
+    let (publisher, _) = rig.connect_as(Identity::Anonymous, &clean("publisher"));
+    for payload in ["1", "2", "3"] {
+        rig.put_publish(publisher, message("open/a", payload, 1));
+        rig.put_publish(publisher, message("closed/a", "hidden", 1));
+    }
+    rig.put_publish(publisher, fleeting);
+    rig.settle();
+    rig.advance(2000);
+
+    let (ann, _) = rig.connect_as(Identity::Certificate("ann".into()), &clean("ann"));
+    for filter in ["$replay/last-2/+/a", "$share/g/$replay/last-2/+/a"] {
+        rig.subscribe(ann, filter, 1);
+        assert_eq!(rig.payloads(ann), ["2", "3"], "{filter}");
+    }
+    rig.subscribe(ann, "reply", 0);
+    let read = json!({"filter": "+/a", "from": "last-2", "replyTo": "reply"}).to_string();
+    rig.put_publish(ann, message("$request/history/read", &read, 0));
+    let reply: serde_json::Value = serde_json::from_str(&rig.payloads(ann).concat()).unwrap();
+    let messages = reply["messages"].as_array().unwrap();
+    let payloads: Vec<_> = messages.iter().map(|it| &it["payload"]).collect();
+    assert_eq!(payloads, ["2", "3"]);
 }

@@ -128,7 +128,9 @@ fn look_ups_agree_with_a_plain_list() {
 
         let count = rng.usize(..60);
         let last = older[older.len().saturating_sub(count)..].first();
-        let found = log.reader.offset_of_last(&filter, count as u64, *pick);
+        let found = log
+            .reader
+            .offset_of_last(&filter, count as u64, *pick, |_| true);
         assert_eq!(found.unwrap(), *last.unwrap_or(pick), "{count} of {filter}");
 
         let time = rng.u64(START_MS - 20..log.now + 20);
@@ -165,7 +167,9 @@ fn costs(count: u64) -> Vec<u64> {
         readings.push(disk.bytes_read());
     }
     let head = log.journal.next_offset();
-    let oldest = log.reader.offset_of_last("site/rare/temp", 20, head);
+    let oldest = log
+        .reader
+        .offset_of_last("site/rare/temp", 20, head, |_| true);
     assert_eq!(oldest.unwrap(), 1);
     readings.push(disk.bytes_read());
     assert_eq!(log.reader.offset_at(START_MS + 11).unwrap(), 2001);

@@ -34,7 +34,12 @@ fn a_flood_stays_close_to_the_size_limit_and_a_passed_reader_is_told() {
     assert_eq!(replay.gaps, [floor]);
     assert!(log.replay("#", floor).gaps.is_empty());
     assert_eq!(log.reader.offset_at(0).unwrap(), floor);
-    assert_eq!(log.reader.offset_of_last("#", head, head).unwrap(), floor);
+    assert_eq!(
+        log.reader
+            .offset_of_last("#", head, head, |_| true)
+            .unwrap(),
+        floor
+    );
 }
 
 #[test]
