@@ -157,9 +157,15 @@ impl<'a> Fields<'a> {
             .unwrap_or(DEFAULT_LIMIT))
     }
 
-    pub fn paging(&mut self) -> Result<Paging> {
+    /// `max_len` is that of the longest name in the list. A wait keeps `after` in memory.
+    pub fn paging(&mut self, max_len: usize) -> Result<Paging> {
+        let after = self.word("after")?;
+        if after.as_ref().is_some_and(|after| after.len() > max_len) {
+            let why = format_args!("cannot be longer than {max_len} bytes");
+            return Err(invalid("after", why));
+        }
         Ok(Paging {
-            after: self.word("after")?.map(Cow::into_owned),
+            after: after.map(Cow::into_owned),
             limit: self.limit()?,
         })
     }

@@ -4,7 +4,7 @@ use serde_json::value::RawValue;
 
 use super::fields::{Fields, excerpt, invalid};
 use super::{Action, table};
-use crate::store::{self, Code, Condition, Key, Op, Result, Set, Test, Watch};
+use crate::store::{self, Code, Condition, Key, MAX_KEY_LEN, Op, Result, Set, Test, Watch};
 
 /// How many conditions and steps a transaction may have in all.
 const MAX_TXN_ITEMS: usize = 128;
@@ -65,7 +65,7 @@ pub(super) fn list(fields: &mut Fields<'_>) -> Result<Action> {
     let watch = fields
         .counter("waitRevision")?
         .map(|since| Watch::keys(&prefix, since));
-    let paging = fields.paging()?;
+    let paging = fields.paging(MAX_KEY_LEN)?;
     fields.after_wait(watch, Op::List { prefix, paging })
 }
 

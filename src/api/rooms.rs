@@ -2,7 +2,7 @@
 
 use super::Action;
 use super::fields::{Fields, invalid};
-use crate::store::{Host, Key, NewRoom, Op, Result, RoomState, Watch};
+use crate::store::{Host, Key, MAX_KEY_LEN, NewRoom, Op, Result, RoomState, Watch};
 
 const DEFAULT_ACTIVATE_WITHIN_MS: u64 = 30_000;
 
@@ -62,6 +62,6 @@ pub(super) fn delete(fields: &mut Fields<'_>) -> Result<Action> {
 
 pub(super) fn list(fields: &mut Fields<'_>) -> Result<Action> {
     Ok(Action::Store(Op::ListRooms {
-        paging: fields.paging()?,
+        paging: fields.paging(MAX_KEY_LEN)?,
     }))
 }

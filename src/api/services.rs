@@ -2,7 +2,7 @@
 
 use super::Action;
 use super::fields::{Fields, invalid};
-use crate::store::{Json, Liveness, Op, Result, Watch};
+use crate::store::{Json, Liveness, MAX_KEY_LEN, Op, Result, Watch};
 
 pub(super) fn register(fields: &mut Fields<'_>) -> Result<Action> {
     Ok(Action::Store(Op::Register {
@@ -33,7 +33,7 @@ pub(super) fn list(fields: &mut Fields<'_>) -> Result<Action> {
     let watch = fields
         .counter("waitRevision")?
         .map(|since| Watch::instances(service.as_ref(), since));
-    let paging = fields.paging()?;
+    let paging = fields.paging(2 * MAX_KEY_LEN + 1)?;
     if paging
         .after
         .as_ref()

@@ -30,7 +30,9 @@ pub(super) fn get(fields: &mut Fields<'_>) -> Result<Action> {
 }
 
 pub(super) fn list(fields: &mut Fields<'_>) -> Result<Action> {
-    Ok(Action::Session(SessionOp::List(fields.paging()?)))
+    Ok(Action::Session(SessionOp::List(
+        fields.paging(u16::MAX.into())?,
+    )))
 }
 
 pub(super) fn seek(fields: &mut Fields<'_>) -> Result<Action> {

@@ -12,12 +12,14 @@ use super::rows;
 use super::terms::qos_of;
 use super::will::may_publish;
 use crate::api::REQUEST_PREFIX;
-use crate::auth::Identity;
+use crate::auth::{Identity, is_reserved};
 use crate::config::SlowConsumer;
 use crate::log::Message;
 use crate::mqtt::{AckKind, Publish, QoS, Reason, Violation, encode};
 
 pub const NOT_ALLOWED: Refusal = Refusal::forbidden("the user may not publish to this topic");
+const RESERVED: Refusal =
+    Refusal::forbidden("the topic is reserved for the broker, and no user may publish to it");
 pub const BACKLOG_IS_FULL: Refusal =
     Refusal::quota("a subscriber has reached sessions.max_backlog");
 
@@ -133,6 +135,7 @@ impl Core {
         self.check_levels(topic, Reason::TOPIC_NAME_INVALID)?;
         match &self.sessions[session].rights {
             Some(rights) if may_publish(rights, topic) => {}
+            _ if is_reserved(topic) => return Err(RESERVED),
             _ => return Err(NOT_ALLOWED),
         }
         if self.is_replica() {
@@ -203,14 +206,18 @@ impl Core {
     /// Whether there is room for a message. `publish` itself refuses nothing.
     #[inline]
     pub(super) fn admit(&mut self, message: &Message<'_>) -> Result<(), Refusal> {
-        let mut is_deletion = false;
-        if message.retain && !super::history::is_store_topic(message.topic) {
-            if message.payload.is_empty() {
-                is_deletion = self.retained.get(message.topic.as_bytes()).is_some();
-            } else {
-                self.retained.has_room_for(message, &self.limits)?;
-            }
+        if message.retain {
+            self.retained.has_room_for([message], &self.limits)?;
         }
+        self.admit_to_log(message)
+    }
+
+    /// As `admit`, but for the limits on retained messages.
+    #[inline]
+    pub(super) fn admit_to_log(&mut self, message: &Message<'_>) -> Result<(), Refusal> {
+        let is_deletion = message.retain
+            && message.payload.is_empty()
+            && self.retained.get(message.topic.as_bytes()).is_some();
         if message.qos > 0 && !is_deletion {
             self.check_space()?;
         }

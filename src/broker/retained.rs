@@ -88,17 +88,31 @@ impl Retained {
         self.expiries.first().map(|(at, _)| *at)
     }
 
-    pub fn has_room_for(&self, message: &Message<'_>, limits: &Limits) -> Result<(), Refusal> {
-        let size = message.topic.len() + message.properties.len() + message.payload.len();
-        let replaced = self.get(message.topic.as_bytes()).map(OwnedMessage::size);
-        if replaced.is_none() && self.count >= limits.max_retained {
-            return Err(Refusal::quota("limits.max_retained is reached"));
+    /// Whether these messages, each for a topic of its own, fit together. An empty one makes room.
+    /// Only growth is refused, so a broker that is over a lowered limit can still be put right.
+    pub fn has_room_for<'a>(
+        &self,
+        messages: impl IntoIterator<Item = &'a Message<'a>>,
+        limits: &Limits,
+    ) -> Result<(), Refusal> {
+        let (mut count, mut bytes) = (self.count, self.bytes);
+        for message in messages {
+            if let Some(replaced) = self.get(message.topic.as_bytes()) {
+                count -= 1;
+                bytes -= replaced.size();
+            }
+            if !message.payload.is_empty() {
+                count += 1;
+                bytes += message.topic.len() + message.properties.len() + message.payload.len();
+            }
         }
-        let growth = size.saturating_sub(replaced.unwrap_or(0));
-        if growth > 0 && self.bytes + growth > limits.max_retained_bytes {
-            return Err(Refusal::quota("limits.max_retained_bytes is reached"));
+        if count > self.count.max(limits.max_retained) {
+            Err(Refusal::quota("limits.max_retained is reached"))
+        } else if bytes > self.bytes.max(limits.max_retained_bytes) {
+            Err(Refusal::quota("limits.max_retained_bytes is reached"))
+        } else {
+            Ok(())
         }
-        Ok(())
     }
 }
 

@@ -1,5 +1,8 @@
 //! Why a request failed.
 
+/// Leaves room for a message that quotes the longest key.
+const MAX_LINE_LEN: usize = 2048;
+
 /// The kinds of failure. Their names are part of the wire format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Code {
@@ -47,6 +50,19 @@ pub struct Error {
 }
 
 impl Error {
+    /// For a log or a reason string. A script's message can hold anything, and be of any length.
+    pub fn one_line(&self) -> String {
+        let text = self.to_string();
+        let mut line = String::new();
+        for c in text[..text.floor_char_boundary(MAX_LINE_LEN)].chars() {
+            match c {
+                '"' | '\'' | '\\' => line.push(c),
+                _ => line.extend(c.escape_debug()),
+            }
+        }
+        line
+    }
+
     /// Says which item of a transaction's list the error is about.
     pub fn within(self, list: &str, index: usize) -> Self {
         self.code

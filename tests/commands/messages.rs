@@ -58,6 +58,7 @@ fn pub_lines_takes_a_file_as_people_save_it() {
 fn pub_fails_when_the_message_is_refused_or_too_large() {
     let broker = Broker::with_config("[limits]\nmax_packet_size = \"2KiB\"");
     run(&broker, &["pub", "$SYS/x", "1"]).fails(1, "not authorized");
+    run(&broker, &["pub", "$kv/x", "1"]).fails(1, "reserved for the broker");
     for size in [2045, 5000] {
         run(&broker, &["pub", "t", &"x".repeat(size)]).fails(1, "limit of 2048 bytes");
     }

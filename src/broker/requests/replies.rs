@@ -120,7 +120,7 @@ impl Core {
             ack.qos,
             ack.packet_id,
             reason,
-            Some(&error.to_string()),
+            Some(&error.one_line()),
         );
     }
 
@@ -144,7 +144,7 @@ impl Core {
                 client = asker.client_id().map(tracing::field::debug),
                 user = ?asker.rights.user().unwrap_or_default(),
                 topic = ?format!("{REQUEST_PREFIX}{op}"),
-                "refused a request: {error}"
+                "refused a request: {}", error.one_line()
             );
         }
     }

@@ -133,6 +133,10 @@ impl Core {
             member = group
                 .and_then(|&feed| self.feeds[feed].members.first())
                 .map(|&(member, _)| member);
+            if member.is_none() && client_id.or(asker.client_id()).is_none() {
+                let why = format!("there is no group {:?}", excerpt(&filter.name()));
+                return Err(Code::NotFound.because(why));
+            }
         }
         let key = member.map_or_else(|| self.session_named(asker, client_id), Ok)?;
         self.seek(

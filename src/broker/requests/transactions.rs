@@ -89,7 +89,7 @@ impl Core {
         // The nodes of a cluster would not agree on how long a backlog is.
         let has_backpressure =
             self.session_rules.slow_consumer == SlowConsumer::Backpressure && !self.is_replica();
-        let mut queued = BTreeMap::new();
+        let (mut queued, mut last_retained) = (BTreeMap::new(), BTreeMap::new());
         for effect in draft.effects() {
             let message = message_of(effect);
             match effect {
@@ -97,7 +97,10 @@ impl Core {
                 Effect::Changed { .. } => {}
                 Effect::Publish(_) => {
                     self.check_levels(message.topic, Reason::TOPIC_NAME_INVALID)?;
-                    self.admit(&message)?;
+                    self.admit_to_log(&message)?;
+                    if message.retain {
+                        last_retained.insert(message.topic, message);
+                    }
                 }
             }
             // Messages that each fit a backlog may not fit it together.
@@ -111,7 +114,7 @@ impl Core {
                 return Err(BACKLOG_IS_FULL.into());
             }
         }
-        Ok(())
+        Ok((self.retained).has_room_for(last_retained.values(), &self.limits)?)
     }
 }
 

@@ -7,7 +7,8 @@ use super::rig::{Link, Rig};
 use crate::auth::Identity;
 use crate::broker::CallId;
 use crate::config::SlowConsumer;
-use crate::mqtt::{Connect, Packet, Version, Will};
+use crate::mqtt::{Connect, Packet, Version, Will, topic};
+use crate::store::Code;
 
 impl Rig {
     fn put_request(&mut self, link: Link, op: &str, fields: &Value, level: u8) {
@@ -294,4 +295,72 @@ fn a_long_chain_of_wills_that_delete_sessions_runs_to_its_end() {
     }
     rig.call(1, "session/delete", &json!({"clientId": 0}));
     assert!(rig.core().clients.is_empty());
+}
+
+#[test]
+fn a_transaction_is_judged_by_the_retained_messages_that_it_leaves() {
+    let mut rig = Rig::with(|config| {
+        config.limits.max_retained = 2;
+        config.limits.max_retained_bytes = 1000;
+    });
+    let large = &*"x".repeat(600);
+    let cases: [(&[(&str, &str)], _, &[&str]); 6] = [
+        (&[("a", "1"), ("b", "1"), ("c", "1")], "limit", &[]),
+        (&[("a", large), ("b", large)], "limit", &[]),
+        (&[("a", large), ("a", large), ("b", "1")], "ok", &["a", "b"]),
+        (&[("c", large), ("a", "")], "ok", &["b", "c"]),
+        (
+            &[("b", ""), ("b", ""), ("d", "1"), ("e", "1")],
+            "limit",
+            &["b", "c"],
+        ),
+        (&[("d", "1"), ("d", "")], "ok", &["b", "c"]),
+    ];
+    for (call, (messages, expected, topics)) in (1..).zip(cases) {
+        let steps = messages.iter().map(|(topic, payload)| {
+            json!({"op": "publish", "topic": topic, "payload": payload, "retain": true})
+        });
+        rig.call(call, "txn", &json!({"then": Value::from_iter(steps)}));
+        assert_eq!(outcome(&rig.answers()[0]), expected, "case {call}");
+        let kept: Vec<_> = rig.look("#").into_iter().map(|it| it.topic).collect();
+        assert_eq!(kept, topics, "case {call}");
+    }
+}
+
+#[test]
+fn a_list_starts_after_nothing_longer_than_its_longest_name() {
+    let mut rig = Rig::new();
+    let lists = [
+        ("kv/list", 1024),
+        ("room/list", 1024),
+        ("service/list", 2049),
+        ("session/list", 65_535),
+    ];
+    for (call, (op, longest)) in (1..).step_by(2).zip(lists) {
+        rig.call(call, op, &json!({"after": "/".repeat(longest)}));
+        rig.call(call + 1, op, &json!({"after": "/".repeat(longest + 1)}));
+        let mut answers = rig.answers();
+        answers.sort_by_key(|reply| reply["ok"] == false);
+        let outcomes: Vec<_> = answers.iter().map(outcome).collect();
+        assert_eq!(outcomes, ["ok", "bad-request"], "{op}");
+    }
+}
+
+#[test]
+fn seeking_a_group_that_is_not_there_says_so() {
+    let mut rig = Rig::new();
+    let fields = json!({"filter": "$share/typo/t", "from": "earliest"});
+    rig.call(1, "session/seek", &fields);
+    assert_eq!(outcome(&rig.answers()[0]), "not-found");
+}
+
+#[test]
+fn any_error_makes_a_reason_string_and_one_line_of_the_log() {
+    let plain = Code::Conflict.because(r#""é\n" isn't 1"#);
+    assert_eq!(plain.one_line(), plain.to_string());
+    for text in ["a\nWARN b", "\0", "\u{1B}[2J", "\u{85}", "\u{FFFF}", "é"] {
+        let line = Code::ScriptError.because(text.repeat(70_000)).one_line();
+        assert!(topic::is_clean_text(&line), "{text:?}");
+        assert!(line.starts_with("script-error: ") && line.len() < 16_384);
+    }
 }
