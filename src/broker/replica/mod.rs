@@ -224,6 +224,11 @@ impl Core {
         })
     }
 
+    /// Whether the next entry would gain nothing by waiting.
+    pub fn has_full_entry(&self) -> bool {
+        (self.replica.as_ref()).is_some_and(|replica| replica.proposals.has_full_entry())
+    }
+
     /// The next entry to append to the stream.
     pub fn next_entry(&mut self) -> Option<Bytes> {
         self.check_lease();

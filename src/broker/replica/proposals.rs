@@ -67,6 +67,10 @@ impl Proposals {
         !self.unsent.is_empty()
     }
 
+    pub fn has_full_entry(&self) -> bool {
+        self.unsent.len() > 1
+    }
+
     pub fn is_idle(&self) -> bool {
         self.unsent.is_empty() && self.unconfirmed.is_empty()
     }

@@ -19,8 +19,8 @@ use crate::cluster::{self, Appender, DataFolder, Engine, Fault, Stream, Tail};
 use crate::config::{Cluster, Config, SyncMode};
 use crate::log;
 
-/// Each entry costs every replica a sync, so few are under way, and they grow with the load.
-const MAX_UNCONFIRMED: usize = 2;
+/// Of full entries, that is: see `wants_append`.
+const MAX_UNCONFIRMED: usize = 4;
 const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
 const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 const TRIM_RETRY: Duration = Duration::from_secs(10);
@@ -41,11 +41,14 @@ pub(super) struct Node {
 }
 
 impl State {
+    /// Each entry costs every replica two syncs, so one that can still grow waits for the last.
     #[inline]
     pub(super) fn wants_append(&self) -> bool {
         self.is_appender_idle
-            && self.core.unconfirmed_count() < MAX_UNCONFIRMED
-            && self.core.wants_entry()
+            && match self.core.unconfirmed_count() {
+                0 => self.core.wants_entry(),
+                count => count < MAX_UNCONFIRMED && self.core.has_full_entry(),
+            }
     }
 }
 
