@@ -1,10 +1,7 @@
 //! Three NATS servers and three nodes of Caddis.
 
-use serde_json::Value;
-
 use super::{Ports, Program, Server, Setup};
 use crate::Result;
-use crate::net::http;
 use crate::process::Cores;
 
 impl<'a> Server<'a> {
@@ -34,18 +31,12 @@ impl<'a> Server<'a> {
         Ok(first)
     }
 
-    /// Kills the NATS server that leads the stream of entries.
+    /// Kills the NATS server that first led the stream of entries.
     pub fn kill_leader(&mut self) -> Result<()> {
-        let page = http::get(self.engines[0].ports.http, "/jsz?streams=true")?;
-        let page: Value = serde_json::from_str(&page)?;
-        let streams = page["account_details"][0]["stream_detail"].as_array();
-        let stream = streams
-            .into_iter()
-            .flatten()
-            .find(|it| it["name"] == "caddis");
-        let leader = stream.and_then(|stream| stream["cluster"]["leader"].as_str());
+        let leads = |engine: &Self| engine.log().contains("new stream leader for '$G > caddis'");
+        let leader = self.engines.iter().position(leads);
         self.engines
-            .remove(leader.ok_or("the stream has no leader")?.parse()?);
+            .remove(leader.ok_or("the stream has no leader")?);
         Ok(())
     }
 }

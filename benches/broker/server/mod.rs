@@ -158,10 +158,14 @@ impl<'a> Server<'a> {
         })
     }
 
+    fn log(&self) -> String {
+        let log = fs::read(self.folder.path().join(LOG)).unwrap_or_default();
+        String::from_utf8_lossy(&log).into_owned()
+    }
+
     /// A fault, with the server's last words.
     pub fn explain(&self, fault: &str) -> String {
-        let log = fs::read(self.folder.path().join(LOG)).unwrap_or_default();
-        let log = String::from_utf8_lossy(&log);
+        let log = self.log();
         let lines: Vec<_> = log.lines().collect();
         let last = &lines[lines.len().saturating_sub(4)..];
         last.iter()

@@ -144,10 +144,9 @@ fn redis(ports: Ports) -> String {
 }
 
 fn nats(ports: Ports) -> String {
+    let port = ports.plain;
     format!(
-        "listen: \"127.0.0.1:{}\"\nhttp: \"127.0.0.1:{}\"\n\
-         jetstream {{ store_dir: {DATA}, sync_interval: always }}\n",
-        ports.plain, ports.http
+        "listen: \"127.0.0.1:{port}\"\njetstream {{ store_dir: {DATA}, sync_interval: always }}\n"
     )
 }
 
