@@ -211,10 +211,9 @@ impl Core {
                 hello.session_expiry > 0,
             )
         });
+        self.set_session_owner(key, identity, Some(rights));
         let session = &mut self.sessions[key];
         session.link = Some(hello.link);
-        session.identity = identity;
-        session.rights = Some(rights);
         session.expiry = hello.session_expiry;
         self.set_session_end(key, None);
         if let Some(will) = hello.will {

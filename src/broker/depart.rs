@@ -132,6 +132,7 @@ impl Core {
     }
 
     pub(super) fn renew_rights(&mut self) {
+        self.router.forget_rights();
         let mut removed = Vec::new();
         let is_one_policy = Arc::ptr_eq(&self.door, &self.policy);
         for session in self.sessions.values_mut() {

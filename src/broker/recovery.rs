@@ -130,9 +130,10 @@ impl Recovery {
         let key = (core.session_numbers.get(&number).copied()).unwrap_or_else(|| {
             core.add_session(number, client_id.into(), identity.clone(), is_durable)
         });
+        let rights = core.policy.session_rights(&identity, client_id);
+        core.set_session_owner(key, identity, rights);
         let session = &mut core.sessions[key];
-        session.rights = core.policy.session_rights(&identity, client_id);
-        (session.identity, session.expiry, session.ends_at) = (identity, expiry, ends_at);
+        (session.expiry, session.ends_at) = (expiry, ends_at);
         session.link = (!input.is_empty())
             .then(|| Link::decode(input))
             .transpose()?;

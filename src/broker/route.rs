@@ -29,11 +29,17 @@ impl Route {
 /// `None` if the session does not get the message.
 #[inline(always)]
 pub fn terms_for(session: &Session, matches: &Matches, message: &Message<'_>) -> Option<Terms> {
+    wished_terms(session, matches, message).filter(|_| session.may_read(message.topic))
+}
+
+/// As `terms_for`, whatever the session's rights.
+#[inline(always)]
+fn wished_terms(session: &Session, matches: &Matches, message: &Message<'_>) -> Option<Terms> {
     let wanted = || {
         (matches.iter().filter_map(|(_, wishes)| wishes.as_ref()))
             .filter(|wishes| !wishes.declines(message, session.number))
     };
-    Terms::of_all(message, wanted).filter(|_| session.may_read(message.topic))
+    Terms::of_all(message, wanted)
 }
 
 impl Core {
@@ -41,7 +47,8 @@ impl Core {
     /// it is in history.
     #[inline]
     pub(super) fn publish(&mut self, message: &Message<'_>) -> Option<Offset> {
-        let route = self.router.lend(message.topic);
+        let mut route = self.router.lend(message.topic);
+        let all_may_read = self.all_may_read(&mut route, message.topic);
         let mut message = *message;
         if message.topic.starts_with("$SYS/") {
             message.qos = 0;
@@ -61,7 +68,11 @@ impl Core {
         }
         for (target, matches) in route.by_target() {
             match target {
-                Target::Session(key) => self.route_to_session(key, matches, &message),
+                Target::Session(key) => {
+                    if all_may_read || self.sessions[key].may_read(message.topic) {
+                        self.route_to_session(key, matches, &message);
+                    }
+                }
                 Target::Feed(key) => self.route_to_feed(key, &message),
             }
         }
@@ -69,12 +80,25 @@ impl Core {
         message.in_history.then_some(message.offset)
     }
 
+    /// The answer stays with the route, so a topic that repeats costs its subscribers no ACL check.
+    #[inline]
+    fn all_may_read(&self, route: &mut Route, topic: &str) -> bool {
+        *route.all_may_read.get_or_insert_with(|| {
+            route.targets.iter().all(|&(target, _)| match target {
+                Target::Session(key) => self.sessions[key].may_read(topic),
+                Target::Feed(_) => true,
+            })
+        })
+    }
+
     /// A QoS 0 message that is for this node's plain subscriptions alone.
     pub(super) fn publish_locally(&mut self, message: &Message<'_>) {
         self.retain(message);
         let route = self.router.lend(message.topic);
         for (target, matches) in route.by_target() {
-            if let Target::Session(key) = target {
+            if let Target::Session(key) = target
+                && self.sessions[key].may_read(message.topic)
+            {
                 self.route_to_session(key, matches, message);
             }
         }
@@ -93,10 +117,11 @@ impl Core {
         *retains &= !needs_room;
     }
 
+    /// The caller has checked that the session may read the message.
     #[inline]
     fn route_to_session(&mut self, key: SessionKey, matches: &Matches, message: &Message<'_>) {
         let session = &mut self.sessions[key];
-        let Some(terms) = terms_for(session, matches, message) else {
+        let Some(terms) = wished_terms(session, matches, message) else {
             return;
         };
         let connection = session.connection;

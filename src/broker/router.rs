@@ -37,6 +37,8 @@ pub struct Route {
     pub in_history: bool,
     /// A target may have to queue a message of QoS 1 or 2.
     pub may_queue: bool,
+    /// Whether every session among the targets may read the topic, once the core has asked.
+    pub all_may_read: Option<bool>,
     /// Sorted, so that a session's overlapping subscriptions are neighbours. A feed has no wishes
     /// of its own: its members do.
     pub targets: SmallVec<[(Target, Option<Wishes>); 1]>,
@@ -53,7 +55,7 @@ struct Slot {
 pub struct Router {
     trie: Trie<Target, Option<Wishes>>,
     pub history: HistoryTopics,
-    /// Counts changes to the trie.
+    /// Counts the changes that outdate routes.
     generation: u64,
     hasher: foldhash::fast::RandomState,
     cache: Box<[Slot]>,
@@ -79,6 +81,11 @@ impl Router {
 
     pub fn set_history(&mut self, history: HistoryTopics) {
         self.history = history;
+        self.generation += 1;
+    }
+
+    /// To be called whenever a session with subscriptions may have lost a right.
+    pub fn forget_rights(&mut self) {
         self.generation += 1;
     }
 
@@ -127,6 +134,7 @@ impl Router {
     fn find(&mut self, topic: &str, mut route: Box<Route>, slot: Option<usize>) -> Box<Route> {
         route.generation = self.generation;
         route.in_history = self.history.includes(topic);
+        route.all_may_read = None;
         route.targets.clear();
         self.trie.collect(topic, &mut route.targets);
         route.targets.sort_by_key(|(target, _)| *target);

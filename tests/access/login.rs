@@ -112,7 +112,7 @@ fn a_session_belongs_to_its_user_across_restarts() {
 
 #[test]
 fn turning_on_auth_does_not_lock_clients_out_of_their_sessions() {
-    let files = Setup::new("").file("passwd", passwords(&["ann", "bob"]));
+    let files = Setup::new("").file("passwd", passwords(&["ann", "bob", "admin"]));
     let mut broker = files.file("acl", "pattern read orders/+").start();
     let mut client = broker.connect(&durable(V5, "meter"));
     client.subscribe("orders/#", 1);
@@ -122,9 +122,14 @@ fn turning_on_auth_does_not_lock_clients_out_of_their_sessions() {
 
     broker.set_config(AUTH);
     broker.restart();
-    broker
-        .connect(&durable_login("ann", "meter"))
-        .expect(["one"]);
+    // Often enough for the topic's route to be cached while the session is nobody's.
+    let mut admin = broker.connect(&login("admin", "admin"));
+    (0..3).for_each(|_| admin.publish("orders", "not for ann", 1));
+    let mut ann = broker.connect(&durable_login("ann", "meter"));
+    ann.expect(["one"]);
+    admin.publish("orders", "still not for ann", 1);
+    admin.publish("orders/2", "two", 1);
+    ann.expect(["two"]);
     assert!(
         broker
             .dial()

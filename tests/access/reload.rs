@@ -58,9 +58,12 @@ fn a_withdrawn_right_stops_at_once_on_every_kind_of_subscription() {
         reader.subscribe(filter, 1);
         reader
     });
-    admin.publish("t/secret", "before", 1);
-    for reader in &mut readers {
-        reader.expect(["before"]);
+    // Often enough for the topic's route to be cached.
+    for _ in 0..3 {
+        admin.publish("t/secret", "before", 1);
+        for reader in &mut readers {
+            reader.expect(["before"]);
+        }
     }
 
     replace(&broker, "acl", &allowing("topic read t/public"));
