@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::num::NonZero;
 use std::sync::Arc;
 
-use dashmap::DashMap;
+use dashmap::{DashMap, DashSet};
 use parking_lot::RwLock;
 use ring::error::Unspecified;
 use ring::hmac;
@@ -13,6 +13,9 @@ use subtle::ConstantTimeEq;
 use tokio::sync::Semaphore;
 
 use super::{Identity, PasswordHash, Policy};
+
+/// Past this many, all doubts are forgotten.
+const MAX_DOUBTS: usize = 1 << 16;
 
 /// What a client presents. An empty name counts as none, since many devices cannot omit it.
 #[derive(Clone, Copy)]
@@ -42,6 +45,9 @@ pub(crate) struct Authenticator {
     /// it. It holds at most one for each line of the password file.
     proven: Arc<DashMap<Arc<str>, hmac::Tag>>,
     proof_key: hmac::Key,
+    /// The addresses that have missed a user's remembered password. They wait their turn even with
+    /// the right one, or a guesser would know a miss by the silence, and never wait for a hash.
+    doubts: DashSet<(IpAddr, Arc<str>)>,
     /// One permit for each hash that may run at once.
     hashers: Arc<Semaphore>,
     /// A queue for each address with a login waiting, ahead of the common queue. So addresses take
@@ -59,6 +65,7 @@ impl Authenticator {
             policy: RwLock::new(policy),
             proven: Arc::default(),
             proof_key: hmac::Key::generate(hmac::HMAC_SHA256, &SystemRandom::new())?,
+            doubts: DashSet::new(),
             hashers: Arc::new(Semaphore::new(concurrency)),
             queues: DashMap::new(),
             concurrency,
@@ -95,13 +102,30 @@ impl Authenticator {
             password,
             &self.proof_key,
         );
-        let proven = match attempt.recall(&self.proven) {
+        let proven = match self.recall_at_once(&attempt, from) {
             Some(name) => Some(name),
             None => Box::pin(self.hash_in_turn(attempt, from)).await,
         };
         proven
             .map(Identity::Password)
             .ok_or(LoginError::WrongPassword)
+    }
+
+    fn recall_at_once(&self, attempt: &Attempt, from: IpAddr) -> Option<Arc<str>> {
+        let user = attempt.user.as_ref();
+        let user = user.filter(|&user| self.proven.contains_key(user))?;
+        let doubt = (from, Arc::clone(user));
+        if self.doubts.contains(&doubt) {
+            return None;
+        }
+        let recalled = attempt.recall(&self.proven);
+        if recalled.is_none() {
+            if self.doubts.len() >= MAX_DOUBTS {
+                self.doubts.clear();
+            }
+            self.doubts.insert(doubt);
+        }
+        recalled
     }
 
     async fn hash_in_turn(&self, attempt: Attempt, from: IpAddr) -> Option<Arc<str>> {
@@ -115,7 +139,9 @@ impl Authenticator {
             // A fleet that shares one login has proved it while this client waited.
             attempt.recall(&proven).or_else(|| attempt.verify(&proven))
         });
-        hashing.await.ok()?
+        let user = hashing.await.ok()??;
+        self.doubts.remove(&(from, Arc::clone(&user)));
+        Some(user)
     }
 }
 
@@ -190,23 +216,51 @@ impl Drop for Place<'_> {
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
     use tokio::task::JoinSet;
 
     use super::*;
 
-    #[tokio::test]
-    async fn a_flood_from_one_address_does_not_keep_another_waiting() {
+    /// Knows ann, whose password is `right`. No hash runs until `hashers` is given a permit.
+    fn stalled_authenticator() -> Arc<Authenticator> {
         let file = tempfile::NamedTempFile::new().unwrap();
         let hash = PasswordHash::create(b"right", NonZero::<u32>::MIN).unwrap();
         std::fs::write(&file, format!("ann:{hash}")).unwrap();
         let mut policy = Policy::default();
         policy.read_passwords(file.path()).unwrap();
-        let authenticator = Arc::new(Authenticator {
+        Arc::new(Authenticator {
             hashers: Arc::new(Semaphore::new(0)),
             concurrency: 1,
             ..Authenticator::new(Arc::new(policy)).unwrap()
-        });
+        })
+    }
 
+    #[tokio::test]
+    async fn a_remembered_password_cannot_be_guessed_at_without_waiting_for_hashes() {
+        let authenticator = stalled_authenticator();
+        let log_in = |host: u8, password: &'static str| {
+            let (user, password) = ("ann", password.as_bytes());
+            authenticator.log_in(Credentials { user, password }, [192, 0, 2, host].into())
+        };
+        let is_answered_at_once = |host, password| log_in(host, password).now_or_never().is_some();
+        authenticator.hashers.add_permits(1);
+        log_in(1, "right").await.unwrap();
+
+        let busy = authenticator.hashers.acquire().await;
+        assert!(is_answered_at_once(2, "right"));
+        assert!(!is_answered_at_once(2, "wrong"));
+        assert!(!is_answered_at_once(2, "right"));
+        assert!(is_answered_at_once(1, "right"));
+        drop(busy);
+
+        log_in(2, "right").await.unwrap();
+        let _busy = authenticator.hashers.acquire().await;
+        assert!(is_answered_at_once(2, "right"));
+    }
+
+    #[tokio::test]
+    async fn a_flood_from_one_address_does_not_keep_another_waiting() {
+        let authenticator = stalled_authenticator();
         let mut logins = JoinSet::new();
         let flood = std::iter::repeat_n(([192, 0, 2, 1], "wrong"), 30);
         for (address, password) in flood.chain([([192, 0, 2, 2], "right")]) {
