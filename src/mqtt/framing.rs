@@ -82,7 +82,7 @@ pub fn frame(input: &[u8], max_packet_size: usize) -> Result<Option<Frame<'_>>, 
     if len > max_packet_size {
         return Err(Violation::new(
             Reason::PACKET_TOO_LARGE,
-            "the packet is larger than the maximum packet size",
+            "the packet is larger than the maximum packet size (limits.max_packet_size)",
         ));
     }
     Ok(input.get(header_len..len).map(|body| Frame {

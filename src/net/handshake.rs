@@ -1,15 +1,14 @@
 //! Reading and authenticating CONNECT. All that follows, CONNACK included, is the hub's.
 
 use std::io::{self, ErrorKind};
-use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio::time::{Instant, timeout_at};
 
 use super::door::{Unproven, Visitor, has_left};
 use super::gate::Permit;
 use super::hub::Arrival;
-use super::stream::Stream;
+use super::stream::{Stream, part};
 use crate::auth::{Credentials, Identity, LoginError};
 use crate::mqtt::{self, Connect, Reason, Violation, encode};
 
@@ -18,9 +17,6 @@ const MAX_CONNECT_SIZE: usize = 512 * 1024;
 
 /// Holds nearly every CONNECT in one read.
 const FIRST_READ: usize = 256;
-
-/// How long a refused client has to take its CONNACK.
-const LINGER: Duration = Duration::from_secs(1);
 
 /// What is already known of a connection when its CONNECT is due.
 pub(super) struct Opening {
@@ -58,7 +54,10 @@ where
         Err(_) => return refuse("no CONNECT in time (limits.connect_timeout)"),
     }
     let Ok(Some(frame)) = mqtt::frame(&input, max_size) else {
-        return refuse("the CONNECT has a bad length, or is too large (limits.max_packet_size)");
+        return refuse(match max_size {
+            MAX_CONNECT_SIZE => "the CONNECT has a bad length, or is larger than 512 KiB",
+            _ => "the CONNECT has a bad length, or is too large (limits.max_packet_size)",
+        });
     };
 
     let mut farewell = Vec::new();
@@ -83,7 +82,7 @@ where
             error.encode(&mut farewell);
         }
     }
-    let _gone_either_way = timeout(LINGER, part(stream, &farewell)).await;
+    part(stream, &farewell).await;
 }
 
 /// Reads until `input` starts with a whole packet, or with a header that rules one out.
@@ -143,13 +142,4 @@ async fn authenticate(
         return Err(Violation::new(Reason::NOT_AUTHORIZED, cause));
     }
     Ok(identity)
-}
-
-/// Closing with input unread would send a reset, which can overtake the CONNACK.
-async fn part(mut stream: impl AsyncRead + AsyncWrite + Unpin, farewell: &[u8]) -> io::Result<()> {
-    stream.write_all(farewell).await?;
-    stream.shutdown().await?;
-    let mut ignored = vec![0; 1024];
-    while stream.read(&mut ignored).await? > 0 {}
-    Ok(())
 }

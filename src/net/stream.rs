@@ -3,10 +3,15 @@
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 use tokio_rustls::server::TlsStream;
+
+/// How long a client has to take the last that it is sent.
+const LINGER: Duration = Duration::from_secs(1);
 
 pub(super) enum Stream {
     Plain(TcpStream),
@@ -61,4 +66,15 @@ impl AsyncWrite for Stream {
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         delegate!(self, poll_shutdown(cx))
     }
+}
+
+/// Says `farewell` and waits for the client to leave. Closing with input unread would send a
+/// reset, which can overtake a refusal.
+pub(super) async fn part(mut stream: impl AsyncRead + AsyncWrite + Unpin, farewell: &[u8]) {
+    let parting = async {
+        stream.write_all(farewell).await?;
+        stream.shutdown().await?;
+        tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+    };
+    let _gone_either_way = timeout(LINGER, parting).await;
 }

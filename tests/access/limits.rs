@@ -122,9 +122,20 @@ fn a_connection_that_dawdles_is_closed_at_every_stage() {
         socket.write_all(bytes).unwrap();
         socket
     });
+    let [mut uploading, mut not_reading] = [(); 2].map(|()| socket(broker.address("http")));
+    let half_a_value = b"PUT /v1/kv/keys/k HTTP/1.1\r\nContent-Length: 4\r\n\r\n12";
+    uploading.write_all(half_a_value).unwrap();
+    // The responses are more than the kernel's buffers hold.
+    let download = b"GET /assets/vendor/uPlot.iife.min.js HTTP/1.1\r\n\r\n";
+    not_reading.write_all(&download.repeat(1000)).unwrap();
+
     for mut socket in sockets {
         socket.read_to_end(&mut Vec::new()).unwrap();
     }
+    let response = std::io::read_to_string(uploading).unwrap();
+    assert_says(&response, &["400 Bad Request", "limits.connect_timeout"]);
+    assert_eq!(broker.http().get("/v1/kv/keys/k").status, 404);
+    broker.wait_for_log(&["stopped reading", "connect_timeout"]);
     assert_eq!(upgraded.read(), None);
     broker.wait_for_log(&["CONNECT", "connect_timeout"]);
     broker.wait_for_log(&["TLS", "connect_timeout"]);
@@ -159,7 +170,7 @@ fn a_packet_or_body_that_is_too_large_is_refused_from_its_header() {
     assert_refused(
         &client.expect_close().unwrap(),
         Reason::PACKET_TOO_LARGE,
-        "size",
+        "limits.max_packet_size",
     );
 
     let mut stranger = broker.dial();
@@ -171,6 +182,14 @@ fn a_packet_or_body_that_is_too_large_is_refused_from_its_header() {
     assert_eq!(broker.http().send("POST", "/v1/publish", body).status, 413);
     let padded = broker.http().header("Cookie", &"x".repeat(66_000));
     assert_eq!(padded.get("/healthz").status, 431);
+
+    // Most clients read nothing until they have sent it all, and give up if that fails.
+    let mut uploading = socket(broker.address("http"));
+    let head = b"POST /v1/publish HTTP/1.1\r\nContent-Length: 8388608\r\n\r\n";
+    uploading.write_all(head).unwrap();
+    uploading.write_all(&vec![b' '; 8 * MIB]).unwrap();
+    let response = std::io::read_to_string(uploading).unwrap();
+    assert_says(&response, &["413", "limits.max_packet_size"]);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod disk_failure;
 mod doors;
 mod fixtures;
 #[cfg(target_os = "linux")]

@@ -118,8 +118,12 @@ async fn read_body(mut body: Body, max_len: usize, patience: Duration) -> Result
         {
             Ok(None) => break,
             Ok(Some(Ok(frame))) => frame,
-            Ok(Some(Err(_))) | Err(_) => {
+            Ok(Some(Err(_))) => {
                 return Err(Code::BadRequest.because("the body did not arrive whole"));
+            }
+            Err(_) => {
+                let cause = "the body stopped arriving (limits.connect_timeout)";
+                return Err(Code::BadRequest.because(cause));
             }
         };
         let data = frame.into_data().unwrap_or_default();

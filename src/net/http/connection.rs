@@ -1,7 +1,7 @@
 //! One HTTP connection, from its first request to its end or its upgrade.
 
 use std::convert::Infallible;
-use std::pin::pin;
+use std::pin::Pin;
 use std::sync::Arc;
 
 use axum::http::header::CONNECTION;
@@ -16,10 +16,11 @@ use parking_lot::Mutex;
 
 use super::browser::{self, Caller};
 use super::failure;
+use super::impatient::Impatient;
 use super::upgrade::{self, Upgrade};
 use crate::net::door::Visitor;
 use crate::net::gate::Permit;
-use crate::net::stream::Stream;
+use crate::net::stream::{Stream, part};
 use crate::store::Code;
 
 /// For the request line and headers. Cookies of other services on the same host count.
@@ -28,43 +29,59 @@ const MAX_HEAD_SIZE: usize = 64 * 1024;
 pub(in crate::net) async fn serve(visitor: Visitor, stream: Stream, permit: Permit) {
     let visitor = Arc::new(visitor);
     let upgrade = Mutex::new(None);
-    if converse(&visitor, stream, &upgrade).await
-        && let Some(upgrade) = upgrade.into_inner()
-    {
-        upgrade.carry_mqtt(&visitor, permit).await;
+    match converse(&visitor, stream, &upgrade).await {
+        Some(stream) if stream.has_given_up() => {
+            let cause = "the client stopped reading its response (limits.connect_timeout)";
+            visitor.log_refusal(None, None, cause);
+        }
+        // The client may still be sending a request that has been refused.
+        Some(stream) => part(stream, &[]).await,
+        None => {
+            if let Some(upgrade) = upgrade.into_inner() {
+                upgrade.carry_mqtt(&visitor, permit).await;
+            }
+        }
     }
 }
 
-/// Answers requests until the connection ends or changes protocol. False if it broke.
+/// Answers requests until the connection ends. Gives the stream back, unless it went to `upgrade`.
 async fn converse(
     visitor: &Arc<Visitor>,
     stream: Stream,
     upgrade: &Mutex<Option<Upgrade>>,
-) -> bool {
+) -> Option<Impatient> {
     let service = service_fn(|request| async move {
         Ok::<_, Infallible>(respond(visitor, request, upgrade).await)
     });
-    let connection = http1::Builder::new()
+    let stream = Impatient::new(stream, visitor.patience());
+    let mut connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(visitor.patience())
         .max_header_size(MAX_HEAD_SIZE)
         .serve_connection(TokioIo::new(stream), service)
         .with_upgrades();
-    let mut connection = pin!(connection);
     let mut stopping = visitor.lobby().stopping.subscribe();
+    let mut serving = Pin::new(&mut connection);
     let outcome = tokio::select! {
-        outcome = connection.as_mut() => outcome,
+        outcome = serving.as_mut() => outcome,
         _ = async { stopping.wait_for(|&stopping| stopping).await.is_ok() } => {
-            connection.as_mut().graceful_shutdown();
-            connection.await
+            serving.as_mut().graceful_shutdown();
+            serving.await
         }
     };
-    match &outcome {
-        Err(error) if error.is_parse() => visitor.log_refusal(None, None, &error.to_string()),
-        Err(error) => visitor.log_departure(error),
+    match outcome {
+        Err(error) if error.is_parse_too_large() => {
+            let cause = "the request's headers are too many, or larger than 64 KiB";
+            visitor.log_refusal(None, None, cause);
+        }
+        Err(error) if error.is_parse() => {
+            let cause = format!("{error}; is the client speaking TLS, or MQTT without WebSocket?");
+            visitor.log_refusal(None, None, &cause);
+        }
+        Err(error) => visitor.log_departure(&error),
         Ok(()) => {}
     }
-    outcome.is_ok()
+    connection.into_parts().map(|parts| parts.io.into_inner())
 }
 
 async fn respond(

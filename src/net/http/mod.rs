@@ -4,6 +4,7 @@ mod api;
 mod browser;
 mod connection;
 mod dashboard;
+mod impatient;
 mod login;
 mod upgrade;
 

@@ -9,10 +9,10 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 
+use super::impatient::Impatient;
 use crate::net::door::Visitor;
 use crate::net::gate::Permit;
 use crate::net::handshake::{self, Opening};
-use crate::net::stream::Stream;
 use crate::net::websocket::WebSocket;
 
 const VERSION: &str = "13";
@@ -84,10 +84,10 @@ impl Upgrade {
 
     pub(super) async fn carry_mqtt(self, visitor: &Visitor, permit: Permit) {
         // Taking the bare socket back frees HTTP's buffers.
-        let (stream, mut input) = match self.socket.await.map(|it| it.downcast::<TokioIo<Stream>>())
-        {
-            Ok(Ok(parts)) => (parts.io.into_inner(), parts.read_buf.to_vec()),
-            Ok(Err(_)) => unreachable!("every HTTP connection is served on a Stream"),
+        let upgraded = self.socket.await;
+        let (stream, mut input) = match upgraded.map(|it| it.downcast::<TokioIo<Impatient>>()) {
+            Ok(Ok(parts)) => (parts.io.into_inner().stream, parts.read_buf.to_vec()),
+            Ok(Err(_)) => unreachable!("every HTTP connection is served on an Impatient"),
             Err(error) => return visitor.log_departure(&error),
         };
         let socket = WebSocket::new(stream, &mut input);
