@@ -126,6 +126,12 @@ impl Acl {
         for (line, content) in significant_lines(text) {
             let fault = |cause: String| LineError { line, cause };
             match first_word(content) {
+                // A misread `deny` would deny nothing.
+                _ if content.contains(char::REPLACEMENT_CHARACTER) => {
+                    return Err(fault(
+                        "this is not UTF-8; save the file as UTF-8".to_owned(),
+                    ));
+                }
                 ("user", "") => return Err(fault("the user's name is missing".to_owned())),
                 ("user", name) => user = Some(name),
                 ("topic", rule) => {

@@ -13,7 +13,7 @@ use rcgen::{
 use x509_parser::pem::parse_x509_pem;
 
 use super::{Failure, Outcome};
-use crate::config::{FileError, read_text};
+use crate::config::{FileError, read_pem};
 
 const CA_NAME: &str = "Caddis development CA";
 const LOCAL_HOSTS: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
@@ -136,7 +136,7 @@ fn make_ca(pair: &Pair) -> Result<Issuer<'static, KeyPair>, Failure> {
 }
 
 fn load_ca(pair: &Pair) -> Result<Issuer<'static, KeyPair>, Failure> {
-    let (cert, key) = (read_text(&pair.cert)?, read_text(&pair.key)?);
+    let (cert, key) = (read_pem(&pair.cert)?, read_pem(&pair.key)?);
     let ours = KeyPair::from_pem(&key).ok().filter(|key| {
         let pem = parse_x509_pem(cert.as_bytes()).ok();
         let cert = pem.as_ref().and_then(|(_, pem)| pem.parse_x509().ok());

@@ -62,6 +62,9 @@ fn read_password() -> Result<Vec<u8>, Failure> {
         io::stdin().lock().read_until(b'\n', &mut password)?;
         password.pop_if(|byte| *byte == b'\n');
         password.pop_if(|byte| *byte == b'\r');
+        if password.starts_with(BYTE_ORDER_MARK) {
+            password.drain(..BYTE_ORDER_MARK.len());
+        }
     }
     if password.is_empty() {
         return Err(Failure::new("the password is empty"));

@@ -1,7 +1,7 @@
 //! `[[listener]]`: where the broker accepts connections.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -71,6 +71,24 @@ impl Bind {
         match self {
             Self::Localhost(_) => true,
             Self::Address(address) => address.ip().to_canonical().is_loopback(),
+        }
+    }
+
+    /// Whether both need the same port of some address.
+    pub(super) fn clashes_with(self, other: Self) -> bool {
+        let takes = |wide: IpAddr, narrow: IpAddr| {
+            wide == narrow || (wide.is_unspecified() && wide.is_ipv4() == narrow.is_ipv4())
+        };
+        let ((port, ours), (other_port, theirs)) = (self.sockets(), other.sockets());
+        let is_shared = |&ip: &IpAddr| theirs.iter().any(|&it| takes(ip, it) || takes(it, ip));
+        port != 0 && port == other_port && ours.iter().any(is_shared)
+    }
+
+    fn sockets(self) -> (u16, Vec<IpAddr>) {
+        let loopbacks = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+        match self {
+            Self::Localhost(port) => (port, loopbacks.into()),
+            Self::Address(address) => (address.port(), vec![address.ip()]),
         }
     }
 }

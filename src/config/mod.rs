@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 pub(crate) use cluster::Cluster;
-pub(crate) use file::{FileError, LineError, read_text, significant_lines};
+pub(crate) use file::{FileError, LineError, read_pem, read_text, significant_lines};
 pub(crate) use listener::{Bind, Listener, Protocol, Tls};
 pub(crate) use tables::{
     Auth, History, Limits, Log, LogFormat, Sessions, SlowConsumer, Storage, SyncMode,
@@ -126,8 +126,13 @@ impl Config {
         if let Some(Err((key, cause))) = self.cluster.as_ref().map(Cluster::check) {
             return fault(key, cause.to_owned());
         }
-        for listener in &self.listeners {
+        for (index, listener) in self.listeners.iter().enumerate() {
             let bind = listener.bind;
+            let mut earlier = self.listeners[..index].iter().map(|other| other.bind);
+            if let Some(other) = earlier.find(|other| other.clashes_with(bind)) {
+                let cause = format!("{other} and {bind} overlap: give each its own port");
+                return fault("listener.bind", cause);
+            }
             if self.is_open(listener) && !bind.is_loopback() {
                 return fault("listener", open_to_the_network(bind));
             }

@@ -15,7 +15,7 @@ use tracing::warn;
 use x509_parser::parse_x509_certificate;
 
 use crate::auth::Identity;
-use crate::config::{FileError, Tls, read_text, significant_lines};
+use crate::config::{FileError, Tls, read_pem};
 use crate::mqtt::topic::is_clean_text;
 
 /// The most that encryption adds to a record, which rustls leaves out of its own limit.
@@ -85,9 +85,13 @@ pub(crate) fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, 
         CertificateDer::pem_slice_iter(read_pem(path)?.as_bytes()).collect();
     match found {
         Ok(chain) if !chain.is_empty() => Ok(chain),
-        Ok(_) => Err(FileError::new(path, "holds no PEM certificate")),
+        Ok(_) => Err(FileError::new(path, no_pem("certificate"))),
         Err(_) => Err(FileError::new(path, DAMAGED_PEM)),
     }
+}
+
+fn no_pem(wanted: &str) -> String {
+    format!("holds no PEM {wanted}, which is UTF-8 text with a -----BEGIN line")
 }
 
 /// The parser's own errors quote the file, which must not happen to a key.
@@ -108,15 +112,9 @@ pub(crate) fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, FileErr
         ));
     }
     PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(|error| match error {
-        pem::Error::NoItemsFound => fault("holds no PEM private key"),
+        pem::Error::NoItemsFound => FileError::new(path, no_pem("private key")),
         _ => fault(DAMAGED_PEM),
     })
-}
-
-fn read_pem(path: &Path) -> Result<String, FileError> {
-    let text = read_text(path)?;
-    let lines = significant_lines(&text).flat_map(|(_, line)| [line, "\n"]);
-    Ok(lines.collect())
 }
 
 /// The user that the client's certificate names, or `None` if none was asked for.

@@ -27,7 +27,7 @@ fn mode(file: &Path) -> u32 {
 fn a_new_file_is_private_and_its_entries_are_strong() {
     let setup = Setup::new("[auth]\npassword_file = 'passwd'");
     let file = setup.path("passwd");
-    succeed(&mut passwd(&file, &["ann"]), " pä ss \r\n");
+    succeed(&mut passwd(&file, &["ann"]), "\u{FEFF} pä ss \r\n");
     set(&file, "b o b", "no newline");
     assert_eq!(mode(&file), 0o600);
     assert_says(&fs::read_to_string(&file).unwrap(), &["ann:$7$220000$"]);

@@ -152,6 +152,26 @@ fn an_open_listener_must_be_on_loopback() {
 }
 
 #[test]
+fn check_finds_listeners_that_need_the_same_port() {
+    for (mqtt, http, is_valid) in [
+        ("127.0.0.1:7", "127.0.0.1:7", false),
+        ("localhost:7", "[::1]:7", false),
+        ("127.0.0.1:7", "0.0.0.0:7", false),
+        ("[::]:7", "localhost:7", false),
+        ("[::]:7", "0.0.0.0:7", true),
+        ("127.0.0.2:7", "localhost:7", true),
+    ] {
+        let mut check = caddis();
+        check.env("CADDIS_AUTH__ALLOW_ANONYMOUS", "true");
+        check.args(["check", "--mqtt", mqtt, "--http", http]);
+        match is_valid {
+            true => assert_says(&succeed(&mut check, ""), &["valid"]),
+            false => assert_says(&fail(&mut check, "", 1), &[mqtt, http, "own port"]),
+        }
+    }
+}
+
+#[test]
 fn a_port_in_use_or_a_locked_folder_stops_the_start() {
     let broker = Broker::start();
     let taken = broker.address("mqtt").to_string();
@@ -222,6 +242,17 @@ fn a_broken_password_or_acl_file_is_reported_with_its_line_and_no_secret() {
         }
     }
     assert_says(&Setup::new(AUTH).refusal(), &["passwd", "No such file"]);
+}
+
+#[test]
+fn only_the_comments_of_an_acl_may_be_in_another_encoding() {
+    let utf16 = "\u{FEFF}# ann\nuser ann".encode_utf16();
+    let utf16: Vec<_> = utf16.flat_map(u16::to_le_bytes).collect();
+    let latin1 = b"# caf\xE9\ntopic #\ntopic deny caf\xE9/#".to_vec();
+    for (acl, place) in [(latin1, "acl: line 3"), (utf16, "acl: line 1")] {
+        let setup = guarded("", &["ann"], "").file("acl", acl);
+        assert_says(&setup.refusal(), &[place, "UTF-8"]);
+    }
 }
 
 #[test]

@@ -108,6 +108,21 @@ fn a_client_without_an_acceptable_certificate_is_refused_and_the_log_says_why() 
 }
 
 #[test]
+fn pem_files_may_be_joined_with_no_newline_between_them() {
+    let setup = with_certificates(&listener("mqtt", MUTUAL_TLS));
+    make_certificates(&setup.path("other"));
+    let tls = TlsClient::new(&folder_of(&setup), Some("ann"));
+    let read = |name| fs::read_to_string(setup.path(name)).unwrap();
+    let join = |names: [_; 2]| names.map(|name| untidy(&read(name))).concat();
+    let authorities = join(["other/ca.crt", "ca.crt"]);
+    let both = join(["server.crt", "server.key"]);
+    let setup = setup.file("ca.crt", authorities).file("server.key", both);
+    let broker = setup.start();
+    tls.dial(broker.address("mqtts"))
+        .connect(&Connect::new(V5, ""));
+}
+
+#[test]
 fn tls_or_http_on_a_plain_mqtt_listener_is_explained() {
     let broker = with_certificates("").start();
     let mut tls = TlsClient::new(&broker.path(""), None).wrap(socket(broker.address("mqtt")));
