@@ -17,6 +17,10 @@ use clap::{CommandFactory, Parser, Subcommand};
 /// An MQTT broker on a durable log. With no command, it serves.
 #[derive(Parser)]
 #[command(name = "caddis", version, args_conflicts_with_subcommands = true)]
+#[command(after_help = "Examples:
+  caddis                                  # MQTT on localhost:1883, the dashboard on localhost:8083
+  caddis pub sensor/1/temp 21.5
+  caddis sub 'sensor/#' --from earliest")]
 struct CommandLine {
     #[command(subcommand)]
     command: Option<Command>,
@@ -27,20 +31,33 @@ struct CommandLine {
 #[derive(Subcommand)]
 enum Command {
     /// Run the broker (the default)
+    #[command(after_help = "Examples:
+  caddis serve --config /etc/caddis/caddis.toml
+  CADDIS_HISTORY__MAX_AGE=1d caddis serve --data-dir /tmp/caddis --mqtt localhost:1884")]
     Serve(serve::Args),
     #[command(flatten)]
     Client(Box<client::Command>),
     /// Check a configuration and every file that it names
+    #[command(after_help = "Example:\n  caddis check --config /etc/caddis/caddis.toml")]
     Check(serve::Args),
     /// Set a user's password, from a prompt or standard input
+    #[command(after_help = "Examples:
+  caddis passwd /etc/caddis/passwd ann
+  caddis passwd /etc/caddis/passwd ann --delete")]
     Passwd(passwd::Args),
     /// Make a development CA, with server and client certificates
+    #[command(after_help = "Example:\n  caddis cert --host broker.example.com --client sensor-1")]
     Cert(cert::Args),
     /// Convert a mosquitto.conf, and name what does not carry over
     Import(import::Args),
     /// Verify or back up a data folder
+    #[command(after_help = "Examples:
+  caddis data verify --data-dir caddis-data
+  caddis data backup --data-dir caddis-data /mnt/backups/monday")]
     Data(data::Args),
     /// Print a shell's completion script
+    #[command(after_help = "Example:
+  caddis completions bash > ~/.local/share/bash-completion/completions/caddis")]
     Completions { shell: clap_complete::Shell },
 }
 

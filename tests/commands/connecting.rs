@@ -1,6 +1,7 @@
 //! Usage, logins, TLS and failures to connect.
 
-use std::net::TcpListener;
+use std::io::Read;
+use std::net::{TcpListener, TcpStream};
 
 use super::*;
 
@@ -11,7 +12,8 @@ fn run_alone(args: &[&str]) -> Finished {
 #[test]
 fn every_command_has_an_example_in_its_help() {
     let commands = "pub, sub, request, kv, kv get, kv set, kv delete, kv list, kv wait, service, service register, \
-        service list, room, room list, session, session list, session get, session seek, session delete";
+        service list, room, room list, session, session list, session get, session seek, session delete, \
+        serve, check, passwd, cert, import, data, completions";
     for command in commands.split(", ") {
         let help = Running::start(caddis().args(command.split(' ')).arg("--help"))
             .finish()
@@ -61,15 +63,45 @@ fn a_failure_to_connect_names_the_address() {
     run(&broker, &["pub", "t", "x"]).fails(1, &format!("cannot connect to {}", broker.url("mqtt")));
 }
 
-#[test]
-fn a_broker_that_falls_silent_is_given_up() {
+/// A `sub` that has been let in, and the broker's end of its connection.
+fn subscriber_with_socket(start: impl FnOnce(&mut Command) -> Running) -> (Running, TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("mqtt://{}", listener.local_addr().unwrap());
-    let subscriber = Running::start(caddis().args(["sub", "t", "--keepalive", "1", "--url", &url]));
+    let subscriber = start(caddis().args(["sub", "t", "--keepalive", "1", "--url", &url]));
     let (mut socket, _) = listener.accept().unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
     let connack = [0x20, 3, 0, 0, 0];
     socket.write_all(&connack).unwrap();
+    (subscriber, socket)
+}
+
+#[test]
+fn a_broker_that_falls_silent_is_given_up() {
+    let (subscriber, _socket) = subscriber_with_socket(Running::start);
     subscriber.finish().fails(1, "stopped answering");
+}
+
+#[test]
+fn a_sub_whose_output_is_not_read_pings_acknowledges_nothing_and_can_be_stopped() {
+    const PUBACK: u8 = 0x40;
+    const PINGREQ: u8 = 0xC0;
+    let (_unread, pipe) = std::io::pipe().unwrap();
+    let (subscriber, mut socket) = subscriber_with_socket(|command| Running {
+        child: command.stdout(pipe).stderr(Stdio::piped()).spawn().unwrap(),
+        lines: mpsc::channel().1,
+    });
+    // A QoS 1 message of 2 MiB, which no pipe holds.
+    let mut publish = vec![0x32, 0x80, 0x80, 0x80, 1, 0, 1, b't', 0, 1, 0];
+    publish.resize(5 + (2 << 20), b'x');
+    socket.write_all(&publish).unwrap();
+
+    let mut sent = Vec::new();
+    while !sent.contains(&PINGREQ) {
+        assert_eq!((&socket).take(1).read_to_end(&mut sent).unwrap(), 1);
+    }
+    subscriber.interrupt().ok();
+    socket.read_to_end(&mut sent).unwrap();
+    assert!(!sent.contains(&PUBACK), "{sent:?}");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! One MQTT 5 connection to a broker. Sending only queues; [`Connection::next`] moves the bytes.
 
+use std::convert::Infallible;
 use std::fmt::Display;
 use std::io;
 use std::time::Duration;
@@ -51,6 +52,8 @@ pub(super) struct Connection {
     output: Vec<u8>,
     /// How much of `output` the socket has taken.
     written: usize,
+    /// Acknowledgements of messages that the caller may not have dealt with yet.
+    receipts: Vec<u8>,
     pings: Interval,
     is_awaiting_sign_of_life: bool,
     last_packet_id: u16,
@@ -97,6 +100,7 @@ impl Connection {
             consumed: 0,
             output: Vec::new(),
             written: 0,
+            receipts: Vec::new(),
             pings,
             is_awaiting_sign_of_life: false,
             last_packet_id: 0,
@@ -154,6 +158,7 @@ impl Connection {
             if let Some(event) = self.next_received()? {
                 return Ok(event);
             }
+            self.output.append(&mut self.receipts);
             let was_writing = !self.output.is_empty();
             if let Err(error) = self.exchange().await {
                 return Err(Error::Unreachable(format!(
@@ -175,8 +180,19 @@ impl Connection {
         event
     }
 
+    /// Only pings, while the caller is busy with its messages. Cancelling it loses nothing.
+    pub(super) async fn stay_alive(&mut self) -> Infallible {
+        loop {
+            self.pings.tick().await;
+            self.queue(&Packet::PingReq);
+            // The next exchange meets the same failure, and reports it.
+            let _ = flush(&mut self.writer, &mut self.output, &mut self.written).await;
+        }
+    }
+
     /// Says goodbye, and waits for the broker to hang up, by when it has read everything.
     pub(super) async fn close(mut self) {
+        self.output.append(&mut self.receipts);
         self.queue(&Packet::Disconnect(Disconnect::default()));
         let until_closed = async {
             while self.exchange().await.is_ok() {
@@ -228,10 +244,11 @@ impl Connection {
 
     fn accept(&mut self, publish: Publish<'_>) -> Message {
         let ack = success(publish.packet_id);
+        let mut hold = |packet| client::encode(&mut self.receipts, Version::V5, &packet);
         match publish.qos {
             QoS::AtMostOnce => {}
-            QoS::AtLeastOnce => self.queue(&Packet::PubAck(ack)),
-            QoS::ExactlyOnce => self.queue(&Packet::PubRec(ack)),
+            QoS::AtLeastOnce => hold(Packet::PubAck(ack)),
+            QoS::ExactlyOnce => hold(Packet::PubRec(ack)),
         }
         Message {
             topic: publish.topic.to_owned(),
@@ -280,18 +297,8 @@ impl Connection {
         self.input.drain(..std::mem::take(&mut self.consumed));
         self.input.reserve(READ_SIZE);
         let is_writing = !self.output.is_empty();
-        let write_all = async {
-            while self.written < self.output.len() {
-                self.written += self.writer.write(&self.output[self.written..]).await?;
-            }
-            self.writer.flush().await
-        };
         tokio::select! {
-            result = write_all, if is_writing => {
-                result?;
-                self.output.clear();
-                self.written = 0;
-            }
+            result = flush(&mut self.writer, &mut self.output, &mut self.written), if is_writing => result?,
             count = self.reader.read_buf(&mut self.input) => {
                 if count? == 0 {
                     return Err(io::Error::other("the other end closed it"));
@@ -316,6 +323,20 @@ impl Connection {
         self.last_packet_id = self.last_packet_id.checked_add(1).unwrap_or(1);
         self.last_packet_id
     }
+}
+
+async fn flush(
+    writer: &mut WriteHalf<Box<dyn Socket>>,
+    output: &mut Vec<u8>,
+    written: &mut usize,
+) -> io::Result<()> {
+    while *written < output.len() {
+        *written += writer.write(&output[*written..]).await?;
+    }
+    writer.flush().await?;
+    output.clear();
+    *written = 0;
+    Ok(())
 }
 
 fn success(packet_id: u16) -> Ack {

@@ -2,6 +2,7 @@
 
 use std::io::{self, IsTerminal};
 use std::pin::pin;
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
@@ -11,6 +12,9 @@ use super::request::put_some;
 use super::{Error, Result, output, parse_filter, parse_position, parse_qos, stop_signal};
 use crate::mqtt::{QoS, properties};
 use crate::store::json;
+
+/// How long after a signal a reader that takes no output can delay the exit.
+const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 #[command(
@@ -47,6 +51,19 @@ pub(in crate::cli) struct Args {
 }
 
 pub(super) async fn run(args: Args) -> Result {
+    let connection = Connection::open(&Dialer::new(&args.options)?, args.durable).await?;
+    let stop = stop_signal()?;
+    let overdue = async {
+        stop.await;
+        tokio::time::sleep(STOP_TIMEOUT).await;
+    };
+    tokio::select! {
+        outcome = print_messages(connection, &args) => outcome,
+        () = overdue => Ok(()),
+    }
+}
+
+async fn print_messages(mut connection: Connection, args: &Args) -> Result {
     let printer = Printer {
         is_replay: args.from.is_some() || is_replay_filter(&args.filter),
         is_terminal: io::stdout().is_terminal(),
@@ -56,7 +73,6 @@ pub(super) async fn run(args: Args) -> Result {
             _ => Style::Line,
         },
     };
-    let mut connection = Connection::open(&Dialer::new(&args.options)?, args.durable).await?;
     let mut stop = pin!(stop_signal()?);
     connection.subscribe(&args.filter, args.qos, args.from.as_deref());
     let mut remaining = args.count.unwrap_or(u64::MAX);
@@ -67,7 +83,7 @@ pub(super) async fn run(args: Args) -> Result {
             Ok(Some(event)) => event,
             idle_or_failed => {
                 // Waiting sends the acknowledgements, so what they acknowledge is printed first.
-                output::write(&std::mem::take(&mut printed))?;
+                write(std::mem::take(&mut printed), &mut connection).await?;
                 idle_or_failed?;
                 tokio::select! {
                     event = connection.next() => event?,
@@ -83,7 +99,7 @@ pub(super) async fn run(args: Args) -> Result {
             }
             Event::Subscribed => is_subscribed = true,
             Event::Refused(_, why) => {
-                output::write(&printed)?;
+                write(printed, &mut connection).await?;
                 return Err(Error::Failed(format!(
                     "the broker refused the subscription: {why}"
                 )));
@@ -91,9 +107,21 @@ pub(super) async fn run(args: Args) -> Result {
             _ => {}
         }
     }
-    output::write(&printed)?;
+    write(printed, &mut connection).await?;
     connection.close().await;
     Ok(())
+}
+
+/// Writes on another thread, as a pager or a slow job may take nothing for longer than the keepalive.
+async fn write(bytes: Vec<u8>, connection: &mut Connection) -> Result {
+    if bytes.is_empty() {
+        return Ok(());
+    }
+    let writing = tokio::task::spawn_blocking(move || output::write(&bytes));
+    tokio::select! {
+        outcome = writing => outcome.expect("writing does not panic"),
+        never = connection.stay_alive() => match never {},
+    }
 }
 
 fn is_replay_filter(filter: &str) -> bool {
