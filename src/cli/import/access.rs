@@ -146,6 +146,13 @@ impl<'a> Access<'a> {
             if is_same {
                 source.carry();
             }
+            let ignores_names = ours.allow_anonymous && ours.password_file.is_none();
+            if source.name == "acl_file" && ignores_names && !listener.wants_certificate() {
+                source.remark(
+                    "with no password_file every client is anonymous, \
+                     so `user` sections and %u grant nothing",
+                );
+            }
             source.excuse("Caddis has one set of access rules for all listeners");
         }
         if let Some(head) = listener

@@ -42,8 +42,7 @@ impl Directives {
 
     fn read_file(&mut self, file: &Path, base: &Path, is_main: bool) -> Result<(), FileError> {
         let mut listener = None;
-        // Lines that ended in a lone CR would all be read as the first, which is usually a comment.
-        let text = read_text(file)?.replace("\r\n", "\n").replace('\r', "\n");
+        let text = read_text(file)?;
         for (line, text) in significant_lines(&text) {
             let (name, value) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
             let is_name = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);

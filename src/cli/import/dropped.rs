@@ -29,7 +29,7 @@ const REASONS: &[(&str, &str)] = &[
     (
         "cafile capath crlfile require_certificate use_identity_as_username \
          use_subject_as_username",
-        "it has no effect unless a listener requires client certificates",
+        "Caddis needs it only where a listener requires client certificates",
     ),
     (
         "max_inflight_*",

@@ -7,6 +7,7 @@ use super::access::{self, Access};
 use super::directives::{Directive, Directives, Scope};
 use super::toml::{self, Document};
 use crate::config::{Bind, FileError};
+use crate::net::tls::certificates;
 
 const DEFAULT_PORT: u16 = 1883;
 
@@ -147,10 +148,23 @@ impl<'a> Listener<'a> {
         }
     }
 
+    /// OpenSSL completes a lone certificate's chain from the CAs that it trusts, and rustls does not.
+    fn may_lack_chain(&self) -> bool {
+        let has_chain = |tls: &Tls| certificates(&tls.cert).is_ok_and(|chain| chain.len() > 1);
+        self.scope.first_of(&["cafile", "capath"]).is_some()
+            && !self.tls.as_ref().is_none_or(has_chain)
+    }
+
     fn report(&self) {
         self.scope.carry(OWN_DIRECTIVES);
         if self.wants_certificate() {
             self.scope.carry(CLIENT_CERTIFICATE_DIRECTIVES);
+        }
+        if let Some(certfile) = self.scope.get("certfile").filter(|_| self.may_lack_chain()) {
+            certfile.remark(
+                "Mosquitto also sent intermediates from cafile or capath; if there are any, \
+                 tls.cert must hold them, as Let's Encrypt's fullchain.pem does",
+            );
         }
         if let Some(protocol) = self.scope.get("protocol").filter(|_| self.is_websocket) {
             self.scope

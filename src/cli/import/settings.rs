@@ -43,6 +43,13 @@ pub fn write_tables(
     listeners: &[Listener],
     out: &mut Document,
 ) -> Result<(), FileError> {
+    out.gap();
+    out.comment(
+        "Whoever may read a topic may replay its past messages. To keep some out of history:",
+    );
+    out.comment("[history]");
+    out.comment("exclude = [\"private/#\"]");
+
     let all = directives.all();
     if let Some(queue) = all.get("max_queued_messages") {
         queue.carry();

@@ -234,6 +234,27 @@ fn every_dropped_line_is_named_and_no_secret_is_shown() {
 }
 
 #[test]
+fn what_would_stop_working_without_a_word_is_remarked_on() {
+    let is_remarked = |notes: &[String], name: &str| {
+        let start = format!(": kept {name}: ");
+        notes.iter().any(|note| note.contains(&start))
+    };
+    let open = "allow_anonymous true;acl_file /a";
+    let mutual = format!("{TLS};require_certificate true;use_identity_as_username true");
+    for (lines, name, expected) in [
+        (TLS, "certfile", true),
+        ("certfile /c;keyfile /k;capath /cas", "certfile", true),
+        ("certfile /c;keyfile /k", "certfile", false),
+        (open, "acl_file", true),
+        (&format!("{open};password_file /p"), "acl_file", false),
+        (&format!("{open};{mutual}"), "acl_file", false),
+    ] {
+        let notes = import(&format!("listener 1;{lines}")).notes;
+        assert_eq!(is_remarked(&notes, name), expected, "{lines}");
+    }
+}
+
+#[test]
 fn included_files_are_read_in_order_and_keep_to_their_own_listeners() {
     let imported = try_import(&[
         ("m.conf", "listener 1\ninclude_dir d\nprotocol websockets"),
