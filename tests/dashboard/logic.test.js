@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { test } from "node:test";
 import { Packets } from "../../src/net/http/dashboard/feed.js";
 import { bytes, line } from "../../src/net/http/dashboard/format.js";
-import { keep } from "../../src/net/http/dashboard/history.js";
+import { keep, pageBefore } from "../../src/net/http/dashboard/history.js";
 import { children, indent, member } from "../../src/net/http/dashboard/json.js";
 import { extract } from "../../src/net/http/dashboard/plots.js";
 import { MAX_NODES, TopicTree } from "../../src/net/http/dashboard/tree.js";
@@ -43,6 +43,23 @@ test("numbers are found in plain payloads and in members", () => {
     ["value", [21.5, null, null, null, null, null]],
     ["a.b", [null, 2, null, null, null, null]],
   ]);
+});
+
+test("an older page costs few reads, however much history lies before a gap", async (context) => {
+  const [END, AFTER_GAP] = [5_000_000, 105_000_000];
+  const { mock } = context.mock.method(globalThis, "fetch", async (/** @type {string} */ path, { body = "" }) => {
+    if (path === "v1/history/info") return Response.json({ earliest: 1 });
+    const { from, limit } = JSON.parse(body);
+    const offsets = Array.from({ length: limit }, (_, at) => Number(from) + at).filter((offset) => offset < END);
+    const messages = (offsets.length > 0 ? offsets : [AFTER_GAP]).map((offset) => ({ offset }));
+    return Response.json({ messages, next: messages[messages.length - 1].offset + 1, more: offsets.length > 0 });
+  });
+  const page = await pageBefore("#", AFTER_GAP, 100, 100, new AbortController().signal);
+  assert.deepEqual(
+    page.map(({ offset }) => END - offset),
+    Array.from({ length: 100 }, (_, at) => 100 - at),
+  );
+  assert.ok(mock.callCount() < 80, `${mock.callCount()} reads`);
 });
 
 test("the tree orders numbers by value, keeps empty levels, and prefers live payloads", () => {

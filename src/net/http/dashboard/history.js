@@ -5,7 +5,6 @@ import { text } from "./format.js";
 
 /** A page keeps this much of each payload. The rest is fetched when the message is opened. */
 const KEPT_BYTES = 16 * 1024;
-const READ_LIMIT = 1000;
 
 /**
  * @typedef {object} Message
@@ -129,22 +128,24 @@ export async function pageBefore(filter, below, span, size, signal) {
 }
 
 /**
+ * The last `size` messages of a span, found by halving: one that reaches over a crash's gap may hold all of history.
  * @param {string} filter
  * @param {number} start
  * @param {number} end exclusive
  * @param {number} size
  * @param {AbortSignal} signal
+ * @returns {Promise<Logged[]>}
  */
 async function lastBetween(filter, start, end, size, signal) {
-  /** @type {Logged[]} */
-  let messages = [];
-  for (let next = start, more = true; more && next < end;) {
-    const limit = Math.min(READ_LIMIT, end - next);
-    const reply = await request("history/read", { filter, from: String(next), limit }, signal);
-    messages = [...messages, ...reply.messages.filter(({ offset }) => offset < end).map(logged)].slice(-size);
-    ({ next, more } = reply);
-  }
-  return messages;
+  if (start >= end || size === 0) return [];
+  const limit = Math.min(size, end - start);
+  const { messages, next, more } = await request("history/read", { filter, from: String(start), limit }, signal);
+  const first = messages.filter(({ offset }) => offset < end).map(logged);
+  if (!more || next >= end) return first;
+  const middle = Math.floor((next + end) / 2);
+  const last = await lastBetween(filter, middle, end, size, signal);
+  const between = await lastBetween(filter, next, middle, size - last.length, signal);
+  return [...first, ...between, ...last].slice(-size);
 }
 
 /**
