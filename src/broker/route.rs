@@ -121,10 +121,14 @@ impl Core {
     #[inline]
     fn route_to_session(&mut self, key: SessionKey, matches: &Matches, message: &Message<'_>) {
         let session = &mut self.sessions[key];
+        let connection = session.connection;
+        if connection.is_none() && !session.is_durable {
+            // It is on another node, and ends with its connection there.
+            return;
+        }
         let Some(terms) = wished_terms(session, matches, message) else {
             return;
         };
-        let connection = session.connection;
         if terms.qos == QoS::AtMostOnce {
             if let Some(connection) = connection {
                 self.send_live(connection, key, message, &terms);
@@ -136,9 +140,6 @@ impl Core {
             if self.session_rules.slow_consumer == SlowConsumer::Drop {
                 agreed.trim(self.session_rules.max_backlog);
             }
-        } else if connection.is_none() && !session.is_durable {
-            // It is on another node, and ends with its connection there.
-            return;
         }
         let outbox = session.outbox();
         let is_next = outbox.is_idle() && outbox.owed() < self.session_rules.max_backlog;

@@ -24,7 +24,7 @@ pub struct Appender {
     answers: Subscriber,
     unacknowledged: usize,
     /// The oldest entry that was unconfirmed at the last look, and since when it has been.
-    oldest: Option<(Bytes, Instant)>,
+    oldest: Option<((u64, u64), Instant)>,
     reported_at: Option<Instant>,
 }
 
@@ -57,29 +57,23 @@ impl Appender {
         }
     }
 
-    /// To be called a few times a second, with the entries that have not been read back.
-    pub async fn review(&mut self, unconfirmed: Vec<Bytes>) {
+    /// Whether the entries that have not been read back must be sent again. To be asked a few times
+    /// a second, with the incarnation and number of the oldest.
+    pub fn is_resend_due(&mut self, oldest: Option<(u64, u64)>) -> bool {
         self.count_answers();
-        let Some(first) = unconfirmed.first() else {
-            (self.oldest, self.unacknowledged) = (None, 0);
-            return;
+        let patience = match self.unacknowledged {
+            0 => RESEND_ACKNOWLEDGED,
+            _ => RESEND_UNACKNOWLEDGED,
         };
-        if let Some((oldest, since)) = &self.oldest
-            && oldest == first
-        {
-            let patience = match self.unacknowledged {
-                0 => RESEND_ACKNOWLEDGED,
-                _ => RESEND_UNACKNOWLEDGED,
-            };
-            if since.elapsed() < patience {
-                return;
-            }
+        let is_due = match self.oldest.filter(|&(entry, _)| Some(entry) == oldest) {
+            Some((_, since)) if since.elapsed() < patience => return false,
+            unchanged => unchanged.is_some(),
+        };
+        if is_due || oldest.is_none() {
             self.unacknowledged = 0;
-            for entry in &unconfirmed {
-                self.send(entry.clone()).await;
-            }
         }
-        self.oldest = Some((first.clone(), Instant::now()));
+        self.oldest = oldest.map(|entry| (entry, Instant::now()));
+        is_due
     }
 
     fn count_answers(&mut self) {

@@ -9,8 +9,8 @@ use async_nats::jetstream::stream::Info;
 use async_nats::jetstream::{self, ErrorCode};
 use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event};
 use percent_encoding::percent_decode_str;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use super::fault::{Fault, Patience};
 use crate::config::{Cluster, FileError, read_text, significant_lines};
@@ -180,6 +180,19 @@ impl Engine {
             }
             _ => Ok(info),
         }
+    }
+
+    /// The time on the server that leads the store of snapshots, in Unix milliseconds.
+    pub(super) async fn wall_ms(&self) -> Result<u64, Fault> {
+        #[derive(Deserialize)]
+        struct Dated {
+            ts: String,
+        }
+        let subject = format!("STREAM.INFO.{}", self.store_stream());
+        let answer: Option<Dated> = self.try_call(subject, &(), None).await?;
+        let time = answer.and_then(|it| it.ts.parse::<jiff::Timestamp>().ok());
+        let millis = time.and_then(|time| time.as_millisecond().try_into().ok());
+        millis.ok_or_else(|| Fault::passing("JetStream does not say what time it is"))
     }
 
     /// Removes the messages before `sequence`.

@@ -15,7 +15,7 @@ pub struct DataFolder {
     config: Config,
     node: String,
     policy: Arc<Policy>,
-    wall_ms: fn() -> u64,
+    pub(super) wall_ms: fn() -> u64,
 }
 
 #[derive(Clone, Copy)]
@@ -85,6 +85,16 @@ impl DataFolder {
         }
     }
 
+    /// Stores a lone broker's backlogs. Otherwise each node would work them out from the log, and
+    /// by its own passwords and ACL.
+    pub(super) fn checkpoint(&self) -> Result<(), Fault> {
+        let (mut core, mut writer, _, mut keeper) = self.recover(false)?;
+        let pending = core.checkpoint();
+        commit(&mut core, &mut writer)?;
+        keeper.checkpoint(pending.finish())?;
+        Ok(writer.close()?)
+    }
+
     /// Makes what the folder holds the state that the stream starts from.
     pub(super) fn bind(&self, stream: u128) -> Result<(), Fault> {
         // A lone broker that crashed may have shown offsets that no stream will bring again.
@@ -93,10 +103,7 @@ impl DataFolder {
             stream,
             sequence: 0,
         });
-        if let Some(mut batch) = core.seal().batch {
-            writer.write(&mut batch)?;
-        }
-        writer.sync()?;
+        commit(&mut core, &mut writer)?;
         Ok(writer.close()?)
     }
 
@@ -126,4 +133,11 @@ impl DataFolder {
     fn recovery(&self) -> Recovery {
         Recovery::new(&self.config, self.policy.clone(), random())
     }
+}
+
+fn commit(core: &mut Core, writer: &mut Writer) -> Result<(), log::Error> {
+    if let Some(mut batch) = core.seal().batch {
+        writer.write(&mut batch)?;
+    }
+    writer.sync()
 }

@@ -17,6 +17,7 @@ use super::{DataFolder, Engine, Fault};
 
 /// How long an empty node leaves to one that starts with it and has data.
 const SEED_WAIT: Duration = Duration::from_secs(4);
+const MAX_CLOCK_LEAD_MS: u64 = 5_000;
 /// In the stream's metadata.
 const ID_KEY: &str = "caddis.id";
 
@@ -139,6 +140,7 @@ impl Joining<'_> {
             id: charter.id(),
         };
         self.check_kinship(contents, &charter)?;
+        self.check_clock().await?;
         let Some(snapshot) = &charter.snapshot else {
             return self.found(contents, charter, &stream).await.map(|()| None);
         };
@@ -161,19 +163,32 @@ impl Joining<'_> {
     }
 
     fn check_kinship(&self, contents: Contents, charter: &Charter) -> Result<(), Fault> {
+        // A backup has its folder's id, so the id alone does not say which copy is the seed.
+        let is_founding =
+            charter.snapshot.is_none() && charter.founder == self.engine.settings.node;
         match contents {
-            Contents::Lone(id) if charter.snapshot.is_some() || charter.seed != Some(id) => {
-                Err(self.mismatch(
-                    "holds a lone broker's data, which can seed only a new cluster, and this one \
-                     exists already",
-                ))
-            }
+            Contents::Lone(id) if !is_founding || charter.seed != Some(id) => Err(self.mismatch(
+                "holds a lone broker's data, which can seed only a new cluster, and this one \
+                 exists already",
+            )),
             Contents::Node(it) | Contents::Damaged(it) if it.stream != charter.id() => {
                 Err(self.mismatch("belongs to another cluster"))
             }
             Contents::DamagedLone => Err(self.mismatch(DAMAGED)),
             _ => Ok(()),
         }
+    }
+
+    /// The cluster's clock is its fastest node's, so a wrong one would end locks and sessions early.
+    async fn check_clock(&self) -> Result<(), Fault> {
+        let own = (self.folder.wall_ms)();
+        let lead = own.saturating_sub(self.engine.wall_ms().await?);
+        if lead > MAX_CLOCK_LEAD_MS {
+            return Err(Fault::passing(
+                "this machine's clock is more than 5 s ahead of NATS's: set both by NTP",
+            ));
+        }
+        Ok(())
     }
 
     /// Tries to become the founder of a cluster that has none.
@@ -226,7 +241,7 @@ impl Joining<'_> {
                 tracing::info!(stream = stream.name(), "founded the cluster");
                 return Ok(());
             }
-            Contents::Lone(_) => {}
+            Contents::Lone(_) => self.folder.with(DataFolder::checkpoint).await?,
             Contents::Empty if is_founder && charter.seed.is_none() => {}
             _ => {
                 return Err(Fault::Passing(format!(

@@ -6,11 +6,13 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::thread;
 
-use serde_json::json;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ring::digest::{SHA512, digest};
+use serde_json::{Value, json};
 
 use crate::nats::JETSTREAM;
 use crate::proxy::Proxy;
-use crate::support::{Broker, Setup, V5, durable, eventually};
+use crate::support::{Broker, Connect, Setup, V5, durable, eventually};
 use crate::{Nats, await_health, config, config_for, history, ok};
 
 fn files(node: &Broker) -> BTreeMap<PathBuf, Vec<u8>> {
@@ -71,6 +73,64 @@ fn a_lone_brokers_folder_seeds_a_cluster_though_empty_nodes_start_with_it() {
     expect_furniture(&empty[0]);
     empty[1].client("publisher").publish("new", "", 1);
     assert_eq!(history(&seed, "#"), history(&empty[0], "#"));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_seeds_backlogs_reach_a_node_that_does_not_know_their_owners_yet() {
+    const AUTH: &str = "[auth]\npassword_file = 'passwd'\nallow_anonymous = true";
+    let hash = BASE64_STANDARD.encode(digest(&SHA512, b"secrettwelve bytes"));
+    let passwords = format!("ann:$6${}${hash}", BASE64_STANDARD.encode("twelve bytes"));
+    let ann = Connect {
+        user_name: Some("ann"),
+        password: Some(b"secret"),
+        ..durable(V5, "ann")
+    };
+    let mut seed = Setup::new(AUTH).file("passwd", &passwords).start();
+    let mut sleeper = seed.connect(&ann);
+    sleeper.subscribe("mail", 1);
+    sleeper.disconnect();
+    seed.client("sender").publish("mail", "owed", 1);
+    seed.kill();
+
+    let nats = Nats::single();
+    seed.set_config(&config("a", &nats, AUTH));
+    seed.restart();
+    await_health(&seed);
+    let other = Setup::new(&config("b", &nats, AUTH)).file("passwd", "");
+    let other = other.start();
+    await_health(&other);
+    fs::write(other.path("passwd"), passwords).unwrap();
+    other.reload();
+    other.wait_for_log(&["reloaded"]);
+    other.connect(&ann).expect(["owed"]);
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_backup_of_the_seed_is_refused_while_the_cluster_is_being_founded() {
+    let nats = Nats::single();
+    let (mut seed, mut backup) = (Broker::start(), Broker::start());
+    furnish(&seed);
+    seed.stop();
+    backup.stop();
+    fs::remove_dir_all(backup.data_dir()).unwrap();
+    let folders = [seed.data_dir(), backup.data_dir()];
+    let copied = Command::new("cp").arg("-a").args(folders).status();
+    assert!(copied.unwrap().success());
+    seed.set_config(&config("a", &nats, ""));
+    seed.restart();
+    await_health(&seed);
+    seed.kill();
+
+    let subject = "$O.caddis.C.charter";
+    let last = json!({"last_by_subj": subject}).to_string();
+    let stored = nats.call("STREAM.MSG.GET.OBJ_caddis", &last);
+    let stored = BASE64_STANDARD.decode(stored["message"]["data"].as_str().unwrap());
+    let mut charter: Value = serde_json::from_slice(&stored.unwrap()).unwrap();
+    charter["snapshot"].take();
+    nats.publish(subject, &charter.to_string());
+    expect_refusal(&backup, &config("b", &nats, ""), "seed only a new cluster");
 }
 
 #[test]
@@ -162,7 +222,7 @@ fn the_stream_stays_bounded_and_nodes_that_fall_behind_it_restore_a_snapshot() {
     proxy.set_cut(true);
     cut_off.wait_for_log(&["the connection to NATS is lost"]);
 
-    nats.publish("$O.caddis.C.abandoned");
+    nats.publish("$O.caddis.C.abandoned", "");
     furnish(&a);
     let mut client = a.client("noisy");
     for round in 1..=3 {

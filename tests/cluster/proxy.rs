@@ -1,7 +1,8 @@
-//! A loopback proxy that can hold everything back, as a broken network does.
+//! A loopback proxy that can hold everything back, as a broken network does, or misdate answers.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 
@@ -14,6 +15,7 @@ pub struct Proxy {
 struct Gate {
     is_cut: Mutex<bool>,
     changed: Condvar,
+    is_clock_slow: AtomicBool,
 }
 
 impl Proxy {
@@ -42,6 +44,11 @@ impl Proxy {
         *self.gate.is_cut.lock().unwrap() = is_cut;
         self.gate.changed.notify_all();
     }
+
+    /// Makes JetStream's answers come from the year 2000.
+    pub fn set_clock_slow(&self, is_slow: bool) {
+        self.gate.is_clock_slow.store(is_slow, Ordering::Relaxed);
+    }
 }
 
 impl Gate {
@@ -51,6 +58,14 @@ impl Gate {
         loop {
             let len = from.read(&mut buffer).unwrap_or(0);
             drop((self.changed).wait_while(self.is_cut.lock().unwrap(), |is_cut| *is_cut));
+            let field = br#""ts":""#;
+            if self.is_clock_slow.load(Ordering::Relaxed)
+                && let Some(at) = buffer[..len]
+                    .windows(field.len())
+                    .position(|it| it == field)
+            {
+                buffer[at + field.len()..][..4].copy_from_slice(b"2000");
+            }
             if len == 0 || to.write_all(&buffer[..len]).is_err() {
                 let _ = to.shutdown(Shutdown::Write);
                 return;

@@ -9,6 +9,7 @@ use std::thread;
 use serde_json::json;
 
 use crate::nats::JETSTREAM;
+use crate::proxy::Proxy;
 use crate::support::{Connect, Http, Reason, Setup, V5, caddis};
 use crate::{Nats, await_health, config, config_for, is_healthy};
 
@@ -143,6 +144,19 @@ fn a_node_waits_for_nats_listening_but_unhealthy() {
             .contains("another broker has joined as node \"a\"")
     );
     await_health(&twin);
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_node_whose_clock_is_ahead_waits_until_it_is_not() {
+    let nats = Nats::single();
+    let proxy = Proxy::to(nats.servers[0].address);
+    proxy.set_clock_slow(true);
+    let node = Setup::new(&config_for("a", std::slice::from_ref(&proxy.url), 1, "")).start();
+    node.wait_for_log(&["clock is more than 5 s ahead", "NTP"]);
+    assert!(!is_healthy(&node));
+    proxy.set_clock_slow(false);
+    await_health(&node);
 }
 
 #[test]

@@ -32,6 +32,7 @@ pub use wire::Notice;
 use super::Core;
 use super::command::Command;
 use super::keys::{ConnectionKey, FeedKey, SessionKey};
+use super::publish::Refusal;
 use super::rows;
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::log::{Offset, Recovered, Ticket};
@@ -44,6 +45,9 @@ use proposals::Proposals;
 /// In a cluster, output waits for a report to be ordered, never for the local disk. Those tickets
 /// start above all of the log's, which so count as released.
 pub const FIRST_REPORT_TICKET: Ticket = Ticket(1 << 62);
+
+/// An entry becomes one record of the log, and a short `kv/merge` writes its key's whole value.
+const MAX_WRITTEN_BYTES: usize = 32 << 20;
 
 /// Which stream a data folder follows, and how far.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,6 +103,8 @@ pub struct Membership {
     pub binding: Option<Binding>,
     /// The time of the last entry applied.
     pub clock: u64,
+    /// Those in force, encoded.
+    settings: Vec<u8>,
     /// One for each name that has ever joined.
     nodes: BTreeMap<Arc<str>, Node>,
 }
@@ -107,12 +113,18 @@ pub struct Replica {
     name: Arc<str>,
     /// Tells this process's entries from those of an earlier one.
     process: u64,
-    /// What this node asks the cluster to use when it joins.
+    /// Whether this process has ever been a member.
+    has_joined: bool,
+    /// From this node's files.
     settings: Settings,
+    /// They have been loaded, and have yet to be read back from the stream.
+    has_new_settings: bool,
     standing: Standing,
     proposals: Proposals,
     /// Whose entry is being applied, if it is this node's.
     is_applying_own: bool,
+    /// What the requests of that entry have written so far.
+    written_bytes: usize,
     is_expiring: bool,
     last_epoch: u64,
     /// Connections whose Connect is not applied yet, by epoch.
@@ -148,10 +160,13 @@ impl Core {
         self.replica = Some(Box::new(Replica {
             name: name.into(),
             process: self.seed,
+            has_joined: false,
             settings,
+            has_new_settings: true,
             standing: Standing::default(),
             proposals: Proposals::default(),
             is_applying_own: false,
+            written_bytes: 0,
             is_expiring: false,
             last_epoch: 0,
             opening: HashMap::default(),
@@ -176,6 +191,11 @@ impl Core {
     pub fn take_over_from(&mut self, earlier: &Self) {
         self.lead_clock(earlier.now.clock - earlier.clock_lead);
         self.set_policy(earlier.door.clone());
+        if let (Some(replica), Some(earlier)) = (&mut self.replica, &earlier.replica) {
+            replica.process = earlier.process;
+            replica.has_joined = earlier.has_joined;
+            replica.has_new_settings = earlier.has_new_settings;
+        }
     }
 
     /// Makes what the folder holds the cluster's state as of `binding`.
@@ -255,11 +275,22 @@ impl Core {
         })
     }
 
+    /// The incarnation and number of the oldest entry that was taken and has not been read back.
+    pub fn oldest_unconfirmed(&self) -> Option<(u64, u64)> {
+        let replica = self.replica.as_ref()?;
+        let number = replica.proposals.oldest_unconfirmed_number()?;
+        Some((replica.standing.incarnation, number))
+    }
+
     /// The entries that were taken and have not been read back, oldest first.
-    pub fn unconfirmed(&self) -> Vec<Bytes> {
-        (self.replica.iter())
-            .flat_map(|replica| replica.proposals.unconfirmed())
-            .collect()
+    pub fn entries_to_resend(&mut self) -> Vec<Bytes> {
+        let (now, is_joining) = (self.now, self.own_node().is_none());
+        let proposals = &mut self.replica().proposals;
+        // A Join starts the grace of its node's old clients, which an outage must not use up.
+        if is_joining {
+            proposals.redate(now);
+        }
+        proposals.unconfirmed().collect()
     }
 
     pub fn unconfirmed_count(&self) -> usize {
@@ -307,6 +338,7 @@ impl Core {
             wall: self.journal.time(),
         };
         self.durability.is_full = header.is_full;
+        self.replica().written_bytes = 0;
         let node = self.note_entry(header, sequence);
         self.note_sign_of_life(node, header.applied);
         let mut input = Decoder::new(commands);
@@ -325,6 +357,20 @@ impl Core {
         // A group's state is shared, so unlike progress it is stored with the entry that changes it.
         self.store_dirty_feeds();
         Ok(())
+    }
+
+    /// Counts a request's writes against the entry being applied, unless that has written enough.
+    pub(super) fn admit_to_entry(&mut self, bytes: usize) -> Result<(), Refusal> {
+        match &mut self.replica {
+            Some(replica) if replica.written_bytes >= MAX_WRITTEN_BYTES => Err(Refusal::quota(
+                "the requests that reached the node with this one have written 32 MiB: try again",
+            )),
+            Some(replica) => {
+                replica.written_bytes += bytes;
+                Ok(())
+            }
+            None => Ok(()),
+        }
     }
 
     /// The cluster's clock is that of its fastest node.

@@ -180,10 +180,17 @@ impl Core {
             ..Standing::default()
         };
         replica.proposals.reset();
-        let settings = replica.settings.encode();
-        self.notify(Notice::Join {
-            settings: &settings,
-        });
+        let settings = &replica.settings.encode();
+        if !replica.has_joined {
+            self.notify(Notice::Join { settings });
+            return;
+        }
+        // Old settings must not undo those that another node has brought since.
+        let has_new_settings = replica.has_new_settings;
+        self.notify(Notice::Rejoin);
+        if has_new_settings {
+            self.notify(Notice::Configure { settings });
+        }
     }
 
     /// Whether an entry counts. Duplicates do not, nor those that overtook an earlier one, which
@@ -204,12 +211,15 @@ impl Core {
             return Ok(is_its && known.is_alive && header.number == known.number + 1);
         }
         let is_join = header.number == 1 && wire::starts_with_join(commands);
+        let is_rejoin = header.number == 1 && wire::starts_with_rejoin(commands);
+        let has_kept_name = header.process == known.process;
+        let came_back_too_late = is_rejoin && !has_kept_name && self.is_own_entry(header);
         let replica = self.replica();
         let replaces_us = header.node == &*replica.name && replica.standing.id.is_some();
-        if is_join && replaces_us && header.process != replica.process {
+        if came_back_too_late || (is_join && replaces_us && header.process != replica.process) {
             return Err(ReplicaError::NameTaken(replica.name.clone()));
         }
-        Ok(is_join)
+        Ok(is_join || (is_rejoin && has_kept_name))
     }
 
     /// Notes an entry that counts, and returns its node's id.
@@ -246,7 +256,10 @@ impl Core {
             let replica = self.replica();
             replica.is_applying_own = true;
             replica.standing.id = Some(id);
-            replica.standing.confirmed_at = replica.proposals.confirm().unwrap_or(0);
+            replica.has_joined = true;
+            replica.proposals.confirm();
+            // An entry that followed a Join can be older than the copy of the Join that counted.
+            replica.standing.confirmed_at = replica.standing.confirmed_at.max(header.now.clock);
         }
         id
     }

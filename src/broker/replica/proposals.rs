@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 
 use super::entry::{ENVELOPE_BYTES, Header};
+use crate::store::Now;
 
 /// An entry ends with the command before the one that takes it past this. It is applied under the
 /// core's lock, and becomes one record of the log.
@@ -18,8 +19,7 @@ pub struct Proposals {
     pub max_command_bytes: usize,
     /// The commands of entries to come. The last is still growing.
     unsent: VecDeque<Vec<u8>>,
-    /// With the clock when each was taken.
-    unconfirmed: VecDeque<(u64, Bytes)>,
+    unconfirmed: VecDeque<Bytes>,
     taken: u64,
 }
 
@@ -84,19 +84,30 @@ impl Proposals {
     pub fn cut<'a>(&mut self, header: impl FnOnce(u64) -> Header<'a>) -> Option<Bytes> {
         let commands = self.unsent.pop_front()?;
         self.taken += 1;
-        let header = header(self.taken);
-        let entry = Bytes::from(header.encode(&commands));
-        self.unconfirmed
-            .push_back((header.now.clock, entry.clone()));
+        let entry = Bytes::from(header(self.taken).encode(&commands));
+        self.unconfirmed.push_back(entry.clone());
         Some(entry)
     }
 
     pub fn unconfirmed(&self) -> impl ExactSizeIterator<Item = Bytes> {
-        self.unconfirmed.iter().map(|(_, entry)| entry.clone())
+        self.unconfirmed.iter().cloned()
     }
 
-    /// The oldest unconfirmed entry has been applied. Returns when it was taken.
-    pub fn confirm(&mut self) -> Option<u64> {
-        self.unconfirmed.pop_front().map(|(taken_at, _)| taken_at)
+    pub fn oldest_unconfirmed_number(&self) -> Option<u64> {
+        let count = self.unconfirmed.len() as u64;
+        (count > 0).then(|| self.taken - count + 1)
+    }
+
+    /// Gives the unconfirmed entries a later time. Whichever copy is ordered first counts.
+    pub fn redate(&mut self, now: Now) {
+        for entry in &mut self.unconfirmed {
+            let (header, commands) = Header::decode(entry, 0).expect("`cut` encoded it");
+            *entry = Header { now, ..header }.encode(commands).into();
+        }
+    }
+
+    /// The oldest unconfirmed entry has been applied.
+    pub fn confirm(&mut self) {
+        self.unconfirmed.pop_front();
     }
 }

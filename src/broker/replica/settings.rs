@@ -1,6 +1,6 @@
 //! The settings that decide what a command does, and so must be the same on every node.
 //!
-//! A node brings its own when it joins or reloads its ACL, and from that entry on they hold for all.
+//! A node brings its own when it starts or reloads its files, and from that entry on they hold for all.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -94,12 +94,16 @@ impl Core {
         self.store.set_limits(&self.limits);
         self.policy = Arc::new(Policy::decode_rules(input.rest()).ok_or(Malformed)?);
         self.journal.put(rows::BROKER, rows::SETTINGS, encoded);
+        self.membership.settings = encoded.to_vec();
         self.renew_rights();
         Ok(())
     }
 
     pub(super) fn apply_settings(&mut self, node: &str, encoded: &[u8]) -> Result<(), Malformed> {
-        if self.is_member() && self.replica().settings.encode() != encoded {
+        let replica = self.replica();
+        if replica.settings.encode() == encoded {
+            replica.has_new_settings &= !replica.is_applying_own;
+        } else if self.is_member() {
             tracing::warn!(
                 ?node,
                 "a node has brought settings or an ACL that differ from this node's files, \
@@ -115,10 +119,14 @@ impl Core {
         let before = settings.encode();
         let earlier = std::mem::replace(&mut settings.policy, policy);
         let encoded = settings.encode();
-        if encoded != before
-            && self.replica().standing.incarnation > 0
-            && !self.notify(Notice::Configure { settings: &encoded })
+        if encoded == before && encoded == self.membership.settings {
+            return;
+        }
+        if self.replica().standing.incarnation == 0
+            || self.notify(Notice::Configure { settings: &encoded })
         {
+            self.replica().has_new_settings = true;
+        } else {
             tracing::error!("the ACL is larger than NATS's max_payload, so the old one stays");
             self.replica().settings.policy = earlier;
         }

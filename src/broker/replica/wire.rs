@@ -27,6 +27,8 @@ pub enum Notice<'a> {
     Join {
         settings: &'a [u8],
     },
+    /// A Join by a process that has been a member. It never takes the name from another.
+    Rejoin,
     Configure {
         settings: &'a [u8],
     },
@@ -62,6 +64,7 @@ mod kind {
     pub const END_OVERFLOWED: u8 = 16;
     pub const EXPIRE: u8 = 17;
     pub const TRIM_HISTORY: u8 = 18;
+    pub const REJOIN: u8 = 19;
     pub const ASK: u8 = 24;
     #[cfg(feature = "scripts")]
     pub const FINISH_SCRIPT: u8 = 32;
@@ -80,6 +83,10 @@ const DEPARTURES: [Departure; 8] = [
 
 pub fn starts_with_join(commands: &[u8]) -> bool {
     commands.first() == Some(&kind::JOIN)
+}
+
+pub fn starts_with_rejoin(commands: &[u8]) -> bool {
+    commands.first() == Some(&kind::REJOIN)
 }
 
 impl Core {
@@ -151,6 +158,7 @@ impl Core {
     pub(in crate::broker) fn notify(&mut self, notice: Notice<'_>) -> bool {
         self.send_for_ordering(|core, out| match notice {
             Notice::Join { settings } => put_with_bytes(out, kind::JOIN, settings),
+            Notice::Rejoin => out.put_u8(kind::REJOIN),
             Notice::Configure { settings } => put_with_bytes(out, kind::CONFIGURE, settings),
             Notice::Leave => out.put_u8(kind::LEAVE),
             Notice::Ask(node) => {
@@ -197,6 +205,8 @@ impl Core {
                 // At the first: those of the lone broker that the folder came from.
                 self.await_absent_clients();
             }
+            // That takes up the wills that are owed a script.
+            kind::REJOIN => self.policy_changed(),
             kind::CONFIGURE => self.apply_settings(name, input.bytes()?)?,
             kind::LEAVE => self.bury(name),
             kind::ASK => self.apply_question(input.varint()?),

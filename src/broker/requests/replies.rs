@@ -125,7 +125,9 @@ impl Core {
     }
 
     fn account_for(&mut self, asker: &Asker, error: Option<&Error>) {
-        if asker.is_remote() {
+        // Every node of a cluster runs a will, and one counts it.
+        let is_will = matches!(asker.origin, Origin::Will { .. });
+        if asker.is_remote() || (is_will && self.rank().is_some_and(|rank| rank > 0)) {
             return;
         }
         let op = asker.spec.map_or("unknown", |spec| spec.name);

@@ -70,7 +70,7 @@ impl Core {
         for effect in &effects {
             let offset = self.publish(&message_of(effect));
             if let Effect::Publish(_) = effect {
-                self.stats.messages_received += 1;
+                self.stats.messages_received += u64::from(self.is_own_command());
                 offsets.push(offset);
             }
         }
@@ -114,7 +114,15 @@ impl Core {
                 return Err(BACKLOG_IS_FULL.into());
             }
         }
-        Ok((self.retained).has_room_for(last_retained.values(), &self.limits)?)
+        (self.retained).has_room_for(last_retained.values(), &self.limits)?;
+        if draft.adds_data() {
+            let sizes = draft
+                .effects()
+                .iter()
+                .map(|it| message_of(it).payload.len());
+            self.admit_to_entry(sizes.sum())?;
+        }
+        Ok(())
     }
 }
 

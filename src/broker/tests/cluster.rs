@@ -1,10 +1,15 @@
 //! Nodes of a cluster, in orders of events that the simulations seldom reach.
 
+use std::sync::Arc;
 use std::time::Duration;
+
+use serde_json::json;
 
 use super::client::{Got, clean, durable, message, retained, subscription};
 use super::rig::Rig;
 use super::stream::{advance_all, cluster, settle_all};
+use crate::auth::{Identity, Policy};
+use crate::broker::replica::ReplicaError;
 use crate::log::sim::SimDisk;
 use crate::mqtt::{Connect, Packet, Reason, Unsubscribe, Will};
 
@@ -54,6 +59,109 @@ fn a_node_that_is_cut_off_lets_its_clients_go_before_it_is_declared_dead() {
     settle_all(&mut rigs);
     assert_eq!(rigs[0].payloads(watcher), ["gone"]);
     assert_eq!(rigs[1].look("$replay/earliest/#").len(), 1);
+}
+
+#[test]
+fn clients_get_their_whole_grace_after_a_long_outage_of_the_stream() {
+    let mut rigs = started::<2>();
+    rigs[0].connect(&with_will("a"));
+    rigs[1].connect(&with_will("b"));
+    settle_all(&mut rigs);
+    rigs.iter_mut().for_each(|rig| rig.cut_off(true));
+    for _ in 0..120 {
+        advance_all(&mut rigs, 1000);
+        // The engine takes entries whether or not it can send them.
+        rigs.iter_mut().for_each(|rig| _ = rig.core().next_entry());
+    }
+    rigs.iter_mut().for_each(|rig| rig.cut_off(false));
+    advance_all(&mut rigs, 29_000);
+    assert!(rigs.iter().all(|rig| rig.history.is_empty()));
+    advance_all(&mut rigs, 2_000);
+    assert!(rigs.iter().all(|rig| rig.history.len() == 2));
+}
+
+#[test]
+fn a_node_that_returns_after_it_was_replaced_stops_and_its_replacement_goes_on() {
+    let mut rigs = cluster(2, 0);
+    rigs[1].seat.as_mut().unwrap().name = "node-0".into();
+    // Its second start gives the replacement another process id.
+    rigs[1].start().unwrap();
+    rigs[1].kill();
+    rigs[0].start().unwrap();
+    rigs[0].settle();
+    rigs[0].cut_off(true);
+    advance_all(&mut rigs, 5_000);
+    rigs[1].start().unwrap();
+    advance_all(&mut rigs, 20_000);
+
+    let [old, new] = &mut rigs[..] else {
+        unreachable!()
+    };
+    let link = new.subscriber(&clean("stays"), "t", 1);
+    old.cut_off(false);
+    assert!(old.send_entry() && old.append_entry());
+    new.publish(message("t", "x", 1));
+    assert_eq!(new.payloads(link), ["x"]);
+
+    let entries = old.stream().unwrap().borrow().entries.clone();
+    let applied = old.core().binding().unwrap().sequence;
+    let mut unread = (1..).zip(entries).skip(applied as usize);
+    let end = unread.try_for_each(|(sequence, entry)| old.core().apply_entry(sequence, &entry));
+    assert!(matches!(end, Err(ReplicaError::NameTaken(_))), "{end:?}");
+}
+
+#[test]
+fn the_acl_in_force_is_the_last_one_loaded_whoever_has_rejoined_since() {
+    let acl = |topic| Arc::new(Policy::with_acl(&format!("pattern {topic}"), &[]));
+    let expect_acl = |rigs: &mut [Rig], topic| {
+        advance_all(rigs, 1000);
+        for rig in rigs {
+            let ann = Identity::Password("ann".into());
+            assert!((rig.core().policy.rights(&ann, None).unwrap()).may_read(topic));
+        }
+    };
+    let mut rigs = started::<2>();
+    rigs[0].core().set_policy(acl("first"));
+    expect_acl(&mut rigs, "first");
+
+    rigs[1].cut_off(true);
+    advance_all(&mut rigs, 20_000);
+    rigs[1].cut_off(false);
+    expect_acl(&mut rigs, "first");
+
+    rigs[1].cut_off(true);
+    rigs[1].core().set_policy(acl("second"));
+    advance_all(&mut rigs, 20_000);
+    rigs[1].cut_off(false);
+    expect_acl(&mut rigs, "second");
+
+    rigs[0].core().set_policy(acl("first"));
+    expect_acl(&mut rigs, "first");
+}
+
+#[test]
+fn what_the_requests_of_one_entry_write_is_bounded() {
+    let [mut a] = started();
+    let step = |name: usize| json!({"key": "k", "value": {name.to_string(): "x".repeat(6000)}});
+    (0..60).for_each(|name| _ = a.request("kv/merge", step(name)));
+    let link = a.subscriber(&clean("eager"), "r", 0);
+    for n in 0..100 {
+        let merge = json!({"key": "k", "value": {"n": n}}).to_string();
+        a.put_publish(link, message("$request/kv/merge", &merge, 0));
+    }
+    let last = r#"{"key":"small","value":1,"replyTo":"r"}"#;
+    a.put_publish(link, message("$request/kv/set", last, 0));
+    assert!(a.payloads(link).concat().contains("32 MiB"));
+    a.request("kv/set", json!({"key": "small", "value": 1}));
+}
+
+#[test]
+fn one_node_counts_what_a_request_publishes() {
+    let mut rigs = started::<2>();
+    rigs[0].request("publish", json!({"topic": "t", "payload": "x"}));
+    advance_all(&mut rigs, 1000);
+    assert_eq!(rigs[1].history.len(), 1);
+    assert_eq!(rigs[1].core().stats.messages_received, 0);
 }
 
 #[test]

@@ -113,11 +113,11 @@ impl Rig {
         is_due
     }
 
-    fn send_again(&mut self) -> bool {
+    pub fn send_again(&mut self) -> bool {
         let Some(stream) = self.stream() else {
             return false;
         };
-        let unconfirmed = self.core().unconfirmed();
+        let unconfirmed = self.core().entries_to_resend();
         let has_any = !unconfirmed.is_empty();
         stream.borrow_mut().in_transit.extend(unconfirmed);
         has_any
@@ -154,9 +154,9 @@ impl Rig {
 
     /// One step of an engine on a sound network.
     pub fn step_engine(&mut self) -> bool {
-        self.apply_entry() || self.append_entry() || self.send_entry()
-// A node that has been declared dead would never read its last entry back.
-|| (!self.core().is_stopping && self.send_again())
+        let has_moved = self.apply_entry() || self.append_entry() || self.send_entry();
+        // A node that has been declared dead would never read its last entry back.
+        has_moved || (!self.core().is_stopping && self.send_again())
     }
 
     /// One step of an engine whose appends are delayed, lost, repeated and reordered.

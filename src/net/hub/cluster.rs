@@ -196,8 +196,13 @@ impl Hub {
             tokio::select! {
                 biased;
                 _ = reviews.tick() => {
-                    let unconfirmed = self.lock().core.unconfirmed();
-                    appender.review(unconfirmed).await;
+                    let oldest = self.lock().core.oldest_unconfirmed();
+                    if appender.is_resend_due(oldest) {
+                        let entries = self.lock().core.entries_to_resend();
+                        for entry in entries {
+                            appender.send(entry).await;
+                        }
+                    }
                 }
                 () = self.0.wake_appender.notified() => {}
             }
