@@ -25,7 +25,7 @@ const LINGER_MS: u64 = 2000;
 const ANSWER_ALLOWANCE: usize = 1 << 20;
 
 /// How many bytes of the store a client's requests go through before others have a turn.
-const TURN_BYTES: usize = 1 << 20;
+pub(super) const TURN_BYTES: usize = 1 << 20;
 
 /// What a connection's driver is to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

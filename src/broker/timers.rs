@@ -62,7 +62,7 @@ impl Core {
             self.set_expiring(true);
             self.propose(Command::Expire);
         }
-        self.time_out_waits();
+        self.answer_due_waits();
     }
 
     pub(super) fn apply_expire(&mut self) {

@@ -272,7 +272,11 @@ impl Core {
 
     #[inline]
     pub(super) fn waits_deadline(&self) -> Option<u64> {
-        self.requests.pending.waits().next_deadline()
+        let waits = self.requests.pending.waits();
+        match waits.has_woken() {
+            true => Some(self.now.clock),
+            false => waits.next_deadline(),
+        }
     }
 
     pub(super) fn count_waits(&self) -> usize {

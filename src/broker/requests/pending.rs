@@ -51,6 +51,17 @@ pub struct Waiter {
     pub op: Op,
 }
 
+impl Waiter {
+    pub fn wants_list(&self) -> bool {
+        matches!(self.op, Op::List { .. } | Op::ListInstances { .. })
+    }
+
+    /// All who ask the same thing get the same answer, unless it is a list that rights may shorten.
+    pub fn may_share_answer(&self) -> bool {
+        !self.wants_list() || self.asker.rights.may_read_everything()
+    }
+}
+
 #[derive(Default)]
 struct Holdings {
     waits: BTreeSet<WaitId>,
@@ -126,6 +137,10 @@ impl Pending {
 
     pub fn fetch(&mut self, read: u64) -> Option<&mut Fetch> {
         self.reads.get_mut(&read).map(|(_, fetch)| fetch)
+    }
+
+    pub fn wake(&mut self, id: WaitId) {
+        self.waits.wake(id);
     }
 
     pub fn take_wait(&mut self, id: WaitId) -> Option<Waiter> {

@@ -29,6 +29,8 @@ pub struct Waitlist<T> {
     /// No set is empty.
     by_prefix: BTreeMap<Box<[u8]>, BTreeSet<WaitId>>,
     by_deadline: BTreeSet<(u64, WaitId)>,
+    /// Those of `waits` that are over but not yet answered. They are in no other index.
+    woken: BTreeSet<WaitId>,
 }
 
 impl<T> Default for Waitlist<T> {
@@ -40,6 +42,7 @@ impl<T> Default for Waitlist<T> {
             by_room: BTreeSet::new(),
             by_prefix: BTreeMap::new(),
             by_deadline: BTreeSet::new(),
+            woken: BTreeSet::new(),
         }
     }
 }
@@ -73,12 +76,38 @@ impl<T> Waitlist<T> {
         id
     }
 
+    pub fn get(&self, id: WaitId) -> Option<&T> {
+        self.waits.get(&id).map(|wait| &wait.waiter)
+    }
+
     pub fn remove(&mut self, id: WaitId) -> Option<T> {
-        let Wait {
-            watch,
-            deadline,
-            waiter,
-        } = *self.waits.remove(&id)?;
+        let wait = self.waits.remove(&id)?;
+        if !self.woken.remove(&id) {
+            self.unindex(id, wait.watch, wait.deadline);
+        }
+        Some(wait.waiter)
+    }
+
+    /// Keeps a wait for its answer, and lets neither a change nor its deadline end it again.
+    pub fn wake(&mut self, id: WaitId) {
+        if let Some(wait) = self.waits.get(&id)
+            && self.woken.insert(id)
+        {
+            self.unindex(id, wait.watch.clone(), wait.deadline);
+        }
+    }
+
+    #[inline]
+    pub fn has_woken(&self) -> bool {
+        !self.woken.is_empty()
+    }
+
+    /// In order of arrival.
+    pub fn woken(&self) -> impl Iterator<Item = WaitId> {
+        self.woken.iter().copied()
+    }
+
+    fn unindex(&mut self, id: WaitId, watch: Watch, deadline: u64) {
         self.by_deadline.remove(&(deadline, id));
         match watch {
             Watch::Version { key, above } => drop(self.by_version.remove(&(key, above, id))),
@@ -94,7 +123,6 @@ impl<T> Waitlist<T> {
                 }
             }
         }
-        Some(waiter)
     }
 
     pub fn take_all(&mut self) -> impl Iterator<Item = T> + use<T> {

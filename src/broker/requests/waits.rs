@@ -8,10 +8,14 @@ use super::waitlist::WaitId;
 use crate::api::Reply;
 use crate::auth::Policy;
 use crate::broker::Core;
+use crate::broker::connection::TURN_BYTES;
 use crate::store::{Effect, Op, Watch};
 
-/// How many waits one tick times out.
-const TIMEOUTS_PER_TICK: usize = 1024;
+/// How many waits one turn looks at.
+const WAITS_PER_TURN: usize = 1024;
+
+/// Answers that other waiters may want too. It holds what one turn read, or one transaction wrote.
+type Shared = HashMap<Op, Reply>;
 
 impl Core {
     pub(super) fn wait(&mut self, mut asker: Asker, op: Op, watch: Watch, timeout: u64) {
@@ -29,31 +33,49 @@ impl Core {
             .add_wait(watch, deadline, Waiter { asker, op });
     }
 
-    /// Answers those who waited for what a transaction did.
+    /// Answers those who waited for what a transaction did. A list can be far larger than the
+    /// change that ends the wait for it, so lists are answered in turns.
     pub(super) fn wake_waiters(&mut self, effects: &[Effect]) {
         if self.count_waits() == 0 {
             return;
         }
-        let mut woken = Vec::new();
+        let pending = &mut self.requests.pending;
+        let was_behind = pending.waits().has_woken();
+        let mut on_keys = Vec::new();
         for effect in effects {
             let Effect::Changed { key, .. } = effect else {
                 continue;
             };
             let may_see = |waiter: &Waiter| waiter.asker.rights.may_read(key.topic());
-            let ended = self
-                .requests
-                .pending
-                .waits()
-                .ended_by(key, &self.store, may_see);
-            woken.extend(self.take_waiters(ended));
+            for id in pending.waits().ended_by(key, &self.store, may_see) {
+                if pending.waits().get(id).is_some_and(Waiter::wants_list) {
+                    pending.wake(id);
+                } else {
+                    on_keys.extend(pending.take_wait(id).map(|waiter| (id, waiter)));
+                }
+            }
         }
-        self.answer_waiters(woken, false);
+        // Turns that are under way are left to `tick`, or a run of writes would take one each.
+        let starts_turns = !was_behind && pending.waits().has_woken();
+        on_keys.sort_by_key(|(id, _)| *id);
+        let mut shared = Shared::default();
+        for (_, waiter) in on_keys {
+            self.answer_waiter(waiter, false, &mut shared);
+        }
+        if starts_turns {
+            self.answer_woken_waits();
+        }
     }
 
-    pub(in crate::broker) fn time_out_waits(&mut self) {
+    pub(in crate::broker) fn answer_due_waits(&mut self) {
+        self.answer_woken_waits();
         let due = self.requests.pending.waits().timed_out(self.now.clock);
-        let waiters = self.take_waiters(due.take(TIMEOUTS_PER_TICK).collect());
-        self.answer_waiters(waiters, true);
+        self.answer_for_a_turn(due.take(WAITS_PER_TURN).collect(), true);
+    }
+
+    fn answer_woken_waits(&mut self) {
+        let woken = self.requests.pending.waits().woken();
+        self.answer_for_a_turn(woken.take(WAITS_PER_TURN).collect(), false);
     }
 
     /// Gives waiters their new rights, and ends the waits that those no longer allow.
@@ -100,22 +122,32 @@ impl Core {
             .collect()
     }
 
-    /// Answers in order of arrival. All who asked the same thing share one answer, unless it is a
-    /// list that their rights may shorten.
-    fn answer_waiters(&mut self, mut waiters: Vec<(WaitId, Waiter)>, has_timed_out: bool) {
-        waiters.sort_by_key(|(id, _)| *id);
-        let mut shared: HashMap<Op, Reply> = HashMap::default();
-        for (_, Waiter { asker, op }) in waiters {
-            let is_list = matches!(op, Op::List { .. } | Op::ListInstances { .. });
-            let reply = if is_list && !asker.rights.may_read_everything() {
-                self.execute(&asker, &op, has_timed_out)
-            } else {
-                let entry = shared.entry(op);
-                entry
-                    .or_insert_with_key(|op| self.execute(&asker, op, has_timed_out))
-                    .clone()
-            };
-            self.reply(asker, reply, self.requests.store_ticket);
+    /// Once the turn's effort is spent, only those who can share an answer still get theirs.
+    fn answer_for_a_turn(&mut self, ids: Vec<WaitId>, has_timed_out: bool) {
+        let (mut shared, effort_before) = (Shared::default(), self.store.effort());
+        for id in ids {
+            let pending = &mut self.requests.pending;
+            let is_spent = self.store.effort().wrapping_sub(effort_before) > TURN_BYTES;
+            let is_free = |it: &Waiter| it.may_share_answer() && shared.contains_key(&it.op);
+            if (!is_spent || pending.waits().get(id).is_some_and(is_free))
+                && let Some(waiter) = pending.take_wait(id)
+            {
+                self.answer_waiter(waiter, has_timed_out, &mut shared);
+            }
         }
+    }
+
+    fn answer_waiter(&mut self, waiter: Waiter, has_timed_out: bool, shared: &mut Shared) {
+        let may_share = waiter.may_share_answer();
+        let Waiter { asker, op } = waiter;
+        let reply = if may_share {
+            let entry = shared.entry(op);
+            entry
+                .or_insert_with_key(|op| self.execute(&asker, op, has_timed_out))
+                .clone()
+        } else {
+            self.execute(&asker, &op, has_timed_out)
+        };
+        self.reply(asker, reply, self.requests.store_ticket);
     }
 }

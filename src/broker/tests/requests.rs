@@ -131,6 +131,44 @@ fn waiters_on_one_key_share_one_answer() {
     assert!(first.shares_memory_with(&second) && first.shares_memory_with(&third));
 }
 
+/// Six waits, for three different lists that each take more than half a turn.
+fn rig_with_costly_list_waits() -> Rig {
+    let mut rig = Rig::new();
+    let big = json!({"key": "big", "value": "x".repeat(600_000)});
+    rig.request("kv/set", big);
+    for call in 0..6 {
+        let wait = json!({"limit": 10 + call % 3, "waitRevision": 1, "waitTimeout": 1});
+        rig.call(call, "kv/list", &wait);
+    }
+    rig
+}
+
+#[test]
+fn woken_lists_are_answered_in_turns_and_keys_at_once() {
+    let mut rig = rig_with_costly_list_waits();
+    rig.call(6, "kv/get", &json!({"key": "k", "waitVersion": 0}));
+    for call in [7, 8] {
+        rig.call(call, "kv/add", &json!({"key": "k", "by": 1}));
+        assert_eq!(rig.core().count_waits(), 2);
+    }
+    rig.core().abandon_call(CallId(2));
+    rig.skip(2000);
+    let answers = rig.answers();
+    assert_eq!(answers.len(), 8);
+    assert!(answers.iter().all(|reply| reply["timedOut"].is_null()));
+}
+
+#[test]
+fn lists_time_out_in_turns() {
+    let mut rig = rig_with_costly_list_waits();
+    rig.skip(2000);
+    for left in [2, 0] {
+        assert!(rig.step_timers());
+        assert_eq!(rig.core().count_waits(), left);
+    }
+    assert!(rig.answers().iter().all(|reply| reply["timedOut"] == true));
+}
+
 #[test]
 fn a_full_disk_refuses_writes_but_not_reads_or_deletions() {
     let mut rig = Rig::new();
