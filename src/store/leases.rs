@@ -13,17 +13,24 @@ use crate::log::Journal;
 /// do not stall every client.
 const BATCH: usize = 1024;
 
+/// A deadline that has always passed. It is not 0, which a driver keeps for its own use.
+const OVERDUE: u64 = 1;
+
 impl Store {
     /// When [`Self::expire`] next has something to do.
     pub fn next_deadline(&self) -> Option<u64> {
+        if self.members.dropped_bytes() > 0 {
+            return Some(OVERDUE);
+        }
         [&self.table.deadlines, &self.table.graves]
             .into_iter()
             .filter_map(|timers| Some(timers.first()?.0))
             .min()
     }
 
-    /// Deletes keys that are due, and forgets those that were deleted a day ago.
+    /// Deletes keys that are due, forgets those that were deleted a day ago, and sweeps.
     pub fn expire(&mut self, now: Now, journal: &mut Journal) -> Vec<Effect> {
+        self.sweep(journal);
         let mut budget = 0..BATCH;
         self.forget_while(journal, |_, due| {
             due <= now.clock && budget.next().is_some()

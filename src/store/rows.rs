@@ -2,6 +2,7 @@
 
 use super::Store;
 use super::key::Key;
+use super::members::SetId;
 use super::record::{Owner, Record};
 use super::table::Absence;
 use crate::log::Journal;
@@ -14,8 +15,10 @@ const RECORDS: u8 = 33;
 /// Client id and user, to the clock at which that owner of ephemeral keys left, and that until which
 /// its keys stay whatever their grace.
 const ABSENCES: u8 = 34;
-/// A set's topic and then one member, to nothing.
-const MEMBERS: u8 = 35;
+/// Topic to the id of its set.
+const SETS: u8 = 35;
+/// A set's id and then one member, to nothing.
+const MEMBERS: u8 = 36;
 /// A script's SHA-1, to its source.
 pub(super) const SCRIPTS: u8 = 60;
 /// A number, to a will whose script is yet to take effect, as the broker encodes it.
@@ -54,11 +57,29 @@ pub(super) fn write_absence(journal: &mut Journal, owner: &Owner, absence: Optio
     write(journal, ABSENCES, &key, absence.map(|_| &row[..]));
 }
 
-pub(super) fn write_member(journal: &mut Journal, set: &Key, member: &[u8], is_member: bool) {
-    let mut key = Vec::new();
-    key.put_str(set.topic());
+pub(super) fn write_set(journal: &mut Journal, key: &Key, set: Option<SetId>) {
+    let row = set.map(encode_set_id);
+    write(journal, SETS, key.topic().as_bytes(), row.as_deref());
+}
+
+pub(super) fn write_member(journal: &mut Journal, set: SetId, member: &[u8], is_member: bool) {
+    let mut key = encode_set_id(set);
     key.extend_from_slice(member);
     write(journal, MEMBERS, &key, is_member.then_some(&[]));
+}
+
+fn encode_set_id(set: SetId) -> Vec<u8> {
+    let mut out = Vec::new();
+    out.put_varint(set.revision);
+    out.put_varint(set.step);
+    out
+}
+
+fn decode_set_id(input: &mut Decoder<'_>) -> Result<SetId, Malformed> {
+    Ok(SetId {
+        revision: input.varint()?,
+        step: input.varint()?,
+    })
 }
 
 impl Store {
@@ -97,10 +118,15 @@ impl Store {
                 });
                 self.table.set_absence(&owner, absence.transpose()?);
             }
+            (SETS, _) => {
+                let key = Key::stored(str::from_utf8(key).map_err(|_| Malformed)?);
+                let set = value.map(|row| decode_set_id(&mut Decoder::new(row)));
+                self.members.assign(&key, set.transpose()?);
+            }
             (MEMBERS, _) => {
                 let mut key = Decoder::new(key);
-                self.members
-                    .set(&Key::stored(key.str()?), key.rest(), value.is_some());
+                let set = decode_set_id(&mut key)?;
+                self.members.set(set, key.rest(), value.is_some());
             }
             (SCRIPTS, _) => self.scripts.restore_script(key, value)?,
             (OWED_WILLS, _) => self.scripts.restore_will(key, value)?,

@@ -8,6 +8,7 @@ use bytes::Bytes;
 
 use super::json::MAX_VALUE_LEN;
 use super::key::Key;
+use super::members::SetId;
 use super::ops::Publish;
 use super::record::{Entry, Lease, Owner, Record, Tie};
 use super::rows;
@@ -51,8 +52,14 @@ enum Undo {
         key: Key,
         old: Option<Record>,
     },
-    Member {
+    Set {
         key: Key,
+        old: Option<SetId>,
+        new: Option<SetId>,
+    },
+    #[cfg(feature = "scripts")]
+    Member {
+        set: SetId,
         member: Box<[u8]>,
         is_member: bool,
     },
@@ -125,11 +132,13 @@ impl Store {
         for undo in draft.undo.into_iter().rev() {
             match undo {
                 Undo::Record { key, old } => drop(self.table.replace(&key, old)),
+                Undo::Set { key, old, .. } => self.members.assign(&key, old),
+                #[cfg(feature = "scripts")]
                 Undo::Member {
-                    key,
+                    set,
                     member,
                     is_member,
-                } => drop(self.members.set(&key, &member, !is_member)),
+                } => drop(self.members.set(set, &member, !is_member)),
             }
         }
     }
@@ -137,6 +146,7 @@ impl Store {
     /// Writes the draft's rows. The caller must publish the messages within the same command.
     pub fn commit(&mut self, draft: Draft, journal: &mut Journal) -> Vec<Effect> {
         let revision = self.revision + 1;
+        let mut has_dropped_set = false;
         for undo in &draft.undo {
             match undo {
                 Undo::Record { key, old } => {
@@ -151,12 +161,21 @@ impl Store {
                         self.end_absence(&owner, journal);
                     }
                 }
+                Undo::Set { key, old, new } => {
+                    rows::write_set(journal, key, *new);
+                    has_dropped_set |= old.is_some();
+                }
+                #[cfg(feature = "scripts")]
                 Undo::Member {
-                    key,
+                    set,
                     member,
                     is_member,
-                } => rows::write_member(journal, key, member, *is_member),
+                } => rows::write_member(journal, *set, member, *is_member),
             }
+        }
+        // A small set thus needs no later command.
+        if has_dropped_set {
+            self.sweep(journal);
         }
         for effect in &draft.effects {
             if let Effect::Changed { key, .. } = effect {
@@ -235,7 +254,6 @@ impl<'a> Txn<'a> {
 
     /// Gives a key its next version, and returns its retained payload. A set loses its members.
     pub(super) fn put(&mut self, key: &Key, value: &[u8], lease: Lease) -> Result<Bytes> {
-        self.drop_members(key);
         self.put_entry(
             key,
             Entry {
@@ -257,6 +275,9 @@ impl<'a> Txn<'a> {
             )));
         }
         self.spend(size)?;
+        if !entry.is_set {
+            self.assign_set(key, None);
+        }
         self.within_limits(|txn| txn.advance(key, entry))
     }
 
@@ -283,7 +304,7 @@ impl<'a> Txn<'a> {
         if self.store.entry(key).value.is_none() {
             return false;
         }
-        self.drop_members(key);
+        self.assign_set(key, None);
         let lease = Lease {
             expiry: Some(self.now.after(REMEMBER_MS)),
             ..Lease::default()
@@ -302,22 +323,38 @@ impl<'a> Txn<'a> {
         true
     }
 
-    /// Adds or removes one member, and says whether that changed anything. If it did, the caller
-    /// must also put the key with `is_set`, so that its version moves.
+    /// The key's set, to change. The caller must also put the key with `is_set`, so that its
+    /// version moves.
     #[cfg(feature = "scripts")]
-    pub(super) fn set_member(&mut self, key: &Key, member: &[u8], is_member: bool) -> Result<bool> {
+    pub(super) fn open_set(&mut self, key: &Key, starts_empty: bool) -> Result<SetId> {
         self.check_write(key.topic())?;
+        if let Some(set) = self.store.members.id_of(key).filter(|_| !starts_empty) {
+            return Ok(set);
+        }
+        let set = SetId {
+            revision: self.store.revision + 1,
+            step: self.draft.undo.len() as u64,
+        };
+        self.assign_set(key, Some(set));
+        Ok(set)
+    }
+
+    #[cfg(feature = "scripts")]
+    pub(super) fn set_member(&mut self, set: SetId, member: &[u8], is_member: bool) -> Result<()> {
         self.spend(member.len())?;
+        if is_member && self.store.members.dropped_bytes() > self.store.limit.bytes {
+            return Err(Code::Limit.because(
+                "deleted sets that are still being freed take more than limits.max_key_bytes",
+            ));
+        }
         self.within_limits(|txn| {
-            let is_change = txn.store.members.set(key, member, is_member);
-            if is_change {
+            if txn.store.members.set(set, member, is_member) {
                 txn.draft.undo.push(Undo::Member {
-                    key: key.clone(),
+                    set,
                     member: member.into(),
                     is_member,
                 });
             }
-            is_change
         })
     }
 
@@ -357,13 +394,13 @@ impl<'a> Txn<'a> {
         });
     }
 
-    pub(super) fn drop_members(&mut self, key: &Key) {
-        let members = self.store.members.take(key).into_iter();
-        self.draft.undo.extend(members.map(|member| Undo::Member {
-            key: key.clone(),
-            member,
-            is_member: false,
-        }));
+    fn assign_set(&mut self, key: &Key, new: Option<SetId>) {
+        let old = self.store.members.id_of(key);
+        if old != new {
+            self.store.members.assign(key, new);
+            let key = key.clone();
+            self.draft.undo.push(Undo::Set { key, old, new });
+        }
     }
 
     /// Only growth is refused, so a store that is over a lowered limit can still be put right.

@@ -108,9 +108,10 @@ mod tests {
     #[test]
     fn stored_scripts_sets_and_wills_are_read_whole() {
         let mut store = Store::new(&Limits::default());
-        let rows: [(u8, &[u8], &[u8]); 4] = [
+        let rows: [(u8, &[u8], &[u8]); 5] = [
             (33, b"$kv/s", b"\x01\x01\x08{\"setSize\":1}"),
-            (35, b"\x05$kv/smember", b""),
+            (35, b"$kv/s", b"\x01\x00"),
+            (36, b"\x01\x00member", b""),
             (60, &[7; 20], b"return 1"),
             (61, &[0, 0, 0, 0, 0, 0, 0, 9], b"will"),
         ];

@@ -75,7 +75,7 @@ impl Store {
                 key: key.clone(),
                 version: entry.version,
                 value: entry.value.map(Box::from),
-                members: entry.is_set.then(|| self.members.share(key)),
+                members: (entry.is_set).then(|| self.members.of(key).cloned().unwrap_or_default()),
                 deadline: entry.lease.expiry.map(|expiry| expiry.clock),
             })
         };
@@ -132,15 +132,13 @@ impl Txn<'_> {
     }
 
     fn change_set(&mut self, key: &Key, change: &SetChange, lease: Lease) -> Result<()> {
-        if change.starts_empty {
-            self.drop_members(key);
-        }
+        let set = self.open_set(key, change.starts_empty)?;
         for (members, is_member) in [(&change.removed, false), (&change.added, true)] {
             for member in members {
-                self.set_member(key, member, is_member)?;
+                self.set_member(set, member, is_member)?;
             }
         }
-        let size = self.store.members.of(key).map_or(0, Set::len);
+        let size = self.store.members.of(key).map_or(0, |set| set.len());
         let value = format!(r#"{{"setSize":{size}}}"#);
         let entry = Entry {
             value: Some(value.as_bytes()),

@@ -1,6 +1,7 @@
 //! The sandbox and the commit. What scripts share with Redis is compared with a real one in
 //! `tests/scripts`.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Budget, Call, STACK_SIZE, Sandbox, Script, Sha, Success};
@@ -57,6 +58,16 @@ impl World {
         let ((), draft) = self.store.transact(self.now, caller, body).unwrap();
         self.journal.begin(0);
         self.store.commit(draft, &mut self.journal)
+    }
+
+    fn refusal(&mut self, body: impl FnOnce(&mut crate::store::Txn) -> Result<()>) -> Code {
+        let caller = Caller {
+            rights: &self.rights,
+            client_id: None,
+            is_connected: false,
+        };
+        let result = self.store.transact(self.now, caller, body);
+        result.err().unwrap().code
     }
 
     #[track_caller]
@@ -130,7 +141,7 @@ fn sets_and_scripts_survive_a_restart() {
 fn a_large_set_is_changed_in_place_and_by_one_row() {
     let mut world = World::new();
     world.run("for i = 1, 2000 do redis.call('SADD', 'a', i) end");
-    let address = |world: &World| world.store.members.of(&key("a")).map(std::ptr::from_ref);
+    let address = |world: &World| world.store.members.of(&key("a")).map(Arc::as_ptr);
     let before = address(&world);
     world.journal = Journal::default();
     assert_eq!(world.run("return redis.call('SADD', 'a', 'new', 7)"), "1");
@@ -140,6 +151,75 @@ fn a_large_set_is_changed_in_place_and_by_one_row() {
         2,
         "the key and the member"
     );
+}
+
+const FILL: &str = "for i = 1, 20000 do redis.call('SADD', 'a', i) end";
+
+#[test]
+fn a_large_set_goes_in_small_records_even_across_a_restart() {
+    let mut world = World::new();
+    world.run(FILL);
+    let logged = world.journal.unsealed_bytes();
+    world.run("redis.call('DEL', 'a') redis.call('SADD', 'a', 9999)");
+    assert!(world.journal.unsealed_bytes() - logged < logged / 2);
+
+    let usage = world.store.usage();
+    world.restart();
+    assert_eq!(world.store.usage(), usage);
+    let mut deleted_rows = Vec::new();
+    while world.store.next_deadline().is_some() {
+        world.store.expire(world.now, &mut world.journal);
+        deleted_rows.push(world.journal.seal().unwrap().entries().len());
+    }
+    assert!(deleted_rows.len() > 1, "{deleted_rows:?}");
+    assert_eq!(
+        world.run("return redis.call('SMEMBERS', 'a')"),
+        r#"["9999"]"#
+    );
+}
+
+#[test]
+fn sets_wait_to_grow_while_too_much_is_left_to_sweep() {
+    let mut world = World::new();
+    world.run(FILL);
+    world.run("redis.call('DEL', 'a')");
+    world.store.limit.bytes = 1000;
+    let add = "redis.call('SADD', 'b', 1)";
+    let plan = world.evaluate(add).unwrap().plan;
+    assert_eq!(world.refusal(|txn| txn.carry_out(&plan)), Code::Limit);
+    while world.store.members.dropped_bytes() > 0 {
+        world.store.expire(world.now, &mut world.journal);
+    }
+    world.run(add);
+}
+
+#[test]
+fn a_write_that_fails_neither_copies_nor_rebuilds_a_set() {
+    let mut world = World::new();
+    world.run("redis.call('SADD', 'a', 1, 2, 3)");
+    let (set, usage) = (
+        world.store.members.of(&key("a")).cloned().unwrap(),
+        world.store.usage(),
+    );
+    let plans = ["'SET', 'a', 1", "'DEL', 'a'"]
+        .map(|words| world.evaluate(&format!("redis.call({words})")).unwrap());
+    let policy = Policy::with_acl("topic read t", &[]);
+    let nobody = policy.rights(&Identity::Anonymous, None).unwrap();
+    for (rights, code) in [
+        (Rights::unrestricted(), Code::Conflict),
+        (nobody, Code::Forbidden),
+    ] {
+        world.rights = rights;
+        for Success { plan, .. } in &plans {
+            let refusal = world.refusal(|txn| {
+                txn.carry_out(plan)?;
+                Err(Code::Conflict.because("a later step fails"))
+            });
+            assert_eq!((refusal, world.store.usage()), (code, usage));
+            let kept = world.store.members.of(&key("a")).unwrap();
+            assert!(Arc::ptr_eq(kept, &set) && world.store.next_deadline().is_none());
+        }
+    }
 }
 
 #[test]
