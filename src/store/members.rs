@@ -140,7 +140,7 @@ impl Store {
             }
             self.members.leave_for_sweep(id, set);
         }
-        self.effort = self.effort.wrapping_add(swept);
+        self.count_effort(swept);
     }
 }
 

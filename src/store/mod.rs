@@ -37,6 +37,9 @@ use record::Record;
 use table::Table;
 use watch::RecentChanges;
 
+/// What passing over a key counts as in [`Store::effort`].
+const SKIP_EFFORT: usize = 32;
+
 /// A moment on both of the broker's clocks, in milliseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Now {
@@ -107,9 +110,14 @@ impl Store {
         self.revision
     }
 
-    /// A wrapping count of the bytes that transactions have gone through, to share out time by.
+    /// A wrapping count of the bytes that requests have gone through, to share out time by. It
+    /// differs between the nodes of a cluster.
     pub fn effort(&self) -> usize {
         self.effort
+    }
+
+    pub fn count_effort(&mut self, bytes: usize) {
+        self.effort = self.effort.wrapping_add(bytes);
     }
 
     pub fn usage(&self) -> Usage {

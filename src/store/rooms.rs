@@ -7,7 +7,7 @@ use super::key::{Key, Name, ROOMS};
 use super::list::Paging;
 use super::ops::{Host, NewRoom, Outcome, RoomState};
 use super::record::Lease;
-use super::{Code, Result, Txn, services};
+use super::{Code, Result, SKIP_EFFORT, Txn, services};
 
 /// A copy of a room that exists.
 struct Room {
@@ -130,23 +130,25 @@ impl Txn<'_> {
         self.page_under(ROOMS, "", paging).map(Outcome::Rooms)
     }
 
-    fn room(&self, key: &Key) -> Option<Room> {
+    fn room(&mut self, key: &Key) -> Option<Room> {
         let entry = self.store.entry(key);
-        Some(Room {
+        let room = Room {
             json: Bytes::copy_from_slice(entry.value?),
             lease: entry.lease,
-        })
+        };
+        self.store.count_effort(room.json.len());
+        Some(room)
     }
 
-    fn existing_room(&self, id: &Name, key: &Key) -> Result<Room> {
+    fn existing_room(&mut self, id: &Name, key: &Key) -> Result<Room> {
         self.check_read(key)?;
         self.room(key)
             .ok_or_else(|| Code::NotFound.because(format!("there is no room {:?}", id.as_str())))
     }
 
     /// Picks the instance for a new room. Of equally loaded ones the first by name wins.
-    fn place(&self, service: &Name, instance: Option<&Name>) -> Result<Key> {
-        let table = &self.store.table;
+    fn place(&mut self, service: &Name, instance: Option<&Name>) -> Result<Key> {
+        let (table, mut effort) = (&self.store.table, 0);
         let chosen = match instance {
             Some(instance) => Some(Key::instance(service, instance)),
             // An instance that the caller may not read is chosen last, and then refused.
@@ -154,6 +156,7 @@ impl Txn<'_> {
                 .live
                 .under(&services::prefix_of(service.as_str()), None)
                 .map(|record| Key::stored(record.topic()))
+                .inspect(|key| effort += SKIP_EFFORT + key.topic().len())
                 .min_by_key(|key| {
                     (
                         !self.caller.rights.may_read(key.topic()),
@@ -161,6 +164,7 @@ impl Txn<'_> {
                     )
                 }),
         };
+        self.store.count_effort(effort);
         let service = service.as_str();
         if chosen
             .as_ref()
@@ -171,7 +175,7 @@ impl Txn<'_> {
             )));
         }
         chosen
-            .filter(|key| table.entry(key).value.is_some())
+            .filter(|key| self.store.entry(key).value.is_some())
             .ok_or_else(|| {
                 let named = instance
                     .map(|name| format!(" {:?}", name.as_str()))

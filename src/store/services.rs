@@ -7,7 +7,7 @@ use super::key::{Key, Name, SERVICES};
 use super::list::Paging;
 use super::ops::{Liveness, Outcome};
 use super::record::Lease;
-use super::{Code, Result, Txn};
+use super::{Code, Result, SKIP_EFFORT, Txn};
 
 impl Txn<'_> {
     pub(super) fn register(
@@ -84,6 +84,8 @@ impl Txn<'_> {
                 (prefix, after)
             })
             .collect();
+        let effort = services.iter().map(|name| SKIP_EFFORT + name.len()).sum();
+        self.store.count_effort(effort);
         let live = &self.store.table.live;
         let listed = self.page(
             ranges

@@ -12,16 +12,13 @@ use super::members::SetId;
 use super::ops::Publish;
 use super::record::{Entry, Lease, Owner, Record, Tie};
 use super::rows;
-use super::{Code, Now, Result, Store};
+use super::{Code, Now, Result, SKIP_EFFORT, Store};
 use crate::auth::Rights;
 use crate::log::Journal;
 
 /// How many bytes of values one transaction may read and write, which bounds its time under the
 /// lock, its record in the log and its reply.
 pub const MAX_TXN_BYTES: usize = 16 << 20;
-
-/// What passing over an unreadable key counts as, in bytes.
-const SKIP_EFFORT: usize = 32;
 
 /// How long a deleted key keeps its version.
 pub(super) const REMEMBER_MS: u64 = 24 * 60 * 60 * 1000;
@@ -118,7 +115,7 @@ impl Store {
         let result = body(&mut txn);
         let effort = txn.spent_bytes + txn.skipped * SKIP_EFFORT;
         let draft = txn.into_draft();
-        self.effort = self.effort.wrapping_add(effort);
+        self.count_effort(effort);
         match result {
             Ok(outcome) => Ok((outcome, draft)),
             Err(error) => {

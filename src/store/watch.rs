@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::key::{KEYS, Key, Name, SERVICES};
 use super::record::Record;
-use super::{Store, rooms, services};
+use super::{SKIP_EFFORT, Store, rooms, services};
 use crate::auth::Rights;
 
 const RECENT_CHANGES: usize = 4096;
@@ -50,49 +50,64 @@ impl Watch {
 /// The keys that changed last, so that a watcher who keeps up never costs a pass over its prefix.
 /// It is not stored, and starts empty.
 #[derive(Default)]
-pub(super) struct RecentChanges(VecDeque<(u64, Key)>);
+pub(super) struct RecentChanges {
+    changes: VecDeque<(u64, Key)>,
+    /// It has every change after this revision. `None` while it is empty.
+    complete_since: Option<u64>,
+}
 
 impl RecentChanges {
     pub fn push(&mut self, revision: u64, key: Key) {
-        if self.0.len() == RECENT_CHANGES {
-            self.0.pop_front();
+        self.complete_since.get_or_insert(revision - 1);
+        if self.changes.len() == RECENT_CHANGES {
+            self.complete_since = self.changes.pop_front().map(|(lost, _)| lost);
         }
-        self.0.push_back((revision, key));
+        self.changes.push_back((revision, key));
     }
 
     /// What changed after a revision, unless some of that is too long ago.
     fn since(&self, revision: u64) -> Option<impl Iterator<Item = &str>> {
-        let start = self.0.partition_point(|(changed, _)| *changed <= revision);
-        (start > 0).then(|| self.0.range(start..).map(|(_, key)| key.topic()))
+        let start = self.changes.partition_point(|(at, _)| *at <= revision);
+        (revision >= self.complete_since?)
+            .then(|| self.changes.range(start..).map(|(_, key)| key.topic()))
     }
 }
 
 impl Store {
     /// Whether a wait is over. One on a key that may not be read is, so that it fails at once.
-    pub fn has_happened(&self, watch: &Watch, rights: &Rights) -> bool {
+    pub fn has_happened(&mut self, watch: &Watch, rights: &Rights) -> bool {
         match watch {
             Watch::Version { key, above } => {
                 !rights.may_read(key.topic()) || self.entry(key).version > *above
             }
-            Watch::Activation { room } => !rights.may_read(room.topic()) || self.is_settled(room),
+            Watch::Activation { room } => {
+                self.count_effort(self.table.record(room).map_or(0, Record::size));
+                !rights.may_read(room.topic()) || self.is_settled(room)
+            }
             Watch::Change { since, .. } if *since >= self.revision => false,
-            Watch::Change { prefix, since } => self.has_changed(prefix, *since, rights),
+            Watch::Change { prefix, since } => {
+                let mut seen = 0;
+                let has_changed = self.has_changed(prefix, *since, rights, &mut seen);
+                self.count_effort(seen * SKIP_EFFORT);
+                has_changed
+            }
         }
     }
 
-    fn has_changed(&self, prefix: &str, since: u64, rights: &Rights) -> bool {
-        if let Some(mut topics) = self.recent.since(since) {
+    /// Adds the keys that it looks at to `seen`.
+    fn has_changed(&self, prefix: &str, since: u64, rights: &Rights, seen: &mut usize) -> bool {
+        if let Some(topics) = self.recent.since(since) {
+            let mut topics = topics.inspect(|_| *seen += 1);
             return topics.any(|topic| topic.starts_with(prefix) && rights.may_read(topic));
         }
-        let is_news =
-            |record: &Record| record.revision() > since && rights.may_read(record.topic());
-        let has_news = |part: &str| {
-            [&self.table.live, &self.table.dead]
-                .iter()
-                .any(|shelf| shelf.under(part, None).any(is_news))
-        };
+        let shelves = [&self.table.live, &self.table.dead];
+        let mut records = (rights.narrow(prefix).into_iter())
+            .flat_map(|part| shelves.map(|shelf| shelf.under(part, None)))
+            .flatten()
+            .inspect(|_| *seen += 1);
         // A forgotten deletion has left no trace, and a needless answer is harmless.
-        since < self.forgotten_revision || rights.narrow(prefix).into_iter().any(has_news)
+        since < self.forgotten_revision
+            || records.any(|record| record.revision() > since && rights.may_read(record.topic()))
     }
 
     /// Whether a room is active or gone.

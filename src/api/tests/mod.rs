@@ -2,6 +2,7 @@
 
 mod access;
 mod discovery;
+mod effort;
 mod keys;
 mod leases;
 mod parsing;
@@ -95,7 +96,7 @@ impl Rig {
     }
 
     /// Whether a request with a wait would be answered now.
-    fn is_ready(&self, op: &str, request: Value) -> bool {
+    fn is_ready(&mut self, op: &str, request: Value) -> bool {
         self.store.has_happened(&watch(op, &request), &self.rights)
     }
 

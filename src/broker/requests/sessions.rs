@@ -34,11 +34,9 @@ impl Core {
                 None => Ok(deleted(false)),
             },
         };
-        self.reply(
-            asker,
-            reply.unwrap_or_else(Reply::from),
-            self.journal.ticket(),
-        );
+        let reply = reply.unwrap_or_else(Reply::from);
+        self.store.count_effort(reply.size());
+        self.reply(asker, reply, self.journal.ticket());
     }
 
     fn session_named(&self, asker: &Asker, client_id: Option<&str>) -> Result<SessionKey> {

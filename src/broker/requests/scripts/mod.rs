@@ -37,6 +37,7 @@ impl Core {
                     .after_writing(is_deleted)
             }
         };
+        self.store.count_effort(reply.size());
         self.reply(asker, reply, self.requests.store_ticket);
     }
 }
