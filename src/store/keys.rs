@@ -99,8 +99,20 @@ impl Txn<'_> {
             ("else", otherwise)
         };
         let mut results = Vec::with_capacity(steps.len());
+        let mut lists = Vec::new();
         for (index, step) in steps.iter().enumerate() {
             results.push(self.run(step).map_err(|error| error.within(name, index))?);
+            if let Op::List { .. } = step {
+                lists.push((index, self.count_changes()));
+            }
+        }
+        // A list that came before a change must not have its revision, or a wait would miss it.
+        for (index, changes_seen) in lists {
+            if let Outcome::Entries { revision, .. } = &mut results[index]
+                && changes_seen < self.count_changes()
+            {
+                *revision = self.store.revision;
+            }
         }
         Ok(Outcome::Branch { succeeded, results })
     }

@@ -87,9 +87,14 @@ impl Draft {
     }
 
     fn changes_keys(&self) -> bool {
-        self.effects
-            .iter()
-            .any(|effect| matches!(effect, Effect::Changed { .. }))
+        self.changed_keys().next().is_some()
+    }
+
+    fn changed_keys(&self) -> impl Iterator<Item = &Key> {
+        self.effects.iter().filter_map(|effect| match effect {
+            Effect::Changed { key, .. } => Some(key),
+            Effect::Publish(_) => None,
+        })
     }
 }
 
@@ -174,10 +179,8 @@ impl Store {
         if has_dropped_set {
             self.sweep(journal);
         }
-        for effect in &draft.effects {
-            if let Effect::Changed { key, .. } = effect {
-                self.recent.push(revision, key.clone());
-            }
+        for key in draft.changed_keys() {
+            self.recent.push(revision, key.clone());
         }
         if draft.changes_keys() {
             self.revision = revision;
@@ -206,6 +209,11 @@ impl<'a> Txn<'a> {
     /// The store's revision if the transaction committed now.
     pub(super) fn revision(&self) -> u64 {
         self.store.revision + u64::from(self.draft.changes_keys())
+    }
+
+    /// How many versions of keys it has made so far.
+    pub(super) fn count_changes(&self) -> usize {
+        self.draft.changed_keys().count()
     }
 
     pub(super) fn check_read(&self, key: &Key) -> Result<()> {

@@ -111,3 +111,15 @@ fn a_transaction_is_bounded_in_items_and_in_bytes() {
     rig.set("k", json!("x".repeat(1_000_000)));
     rig.fails("too-large", "txn", json!({"then": gets(17)}));
 }
+
+#[test]
+fn a_wait_on_a_lists_revision_sees_the_steps_after_it() {
+    let mut rig = Rig::new();
+    let set = |key| json!({"op": "kv/set", "key": key, "value": 1});
+    let list = json!({"op": "kv/list"});
+    let reply = rig.ok("txn", json!({"then": [set("a"), list, set("b"), list]}));
+    for (step, has_missed) in [(1, true), (3, false)] {
+        let wait = json!({"waitRevision": reply["results"][step]["revision"]});
+        assert_eq!(rig.is_ready("kv/list", wait), has_missed);
+    }
+}
