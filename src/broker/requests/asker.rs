@@ -130,6 +130,14 @@ impl Asker {
         matches!(self.origin, Origin::Remote { .. })
     }
 
+    /// Refuses an op that is for admins to everyone else.
+    pub fn check_op(&self) -> Result<()> {
+        match self.spec {
+            Some(spec) if spec.is_for_admins => self.check_admin(spec.name),
+            _ => Ok(()),
+        }
+    }
+
     /// `what` is the subject of the error's sentence.
     pub fn check_admin(&self, what: &str) -> Result<()> {
         if self.rights.is_admin() {

@@ -208,11 +208,7 @@ impl Core {
         {
             return self.accept(&mut asker);
         }
-        let action = match asker.spec {
-            Some(spec) if spec.is_for_admins => asker.check_admin(spec.name).and(action),
-            _ => action,
-        };
-        match action {
+        match asker.check_op().and(action) {
             Ok(Action::Store(op)) => self.run(asker, &op),
             Ok(Action::Wait { op, watch, timeout }) => self.wait(asker, op, watch, timeout),
             Ok(Action::History(op)) => self.ask_history(asker, op),

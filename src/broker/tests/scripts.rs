@@ -84,6 +84,35 @@ fn a_will_whose_script_a_crash_cut_short_runs_once_after_it() {
     }
 }
 
+fn rig_with_acl(acl: &str) -> Rig {
+    let mut rig = Rig::new();
+    call(rig.core(), "script/load", &json!({ "source": APPEND }));
+    assert!(run_script(rig.core(), &mut sandbox()));
+    rig.policy = Arc::new(Policy::with_acl(acl, &[]));
+    rig.flush();
+    rig.crash_for(0);
+    rig
+}
+
+fn user(name: &str) -> Identity {
+    Identity::Certificate(name.into())
+}
+
+#[test]
+fn only_an_admins_will_reaches_the_compiler() {
+    let mut rig = rig_with_acl("user ann\ntopic readwrite reply");
+    let (listener, _) = rig.connect_as(user("ann"), &clean("listener"));
+    rig.subscribe(listener, "reply", 0);
+    let request = json!({ "source": "not Lua", "replyTo": "reply" }).to_string();
+    let mut connect = with_will("leaver", &request);
+    connect.will.as_mut().unwrap().topic = "$request/script/load";
+    let (link, _) = rig.connect_as(user("ann"), &connect);
+    rig.lose(link);
+    assert!(run_script(rig.core(), &mut sandbox()));
+    let reply = rig.payloads(listener).concat();
+    assert!(reply.contains(r#""code":"forbidden""#), "{reply}");
+}
+
 /// Three nodes on one stream, whose every step is taken at random.
 struct Cluster {
     nodes: Vec<Core>,

@@ -70,6 +70,7 @@ impl Core {
             return Ok(());
         };
         let (asker, action) = self.read_request(Origin::Will { id: id.into() }, rights, &will);
+        let action = asker.check_op().and(action);
         let op = action.and_then(|action| match action {
             Action::Script(ScriptOp::Lua(op)) => Ok(op),
             _ => Err(Code::BadRequest.because("the will is no script")),
