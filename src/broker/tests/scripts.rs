@@ -113,6 +113,18 @@ fn only_an_admins_will_reaches_the_compiler() {
     assert!(reply.contains(r#""code":"forbidden""#), "{reply}");
 }
 
+#[test]
+fn a_script_takes_no_turn_on_a_key_that_its_caller_has_no_right_to() {
+    let mut rig = rig_with_acl("user ann\ntopic readwrite $kv/k");
+    let (core, request) = (rig.core(), append("x").to_string());
+    for (id, name) in [(1, "bob"), (2, "ann")] {
+        core.call(CallId(id), &user(name), "script/run", request.as_bytes());
+    }
+    let _bobs = core.next_script().unwrap();
+    assert!(run_script(core, &mut sandbox()));
+    assert_eq!(value(core)["log"], "x");
+}
+
 /// Three nodes on one stream, whose every step is taken at random.
 struct Cluster {
     nodes: Vec<Core>,

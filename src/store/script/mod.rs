@@ -32,5 +32,5 @@ pub use {
     budget::Budget,
     loading::{Call, Script},
     lua::{STACK_SIZE, Sandbox, Success},
-    plan::{Plan, Snapshot},
+    plan::{Plan, Snapshot, may_use},
 };

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::auth::Rights;
 use crate::store::members::Set;
 use crate::store::record::{Entry, Lease};
 use crate::store::txn::MAX_TXN_BYTES;
@@ -28,7 +29,7 @@ pub(super) struct Stored {
 /// What a script would change, provided that what it saw is still so.
 #[derive(Debug, Default)]
 pub struct Plan {
-    /// The script's keys, with the version of each that it depends on.
+    /// The keys that the script may use, with the version of each that it depends on.
     pub(super) declared: Vec<(Key, Option<u64>)>,
     pub(super) writes: Vec<Write>,
     pub(super) messages: Vec<Publish>,
@@ -58,15 +59,24 @@ pub(super) struct SetChange {
     pub removed: Set,
 }
 
+/// Whether a declared key is any use to the caller. If not, the script must hold up nobody on it.
+pub fn may_use(rights: &Rights, key: &Key) -> bool {
+    rights.may_read(key.topic()) || rights.may_write(key.topic())
+}
+
 impl Store {
-    /// Copies the keys whoever asks: rights are checked as the script uses them.
-    pub fn snapshot(&self, keys: &[Key], now: Now) -> Result<Snapshot> {
+    /// Copies what the caller may read. Of another key it notes only whether it exists, for `DEL`.
+    pub fn snapshot(&self, keys: &[Key], rights: &Rights, now: Now) -> Result<Snapshot> {
         let mut keys: Vec<&Key> = keys.iter().collect();
         keys.sort_unstable();
         keys.dedup();
         let mut bytes = 0;
         let copy = |key: &Key| {
-            let entry = self.entry(key);
+            let mut entry = self.entry(key);
+            if !rights.may_read(key.topic()) {
+                entry.value = entry.value.and(Some(b""));
+                entry.is_set = false;
+            }
             bytes += entry.value.map_or(0, <[u8]>::len);
             if bytes > MAX_TXN_BYTES {
                 return Err(Code::TooLarge.because("the keys hold more than 16 MiB of values"));

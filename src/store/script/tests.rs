@@ -44,7 +44,7 @@ impl World {
             keys: vec![key("a"), key("b")],
             args: vec!["x".to_owned()],
         };
-        let snapshot = self.store.snapshot(&call.keys, self.now)?;
+        let snapshot = self.store.snapshot(&call.keys, &self.rights, self.now)?;
         let rights = self.rights.clone();
         self.sandbox.run(&script, &call, snapshot, rights)
     }
@@ -283,6 +283,23 @@ fn the_callers_rights_apply_and_cannot_be_caught() {
     world.rights = Rights::unrestricted();
     world.fails("redis.call('PUBLISH', '$kv/a', 1)", "no right");
     world.fails("redis.call('PUBLISH', '$request/kv/get', 1)", "no right");
+}
+
+#[test]
+fn a_key_that_may_not_be_read_is_not_copied_nor_claimed_unless_it_may_be_written() {
+    let mut world = World::new();
+    world.run("redis.call('SET', 'a', 'secret') redis.call('SADD', 'b', 'secret')");
+    let policy = Policy::with_acl("topic write $kv/b", &[]);
+    world.rights = policy.rights(&Identity::Anonymous, None).unwrap();
+    let keys = [key("a"), key("b")];
+    let snapshot = world.store.snapshot(&keys, &world.rights, world.now);
+    for stored in snapshot.unwrap().keys {
+        assert!(stored.members.is_none() && stored.value.unwrap().is_empty());
+    }
+    let delete = "return redis.call('DEL', 'b')";
+    assert!(world.evaluate(delete).unwrap().plan.keys().eq(&keys[1..]));
+    assert_eq!([world.run(delete), world.run(delete)], ["1", "0"]);
+    world.fails("redis.pcall('GET', 'a')", "no right");
 }
 
 #[test]

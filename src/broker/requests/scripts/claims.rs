@@ -47,7 +47,10 @@ impl Claims {
         self.keys.insert(claimant, keys);
     }
 
+    /// One that has a claim waits only in its own lines. A change of rights can make `keys` differ
+    /// from those, and two claimants could then wait for each other.
     pub fn let_run(&self, claimant: Claimant, keys: &[Key]) -> bool {
+        let keys = self.keys.get(&claimant).map_or(keys, Vec::as_slice);
         let is_first = |key| self.lines.get(key).is_none_or(|line| line[0] == claimant);
         self.lines.is_empty() || keys.iter().all(is_first)
     }

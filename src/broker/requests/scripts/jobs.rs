@@ -22,7 +22,7 @@ use crate::broker::command::Command;
 use crate::broker::keys::{ConnectionKey, SessionKey};
 use crate::broker::requests::Asker;
 use crate::mqtt::QoS;
-use crate::store::script::{Call, Sandbox, Script, Snapshot, Success};
+use crate::store::script::{Call, Sandbox, Script, Snapshot, Success, may_use};
 use crate::store::{Code, Result};
 
 /// For all unfinished jobs together. Callers who hang up could pile up any number.
@@ -118,8 +118,9 @@ impl Core {
             Ok(LuaOp::Run(call)) => {
                 let keys = call.keys.iter().map(|key| key.topic().len());
                 let words = keys.chain(call.args.iter().map(String::len));
+                let usable = call.keys.iter().filter(|key| may_use(&asker.rights, key));
                 (
-                    call.keys.clone(),
+                    usable.cloned().collect(),
                     words.map(|len| len + WORD_OVERHEAD).sum(),
                 )
             }
@@ -187,26 +188,22 @@ impl Core {
         let jobs = &mut self.requests.scripts;
         loop {
             let id = jobs.turns.start()?;
-            let job = jobs.turns.job(id);
-            let claimant = Claimant {
-                node,
-                job: job.number,
-            };
-            let work = match &job.op {
-                Ok(LuaOp::Run(call)) if !jobs.claims.let_run(claimant, &call.keys) => {
-                    jobs.parked.push(id);
-                    continue;
-                }
+            let number = jobs.turns.job(id).number;
+            let claimant = Claimant { node, job: number };
+            if !jobs.claims.let_run(claimant, jobs.turns.keys(id)) {
+                jobs.parked.push(id);
+                continue;
+            }
+            let Job { asker, op, .. } = &*jobs.turns.job(id);
+            let work = match op {
                 Ok(LuaOp::Run(call)) => match self.store.script(call.sha) {
-                    Some(script) => self.store.snapshot(&call.keys, self.now).map(|keys| {
-                        Work::Run(script, Arc::clone(call), keys, job.asker.rights.clone())
-                    }),
+                    Some(script) => (self.store.snapshot(&call.keys, &asker.rights, self.now))
+                        .map(|keys| Work::Run(script, call.clone(), keys, asker.rights.clone())),
                     None => Err(unknown_script(&call.sha.to_string())),
                 },
                 Ok(LuaOp::Load(script)) => Ok(Work::Check(script.clone())),
                 Err(error) => Err(error.clone()),
             };
-            let number = job.number;
             jobs.running.push((number, id, self.now.clock));
             return Some(Task { number, work });
         }

@@ -77,6 +77,10 @@ impl<Job> Turns<Job> {
         &mut self.places[id.0].job
     }
 
+    pub fn keys(&self, id: JobId) -> &[Key] {
+        &self.places[id.0].keys
+    }
+
     pub fn jobs_mut(&mut self) -> impl Iterator<Item = &mut Job> {
         self.places.iter_mut().map(|(_, place)| &mut place.job)
     }

@@ -9,7 +9,7 @@ use crate::auth::{self, Rights};
 use crate::mqtt::{QoS, topic};
 use crate::store::Publish;
 use crate::store::script::budget::{Budget, Failure};
-use crate::store::script::plan::{Content, Plan, Snapshot, Stored, Write};
+use crate::store::script::plan::{Content, Plan, Snapshot, Stored, Write, may_use};
 
 /// A century. Much later deadlines could not be written as RFC 3339 times.
 const MAX_LIFETIME_MS: i64 = 100 * 366 * 24 * 60 * 60 * 1000;
@@ -79,7 +79,8 @@ impl Workspace {
             messages: self.messages,
             ..Plan::default()
         };
-        for slot in self.slots {
+        let is_usable = |slot: &Slot| may_use(&self.rights, &slot.stored.key);
+        for slot in self.slots.into_iter().filter(is_usable) {
             let seen = slot.is_seen.then_some(slot.stored.version);
             plan.declared.push((slot.stored.key.clone(), seen));
             if slot.is_changed {
