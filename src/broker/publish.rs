@@ -237,6 +237,12 @@ impl Core {
         refusal: Refusal<&str>,
     ) {
         self.stats.refused += u64::from(self.is_own_command());
+        if refusal.reason == Reason::QUOTA_EXCEEDED
+            && message.topic.starts_with(REQUEST_PREFIX)
+            && self.reply_with_limit(key, message, packet_id, refusal.why)
+        {
+            return;
+        }
         self.log_session_refusal("a publish", key, message.topic, refusal);
         // MQTT 3 cannot say no. A client that may try again later is disconnected, so that it does.
         // One that lacks the right would try for ever, so as in Mosquitto its message is discarded.

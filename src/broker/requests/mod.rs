@@ -60,30 +60,55 @@ pub(super) struct Requests {
 impl Core {
     /// A client published to `$request/`. Runs inside its command.
     pub(super) fn request(&mut self, key: SessionKey, message: &Message<'_>, packet_id: u16) {
-        let session = &self.sessions[key];
-        let Some(rights) = session.rights.clone() else {
+        let Some((asker, mut action)) = self.read_publish(key, message, packet_id) else {
             return;
         };
-        let (id, connection) = (session.client_id.clone(), session.connection);
-        let origin = match connection {
-            Some(connection) => Origin::Client { id, connection },
-            None => Origin::Remote { id: Some(id) },
-        };
-        let ack = Ack {
-            session: key,
-            qos: qos_of(message),
-            packet_id,
-        };
-        let (mut asker, mut action) = self.read_request(origin, rights, message);
-        asker.ack = Some(ack);
         // A node of a cluster has checked this before it proposed the request.
-        if let Some(connection) = connection.filter(|_| !self.is_replica()) {
+        if let Some(connection) = self.sessions[key].connection.filter(|_| !self.is_replica()) {
             action = self
                 .check_reply_room(connection)
                 .map_err(Error::from)
                 .and(action);
         }
         self.handle(asker, action);
+    }
+
+    /// Answers a request that a quota has stopped. False if it has no reply topic to answer on.
+    pub(super) fn reply_with_limit(
+        &mut self,
+        key: SessionKey,
+        message: &Message<'_>,
+        packet_id: u16,
+        why: &str,
+    ) -> bool {
+        let request = self.read_publish(key, message, packet_id);
+        let Some((asker, _)) = request.filter(|(asker, _)| asker.reply_to.is_some()) else {
+            return false;
+        };
+        self.refuse(asker, Code::Limit.because(why));
+        true
+    }
+
+    /// `None` if the session's user is no longer let in.
+    fn read_publish(
+        &self,
+        key: SessionKey,
+        message: &Message<'_>,
+        packet_id: u16,
+    ) -> Option<(Asker, Result<Action>)> {
+        let session = &self.sessions[key];
+        let id = session.client_id.clone();
+        let origin = match session.connection {
+            Some(connection) => Origin::Client { id, connection },
+            None => Origin::Remote { id: Some(id) },
+        };
+        let (mut asker, action) = self.read_request(origin, session.rights.clone()?, message);
+        asker.ack = Some(Ack {
+            session: key,
+            qos: qos_of(message),
+            packet_id,
+        });
+        Some((asker, action))
     }
 
     /// A will on `$request/` is being published. Runs inside a command.

@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::client::{Got, clean, message, subscription};
+use super::client::{Got, clean, message, subscription, success};
 use super::rig::{Link, Rig};
 use crate::auth::Identity;
 use crate::broker::CallId;
 use crate::config::SlowConsumer;
-use crate::mqtt::{Connect, Packet, Version, Will, topic};
+use crate::mqtt::{AckKind, Connect, Packet, Version, Will, topic};
 use crate::store::Code;
 
 impl Rig {
@@ -205,6 +205,25 @@ fn an_mqtt_3_client_is_not_told_that_a_refused_write_is_on_disk() {
     let link = rig.connect(&Connect::new(Version::V311, "old"));
     rig.put_request(link, "kv/set", &json!({"key": "second", "value": 1}), 1);
     assert!(rig.packets(link).is_empty() && rig.socket(link).is_shut_by_broker);
+}
+
+#[test]
+fn a_request_past_the_publish_rate_is_answered_and_does_not_run() {
+    for (version, level) in [(Version::V5, 0), (Version::V5, 1), (Version::V311, 1)] {
+        let mut rig = Rig::with(|config| config.limits.max_publish_rate = Some(1));
+        let listener = rig.subscriber(&clean("listener"), "me", 0);
+        let link = rig.connect(&Connect::new(version, "fast"));
+        for id in 1..=2 {
+            let add = json!({"key": "k", "by": 1, "replyTo": "me", "requestId": id});
+            rig.put_request(link, "kv/add", &add, level);
+        }
+        let replies = rig.replies(listener);
+        assert_eq!(Vec::from_iter(replies.iter().map(outcome)), ["ok", "limit"]);
+        assert_eq!(replies[1]["requestId"], 2);
+        let acks = (1..=2 * u16::from(level)).map(|id| success(AckKind::PubAck, id));
+        assert_eq!(rig.packets(link), Vec::from_iter(acks));
+        assert_eq!(rig.request("kv/get", json!({"key": "k"}))["value"], 1);
+    }
 }
 
 #[test]
