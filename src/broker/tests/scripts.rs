@@ -125,6 +125,23 @@ fn a_script_takes_no_turn_on_a_key_that_its_caller_has_no_right_to() {
     assert_eq!(value(core)["log"], "x");
 }
 
+#[test]
+fn an_owed_will_whose_user_has_been_removed_never_runs() {
+    let (mut rig, mut sandbox) = (Rig::new(), sandbox());
+    call(rig.core(), "script/load", &json!({ "source": APPEND }));
+    assert!(run_script(rig.core(), &mut sandbox));
+    let link = rig.connect(&with_will("leaver", &append("w").to_string()));
+    rig.lose(link);
+    for policy in [Policy::default(), Policy::open()] {
+        rig.flush();
+        rig.policy = Arc::new(policy);
+        rig.crash_for(0);
+        while run_script(rig.core(), &mut sandbox) {}
+        assert!(rig.core().store.next_owed_will(0).is_none());
+    }
+    assert_eq!(value(rig.core()), Value::Null);
+}
+
 /// Three nodes on one stream, whose every step is taken at random.
 struct Cluster {
     nodes: Vec<Core>,

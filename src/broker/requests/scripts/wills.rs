@@ -8,7 +8,8 @@ use super::jobs::asks_for_lua;
 use crate::api::{Action, ScriptOp};
 use crate::auth::Rights;
 use crate::broker::Core;
-use crate::broker::requests::asker::Origin;
+use crate::broker::publish::Refusal;
+use crate::broker::requests::asker::{Asker, Origin};
 use crate::broker::rows::{decode_identity, put_identity};
 use crate::log::Message;
 use crate::log::codec::{Decoder, Encode, Malformed};
@@ -49,6 +50,7 @@ impl Core {
             self.requests.scripts.last_will = number;
             if self.queue_will(number, &row).is_err() {
                 tracing::error!("a stored will cannot be read, and is not run");
+                self.give_up_will(number);
             }
         }
     }
@@ -65,8 +67,10 @@ impl Core {
             payload: input.bytes()?,
             ..Message::default()
         };
-        // It stays owed, in case its user is let in again.
         let Some(rights) = self.policy.rights(&identity, Some(id)) else {
+            let refusal = Refusal::forbidden("the user is no longer let in");
+            self.log_refusal("a will", id, &identity, will.topic, refusal);
+            self.give_up_will(number);
             return Ok(());
         };
         let (asker, action) = self.read_request(Origin::Will { id: id.into() }, rights, &will);
@@ -77,5 +81,13 @@ impl Core {
         });
         self.queue_job(asker, op, Some(number));
         Ok(())
+    }
+
+    /// Only a command may settle a will, so it gets a job that fails and that nobody hears of.
+    fn give_up_will(&mut self, number: u64) {
+        let nobody = Origin::Remote { id: None };
+        let asker = Asker::new(nobody, Rights::unrestricted(), None, None);
+        let error = Code::Forbidden.because("the will cannot run");
+        self.queue_job(asker, Err(error), Some(number));
     }
 }
