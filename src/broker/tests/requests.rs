@@ -361,7 +361,7 @@ fn a_transaction_is_judged_by_the_retained_messages_that_it_leaves() {
         config.limits.max_retained_bytes = 1000;
     });
     let large = &*"x".repeat(600);
-    let cases: [(&[(&str, &str)], _, &[&str]); 6] = [
+    let cases: [(&[_], _, &[_]); 6] = [
         (&[("a", "1"), ("b", "1"), ("c", "1")], "limit", &[]),
         (&[("a", large), ("b", large)], "limit", &[]),
         (&[("a", large), ("a", large), ("b", "1")], "ok", &["a", "b"]),
