@@ -69,6 +69,7 @@ impl Core {
             return self.propose_to_cluster(command);
         }
         self.journal.begin(self.now.wall);
+        self.written_bytes = 0;
         self.apply(command);
         while let Some(session) = self.overflowed.pop() {
             self.end_overflowed(session);

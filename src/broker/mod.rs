@@ -127,6 +127,8 @@ pub struct Core {
     woken: VecDeque<ConnectionKey>,
     /// Sessions that the current command took past their backlog limit.
     overflowed: Vec<SessionKey>,
+    /// What requests have written in the current command, or in a cluster the current entry.
+    written_bytes: usize,
     /// At most one that is current for each session and two for each feed.
     reads: VecDeque<Read>,
     read_serial: u64,
@@ -167,6 +169,7 @@ impl Core {
             timers: BTreeSet::new(),
             woken: VecDeque::new(),
             overflowed: Vec::new(),
+            written_bytes: 0,
             reads: VecDeque::new(),
             read_serial: 0,
             pool: Pool::default(),

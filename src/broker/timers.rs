@@ -9,6 +9,8 @@ use super::keys::{ConnectionKey, FeedKey, SessionKey};
 
 /// How many timers fire at a time, so that a mass expiry does not keep the core to itself.
 const TIMERS_PER_TICK: usize = 1024;
+/// A will can be a large transaction, and a command is one record of the log.
+const WRITTEN_BYTES_PER_TICK: usize = 8 << 20;
 
 /// Those with the same deadline fire in this order.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -78,9 +80,11 @@ impl Core {
     }
 
     fn fire(&mut self, timers: fn(&mut Self) -> &mut BTreeSet<(u64, Timer)>) {
+        let written_before = self.written_bytes;
         for _ in 0..TIMERS_PER_TICK {
             let next = first(timers(self));
-            if !self.is_due(next) {
+            let written = self.written_bytes.saturating_sub(written_before);
+            if !self.is_due(next) || written >= WRITTEN_BYTES_PER_TICK {
                 return;
             }
             match timers(self).pop_first().expect("one is due").1 {

@@ -6,8 +6,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -50,29 +49,7 @@ impl Nats {
         Self { servers }
     }
 
-    /// On a busy machine, a few in a hundred clusters of NATS 2.10 never form. They are replaced.
     pub fn three() -> Self {
-        let mut tries = (0..4).map(|_| Self::start_three());
-        tries.find(Self::forms).expect("NATS forms no cluster")
-    }
-
-    /// Whether every server soon takes a stream with three replicas.
-    fn forms(&self) -> bool {
-        let deadline = Instant::now() + Duration::from_secs(20);
-        let probe = r#"{"name":"probe","num_replicas":3,"storage":"memory"}"#;
-        self.servers.iter().all(|server| {
-            while Instant::now() < deadline {
-                let answer = server.call("$JS.API.STREAM.CREATE.probe", probe);
-                if answer.is_some_and(|it| it["error"].is_null()) {
-                    return true;
-                }
-                thread::sleep(Duration::from_millis(100));
-            }
-            false
-        })
-    }
-
-    fn start_three() -> Self {
         let routes = [(); 3].map(|()| free_address());
         let urls = routes.map(|route| format!("nats://{route}"));
         let servers = routes.iter().enumerate().map(|(index, route)| {
@@ -136,6 +113,8 @@ impl Server {
         let log = self.folder.path().join("log");
         let process = Command::new("nats-server")
             .args(["-c", "nats.conf"])
+            // Avoids the race at the start of NATS 2.10 that `docs/cluster.md` describes.
+            .env("GOMAXPROCS", "1")
             .current_dir(&self.folder)
             .stdin(Stdio::null())
             .stderr(File::create(&log).unwrap())
@@ -179,7 +158,7 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         self.kill();
-        if thread::panicking() {
+        if std::thread::panicking() {
             eprintln!(
                 "--- the log of NATS on {} ---\n{}",
                 self.address,

@@ -70,6 +70,10 @@ pub fn command(
     command.args(flag).arg(folder.join(file));
     // FlashMQ allows one instance for each home folder.
     command.env("HOME", folder);
+    if program == Program::Nats {
+        // Avoids the race at the start of NATS 2.10 that `docs/cluster.md` describes.
+        command.env("GOMAXPROCS", "1");
+    }
     Ok(command)
 }
 

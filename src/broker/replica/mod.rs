@@ -123,8 +123,6 @@ pub struct Replica {
     proposals: Proposals,
     /// Whose entry is being applied, if it is this node's.
     is_applying_own: bool,
-    /// What the requests of that entry have written so far.
-    written_bytes: usize,
     is_expiring: bool,
     last_epoch: u64,
     /// Connections whose Connect is not applied yet, by epoch.
@@ -166,7 +164,6 @@ impl Core {
             standing: Standing::default(),
             proposals: Proposals::default(),
             is_applying_own: false,
-            written_bytes: 0,
             is_expiring: false,
             last_epoch: 0,
             opening: HashMap::default(),
@@ -338,7 +335,7 @@ impl Core {
             wall: self.journal.time(),
         };
         self.durability.is_full = header.is_full;
-        self.replica().written_bytes = 0;
+        self.written_bytes = 0;
         let node = self.note_entry(header, sequence);
         self.note_sign_of_life(node, header.applied);
         let mut input = Decoder::new(commands);
@@ -359,17 +356,13 @@ impl Core {
         Ok(())
     }
 
-    /// Counts a request's writes against the entry being applied, unless that has written enough.
-    pub(super) fn admit_to_entry(&mut self, bytes: usize) -> Result<(), Refusal> {
-        match &mut self.replica {
-            Some(replica) if replica.written_bytes >= MAX_WRITTEN_BYTES => Err(Refusal::quota(
+    /// Whether the entry being applied, if there is one, may write more.
+    pub(super) fn check_entry_has_room(&self) -> Result<(), Refusal> {
+        match self.is_replica() && self.written_bytes >= MAX_WRITTEN_BYTES {
+            true => Err(Refusal::quota(
                 "the requests that reached the node with this one have written 32 MiB: try again",
             )),
-            Some(replica) => {
-                replica.written_bytes += bytes;
-                Ok(())
-            }
-            None => Ok(()),
+            false => Ok(()),
         }
     }
 

@@ -68,7 +68,9 @@ impl Core {
         let effects = change(&mut self.store, self.now, &mut self.journal);
         let mut offsets = Vec::new();
         for effect in &effects {
-            let offset = self.publish(&message_of(effect));
+            let message = message_of(effect);
+            self.written_bytes = self.written_bytes.saturating_add(message.payload.len());
+            let offset = self.publish(&message);
             if let Effect::Publish(_) = effect {
                 self.stats.messages_received += u64::from(self.is_own_command());
                 offsets.push(offset);
@@ -85,6 +87,7 @@ impl Core {
     fn admit_draft(&mut self, draft: &Draft) -> Result<()> {
         if draft.adds_data() {
             self.check_space()?;
+            self.check_entry_has_room()?;
         }
         // The nodes of a cluster would not agree on how long a backlog is.
         let has_backpressure =
@@ -114,15 +117,7 @@ impl Core {
                 return Err(BACKLOG_IS_FULL.into());
             }
         }
-        (self.retained).has_room_for(last_retained.values(), &self.limits)?;
-        if draft.adds_data() {
-            let sizes = draft
-                .effects()
-                .iter()
-                .map(|it| message_of(it).payload.len());
-            self.admit_to_entry(sizes.sum())?;
-        }
-        Ok(())
+        Ok((self.retained).has_room_for(last_retained.values(), &self.limits)?)
     }
 }
 

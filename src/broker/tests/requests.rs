@@ -421,3 +421,27 @@ fn any_error_makes_a_reason_string_and_one_line_of_the_log() {
         assert!(line.starts_with("script-error: ") && line.len() < 16_384);
     }
 }
+
+#[test]
+fn wills_that_fall_due_together_write_a_bounded_amount_in_one_command() {
+    let mut rig = Rig::new();
+    let value = json!({"bulk": "x".repeat(900_000)});
+    rig.request("kv/set", json!({"key": "k", "value": value}));
+    for index in 0..15 {
+        let merge = json!({"key": "k", "value": {"gone": index}}).to_string();
+        let will = Will {
+            topic: "$request/kv/merge",
+            payload: merge.as_bytes(),
+            ..Will::default()
+        };
+        rig.connect(&Connect {
+            will: Some(will),
+            ..clean(&index.to_string())
+        });
+    }
+    rig.crash_for(0);
+    rig.skip(60_000);
+    rig.core().tick();
+    assert_eq!(rig.core().store.revision(), 11);
+    assert_eq!(rig.request("kv/get", json!({"key": "k"}))["version"], 16);
+}
