@@ -309,6 +309,8 @@ impl Mayhem {
             let link = self
                 .rig()
                 .dial(&clean(user), Identity::Certificate(user.into()));
+            // A client that leaves before CONNACK may not have had its clean start.
+            advance_all(&mut self.rigs, 2_000);
             self.rig().lose(link);
         }
         advance_all(&mut self.rigs, 60_000);
