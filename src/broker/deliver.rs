@@ -46,7 +46,7 @@ impl Stamper {
 }
 
 #[inline]
-fn delivery<'a>(message: &Message<'a>, terms: &'a Terms, clock: u64) -> Delivery<'a> {
+pub(super) fn delivery<'a>(message: &Message<'a>, terms: &'a Terms, clock: u64) -> Delivery<'a> {
     let seconds_left = |at: u64| at.saturating_sub(clock).div_ceil(1000);
     Delivery {
         topic: message.topic,
@@ -85,38 +85,6 @@ impl Core {
             QoS::AtMostOnce => !outbox.window.has_unsent(),
             _ => outbox.window.has_room(connection.receive_maximum),
         })
-    }
-
-    /// A QoS 0 message on a plain subscription, which is sent now or never.
-    #[inline]
-    pub(super) fn send_live(
-        &mut self,
-        key: ConnectionKey,
-        session: SessionKey,
-        message: &Message<'_>,
-        terms: &Terms,
-    ) {
-        let connection = &mut self.connections[key];
-        let (peer, output) = (connection.peer, &mut connection.output);
-        let delivery = delivery(message, terms, self.now.clock);
-        if output.len() + output.deferred_len() >= self.limits.max_output_buffer {
-            return self.drop_for_session(session, DropCause::BufferFull);
-        } else if !peer.accepts(delivery.len(peer.version)) {
-            return self.drop_for_session(session, DropCause::TooLarge);
-        }
-        self.stats.messages_sent += 1;
-        // A key's new value must not be seen before it is on disk.
-        let (lane, ticket) = match is_store_topic(message.topic) {
-            true => (Lane::Delivery, self.journal.ticket()),
-            false => (Lane::Express, Ticket::default()),
-        };
-        let outbox = self.sessions[session].outbox.as_ref();
-        if output.deferred_len() > 0 || outbox.is_some_and(|outbox| outbox.is_resuming()) {
-            return delivery.encode(peer.version, output.defer(ticket));
-        }
-        self.write(key, lane, ticket, |out, peer| {
-            delivery.encode(peer.version, out)
-        });
     }
 
     /// Starts a delivery, for which the caller has checked that there is room. False if the client

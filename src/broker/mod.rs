@@ -27,6 +27,7 @@ mod fetch;
 mod filter;
 mod history;
 mod keys;
+mod live;
 mod message;
 mod outbox;
 mod output;
@@ -75,6 +76,7 @@ use feed::Feed;
 use fetch::Read;
 use history::HistoryTopics;
 use keys::{FeedKey, SessionKey, Table};
+use live::SharedPacket;
 use output::Pool;
 use replica::{Membership, Replica};
 use requests::Requests;
@@ -134,6 +136,7 @@ pub struct Core {
     read_serial: u64,
     pool: Pool,
     stamper: Stamper,
+    shared_packet: SharedPacket,
     reports: Reports,
     pub stats: Stats,
 }
@@ -174,6 +177,7 @@ impl Core {
             read_serial: 0,
             pool: Pool::default(),
             stamper: Stamper::default(),
+            shared_packet: SharedPacket::default(),
             reports: Reports::default(),
             stats: Stats::default(),
         }

@@ -4,6 +4,7 @@ use super::Core;
 use super::drops::DropCause;
 use super::history::is_store_topic;
 use super::keys::SessionKey;
+use super::live::SharedPacket;
 use super::router::{Route, Target};
 use super::session::Session;
 use super::terms::{Terms, Wishes};
@@ -66,18 +67,44 @@ impl Core {
         if retains {
             self.retain(&message);
         }
-        for (target, matches) in route.by_target() {
-            match target {
-                Target::Session(key) => {
-                    if all_may_read || self.sessions[key].may_read(message.topic) {
-                        self.route_to_session(key, matches, &message);
-                    }
-                }
-                Target::Feed(key) => self.route_to_feed(key, &message),
+        if all_may_read && SharedPacket::pays_off(&message, route.targets.len()) {
+            self.fan_out(&route, &message);
+        } else {
+            for (target, matches) in route.by_target() {
+                self.route_to(target, matches, &message, all_may_read);
             }
         }
         self.router.give_back(route);
         message.in_history.then_some(message.offset)
+    }
+
+    #[inline(always)]
+    fn route_to(&mut self, to: Target, matches: &Matches, message: &Message<'_>, may_read: bool) {
+        match to {
+            Target::Session(key) if may_read || self.sessions[key].may_read(message.topic) => {
+                self.route_to_session(key, matches, message);
+            }
+            Target::Session(_) => {}
+            Target::Feed(key) => self.route_to_feed(key, message),
+        }
+    }
+
+    /// Routes a message that all may read, copying one packet to those who get it plainly at QoS 0.
+    #[inline(never)]
+    fn fan_out(&mut self, route: &Route, message: &Message<'_>) {
+        let mut packet = std::mem::take(&mut self.shared_packet);
+        packet.fill(message, self.now.clock);
+        for (target, matches) in route.by_target() {
+            if let (Target::Session(key), [(_, Some(wishes))]) = (target, matches)
+                && wishes.has_default_terms_for(message)
+                && let Some(connection) = self.sessions[key].connection
+            {
+                self.send_live_packet(connection, key, message.topic, &packet);
+            } else {
+                self.route_to(target, matches, message, true);
+            }
+        }
+        self.shared_packet = packet;
     }
 
     /// The answer stays with the route, so a topic that repeats costs its subscribers no ACL check.

@@ -27,6 +27,16 @@ impl Wishes {
         })
     }
 
+    /// Whether the subscription takes `message` on the default [`Terms`], whoever published it.
+    #[inline]
+    pub fn has_default_terms_for(self, message: &Message<'_>) -> bool {
+        let options = self.options;
+        (message.qos == 0 || options.qos == QoS::AtMostOnce)
+            && !(message.retain && options.retain_as_published)
+            && !options.no_local
+            && self.id.is_none()
+    }
+
     /// Whether the session with this number does not want `message`, having published it.
     #[inline]
     pub fn declines(self, message: &Message<'_>, session_number: u64) -> bool {

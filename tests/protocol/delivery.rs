@@ -39,6 +39,34 @@ fn messages_cross_between_versions_at_the_lower_qos() {
 }
 
 #[test]
+fn each_subscriber_in_a_crowd_gets_a_message_on_its_own_terms() {
+    let broker = Broker::start();
+    let mut crowd: Vec<_> = (0..10).map(|_| subscriber(&broker, "", "t", 0)).collect();
+    let [mut own, mut as_published, mut identified] = [(); 3].map(|()| broker.client(""));
+    let mut options = [SubscribeOptions::from(qos(0)); 2];
+    (options[0].no_local, options[1].retain_as_published) = (true, true);
+    own.subscribe_with("t", options[0]);
+    as_published.subscribe_with("t", options[1]);
+    subscribe_as(&mut identified, 7, "t", 0);
+
+    let mut user_property = Vec::new();
+    properties::put_user_property(&mut user_property, "unit", "K");
+    own.publish_with(Publish {
+        retain: true,
+        properties: user_property.as_slice().into(),
+        ..message("t", "x", 1)
+    });
+    for client in &mut crowd {
+        let got = client.receive();
+        assert!(!got.retain && got.subscription_ids.is_empty());
+        assert_eq!(got.properties, user_property);
+    }
+    assert!(as_published.receive().retain);
+    assert_eq!(identified.receive().subscription_ids, [7]);
+    own.expect_silence();
+}
+
+#[test]
 fn wildcards_match_whole_levels_of_any_text() {
     let broker = Broker::start();
     let topics = [
