@@ -305,6 +305,8 @@ impl Mayhem {
     }
 
     fn check_nothing_is_left(mut self) {
+        // A client that is moving between nodes would take over from its clean start below.
+        advance_all(&mut self.rigs, 2_000);
         for user in USERS {
             let link = self
                 .rig()
