@@ -68,11 +68,16 @@ fn call(core: &mut Core, op: &str, fields: &Value) {
     );
 }
 
+fn rig_with_script() -> Rig {
+    let mut rig = Rig::new();
+    call(rig.core(), "script/load", &json!({ "source": APPEND }));
+    assert!(run_script(rig.core(), &mut sandbox()));
+    rig
+}
+
 #[test]
 fn a_will_whose_script_a_crash_cut_short_runs_once_after_it() {
-    let (mut rig, mut sandbox) = (Rig::new(), sandbox());
-    call(rig.core(), "script/load", &json!({ "source": APPEND }));
-    assert!(run_script(rig.core(), &mut sandbox));
+    let (mut rig, mut sandbox) = (rig_with_script(), sandbox());
     let link = rig.connect(&with_will("leaver", &append("w").to_string()));
     rig.lose(link);
     rig.flush();
@@ -85,9 +90,7 @@ fn a_will_whose_script_a_crash_cut_short_runs_once_after_it() {
 }
 
 fn rig_with_acl(acl: &str) -> Rig {
-    let mut rig = Rig::new();
-    call(rig.core(), "script/load", &json!({ "source": APPEND }));
-    assert!(run_script(rig.core(), &mut sandbox()));
+    let mut rig = rig_with_script();
     rig.policy = Arc::new(Policy::with_acl(acl, &[]));
     rig.flush();
     rig.crash_for(0);
@@ -127,9 +130,7 @@ fn a_script_takes_no_turn_on_a_key_that_its_caller_has_no_right_to() {
 
 #[test]
 fn an_owed_will_whose_user_has_been_removed_never_runs() {
-    let (mut rig, mut sandbox) = (Rig::new(), sandbox());
-    call(rig.core(), "script/load", &json!({ "source": APPEND }));
-    assert!(run_script(rig.core(), &mut sandbox));
+    let (mut rig, mut sandbox) = (rig_with_script(), sandbox());
     let link = rig.connect(&with_will("leaver", &append("w").to_string()));
     rig.lose(link);
     for policy in [Policy::default(), Policy::open()] {

@@ -113,7 +113,7 @@ impl Rig {
         is_due
     }
 
-    pub fn send_again(&mut self) -> bool {
+    fn send_again(&mut self) -> bool {
         let Some(stream) = self.stream() else {
             return false;
         };

@@ -8,7 +8,7 @@ use super::{Budget, Call, STACK_SIZE, Sandbox, Script, Sha, Success};
 use crate::auth::{Identity, Policy, Rights};
 use crate::config::Limits;
 use crate::log::{Journal, Recovered};
-use crate::store::{Caller, Code, Effect, Key, Now, Op, Result, Store};
+use crate::store::{Caller, Code, Draft, Effect, Key, Now, Op, Result, Store, Txn};
 
 /// A store, and a sandbox whose scripts all declare the keys `a` and `b`.
 struct World {
@@ -49,25 +49,24 @@ impl World {
         self.sandbox.run(&script, &call, snapshot, rights)
     }
 
-    fn commit(&mut self, body: impl FnOnce(&mut crate::store::Txn) -> Result<()>) -> Vec<Effect> {
+    fn transact(&mut self, body: impl FnOnce(&mut Txn) -> Result<()>) -> Result<Draft> {
         let caller = Caller {
             rights: &self.rights,
             client_id: None,
             is_connected: false,
         };
-        let ((), draft) = self.store.transact(self.now, caller, body).unwrap();
+        let ((), draft) = self.store.transact(self.now, caller, body)?;
+        Ok(draft)
+    }
+
+    fn commit(&mut self, body: impl FnOnce(&mut Txn) -> Result<()>) -> Vec<Effect> {
+        let draft = self.transact(body).unwrap();
         self.journal.begin(0);
         self.store.commit(draft, &mut self.journal)
     }
 
-    fn refusal(&mut self, body: impl FnOnce(&mut crate::store::Txn) -> Result<()>) -> Code {
-        let caller = Caller {
-            rights: &self.rights,
-            client_id: None,
-            is_connected: false,
-        };
-        let result = self.store.transact(self.now, caller, body);
-        result.err().unwrap().code
+    fn refusal(&mut self, body: impl FnOnce(&mut Txn) -> Result<()>) -> Code {
+        self.transact(body).err().unwrap().code
     }
 
     #[track_caller]
