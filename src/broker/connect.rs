@@ -36,7 +36,7 @@ pub struct Hello {
     pub silent_node: Option<u64>,
 }
 
-const NOT_LET_IN: Refusal = Refusal::forbidden("the user is no longer let in");
+pub const NOT_LET_IN: Refusal = Refusal::forbidden("the user is no longer let in");
 
 impl Core {
     /// Takes on a connection whose CONNECT has been read and whose login has been checked. The key

@@ -63,7 +63,7 @@ pub(super) fn delivery<'a>(message: &Message<'a>, terms: &'a Terms, clock: u64) 
 impl Core {
     #[inline]
     pub(super) fn has_expired(&self, message: &Message<'_>) -> bool {
-        message.expires_at.is_some_and(|at| at <= self.now.clock)
+        message.has_expired(self.now.clock)
     }
 
     /// Whether a message that could also wait in the log may be sent now.

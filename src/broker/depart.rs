@@ -152,7 +152,7 @@ impl Core {
             Departure::Removed
         };
         for key in removed {
-            let why = "the user is no longer let in";
+            let why = super::connect::NOT_LET_IN.why;
             self.log_departure(key, why);
             self.close(key, departure, Some((Reason::NOT_AUTHORIZED, why)));
         }

@@ -151,7 +151,7 @@ impl Read {
                 readers,
                 clock,
             } => Answer::Offset(reader.offset_of_last(filter, *count, *below, |message| {
-                message.expires_at.is_none_or(|at| at > *clock)
+                !message.has_expired(*clock)
                     && readers.iter().any(|rights| rights.may_read(message.topic))
             })?),
         })

@@ -43,9 +43,7 @@ pub struct SharedPacket {
 impl SharedPacket {
     #[inline]
     pub fn pays_off(message: &Message<'_>, subscribers: usize) -> bool {
-        subscribers >= MIN_SHARERS
-            && message.topic.len() + message.properties.len() + message.payload.len()
-                <= MAX_SHARED_BYTES
+        subscribers >= MIN_SHARERS && message.size() <= MAX_SHARED_BYTES
     }
 
     pub fn fill(&mut self, message: &Message<'_>, clock: u64) {

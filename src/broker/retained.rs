@@ -103,7 +103,7 @@ impl Retained {
             }
             if !message.payload.is_empty() {
                 count += 1;
-                bytes += message.topic.len() + message.properties.len() + message.payload.len();
+                bytes += message.size();
             }
         }
         if count > self.count.max(limits.max_retained) {

@@ -78,6 +78,7 @@ impl Core {
         message.in_history.then_some(message.offset)
     }
 
+    /// `may_read` is true if that is known already. Otherwise a session's rights are checked.
     #[inline(always)]
     fn route_to(&mut self, to: Target, matches: &Matches, message: &Message<'_>, may_read: bool) {
         match to {
@@ -123,10 +124,8 @@ impl Core {
         self.retain(message);
         let route = self.router.lend(message.topic);
         for (target, matches) in route.by_target() {
-            if let Target::Session(key) = target
-                && self.sessions[key].may_read(message.topic)
-            {
-                self.route_to_session(key, matches, message);
+            if let Target::Session(_) = target {
+                self.route_to(target, matches, message, false);
             }
         }
         self.router.give_back(route);

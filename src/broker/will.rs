@@ -160,8 +160,7 @@ impl Core {
             return self.request_by_will(client_id, rights, &message);
         }
         // A will is never refused for want of room, though it may then not be retained.
-        let fits = self.retained.has_room_for([&message], &self.limits).is_ok();
-        let retain = message.retain && (fits || message.payload.is_empty());
+        let retain = message.retain && self.retained.has_room_for([&message], &self.limits).is_ok();
         self.publish(&Message { retain, ..message });
     }
 

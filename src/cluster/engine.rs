@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::fault::{Fault, Patience};
-use crate::config::{Cluster, FileError, read_text, significant_lines};
+use crate::config::{Cluster, FileError, read_pem, read_text};
 
 /// A request that reaches a server with no leader may never be answered.
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
@@ -46,9 +46,7 @@ pub fn connect_options(settings: &Cluster) -> Result<ConnectOptions, FileError> 
         None => options,
     };
     if let Some(path) = &settings.credentials {
-        let text = read_text(path)?;
-        let lines = significant_lines(&text).map(|(_, line)| format!("{line}\n"));
-        options = (options.credentials(&lines.collect::<String>())).map_err(|_| {
+        options = options.credentials(&read_pem(path)?).map_err(|_| {
             FileError::new(
                 path,
                 "this is not a NATS credentials file with a JWT and a seed",

@@ -38,6 +38,19 @@ pub struct Message<'a, Topic = &'a str> {
     pub payload: &'a [u8],
 }
 
+impl Message<'_> {
+    #[inline]
+    pub fn has_expired(&self, clock: u64) -> bool {
+        self.expires_at.is_some_and(|at| at <= clock)
+    }
+
+    /// The bytes of its topic, properties and payload.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.topic.len() + self.properties.len() + self.payload.len()
+    }
+}
+
 /// A message whose topic is not yet known to be text, which most passes over a record never need.
 pub(super) type RawMessage<'a> = Message<'a, &'a [u8]>;
 

@@ -175,7 +175,7 @@ impl HistoryRead {
     }
 
     fn shows(&self, message: &Message<'_>) -> bool {
-        message.expires_at.is_none_or(|at| at > self.clock) && self.rights.may_read(message.topic)
+        !message.has_expired(self.clock) && self.rights.may_read(message.topic)
     }
 }
 

@@ -313,7 +313,7 @@ fn unwritable(reply_topic: &str) -> Error {
 }
 
 fn no_longer_let_in() -> Error {
-    Code::Forbidden.because("the user is no longer let in")
+    super::connect::NOT_LET_IN.into()
 }
 
 impl From<Refusal> for Error {

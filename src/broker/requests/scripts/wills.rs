@@ -8,7 +8,7 @@ use super::jobs::asks_for_lua;
 use crate::api::{Action, ScriptOp};
 use crate::auth::Rights;
 use crate::broker::Core;
-use crate::broker::publish::Refusal;
+use crate::broker::connect::NOT_LET_IN;
 use crate::broker::requests::asker::{Asker, Origin};
 use crate::broker::rows::{decode_identity, put_identity};
 use crate::log::Message;
@@ -68,8 +68,7 @@ impl Core {
             ..Message::default()
         };
         let Some(rights) = self.policy.rights(&identity, Some(id)) else {
-            let refusal = Refusal::forbidden("the user is no longer let in");
-            self.log_refusal("a will", id, &identity, will.topic, refusal);
+            self.log_refusal("a will", id, &identity, will.topic, NOT_LET_IN);
             self.give_up_will(number);
             return Ok(());
         };
