@@ -5,6 +5,7 @@
 //! crash keeps all of them or none, and recovery never evaluates a command again.
 
 use super::Core;
+use super::arrivals::Extension;
 use super::connect::Hello;
 use super::keys::SessionKey;
 use super::presence::Departure;
@@ -59,6 +60,8 @@ pub enum Command<'a> {
     /// Does whatever is due: wills, sessions, retained messages and keys.
     Expire,
     TrimHistory(Offset),
+    /// Puts off the deadlines of clients that wait for the broker.
+    Extend(&'a Extension),
 }
 
 impl Core {
@@ -111,6 +114,7 @@ impl Core {
             Command::FinishScript(finish) => self.apply_finish(finish),
             Command::EndOverflowed(session) => self.end_overflowed(session),
             Command::Expire => self.apply_expire(),
+            Command::Extend(extension) => self.apply_extension(extension),
             Command::TrimHistory(floor) => self.journal.set_history_floor(floor),
         }
     }

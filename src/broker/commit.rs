@@ -14,7 +14,7 @@ use super::replica::FIRST_REPORT_TICKET;
 use super::rows;
 use super::window::InFlight;
 
-use crate::log::{Batch, Checkpoint, Offset, Ticket};
+use crate::log::{Batch, Checkpoint, Offset, Space, Ticket};
 
 /// This much is worth writing even though nobody waits for it.
 const WRITE_BYTES: usize = 512 << 10;
@@ -200,8 +200,8 @@ impl Core {
         self.durability.needs(ticket).is_none()
     }
 
-    pub fn set_full(&mut self, is_full: bool) {
-        self.durability.is_full = is_full;
+    pub fn set_space(&mut self, space: Space) {
+        self.durability.is_full = space == Space::Full;
     }
 
     #[inline]

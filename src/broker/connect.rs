@@ -13,7 +13,7 @@ use super::presence::Departure;
 use super::publish::Refusal;
 use super::replica::Link;
 use super::will::{Will, may_publish};
-use crate::auth::{Identity, Rights};
+use crate::auth::Identity;
 use crate::log::Ticket;
 use crate::mqtt::encode::{self, ConnAck};
 use crate::mqtt::{Connect, Reason};
@@ -156,23 +156,6 @@ impl Core {
             encode::refuse_connect(out, peer, reason, why);
         });
         self.hang_up(key, None);
-    }
-
-    fn check_claim(&self, hello: &Hello) -> Result<Rights, Refusal> {
-        let existing = (self.clients.get(&hello.client_id)).map(|&key| &self.sessions[key]);
-        if existing.is_some_and(|s| !self.policy.may_claim(&s.identity, &hello.identity)) {
-            return Err(Refusal {
-                reason: Reason::CLIENT_IDENTIFIER_NOT_VALID,
-                why: "the client id belongs to another user's session",
-            });
-        }
-        if hello.session_expiry > 0 && !existing.is_some_and(|s| s.is_durable) {
-            self.check_space()?;
-            if self.stats.durable_sessions >= self.limits.max_sessions {
-                return Err(Refusal::quota("limits.max_sessions is reached"));
-            }
-        }
-        (self.policy.rights(&hello.identity, Some(&hello.client_id))).ok_or(NOT_LET_IN)
     }
 
     pub(super) fn apply_connect(&mut self, hello: Hello) {

@@ -1,12 +1,10 @@
 //! The end of a client's connection, and what that sets off.
 
-use std::sync::Arc;
-
 use super::Core;
 use super::command::Command;
 use super::keys::{ConnectionKey, SessionKey};
 use super::presence::Departure;
-use crate::auth::Policy;
+
 use crate::mqtt::Reason;
 use crate::store::Owner;
 
@@ -118,49 +116,6 @@ impl Core {
                 self.start_session_expiry(key);
             }
         }
-    }
-
-    /// Rights change at once, and a user who is no longer let in is disconnected.
-    pub fn set_policy(&mut self, policy: Arc<Policy>) {
-        self.door = policy.clone();
-        if self.is_replica() {
-            self.share_policy(policy);
-        } else {
-            self.policy = policy;
-        }
-        self.renew_rights();
-    }
-
-    pub(super) fn renew_rights(&mut self) {
-        self.router.forget_rights();
-        let mut removed = Vec::new();
-        let is_one_policy = Arc::ptr_eq(&self.door, &self.policy);
-        for session in self.sessions.values_mut() {
-            session.rights = self
-                .policy
-                .session_rights(&session.identity, &session.client_id);
-            let is_let_in = || is_one_policy || self.door.rights(&session.identity, None).is_some();
-            removed.extend(
-                session
-                    .connection
-                    .filter(|_| session.rights.is_none() || !is_let_in()),
-            );
-        }
-        let departure = if is_one_policy {
-            Departure::Kicked
-        } else {
-            Departure::Removed
-        };
-        for key in removed {
-            let why = super::connect::NOT_LET_IN.why;
-            self.log_departure(key, why);
-            self.close(key, departure, Some((Reason::NOT_AUTHORIZED, why)));
-        }
-        // A group may have been waiting for a member who can now no longer read the message.
-        for feed in self.feeds.keys() {
-            self.wake_members(feed);
-        }
-        self.policy_changed();
     }
 
     /// Lets every client go as a crash would: its will and its keys wait for it to return.

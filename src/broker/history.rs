@@ -1,5 +1,6 @@
 //! Which topics are kept for replay.
 
+use super::Core;
 use crate::config;
 use crate::mqtt::topic;
 
@@ -40,4 +41,11 @@ pub fn is_store_topic(name: &str) -> bool {
 
 pub fn reaches_store(filter: &str) -> bool {
     STORE_TREES.iter().any(|tree| topic::overlaps(tree, filter))
+}
+
+impl Core {
+    pub(super) fn set_history(&mut self, history: config::History) {
+        self.router.set_history(HistoryTopics::new(&history));
+        self.history = history;
+    }
 }

@@ -13,6 +13,8 @@
 //! | `tick` | `next_deadline` |
 //! | `apply_entry` | `wants_entry`, `next_entry` (in a cluster) |
 
+mod access;
+mod arrivals;
 mod backlog;
 mod command;
 mod commit;
@@ -65,9 +67,10 @@ pub use replica::{Binding, ClusterStatus, NodeStatus};
 pub use requests::CallId;
 
 use crate::auth::Policy;
-use crate::config::{Config, Limits, Sessions};
+use crate::config::{Config, History, Limits, Sessions};
 use crate::log::Journal;
 use crate::store::{Now, Store};
+use arrivals::Arrivals;
 use commit::Durability;
 use connection::Connection;
 use deliver::Stamper;
@@ -90,6 +93,7 @@ use will::Will;
 pub struct Core {
     limits: Limits,
     session_rules: Sessions,
+    history: History,
     /// What commands are judged by. In a cluster it is the same on every node, and lets everyone in.
     policy: Arc<Policy>,
     /// This broker's own, which says who is let in.
@@ -123,6 +127,7 @@ pub struct Core {
 
     replica: Option<Box<Replica>>,
     connections: Table<ConnectionKey, Connection>,
+    arrivals: Arrivals,
     requests: Requests,
     timers: BTreeSet<(u64, Timer)>,
     /// Connections with news for their driver. Each is here once.
@@ -146,6 +151,7 @@ impl Core {
         Self {
             limits: config.limits.clone(),
             session_rules: config.sessions.clone(),
+            history: config.history.clone(),
             door: policy.clone(),
             policy,
             seed,
@@ -168,6 +174,7 @@ impl Core {
             membership: Membership::default(),
             replica: None,
             connections: Table::new(),
+            arrivals: Arrivals::default(),
             requests: Requests::default(),
             timers: BTreeSet::new(),
             woken: VecDeque::new(),

@@ -159,7 +159,7 @@ impl Core {
     #[inline]
     fn check_backpressure(&mut self, message: &Message<'_>) -> Result<(), Refusal> {
         let is_refused = message.qos > 0
-            && self.session_rules.slow_consumer == SlowConsumer::Backpressure
+            && self.session_rules.overflow() == SlowConsumer::Backpressure
             && self.would_overflow(message, |_| 0);
         if is_refused {
             Err(BACKLOG_IS_FULL)

@@ -239,12 +239,12 @@ impl Recovery {
     pub fn finish_as_replica(self, journal: Journal, wall: u64, node: &str) -> Core {
         let (mut core, settings, _) = self.resume(journal, wall);
         core.become_replica(node, settings);
-        let drops = core.session_rules.slow_consumer == SlowConsumer::Drop;
+        let drops = core.session_rules.overflow() == SlowConsumer::Drop;
         for key in core.sessions.keys() {
             let session = &mut core.sessions[key];
             // What every node drops alike is in no report.
             if let Some(outbox) = session.outbox.as_mut().filter(|_| drops) {
-                outbox.trim(core.session_rules.max_backlog);
+                outbox.trim(core.session_rules.backlog_limit());
             }
             if session.link.is_some() {
                 let client_id = session.client_id.clone();
@@ -287,7 +287,7 @@ impl Core {
     /// What was in flight does not count here. It too is stored late, and may have been acknowledged
     /// long before the backlog filled, in which case nothing was due to be dropped.
     fn trim_recovered_backlogs(&mut self) {
-        let (policy, limit) = (self.session_rules.slow_consumer, self.backlog_limit());
+        let (policy, limit) = (self.session_rules.overflow(), self.backlog_limit());
         let sessions = self.sessions.keys().into_iter();
         for key in sessions.filter(|_| policy == SlowConsumer::Drop) {
             while let Some(outbox) = &mut self.sessions[key].outbox

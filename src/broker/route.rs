@@ -163,12 +163,12 @@ impl Core {
         }
         if let Some(agreed) = &mut session.agreed {
             agreed.backlog.push(message.offset, &terms);
-            if self.session_rules.slow_consumer == SlowConsumer::Drop {
-                agreed.trim(self.session_rules.max_backlog);
+            if self.session_rules.overflow() == SlowConsumer::Drop {
+                agreed.trim(self.session_rules.backlog_limit());
             }
         }
         let outbox = session.outbox();
-        let is_next = outbox.is_idle() && outbox.owed() < self.session_rules.max_backlog;
+        let is_next = outbox.is_idle() && outbox.owed() < self.session_rules.backlog_limit();
         match connection {
             Some(connection) if is_next && self.has_room(connection, key, terms.qos) => {
                 let entry = InFlight::new(Source::Log(message.offset), terms, Via::Plain, None);
@@ -189,7 +189,7 @@ impl Core {
         if outbox.owed() <= limit {
             return;
         }
-        if self.session_rules.slow_consumer == SlowConsumer::Disconnect {
+        if self.session_rules.overflow() == SlowConsumer::Disconnect {
             return self.overflowed.extend((!is_elsewhere).then_some(key));
         }
         // Under backpressure this is reached only by what cannot be refused, such as a will.
@@ -204,9 +204,9 @@ impl Core {
     #[inline]
     pub(super) fn backlog_limit(&self) -> u64 {
         let rules = &self.session_rules;
-        let has_slack = self.is_replica() && rules.slow_consumer == SlowConsumer::Backpressure;
+        let has_slack = self.is_replica() && rules.overflow() == SlowConsumer::Backpressure;
         rules
-            .max_backlog
+            .backlog_limit()
             .saturating_add(if has_slack { BACKPRESSURE_SLACK } else { 0 })
     }
 
@@ -244,7 +244,9 @@ impl Core {
                     .queues()
                     .then(|| self.feeds[key].backlog_len()),
             };
-            owed.is_some_and(|owed| owed + count_ahead(target) >= self.session_rules.max_backlog)
+            owed.is_some_and(|owed| {
+                owed + count_ahead(target) >= self.session_rules.backlog_limit()
+            })
         });
         self.router.give_back(route);
         overflows

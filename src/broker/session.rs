@@ -136,19 +136,6 @@ impl Core {
         key
     }
 
-    pub(super) fn set_session_owner(
-        &mut self,
-        key: SessionKey,
-        identity: Identity,
-        rights: Option<Rights>,
-    ) {
-        let session = &mut self.sessions[key];
-        if session.identity != identity {
-            self.router.forget_rights();
-        }
-        (session.identity, session.rights) = (identity, rights);
-    }
-
     /// Sets when the session ends, and stores it.
     pub(super) fn set_session_end(&mut self, key: SessionKey, ends_at: Option<u64>) {
         let session = &mut self.sessions[key];

@@ -7,7 +7,7 @@ use crate::server::Files;
 
 pub(super) fn run(args: serve::Args) -> Outcome {
     let config = args.into_config()?;
-    serve::start_logging(&config.log);
+    super::logging::start(&config.log);
     Files::check_and_load(&config)?;
     let mut out = io::stdout().lock();
     for listener in &config.listeners {

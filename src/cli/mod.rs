@@ -5,6 +5,7 @@ mod check;
 mod client;
 mod data;
 mod import;
+mod logging;
 mod passwd;
 mod serve;
 

@@ -1,6 +1,6 @@
 //! `caddis serve`: runs the broker until a signal stops it.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
@@ -8,12 +8,10 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::{self, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
-use tracing_subscriber::filter::{LevelFilter, Targets};
-use tracing_subscriber::prelude::*;
 
 use super::Outcome;
 use crate::Server;
-use crate::config::{Bind, Config, Log, LogFormat, Protocol};
+use crate::config::{Bind, Config, Protocol};
 
 #[derive(clap::Args)]
 #[group(id = "serve")]
@@ -50,7 +48,7 @@ impl Args {
 
 pub(super) fn run(args: Args) -> Outcome {
     let config = args.into_config()?;
-    start_logging(&config.log);
+    super::logging::start(&config.log);
     raise_open_file_limit();
     runtime()?.block_on(serve(config))
 }
@@ -87,22 +85,6 @@ fn runtime() -> io::Result<Runtime> {
         _ => runtime::Builder::new_multi_thread(),
     };
     builder.thread_name("caddis").enable_all().build()
-}
-
-pub(super) fn start_logging(log: &Log) {
-    let stream = tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_max_level(log.level)
-        .with_target(false)
-        // Otherwise a closed standard error would panic the thread that logged.
-        .log_internal_errors(false);
-    let wants_colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
-    // The NATS client's own lines repeat ours, and its traces show credentials.
-    let ours = (Targets::new().with_default(log.level)).with_target("async_nats", LevelFilter::OFF);
-    match log.format {
-        LogFormat::Text => stream.with_ansi(wants_colour).finish().with(ours).init(),
-        LogFormat::Json => stream.json().flatten_event(true).finish().with(ours).init(),
-    }
 }
 
 pub(super) fn raise_open_file_limit() {

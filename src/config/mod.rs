@@ -123,6 +123,11 @@ impl Config {
         if self.listeners.is_empty() {
             return fault("listener", "there must be at least one".to_owned());
         }
+        if self.sessions.slow_consumer.is_some() && self.sessions.max_backlog.is_none() {
+            let cause = "says what happens at sessions.max_backlog, which is not set: set that \
+                too, or remove this key to keep every message";
+            return fault("sessions.slow_consumer", cause.to_owned());
+        }
         if let Some(Err((key, cause))) = self.cluster.as_ref().map(Cluster::check) {
             return fault(key, cause.to_owned());
         }

@@ -84,18 +84,38 @@ impl Default for History {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Sessions {
+    #[serde(deserialize_with = "value::some_count")]
+    pub max_backlog: Option<u64>,
+    pub slow_consumer: Option<SlowConsumer>,
+    #[serde(deserialize_with = "value::some_positive_duration")]
+    pub max_absence: Option<Duration>,
     #[serde(deserialize_with = "value::count")]
-    pub max_backlog: u64,
-    pub slow_consumer: SlowConsumer,
+    pub max_inflight: u16,
     #[serde(deserialize_with = "value::duration")]
     pub restart_grace: Duration,
+}
+
+impl Sessions {
+    /// How many messages one session or group may be owed.
+    #[inline]
+    pub(crate) fn backlog_limit(&self) -> u64 {
+        self.max_backlog.unwrap_or(u64::MAX)
+    }
+
+    /// What happens at that limit.
+    #[inline]
+    pub(crate) fn overflow(&self) -> SlowConsumer {
+        self.slow_consumer.unwrap_or(SlowConsumer::Drop)
+    }
 }
 
 impl Default for Sessions {
     fn default() -> Self {
         Self {
-            max_backlog: 1_000_000,
-            slow_consumer: SlowConsumer::Drop,
+            max_backlog: None,
+            slow_consumer: None,
+            max_absence: None,
+            max_inflight: 512,
             restart_grace: Duration::from_secs(30),
         }
     }
@@ -133,6 +153,8 @@ pub(crate) struct Limits {
     pub connect_timeout: Duration,
     #[serde(deserialize_with = "value::size::<_, _, 64, LARGEST_PACKET>")]
     pub max_packet_size: usize,
+    #[serde(deserialize_with = "value::some_size::<_, 1>")]
+    pub max_payload_size: Option<u64>,
     /// Bytes waiting to be sent to one client.
     #[serde(deserialize_with = "value::size::<_, _, { 4 * KIB }, { u64::MAX }>")]
     pub max_output_buffer: usize,
@@ -151,6 +173,9 @@ pub(crate) struct Limits {
     pub max_keys: usize,
     #[serde(deserialize_with = "value::size::<_, _, 1, { u64::MAX }>")]
     pub max_key_bytes: usize,
+    /// What the backlogs of all sessions and groups take in memory.
+    #[serde(deserialize_with = "value::size::<_, _, { 4 * KIB }, { u64::MAX }>")]
+    pub max_backlog_memory: usize,
     /// Messages a second, for each client.
     #[serde(deserialize_with = "value::some_count")]
     pub max_publish_rate: Option<u32>,
@@ -163,6 +188,7 @@ impl Default for Limits {
             max_connections_per_address: 100_000,
             connect_timeout: Duration::from_secs(10),
             max_packet_size: 16 << 20,
+            max_payload_size: None,
             max_output_buffer: 8 << 20,
             max_topic_levels: 256,
             max_subscriptions: 200_000,
@@ -171,6 +197,7 @@ impl Default for Limits {
             max_retained_bytes: 1 << 30,
             max_keys: 5_000_000,
             max_key_bytes: 1 << 30,
+            max_backlog_memory: 256 << 20,
             max_publish_rate: None,
         }
     }

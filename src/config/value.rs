@@ -47,7 +47,9 @@ pub(super) fn count<'de, D: Deserializer<'de>, T: TryFrom<u64>>(input: D) -> Res
     })
 }
 
-pub(super) fn some_count<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Error> {
+pub(super) fn some_count<'de, D: Deserializer<'de>, T: TryFrom<u64>>(
+    input: D,
+) -> Result<Option<T>, D::Error> {
     count(input).map(Some)
 }
 
@@ -96,6 +98,12 @@ pub(super) fn positive_duration<'de, D: Deserializer<'de>>(input: D) -> Result<D
         Duration::ZERO => Err(D::Error::custom("must be longer than zero")),
         positive => Ok(positive),
     }
+}
+
+pub(super) fn some_positive_duration<'de, D: Deserializer<'de>>(
+    input: D,
+) -> Result<Option<Duration>, D::Error> {
+    positive_duration(input).map(Some)
 }
 
 pub(super) fn path<'de, D: Deserializer<'de>>(input: D) -> Result<PathBuf, D::Error> {

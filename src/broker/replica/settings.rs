@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::Notice;
 use crate::auth::Policy;
 use crate::broker::Core;
-use crate::broker::history::HistoryTopics;
+
 use crate::broker::rows::{self, decode_number};
 use crate::config::{self, Config, Limits, Sessions, SlowConsumer};
 use crate::log::codec::{Decoder, Encode, Malformed};
@@ -54,10 +54,10 @@ impl Settings {
             out.put_varint(filters.len() as u64);
             filters.iter().for_each(|filter| out.put_str(filter));
         }
-        out.put_varint(self.sessions.max_backlog);
+        out.put_varint(self.sessions.backlog_limit());
         let policy = POLICIES
             .iter()
-            .position(|&it| it == self.sessions.slow_consumer);
+            .position(|&it| it == self.sessions.overflow());
         out.put_u8(policy.expect("all are listed") as u8);
         out.put_varint(self.sessions.restart_grace.as_millis() as u64);
         for limit in shared_limits(&mut self.limits.clone()) {
@@ -80,13 +80,14 @@ impl Core {
         let history = config::History {
             topics: decode_filters(input)?,
             exclude: decode_filters(input)?,
-            ..config::History::default()
+            ..self.history
         };
-        self.router.set_history(HistoryTopics::new(&history));
+        self.set_history(history);
         self.session_rules = Sessions {
-            max_backlog: input.varint()?,
-            slow_consumer: *POLICIES.get(usize::from(input.u8()?)).ok_or(Malformed)?,
+            max_backlog: Some(input.varint()?),
+            slow_consumer: Some(*POLICIES.get(usize::from(input.u8()?)).ok_or(Malformed)?),
             restart_grace: Duration::from_millis(input.varint()?),
+            ..self.session_rules
         };
         for limit in shared_limits(&mut self.limits) {
             *limit = decode_number(input)?;

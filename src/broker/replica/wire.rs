@@ -8,6 +8,7 @@ use super::nodes::Link;
 use super::progress::Report;
 use crate::auth::Identity;
 use crate::broker::Core;
+use crate::broker::arrivals::Extension;
 use crate::broker::command::Command;
 use crate::broker::connect::Hello;
 use crate::broker::keys::SessionKey;
@@ -65,6 +66,7 @@ mod kind {
     pub const EXPIRE: u8 = 17;
     pub const TRIM_HISTORY: u8 = 18;
     pub const REJOIN: u8 = 19;
+    pub const EXTEND: u8 = 20;
     pub const ASK: u8 = 24;
     #[cfg(feature = "scripts")]
     pub const FINISH_SCRIPT: u8 = 32;
@@ -147,6 +149,10 @@ impl Core {
                 finish.encode(out);
             }
             Command::Expire => out.put_u8(kind::EXPIRE),
+            Command::Extend(extension) => {
+                out.put_u8(kind::EXTEND);
+                extension.encode(out);
+            }
             Command::TrimHistory(floor) => {
                 out.put_u8(kind::TRIM_HISTORY);
                 out.put_varint(floor);
@@ -242,6 +248,7 @@ impl Core {
                 self.apply(Command::FinishScript(&finish));
             }
             kind::EXPIRE => self.apply(Command::Expire),
+            kind::EXTEND => self.apply(Command::Extend(&Extension::decode(input)?)),
             kind::TRIM_HISTORY => self.apply(Command::TrimHistory(input.varint()?)),
             kind => return self.apply_for_session(kind, node, input),
         }

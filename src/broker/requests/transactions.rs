@@ -91,7 +91,7 @@ impl Core {
         }
         // The nodes of a cluster would not agree on how long a backlog is.
         let has_backpressure =
-            self.session_rules.slow_consumer == SlowConsumer::Backpressure && !self.is_replica();
+            self.session_rules.overflow() == SlowConsumer::Backpressure && !self.is_replica();
         let (mut queued, mut last_retained) = (BTreeMap::new(), BTreeMap::new());
         for effect in draft.effects() {
             let message = message_of(effect);

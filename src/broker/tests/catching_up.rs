@@ -234,7 +234,7 @@ fn a_subscription_that_a_seek_makes_waits_a_second_for_its_subscribe() {
 #[test]
 fn what_a_full_backlog_dropped_stays_dropped_after_a_crash() {
     for filter in ["t", "$share/g/t"] {
-        let mut rig = Rig::with(|config| config.sessions.max_backlog = 3);
+        let mut rig = Rig::with(|config| config.sessions.max_backlog = Some(3));
         let link = rig.subscriber(&durable("away"), filter, 1);
         rig.disconnect(link);
         let publisher = rig.connect(&clean("publisher"));
@@ -250,7 +250,7 @@ fn what_a_full_backlog_dropped_stays_dropped_after_a_crash() {
 
 #[test]
 fn deliveries_that_a_crash_repeats_push_nothing_out_of_a_backlog() {
-    let mut rig = Rig::with(|config| config.sessions.max_backlog = 2);
+    let mut rig = Rig::with(|config| config.sessions.max_backlog = Some(2));
     let link = rig.subscriber(&durable("quick"), "t", 1);
     let publisher = rig.connect(&clean("publisher"));
     let publish = |rig: &mut Rig, payloads: [&str; 2]| {

@@ -354,8 +354,8 @@ fn run(mut rigs: Vec<Rig>, seed: u64) {
         SlowConsumer::Backpressure,
     ];
     let mut config = Config::default();
-    config.sessions.slow_consumer = rng.choice(policies).unwrap();
-    config.sessions.max_backlog = rng.choice([2, 10, 1000]).unwrap();
+    config.sessions.slow_consumer = Some(rng.choice(policies).unwrap());
+    config.sessions.max_backlog = Some(rng.choice([2, 10, 1000]).unwrap());
     config.limits.max_output_buffer = rng.choice([1 << 10, 1 << 20]).unwrap();
     config.history.max_size = 8 << 10;
     config.history.exclude = vec!["unkept".into()];

@@ -1,5 +1,6 @@
 //! The core on virtual time and a simulated disk.
 
+mod arrivals;
 mod catching_up;
 mod client;
 mod cluster;
@@ -14,6 +15,7 @@ mod rig;
 mod scripts;
 mod stream;
 mod syncs;
+mod task;
 
 use std::ops::Range;
 

@@ -402,7 +402,7 @@ fn every_client_gets_exactly_what_the_model_says() {
     for_each_seed(30, |seed| {
         let mut test = Test {
             rig: Rig::with(|config| {
-                config.sessions.max_backlog = MAX_BACKLOG as u64;
+                config.sessions.max_backlog = Some(MAX_BACKLOG as u64);
                 config.history.max_size = 8 << 10;
                 config.history.exclude = vec!["b/#".into()];
             }),

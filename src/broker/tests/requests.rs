@@ -192,7 +192,7 @@ fn a_full_disk_refuses_writes_but_not_reads_or_deletions() {
             "ok",
         ),
     ] {
-        rig.core().set_full(true);
+        rig.core().set_space(crate::log::Space::Full);
         rig.call(1, op, &request);
         assert_eq!(outcome(&rig.answers()[0]), expected, "{op} {request}");
     }
@@ -229,8 +229,8 @@ fn a_request_past_the_publish_rate_is_answered_and_does_not_run() {
 #[test]
 fn under_backpressure_a_transactions_messages_must_fit_together() {
     let mut rig = Rig::with(|config| {
-        config.sessions.slow_consumer = SlowConsumer::Backpressure;
-        config.sessions.max_backlog = 2;
+        config.sessions.slow_consumer = Some(SlowConsumer::Backpressure);
+        config.sessions.max_backlog = Some(2);
     });
     rig.subscriber(&clean("slow"), "slow", 1);
     for (topics, expected) in [

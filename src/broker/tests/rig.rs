@@ -4,18 +4,20 @@
 //! when the core asks for it or time has passed. So a wake-up that is missing stalls the test.
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr};
+
 use std::sync::Arc;
 
 use super::stream::{self, Seat};
-use crate::auth::{Identity, Policy};
+pub use super::task::Link;
+use super::task::{Socket, Task};
+use crate::auth::Policy;
 use crate::broker::commit::PendingCheckpoint;
 use crate::broker::fetch::{Answer, Read};
-use crate::broker::{Commit, ConnectionKey, Core, Flow, Recovery};
+use crate::broker::{Commit, ConnectionKey, Core, Recovery};
 use crate::config::Config;
 use crate::log::sim::SimDisk;
-use crate::log::{self, Keeper, Message, Offset, Reader, Recovered, Space, Ticket, Writer};
-use crate::mqtt::{Connect, Version};
+use crate::log::{self, Keeper, Message, Offset, Reader, Recovered, Ticket, Writer};
+
 use crate::store::Now;
 
 /// 2026-01-01, in Unix milliseconds.
@@ -41,8 +43,8 @@ pub struct Rig {
     starts: u64,
     /// What stopped the writer or the keeper, until the next start.
     pub failure: Option<log::Error>,
-    process: Option<Process>,
-    sockets: Vec<Socket>,
+    pub process: Option<Process>,
+    pub sockets: Vec<Socket>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,12 +72,12 @@ fn in_history(entry: Recovered<'_>) -> Option<(Offset, Logged)> {
 }
 
 /// All that a crash loses.
-struct Process {
-    core: Core,
+pub struct Process {
+    pub core: Core,
     writer: Writer,
     reader: Reader,
     keeper: Keeper,
-    tasks: BTreeMap<ConnectionKey, Task>,
+    pub tasks: BTreeMap<ConnectionKey, Task>,
     commit: Option<(Commit, Stage)>,
     last_commit: u64,
     unsynced_history: Vec<(Offset, Logged)>,
@@ -89,40 +91,6 @@ enum Stage {
     Sealed,
     Written,
     Synced,
-}
-
-struct Task {
-    link: Link,
-    flow: Flow,
-    is_woken: bool,
-    input: Vec<u8>,
-    output: Vec<u8>,
-}
-
-/// One connection, as its client names it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Link(usize);
-
-pub struct Socket {
-    pub version: Version,
-    pub to_broker: Vec<u8>,
-    pub to_client: Vec<u8>,
-    /// The broker's writes block once `to_client` is this long.
-    pub capacity: usize,
-    pub is_shut_by_client: bool,
-    pub is_shut_by_broker: bool,
-    pub last_packet_id: u16,
-}
-
-impl Task {
-    fn is_ready(&self, socket: &Socket) -> bool {
-        let can_read =
-            !socket.to_broker.is_empty() || (socket.is_shut_by_client && self.flow == Flow::Open);
-        let can_write = socket.to_client.len() < socket.capacity || socket.is_shut_by_client;
-        self.is_woken
-            || (can_read && self.flow != Flow::Paused)
-            || (can_write && !self.output.is_empty())
-    }
 }
 
 impl Rig {
@@ -242,7 +210,7 @@ impl Rig {
         self.is_running() && !self.is_paused
     }
 
-    fn process(&mut self) -> &mut Process {
+    pub fn process(&mut self) -> &mut Process {
         self.process.as_mut().expect("the broker is running")
     }
 
@@ -252,53 +220,6 @@ impl Rig {
 
     pub fn socket(&mut self, link: Link) -> &mut Socket {
         &mut self.sockets[link.0]
-    }
-
-    pub fn dial(&mut self, connect: &Connect<'_>, identity: Identity) -> Link {
-        let link = Link(self.sockets.len());
-        self.sockets.push(Socket {
-            version: connect.version,
-            to_broker: Vec::new(),
-            to_client: Vec::new(),
-            capacity: usize::MAX,
-            is_shut_by_client: false,
-            is_shut_by_broker: false,
-            last_packet_id: 0,
-        });
-        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-        let key = self.core().connect(connect, identity, address);
-        let task = Task {
-            link,
-            flow: Flow::Open,
-            is_woken: true,
-            input: Vec::new(),
-            output: Vec::new(),
-        };
-        self.process().tasks.insert(key, task);
-        link
-    }
-
-    /// Gives a turn to the connection that `choose` picks from those that are ready, if any are.
-    pub fn step_connection(&mut self, choose: impl FnOnce(usize) -> usize) -> bool {
-        let Process { core, tasks, .. } = self.process.as_mut().expect("the broker is running");
-        while let Some(key) = core.next_woken() {
-            tasks.entry(key).and_modify(|task| task.is_woken = true);
-        }
-        let mut ready: Vec<_> = (tasks.iter_mut())
-            .filter(|(_, task)| task.is_ready(&self.sockets[task.link.0]))
-            .collect();
-        if ready.is_empty() {
-            return false;
-        }
-        let (&key, task) = ready.swap_remove(choose(ready.len()));
-        let socket = &mut self.sockets[task.link.0];
-        task.run(core, key, socket);
-        if task.flow == Flow::Dead || (task.flow == Flow::Finished && task.output.is_empty()) {
-            socket.is_shut_by_broker = true;
-            tasks.remove(&key);
-            core.release(key);
-        }
-        true
     }
 
     /// Seals, writes, syncs or reports, whichever is next.
@@ -349,7 +270,7 @@ impl Rig {
                 Some((commit, Stage::Synced))
             }
             Some((commit, stage)) => {
-                core.set_full(writer.space() == Space::Full);
+                core.set_space(writer.space());
                 commit.batch.into_iter().for_each(|it| core.written(it));
                 if stage == Stage::Synced {
                     core.synced(commit.point);
@@ -459,37 +380,5 @@ impl Rig {
     pub fn jump_wall(&mut self, ms: i64) {
         self.wall = self.wall.saturating_add_signed(ms);
         self.skip(0);
-    }
-}
-
-impl Task {
-    fn run(&mut self, core: &mut Core, key: ConnectionKey, socket: &mut Socket) {
-        self.is_woken = false;
-        if self.flow == Flow::Paused || !socket.to_broker.is_empty() {
-            if self.flow != Flow::Paused {
-                self.input.append(&mut socket.to_broker);
-            }
-            let taken = core.receive(key, &self.input);
-            self.input.drain(..taken);
-        }
-        let has_read_all = socket.is_shut_by_client && socket.to_broker.is_empty();
-        if has_read_all && core.flow(key) == Flow::Open {
-            core.connection_lost(key);
-        }
-        let was_blocked = !self.output.is_empty();
-        self.flow = match self.output.is_empty() {
-            true => core.take_output(key, &mut self.output),
-            false => core.flow(key),
-        };
-        if self.output.is_empty() || self.flow == Flow::Dead {
-            return;
-        }
-        if socket.is_shut_by_client {
-            self.output.clear();
-        }
-        let room = socket.capacity.saturating_sub(socket.to_client.len());
-        (socket.to_client).extend(self.output.drain(..room.min(self.output.len())));
-        // Having written all, it comes back if there may be more.
-        self.is_woken = self.output.is_empty() && (was_blocked || core.may_have_more(key));
     }
 }

@@ -186,7 +186,7 @@ fn shared_state(core: &mut Core) -> String {
     let mut line = |text: std::fmt::Arguments<'_>| writeln!(state, "{text}").unwrap();
 
     // Backlogs that are at their limit lose their oldest a little differently.
-    let limit = core.session_rules.max_backlog;
+    let limit = core.session_rules.backlog_limit();
     for (id, &key) in &core.clients {
         let session = &mut core.sessions[key];
         let (number, link, received) = (session.number, session.link, &session.received);

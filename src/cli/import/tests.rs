@@ -85,7 +85,7 @@ fn a_typical_configuration_carries_over() {
     assert_eq!(imported.dropped(), ["pid_file", "log_dest"]);
     let config = imported.config;
     assert_eq!(config.data_dir.to_str(), Some("/var/lib/m/caddis-data"));
-    assert_eq!(config.sessions.max_backlog, 500);
+    assert_eq!(config.sessions.max_backlog, Some(500));
     assert_eq!(config.limits.max_packet_size, 4096);
     assert_eq!(config.limits.max_connections, 35);
     assert_eq!(config.log.level, tracing::Level::WARN);
@@ -124,7 +124,7 @@ fn defaults_are_those_of_mosquitto_2() {
         assert_eq!(import(lines).access(), access, "{lines}");
     }
     let unlimited = import("max_queued_messages 0;max_packet_size 0;max_connections -1");
-    assert!(unlimited.config.sessions.max_backlog > 1 << 31);
+    assert!(unlimited.config.sessions.max_backlog > Some(1 << 31));
     assert_eq!(unlimited.config.limits.max_packet_size, 256 << 20);
     assert_eq!(unlimited.config.listeners[0].protocol, Protocol::Mqtt);
     assert!(unlimited.notes.is_empty());

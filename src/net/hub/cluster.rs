@@ -17,7 +17,6 @@ use crate::auth::Policy;
 use crate::broker::Core;
 use crate::cluster::{self, Appender, DataFolder, Engine, Fault, Stream, Tail};
 use crate::config::{Cluster, Config, SyncMode};
-use crate::log;
 
 /// Of full entries, that is: see `wants_append`.
 const MAX_UNCONFIRMED: usize = 4;
@@ -113,7 +112,7 @@ impl Hub {
         loop {
             let (stream, head) = cluster::join(&engine, &node.folder).await?;
             let (mut core, mut writer, reader, keeper) = node.folder.with(DataFolder::open).await?;
-            core.set_full(writer.space() == log::Space::Full);
+            core.set_space(writer.space());
             let applied = core.binding().map_or(0, |binding| binding.sequence);
             self.replace_core(core).await;
             (self.start_threads(writer, reader, keeper, node.sync_mode)).map_err(Fault::fatal)?;

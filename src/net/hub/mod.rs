@@ -100,7 +100,7 @@ impl Hub {
         }
         let mut log = opened.map_err(Error::new)?;
         let mut core = recovery.finish(log.journal, wall_ms());
-        core.set_full(log.writer.space() == log::Space::Full);
+        core.set_space(log.writer.space());
         let clock = core.now().clock;
         let hub = Self::new(core, clock);
         hub.start_threads(log.writer, log.reader, log.keeper, config.storage.sync)?;

@@ -83,7 +83,7 @@ impl Hub {
                     if state.is_stopping {
                         return Err(error);
                     }
-                    state.core.set_full(true);
+                    state.core.set_space(Space::Full);
                     state.wait(&self.0.wake_writer, LAZY_INTERVAL);
                 }
                 outcome => return outcome,
@@ -99,7 +99,9 @@ impl Hub {
         is_full: bool,
     ) {
         let mut state = self.lock_from_thread();
-        state.core.set_full(is_full);
+        state
+            .core
+            .set_space(if is_full { Space::Full } else { Space::Enough });
         if let Some(batch) = batch {
             state.core.written(batch);
         }
