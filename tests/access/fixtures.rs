@@ -114,6 +114,37 @@ pub fn make_certificates(folder: &Path) {
     succeed(caddis().args(arguments).arg(folder), "");
 }
 
+#[track_caller]
+pub fn openssl(setup: &Setup, arguments: &str) {
+    let mut command = Command::new("openssl");
+    command.current_dir(folder_of(setup));
+    succeed(command.args(arguments.split(' ')), "");
+}
+
+/// Signs a key with no extensions, as Mosquitto's recipe does on OpenSSL 3.0. `ca` signs itself.
+pub fn sign_as_version_1(setup: &Setup, name: &str, common_name: &str) {
+    // From 3.2 on, OpenSSL makes v1 only on request, and only with `req`.
+    let help = output(Command::new("openssl").args(["req", "-help"]), "");
+    let has_flag = [help.stdout, help.stderr]
+        .concat()
+        .windows(7)
+        .any(|w| w == b"-x509v1");
+    let request = format!("req -new -key {name}.key -subj /CN={common_name}");
+    let sign = match name {
+        "ca" => "-key ca.key -out ca.crt".to_owned(),
+        _ => format!("-CA ca.crt -CAkey ca.key -out {name}.crt"),
+    };
+    if has_flag {
+        openssl(
+            setup,
+            &format!("{request} -x509v1 -config /dev/null {sign}"),
+        );
+    } else {
+        openssl(setup, &format!("{request} -out csr"));
+        openssl(setup, &format!("x509 -req -in csr {sign}"));
+    }
+}
+
 pub fn listener(protocol: &str, more: &str) -> String {
     format!("[[listener]]\nprotocol = '{protocol}'\nbind = '127.0.0.1:0'\n{more}\n")
 }

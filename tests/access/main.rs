@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod client_ca;
 mod disk_failure;
 mod doors;
 mod fixtures;

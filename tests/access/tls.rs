@@ -19,13 +19,6 @@ fn with_certificates(config: &str) -> Setup {
     setup
 }
 
-#[track_caller]
-fn openssl(setup: &Setup, arguments: &str) {
-    let mut command = Command::new("openssl");
-    command.current_dir(folder_of(setup));
-    succeed(command.args(arguments.split(' ')), "");
-}
-
 #[test]
 fn both_versions_carry_mqtt_websocket_and_https_whatever_alpn_is_offered() {
     let config = listener("mqtt", SERVER_TLS) + &listener("http", SERVER_TLS);
@@ -267,27 +260,6 @@ fn keys_that_openssl_encrypted_are_reported_as_such() {
             &format!("{form} -passout pass:secret -in server.key -out k"),
         );
         assert_says(&setup.refusal(), &["k: the key is encrypted"]);
-    }
-}
-
-/// Signs a key with no extensions, as Mosquitto's recipe does on OpenSSL 3.0.
-fn sign_as_version_1(setup: &Setup, name: &str, common_name: &str) {
-    // From 3.2 on, OpenSSL makes v1 only on request, and only with `req`.
-    let help = output(Command::new("openssl").args(["req", "-help"]), "");
-    let has_flag = [help.stdout, help.stderr]
-        .concat()
-        .windows(7)
-        .any(|w| w == b"-x509v1");
-    let request = format!("req -new -key {name}.key -subj /CN={common_name}");
-    let sign = format!("-CA ca.crt -CAkey ca.key -out {name}.crt");
-    if has_flag {
-        openssl(
-            setup,
-            &format!("{request} -x509v1 -config /dev/null {sign}"),
-        );
-    } else {
-        openssl(setup, &format!("{request} -out csr"));
-        openssl(setup, &format!("x509 -req -in csr {sign}"));
     }
 }
 

@@ -1,5 +1,8 @@
 //! TLS: loading certificates and keys, and learning who a client's certificate names.
 
+mod certificate;
+mod client_ca;
+
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -7,16 +10,17 @@ use std::sync::Arc;
 use rustls_pki_types::pem::{self, PemObject};
 use rustls_pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
-use tokio_rustls::rustls::server::WebPkiClientVerifier;
-use tokio_rustls::rustls::server::danger::ClientCertVerifier;
+use tokio_rustls::rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use tokio_rustls::rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
-use tokio_rustls::rustls::{self, RootCertStore, ServerConfig, ServerConnection};
+use tokio_rustls::rustls::{self, CertificateError, ServerConfig, ServerConnection};
 use tracing::warn;
 use x509_parser::parse_x509_certificate;
 
 use crate::auth::Identity;
 use crate::config::{FileError, Tls, read_pem};
 use crate::mqtt::topic::is_clean_text;
+pub(crate) use client_ca::entry_without_root;
+use client_ca::{ClientCa, Refusal};
 
 /// The most that encryption adds to a record, which rustls leaves out of its own limit.
 const CIPHER_OVERHEAD: usize = 24;
@@ -27,7 +31,7 @@ pub(crate) fn load(tls: &Tls) -> Result<Arc<ServerConfig>, FileError> {
     #[expect(deprecated, reason = "ring lacks post-quantum key exchange")]
     let provider = Arc::new(ring::default_provider());
     let verifier = match &tls.client_ca {
-        Some(path) => client_verifier(path, &provider)?,
+        Some(path) => Arc::new(ClientCa::load(path, Arc::clone(&provider))?),
         None => WebPkiClientVerifier::no_client_auth(),
     };
     let own = SingleCertAndKey::from(certified_key(tls, &provider)?);
@@ -37,6 +41,11 @@ pub(crate) fn load(tls: &Tls) -> Result<Arc<ServerConfig>, FileError> {
         .with_client_cert_verifier(verifier)
         .with_cert_resolver(Arc::new(own));
     config.max_fragment_size = tls.max_fragment_size.map(|size| size - CIPHER_OVERHEAD);
+    if tls.client_ca.is_some() {
+        // A resumed session skips the verifier, and each one hands out tickets for the next.
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
+    }
     Ok(Arc::new(config))
 }
 
@@ -63,20 +72,6 @@ fn certified_key(tls: &Tls, provider: &CryptoProvider) -> Result<CertifiedKey, F
         );
     }
     Ok(CertifiedKey::new(chain, key))
-}
-
-fn client_verifier(
-    path: &Path,
-    provider: &Arc<CryptoProvider>,
-) -> Result<Arc<dyn ClientCertVerifier>, FileError> {
-    let mut roots = RootCertStore::empty();
-    for authority in certificates(path)? {
-        let added = roots.add(authority);
-        added.map_err(|error| FileError::new(path, error))?;
-    }
-    WebPkiClientVerifier::builder_with_provider(Arc::new(roots), Arc::clone(provider))
-        .build()
-        .map_err(|error| FileError::new(path, error))
 }
 
 /// At least one.
@@ -137,6 +132,11 @@ pub(super) fn certified_user(session: &ServerConnection) -> io::Result<Option<Id
 /// Why a handshake failed, with the cure where rustls's words do not suggest it.
 pub(super) fn explain(error: &io::Error) -> String {
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(rustls::Error::InvalidCertificate(CertificateError::Other(cause)))
+            if cause.0.is::<Refusal>() =>
+        {
+            format!("invalid peer certificate: {cause}")
+        }
         // The cause is a type of webpki's that rustls does not export.
         Some(rustls::Error::InvalidCertificate(cause))
             if format!("{cause:?}").contains("UnsupportedCertVersion") =>

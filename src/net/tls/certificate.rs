@@ -1,0 +1,90 @@
+//! What a certificate says that it may be used for, read by OpenSSL's rules for TLS clients.
+
+use rustls_pki_types::{CertificateDer, UnixTime};
+use x509_parser::error::X509Error;
+use x509_parser::extensions::{ParsedExtension, X509Extension};
+use x509_parser::parse_x509_certificate;
+use x509_parser::prelude::{Validity, X509Version};
+
+pub(super) struct Certificate {
+    pub der: CertificateDer<'static>,
+    /// The subject as text, for messages.
+    pub name: String,
+    pub subject: Vec<u8>,
+    pub issuer: Vec<u8>,
+    pub validity: Validity,
+    /// Whether it may sign clients' certificates.
+    pub is_ca: bool,
+    /// Whether its own holder may log in with it.
+    pub is_for_clients: bool,
+    /// How many intermediates may stand between it and a client's certificate.
+    pub max_path_len: usize,
+}
+
+impl Certificate {
+    pub fn parse(der: &CertificateDer<'_>) -> Result<Self, X509Error> {
+        let (_, x509) = parse_x509_certificate(der)?;
+        let (subject, issuer) = (x509.subject().as_raw(), x509.issuer().as_raw());
+        let constraints = x509.basic_constraints()?.map(|found| found.value);
+        let usage = x509.key_usage()?.map(|found| found.value);
+        let purposes = x509.extended_key_usage()?.map(|found| found.value);
+        let netscape_type = (x509.iter_extensions()).find_map(|it| match it.parsed_extension() {
+            ParsedExtension::NSCertType(kind) => Some(kind),
+            _ => None,
+        });
+
+        let is_usable = purposes.is_none_or(|purposes| purposes.client_auth)
+            && x509.iter_extensions().all(is_understood);
+        let claims_to_be_ca = match constraints {
+            Some(constraints) => constraints.ca,
+            // Roots that predate basicConstraints say so in older ways.
+            None => {
+                (x509.version() == X509Version::V1 && subject == issuer)
+                    || usage.is_some()
+                    || netscape_type.is_some_and(|kind| kind.ssl_ca())
+            }
+        };
+        let max_path_len = constraints.and_then(|it| it.path_len_constraint);
+        Ok(Self {
+            der: der.clone().into_owned(),
+            name: x509.subject().to_string(),
+            subject: subject.to_vec(),
+            issuer: issuer.to_vec(),
+            validity: x509.validity().clone(),
+            is_ca: is_usable && claims_to_be_ca && usage.is_none_or(|it| it.key_cert_sign()),
+            is_for_clients: is_usable
+                && usage.is_none_or(|it| it.digital_signature() || it.key_agreement())
+                && netscape_type.is_none_or(|kind| kind.ssl_client()),
+            max_path_len: max_path_len.map_or(usize::MAX, |len| len as usize),
+        })
+    }
+
+    pub fn is_self_issued(&self) -> bool {
+        self.subject == self.issuer
+    }
+
+    pub fn is_valid_at(&self, now: UnixTime) -> bool {
+        let (from, until) = (self.validity.not_before, self.validity.not_after);
+        (from.timestamp()..=until.timestamp()).contains(&now.as_secs().cast_signed())
+    }
+}
+
+/// A critical extension may be a restriction, so one that is unknown makes a certificate useless.
+fn is_understood(extension: &X509Extension) -> bool {
+    use ParsedExtension as Parsed;
+    !extension.critical
+        || matches!(
+            extension.parsed_extension(),
+            Parsed::BasicConstraints(_)
+                | Parsed::KeyUsage(_)
+                | Parsed::ExtendedKeyUsage(_)
+                | Parsed::NSCertType(_)
+                | Parsed::SubjectAlternativeName(_)
+                | Parsed::NameConstraints(_)
+                | Parsed::CRLDistributionPoints(_)
+                | Parsed::CertificatePolicies(_)
+                | Parsed::PolicyConstraints(_)
+                | Parsed::PolicyMappings(_)
+                | Parsed::InhibitAnyPolicy(_)
+        )
+}
