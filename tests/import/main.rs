@@ -3,6 +3,8 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod strictness;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
@@ -89,11 +91,20 @@ fn the_same_clients_get_the_same_access() {
     assert!(passwd.status().unwrap().success());
     fs::write(folder.path().join("acl"), "topic public\npattern %u/#\n").unwrap();
 
+    fs::create_dir(folder.path().join("conf.d")).unwrap();
+    for (name, flag) in [("default", true), ("_local", false)] {
+        let file = folder.path().join(format!("conf.d/{name}.conf"));
+        fs::write(file, format!("allow_anonymous {flag}\n")).unwrap();
+    }
+
     for rules in [
         "",
         "allow_anonymous true",
         "password_file passwd",
         "password_file passwd\nacl_file acl",
+        "password_file passwd\nallow_anonymous true\nuse_username_as_clientid true",
+        "password_file passwd\nallow_anonymous true\nuse_identity_as_username true",
+        "password_file passwd\ninclude_dir conf.d",
         "password_file passwd\nacl_file acl\nallow_anonymous true",
     ] {
         let original = mosquitto(

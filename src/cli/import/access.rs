@@ -33,17 +33,24 @@ impl<'a> Access<'a> {
         listener: &Scope<'a>,
         is_local_only: bool,
     ) -> Result<Self, FileError> {
-        all.carry(&["per_listener_settings"]);
-        let is_per_listener = all.is_on("per_listener_settings")?;
-        let scope = if is_per_listener { listener } else { all };
+        let scope = if is_per_listener(all)? { listener } else { all };
         let anonymous = listener.get("listener_allow_anonymous");
-        let anonymous = anonymous.or_else(|| scope.get("allow_anonymous"));
+        let mut anonymous = anonymous.or_else(|| scope.get("allow_anonymous"));
         let password_file = scope.path("password_file")?;
         let by_default = is_local_only && password_file.is_none();
+        let mut allow_anonymous = anonymous.map_or(Ok(by_default), Directive::flag)?;
+        if allow_anonymous && needs_user_name(listener)? {
+            allow_anonymous = false;
+            let why = "use_username_as_clientid refuses a client that gives no name, \
+                       and Caddis believes no name without a password";
+            if let Some(directive) = anonymous.take() {
+                directive.excuse(why);
+            }
+        }
         let sources = [anonymous, scope.get("password_file"), scope.get("acl_file")];
         Ok(Self {
             rules: Rules {
-                allow_anonymous: anonymous.map_or(Ok(by_default), Directive::flag)?,
+                allow_anonymous,
                 password_file,
                 acl_file: scope.path("acl_file")?,
             },
@@ -186,4 +193,29 @@ impl<'a> Access<'a> {
             && same_acl
             && (listener.wants_certificate() || (same_anonymous && same_users))
     }
+}
+
+fn is_per_listener(all: &Scope) -> Result<bool, FileError> {
+    let mut is_on = false;
+    for directive in all.every("per_listener_settings") {
+        let was_on = std::mem::replace(&mut is_on, directive.flag()?);
+        if was_on && !is_on {
+            return Err(directive.error(
+                "is false after an earlier true, which Mosquitto 2.0 obeys and 2.1 ignores; \
+                 remove one of them",
+            ));
+        }
+        directive.carry();
+    }
+    Ok(is_on)
+}
+
+/// Whether Mosquitto refuses a CONNECT with no user name here, whatever `allow_anonymous` says.
+fn needs_user_name(listener: &Scope) -> Result<bool, FileError> {
+    Ok(listener.is_on("use_username_as_clientid")?
+        && !(listener.is_on("require_certificate")? && names_users_by_certificate(listener)?))
+}
+
+pub fn names_users_by_certificate(listener: &Scope) -> Result<bool, FileError> {
+    Ok(listener.is_on("use_identity_as_username")? || listener.is_on("use_subject_as_username")?)
 }

@@ -151,9 +151,12 @@ impl Directive {
 
     /// For a value that Mosquitto would not start with either.
     pub fn invalid(&self, expected: impl Display) -> FileError {
+        self.error(format_args!("needs {expected}, not {:?}", self.value))
+    }
+
+    pub fn error(&self, predicate: impl Display) -> FileError {
         let Self { line, name, .. } = self;
-        let cause = format!("line {line}: {name} needs {expected}, not {:?}", self.value);
-        FileError::new(&self.file, cause)
+        FileError::new(&self.file, format!("line {line}: {name} {predicate}"))
     }
 
     pub fn flag(&self) -> Result<bool, FileError> {
@@ -196,10 +199,10 @@ impl Directive {
             )
         })?;
         files.retain(|file| file.extension().is_some_and(|ending| ending == "conf"));
-        // Mosquitto's order is that of the alphabet, with each capital before its small letter.
+        // Mosquitto compares in upper case, so `_` follows the letters. A capital wins a tie.
         files.sort_by_cached_key(|file| {
             let bytes = file.as_os_str().as_encoded_bytes().iter();
-            let letters = bytes.map(|byte| (byte.to_ascii_lowercase(), *byte));
+            let letters = bytes.map(|byte| (byte.to_ascii_uppercase(), *byte));
             letters.collect::<Vec<_>>()
         });
         Ok(files)

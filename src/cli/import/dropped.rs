@@ -32,8 +32,8 @@ const REASONS: &[(&str, &str)] = &[
         "Caddis needs it only where a listener requires client certificates",
     ),
     (
-        "max_inflight_*",
-        "the client's Receive Maximum and limits.max_output_buffer pace deliveries",
+        "max_inflight_bytes",
+        "sessions.max_inflight and limits.max_output_buffer pace deliveries",
     ),
     (
         "max_queued_bytes memory_limit",
@@ -42,10 +42,6 @@ const REASONS: &[(&str, &str)] = &[
     (
         "queue_qos0_messages",
         "a replay subscription gives a returning client its QoS 0 messages",
-    ),
-    (
-        "persistent_client_expiration",
-        "a session lasts as long as its client asks, or until `caddis session delete`",
     ),
     (
         "use_username_as_clientid",
@@ -57,8 +53,9 @@ const REASONS: &[(&str, &str)] = &[
     ),
     (
         "accept_protocol_versions allow_duplicate_messages allow_zero_length_clientid \
-         auto_id_prefix check_retain_source http_dir max_keepalive max_qos max_topic_alias* \
-         retain_* retry_interval set_tcp_nodelay sys_interval upgrade_outgoing_qos websockets_*",
+         auto_id_prefix check_retain_source disable_client_cert_date_checks http_dir \
+         max_keepalive max_qos max_topic_alias* retain_* retry_interval set_tcp_nodelay \
+         sys_interval upgrade_outgoing_qos websockets_*",
         "Caddis has no such setting",
     ),
 ];

@@ -7,7 +7,7 @@ use super::access::{self, Access};
 use super::directives::{Directive, Directives, Scope};
 use super::toml::{self, Document};
 use crate::config::{Bind, FileError};
-use crate::net::tls::certificates;
+use crate::net::tls::{certificates, entry_without_root};
 
 const DEFAULT_PORT: u16 = 1883;
 
@@ -56,9 +56,9 @@ pub fn read(directives: &Directives) -> Result<Vec<Listener<'_>>, FileError> {
     let explicit = all.every("listener").map(|listener| listener.listener);
     let mut scopes: Vec<_> = explicit.map(|at| directives.of_listener(at)).collect();
 
-    // These two describe the default listener wherever they stand.
-    let is_default = |directive: &&Directive| ["port", "bind_address"].contains(&&*directive.name);
+    let is_per_listener = all.is_on("per_listener_settings")?;
     for scope in &mut scopes {
+        check_owner_is_clear(scope, is_per_listener)?;
         scope.0.retain(|directive| !is_default(directive));
     }
     let mut default = directives.of_listener(None);
@@ -70,7 +70,7 @@ pub fn read(directives: &Directives) -> Result<Vec<Listener<'_>>, FileError> {
         scopes.insert(0, default);
     } else {
         let mut strays = [OWN_DIRECTIVES, CLIENT_CERTIFICATE_DIRECTIVES, IRREPLACEABLE].concat();
-        if all.is_on("per_listener_settings")? {
+        if is_per_listener {
             strays.extend(access::DIRECTIVES);
         }
         let strays = strays.iter().flat_map(|name| default.every(name));
@@ -86,6 +86,35 @@ pub fn read(directives: &Directives) -> Result<Vec<Listener<'_>>, FileError> {
         }
     }
     Ok(listeners)
+}
+
+/// These two describe the default listener wherever they stand.
+fn is_default(directive: &&Directive) -> bool {
+    ["port", "bind_address"].contains(&&*directive.name)
+}
+
+/// What follows a `listener` and then a `port` belongs to the first in Mosquitto 2.0, and to the
+/// second in 2.1. A wrong guess would leave one of them unguarded.
+fn check_owner_is_clear(scope: &Scope, is_per_listener: bool) -> Result<(), FileError> {
+    let mut names = [OWN_DIRECTIVES, CLIENT_CERTIFICATE_DIRECTIVES, IRREPLACEABLE].concat();
+    names.extend([
+        "crlfile",
+        "use_subject_as_username",
+        "use_username_as_clientid",
+    ]);
+    names.extend(["listener_allow_anonymous", "plugin_use"]);
+    if is_per_listener {
+        names.extend(access::DIRECTIVES);
+        names.extend(["plugin", "auth_plugin"]);
+    }
+    let mut later = scope.0.iter().copied().skip_while(|it| !is_default(it));
+    match later.find(|it| !is_default(it) && names.contains(&&*it.name)) {
+        Some(directive) => Err(directive.error(
+            "follows a listener and then port or bind_address, so Mosquitto 2.0 and 2.1 give it \
+             to different listeners; move port and bind_address above the first listener",
+        )),
+        None => Ok(()),
+    }
 }
 
 impl<'a> Listener<'a> {
@@ -287,12 +316,23 @@ fn tls(scope: &Scope, access: &Access) -> Result<Result<Option<Tls>, Obstacle>, 
         if let Some(obstacle) = obstacle {
             return Ok(Err(obstacle.into()));
         }
+        // A file that cannot be read here is left to `caddis check`.
+        if let Some(Ok(Some(name))) = client_ca.as_deref().map(entry_without_root) {
+            return Ok(Err(format!(
+                "cafile holds {name:?} without its issuer, which Caddis would trust and Mosquitto \
+                 does not: remove it, or add the issuer"
+            )));
+        }
         if let Some(capath) = scope.get("capath") {
             capath.excuse("only cafile is trusted: add these certificates to it");
         }
         if let Some(subject) = scope.get("use_subject_as_username") {
             subject.excuse("the user name is always the certificate's common name");
         }
+    } else if access::names_users_by_certificate(scope)? {
+        let why = "Mosquitto refuses everyone where users are named by their certificates and \
+                   require_certificate is off";
+        return Ok(Err(why.into()));
     }
     Ok(Ok(Some(Tls {
         cert,

@@ -1,14 +1,29 @@
 //! The settings that apply to the whole broker.
 
-use super::directives::{Directives, Scope};
+use std::str::FromStr;
+
+use super::directives::{Directive, Directives, Scope};
 use super::listeners::Listener;
 use super::toml::{self, Document};
-use crate::config::FileError;
+use crate::config::{Config, FileError};
 
-/// Stands for Mosquitto's 0, which is no limit.
-const ENDLESS_BACKLOG: u32 = u32::MAX;
 const SMALLEST_PACKET: u32 = 64;
 const LARGEST_PACKET: u32 = 256 << 20;
+/// Room in a packet for the longest topic, and as much again for properties.
+const PUBLISH_OVERHEAD: u32 = 128 << 10;
+
+const HOUR: u64 = 3600;
+const DAY: u64 = 24 * HOUR;
+const YEAR: u64 = 365 * DAY;
+/// The units of `persistent_client_expiration`, in seconds. Its `m` is a month, not a minute.
+const UNITS: [(char, u64); 6] = [
+    ('s', 1),
+    ('h', HOUR),
+    ('d', DAY),
+    ('w', 7 * DAY),
+    ('m', 30 * DAY),
+    ('y', YEAR),
+];
 
 /// Caddis's log levels, quietest first, with the `log_type` values that each covers.
 const LEVELS: [(&str, &[&str]); 5] = [
@@ -51,27 +66,20 @@ pub fn write_tables(
     out.comment("exclude = [\"private/#\"]");
 
     let all = directives.all();
-    if let Some(queue) = all.get("max_queued_messages") {
-        queue.carry();
-        out.table("[sessions]");
-        // Mosquitto takes a negative number as 0.
-        let most = u64::try_from(queue.number::<i64>()?)
-            .ok()
-            .filter(|n| *n > 0);
-        out.set("max_backlog", most.unwrap_or(ENDLESS_BACKLOG.into()));
-    }
+    let sessions = [
+        ("max_backlog", max_backlog(&all)?.map(|n| n.to_string())),
+        ("max_inflight", max_inflight(&all)?.map(|n| n.to_string())),
+        ("max_absence", max_absence(&all)?),
+    ];
+    out.table_if_any("[sessions]", &sessions);
 
-    let packet_size = max_packet_size(&all)?.map(u64::from);
+    let (packet_size, payload_size) = size_limits(&all)?;
     let limits = [
-        ("max_packet_size", packet_size),
+        ("max_packet_size", packet_size.map(u64::from)),
+        ("max_payload_size", payload_size.map(u64::from)),
         ("max_connections", max_connections(&all, listeners)?),
     ];
-    if limits.iter().any(|(_, limit)| limit.is_some()) {
-        out.table("[limits]");
-    }
-    for (key, limit) in limits {
-        limit.into_iter().for_each(|limit| out.set(key, limit));
-    }
+    out.table_if_any("[limits]", &limits);
 
     if let Some(level) = log_level(&all) {
         out.table("[log]");
@@ -80,24 +88,72 @@ pub fn write_tables(
     Ok(())
 }
 
-fn max_packet_size(all: &Scope) -> Result<Option<u32>, FileError> {
-    let mut least = None;
-    for name in ["max_packet_size", "message_size_limit"] {
-        let Some(directive) = all.get(name) else {
-            continue;
-        };
-        directive.carry();
-        let size = match directive.number::<u32>()? {
-            0 => LARGEST_PACKET,
-            size => size.clamp(SMALLEST_PACKET, LARGEST_PACKET),
-        };
-        if name == "message_size_limit" && size < LARGEST_PACKET {
-            directive
-                .remark("as limits.max_packet_size, which counts the topic and properties too");
-        }
-        least = Some(size.min(least.unwrap_or(size)));
+/// Carries a number over, if it is there.
+fn number<T: FromStr>(all: &Scope, name: &str) -> Result<Option<T>, FileError> {
+    all.carry(&[name]);
+    all.get(name).map(Directive::number).transpose()
+}
+
+/// Mosquitto takes 0 or less as no limit, which is Caddis's default.
+fn max_backlog(all: &Scope) -> Result<Option<i64>, FileError> {
+    let most = number(all, "max_queued_messages")?.filter(|most| *most > 0);
+    if let Some(directive) = most.and(all.get("max_queued_messages")) {
+        directive.remark(
+            "a full queue drops its oldest message, not its newest; \
+             remove sessions.max_backlog to lose none",
+        );
     }
-    Ok(least)
+    Ok(most)
+}
+
+/// Mosquitto takes 0 or less as no limit, and then only the supply of packet ids is one.
+fn max_inflight(all: &Scope) -> Result<Option<u16>, FileError> {
+    let Some(directive) = all.get("max_inflight_messages") else {
+        return Ok(None);
+    };
+    directive.carry();
+    match directive.number::<i64>()? {
+        ..=0 => Ok(Some(u16::MAX)),
+        most => (most.try_into().map(Some)).map_err(|_| directive.invalid("at most 65535")),
+    }
+}
+
+/// The duration as TOML. With 0, or more than the century that Caddis takes, sessions never end.
+fn max_absence(all: &Scope) -> Result<Option<String>, FileError> {
+    let Some(directive) = all.get("persistent_client_expiration") else {
+        return Ok(None);
+    };
+    directive.carry();
+    let seconds = UNITS.iter().find_map(|&(unit, seconds)| {
+        let count: u64 = directive.value.strip_suffix(unit)?.parse().ok()?;
+        Some(count.saturating_mul(seconds))
+    });
+    let duration = match seconds {
+        None => return Err(directive.invalid("a whole number and one of s, h, d, w, m or y")),
+        Some(seconds) if seconds == 0 || seconds > 100 * YEAR => return Ok(None),
+        Some(seconds) if seconds % DAY == 0 => format!("{}d", seconds / DAY),
+        Some(seconds) if seconds % HOUR == 0 => format!("{}h", seconds / HOUR),
+        Some(seconds) => format!("{seconds}s"),
+    };
+    Ok(Some(toml::string(&duration)))
+}
+
+/// The largest packet and the largest payload. Mosquitto takes 0 as no limit for either.
+fn size_limits(all: &Scope) -> Result<(Option<u32>, Option<u32>), FileError> {
+    let payload = number::<u32>(all, "message_size_limit")?;
+    let packet = number(all, "max_packet_size")?.or_else(|| {
+        // Caddis's default must not refuse a payload that the file allows in so many words.
+        let needed = match payload? {
+            0 => LARGEST_PACKET,
+            size => size.saturating_add(PUBLISH_OVERHEAD),
+        };
+        (needed as usize > Config::default().limits.max_packet_size).then_some(needed)
+    });
+    let packet = packet.map(|size| match size {
+        0 => LARGEST_PACKET,
+        size => size.clamp(SMALLEST_PACKET, LARGEST_PACKET),
+    });
+    Ok((packet, payload.filter(|size| *size > 0)))
 }
 
 /// Mosquitto limits each listener and Caddis the broker, so this is their sum if all have a limit.

@@ -86,7 +86,7 @@ fn a_typical_configuration_carries_over() {
     let config = imported.config;
     assert_eq!(config.data_dir.to_str(), Some("/var/lib/m/caddis-data"));
     assert_eq!(config.sessions.max_backlog, Some(500));
-    assert_eq!(config.limits.max_packet_size, 4096);
+    assert_eq!(config.limits.max_payload_size, Some(4096));
     assert_eq!(config.limits.max_connections, 35);
     assert_eq!(config.log.level, tracing::Level::WARN);
 }
@@ -124,10 +124,44 @@ fn defaults_are_those_of_mosquitto_2() {
         assert_eq!(import(lines).access(), access, "{lines}");
     }
     let unlimited = import("max_queued_messages 0;max_packet_size 0;max_connections -1");
-    assert!(unlimited.config.sessions.max_backlog > Some(1 << 31));
+    assert_eq!(unlimited.config.sessions.max_backlog, None);
     assert_eq!(unlimited.config.limits.max_packet_size, 256 << 20);
     assert_eq!(unlimited.config.listeners[0].protocol, Protocol::Mqtt);
     assert!(unlimited.notes.is_empty());
+}
+
+#[test]
+fn limits_keep_their_meaning() {
+    for (line, expected) in [
+        ("max_inflight_messages 1", "max_inflight = 1"),
+        ("max_inflight_messages 0", "max_inflight = 65535"),
+        ("persistent_client_expiration 90s", "max_absence = \"90s\""),
+        ("persistent_client_expiration 36h", "max_absence = \"36h\""),
+        ("persistent_client_expiration 2w", "max_absence = \"14d\""),
+        ("persistent_client_expiration 2m", "max_absence = \"60d\""),
+        (
+            "persistent_client_expiration 100y",
+            "max_absence = \"36500d\"",
+        ),
+        ("persistent_client_expiration 999y", ""),
+        ("persistent_client_expiration 0d", ""),
+        ("max_queued_messages -1", ""),
+        ("message_size_limit 10", "max_payload_size = 10"),
+        ("message_size_limit 0", "max_packet_size = 268435456"),
+        (
+            "message_size_limit 20000000",
+            "max_packet_size = 20131072;max_payload_size = 20000000",
+        ),
+        (
+            "message_size_limit 0;max_packet_size 100",
+            "max_packet_size = 100",
+        ),
+    ] {
+        let imported = import(line);
+        let limits = imported.toml.lines().filter(|it| it.starts_with("max_"));
+        assert_eq!(limits.collect::<Vec<_>>().join(";"), expected, "{line}");
+        assert!(imported.notes.is_empty(), "{line}");
+    }
 }
 
 #[test]
@@ -285,6 +319,14 @@ fn what_cannot_be_understood_stops_the_import() {
         (
             "\nallow_anonymous no",
             "m.conf: line 2: allow_anonymous needs true or false",
+        ),
+        (
+            "persistent_client_expiration 14",
+            "m.conf: line 1: persistent_client_expiration needs a whole number and",
+        ),
+        (
+            "max_inflight_messages 65536",
+            "m.conf: line 1: max_inflight_messages needs at most 65535",
         ),
         ("listener 70000", "m.conf: line 1: listener needs a port"),
         ("acl_file", "m.conf: line 1: acl_file needs a path"),

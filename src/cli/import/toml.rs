@@ -27,6 +27,16 @@ impl Document {
         self.lines.push(format!("{key} = {value}"));
     }
 
+    /// A table of the keys that have values, or nothing if none has.
+    pub fn table_if_any(&mut self, header: &str, keys: &[(&str, Option<impl Display>)]) {
+        if keys.iter().any(|(_, value)| value.is_some()) {
+            self.table(header);
+        }
+        for (key, value) in keys {
+            value.iter().for_each(|value| self.set(key, value));
+        }
+    }
+
     pub fn finish(self) -> String {
         self.lines.join("\n") + "\n"
     }
