@@ -4,11 +4,15 @@ use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::error::{Error, Result};
+
+/// The empty file that a folder's writer locks. [`Disk::list`] leaves it out.
+const LOCK_FILE: &str = "lock";
 
 /// One flat folder. A change to its names may be forgotten until [`Disk::sync`].
 pub trait Disk: Send + Sync {
@@ -63,8 +67,9 @@ impl Capacity {
 #[derive(Debug)]
 pub struct Folder {
     path: PathBuf,
+    /// A writer has one. It is dropped first, so that whoever next locks the folder finds it free.
+    lock_file: Option<LockFile>,
     handle: fs::File,
-    is_writable: bool,
 }
 
 impl Folder {
@@ -72,19 +77,18 @@ impl Folder {
     /// A new or empty folder becomes its owner's only.
     pub fn open(path: &Path) -> Result<Self> {
         create_durably(path).map_err(|cause| Error::io("create", path.into(), cause))?;
-        let folder = Self {
-            is_writable: true,
-            ..Self::inspect(path)?
+        let mut folder = Self::inspect(path)?;
+        let refusal = |error, locked: PathBuf| match error {
+            fs::TryLockError::WouldBlock => Error::Locked(path.into()),
+            fs::TryLockError::Error(cause) => Error::io("lock", locked, cause),
         };
-        match folder.handle.try_lock() {
-            Ok(()) => {
-                // On another user's folder this fails, and the files' own modes have to do.
-                let _ = folder.make_private_if_empty();
-                Ok(folder)
-            }
-            Err(fs::TryLockError::WouldBlock) => Err(Error::Locked(path.into())),
-            Err(fs::TryLockError::Error(cause)) => Err(Error::io("lock", path.into(), cause)),
-        }
+        // Earlier releases lock only the folder itself, which NFS does not tell other hosts of.
+        (folder.handle.try_lock()).map_err(|error| refusal(error, path.into()))?;
+        let lock_file = LockFile::acquire(path.join(LOCK_FILE));
+        folder.lock_file = Some(lock_file.map_err(|error| refusal(error, path.join(LOCK_FILE)))?);
+        // On another user's folder this fails, and the files' own modes have to do.
+        let _ = folder.make_private_if_empty();
+        Ok(folder)
     }
 
     fn make_private_if_empty(&self) -> io::Result<()> {
@@ -102,8 +106,47 @@ impl Folder {
         Ok(Self {
             handle: fs::File::open(path).map_err(|cause| Error::io("open", path.into(), cause))?,
             path: path.into(),
-            is_writable: false,
+            lock_file: None,
         })
+    }
+}
+
+/// A lock on a regular file that is open for writing, which NFS holds on its server.
+#[derive(Debug)]
+struct LockFile {
+    path: PathBuf,
+    _locked: fs::File,
+    /// Whether it is the only thing that this process has added to the folder. It is then removed,
+    /// so that a folder that is refused stays as it was.
+    is_temporary: AtomicBool,
+}
+
+impl LockFile {
+    fn acquire(path: PathBuf) -> std::result::Result<Self, fs::TryLockError> {
+        let is_temporary = AtomicBool::new(!path.exists());
+        let mut options = fs::File::options();
+        options.write(true).create(true).truncate(false).mode(0o600);
+        let file = options.open(&path).map_err(fs::TryLockError::Error)?;
+        file.try_lock()?;
+        // Its last holder may have removed it since it was opened, and then it excludes nobody.
+        let inode = file.metadata().map_err(fs::TryLockError::Error)?.ino();
+        if !fs::metadata(&path).is_ok_and(|named| named.ino() == inode) {
+            return Err(fs::TryLockError::WouldBlock);
+        }
+        Ok(Self {
+            path,
+            _locked: file,
+            is_temporary,
+        })
+    }
+}
+
+impl Drop for LockFile {
+    fn drop(&mut self) {
+        if *self.is_temporary.get_mut() {
+            // One that stays does no harm.
+            let _ = fs::remove_file(&self.path);
+        }
     }
 }
 
@@ -125,16 +168,20 @@ impl Disk for Folder {
     fn list(&self) -> io::Result<Vec<String>> {
         fs::read_dir(&self.path)?
             .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+            .filter(|name| !matches!(name, Ok(name) if name == LOCK_FILE))
             .collect()
     }
 
     fn open(&self, name: &str) -> io::Result<Arc<dyn File>> {
         let mut options = fs::File::options();
-        options.read(true).write(self.is_writable);
+        options.read(true).write(self.lock_file.is_some());
         Ok(Arc::new(options.open(self.path.join(name))?))
     }
 
     fn create(&self, name: &str) -> io::Result<Arc<dyn File>> {
+        if let Some(lock_file) = &self.lock_file {
+            lock_file.is_temporary.store(false, Ordering::Relaxed);
+        }
         let mut options = fs::File::options();
         options.read(true).write(true).create(true).truncate(true);
         Ok(Arc::new(options.mode(0o600).open(self.path.join(name))?))

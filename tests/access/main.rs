@@ -7,6 +7,7 @@ mod client_ca;
 mod disk_failure;
 mod doors;
 mod fixtures;
+mod folder_lock;
 #[cfg(target_os = "linux")]
 mod limits;
 mod login;
