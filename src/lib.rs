@@ -27,6 +27,7 @@ mod error;
 #[doc(hidden)]
 pub mod fuzzing;
 mod log;
+mod logging;
 mod mqtt;
 mod net;
 mod server;

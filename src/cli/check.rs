@@ -8,7 +8,10 @@ use crate::server::Files;
 pub(super) fn run(args: serve::Args) -> Outcome {
     let config = args.into_config()?;
     super::logging::start(&config.log);
-    Files::check_and_load(&config)?;
+    let loaded = Files::check_and_load(&config);
+    // Warnings come before the verdict.
+    super::logging::flush();
+    loaded?;
     let mut out = io::stdout().lock();
     for listener in &config.listeners {
         let who = match &config.auth {

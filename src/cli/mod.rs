@@ -98,13 +98,21 @@ impl<E: std::error::Error> From<E> for Failure {
 /// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
     let CommandLine { command, serve } = CommandLine::parse();
-    match command.unwrap_or(Command::Serve(serve)).run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(Failure(message)) => {
-            eprintln!("error: {message}");
-            ExitCode::FAILURE
-        }
+    let command = command.unwrap_or(Command::Serve(serve));
+    let is_broker = matches!(command, Command::Serve(_));
+    let Err(Failure(message)) = command.run() else {
+        logging::flush();
+        return ExitCode::SUCCESS;
+    };
+    let message = format!("error: {message}");
+    if is_broker {
+        logging::print_fatal(&message);
+    } else {
+        // Other commands may wait for their reader, which can be a pager. If it has gone, the exit
+        // status has to do.
+        let _ = writeln!(io::stderr(), "{message}");
     }
+    ExitCode::FAILURE
 }
 
 fn print_completions(shell: clap_complete::Shell) -> Outcome {

@@ -10,6 +10,7 @@ mod fixtures;
 mod folder_lock;
 #[cfg(target_os = "linux")]
 mod limits;
+mod log_output;
 mod login;
 mod mosquitto;
 mod passwd;
