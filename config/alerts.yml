@@ -41,3 +41,10 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "The core of {{ $labels.instance }} is over 80% busy. More processors will not help."
+
+      - alert: CaddisSettingsDiffer
+        expr: caddis_cluster_settings_differ == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The files of {{ $labels.instance }} differ from the cluster's settings, and are not in force. Its log says how."

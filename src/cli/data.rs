@@ -1,13 +1,15 @@
-//! `caddis data`: checks or copies a data folder, whether or not a broker is using it.
+//! `caddis data`: checks or copies a data folder, even one in use, or detaches it from its cluster.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::{Failure, Outcome, serve};
+use crate::cluster;
 use crate::config::Config;
 use crate::log::{Folder, Report, Snapshot};
 
@@ -31,6 +33,8 @@ enum Command {
         #[arg(value_name = "DEST")]
         destination: PathBuf,
     },
+    /// Make a stopped node's folder, or its backup, a lone broker's
+    Detach,
 }
 
 pub(super) fn run(Args { command, data_dir }: Args) -> Outcome {
@@ -40,7 +44,33 @@ pub(super) fn run(Args { command, data_dir }: Args) -> Outcome {
     match command {
         Command::Verify => verify(&snapshot),
         Command::Backup { destination } => back_up(&snapshot, &destination),
+        Command::Detach => {
+            // It has shown that this is a data folder, which opening would otherwise create.
+            drop(snapshot);
+            detach(&data_dir)
+        }
     }
+}
+
+fn detach(data_dir: &Path) -> Outcome {
+    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH);
+    let wall_ms = since_epoch.unwrap_or_default().as_millis() as u64;
+    let mut out = io::stdout();
+    let Some(detached) = cluster::detach(Arc::new(Folder::open(data_dir)?), wall_ms)? else {
+        return Ok(writeln!(out, "{data_dir:?} is a lone broker's already")?);
+    };
+    let sequence = detached.sequence;
+    writeln!(
+        out,
+        "{data_dir:?} is now a lone broker's, with the cluster's state as of entry {sequence}"
+    )?;
+    if detached.is_damaged {
+        return Err(Failure::new(
+            "the folder was damaged, and the damaged parts were set aside: detach another node's, \
+             if there is one",
+        ));
+    }
+    Ok(())
 }
 
 fn verify(snapshot: &Snapshot) -> Outcome {

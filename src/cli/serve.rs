@@ -28,12 +28,16 @@ pub(super) struct Args {
     /// Serve HTTP here, in place of the configured listeners [default: localhost:8083]
     #[arg(long, value_name = "ADDR", env = "CADDIS_HTTP", value_delimiter = ',')]
     http: Vec<Bind>,
+    /// Make this node's shared settings and ACL those of its whole cluster
+    #[arg(long)]
+    apply_settings: bool,
 }
 
 impl Args {
     /// Flags beat variables, which beat the file.
     pub(super) fn into_config(self) -> Result<Config, crate::config::Error> {
         let mut config = Config::from_file_and_environment(self.config.as_deref())?;
+        config.apply_settings = self.apply_settings;
         if let Some(folder) = self.data_dir {
             config = config.with_data_dir(folder);
         }

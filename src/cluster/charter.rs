@@ -4,14 +4,11 @@
 //! store's own stream.
 
 use async_nats::header::{HeaderMap, NATS_EXPECTED_LAST_SUBJECT_SEQUENCE};
-use async_nats::jetstream::ErrorCode;
-use async_nats::jetstream::context::{CreateStreamError, CreateStreamErrorKind};
-use async_nats::jetstream::object_store;
-use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde::{Deserialize, Serialize};
 
 use super::joining::random;
 use super::{Engine, Fault};
+use crate::broker::Fingerprint;
 
 const FORMAT: u32 = 1;
 
@@ -37,8 +34,10 @@ pub(super) struct Stored {
     pub object: String,
     /// What the subject of its chunks ends in.
     pub chunks: String,
-    /// Of the last entry that it includes.
+    /// The sequence of the last entry that it includes.
     pub sequence: u64,
+    /// `None` if a node of format 1 stored it.
+    pub fingerprint: Option<Fingerprint>,
     pub bytes: u64,
     /// Whatever the store's stream has before this sequence is obsolete.
     pub starts_at: u64,
@@ -49,15 +48,10 @@ struct Versioned {
     format: u32,
 }
 
-#[derive(Deserialize)]
-struct Fetched {
-    message: RawMessage,
-}
-
-#[derive(Deserialize)]
-struct RawMessage {
-    seq: u64,
-    data: String,
+impl Stored {
+    pub fn past(&self) -> Fingerprint {
+        (self.fingerprint.clone()).unwrap_or_else(|| Fingerprint::of_length(self.sequence))
+    }
 }
 
 impl Charter {
@@ -76,43 +70,20 @@ impl Charter {
         u128::from(self.id[0]) << 64 | u128::from(self.id[1])
     }
 
-    fn decode(message: &RawMessage) -> Option<Self> {
-        let json = BASE64_STANDARD.decode(&message.data).ok()?;
-        let Versioned { format: FORMAT } = serde_json::from_slice(&json).ok()? else {
+    fn decode(revision: u64, json: &[u8]) -> Option<Self> {
+        let Versioned { format: FORMAT } = serde_json::from_slice(json).ok()? else {
             return None;
         };
         Some(Self {
-            revision: message.seq,
-            ..serde_json::from_slice(&json).ok()?
+            revision,
+            ..serde_json::from_slice(json).ok()?
         })
     }
 }
 
 impl Engine {
-    /// The stream behind the object store.
-    pub(super) fn store_stream(&self) -> String {
-        format!("OBJ_{}", self.settings.stream)
-    }
-
     pub(super) fn charter_subject(&self) -> String {
         format!("$O.{}.C.charter", self.settings.stream)
-    }
-
-    pub(super) async fn create_store(&self) -> Result<(), Fault> {
-        let config = object_store::Config {
-            bucket: self.settings.stream.clone(),
-            description: Some("Snapshots of a Caddis cluster".to_owned()),
-            num_replicas: self.settings.replicas,
-            ..object_store::Config::default()
-        };
-        let Err(error) = self.jetstream.create_object_store(config).await else {
-            return Ok(());
-        };
-        let cause = std::error::Error::source(&error).and_then(|cause| cause.downcast_ref());
-        Err(match cause.map(CreateStreamError::kind) {
-            Some(CreateStreamErrorKind::JetStream(answer)) => answer.into(),
-            _ => Fault::passing(error),
-        })
     }
 
     pub(super) async fn read_charter(&self) -> Result<Option<Charter>, Fault> {
@@ -120,15 +91,13 @@ impl Engine {
         if self.describe(&store).await?.is_none() {
             return Ok(None);
         }
-        let request = serde_json::json!({ "last_by_subj": self.charter_subject() });
-        let absent = Some(ErrorCode::NO_MESSAGE_FOUND);
-        let fetched = self.try_call(format!("STREAM.MSG.GET.{store}"), &request, absent);
-        let Some(Fetched { message }) = fetched.await? else {
+        let Some((revision, json)) = self.read_last(&store, &self.charter_subject()).await? else {
             return Ok(None);
         };
-        Charter::decode(&message).map(Some).ok_or_else(|| {
+        Charter::decode(revision, &json).map(Some).ok_or_else(|| {
             Fault::Final(format!(
-                "the stream {store} was written by a newer version of Caddis: upgrade this node"
+                "the stream {store} was not written by Caddis, or by a newer version: upgrade this \
+                 node, or choose another cluster.stream"
             ))
         })
     }

@@ -1,5 +1,6 @@
 //! The connection to NATS, and calls to JetStream's API.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::connection::State;
@@ -7,7 +8,8 @@ use async_nats::jetstream::context::RequestErrorKind;
 use async_nats::jetstream::response::Response;
 use async_nats::jetstream::stream::Info;
 use async_nats::jetstream::{self, ErrorCode};
-use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event};
+use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event, Statistics};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -23,6 +25,7 @@ const PING_INTERVAL: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub struct Engine {
     pub(super) client: Client,
+    pub(super) statistics: Arc<Statistics>,
     pub(super) jetstream: jetstream::Context,
     pub(super) settings: Cluster,
 }
@@ -115,6 +118,7 @@ impl Engine {
         let mut jetstream = jetstream::new(client.clone());
         jetstream.set_timeout(REQUEST_TIMEOUT);
         Ok(Self {
+            statistics: client.statistics(),
             client,
             jetstream,
             settings: settings.clone(),
@@ -178,6 +182,52 @@ impl Engine {
             }
             _ => Ok(info),
         }
+    }
+
+    /// The message with this sequence, as the stream's leader has it.
+    pub(super) async fn read_at(
+        &self,
+        stream: &str,
+        sequence: u64,
+    ) -> Result<Option<Vec<u8>>, Fault> {
+        let found = self
+            .read(stream, serde_json::json!({ "seq": sequence }))
+            .await?;
+        Ok(found.map(|(_, data)| data))
+    }
+
+    /// A subject's last message, and its sequence.
+    pub(super) async fn read_last(
+        &self,
+        stream: &str,
+        subject: &str,
+    ) -> Result<Option<(u64, Vec<u8>)>, Fault> {
+        (self.read(stream, serde_json::json!({ "last_by_subj": subject }))).await
+    }
+
+    async fn read(
+        &self,
+        stream: &str,
+        request: serde_json::Value,
+    ) -> Result<Option<(u64, Vec<u8>)>, Fault> {
+        #[derive(Deserialize)]
+        struct Fetched {
+            message: RawMessage,
+        }
+        #[derive(Deserialize)]
+        struct RawMessage {
+            seq: u64,
+            #[serde(default)]
+            data: String,
+        }
+        let absent = Some(ErrorCode::NO_MESSAGE_FOUND);
+        let fetched = self.try_call(format!("STREAM.MSG.GET.{stream}"), &request, absent);
+        let Some(Fetched { message }) = fetched.await? else {
+            return Ok(None);
+        };
+        let data = BASE64_STANDARD.decode(message.data);
+        let data = data.map_err(|_| Fault::passing("JetStream's answer is not in base64"))?;
+        Ok(Some((message.seq, data)))
     }
 
     /// The time on the server that leads the store of snapshots, in Unix milliseconds.

@@ -5,10 +5,13 @@ use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use async_nats::jetstream::{self, ErrorCode};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::time::{MissedTickBehavior, interval};
 
 use crate::log;
 
-pub(super) const RETRY_AFTER: Duration = Duration::from_millis(250);
+const RETRY_AFTER: Duration = Duration::from_millis(250);
 const REMIND_AFTER: Duration = Duration::from_secs(30);
 /// A server that has just started, or just become the leader, may answer from an older state.
 const BELIEVE_AFTER: Duration = Duration::from_secs(5);
@@ -53,6 +56,29 @@ impl From<jetstream::Error> for Fault {
                 "NATS is a single server: cluster three of them, or set cluster.replicas = 1",
             ),
             _ => Self::Passing(format!("JetStream answers: {error}")),
+        }
+    }
+}
+
+/// Tries until one try succeeds, or a fault is final.
+///
+/// Tries overlap, since one that falls to a dead server, or into an election, is never answered.
+/// Requests time out, which bounds how many are under way.
+pub(super) async fn persist<T, Try: Future<Output = Result<T, Fault>>>(
+    start: impl Fn() -> Try,
+) -> Result<T, Fault> {
+    let (mut tries, mut patience) = (FuturesUnordered::new(), Patience::default());
+    let mut starts = interval(RETRY_AFTER);
+    starts.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    tries.push(start());
+    starts.reset();
+    loop {
+        tokio::select! {
+            _ = starts.tick() => tries.push(start()),
+            Some(tried) = tries.next() => match tried {
+                Ok(outcome) => return Ok(outcome),
+                Err(fault) => patience.note(fault)?,
+            },
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Fault;
 use super::joining::random;
 use crate::auth::Policy;
-use crate::broker::{Binding, Core, Recovery};
+use crate::broker::{Binding, Chain, Core, Fingerprint, Recovery};
 use crate::config::Config;
 use crate::log::{self, Disk, Folder, Keeper, Reader, Snapshot, Writer};
 
@@ -18,7 +18,7 @@ pub struct DataFolder {
     pub(super) wall_ms: fn() -> u64,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) enum Contents {
     Empty,
     /// What a restore leaves if it is interrupted.
@@ -27,7 +27,9 @@ pub(super) enum Contents {
     Lone(u64),
     /// Damaged, with nothing to say that it is a node's.
     DamagedLone,
-    Node(Binding),
+    Node(Binding, Fingerprint),
+    /// What `detach` leaves if it is interrupted.
+    HalfDetached,
     /// A node's, but it may have lost rows.
     Damaged(Binding),
 }
@@ -35,12 +37,19 @@ pub(super) enum Contents {
 impl Contents {
     pub fn of(snapshot: &Snapshot) -> Result<Self, log::Error> {
         let (mut binding, mut is_empty) = (None, !snapshot.has_checkpoint());
+        let (mut chain, mut is_readable, mut is_undone) = (Chain::default(), true, false);
         let is_sound = snapshot.replay(|entry| {
+            // A deletion with no binding before it is what a finished `detach` left in a checkpoint.
+            is_undone |= binding.is_some() && Binding::is_deleted_by(&entry);
             binding = Binding::of(&entry).or(binding);
+            is_readable &= chain.visit(&entry).is_ok();
             is_empty = false;
         })?;
         Ok(match binding {
-            Some(binding) if is_sound => Self::Node(binding),
+            Some(_) if is_undone => Self::HalfDetached,
+            Some(binding) if is_sound && is_readable => {
+                Self::Node(binding, chain.fingerprint(binding.sequence))
+            }
             Some(binding) => Self::Damaged(binding),
             None if !is_sound => Self::DamagedLone,
             None if is_empty => Self::Empty,
@@ -103,6 +112,7 @@ impl DataFolder {
             stream,
             sequence: 0,
         });
+        core.found_settings();
         commit(&mut core, &mut writer)?;
         Ok(writer.close()?)
     }
@@ -135,7 +145,7 @@ impl DataFolder {
     }
 }
 
-fn commit(core: &mut Core, writer: &mut Writer) -> Result<(), log::Error> {
+pub(super) fn commit(core: &mut Core, writer: &mut Writer) -> Result<(), log::Error> {
     if let Some(mut batch) = core.seal().batch {
         writer.write(&mut batch)?;
     }

@@ -13,6 +13,8 @@ use async_nats::jetstream::stream;
 use super::charter::Charter;
 use super::fault::Patience;
 use super::folder::Contents;
+use super::monitor::check_syncs;
+use super::past::{Doubts, Relation};
 use super::{DataFolder, Engine, Fault};
 
 /// How long an empty node leaves to one that starts with it and has data.
@@ -21,6 +23,7 @@ const MAX_CLOCK_LEAD_MS: u64 = 5_000;
 /// In the stream's metadata.
 const ID_KEY: &str = "caddis.id";
 
+const DETACH: &str = "run `caddis data detach` on a node's folder and found a new cluster from it";
 const DAMAGED: &str = "is damaged, as `caddis data verify` will show";
 
 pub(super) fn random() -> u64 {
@@ -32,6 +35,7 @@ pub(super) fn random() -> u64 {
 pub struct Stream {
     pub(super) engine: Engine,
     pub(super) id: u128,
+    pub(super) doubts: Arc<Doubts>,
 }
 
 /// What the stream holds at one moment.
@@ -73,7 +77,8 @@ impl Stream {
         let info = info.filter(|it| it.config.metadata.get(ID_KEY) == Some(&self.label()));
         let Some(stream::Info { state, .. }) = info else {
             return Err(Fault::Mismatch(format!(
-                "the cluster's stream {} has been deleted or replaced: restore NATS's store",
+                "the cluster's stream {} has been deleted or replaced: restore NATS's store, or \
+                 {DETACH}",
                 self.name()
             )));
         };
@@ -81,20 +86,6 @@ impl Stream {
             sequences: state.first_sequence.max(1)..state.last_sequence + 1,
             bytes: state.bytes,
         })
-    }
-
-    /// Whether the stream still has all that follows entry `applied`.
-    pub(super) fn continues(&self, extent: &Extent, applied: u64) -> Result<bool, Fault> {
-        if applied >= extent.sequences.end {
-            return Err(Fault::Mismatch(format!(
-                "the stream {} ends at entry {}, though entry {applied} has been applied, so NATS \
-                 has lost acknowledged writes: restore its store, and check that its \
-                 sync_interval is always",
-                self.name(),
-                extent.sequences.end - 1,
-            )));
-        }
-        Ok(applied + 1 >= extent.sequences.start)
     }
 }
 
@@ -106,6 +97,7 @@ pub async fn join(engine: &Engine, folder: &Arc<DataFolder>) -> Result<(Stream, 
         folder,
         contents: None,
         vacant_since: None,
+        has_checked_syncs: false,
     };
     let mut patience = Patience::default();
     loop {
@@ -124,20 +116,35 @@ struct Joining<'a> {
     contents: Option<Contents>,
     /// When JetStream was first found ready, and without a cluster.
     vacant_since: Option<Instant>,
+    has_checked_syncs: bool,
 }
 
 impl Joining<'_> {
     async fn step(&mut self) -> Result<Option<(Stream, u64)>, Fault> {
-        let contents = match self.contents {
+        let contents = match &self.contents {
             Some(contents) => contents,
-            None => *(self.contents).insert(self.folder.with(DataFolder::inspect).await?),
+            None => (self.contents).insert(self.folder.with(DataFolder::inspect).await?),
         };
-        let Some(charter) = self.engine.read_charter().await? else {
+        let contents = &contents.clone();
+        if let Contents::HalfDetached = contents {
+            return Err(Fault::Final(format!(
+                "the data folder {:?} is half detached: run `caddis data detach` on it again",
+                self.folder.disk.path()
+            )));
+        }
+        let charter = self.engine.read_charter().await?;
+        if !self.has_checked_syncs {
+            let is_founded = charter.as_ref().is_some_and(|it| it.snapshot.is_some());
+            check_syncs(&self.engine.settings, is_founded).await?;
+            self.has_checked_syncs = true;
+        }
+        let Some(charter) = charter else {
             return self.claim(contents).await.map(|()| None);
         };
         let stream = Stream {
             engine: self.engine.clone(),
             id: charter.id(),
+            doubts: Arc::default(),
         };
         self.check_kinship(contents, &charter)?;
         self.check_clock().await?;
@@ -145,15 +152,16 @@ impl Joining<'_> {
             return self.found(contents, charter, &stream).await.map(|()| None);
         };
         let extent = stream.extent().await?;
-        if let Contents::Node(binding) = contents
-            && stream.continues(&extent, binding.sequence)?
+        if let Contents::Node(_, past) = contents
+            && stream.compare(&extent, past).await? == Relation::Continued
         {
             return Ok(Some((stream, extent.sequences.end - 1)));
         }
-        if !stream.continues(&extent, snapshot.sequence)? {
-            return Err(Fault::passing(
-                "the stream no longer reaches back to the snapshot, so a running node must make one",
-            ));
+        if !stream.goes_on_from(&extent, snapshot).await? {
+            return Err(Fault::Passing(format!(
+                "the stream does not go on from the snapshot, so a running node must make another. \
+                 If no node can run, {DETACH}"
+            )));
         }
         if let Contents::Damaged(_) = contents {
             tracing::error!("the data folder is damaged, and a snapshot replaces it");
@@ -162,16 +170,16 @@ impl Joining<'_> {
         stream.restore(snapshot, self.folder).await.map(|()| None)
     }
 
-    fn check_kinship(&self, contents: Contents, charter: &Charter) -> Result<(), Fault> {
+    fn check_kinship(&self, contents: &Contents, charter: &Charter) -> Result<(), Fault> {
         // A backup has its folder's id, so the id alone does not say which copy is the seed.
         let is_founding =
             charter.snapshot.is_none() && charter.founder == self.engine.settings.node;
         match contents {
-            Contents::Lone(id) if !is_founding || charter.seed != Some(id) => Err(self.mismatch(
+            Contents::Lone(id) if !is_founding || charter.seed != Some(*id) => Err(self.mismatch(
                 "holds a lone broker's data, which can seed only a new cluster, and this one \
                  exists already",
             )),
-            Contents::Node(it) | Contents::Damaged(it) if it.stream != charter.id() => {
+            Contents::Node(it, _) | Contents::Damaged(it) if it.stream != charter.id() => {
                 Err(self.mismatch("belongs to another cluster"))
             }
             Contents::DamagedLone => Err(self.mismatch(DAMAGED)),
@@ -192,15 +200,18 @@ impl Joining<'_> {
     }
 
     /// Tries to become the founder of a cluster that has none.
-    async fn claim(&mut self, contents: Contents) -> Result<(), Fault> {
+    async fn claim(&mut self, contents: &Contents) -> Result<(), Fault> {
         let Engine { settings, .. } = self.engine;
         let seed = match contents {
             Contents::Empty => None,
-            Contents::Lone(id) => Some(id),
+            Contents::Lone(id) => Some(*id),
             Contents::Unfinished => return Err(self.mismatch("holds an unfinished copy")),
             Contents::DamagedLone => return Err(self.mismatch(DAMAGED)),
-            Contents::Node(_) | Contents::Damaged(_) => {
-                return Err(self.mismatch("belongs to a cluster that NATS does not have"));
+            Contents::Node(..) | Contents::Damaged(_) | Contents::HalfDetached => {
+                return Err(self.mismatch(
+                    "belongs to a cluster that NATS does not have (if that is lost for good, \
+                     `caddis data detach` lets the folder found a new one)",
+                ));
             }
         };
         let store = self.engine.store_stream();
@@ -211,8 +222,9 @@ impl Joining<'_> {
                 settings.stream
             )));
         }
-        if self.engine.describe(&store).await?.is_none() {
-            return self.engine.create_store().await;
+        match self.engine.describe(&store).await? {
+            Some(store) => self.engine.check_store_is_vacant(&store)?,
+            None => return self.engine.create_store().await,
         }
         let vacant_since = self.vacant_since.get_or_insert_with(Instant::now);
         if seed.is_none() && vacant_since.elapsed() < SEED_WAIT {
@@ -229,13 +241,13 @@ impl Joining<'_> {
     /// Takes the next step of founding, if that falls to this node.
     async fn found(
         &mut self,
-        contents: Contents,
+        contents: &Contents,
         charter: Charter,
         stream: &Stream,
     ) -> Result<(), Fault> {
         let is_founder = charter.founder == self.engine.settings.node;
         match contents {
-            Contents::Node(_) => {
+            Contents::Node(..) => {
                 stream.create().await?;
                 stream.store_snapshot(charter, self.folder).await?;
                 tracing::info!(stream = stream.name(), "founded the cluster");

@@ -4,17 +4,23 @@
 //! and the hub connects the two. `docs/cluster.md` describes the whole.
 
 mod appender;
+mod bucket;
 mod charter;
+mod detach;
 mod engine;
 mod fault;
 mod folder;
 mod joining;
+mod monitor;
+mod past;
 mod snapshots;
 mod tail;
 
 pub use appender::Appender;
+pub use detach::detach;
 pub use engine::{Engine, connect_options};
 pub use fault::Fault;
 pub use folder::DataFolder;
 pub use joining::{Stream, join};
+pub use past::Relation;
 pub use tail::Tail;

@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::jetstream::object_store::{ObjectInfo, ObjectMetadata, ObjectStore};
-use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::runtime::Handle;
 use tokio::time::timeout;
 
+use super::bucket::snapshot_name;
 use super::charter::{Charter, Stored};
 use super::folder::Contents;
-use super::joining::random;
-use super::{DataFolder, Fault, Stream};
+use super::joining::Extent;
+use super::{DataFolder, Fault, Relation, Stream};
+use crate::broker::Fingerprint;
 use crate::log::{self, Snapshot, TransferError};
 
 const CHUNK_BYTES: usize = 512 << 10;
@@ -31,27 +32,52 @@ impl Stream {
         if !is_over(self.engine.settings.stream_size) {
             return Ok(());
         }
-        let charter = self.engine.read_charter().await?;
-        let charter = charter.filter(|charter| charter.id() == self.id);
-        let Some((mut snapshot, charter)) = charter.and_then(|it| Some((it.snapshot.clone()?, it)))
-        else {
-            return Err(Fault::passing("the object store has lost the charter"));
-        };
+        let (mut snapshot, charter) = self.current_snapshot().await?;
         // Otherwise a large folder would be copied again and again for a little traffic.
         if !is_over(2 * snapshot.bytes) {
             return Ok(());
         }
         // The newer half stays, for nodes that are a little behind.
         let middle = extent.sequences.start.midpoint(extent.sequences.end);
-        if snapshot.sequence + 1 < middle {
+        if snapshot.sequence < middle || !self.goes_on_from(&extent, &snapshot).await? {
             snapshot = self.store_snapshot(charter, folder).await?;
         }
-        let store = self.engine.store_stream();
-        self.engine.purge(&store, snapshot.starts_at).await?;
+        self.engine.remove_old_snapshots(&snapshot).await?;
+        // The snapshot's last entry stays too, to be compared with it.
         (self
             .engine
-            .purge(self.name(), middle.min(snapshot.sequence + 1)))
+            .purge(self.name(), middle.min(snapshot.sequence)))
         .await
+    }
+
+    /// Replaces a snapshot whose past the stream has lost, since no node could start from it.
+    pub async fn mend_snapshot(&self, folder: &Arc<DataFolder>) -> Result<(), Fault> {
+        let (snapshot, charter) = self.current_snapshot().await?;
+        if !self.goes_on_from(&self.extent().await?, &snapshot).await? {
+            tracing::warn!("the stream does not go on from the snapshot, which this node replaces");
+            self.store_snapshot(charter, folder).await?;
+        }
+        Ok(())
+    }
+
+    async fn current_snapshot(&self) -> Result<(Stored, Charter), Fault> {
+        let charter = self.engine.read_charter().await?;
+        let charter = charter.filter(|charter| charter.id() == self.id);
+        let found = charter.and_then(|it| Some((it.snapshot.clone()?, it)));
+        found.ok_or_else(|| Fault::passing("the object store has lost the charter"))
+    }
+
+    /// Whether a node that restores the snapshot can read on from there.
+    pub(super) async fn goes_on_from(
+        &self,
+        extent: &Extent,
+        snapshot: &Stored,
+    ) -> Result<bool, Fault> {
+        match self.compare(extent, &snapshot.past()).await {
+            Ok(relation) => Ok(relation == Relation::Continued),
+            Err(Fault::Mismatch(_)) => Ok(false),
+            Err(fault) => Err(fault),
+        }
     }
 
     /// Makes a copy of the folder the current snapshot, unless `charter` is out of date by then.
@@ -60,17 +86,26 @@ impl Stream {
         mut charter: Charter,
         folder: &Arc<DataFolder>,
     ) -> Result<Stored, Fault> {
-        let (snapshot, sequence) = folder.with(take_snapshot).await?;
-        if (charter.snapshot.as_ref()).is_some_and(|current| current.sequence >= sequence) {
+        let (snapshot, past) = folder.with(take_snapshot).await?;
+        let (sequence, extent) = (past.sequence, self.extent().await?);
+        if self.compare(&extent, &past).await? == Relation::Trimmed {
+            return Err(Fault::passing("this node is behind the stream's start"));
+        }
+        if let Some(current) = charter
+            .snapshot
+            .as_ref()
+            .filter(|it| it.sequence >= sequence)
+            && self.goes_on_from(&extent, current).await?
+        {
             return Err(Fault::passing("this node is behind the current snapshot"));
         }
         let store = self.engine.describe(&self.engine.store_stream()).await?;
         let starts_at = store.map_or(0, |store| store.state.last_sequence + 1);
-        let object = format!("snapshot-{sequence}-{:016x}", random());
+        let object = snapshot_name(sequence);
         let info = match self.upload(&object, snapshot, folder).await {
             Ok(info) => info,
             Err(fault) => {
-                let _tried_again_next_time = self.remove_stray_chunks(charter).await;
+                let _tried_again_next_time = self.engine.remove_stray_chunks(charter).await;
                 return Err(fault);
             }
         };
@@ -79,6 +114,7 @@ impl Stream {
             object,
             chunks: info.nuid,
             sequence,
+            fingerprint: Some(past),
             bytes,
             starts_at,
         };
@@ -86,24 +122,6 @@ impl Stream {
         self.engine.write_charter(&mut charter).await?;
         tracing::info!(sequence, bytes, "stored a snapshot");
         Ok(stored)
-    }
-
-    /// An upload that broke off leaves them. The next success would remove them, if there is room for it.
-    async fn remove_stray_chunks(&self, mut charter: Charter) -> Result<(), Fault> {
-        // After this, no upload that is under way can become current, so its chunks may go too.
-        self.engine.write_charter(&mut charter).await?;
-        let (store, prefix) = (self.engine.store_stream(), format!("$O.{}.C.", self.name()));
-        let request = json!({ "subjects_filter": format!("{prefix}>") });
-        let info = (self.engine).try_call::<Value>(format!("STREAM.INFO.{store}"), &request, None);
-        let info = info.await?.unwrap_or_default();
-        let current = (charter.snapshot.as_ref()).map(|it| format!("{prefix}{}", it.chunks));
-        for (subject, _) in info["state"]["subjects"].as_object().into_iter().flatten() {
-            if Some(subject) != current.as_ref() && *subject != self.engine.charter_subject() {
-                let request = json!({ "filter": subject, "seq": charter.revision });
-                (self.engine.call(format!("STREAM.PURGE.{store}"), &request)).await?;
-            }
-        }
-        Ok(())
     }
 
     async fn upload(
@@ -163,10 +181,10 @@ impl Stream {
     }
 }
 
-fn take_snapshot(folder: &DataFolder) -> Result<(Snapshot, u64), Fault> {
+fn take_snapshot(folder: &DataFolder) -> Result<(Snapshot, Fingerprint), Fault> {
     let snapshot = Snapshot::take(folder.disk.clone())?;
     match Contents::of(&snapshot)? {
-        Contents::Node(binding) => Ok((snapshot, binding.sequence)),
+        Contents::Node(_, past) => Ok((snapshot, past)),
         _ => Err(Fault::passing(
             "the data folder is damaged: restart this node, which then restores it",
         )),

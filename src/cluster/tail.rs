@@ -2,6 +2,7 @@
 //!
 //! The consumer is disposable: it lives in one server's memory, and is told of no progress. At any
 //! doubt another is made. That can take as long as an election, so meanwhile the old one is kept.
+//! Either may read a stream that has lost its tail since, so both raise a doubt (see `past`).
 
 use std::future::pending;
 use std::pin::Pin;
@@ -10,11 +11,10 @@ use std::time::Duration;
 use async_nats::{Message, StatusCode, Subscriber};
 use bytes::Bytes;
 use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use serde_json::json;
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
+use tokio::time::{Instant, sleep_until};
 
-use super::fault::{Patience, RETRY_AFTER};
+use super::fault::persist;
 use super::joining::random;
 use super::{Fault, Stream};
 
@@ -127,6 +127,7 @@ impl Tail {
     }
 
     fn replace_consumer(&mut self) {
+        self.stream.doubt();
         let (stream, applied) = (self.stream.clone(), self.applied);
         (self.opening).get_or_insert_with(|| Box::pin(Consumer::open(stream, applied)));
     }
@@ -143,20 +144,10 @@ async fn finish(opening: &mut Option<Opening>) -> Result<Option<Consumer>, Fault
 }
 
 impl Consumer {
-    /// Tries overlap, since one that falls to a dead server, or into an election, is never answered.
     async fn open(stream: Stream, applied: u64) -> Result<Option<Self>, Fault> {
-        let (mut tries, mut patience) = (FuturesUnordered::new(), Patience::default());
-        let mut starts = interval(RETRY_AFTER);
-        starts.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        loop {
-            tokio::select! {
-                _ = starts.tick() => tries.push(Self::create(&stream, applied)),
-                Some(tried) = tries.next() => match tried {
-                    Ok(consumer) => return Ok(consumer),
-                    Err(fault) => patience.note(fault)?,
-                },
-            }
-        }
+        let opened = persist(|| Self::create(&stream, applied)).await;
+        stream.doubt();
+        opened
     }
 
     async fn create(stream: &Stream, applied: u64) -> Result<Option<Self>, Fault> {

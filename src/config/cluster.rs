@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use async_nats::ServerAddr;
 use bytesize::MIB;
+use hyper::Uri;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
@@ -17,6 +18,10 @@ pub(crate) struct Cluster {
     #[serde(deserialize_with = "node")]
     pub node: String,
     pub servers: Vec<Server>,
+    pub monitor: Vec<Monitor>,
+    /// Whether the operator vouches that NATS syncs every write, in place of `monitor`.
+    #[serde(deserialize_with = "value::boolean")]
+    pub trust_sync: bool,
     #[serde(deserialize_with = "stream")]
     pub stream: String,
     #[serde(deserialize_with = "replicas")]
@@ -33,6 +38,8 @@ impl Default for Cluster {
         Self {
             node: String::new(),
             servers: Vec::new(),
+            monitor: Vec::new(),
+            trust_sync: false,
             stream: "caddis".to_owned(),
             replicas: 3,
             stream_size: 256 * MIB,
@@ -51,6 +58,12 @@ impl Cluster {
         if self.servers.is_empty() {
             let cause = "is missing: list NATS servers, such as \"nats://127.0.0.1:4222\"";
             return Err(("cluster.servers", cause));
+        }
+        if self.monitor.is_empty() && !self.trust_sync {
+            let cause = "is missing: list each NATS server's monitoring URL, such as \
+                \"http://127.0.0.1:8222\", so that the node can check that it syncs every write. \
+                Or set cluster.trust_sync = true, if you know that each has sync_interval: always";
+            return Err(("cluster.monitor", cause));
         }
         match &self.tls {
             Some(tls) if tls.cert.is_some() != tls.key.is_some() => {
@@ -92,6 +105,32 @@ impl<'de> Deserialize<'de> for Server {
             });
             let expected = "expected a URL such as \"nats://HOST:4222\" or \"tls://HOST:4222\"";
             address.map(Self).ok_or_else(|| expected.to_owned())
+        })
+    }
+}
+
+/// The URL of a NATS server's `/varz`, given as that of its monitoring port.
+#[derive(Clone, Debug)]
+pub(crate) struct Monitor(pub Uri);
+
+impl Monitor {
+    fn parse(text: &str) -> Option<Self> {
+        let base = text.trim_end_matches('/').trim_end_matches("/varz");
+        let url: Uri = format!("{base}/varz").parse().ok()?;
+        let authority = url.authority()?;
+        let is_usable = matches!(url.scheme_str()?, "http" | "https")
+            && !authority.host().is_empty()
+            && (authority.port().is_some() || authority.as_str() == authority.host())
+            && !text.contains(['@', '?', '#']);
+        is_usable.then_some(Self(url))
+    }
+}
+
+impl<'de> Deserialize<'de> for Monitor {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let expected = "expected a URL such as \"http://HOST:8222\", with no login or query";
+        value::parsed(input, |text| {
+            Self::parse(text).ok_or_else(|| expected.to_owned())
         })
     }
 }

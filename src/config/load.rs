@@ -8,8 +8,9 @@ use config::{ConfigError, File, FileFormat, Value};
 use super::{Config, Error, FileError, read_text};
 
 /// The keys whose variables hold a list, separated by commas.
-const LISTS: [&str; 4] = [
+const LISTS: [&str; 5] = [
     "auth.admins",
+    "cluster.monitor",
     "cluster.servers",
     "history.topics",
     "history.exclude",

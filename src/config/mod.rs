@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-pub(crate) use cluster::Cluster;
+pub(crate) use cluster::{Cluster, Monitor};
 pub(crate) use file::{FileError, LineError, read_pem, read_text, significant_lines};
 pub(crate) use listener::{Bind, Listener, Protocol, Tls};
 pub(crate) use tables::{
@@ -39,6 +39,10 @@ pub struct Config {
     pub(crate) log: Log,
     /// `None` for a lone broker.
     pub(crate) cluster: Option<Cluster>,
+    /// Whether this node's shared settings replace the cluster's when it joins. No file can say so,
+    /// since a file is copied and read again at every start.
+    #[serde(skip)]
+    pub(crate) apply_settings: bool,
     /// The file that this was read from, for error messages.
     #[serde(skip)]
     source: Option<PathBuf>,
@@ -59,6 +63,7 @@ impl Default for Config {
             limits: Limits::default(),
             log: Log::default(),
             cluster: None,
+            apply_settings: false,
             source: None,
         }
     }
@@ -127,6 +132,10 @@ impl Config {
             let cause = "says what happens at sessions.max_backlog, which is not set: set that \
                 too, or remove this key to keep every message";
             return fault("sessions.slow_consumer", cause.to_owned());
+        }
+        if self.apply_settings && self.cluster.is_none() {
+            let cause = "is missing, and --apply-settings is only for a node of a cluster";
+            return fault("cluster", cause.to_owned());
         }
         if let Some(Err((key, cause))) = self.cluster.as_ref().map(Cluster::check) {
             return fault(key, cause.to_owned());

@@ -13,15 +13,18 @@ impl<'a> Server<'a> {
         let mut engines = Vec::new();
         for (index, ports) in all_ports.into_iter().enumerate() {
             let more = format!(
-                "server_name: \"{index}\"\n\
+                "server_name: \"{index}\"\nhttp: \"127.0.0.1:{}\"\n\
                  cluster {{ name: bench, listen: \"127.0.0.1:{}\", routes: {routes:?} }}\n",
-                ports.layered
+                ports.http, ports.layered
             );
             engines.push(Self::launch(Program::Nats, setup, cores, ports, &more)?);
         }
         let servers = all_ports.map(|ports| url(ports.plain));
+        let monitor = all_ports.map(|ports| format!("http://127.0.0.1:{}", ports.http));
         let node = |name: &str| {
-            let more = format!("[cluster]\nnode = '{name}'\nservers = {servers:?}\n");
+            let more = format!(
+                "[cluster]\nnode = '{name}'\nservers = {servers:?}\nmonitor = {monitor:?}\n"
+            );
             let [ports] = Ports::find_free()?;
             Self::launch(Program::Caddis, setup, cores, ports, &more)
         };

@@ -34,7 +34,7 @@ const DATA: &str = "data";
 pub struct Ports {
     /// Its own protocol over plain TCP.
     pub plain: u16,
-    /// Caddis's HTTP API, or the port that etcd keeps for its peers.
+    /// Caddis's HTTP API, NATS's monitoring, or the port that etcd keeps for its peers.
     pub http: u16,
     /// MQTT over TLS or WebSocket, if the setup asks for it, or the port of NATS's routes.
     pub layered: u16,

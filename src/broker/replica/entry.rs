@@ -6,11 +6,15 @@ use super::ReplicaError;
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::store::Now;
 
-const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
+/// Its header has no `hash`.
+pub const FIRST_VERSION: u8 = 1;
 /// More than an envelope takes, with a node name of 255 bytes.
 pub const ENVELOPE_BYTES: usize = 512;
 
 pub struct Header<'a> {
+    /// The format that the entry was written in.
+    pub version: u8,
     pub node: &'a str,
     pub process: u64,
     /// Grows each time that the node joins.
@@ -20,6 +24,8 @@ pub struct Header<'a> {
     pub now: Now,
     /// How far the node had applied the stream.
     pub applied: u64,
+    /// The node's running hash at `applied`.
+    pub hash: u64,
     /// The node's storage was full, so its writes are refused everywhere.
     pub is_full: bool,
 }
@@ -27,7 +33,7 @@ pub struct Header<'a> {
 impl<'a> Header<'a> {
     pub fn encode(&self, commands: &[u8]) -> Vec<u8> {
         let mut out = Vec::with_capacity(64 + self.node.len() + commands.len());
-        out.extend_from_slice(&[VERSION, 0, 0, 0, 0]);
+        out.extend_from_slice(&[self.version, 0, 0, 0, 0]);
         out.put_str(self.node);
         let Now { clock, wall } = self.now;
         for number in [
@@ -39,6 +45,9 @@ impl<'a> Header<'a> {
             self.applied,
         ] {
             out.put_varint(number);
+        }
+        if self.version != FIRST_VERSION {
+            out.put_varint(self.hash);
         }
         out.put_u8(self.is_full.into());
         out.extend_from_slice(commands);
@@ -54,14 +63,16 @@ impl<'a> Header<'a> {
         };
         if crc32fast::hash(rest) != u32::from_le_bytes(*checksum) {
             return Err(ReplicaError::Corrupt(sequence));
-        } else if *version != VERSION {
+        } else if !(FIRST_VERSION..=VERSION).contains(version) {
             return Err(ReplicaError::Newer(sequence));
         }
-        Self::decode_fields(&mut Decoder::new(rest)).map_err(|_| ReplicaError::Corrupt(sequence))
+        Self::decode_fields(*version, &mut Decoder::new(rest))
+            .map_err(|_| ReplicaError::Corrupt(sequence))
     }
 
-    fn decode_fields(input: &mut Decoder<'a>) -> Result<(Self, &'a [u8]), Malformed> {
+    fn decode_fields(version: u8, input: &mut Decoder<'a>) -> Result<(Self, &'a [u8]), Malformed> {
         let header = Self {
+            version,
             node: input.str()?,
             process: input.varint()?,
             incarnation: input.varint()?,
@@ -71,6 +82,10 @@ impl<'a> Header<'a> {
                 wall: input.varint()?,
             },
             applied: input.varint()?,
+            hash: match version {
+                FIRST_VERSION => 0,
+                _ => input.varint()?,
+            },
             is_full: input.u8()? != 0,
         };
         Ok((header, input.rest()))

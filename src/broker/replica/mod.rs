@@ -8,13 +8,18 @@
 //! its outbox and cursors, and reports their `progress` in commands. The others follow those reports
 //! as recovery follows rows, so to a session the death of its node is just a crash.
 
+mod chain;
+mod detach;
 mod entry;
+#[cfg(any(test, fuzzing))]
+mod fuzzing;
 mod groups;
 mod moves;
 mod nodes;
 mod progress;
 mod proposals;
 mod settings;
+mod sharing;
 mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,6 +28,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use foldhash::HashMap;
 
+pub use chain::{Chain, Fingerprint, Lineage};
 pub use groups::Loan;
 pub use nodes::{ClusterStatus, Link, NodeStatus};
 pub use progress::Place;
@@ -41,6 +47,7 @@ use entry::Header;
 use moves::Inquiries;
 use nodes::{Node, Standing};
 use proposals::Proposals;
+use sharing::Intent;
 
 /// In a cluster, output waits for a report to be ordered, never for the local disk. Those tickets
 /// start above all of the log's, which so count as released.
@@ -95,6 +102,16 @@ pub enum ReplicaError {
         "the settings and the ACL take {0} bytes, which is more than NATS's max_payload allows"
     )]
     SettingsTooLarge(usize),
+    #[error(
+        "the cluster has [auth] and this node has none, so it would let everyone in: give it the \
+         [auth] table of the other nodes"
+    )]
+    NodeLacksAuth,
+    #[error(
+        "this node has [auth] and the cluster has none, so its ACL would not hold: start it with \
+         --apply-settings, which stops every node that has no [auth]"
+    )]
+    ClusterLacksAuth,
 }
 
 /// What the log holds only in a cluster.
@@ -105,6 +122,7 @@ pub struct Membership {
     pub clock: u64,
     /// Those in force, encoded.
     settings: Vec<u8>,
+    chain: Chain,
     /// One for each name that has ever joined.
     nodes: BTreeMap<Arc<str>, Node>,
 }
@@ -117,8 +135,10 @@ pub struct Replica {
     has_joined: bool,
     /// From this node's files.
     settings: Settings,
-    /// They have been loaded, and have yet to be read back from the stream.
-    has_new_settings: bool,
+    /// What this node wants done with them, until that has been read back from the stream.
+    intent: Intent,
+    /// How they differ from the cluster's, at most a line for each key.
+    differences: Vec<String>,
     standing: Standing,
     proposals: Proposals,
     /// Whose entry is being applied, if it is this node's.
@@ -159,8 +179,9 @@ impl Core {
             name: name.into(),
             process: self.seed,
             has_joined: false,
+            intent: Intent::at_start(&settings),
             settings,
-            has_new_settings: true,
+            differences: Vec::new(),
             standing: Standing::default(),
             proposals: Proposals::default(),
             is_applying_own: false,
@@ -179,6 +200,12 @@ impl Core {
         self.membership.binding
     }
 
+    /// The end of what this node has applied, or of that up to `limit`.
+    pub fn fingerprint(&self, limit: u64) -> Fingerprint {
+        let applied = self.binding().map_or(0, |binding| binding.sequence);
+        self.membership.chain.fingerprint(applied.min(limit))
+    }
+
     /// Goes on from this core's own time, while the driver's clock reads `driver_clock`.
     pub fn lead_clock(&mut self, driver_clock: u64) {
         self.clock_lead = self.now.clock.saturating_sub(driver_clock);
@@ -191,7 +218,7 @@ impl Core {
         if let (Some(replica), Some(earlier)) = (&mut self.replica, &earlier.replica) {
             replica.process = earlier.process;
             replica.has_joined = earlier.has_joined;
-            replica.has_new_settings = earlier.has_new_settings;
+            replica.intent = earlier.intent.clone();
         }
     }
 
@@ -260,14 +287,17 @@ impl Core {
         }
         let (now, is_full) = (self.now, self.durability.is_full);
         let applied = self.membership.binding?.sequence;
+        let hash = self.membership.chain.hash_at(applied);
         let replica = self.replica();
         replica.proposals.cut(|number| Header {
+            version: entry::VERSION,
             node: &replica.name,
             process: replica.process,
             incarnation: replica.standing.incarnation,
             number,
             now,
             applied,
+            hash,
             is_full,
         })
     }
@@ -282,7 +312,10 @@ impl Core {
     /// The entries that were taken and have not been read back, oldest first.
     pub fn entries_to_resend(&mut self) -> Vec<Bytes> {
         let (now, is_joining) = (self.now, self.own_node().is_none());
+        let applied = self.binding().map_or(0, |binding| binding.sequence);
+        let hash = self.membership.chain.hash_at(applied);
         let proposals = &mut self.replica().proposals;
+        proposals.rebase(applied, hash);
         // A Join starts the grace of its node's old clients, which an outage must not use up.
         if is_joining {
             proposals.redate(now);
@@ -295,7 +328,10 @@ impl Core {
     }
 
     /// Applies the stream's next entry, whoever wrote it.
-    pub fn apply_entry(&mut self, sequence: u64, entry: &[u8]) -> Result<(), ReplicaError> {
+    ///
+    /// One that was written on another past does not count. The driver must then find out whether
+    /// this node's past is still the stream's, before it applies or appends anything else.
+    pub fn apply_entry(&mut self, sequence: u64, entry: &[u8]) -> Result<Lineage, ReplicaError> {
         let binding = self.membership.binding.as_mut().expect("it is bound first");
         if sequence != binding.sequence + 1 {
             let (applied, next) = (binding.sequence, sequence);
@@ -308,10 +344,15 @@ impl Core {
 
         // The whole entry is one command to the log, evaluated as its proposer saw the world.
         let (own_now, own_is_full) = (self.now, self.durability.is_full);
-        let outcome = match self.admit_entry(&header, commands) {
-            Ok(true) => self.apply_commands(&header, commands, sequence),
-            other => other.map(drop),
+        let lineage = self.membership.chain.lineage(&header, sequence);
+        let outcome = match lineage {
+            Lineage::Same => match self.admit_entry(&header, commands) {
+                Ok(true) => self.apply_commands(&header, commands, sequence),
+                other => other.map(drop),
+            },
+            Lineage::Unknown | Lineage::Forked(_) => Ok(()),
         };
+        (self.membership.chain).extend(sequence, entry, &mut self.journal);
         self.store_binding();
         self.replica().is_applying_own = false;
         self.durability.is_full = own_is_full;
@@ -319,7 +360,12 @@ impl Core {
         self.catch_up_with_clock(self.membership.clock);
         self.start_awaiting_answers();
         self.review_standing(&header);
-        outcome
+        outcome?;
+        // Until a node proposes it is catching up, through settings that may no longer hold.
+        if self.replica().standing.incarnation != 0 {
+            self.check_auth()?;
+        }
+        Ok(lineage)
     }
 
     fn apply_commands(
@@ -349,6 +395,10 @@ impl Core {
             if self.is_member() && self.sessions.get(session).is_some() {
                 self.propose(Command::EndOverflowed(session));
             }
+        }
+        // The settings may have changed while this node was not a member.
+        if header.number == 1 && self.is_own_command() {
+            self.log_differences();
         }
         self.bury_silent_nodes();
         // A group's state is shared, so unlike progress it is stored with the entry that changes it.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::Notice;
 use super::entry::Header;
+use super::sharing::Intent;
 use super::{ReplicaError, wire};
 use crate::broker::Core;
 use crate::broker::presence::Departure;
@@ -82,6 +83,8 @@ pub struct ClusterStatus {
     pub is_member: bool,
     /// Of the last entry applied.
     pub sequence: u64,
+    /// Whether this node's files differ from the settings that it serves by.
+    pub has_other_settings: bool,
     pub nodes: Vec<NodeStatus>,
 }
 
@@ -125,6 +128,7 @@ impl Core {
         self.is_replica().then(|| ClusterStatus {
             is_member: self.is_member(),
             sequence: self.binding().map_or(0, |binding| binding.sequence),
+            has_other_settings: self.has_other_settings(),
             nodes: self.nodes(),
         })
     }
@@ -150,6 +154,7 @@ impl Core {
 
     /// The engine is there, and the folder is bound to its stream.
     pub fn start_proposing(&mut self, max_entry_bytes: usize) -> Result<(), ReplicaError> {
+        self.check_auth()?;
         let replica = self.replica();
         replica.proposals.set_max_entry_bytes(max_entry_bytes);
         let most = replica
@@ -180,15 +185,14 @@ impl Core {
             ..Standing::default()
         };
         replica.proposals.reset();
-        let settings = &replica.settings.encode();
-        if !replica.has_joined {
+        let (has_joined, has_offer) = (replica.has_joined, replica.intent != Intent::Keep);
+        let settings = &self.settings_offer();
+        if !has_joined {
             self.notify(Notice::Join { settings });
             return;
         }
-        // Old settings must not undo those that another node has brought since.
-        let has_new_settings = replica.has_new_settings;
         self.notify(Notice::Rejoin);
-        if has_new_settings {
+        if has_offer {
             self.notify(Notice::Configure { settings });
         }
     }
@@ -402,6 +406,9 @@ impl Core {
         name: &str,
         row: &[u8],
     ) -> Result<(), Malformed> {
+        if self.membership.chain.restore(name, row)? {
+            return Ok(());
+        }
         let input = &mut Decoder::new(row);
         let node = Node {
             id: input.varint()?,

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 
+use super::chain::KEPT_HASHES;
 use super::entry::{ENVELOPE_BYTES, Header};
 use crate::store::Now;
 
@@ -103,6 +104,23 @@ impl Proposals {
         for entry in &mut self.unconfirmed {
             let (header, commands) = Header::decode(entry, 0).expect("`cut` encoded it");
             *entry = Header { now, ..header }.encode(commands).into();
+        }
+    }
+
+    /// Moves entries that are too old to be judged onto the node's present past, which extends the
+    /// one that they were written on.
+    pub fn rebase(&mut self, applied: u64, hash: u64) {
+        for entry in &mut self.unconfirmed {
+            let (header, commands) = Header::decode(entry, 0).expect("`cut` encoded it");
+            if applied - header.applied >= KEPT_HASHES / 2 {
+                *entry = Header {
+                    applied,
+                    hash,
+                    ..header
+                }
+                .encode(commands)
+                .into();
+            }
         }
     }
 

@@ -1,17 +1,22 @@
 //! The settings that decide what a command does, and so must be the same on every node.
 //!
-//! A node brings its own when it starts or reloads its files, and from that entry on they hold for all.
+//! This is their encoding and their comparison. `sharing` decides whose are in force.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Notice;
-use crate::auth::Policy;
-use crate::broker::Core;
+use bytesize::ByteSize;
 
-use crate::broker::rows::{self, decode_number};
+use crate::auth::{Identity, Policy};
+use crate::broker::Core;
+use crate::broker::rows::{self, decode_number, decode_optional, put_optional};
 use crate::config::{self, Config, Limits, Sessions, SlowConsumer};
 use crate::log::codec::{Decoder, Encode, Malformed};
+
+/// Starts the settings of format 2. Format 1 starts with a varint, and never pads one like this.
+pub const FORMAT_2: [u8; 2] = [0x80, 0x00];
+/// What `sessions.max_backlog` was in format 1 unless it was set.
+const FORMAT_1_MAX_BACKLOG: u64 = 1_000_000;
 
 const POLICIES: [SlowConsumer; 3] = [
     SlowConsumer::Drop,
@@ -19,23 +24,43 @@ const POLICIES: [SlowConsumer; 3] = [
     SlowConsumer::Backpressure,
 ];
 
+#[derive(Clone)]
 pub struct Settings {
     history: config::History,
     sessions: Sessions,
+    /// Only some of these are shared.
     limits: Limits,
-    policy: Arc<Policy>,
+    pub(super) policy: Arc<Policy>,
+    /// Whether the node was started with `--apply-settings`.
+    pub(super) is_imposed: bool,
 }
 
-fn shared_limits(limits: &mut Limits) -> [&mut usize; 7] {
+/// The limits that both formats share, in their order.
+fn shared_limits(limits: &mut Limits) -> [(&'static str, &mut usize); 7] {
     [
-        &mut limits.max_topic_levels,
-        &mut limits.max_subscriptions,
-        &mut limits.max_sessions,
-        &mut limits.max_retained,
-        &mut limits.max_retained_bytes,
-        &mut limits.max_keys,
-        &mut limits.max_key_bytes,
+        ("limits.max_topic_levels", &mut limits.max_topic_levels),
+        ("limits.max_subscriptions", &mut limits.max_subscriptions),
+        ("limits.max_sessions", &mut limits.max_sessions),
+        ("limits.max_retained", &mut limits.max_retained),
+        ("limits.max_retained_bytes", &mut limits.max_retained_bytes),
+        ("limits.max_keys", &mut limits.max_keys),
+        ("limits.max_key_bytes", &mut limits.max_key_bytes),
     ]
+}
+
+/// Whether the policy is that of a broker with an `[auth]` table.
+pub fn has_auth(policy: &Policy) -> bool {
+    policy.nameless() != Some(Identity::Open)
+}
+
+fn millis(duration: Duration) -> u64 {
+    duration.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+fn decode_filters(input: &mut Decoder<'_>) -> Result<Vec<String>, Malformed> {
+    (0..input.varint()?)
+        .map(|_| input.str().map(str::to_owned))
+        .collect()
 }
 
 impl Settings {
@@ -45,91 +70,153 @@ impl Settings {
             sessions: config.sessions.clone(),
             limits: config.limits.clone(),
             policy,
+            is_imposed: config.apply_settings,
         }
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let mut out = Vec::new();
-        for filters in [&self.history.topics, &self.history.exclude] {
+        let (history, sessions) = (&self.history, &self.sessions);
+        let mut out = FORMAT_2.to_vec();
+        for filters in [&history.topics, &history.exclude] {
             out.put_varint(filters.len() as u64);
             filters.iter().for_each(|filter| out.put_str(filter));
         }
-        out.put_varint(self.sessions.backlog_limit());
-        let policy = POLICIES
-            .iter()
-            .position(|&it| it == self.sessions.overflow());
+        put_optional(&mut out, sessions.max_backlog);
+        let policy = POLICIES.iter().position(|&it| it == sessions.overflow());
         out.put_u8(policy.expect("all are listed") as u8);
-        out.put_varint(self.sessions.restart_grace.as_millis() as u64);
-        for limit in shared_limits(&mut self.limits.clone()) {
+        out.put_varint(millis(sessions.restart_grace));
+        for (_, limit) in shared_limits(&mut self.limits.clone()) {
             out.put_varint(*limit as u64);
         }
+        out.put_varint(history.max_size);
+        out.put_varint(millis(history.max_age));
+        put_optional(&mut out, sessions.max_absence.map(millis));
+        out.put_varint(sessions.max_inflight.into());
+        put_optional(&mut out, self.limits.max_payload_size);
+        out.put_varint(self.limits.max_backlog_memory as u64);
         self.policy.encode_rules(&mut out);
         out
     }
-}
 
-fn decode_filters(input: &mut Decoder<'_>) -> Result<Vec<String>, Malformed> {
-    (0..input.varint()?)
-        .map(|_| input.str().map(str::to_owned))
-        .collect()
+    /// Replaces all that `encoded` holds, in either format.
+    pub fn overlay(mut self, encoded: &[u8]) -> Result<Self, Malformed> {
+        let format_2 = encoded.strip_prefix(&FORMAT_2);
+        let input = &mut Decoder::new(format_2.unwrap_or(encoded));
+        let (history, sessions, limits) = (&mut self.history, &mut self.sessions, &mut self.limits);
+        history.topics = decode_filters(input)?;
+        history.exclude = decode_filters(input)?;
+        sessions.max_backlog = decode_optional(input)?;
+        let policy = *POLICIES.get(usize::from(input.u8()?)).ok_or(Malformed)?;
+        sessions.slow_consumer = sessions.max_backlog.and(Some(policy));
+        sessions.restart_grace = Duration::from_millis(input.varint()?);
+        for (_, limit) in shared_limits(limits) {
+            *limit = decode_number(input)?;
+        }
+        if format_2.is_some() {
+            history.max_size = input.varint()?;
+            history.max_age = Duration::from_millis(input.varint()?);
+            sessions.max_absence = decode_optional(input)?.map(Duration::from_millis);
+            sessions.max_inflight = decode_number(input)?;
+            limits.max_payload_size = decode_optional(input)?;
+            limits.max_backlog_memory = decode_number(input)?;
+        } else {
+            // Entries of that time were applied without these limits, whatever this node's files say.
+            sessions.max_absence = None;
+            sessions.max_inflight = Sessions::default().max_inflight;
+            limits.max_payload_size = None;
+            limits.max_backlog_memory = usize::MAX;
+        }
+        self.policy = Arc::new(Policy::decode_rules(input.rest()).ok_or(Malformed)?);
+        Ok(self)
+    }
+
+    /// Completes settings of format 1 from those of the first node to be upgraded.
+    ///
+    /// That node may be a stray, so nothing is taken from it that would remove more than before.
+    /// History was already trimmed by the tightest node's limits.
+    pub(super) fn upgrade(mut self, first: &Self) -> Self {
+        self.history.max_size = first.history.max_size;
+        self.history.max_age = first.history.max_age;
+        self.limits.max_backlog_memory = Limits::default().max_backlog_memory;
+        let was_default = self.sessions.max_backlog == Some(FORMAT_1_MAX_BACKLOG)
+            && self.sessions.overflow() == SlowConsumer::Drop;
+        if was_default && first.sessions.max_backlog.is_none() {
+            (self.sessions.max_backlog, self.sessions.slow_consumer) = (None, None);
+        }
+        self
+    }
+
+    /// Every shared key but those of `[auth]`, with its value as a person would read it.
+    fn values(&self) -> Vec<(&'static str, String)> {
+        let (history, sessions, limits) = (&self.history, &self.sessions, &self.limits);
+        let size = |bytes: u64| format!("{} ({bytes})", ByteSize(bytes));
+        let time = |duration: Duration| format!("{duration:?}");
+        let optional = |value: Option<String>| value.unwrap_or_else(|| "not set".to_owned());
+        let max_backlog = optional(sessions.max_backlog.map(|it| it.to_string()));
+        let slow_consumer = format!("{:?}", sessions.overflow()).to_lowercase();
+        let max_absence = optional(sessions.max_absence.map(time));
+        let max_payload_size = optional(limits.max_payload_size.map(size));
+        let max_backlog_memory = size(limits.max_backlog_memory as u64);
+        let mut values = vec![
+            ("history.topics", format!("{:?}", history.topics)),
+            ("history.exclude", format!("{:?}", history.exclude)),
+            ("history.max_size", size(history.max_size)),
+            ("history.max_age", time(history.max_age)),
+            ("sessions.max_backlog", max_backlog),
+            ("sessions.slow_consumer", slow_consumer),
+            ("sessions.max_absence", max_absence),
+            ("sessions.max_inflight", sessions.max_inflight.to_string()),
+            ("sessions.restart_grace", time(sessions.restart_grace)),
+            ("limits.max_payload_size", max_payload_size),
+            ("limits.max_backlog_memory", max_backlog_memory),
+        ];
+        let mut limits = limits.clone();
+        values.extend(shared_limits(&mut limits).map(|(key, limit)| (key, limit.to_string())));
+        values
+    }
+
+    /// Says how this node's settings differ from the cluster's.
+    pub(super) fn differences(&self, cluster: &Self) -> Vec<String> {
+        let pairs = self.values().into_iter().zip(cluster.values());
+        let mut differences: Vec<_> = (pairs.filter(|(own, shared)| own != shared))
+            .map(|((key, own), (_, shared))| {
+                format!("{key} is {own} here and {shared} in the cluster")
+            })
+            .collect();
+        let [own_rules, shared_rules] = [self, cluster].map(|settings| {
+            let mut rules = Vec::new();
+            settings.policy.encode_rules(&mut rules);
+            rules
+        });
+        if own_rules != shared_rules {
+            differences.push("the ACL or auth.admins is not the cluster's".to_owned());
+        }
+        differences
+    }
 }
 
 impl Core {
-    pub(in crate::broker) fn adopt_settings(&mut self, encoded: &[u8]) -> Result<(), Malformed> {
-        let input = &mut Decoder::new(encoded);
-        let history = config::History {
-            topics: decode_filters(input)?,
-            exclude: decode_filters(input)?,
-            ..self.history
-        };
-        self.set_history(history);
-        self.session_rules = Sessions {
-            max_backlog: Some(input.varint()?),
-            slow_consumer: Some(*POLICIES.get(usize::from(input.u8()?)).ok_or(Malformed)?),
-            restart_grace: Duration::from_millis(input.varint()?),
-            ..self.session_rules
-        };
-        for limit in shared_limits(&mut self.limits) {
-            *limit = decode_number(input)?;
+    pub(super) fn settings_in_force(&self) -> Settings {
+        Settings {
+            history: self.history.clone(),
+            sessions: self.session_rules.clone(),
+            limits: self.limits.clone(),
+            policy: self.policy.clone(),
+            is_imposed: false,
         }
+    }
+
+    /// Puts settings of either format in force, and stores them.
+    pub(in crate::broker) fn adopt_settings(&mut self, encoded: &[u8]) -> Result<(), Malformed> {
+        let settings = self.settings_in_force().overlay(encoded)?;
+        self.set_history(settings.history);
+        self.session_rules = settings.sessions;
+        self.limits = settings.limits;
         self.store.set_limits(&self.limits);
-        self.policy = Arc::new(Policy::decode_rules(input.rest()).ok_or(Malformed)?);
+        self.policy = settings.policy;
         self.journal.put(rows::BROKER, rows::SETTINGS, encoded);
         self.membership.settings = encoded.to_vec();
         self.renew_rights();
         Ok(())
-    }
-
-    pub(super) fn apply_settings(&mut self, node: &str, encoded: &[u8]) -> Result<(), Malformed> {
-        let replica = self.replica();
-        if replica.settings.encode() == encoded {
-            replica.has_new_settings &= !replica.is_applying_own;
-        } else if self.is_member() {
-            tracing::warn!(
-                ?node,
-                "a node has brought settings or an ACL that differ from this node's files, \
-                 and they now hold for the whole cluster"
-            );
-        }
-        self.adopt_settings(encoded)
-    }
-
-    /// This node has reloaded its files.
-    pub(in crate::broker) fn share_policy(&mut self, policy: Arc<Policy>) {
-        let settings = &mut self.replica().settings;
-        let before = settings.encode();
-        let earlier = std::mem::replace(&mut settings.policy, policy);
-        let encoded = settings.encode();
-        if encoded == before && encoded == self.membership.settings {
-            return;
-        }
-        if self.replica().standing.incarnation == 0
-            || self.notify(Notice::Configure { settings: &encoded })
-        {
-            self.replica().has_new_settings = true;
-        } else {
-            tracing::error!("the ACL is larger than NATS's max_payload, so the old one stays");
-            self.replica().settings.policy = earlier;
-        }
     }
 }

@@ -14,8 +14,8 @@ use super::lock::{State, wall_ms};
 use super::{FailOnPanic, Hub};
 use crate::Error;
 use crate::auth::Policy;
-use crate::broker::Core;
-use crate::cluster::{self, Appender, DataFolder, Engine, Fault, Stream, Tail};
+use crate::broker::{Core, Lineage};
+use crate::cluster::{self, Appender, DataFolder, Engine, Fault, Relation, Stream, Tail};
 use crate::config::{Cluster, Config, SyncMode};
 
 /// Of full entries, that is: see `wants_append`.
@@ -121,8 +121,8 @@ impl Hub {
             let appender = Appender::new(&stream).await?;
             let catching_up = head.saturating_sub(applied);
             tokio::select! {
-                ended = self.apply_entries(tail, catching_up, &engine) => ended?,
-                never = self.append_entries(appender) => match never {},
+                ended = self.apply_entries(&stream, tail, catching_up, &engine) => ended?,
+                ended = self.append_entries(&stream, appender) => ended?,
                 never = self.trim_stream(&stream, &node.folder) => match never {},
             }
             tracing::warn!("the stream has moved on without this node, which needs a snapshot");
@@ -153,10 +153,31 @@ impl Hub {
         tokio::task::spawn_blocking(|| drop(old));
     }
 
+    /// Waits until this node's past is known to be the stream's, and fails if it is not. Returns
+    /// false if the stream has been trimmed too far to tell.
+    async fn is_in_step(&self, stream: &Stream) -> Result<bool, Fault> {
+        let past = || self.lock().core.fingerprint(u64::MAX);
+        Ok(stream.clear_doubts(past).await? == Relation::Continued)
+    }
+
+    /// Another node's past differs from this one's by entry `fork`. Fails if the stream has theirs.
+    async fn judge_fork(&self, stream: &Stream, fork: u64) -> Result<(), Fault> {
+        stream.doubt();
+        let past = self.lock().core.fingerprint(fork);
+        stream.confirm(&past).await?;
+        tracing::error!(
+            sequence = fork,
+            "discarded an entry from a node whose past is not the stream's: NATS has lost \
+             acknowledged writes, which that node's data folder still has"
+        );
+        Ok(())
+    }
+
     /// Joins after the first `catching_up` entries, as a Join that waited behind them would be stale.
     /// Returns if the stream no longer has the next entry.
     async fn apply_entries(
         &self,
+        stream: &Stream,
         mut tail: Tail,
         catching_up: u64,
         engine: &Engine,
@@ -170,11 +191,17 @@ impl Hub {
             let Some((sequence, entry)) = tail.next().await? else {
                 break;
             };
-            let (is_member, mut is_disk_behind) = {
+            if !self.is_in_step(stream).await? {
+                break;
+            }
+            let (lineage, is_member, mut is_disk_behind) = {
                 let core = &mut self.lock().core;
-                core.apply_entry(sequence, &entry).map_err(Fault::fatal)?;
-                (core.is_member(), core.is_disk_behind())
+                let lineage = core.apply_entry(sequence, &entry).map_err(Fault::fatal)?;
+                (lineage, core.is_member(), core.is_disk_behind())
             };
+            if let Lineage::Forked(fork) = lineage {
+                self.judge_fork(stream, fork).await?;
+            }
             if !std::mem::replace(&mut was_member, is_member) && is_member {
                 tracing::info!(sequence, "joined the cluster");
             }
@@ -188,7 +215,8 @@ impl Hub {
         Ok(())
     }
 
-    async fn append_entries(&self, mut appender: Appender) -> Infallible {
+    /// Returns if the stream no longer has this node's last entry.
+    async fn append_entries(&self, stream: &Stream, mut appender: Appender) -> Result<(), Fault> {
         let mut reviews = interval(REVIEW_INTERVAL);
         reviews.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -197,6 +225,11 @@ impl Hub {
                 _ = reviews.tick() => {
                     let oldest = self.lock().core.oldest_unconfirmed();
                     if appender.is_resend_due(oldest) {
+                        // Whatever lost these entries may have lost earlier ones too.
+                        stream.doubt();
+                        if !self.is_in_step(stream).await? {
+                            return Ok(());
+                        }
                         let entries = self.lock().core.entries_to_resend();
                         for entry in entries {
                             appender.send(entry).await;
@@ -204,6 +237,9 @@ impl Hub {
                     }
                 }
                 () = self.0.wake_appender.notified() => {}
+            }
+            if !self.is_in_step(stream).await? {
+                return Ok(());
             }
             let entry = {
                 let mut state = self.lock();
@@ -217,12 +253,25 @@ impl Hub {
     }
 
     async fn trim_stream(&self, stream: &Stream, folder: &Arc<DataFolder>) -> Infallible {
+        // The doubts that had been raised when the snapshot was last compared with the stream.
+        let mut compared_at = None;
         loop {
             sleep(TRIM_INTERVAL).await;
             let Some(rank) = self.lock().core.rank() else {
                 continue;
             };
-            if let Err(fault) = stream.trim(rank as u64, folder).await {
+            let tended = async {
+                let doubts = Some(stream.doubts_so_far());
+                if stream.is_in_doubt() {
+                    return Ok(());
+                }
+                if compared_at != doubts {
+                    stream.mend_snapshot(folder).await?;
+                    compared_at = doubts;
+                }
+                stream.trim(rank as u64, folder).await
+            };
+            if let Err(fault) = tended.await {
                 tracing::warn!(cause = ?fault.to_string(), "trimming the stream is put off");
                 sleep(TRIM_RETRY).await;
             }

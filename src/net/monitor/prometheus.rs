@@ -117,6 +117,11 @@ fn register_cluster(registry: &mut Registry, cluster: &ClusterStatus) {
             "1 while this node serves clients",
             cluster.is_member.into(),
         ),
+        (
+            "settings_differ",
+            "1 while this node's files differ from the cluster's settings, which it serves by",
+            cluster.has_other_settings.into(),
+        ),
         ("nodes", "Nodes that are alive", cluster.nodes.len() as u64),
         (
             "sequence",
