@@ -6,13 +6,13 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::thread;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE, Engine};
 use ring::digest::{SHA512, digest};
 use serde_json::{Value, json};
 
 use crate::nats::JETSTREAM;
 use crate::proxy::Proxy;
-use crate::support::{Broker, Connect, Setup, V5, durable, eventually};
+use crate::support::{Broker, Connect, Setup, V5, caddis, durable, eventually};
 use crate::{Nats, await_health, config, config_for, history, ok};
 
 fn files(node: &Broker) -> BTreeMap<PathBuf, Vec<u8>> {
@@ -182,27 +182,100 @@ fn every_other_mismatch_is_refused_with_both_untouched() {
     expect_furniture(one);
 }
 
+/// Stores an object as another program would, and returns its subjects.
+fn put_object(nats: &Nats) -> [String; 2] {
+    let name = BASE64_URL_SAFE.encode("report.pdf");
+    let subjects = [
+        "$O.caddis.C.theirs".to_owned(),
+        format!("$O.caddis.M.{name}"),
+    ];
+    let info = json!({"name": "report.pdf", "bucket": "caddis", "nuid": "theirs", "chunks": 1});
+    nats.publish(&subjects[0], "contents");
+    nats.publish(&subjects[1], &info.to_string());
+    subjects
+}
+
 #[test]
 #[ignore = "needs nats-server"]
-fn a_stream_that_has_gone_back_stops_its_nodes() {
-    let mut nats = Nats::single();
-    let mut node = Setup::new(&config("a", &nats, "")).start();
-    await_health(&node);
-    let server = &mut nats.servers[0];
-    let (store, older) = (server.store(), server.store().with_extension("older"));
-    server.kill();
-    let copied = Command::new("cp").arg("-a").args([&store, &older]).status();
-    assert!(copied.unwrap().success());
-    server.start();
-    let mut client = node.client("client");
-    (0..100).for_each(|_| client.publish("t", "", 1));
+fn someone_elses_bucket_is_refused_untouched() {
+    let nats = Nats::single();
+    let bucket = json!({"name": "OBJ_caddis", "subjects": ["$O.caddis.C.>", "$O.caddis.M.>"]});
+    nats.call("STREAM.CREATE.OBJ_caddis", &bucket.to_string());
+    put_object(&nats);
+    let before = nats.state("OBJ_caddis");
+    let said = Setup::new(&config("a", &nats, "")).refusal();
+    assert!(said.contains("is someone else's"), "{said}");
+    assert_eq!(nats.state("OBJ_caddis"), before);
+    assert_eq!(nats.state("caddis"), Value::Null);
+}
 
-    server.kill();
-    fs::remove_dir_all(&store).unwrap();
-    fs::rename(older, store).unwrap();
-    server.start();
-    assert!(!node.wait().success());
-    assert!(node.log().contains("has lost acknowledged writes"));
+#[test]
+#[ignore = "needs nats-server"]
+fn objects_that_are_put_in_the_bucket_later_outlive_the_snapshots() {
+    let nats = Nats::single();
+    let more = "stream_size = '1MiB'\n[history]\nexclude = ['noise']";
+    let node = Setup::new(&config("a", &nats, more)).start();
+    await_health(&node);
+    let theirs = put_object(&nats);
+    let mut client = node.client("noisy");
+    (0..30).for_each(|_| client.publish("noise", [0; 50_000], 1));
+    eventually("the stream is trimmed", || {
+        (nats.state("caddis")["first_seq"].as_u64()? > 1).then_some(())
+    });
+    let store = nats.call("STREAM.INFO.OBJ_caddis", r#"{"subjects_filter":">"}"#);
+    let subjects = store["state"]["subjects"].as_object().unwrap();
+    assert!(theirs.iter().all(|it| subjects.contains_key(it)), "{store}");
+    // The charter and one snapshot are there too.
+    assert_eq!(subjects.len(), theirs.len() + 3, "{store}");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_detached_backup_serves_alone_and_founds_a_new_cluster() {
+    let lost = Nats::single();
+    let mut node = Setup::new(&config("a", &lost, "")).start();
+    await_health(&node);
+    furnish(&node);
+    let before = history(&node, "#");
+    let data = |args: &[&str], folder: PathBuf| {
+        let mut command = caddis();
+        command.arg("data").args(args).arg("--data-dir").arg(folder);
+        let output = command.output().unwrap();
+        let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        (output.status.success(), said)
+    };
+    assert!(!data(&["detach"], node.data_dir()).0, "the node is running");
+    assert!(!data(&["detach"], node.path("none")).0 && !node.path("none").exists());
+    node.stop();
+    drop(lost);
+
+    let mut heir = Broker::start();
+    heir.stop();
+    fs::remove_dir_all(heir.data_dir()).unwrap();
+    assert!(
+        data(
+            &["backup", heir.data_dir().to_str().unwrap()],
+            node.data_dir()
+        )
+        .0
+    );
+    for expected in ["is now a lone broker's", "a lone broker's already"] {
+        let (is_done, said) = data(&["detach"], heir.data_dir());
+        assert!(is_done && said.contains(expected), "{said}");
+    }
+    heir.restart();
+    assert_eq!(history(&heir, "#"), before);
+    heir.client("publisher").publish("new", "", 1);
+    assert!(history(&heir, "new")[0]["offset"].as_u64().unwrap() > 100_000_000);
+
+    let nats = Nats::single();
+    heir.set_config(&config("a", &nats, ""));
+    heir.restart();
+    await_health(&heir);
+    let other = Setup::new(&config("b", &nats, "")).start();
+    await_health(&other);
+    assert_eq!(history(&other, "#"), history(&heir, "#"));
+    expect_furniture(&other);
 }
 
 #[test]

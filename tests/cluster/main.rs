@@ -8,10 +8,13 @@ mod support;
 mod failures;
 mod folders;
 mod load;
+mod lost_tail;
 mod nats;
 mod one_broker;
 mod proxy;
+mod settings;
 mod starting;
+mod syncing;
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -29,7 +32,10 @@ fn config(node: &str, nats: &Nats, more: &str) -> String {
 }
 
 fn config_for(node: &str, urls: &[String], replicas: usize, more: &str) -> String {
-    format!("[cluster]\nnode = {node:?}\nservers = {urls:?}\nreplicas = {replicas}\n{more}")
+    format!(
+        "[cluster]\nnode = {node:?}\nservers = {urls:?}\nreplicas = {replicas}\n\
+         trust_sync = true\n{more}"
+    )
 }
 
 /// Three nodes that have joined.

@@ -27,7 +27,7 @@ pub struct Server {
 }
 
 /// One that the system will not hand out by itself, so that it stays free while a server is down.
-fn free_address() -> SocketAddr {
+pub fn free_address() -> SocketAddr {
     static TAKEN: AtomicU16 = AtomicU16::new(0);
     let first = 10_000 + (std::process::id() % 70) as u16 * 200;
     loop {
@@ -131,6 +131,38 @@ impl Server {
             let _has_gone_already = process.kill();
             process.wait().unwrap();
         }
+    }
+
+    /// Copies the store aside, during a restart.
+    pub fn save_store(&mut self) {
+        self.kill();
+        let copied = Command::new("cp")
+            .arg("-a")
+            .args([self.store(), self.saved_store()])
+            .status();
+        assert!(copied.unwrap().success());
+        self.start();
+    }
+
+    /// Loses all that was written since `save_store`.
+    pub fn put_store_back(&mut self) {
+        self.put_back("jetstream");
+    }
+
+    /// Loses what was written to one stream since `save_store`.
+    pub fn put_stream_back(&mut self, stream: &str) {
+        self.put_back(&format!("jetstream/$G/streams/{stream}"));
+    }
+
+    fn put_back(&mut self, part: &str) {
+        self.kill();
+        fs::remove_dir_all(self.store().join(part)).unwrap();
+        fs::rename(self.saved_store().join(part), self.store().join(part)).unwrap();
+        self.start();
+    }
+
+    fn saved_store(&self) -> PathBuf {
+        self.folder.path().join("saved")
     }
 
     pub fn store(&self) -> PathBuf {

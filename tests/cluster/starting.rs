@@ -15,10 +15,24 @@ use crate::{Nats, await_health, config, config_for, is_healthy};
 
 #[test]
 fn mistakes_in_the_table_are_named() {
-    let server = "servers = ['nats://127.0.0.1:1']";
+    let unchecked = "node = 'a'\nservers = ['nats://127.0.0.1:1']";
+    let server = "servers = ['nats://127.0.0.1:1']\ntrust_sync = true";
     for (table, expected) in [
         (server.to_owned(), "cluster.node: is missing"),
         ("node = 'a'".into(), "cluster.servers: is missing"),
+        (unchecked.to_owned(), "cluster.monitor: is missing"),
+        (
+            format!("{unchecked}\nmonitor = ['127.0.0.1:1']"),
+            "expected a URL",
+        ),
+        (
+            format!("{unchecked}\nmonitor = ['http://127.0.0.1:99999']"),
+            "expected a URL",
+        ),
+        (
+            format!("{unchecked}\nmonitor = ['http://u:secret@127.0.0.1:1']"),
+            "with no login",
+        ),
         (format!("node = 'a b'\n{server}"), "cluster.node"),
         (
             format!("node = 'a'\nstream = 'x.y'\n{server}"),

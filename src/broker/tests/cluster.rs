@@ -1,6 +1,8 @@
 //! Nodes of a cluster, in orders of events that the simulations seldom reach.
 
-use std::sync::Arc;
+mod detaching;
+mod settings;
+
 use std::time::Duration;
 
 use serde_json::json;
@@ -8,7 +10,7 @@ use serde_json::json;
 use super::client::{Got, clean, durable, message, retained, subscription};
 use super::rig::Rig;
 use super::stream::{advance_all, cluster, settle_all};
-use crate::auth::{Identity, Policy};
+use crate::auth::Identity;
 use crate::broker::replica::ReplicaError;
 use crate::log::sim::SimDisk;
 use crate::mqtt::{Connect, Packet, Reason, Unsubscribe, Will};
@@ -103,40 +105,33 @@ fn a_node_that_returns_after_it_was_replaced_stops_and_its_replacement_goes_on()
     new.publish(message("t", "x", 1));
     assert_eq!(new.payloads(link), ["x"]);
 
-    let entries = old.stream().unwrap().borrow().entries.clone();
-    let applied = old.core().binding().unwrap().sequence;
-    let mut unread = (1..).zip(entries).skip(applied as usize);
-    let end = unread.try_for_each(|(sequence, entry)| old.core().apply_entry(sequence, &entry));
+    let end = old.read_to_the_end();
     assert!(matches!(end, Err(ReplicaError::NameTaken(_))), "{end:?}");
 }
 
 #[test]
-fn the_acl_in_force_is_the_last_one_loaded_whoever_has_rejoined_since() {
-    let acl = |topic| Arc::new(Policy::with_acl(&format!("pattern {topic}"), &[]));
-    let expect_acl = |rigs: &mut [Rig], topic| {
-        advance_all(rigs, 1000);
-        for rig in rigs {
-            let ann = Identity::Password("ann".into());
-            assert!((rig.core().policy.rights(&ann, None).unwrap()).may_read(topic));
-        }
-    };
+fn an_entry_written_on_a_lost_past_counts_nowhere_though_it_is_its_nodes_next() {
     let mut rigs = started::<2>();
-    rigs[0].core().set_policy(acl("first"));
-    expect_acl(&mut rigs, "first");
+    let link = rigs[1].connect(&clean("stale"));
+    settle_all(&mut rigs);
+    let [sound, stale] = &mut rigs;
+    let stream = sound.stream().unwrap();
+    let (fork, before) = (stream.borrow().entries.len(), sound.core().nodes().len());
+    sound.dial(&clean("lost"), Identity::Open);
+    assert!(sound.send_entry() && sound.append_entry() && stale.apply_entry());
+    stream.borrow_mut().lose_tail(1);
 
-    rigs[1].cut_off(true);
-    advance_all(&mut rigs, 20_000);
-    rigs[1].cut_off(false);
-    expect_acl(&mut rigs, "first");
-
-    rigs[1].cut_off(true);
-    rigs[1].core().set_policy(acl("second"));
-    advance_all(&mut rigs, 20_000);
-    rigs[1].cut_off(false);
-    expect_acl(&mut rigs, "second");
-
-    rigs[0].core().set_policy(acl("first"));
-    expect_acl(&mut rigs, "first");
+    // The stream is first too short for the entry's past, and then has another in its place.
+    stale.put_publish(link, retained("t", "x", 1));
+    assert!(stale.step_connection(|_| 0) && stale.send_entry() && stale.append_entry());
+    let entry = stream.borrow().entries[fork].clone();
+    stream.borrow_mut().entries.push(entry);
+    assert!(stale.has_lost_its_past());
+    assert_eq!(sound.look("t").len(), 0);
+    assert_eq!(
+        (stream.borrow().discarded, sound.core().nodes().len()),
+        (2, before)
+    );
 }
 
 #[test]

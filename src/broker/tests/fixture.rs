@@ -109,3 +109,44 @@ fn a_nodes_folder_and_stream_of_format_1_are_read() {
         assert_eq!(rig.request("kv/get", json!({"key": name}))["value"], 7);
     }
 }
+
+#[test]
+fn the_first_upgraded_node_adds_only_what_settings_of_format_1_lacked() {
+    let mut rig = cluster(1, 0).remove(0);
+    open_fixture(&mut rig);
+    rig.wall += 60_000;
+    rig.config.apply_settings = false;
+    rig.config.history.max_size = 5 << 30;
+    rig.config.history.exclude = vec!["#".into()];
+    rig.config.limits.max_payload_size = Some(1);
+    rig.start().unwrap();
+    let limits = |rig: &mut Rig| {
+        let core = rig.core();
+        (core.session_rules.max_backlog, core.limits.max_payload_size)
+    };
+    assert_eq!(limits(&mut rig), (Some(1_000_000), None));
+    rig.advance(1000);
+    assert_eq!(limits(&mut rig), (None, None));
+    let history = &rig.core().history;
+    assert_eq!((history.max_size, history.exclude.len()), (5 << 30, 0));
+    assert!(rig.core().cluster_status().unwrap().has_other_settings);
+}
+
+#[test]
+fn a_nodes_folder_of_format_1_is_detached() {
+    let mut rig = cluster(1, 0).remove(0);
+    open_fixture(&mut rig);
+    (rig.seat, rig.wall) = (None, rig.wall + 60_000);
+    assert!(
+        crate::cluster::detach(rig.disk.disk(), rig.wall)
+            .unwrap()
+            .is_some()
+    );
+    rig.start().unwrap();
+    for name in ["early", "late"] {
+        for client_id in [name.to_owned(), format!("{name}/member")] {
+            let link = rig.resume(&durable(&client_id));
+            assert_eq!(rig.payloads(link), ["in flight"], "{client_id}");
+        }
+    }
+}

@@ -9,7 +9,8 @@ use bytes::Bytes;
 use fastrand::Rng;
 
 use super::rig::Rig;
-use crate::broker::{Binding, Core};
+use crate::broker::replica::ReplicaError;
+use crate::broker::{Binding, Core, Lineage};
 use crate::log::Snapshot;
 use crate::log::sim::SimDisk;
 
@@ -25,12 +26,38 @@ pub struct Stream {
     in_transit: VecDeque<Bytes>,
     /// By sequence: the state of the first node to get that far.
     states: BTreeMap<u64, String>,
+    /// How often it has lost its tail.
+    losses: u64,
+    /// The highest sequence that any node has applied.
+    furthest: usize,
+    /// How often a node has discarded an entry that was written on another past.
+    pub discarded: u64,
+}
+
+impl Stream {
+    /// Its sequences are then handed out again. What is in transit still arrives.
+    pub fn lose_tail(&mut self, count: usize) {
+        let len = self.entries.len().saturating_sub(count);
+        self.entries.truncate(len);
+        self.states.retain(|&sequence, _| sequence <= len as u64);
+        self.losses += 1;
+    }
+
+    /// Loses only what no node has read, and so what no client has been promised.
+    pub fn lose_unread_tail(&mut self) {
+        self.lose_tail(self.entries.len() - self.furthest);
+    }
 }
 
 pub struct Seat {
     pub name: String,
     stream: Rc<RefCell<Stream>>,
     pub is_cut_off: bool,
+    /// The process that last compared its past with the stream, and the stream's losses by then.
+    compared: Option<(u64, u64)>,
+    /// The entries that the node has applied, by which its own comparison is judged. A crash may
+    /// have undone the last of them, and a fixture's folder leaves the first out.
+    applied: BTreeMap<u64, Bytes>,
 }
 
 /// Nodes that share a stream, each with a copy of one bound folder. They have yet to be started.
@@ -42,7 +69,11 @@ pub fn cluster(size: u64, seed: u64) -> Vec<Rig> {
             name: format!("node-{index}"),
             stream: Rc::clone(&stream),
             is_cut_off: false,
+            compared: None,
+            applied: BTreeMap::new(),
         });
+        // So that a test's changes to a node's settings take effect when it starts.
+        rig.config.apply_settings = true;
         rig
     };
     let mut founder = node(0);
@@ -100,6 +131,47 @@ impl Rig {
         let snapshot = Snapshot::take(other.disk.disk()).unwrap();
         snapshot.copy(self.disk.disk(), |_| {}).unwrap();
         self.history = other.history.clone();
+        if let (Some(seat), Some(other)) = (&mut self.seat, &other.seat) {
+            seat.applied = other.applied.clone();
+        }
+    }
+
+    /// Compares the node's past with the stream, as the hub does after a start or a reconnection.
+    /// `None` while the stream is out of reach, or too short to tell.
+    fn compare_past(&mut self) -> Option<bool> {
+        let stream = self.stream()?;
+        let stream = stream.borrow();
+        let occasion = Some((self.core().seed, stream.losses));
+        if self.seat.as_ref()?.compared == occasion {
+            return Some(true);
+        }
+        let past = self.core().fingerprint(u64::MAX);
+        let entries = stream.entries.get(..past.sequence as usize)?;
+        let entry = |sequence: u64| &entries[sequence as usize - 1];
+        let is_same = (past.sequences()).all(|sequence| past.matches(sequence, entry(sequence)));
+        let seat = self.seat.as_mut()?;
+        let mut applied = seat.applied.range(..=past.sequence);
+        let is_truly_same = applied.all(|(&sequence, bytes)| bytes == entry(sequence));
+        assert_eq!(is_same, is_truly_same, "it misjudges its past");
+        seat.compared = occasion.filter(|_| is_same);
+        Some(is_same)
+    }
+
+    pub fn is_in_step(&mut self) -> bool {
+        self.compare_past() == Some(true)
+    }
+
+    /// Whether the hub would stop the node, since the stream has other entries than it applied.
+    pub fn has_lost_its_past(&mut self) -> bool {
+        self.compare_past() == Some(false)
+    }
+
+    /// Applies the stream until it ends, or until the node must stop.
+    pub fn read_to_the_end(&mut self) -> Result<(), ReplicaError> {
+        let entries = self.stream().unwrap().borrow().entries.clone();
+        let applied = self.core().binding().unwrap().sequence;
+        let mut unread = (1..).zip(entries).skip(applied as usize);
+        unread.try_for_each(|(sequence, entry)| self.core().apply_entry(sequence, &entry).map(drop))
     }
 
     pub fn send_entry(&mut self) -> bool {
@@ -133,6 +205,9 @@ impl Rig {
     }
 
     pub fn apply_entry(&mut self) -> bool {
+        if !self.is_in_step() {
+            return false;
+        }
         let (Some(stream), core) = (self.stream(), self.core()) else {
             return false;
         };
@@ -141,7 +216,9 @@ impl Rig {
         let Some(entry) = stream.entries.get(sequence as usize - 1) else {
             return false;
         };
-        core.apply_entry(sequence, entry).unwrap();
+        let lineage = core.apply_entry(sequence, entry).unwrap();
+        stream.discarded += u64::from(lineage != Lineage::Same);
+        stream.furthest = stream.furthest.max(sequence as usize);
         if sequence % COMPARE_EVERY == 0 {
             let state = shared_state(core);
             let first = stream.states.entry(sequence).or_insert(state.clone());
@@ -149,6 +226,8 @@ impl Rig {
             let difference = differences.into_iter().next();
             assert!(*first == state, "at entry {sequence}: {difference:#?}");
         }
+        let seat = self.seat.as_mut().expect("it is a node");
+        seat.applied.insert(sequence, entry.clone());
         true
     }
 
@@ -159,7 +238,8 @@ impl Rig {
         has_moved || (!self.core().is_stopping && self.send_again())
     }
 
-    /// One step of an engine whose appends are delayed, lost, repeated and reordered.
+    /// One step of an engine whose appends are delayed, lost, repeated and reordered. It
+    /// appends even on a lost past, as a node does that has yet to notice anything.
     pub fn step_engine_at_random(&mut self, rng: &mut Rng) {
         let Some(stream) = self.stream() else { return };
         match rng.u8(..100) {
@@ -183,6 +263,7 @@ fn shared_state(core: &mut Core) -> String {
     let counters = (core.durability.last_number, core.retained.serial);
     let clocks = (core.membership.clock, core.journal.time());
     let mut state = format!("{head} {floor} {counters:?} {clocks:?}\n");
+    writeln!(state, "{:?}", core.fingerprint(u64::MAX)).unwrap();
     let mut line = |text: std::fmt::Arguments<'_>| writeln!(state, "{text}").unwrap();
 
     // Backlogs that are at their limit lose their oldest a little differently.

@@ -6,6 +6,7 @@
 mod actor;
 mod estates;
 mod ledger;
+mod lost_tail;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -227,7 +228,7 @@ impl World {
     /// Outages last until one is ended, and some outlast the lease and the grace.
     fn outage(&mut self, node: usize) {
         let other = (node + 1) % self.rigs.len();
-        match self.rng.u8(..12) {
+        match self.rng.u8(..13) {
             0 => self.rigs[node].is_paused = true,
             1 => self.rigs[node].cut_off(true),
             2 => self.crash(node),
@@ -237,6 +238,9 @@ impl World {
                 let [rig, other] = self.rigs.get_disjoint_mut([node, other]).unwrap();
                 rig.restore_from(other, self.rng.u64(..));
                 self.start(node);
+            }
+            7 => {
+                (self.rigs[node].stream().iter()).for_each(|it| it.borrow_mut().lose_unread_tail())
             }
             _ => (0..self.rigs.len()).for_each(|node| self.end_outage(node)),
         }
