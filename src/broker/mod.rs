@@ -63,7 +63,7 @@ pub use commit::{Commit, SyncPoint};
 pub use connection::Flow;
 pub use keys::{ConnectionKey, Key};
 pub use recovery::Recovery;
-pub use replica::{Binding, ClusterStatus, NodeStatus};
+pub use replica::{Binding, Chain, ClusterStatus, Fingerprint, Lineage, NodeStatus};
 pub use requests::CallId;
 
 use crate::auth::Policy;

@@ -24,7 +24,7 @@ pub struct Will {
     /// `None` while the client is connected.
     pub due: Option<u64>,
     /// It is due only because its client's broker restarted, or its node died.
-    awaits_return: bool,
+    pub(super) awaits_return: bool,
 }
 
 impl Will {

@@ -66,8 +66,9 @@ async fn serve(config: Config) -> Outcome {
     let server = Server::start(config.clone()).await?;
     let version = env!("CARGO_PKG_VERSION");
     info!(version, data_dir = ?config.data_dir, "started");
-    // Nobody need be reading.
-    let _ = io::stdout().write_all(greeting(&server, &config).as_bytes());
+    // Nobody need be reading, and a full pipe must not keep this task from its signals.
+    let greeting = greeting(&server, &config);
+    std::thread::spawn(move || io::stdout().write_all(greeting.as_bytes()));
 
     let failure = loop {
         tokio::select! {

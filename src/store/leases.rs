@@ -95,6 +95,13 @@ impl Store {
         }
     }
 
+    /// Undoes `await_owners`, so that its next call gives those owners the whole time again.
+    pub fn forget_excuses(&mut self, journal: &mut Journal) {
+        for owner in self.table.excused() {
+            self.end_absence(&owner, journal);
+        }
+    }
+
     pub(super) fn end_absence(&mut self, owner: &Owner, journal: &mut Journal) {
         if self.table.is_absent(owner) {
             self.table.set_absence(owner, None);

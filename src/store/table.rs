@@ -133,6 +133,12 @@ impl Table {
             .min()
     }
 
+    /// The owners who are absent only because their node died.
+    pub fn excused(&self) -> Vec<Owner> {
+        let excused = self.absent.iter().filter(|(_, it)| it.excused_until > 0);
+        excused.map(|(owner, _)| owner.clone()).collect()
+    }
+
     pub fn is_absent(&self, owner: &Owner) -> bool {
         self.absent.contains_key(owner)
     }

@@ -129,3 +129,13 @@ fn a_broker_that_cannot_start_exits_though_nobody_reads_why() {
         assert_eq!(broker.wait().code(), Some(1));
     }
 }
+
+#[test]
+fn a_broker_whose_greeting_is_not_read_stops() {
+    let ((_unread, stdout), (log, stderr)) = (full_pipe(), io::pipe().unwrap());
+    let mut broker = Process::spawn("", stdout, stderr);
+    let mut lines = BufReader::new(log).lines().map(Result::unwrap);
+    assert!(lines.any(|line| line.contains("started")));
+    broker.terminate();
+    assert!(broker.wait().success());
+}
