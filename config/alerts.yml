@@ -15,6 +15,18 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} refuses writes. Free some disk, raise storage.max_size, or delete sessions with large backlogs."
 
+      - alert: CaddisRefusingSubscriber
+        expr: caddis_throttled_subscribers > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} is short of room, and refuses messages for the subscriber that holds the most. Its log names it."
+
+      - alert: CaddisLagging
+        expr: caddis_max_lag_seconds > 86400
+        labels: { severity: warning }
+        annotations:
+          summary: "A subscriber of {{ $labels.instance }} has left a message unacknowledged for over a day. Its log names it."
+
       - alert: CaddisDroppingMessages
         expr: increase(caddis_messages_dropped_total{cause!="expired"}[5m]) > 0
         labels: { severity: warning }

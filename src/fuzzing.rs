@@ -89,6 +89,7 @@ pub fn requests(input: &[u8]) {
 
 /// The body of a log record whose checksum has passed, with its rows given to the store.
 pub fn records(input: &[u8]) {
+    crate::broker::Core::fuzz_cluster_formats(input);
     let mut store = Store::new(&Limits::default());
     for entry in log::sound_entries(input) {
         if let Recovered::Row { table, key, value } = entry {

@@ -11,6 +11,9 @@ use crate::mqtt::topic;
 /// Bounds the depth of a [`FilterSet`]'s recursion. Mosquitto accepts no topic deeper than 200.
 const MAX_LEVELS: usize = 1024;
 
+/// These topics name every client, so a rule grants them only if it starts this way itself.
+pub(super) const PRESENCE: &str = "$SYS/clients/";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Access {
     Read,
@@ -72,7 +75,8 @@ impl Rule {
         // Nor may the client id `$kv` turn `%c/#` into a grant of every key.
         let gained_dollar = filter.starts_with('$') && !self.filter.starts_with('$');
         let is_topic = filter.split('/').count() <= MAX_LEVELS;
-        (is_topic && !(grants && gained_dollar)).then_some(Self {
+        let gained_presence = filter.starts_with(PRESENCE) && !self.filter.starts_with(PRESENCE);
+        (is_topic && !(grants && (gained_dollar || gained_presence))).then_some(Self {
             access: self.access,
             filter,
         })
@@ -94,6 +98,30 @@ pub(super) struct Rules {
 }
 
 impl Rules {
+    /// Rules that deny and grant reading by these filters, unless one of them is not valid.
+    pub(super) fn for_reading(deny: &[String], read: &[String]) -> Option<Self> {
+        let set = |filters: &[String]| {
+            let are_valid = filters.iter().all(|it| {
+                topic::validate_filter(it).is_ok() && it.split('/').count() <= MAX_LEVELS
+            });
+            are_valid.then(|| FilterSet::new(filters.iter().map(String::as_str)))
+        };
+        Some(Self {
+            deny: set(deny)?,
+            read: set(read)?,
+            write: FilterSet::default(),
+        })
+    }
+
+    #[inline]
+    pub(super) fn grants_reading(&self, name: &str) -> bool {
+        if name.starts_with(PRESENCE) {
+            return (self.read.iter())
+                .any(|it| it.starts_with(PRESENCE) && topic::matches(it, name));
+        }
+        self.read.matches(name)
+    }
+
     fn compile(rules: &[Rule]) -> Self {
         let with = |wanted: &[Access]| {
             let chosen = rules.iter().filter(|rule| wanted.contains(&rule.access));
@@ -157,6 +185,11 @@ impl Acl {
             nothing: Arc::default(),
             patterns,
         })
+    }
+
+    /// Whether the file has `topic` lines for this user.
+    pub(super) fn names(&self, user: &str) -> bool {
+        self.users.contains_key(user)
     }
 
     /// The `topic` lines for a user, or for anonymous clients.

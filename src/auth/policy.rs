@@ -146,28 +146,40 @@ impl Policy {
                 .map(|acl| ClientAcl {
                     topics: acl.topics(user),
                     patterns: acl.patterns(user, client_id),
+                    is_named: user.is_some_and(|name| acl.names(name)),
                 });
             Rights::new(identity.clone(), is_admin, acl)
         })
     }
 
-    /// What the session of `owner` may collect. One that is unclaimed collects everything, to be
-    /// checked on delivery against the rights of whoever claims it.
-    pub(crate) fn session_rights(&self, owner: &Identity, client_id: &str) -> Option<Rights> {
-        if self.is_unclaimed(owner) {
+    /// What the session of `owner` may collect while its client is away, or `None` if its user is
+    /// missing from the files, so that it keeps its `last` rights. A file that is wrong for a while
+    /// then costs no message, and each is checked again on delivery.
+    pub(crate) fn rights_while_away(
+        &self,
+        owner: &Identity,
+        client_id: &str,
+        last: &Rights,
+    ) -> Option<Rights> {
+        if self.has_changed_kind(owner) {
             return Some(Rights::unrestricted());
         }
-        self.rights(owner, Some(client_id))
+        let rights = self.rights(owner, Some(client_id))?;
+        let has_password = (owner.user().zip(self.passwords()))
+            .is_some_and(|(name, file)| file.get(name).is_some());
+        let has_left_acl = last.is_named() && !rights.is_named() && !rights.may_read_everything();
+        (has_password || !has_left_acl).then_some(rights)
     }
 
     /// Whether `claimant` may have the session that `owner` created.
     pub(crate) fn may_claim(&self, owner: &Identity, claimant: &Identity) -> bool {
-        owner.same_user(claimant) || self.is_unclaimed(owner)
+        let was_anonymous = *owner == Identity::Anonymous && self.rights(owner, None).is_none();
+        owner.same_user(claimant) || self.has_changed_kind(owner) || was_anonymous
     }
 
     /// Adding or removing `[auth]` changes who everyone is, and must not lock a fleet out of its
     /// sessions.
-    fn is_unclaimed(&self, owner: &Identity) -> bool {
+    fn has_changed_kind(&self, owner: &Identity) -> bool {
         match owner {
             Identity::Open => !self.is_open,
             Identity::Anonymous | Identity::Password(_) => self.is_open,

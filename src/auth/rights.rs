@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use super::Identity;
-use super::acl::Rules;
-use super::filter_set::FilterSet;
+use super::acl::{PRESENCE, Rules};
 use crate::mqtt::topic;
 
 /// The policy as it applies to one client. Cheap to clone.
@@ -27,14 +26,29 @@ struct Holder {
 pub(super) struct ClientAcl {
     pub topics: Arc<Rules>,
     pub patterns: Rules,
+    /// Whether the ACL names the user.
+    pub is_named: bool,
 }
 
 impl ClientAcl {
     #[inline]
-    fn allows(&self, topic: &str, grants: impl Fn(&Rules) -> &FilterSet) -> bool {
+    fn allows(&self, topic: &str, grants: impl Fn(&Rules) -> bool) -> bool {
         !self.topics.deny.matches(topic)
-            && (grants(&self.topics).matches(topic)
-                || (!self.patterns.deny.matches(topic) && grants(&self.patterns).matches(topic)))
+            && (grants(&self.topics)
+                || (!self.patterns.deny.matches(topic) && grants(&self.patterns)))
+    }
+
+    fn grants_some_of(&self, filter: &str) -> bool {
+        let grants = |rules: &Rules, denying: &[&Rules]| {
+            let spelled =
+                |grant: &&str| grant.starts_with(PRESENCE) || !filter.starts_with(PRESENCE);
+            let mut parts = (rules.read.iter().filter(spelled))
+                .filter_map(|grant| topic::intersection(grant, filter));
+            let denials = || denying.iter().flat_map(|rules| rules.deny.iter());
+            parts.any(|part| !denials().any(|deny| topic::covers(deny, &part)))
+        };
+        grants(&self.topics, &[&self.topics])
+            || grants(&self.patterns, &[&self.topics, &self.patterns])
     }
 
     fn denies_all_of(&self, filter: &str) -> bool {
@@ -76,7 +90,8 @@ impl Rights {
 
     #[inline]
     pub(crate) fn may_read(&self, topic: &str) -> bool {
-        self.acl().is_none_or(|acl| acl.allows(topic, |r| &r.read))
+        self.acl()
+            .is_none_or(|acl| acl.allows(topic, |r| r.grants_reading(topic)))
     }
 
     /// Prefixes that between them cover every readable topic that starts with `prefix`, so that a
@@ -99,6 +114,39 @@ impl Rights {
         parts
     }
 
+    /// Whether some topic that matches `filter` may be read.
+    pub(crate) fn may_read_some_of(&self, filter: &str) -> bool {
+        self.acl().is_none_or(|acl| acl.grants_some_of(filter))
+    }
+
+    pub(super) fn is_named(&self) -> bool {
+        self.acl().is_some_and(|acl| acl.is_named)
+    }
+
+    /// What may be read, in the form that is stored with a session. It is `None` for everything.
+    pub(crate) fn encode_reading(&self) -> Option<Vec<u8>> {
+        let acl = self.acl()?;
+        let sets = [
+            &acl.topics.deny,
+            &acl.topics.read,
+            &acl.patterns.deny,
+            &acl.patterns.read,
+        ];
+        let stored = (acl.is_named, sets.map(|set| Vec::from_iter(set.iter())));
+        Some(serde_json::to_vec(&stored).expect("plain data always serializes"))
+    }
+
+    /// Rights to read what was stored, and to do nothing else.
+    pub(crate) fn decode_reading(identity: &Identity, stored: &[u8]) -> Option<Self> {
+        let (is_named, sets): (bool, [Vec<String>; 4]) = serde_json::from_slice(stored).ok()?;
+        let acl = ClientAcl {
+            topics: Arc::new(Rules::for_reading(&sets[0], &sets[1])?),
+            patterns: Rules::for_reading(&sets[2], &sets[3])?,
+            is_named,
+        };
+        Some(Self::new(identity.clone(), false, Some(acl)))
+    }
+
     /// True if no ACL applies.
     pub(crate) fn may_read_everything(&self) -> bool {
         self.acl().is_none()
@@ -107,7 +155,8 @@ impl Rights {
     /// This is the ACL's answer alone. Publishing also needs a topic that is not [`is_reserved`].
     #[inline]
     pub(crate) fn may_write(&self, topic: &str) -> bool {
-        self.acl().is_none_or(|acl| acl.allows(topic, |r| &r.write))
+        self.acl()
+            .is_none_or(|acl| acl.allows(topic, |r| r.write.matches(topic)))
     }
 
     /// False only where a `deny` rule covers the whole filter. Each delivery is checked as well.

@@ -8,6 +8,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::rows::MEAN_SIZE;
 use super::terms::Terms;
 use crate::log::Offset;
 use crate::log::codec::{Decoder, Encode, Malformed};
@@ -27,6 +28,11 @@ pub struct Backlog {
     /// The newest run, which may still grow.
     tail: Option<Run>,
     len: u64,
+    /// About how many bytes its messages take. Those that leave are taken to be of the mean size.
+    bytes: u64,
+    /// The mean size of its messages when it was last known, which is what an empty one goes by.
+    last_mean: u64,
+    stored_size: Option<u64>,
     /// Offsets below this have been queued or passed over, and are not taken again.
     watermark: Offset,
     /// Stored chunks that are no longer in `chunks`.
@@ -105,9 +111,43 @@ impl Backlog {
         self.len == 0
     }
 
+    /// Queues a message of `size` bytes.
     #[inline]
-    pub fn push(&mut self, offset: Offset, terms: &Terms) {
+    pub fn push(&mut self, offset: Offset, size: usize, terms: &Terms) {
+        if offset >= self.watermark {
+            self.bytes += size as u64;
+        }
         self.push_run(offset..offset + 1, terms);
+    }
+
+    pub fn mean_size(&self) -> u64 {
+        self.bytes.checked_div(self.len).unwrap_or(self.last_mean)
+    }
+
+    /// The bytes of memory that it takes.
+    pub fn memory(&self) -> usize {
+        self.chunks
+            .iter()
+            .map(|chunk| size_of::<Chunk>() + chunk.bytes.capacity())
+            .sum()
+    }
+
+    /// Its first offset, or `next_offset` if it is empty.
+    pub fn start(&self, next_offset: Offset) -> Offset {
+        self.front().map_or(next_offset, |(offset, _)| offset)
+    }
+
+    /// Stored chunks do not say how large their messages are, so a row before them does.
+    pub fn restore_mean_size(&mut self, size: u64) {
+        (self.last_mean, self.stored_size) = (size, Some(size));
+    }
+
+    fn shorten_to(&mut self, len: u64) {
+        if len < self.len {
+            self.last_mean = self.mean_size();
+            self.bytes = self.last_mean * len;
+            self.len = len;
+        }
     }
 
     #[inline]
@@ -177,31 +217,109 @@ impl Backlog {
 
     pub fn discard_below(&mut self, next: Offset) {
         self.watermark = self.watermark.max(next);
+        let mut len = self.len;
         while let Some(run) = self.head.as_mut().or(self.tail.as_mut()) {
             let start = next.clamp(run.offsets.start, run.offsets.end);
-            self.len -= start - run.offsets.start;
+            len -= start - run.offsets.start;
             run.offsets.start = start;
             if !run.offsets.is_empty() {
-                return;
+                break;
             } else if self.head.is_some() {
                 self.decode_head();
             } else {
                 self.tail = None;
             }
         }
+        self.shorten_to(len);
+    }
+
+    /// Takes out the offsets in `ranges`, which ascend. Only the chunks that they reach are coded anew.
+    pub fn remove(&mut self, ranges: &[Range<Offset>]) {
+        let (Some(first), Some(last)) = (ranges.first(), ranges.last()) else {
+            return;
+        };
+        self.encode_tail();
+        let (mut len, chunks) = (self.len, self.chunks.len());
+        let start = self
+            .chunks
+            .partition_point(|chunk| chunk.id <= first.start)
+            .saturating_sub(1);
+        let end = self.chunks.partition_point(|chunk| chunk.id < last.end);
+        for index in start..end {
+            let chunk = &mut self.chunks[index];
+            let (head, mut decoder) = match index {
+                0 => (self.head.take(), std::mem::take(&mut self.decoded)),
+                _ => (None, Coder::default()),
+            };
+            let (mut encoder, mut bytes) = (Coder::default(), Vec::new());
+            for run in head
+                .into_iter()
+                .chain(std::iter::from_fn(|| decoder.next_run(chunk)))
+            {
+                len -= run.offsets.end - run.offsets.start;
+                for offsets in outside(run.offsets, ranges) {
+                    len += offsets.end - offsets.start;
+                    encoder.encode(
+                        Run {
+                            offsets,
+                            terms: run.terms.clone(),
+                        },
+                        &mut bytes,
+                    );
+                }
+            }
+            // No length is this large, so a chunk that was stored is stored again.
+            chunk.stored_len = if chunk.stored_len > 0 { usize::MAX } else { 0 };
+            chunk.bytes = bytes;
+            if index + 1 == chunks {
+                self.encoded = encoder;
+            }
+        }
+        self.chunks.retain(|chunk| {
+            self.retired
+                .extend((chunk.bytes.is_empty() && chunk.stored_len > 0).then_some(chunk.id));
+            !chunk.bytes.is_empty()
+        });
+        if self.chunks.len() < chunks {
+            self.encoded = Coder::default();
+            while self
+                .chunks
+                .back()
+                .and_then(|last| self.encoded.next_run(last))
+                .is_some()
+            {}
+        }
+        if self.head.is_none() {
+            self.decode_head();
+        }
+        self.shorten_to(len);
     }
 
     /// The queued offsets, oldest first.
     pub fn ranges(&self) -> impl Iterator<Item = Range<Offset>> {
-        let mut first = Some(self.decoded.clone());
-        let coded = self.chunks.iter().flat_map(move |chunk| {
+        self.ranges_after(0)
+    }
+
+    fn ranges_after(&self, chunks: usize) -> impl Iterator<Item = Range<Offset>> {
+        let mut first = (chunks == 0).then(|| self.decoded.clone());
+        let coded = self.chunks.range(chunks..).flat_map(move |chunk| {
             let mut coder = first.take().unwrap_or_default();
             std::iter::from_fn(move || coder.next_run(chunk))
         });
-        (self.head.clone().into_iter())
+        (self.head.clone().filter(|_| chunks == 0).into_iter())
             .chain(coded)
             .chain(self.tail.clone())
             .map(|run| run.offsets)
+    }
+
+    /// The queued offsets from `start` on. It decodes none of the chunks before that.
+    pub fn offsets_from(&self, start: Offset) -> impl Iterator<Item = Offset> {
+        let skipped = self
+            .chunks
+            .partition_point(|chunk| chunk.id <= start)
+            .saturating_sub(1);
+        self.ranges_after(skipped)
+            .flat_map(move |range| range.start.max(start)..range.end)
     }
 
     /// Reports the chunks that have gone (`None`) or changed since the last call.
@@ -209,6 +327,17 @@ impl Backlog {
         self.encode_tail();
         for id in std::mem::take(&mut self.retired) {
             write(id, None);
+        }
+        let size = (!self.chunks.is_empty()).then(|| self.mean_size());
+        if std::mem::replace(&mut self.stored_size, size) != size {
+            let mut row = Vec::new();
+            write(
+                MEAN_SIZE,
+                size.map(|size| {
+                    row.put_varint(size);
+                    &row[..]
+                }),
+            );
         }
         for chunk in &mut self.chunks {
             if chunk.stored_len != chunk.bytes.len() {
@@ -221,19 +350,40 @@ impl Backlog {
     /// The ids of all that `store` has written and not yet taken back.
     pub fn stored_chunks(&self) -> impl Iterator<Item = Offset> {
         let present = self.chunks.iter().filter(|chunk| chunk.stored_len > 0);
-        (self.retired.iter().copied()).chain(present.map(|chunk| chunk.id))
+        (self.stored_size.map(|_| MEAN_SIZE).into_iter())
+            .chain(self.retired.iter().copied())
+            .chain(present.map(|chunk| chunk.id))
     }
 
     /// Queues what a stored chunk holds beyond the watermark. It is coded anew, so the next `store`
     /// replaces the stored chunk.
     pub fn restore(&mut self, id: Offset, chunk: &[u8]) -> Result<(), Malformed> {
         self.retired.push(id);
-        let mut coder = Coder::default();
+        let (mut coder, len) = (Coder::default(), self.len);
         while let Some(run) = coder.decode(chunk)? {
             self.push_run(run.offsets, &run.terms);
         }
+        self.bytes = self
+            .bytes
+            .saturating_add(self.last_mean.saturating_mul(self.len - len));
         Ok(())
     }
+}
+
+/// The parts of `offsets` that none of the ascending `ranges` has.
+fn outside(mut offsets: Range<Offset>, ranges: &[Range<Offset>]) -> Vec<Range<Offset>> {
+    let mut parts = Vec::new();
+    let reaching = &ranges[ranges.partition_point(|range| range.end <= offsets.start)..];
+    for range in reaching
+        .iter()
+        .take_while(|range| range.start < offsets.end)
+    {
+        parts.push(offsets.start..range.start);
+        offsets.start = range.end;
+    }
+    parts.push(offsets);
+    parts.retain(|part| !part.is_empty());
+    parts
 }
 
 #[cfg(test)]
@@ -265,10 +415,18 @@ mod tests {
                     None => drop(stored.remove(&id)),
                 });
             };
-            let (mut offset, pops) = (0, rng.u8(10..60));
+            let (mut offset, pops) = (0_u64, rng.u8(10..60));
             for _ in 0..3000 {
                 match rng.u8(..100) {
                     0 => store(&mut backlog),
+                    1 => {
+                        let mut ends = [(); 4]
+                            .map(|()| offset.saturating_sub(rng.u64(..1 << (seed % 20))) + 1);
+                        ends.sort_unstable();
+                        let ranges = [ends[0]..ends[1], ends[2]..ends[3]];
+                        backlog.remove(&ranges);
+                        model.retain(|(offset, _)| !ranges.iter().any(|it| it.contains(offset)));
+                    }
                     roll if roll < pops => {
                         let front = backlog.front().map(|(at, terms)| (at, terms.clone()));
                         assert_eq!(front, model.pop_front(), "seed {seed}");
@@ -281,7 +439,7 @@ mod tests {
                             retain: rng.u8(..10) == 0,
                             ids: (0..rng.u32(..40) / 12).collect(),
                         };
-                        backlog.push(offset, &terms);
+                        backlog.push(offset, 1, &terms);
                         model.push_back((offset, terms));
                     }
                 }
@@ -290,11 +448,16 @@ mod tests {
             let offsets = model.iter().map(|(offset, _)| *offset);
             assert!(backlog.ranges().flatten().eq(offsets), "seed {seed}");
 
+            let later = model
+                .iter()
+                .map(|(offset, _)| *offset)
+                .filter(|&it| it >= offset / 2);
+            assert!(backlog.offsets_from(offset / 2).eq(later), "seed {seed}");
             store(&mut backlog);
             assert!(backlog.stored_chunks().eq(stored.keys().copied()));
             let mut restored = Backlog::default();
             restored.discard_below(model.front().map_or(offset + 1, |(offset, _)| *offset));
-            for (id, chunk) in &stored {
+            for (id, chunk) in stored.range(MEAN_SIZE + 1..) {
                 restored.restore(*id, chunk).unwrap();
             }
             assert_eq!(drain(restored), model, "seed {seed}");
@@ -306,10 +469,10 @@ mod tests {
     fn consecutive_offsets_take_a_few_bytes() {
         let mut backlog = Backlog::default();
         for offset in 1..=100_000 {
-            backlog.push(offset, &Terms::default());
+            backlog.push(offset, 1, &Terms::default());
         }
         let mut bytes = 0;
         backlog.store(|_, chunk| bytes += chunk.unwrap().len());
-        assert_eq!(bytes, 4);
+        assert_eq!(bytes, 4 + 1, "one run, and the mean size");
     }
 }

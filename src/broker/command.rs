@@ -10,9 +10,12 @@ use super::connect::Hello;
 use super::keys::SessionKey;
 use super::presence::Departure;
 use super::publish::Refusal;
+use super::replica::Assignment;
 use super::requests::CallId;
+use super::seek::SeekStep;
+use super::shortage::Shortage;
 use crate::auth::Identity;
-use crate::log::{Message, Offset};
+use crate::log::{Message, Trim};
 use crate::mqtt::{Subscribe, Unsubscribe};
 
 pub enum Command<'a> {
@@ -59,7 +62,14 @@ pub enum Command<'a> {
     EndOverflowed(SessionKey),
     /// Does whatever is due: wills, sessions, retained messages and keys.
     Expire,
-    TrimHistory(Offset),
+    TrimHistory(Trim),
+    /// Lends a group's messages to its members.
+    Assign(&'a Assignment),
+    Seek(&'a SeekStep),
+    Shortage {
+        node: u64,
+        shortage: Shortage,
+    },
     /// Puts off the deadlines of clients that wait for the broker.
     Extend(&'a Extension),
 }
@@ -71,7 +81,7 @@ impl Core {
         if self.is_replica() {
             return self.propose_to_cluster(command);
         }
-        self.journal.begin(self.now.wall);
+        self.begin_command();
         self.written_bytes = 0;
         self.apply(command);
         while let Some(session) = self.overflowed.pop() {
@@ -115,7 +125,10 @@ impl Core {
             Command::EndOverflowed(session) => self.end_overflowed(session),
             Command::Expire => self.apply_expire(),
             Command::Extend(extension) => self.apply_extension(extension),
-            Command::TrimHistory(floor) => self.journal.set_history_floor(floor),
+            Command::TrimHistory(trim) => self.apply_trim(trim),
+            Command::Assign(assignment) => self.apply_assignment(assignment),
+            Command::Seek(step) => self.apply_seek_step(step),
+            Command::Shortage { node, shortage } => self.set_shortage(node, shortage),
         }
     }
 }

@@ -5,27 +5,25 @@ use std::collections::BTreeSet;
 
 use super::Core;
 use super::backlog::Backlog;
-use super::command::Command;
+
 use super::fetch::Read;
 use super::keys::{ConnectionKey, FeedKey, SessionKey};
-use super::output::Lane;
+
 use super::publish::Refusal;
 use super::replica::FIRST_REPORT_TICKET;
 use super::rows;
+use super::unread::OwedCursors;
 use super::window::InFlight;
 
 use crate::log::{Batch, Checkpoint, Offset, Space, Ticket};
 
 /// This much is worth writing even though nobody waits for it.
 const WRITE_BYTES: usize = 512 << 10;
-/// Publishers are not read from while this much waits for the writer.
-const MAX_UNSEALED_BYTES: usize = 8 << 20;
+
 /// How far subscribers' QoS 1 progress may lag on disk. A crash repeats that much.
 const PROGRESS_INTERVAL_MS: u64 = 100;
 /// Session and feed numbers are reserved in the log this many at a time.
 const NUMBER_BLOCK: u64 = 4096;
-/// The stored skew is renewed when the two clocks have drifted apart by this much.
-const SKEW_TOLERANCE_MS: u64 = 1000;
 
 #[derive(Default)]
 pub struct Durability {
@@ -37,7 +35,8 @@ pub struct Durability {
     sealed: Ticket,
     /// Something waits for the next sync.
     is_awaited: bool,
-    /// The disk or `storage.max_size` is.
+    pub space: Space,
+    /// Whether all writes are refused, for want of room on disk or for backlogs in memory.
     pub is_full: bool,
     /// The log is being read back, and what the core writes goes nowhere.
     pub is_recovering: bool,
@@ -52,7 +51,7 @@ pub struct Durability {
     pub progress_due: u64,
     pub last_number: u64,
     pub reserved_numbers: u64,
-    /// The broker's clock less the log's time, as last stored.
+    /// How far the broker's clock is ahead of the log's time. It is 0 unless format 1 made it another.
     pub skew: i64,
 }
 
@@ -75,6 +74,7 @@ pub struct Commit {
 pub struct PendingCheckpoint {
     checkpoint: Checkpoint,
     backlogs: Vec<Backlog>,
+    cursors: Option<OwedCursors>,
 }
 
 impl PendingCheckpoint {
@@ -86,6 +86,9 @@ impl PendingCheckpoint {
     pub fn finish(mut self) -> Checkpoint {
         for offsets in self.backlogs.iter().flat_map(Backlog::ranges) {
             self.checkpoint.keep(offsets);
+        }
+        if let Some(cursors) = self.cursors {
+            self.checkpoint.keep_for(cursors.compile());
         }
         self.checkpoint
     }
@@ -127,34 +130,47 @@ impl Core {
     /// Whether the writer should call `seal` now. It must do so every fraction of a second anyway.
     #[inline]
     pub fn wants_commit(&self) -> bool {
-        self.durability.is_awaited || self.journal.unsealed_bytes() >= WRITE_BYTES
+        self.durability.is_awaited
+            || self.journal.unsealed_bytes() >= WRITE_BYTES
+            || self.is_disk_behind()
     }
 
     #[inline]
     pub fn is_disk_behind(&self) -> bool {
-        self.journal.unsealed_bytes() >= MAX_UNSEALED_BYTES
+        self.journal.unsealed_bytes() >= self.journal.max_unsealed()
     }
 
-    /// Whether what clients send has to wait for the writer, or for the cluster's stream.
+    /// Whether what clients send has to wait for the writer, for room, or for the cluster's stream.
     #[inline]
     pub fn is_backed_up(&self) -> bool {
-        self.is_disk_behind() || self.has_many_proposals()
+        self.awaits_room() || self.is_disk_behind() || self.has_many_proposals()
+    }
+
+    /// Whether writes wait for history to make room, or for a census to say whose are refused.
+    #[inline]
+    pub fn awaits_room(&self) -> bool {
+        match self.durability.space {
+            Space::Reclaiming => true,
+            Space::Tight => !self.holders.has_judged,
+            Space::Enough | Space::Full => false,
+        }
     }
 
     pub fn seal(&mut self) -> Commit {
         if !self.is_replica() {
-            self.journal.begin(self.now.wall);
+            self.begin_command();
             if self.durability.progress_due <= self.now.clock {
                 self.store_progress();
                 self.durability.postpone_progress(self.now.clock);
             }
-            self.store_skew();
+            // The next start measures its downtime from the last record.
+            if self.is_stopping {
+                self.store_timeline();
+            }
         }
         let batch = self.journal.seal();
         self.durability.sealed = self.journal.ticket();
-        for key in std::mem::take(&mut self.durability.paused) {
-            self.wake(key);
-        }
+        self.wake_paused();
         Commit {
             batch,
             point: SyncPoint {
@@ -162,6 +178,12 @@ impl Core {
                 next_offset: self.journal.next_offset(),
             },
             is_awaited: std::mem::take(&mut self.durability.is_awaited),
+        }
+    }
+
+    pub(super) fn wake_paused(&mut self) {
+        for key in std::mem::take(&mut self.durability.paused) {
+            self.wake(key);
         }
     }
 
@@ -201,12 +223,33 @@ impl Core {
     }
 
     pub fn set_space(&mut self, space: Space) {
-        self.durability.is_full = space == Space::Full;
+        if std::mem::replace(&mut self.durability.space, space) != space {
+            self.set_memory_full(self.holders.is_memory_full);
+            self.wake_paused();
+        }
+    }
+
+    /// Has the writer commit at once if writes wait for room, since it then measures the disk.
+    pub fn measure_again(&mut self) {
+        self.durability.is_awaited |= self.awaits_room();
+    }
+
+    pub(super) fn set_memory_full(&mut self, is_full: bool) {
+        if is_full && !self.holders.is_memory_full {
+            tracing::error!(
+                "limits.max_backlog_memory is reached: writes are refused until subscribers catch up"
+            );
+        }
+        self.holders.is_memory_full = is_full;
+        self.durability.is_full = is_full || self.durability.space == Space::Full;
     }
 
     #[inline]
     pub(super) fn check_space(&self) -> Result<(), Refusal> {
         match self.durability.is_full {
+            true if self.holders.is_memory_full => {
+                Err(Refusal::quota("limits.max_backlog_memory is reached"))
+            }
             true => Err(Refusal::quota("the disk or storage.max_size is full")),
             false => Ok(()),
         }
@@ -248,19 +291,6 @@ impl Core {
         self.durability.next_ticket()
     }
 
-    /// Holds the connection's next deliveries until a durable feed's progress is on disk, or after a
-    /// crash another member would get them too.
-    pub(super) fn fence_on_feed_progress(&mut self, connection: ConnectionKey, key: FeedKey) {
-        self.touch_feed(key);
-        self.durability.hurry();
-        self.write(
-            connection,
-            Lane::Delivery,
-            self.durability.next_ticket(),
-            |_, _| {},
-        );
-    }
-
     /// Always all of it in one command: a message that has left a feed must be in a session's window.
     pub(super) fn store_progress(&mut self) {
         let next_offset = self.journal.next_offset();
@@ -269,12 +299,26 @@ impl Core {
             if let Some(session) = self.sessions.get_mut(key) {
                 session.is_dirty = false;
                 row.clear();
-                session.encode_outbox(next_offset, &mut row);
+                let dropped = session.dropped;
+                session.outbox().encode(dropped, next_offset, &mut row);
                 self.journal
                     .put(rows::OUTBOXES, &rows::key(session.number, &[]), &row);
             }
         }
         self.store_dirty_feeds();
+    }
+
+    /// Stores a session's outbox as part of the command that has changed it.
+    pub(super) fn store_changed_outbox(&mut self, key: SessionKey) {
+        if !self.is_replica() {
+            return self.touch_session(key);
+        }
+        let session = &mut self.sessions[key];
+        if session.is_durable {
+            let (dropped, mut row) = (session.dropped, Vec::new());
+            (session.stored_outbox()).encode(dropped, self.journal.next_offset(), &mut row);
+            (self.journal).put(rows::OUTBOXES, &rows::key(session.number, &[]), &row);
+        }
     }
 
     pub(super) fn store_dirty_feeds(&mut self) {
@@ -283,20 +327,6 @@ impl Core {
                 feed.is_dirty = false;
                 self.store_feed(key);
             }
-        }
-    }
-
-    /// With the skew, the next start can tell the broker's clock from the wall's.
-    fn store_skew(&mut self) {
-        let skew = self
-            .now
-            .clock
-            .wrapping_sub(self.journal.time())
-            .cast_signed();
-        if skew.abs_diff(self.durability.skew) > SKEW_TOLERANCE_MS && !self.durability.is_full {
-            self.durability.skew = skew;
-            self.journal
-                .put(rows::BROKER, rows::CLOCK_SKEW, &skew.to_be_bytes());
         }
     }
 
@@ -313,16 +343,6 @@ impl Core {
         durability.last_number
     }
 
-    pub fn history_floor(&self) -> Offset {
-        self.journal.history_floor()
-    }
-
-    pub fn trim_history(&mut self, floor: Offset) {
-        if self.is_member() && !self.is_stopping {
-            self.propose(Command::TrimHistory(floor));
-        }
-    }
-
     /// Marks a place that recovery can start from.
     pub fn checkpoint(&mut self) -> PendingCheckpoint {
         for key in self.feeds.keys() {
@@ -334,7 +354,7 @@ impl Core {
         if self.is_replica() {
             self.store_dirty_feeds();
         } else {
-            self.journal.begin(self.now.wall);
+            self.begin_command();
             self.store_progress();
         }
         let (mut backlogs, mut in_flight) = (Vec::new(), Vec::new());
@@ -354,6 +374,7 @@ impl Core {
                     &mut outbox.backlog,
                 );
                 in_flight.extend(outbox.window.iter().filter_map(InFlight::offset));
+                in_flight.extend(outbox.loans.iter().map(|loan| loan.offset));
             }
         }
         for feed in self.feeds.values_mut() {
@@ -368,6 +389,7 @@ impl Core {
         PendingCheckpoint {
             checkpoint,
             backlogs,
+            cursors: self.owed_cursors(),
         }
     }
 }

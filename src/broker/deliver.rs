@@ -28,9 +28,9 @@ pub struct Stamper {
 }
 
 impl Stamper {
-    fn stamp(&mut self, message: &Message<'_>, after_gap: bool) -> Vec<u8> {
-        if self.time.0 != message.time || self.time.1.is_empty() {
-            self.time = (message.time, format_time(message.time).to_string());
+    fn stamp(&mut self, message: &Message<'_>, wall: u64, after_gap: bool) -> Vec<u8> {
+        if self.time.0 != wall || self.time.1.is_empty() {
+            self.time = (wall, format_time(wall).to_string());
         }
         self.offset.clear();
         write!(self.offset, "{}", message.offset).expect("a String takes any text");
@@ -63,7 +63,7 @@ pub(super) fn delivery<'a>(message: &Message<'a>, terms: &'a Terms, clock: u64) 
 impl Core {
     #[inline]
     pub(super) fn has_expired(&self, message: &Message<'_>) -> bool {
-        message.has_expired(self.now.clock)
+        self.timeline.has_expired(message, self.now.clock)
     }
 
     /// Whether a message that could also wait in the log may be sent now.
@@ -121,16 +121,21 @@ impl Core {
     ) -> bool {
         let peer = self.connections[key].peer;
         let stamp = match entry.via {
-            Via::Replay { after_gap } if peer.version == Version::V5 => {
-                Some(self.stamper.stamp(message, after_gap))
-            }
+            Via::Replay { after_gap } if peer.version == Version::V5 && message.in_history => Some(
+                self.stamper
+                    .stamp(message, self.timeline.wall_of(message), after_gap),
+            ),
             _ => None,
         };
         let delivery = Delivery {
             packet_id,
             dup,
             trailing_properties: stamp.as_deref().unwrap_or_default(),
-            ..delivery(message, &entry.terms, self.now.clock)
+            ..delivery(
+                message,
+                &entry.terms,
+                self.timeline.clock_for(message.offset, self.now.clock),
+            )
         };
         let fits = peer.accepts(delivery.len(peer.version));
         if fits {

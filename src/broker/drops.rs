@@ -19,16 +19,20 @@ pub enum DropCause {
     Expired,
     StorageFull,
     Damaged,
+    Forbidden,
+    Retention,
 }
 
 impl DropCause {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 8] = [
         Self::BacklogFull,
         Self::BufferFull,
         Self::TooLarge,
         Self::Expired,
         Self::StorageFull,
         Self::Damaged,
+        Self::Forbidden,
+        Self::Retention,
     ];
 
     pub fn label(self) -> &'static str {
@@ -39,6 +43,8 @@ impl DropCause {
             Self::Expired => "expired",
             Self::StorageFull => "storage-full",
             Self::Damaged => "damaged",
+            Self::Forbidden => "forbidden",
+            Self::Retention => "retention",
         }
     }
 
@@ -50,6 +56,8 @@ impl DropCause {
             Self::Expired => "they expired before they could be sent",
             Self::StorageFull => "QoS 0, delivered but not stored, since storage is full",
             Self::Damaged => "the log no longer holds them",
+            Self::Forbidden => "the subscriber may not read them now",
+            Self::Retention => "retention passed a replay that is not durable at QoS 1 or 2",
         }
     }
 }

@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use super::Core;
 use super::keys::{FeedKey, SessionKey};
-use super::requests::HistoryRead;
+use super::requests::{HistoryRead, SessionRead};
+use super::view::{HistoryView, Lookup, Start};
 use crate::api::Reply;
 use crate::auth::Rights;
 use crate::log::{self, Found, Message, Offset, Query, Reader, Ticket};
+use crate::store::Code;
 
 /// A subscriber that is behind holds one page of about this size.
 const PAGE_BYTES: usize = 256 << 10;
@@ -19,8 +21,9 @@ pub enum Requester {
     Outbox(SessionKey),
     /// For a group's backlog, and what members gave back.
     Group(FeedKey),
+    Parked(FeedKey),
     Cursor(FeedKey),
-    /// A `history/*` request, by its number.
+    /// A request, by its number.
     Request(u64),
 }
 
@@ -35,6 +38,13 @@ pub struct Fetch {
 impl Fetch {
     pub fn is_pending(&self) -> bool {
         self.pending.is_some()
+    }
+
+    /// Takes its page, if that can say what is at `offset`.
+    pub fn take_at(&mut self, offset: Offset) -> Option<Box<Page>> {
+        self.page
+            .take()
+            .and_then(|mut page| page.seek(offset).then_some(page))
     }
 
     pub fn is_in_use(&self) -> bool {
@@ -65,7 +75,7 @@ impl Page {
         })
     }
 
-    pub fn starts_at(&self, offset: Offset) -> bool {
+    fn starts_at(&self, offset: Offset) -> bool {
         self.asked.get(self.passed) == Some(&offset) && offset < self.found.next()
     }
 
@@ -98,10 +108,11 @@ pub fn query_offsets(offsets: impl Iterator<Item = Offset>) -> Query {
     }
 }
 
-pub fn query_history(filter: Arc<str>, from: Offset, max_messages: usize) -> Query {
+pub fn query_history(filter: Arc<str>, from: Offset, is_owed: bool, max_messages: usize) -> Query {
     Query::Scan {
         filter,
         from,
+        is_owed,
         max_messages,
         max_bytes: PAGE_BYTES,
     }
@@ -109,23 +120,21 @@ pub fn query_history(filter: Arc<str>, from: Offset, max_messages: usize) -> Que
 
 pub enum Question {
     Messages(Query),
-    OffsetAt {
-        unix_ms: u64,
-    },
-    OffsetOfLast {
+    /// Where a cursor starts that can read from `bound` on.
+    Start {
+        lookup: Lookup,
+        bound: Offset,
         filter: Arc<str>,
-        count: u64,
-        below: Offset,
-        /// A message counts only if one of these may read it, and it has not expired by `clock`.
         readers: Vec<Rights>,
-        clock: u64,
+        view: HistoryView,
     },
-    Request(Box<HistoryRead>),
+    History(Box<HistoryRead>),
+    Session(Box<SessionRead>),
 }
 
 pub enum Answer {
     Messages(Found),
-    Offset(Offset),
+    Start(Start),
     Reply(Reply),
 }
 
@@ -140,20 +149,25 @@ pub struct Read {
 
 impl Read {
     pub fn run(&self, reader: &Reader) -> Result<Answer, log::Error> {
+        let reply = |reply: Result<Reply, log::Error>| {
+            Answer::Reply(reply.unwrap_or_else(|error| {
+                tracing::error!("cannot read the log for a request: {error}");
+                Code::Unavailable
+                    .because("history cannot be read now: see the broker's log")
+                    .into()
+            }))
+        };
         Ok(match &self.question {
             Question::Messages(query) => Answer::Messages(reader.read(query)?),
-            Question::Request(read) => Answer::Reply(read.run(reader)),
-            Question::OffsetAt { unix_ms } => Answer::Offset(reader.offset_at(*unix_ms)?),
-            Question::OffsetOfLast {
+            Question::Start {
+                lookup,
+                bound,
                 filter,
-                count,
-                below,
                 readers,
-                clock,
-            } => Answer::Offset(reader.offset_of_last(filter, *count, *below, |message| {
-                !message.has_expired(*clock)
-                    && readers.iter().any(|rights| rights.may_read(message.topic))
-            })?),
+                view,
+            } => Answer::Start(view.look_up(reader, *lookup, *bound, filter, readers)?),
+            Question::History(read) => reply(read.run(reader)),
+            Question::Session(read) => reply(read.run(reader)),
         })
     }
 }
@@ -164,6 +178,7 @@ impl Core {
             Requester::Outbox(key) => &mut self.sessions.get_mut(key)?.outbox.as_mut()?.fetch,
             Requester::Request(read) => self.history_fetch(read)?,
             Requester::Group(key) => &mut self.feeds.get_mut(key)?.fetch,
+            Requester::Parked(key) => &mut self.feeds.get_mut(key)?.parked_fetch,
             Requester::Cursor(key) => &mut self.feeds.get_mut(key)?.cursor.as_mut()?.fetch,
         })
     }
@@ -229,13 +244,15 @@ impl Core {
             (Question::Messages(query), Answer::Messages(found), _) => {
                 fetch.page = Some(Page::new(query, found));
             }
-            (_, Answer::Offset(offset), Requester::Cursor(key)) => self.place_cursor(key, offset),
+            (_, Answer::Start(start), Requester::Cursor(key)) => self.found_start(key, start),
             (_, Answer::Reply(reply), Requester::Request(read)) => self.answer_history(read, reply),
             _ => unreachable!("an answer fits its question"),
         }
         match read.requester {
             Requester::Outbox(key) => self.wake_session(key),
-            Requester::Group(key) | Requester::Cursor(key) => self.wake_members(key),
+            Requester::Group(key) | Requester::Parked(key) | Requester::Cursor(key) => {
+                self.wake_members(key)
+            }
             Requester::Request(_) => {}
         }
     }

@@ -16,6 +16,7 @@
 mod access;
 mod arrivals;
 mod backlog;
+mod clocks;
 mod command;
 mod commit;
 mod connect;
@@ -28,6 +29,7 @@ mod feed;
 mod fetch;
 mod filter;
 mod history;
+mod holders;
 mod keys;
 mod live;
 mod message;
@@ -42,15 +44,20 @@ mod retained;
 mod route;
 mod router;
 mod rows;
+mod seek;
 mod session;
+mod shortage;
 pub mod stats;
 mod subscribe;
 mod terms;
 #[cfg(test)]
 mod tests;
+mod timeline;
 mod timers;
 mod trie;
 mod turns;
+mod unread;
+mod view;
 mod will;
 mod window;
 
@@ -61,6 +68,7 @@ use foldhash::HashMap;
 
 pub use commit::{Commit, SyncPoint};
 pub use connection::Flow;
+pub use holders::Census;
 pub use keys::{ConnectionKey, Key};
 pub use recovery::Recovery;
 pub use replica::{Binding, Chain, ClusterStatus, Fingerprint, Lineage, NodeStatus};
@@ -78,6 +86,7 @@ use drops::Reports;
 use feed::Feed;
 use fetch::Read;
 use history::HistoryTopics;
+use holders::Holders;
 use keys::{FeedKey, SessionKey, Table};
 use live::SharedPacket;
 use output::Pool;
@@ -86,7 +95,9 @@ use requests::Requests;
 use retained::Retained;
 use router::Router;
 use session::Session;
+use shortage::Shortages;
 use stats::Stats;
+use timeline::Timeline;
 use timers::Timer;
 use will::Will;
 
@@ -123,8 +134,16 @@ pub struct Core {
     store: Store,
     /// Those of wills and sessions.
     deadlines: BTreeSet<(u64, Timer)>,
+    timeline: Arc<Timeline>,
+    /// No message below history's floor is later than this time of the log.
+    trimmed_until: u64,
+    holders: Holders,
+    shortages: Shortages,
+    /// Counts the changes to who may read what through a feed.
+    rights_changes: u64,
+    /// Groups that may have messages to assign, and cursors that have yet to be placed.
+    feeds_to_serve: BTreeSet<FeedKey>,
     membership: Membership,
-
     replica: Option<Box<Replica>>,
     connections: Table<ConnectionKey, Connection>,
     arrivals: Arrivals,
@@ -171,6 +190,12 @@ impl Core {
             wills: HashMap::default(),
             store: Store::new(&config.limits),
             deadlines: BTreeSet::new(),
+            timeline: Arc::default(),
+            trimmed_until: view::UNKNOWN_TIME,
+            holders: Holders::default(),
+            shortages: Shortages::default(),
+            rights_changes: 0,
+            feeds_to_serve: BTreeSet::new(),
             membership: Membership::default(),
             replica: None,
             connections: Table::new(),

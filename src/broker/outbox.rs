@@ -28,7 +28,7 @@ pub struct Outbox {
     pub backlog: Backlog,
     /// At most one for each subscription, oldest first.
     pub scans: VecDeque<Scan>,
-    /// In a cluster: no more from each group than the client's Receive Maximum.
+    /// No more from each group than the client's Receive Maximum.
     pub loans: VecDeque<Loan>,
     pub fetch: Fetch,
     /// The backlog below this offset was there when the connection began.
@@ -55,6 +55,18 @@ impl Outbox {
             && self.scans.is_empty()
             && self.loans.is_empty()
             && !self.window.has_unsent()
+    }
+
+    /// The lowest offset that is owed, unless a group answers for it.
+    pub fn oldest(&self) -> Option<Offset> {
+        let own = self.window.iter().filter(|entry| entry.lender.is_none());
+        let queued = self.backlog.front().map(|(offset, _)| offset);
+        own.filter_map(InFlight::offset).chain(queued).min()
+    }
+
+    /// About how many bytes it holds on disk.
+    pub fn bytes(&self) -> u64 {
+        self.backlog.mean_size() * self.owed()
     }
 
     pub fn copy(&self) -> Self {
@@ -89,16 +101,15 @@ impl Outbox {
     /// The connection has ended. Returns what groups had lent.
     pub fn interrupt(&mut self) -> Vec<(FeedKey, Offset)> {
         self.fetch = Fetch::default();
-        self.window.interrupt()
+        let mut lent = self.window.interrupt();
+        lent.extend(self.loans.drain(..).map(|loan| (loan.group, loan.offset)));
+        lent
     }
 
-    /// All but the backlog, of which only the start is given.
-    pub fn encode(&self, next_offset: Offset, out: &mut Vec<u8>) {
-        out.put_varint(
-            self.backlog
-                .front()
-                .map_or(next_offset, |(offset, _)| offset),
-        );
+    /// Its row: all but the backlog, of which only the start is given.
+    pub fn encode(&self, dropped: u64, next_offset: Offset, out: &mut Vec<u8>) {
+        out.put_varint(dropped);
+        out.put_varint(self.backlog.start(next_offset));
         self.window.encode(out);
         out.put_varint(self.scans.len() as u64);
         self.scans.iter().for_each(|scan| scan.encode(out));
@@ -130,7 +141,9 @@ impl Core {
             self.drain_replies(connection, key);
         }
         let mut has_more = false;
-        if (self.sessions[key].outbox.as_ref()).is_some_and(|outbox| !outbox.is_idle()) {
+        if (self.sessions[key].outbox.as_ref()).is_some_and(|outbox| !outbox.is_idle())
+            && !self.awaits_release(key)
+        {
             has_more = self.drain_outbox(connection, key);
         }
         if self.connections[connection].output.deferred_len() > 0
@@ -227,7 +240,7 @@ impl Core {
         self.sessions[key].outbox().window.resent();
         let packet_id = entry.packet_id();
         let is_sent = message.is_some_and(|message| {
-            self.sessions[key].may_read(message.topic)
+            self.may_deliver(key, &message, entry.via)
                 && self.transmit(connection, key, &message, &entry, packet_id, true)
         });
         if !is_sent && entry.terms.qos == QoS::ExactlyOnce {
@@ -256,6 +269,18 @@ impl Core {
                 self.touch_feed(feed);
             }
         }
+    }
+
+    /// Judges a message that was owed by the rights of now, and counts it if it is withheld.
+    #[inline]
+    pub(super) fn may_deliver(&mut self, key: SessionKey, message: &Message<'_>, via: Via) -> bool {
+        let is_excluded =
+            via != Via::Plain && message.in_history && !self.router.history.includes(message.topic);
+        let may_deliver = !is_excluded && self.sessions[key].may_read(message.topic);
+        if !may_deliver {
+            self.drop_for_session(key, DropCause::Forbidden);
+        }
+        may_deliver
     }
 
     pub(super) fn message_in<'p>(
@@ -292,7 +317,7 @@ impl Core {
             Some(message) if self.has_expired(&message) => {
                 self.drop_for_session(key, DropCause::Expired);
             }
-            Some(message) if self.sessions[key].may_read(message.topic) => {
+            Some(message) if self.may_deliver(key, &message, Via::Plain) => {
                 self.send(connection, key, &message, entry);
             }
             _ => {}
@@ -316,7 +341,7 @@ impl Core {
         let session = &self.sessions[key];
         if session.may_read(message.topic)
             && !wishes.declines(&message, session.number)
-            && !self.has_expired(&message)
+            && !self.has_retained_expired(&owned)
         {
             let terms = Terms {
                 retain: true,

@@ -133,15 +133,31 @@ impl Core {
             return Err(Refusal::quota("limits.max_publish_rate is reached"));
         }
         self.check_levels(topic, Reason::TOPIC_NAME_INVALID)?;
-        match &self.sessions[session].rights {
-            Some(rights) if may_publish(rights, topic) => {}
-            _ if is_reserved(topic) => return Err(RESERVED),
-            _ => return Err(NOT_ALLOWED),
+        if !may_publish(&self.sessions[session].rights, topic) {
+            return Err(if is_reserved(topic) {
+                RESERVED
+            } else {
+                NOT_ALLOWED
+            });
+        }
+        if !topic.starts_with(REQUEST_PREFIX) {
+            self.check_payload_size(message)?;
         }
         if self.is_replica() {
             self.vet_locally(key, message)
         } else {
             Ok(())
+        }
+    }
+
+    /// The client stays, as after a refusal by the ACL, since it would only send the message again.
+    #[inline]
+    pub(super) fn check_payload_size(&self, message: &Message<'_>) -> Result<(), Refusal> {
+        match self.limits.max_payload_size {
+            Some(most) if message.payload.len() as u64 > most => Err(Refusal::forbidden(
+                "the payload is larger than limits.max_payload_size",
+            )),
+            _ => Ok(()),
         }
     }
 
@@ -220,6 +236,7 @@ impl Core {
             && self.retained.get(message.topic.as_bytes()).is_some();
         if message.qos > 0 && !is_deletion {
             self.check_space()?;
+            self.check_throttle(message)?;
         }
         if self.is_replica() {
             Ok(())

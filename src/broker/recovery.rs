@@ -6,18 +6,22 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Core;
+use super::backlog::Backlog;
 use super::commit::SyncPoint;
 use super::drops::DropCause;
 use super::filter::is_shared;
 use super::keys::SessionKey;
 use super::message::OwnedMessage;
 use super::replica::{Link, Settings};
-use super::rows::{self, decode_identity, decode_number, decode_optional, split_key};
+use super::rows::{
+    self, decode_identity, decode_number, decode_optional, decode_ranges, split_key,
+};
 use super::session::Subscription;
 use super::terms::Wishes;
+use super::timeline::Timeline;
 use super::timers::Timer;
 use super::will::Will;
-use crate::auth::Policy;
+use crate::auth::{Policy, Rights};
 use crate::config::{Config, SlowConsumer};
 use crate::log::codec::{Decoder, Malformed};
 use crate::log::{Journal, Recovered};
@@ -70,10 +74,14 @@ impl Recovery {
             (rows::BROKER, Some(value)) => match key {
                 rows::CLOCK_SKEW => core.durability.skew = split_key(value)?.0.cast_signed(),
                 rows::RESERVED_NUMBERS => self.note_number(split_key(value)?.0),
+                rows::TIMELINE => core.timeline = Arc::new(Timeline::decode(value)?),
+                rows::TRIMMED_UNTIL => core.trimmed_until = split_key(value)?.0,
+                rows::SHORTAGES => core.restore_shortages(value)?,
                 rows::BINDING => core.restore_binding(value)?,
                 rows::SETTINGS => core.adopt_settings(value)?,
                 _ => return Err(Malformed),
             },
+            (rows::BROKER, None) if key == rows::SHORTAGES => core.restore_shortages(&[])?,
             (rows::NODES, Some(value)) => core.restore_node(rows::text(key)?, value)?,
             (rows::RETAINED, Some(value)) => {
                 core.retained.insert(OwnedMessage::restore(key, value)?)
@@ -87,7 +95,24 @@ impl Recovery {
             (rows::SESSIONS, _) => self.restore_session(split_key(key)?.0, value)?,
             (rows::FEEDS, _) => self.restore_feed(split_key(key)?.0, value)?,
             (rows::BACKLOG_CHUNKS, _) => return self.restore_chunk(key, value),
-            (rows::SUBSCRIPTIONS | rows::OUTBOXES | rows::RECEIVED, _) => {
+            (rows::PARKED, _) => {
+                let (number, offset) = split_key(key)?;
+                let Some(&feed) = core.feed_numbers.get(&number) else {
+                    return Ok(false);
+                };
+                let (parked, offset) = (&mut core.feeds[feed].parked, split_key(offset)?.0);
+                _ = if value.is_some() {
+                    parked.insert(offset)
+                } else {
+                    parked.remove(&offset)
+                };
+            }
+            (rows::RELEASES, _) => {
+                if let (Some(backlog), Some(row)) = (self.backlog_of(split_key(key)?.0), value) {
+                    backlog.remove(&decode_ranges(&mut Decoder::new(row))?);
+                }
+            }
+            (rows::SUBSCRIPTIONS | rows::OUTBOXES | rows::RECEIVED | rows::RIGHTS, _) => {
                 let (number, rest) = split_key(key)?;
                 let Some(&session) = core.session_numbers.get(&number) else {
                     return Ok(false);
@@ -125,15 +150,31 @@ impl Recovery {
                 .insert((rows::SESSIONS, rows::key(older_number, &[])));
             core.remove_session(older);
         }
-        let (expiry, ends_at) = (decode_number(input)?, decode_optional(input)?);
-        let is_durable = input.u8()? != 0;
+        let (expiry, ends_at) = (decode_number::<u32>(input)?, decode_optional(input)?);
+        let flags = input.u8()?;
+        let is_durable = flags & 1 != 0;
+        let left_at = match flags & 2 {
+            // Format 1 says only when the session ends.
+            0 => ends_at.map(|at| at.saturating_sub(u64::from(expiry) * 1000)),
+            _ => Some(input.varint()?),
+        };
         let key = (core.session_numbers.get(&number).copied()).unwrap_or_else(|| {
             core.add_session(number, client_id.into(), identity.clone(), is_durable)
         });
-        let rights = core.policy.session_rights(&identity, client_id);
-        core.set_session_owner(key, identity, rights);
         let session = &mut core.sessions[key];
-        (session.expiry, session.ends_at) = (expiry, ends_at);
+        // Format 1 stored no rights. A cluster's are in its log, and a lone broker's files may have
+        // changed since, so its sessions collect everything and are judged on delivery.
+        if session.stored_rights == 0
+            && core.membership.binding.is_some()
+            && let Some(rights) =
+                core.policy
+                    .rights_while_away(&identity, client_id, &Rights::unrestricted())
+        {
+            session.rights = rights;
+            core.router.forget_rights();
+        }
+        (session.identity, session.expiry) = (identity, expiry);
+        (session.ends_at, session.left_at) = (ends_at, left_at);
         session.link = (!input.is_empty())
             .then(|| Link::decode(input))
             .transpose()?;
@@ -161,19 +202,29 @@ impl Recovery {
         core.feeds[key].restore(input)
     }
 
+    /// That of the session or the feed with this number.
+    fn backlog_of(&mut self, owner: u64) -> Option<&mut Backlog> {
+        let core = &mut self.core;
+        match (
+            core.session_numbers.get(&owner),
+            core.feed_numbers.get(&owner),
+        ) {
+            (Some(&session), _) => Some(&mut core.sessions[session].outbox().backlog),
+            (_, Some(&feed)) => Some(&mut core.feeds[feed].backlog),
+            _ => None,
+        }
+    }
+
     fn restore_chunk(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<bool, Malformed> {
         let (owner, rest) = split_key(key)?;
-        let backlog = match (
-            self.core.session_numbers.get(&owner),
-            self.core.feed_numbers.get(&owner),
-        ) {
-            (Some(&session), _) => &mut self.core.sessions[session].outbox().backlog,
-            (_, Some(&feed)) => &mut self.core.feeds[feed].backlog,
-            _ => return Ok(false),
+        let Some(backlog) = self.backlog_of(owner) else {
+            return Ok(false);
         };
-        // A chunk is deleted once it has been sent, which the owner's progress says too.
-        if let Some(chunk) = value {
-            backlog.restore(split_key(rest)?.0, chunk)?;
+        match (split_key(rest)?.0, value) {
+            (rows::MEAN_SIZE, Some(row)) => backlog.restore_mean_size(Decoder::new(row).varint()?),
+            (id, Some(chunk)) => backlog.restore(id, chunk)?,
+            // A chunk is deleted once it has been sent, which the owner's progress says too.
+            (_, None) => {}
         }
         Ok(true)
     }
@@ -199,6 +250,7 @@ impl Recovery {
             (rows::SUBSCRIPTIONS, None) => {
                 core.remove_subscription(session, rows::text(key)?);
             }
+            (rows::RIGHTS, _) => core.restore_rights(session, value)?,
             (rows::OUTBOXES, Some(input)) => core.restore_outbox(session, input.rest())?,
             (rows::RECEIVED, value) => {
                 let packet_id = u16::from_be_bytes(key.try_into().map_err(|_| Malformed)?);
@@ -220,12 +272,18 @@ impl Recovery {
         if core.binding().is_some() {
             return core;
         }
-        core.journal.begin(wall);
+        core.journal.begin(core.log_time());
+        core.follow_wall_from_start(core.now);
+        core.renew_rights();
         for (table, key) in orphans {
             core.journal.delete(table, &key);
         }
         core.trim_recovered_backlogs();
         core.await_absent_clients();
+        for feed in core.feeds.keys() {
+            core.review_cursor(feed);
+            core.wake_members(feed);
+        }
         #[cfg(feature = "scripts")]
         core.queue_owed_wills();
         // No client may find what expired during the downtime.
@@ -239,6 +297,8 @@ impl Recovery {
     pub fn finish_as_replica(self, journal: Journal, wall: u64, node: &str) -> Core {
         let (mut core, settings, _) = self.resume(journal, wall);
         core.become_replica(node, settings);
+        core.recompile_rights();
+        core.count_shortages();
         let drops = core.session_rules.overflow() == SlowConsumer::Drop;
         for key in core.sessions.keys() {
             let session = &mut core.sessions[key];
@@ -257,22 +317,29 @@ impl Recovery {
     /// The core's clock has gone on by the time that the broker was down.
     fn resume(self, journal: Journal, wall: u64) -> (Core, Settings, BTreeSet<(u8, Vec<u8>)>) {
         let mut core = self.core;
-        let clock = match core.binding() {
-            Some(_) => core.membership.clock + wall.saturating_sub(journal.time()),
-            None => wall
-                .max(journal.time())
-                .saturating_add_signed(core.durability.skew),
-        };
-        core.now = Now { clock, wall };
+
         core.durability.is_recovering = false;
         core.durability.synced = SyncPoint {
             next_offset: journal.next_offset(),
             ..SyncPoint::default()
         };
         core.journal = journal;
+        let clock = match core.binding() {
+            // A node adds its downtime once it has caught up, since the others may have been running.
+            Some(_) => core.membership.clock,
+            None => {
+                core.journal
+                    .time()
+                    .saturating_add_signed(core.durability.skew)
+                    + core.believed_downtime(wall)
+            }
+        };
+        core.now = Now { clock, wall };
+        if let Some(jump) = core.journal.jump() {
+            core.store.jump(jump, &mut core.journal);
+        }
         for key in core.sessions.keys() {
-            let session = &core.sessions[key];
-            core.move_timer(Timer::Session(session.number, key), None, session.ends_at);
+            core.arm_session_timer(key);
         }
         let wills = core.wills.iter();
         (core.deadlines)
@@ -282,6 +349,19 @@ impl Recovery {
 }
 
 impl Core {
+    /// Stored rights say only what may be read, and a client of another node also writes.
+    fn recompile_rights(&mut self) {
+        for session in self.sessions.values_mut().filter(|it| it.link.is_some()) {
+            if let Some(rights) = self
+                .policy
+                .rights(&session.identity, Some(&session.client_id))
+            {
+                session.rights = rights;
+            }
+        }
+        self.router.forget_rights();
+    }
+
     /// A drop is stored a little after the message that caused it, so a crash can bring it back.
     ///
     /// What was in flight does not count here. It too is stored late, and may have been acknowledged
@@ -301,8 +381,7 @@ impl Core {
         // A group drops under `disconnect` too.
         let feeds = self.feeds.keys().into_iter();
         for key in feeds.filter(|_| policy != SlowConsumer::Backpressure) {
-            while self.feeds[key].backlog.len() > limit {
-                self.feeds[key].backlog.pop();
+            while self.feeds[key].backlog.len() > limit && self.feeds[key].drop_oldest() {
                 self.count_drop(self.feeds[key].name.clone(), DropCause::BacklogFull);
                 self.touch_feed(key);
             }

@@ -259,6 +259,42 @@ impl Core {
         }
     }
 
+    /// A downtime that is in doubt withholds a message, and does not remove it.
+    pub(super) fn has_retained_expired(&self, message: &OwnedMessage) -> bool {
+        let doubt = self
+            .timeline
+            .doubt
+            .filter(|it| message.serial() <= it.serial);
+        let doubted = doubt.map_or(0, |doubt| doubt.downtime.ms);
+        message
+            .get()
+            .has_expired(self.now.clock.saturating_add(doubted))
+    }
+
+    /// Brings forward by `ms` the expiry of the messages up to this serial.
+    pub(super) fn age_retained(&mut self, serial: u64, ms: u64) {
+        let older = self
+            .retained
+            .expiries
+            .iter()
+            .filter(|(_, it)| it.serial() <= serial);
+        for (at, old) in Vec::from_iter(older.cloned()) {
+            let expires_at = Some(at.saturating_sub(ms));
+            let aged = Message {
+                expires_at,
+                ..old.get()
+            };
+            if aged.has_expired(self.now.clock) {
+                self.remove_retained(aged.topic);
+            } else if self.is_stored(aged.topic) {
+                let aged = OwnedMessage::new(&aged, old.serial());
+                self.journal
+                    .put(rows::RETAINED, aged.topic(), aged.stored());
+                self.retained.insert(aged);
+            }
+        }
+    }
+
     pub(super) fn expire_retained(&mut self) {
         for _ in 0..EFFORT {
             match self.retained.expiries.first() {

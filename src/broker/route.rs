@@ -5,6 +5,7 @@ use super::drops::DropCause;
 use super::history::is_store_topic;
 use super::keys::SessionKey;
 use super::live::SharedPacket;
+use super::publish::Refusal;
 use super::router::{Route, Target};
 use super::session::Session;
 use super::terms::{Terms, Wishes};
@@ -59,6 +60,8 @@ impl Core {
         let mut retains = message.retain && !is_store_topic(message.topic);
         if self.durability.is_full && message.qos == 0 {
             self.skip_storing(&mut message, &mut retains);
+        } else if message.qos == 0 && self.reaches_throttled(&route, &message) {
+            self.skip_storing(&mut message, &mut false);
         }
         if message.in_history || message.owed {
             message.offset = self.journal.append(&message);
@@ -140,7 +143,11 @@ impl Core {
             self.count_drop(message.topic.into(), DropCause::StorageFull);
         }
         message.in_history = false;
-        *retains &= !needs_room;
+        if needs_room {
+            // The one that it replaces must not pass for the newest.
+            self.remove_retained(message.topic);
+            *retains = false;
+        }
     }
 
     /// The caller has checked that the session may read the message.
@@ -162,7 +169,7 @@ impl Core {
             return;
         }
         if let Some(agreed) = &mut session.agreed {
-            agreed.backlog.push(message.offset, &terms);
+            agreed.backlog.push(message.offset, message.size(), &terms);
             if self.session_rules.overflow() == SlowConsumer::Drop {
                 agreed.trim(self.session_rules.backlog_limit());
             }
@@ -174,18 +181,19 @@ impl Core {
                 let entry = InFlight::new(Source::Log(message.offset), terms, Via::Plain, None);
                 self.send(connection, key, message, entry);
             }
-            _ => self.enqueue(key, message.offset, &terms),
+            _ => self.enqueue(key, message, &terms),
         }
     }
 
     #[inline]
-    fn enqueue(&mut self, key: SessionKey, offset: Offset, terms: &Terms) {
+    fn enqueue(&mut self, key: SessionKey, message: &Message<'_>, terms: &Terms) {
         let limit = self.backlog_limit();
         let session = &mut self.sessions[key];
         // Its own node knows how far it really is behind.
         let is_elsewhere = session.is_on_another_node();
         let outbox = session.outbox();
-        outbox.backlog.push(offset, terms);
+        outbox.backlog.push(message.offset, message.size(), terms);
+        self.holders.queued += 1;
         if outbox.owed() <= limit {
             return;
         }
@@ -223,6 +231,17 @@ impl Core {
         self.evict(key, Reason::QUOTA_EXCEEDED, why);
     }
 
+    /// Whether a message would be owed to a session by its plain subscriptions, or to a group by its
+    /// backlog.
+    #[inline]
+    fn is_queued_for(&self, target: Target, matches: &Matches, message: &Message<'_>) -> bool {
+        match target {
+            Target::Session(key) => terms_for(&self.sessions[key], matches, message)
+                .is_some_and(|terms| terms.qos > QoS::AtMostOnce),
+            Target::Feed(key) => self.group_queues(key, message),
+        }
+    }
+
     /// Whether a session or a group that `message` is for has no room for it. `count_ahead` says
     /// how many others that one is about to get.
     pub(super) fn would_overflow(
@@ -231,29 +250,67 @@ impl Core {
         mut count_ahead: impl FnMut(Target) -> u64,
     ) -> bool {
         let route = self.router.lend(message.topic);
+        let message = &Message {
+            in_history: route.in_history,
+            ..*message
+        };
         let overflows = route.by_target().any(|(target, matches)| {
             let owed = match target {
-                Target::Session(key) => {
-                    let session = &self.sessions[key];
-                    let terms = terms_for(session, matches, message);
-                    terms
-                        .is_some_and(|terms| terms.qos > QoS::AtMostOnce)
-                        .then(|| session.backlog_len())
-                }
-                Target::Feed(key) => self.feeds[key]
-                    .queues()
-                    .then(|| self.feeds[key].backlog_len()),
+                Target::Session(key) => self.sessions[key].backlog_len(),
+                Target::Feed(key) => self.feeds[key].backlog_len(),
             };
-            owed.is_some_and(|owed| {
-                owed + count_ahead(target) >= self.session_rules.backlog_limit()
-            })
+            self.is_queued_for(target, matches, message)
+                && owed + count_ahead(target) >= self.session_rules.backlog_limit()
         });
         self.router.give_back(route);
         overflows
     }
 
-    /// Backlogs are stored only at checkpoints. Recovery matches the later messages again, each
-    /// against the subscriptions of its time, and later progress rows take out what was sent.
+    /// Refuses a message that would be owed to a holder who is to get no more.
+    #[inline]
+    pub(super) fn check_throttle(&mut self, message: &Message<'_>) -> Result<(), Refusal> {
+        if self.shortages.throttled.is_empty() {
+            return Ok(());
+        }
+        let route = self.router.lend(message.topic);
+        let in_history = route.in_history;
+        let is_refused = self.reaches_throttled(
+            &route,
+            &Message {
+                in_history,
+                ..*message
+            },
+        );
+        self.router.give_back(route);
+        let why = "storage is nearly full, and the subscriber that holds the most would be owed this message";
+        if is_refused {
+            Err(Refusal::quota(why))
+        } else {
+            Ok(())
+        }
+    }
+
+    #[inline]
+    fn reaches_throttled(&self, route: &Route, message: &Message<'_>) -> bool {
+        let is_owed = |(target, matches): (Target, &Matches)| match target {
+            Target::Session(key) => {
+                self.shortages
+                    .throttled
+                    .contains(&self.sessions[key].number)
+                    && self.is_queued_for(target, matches, message)
+            }
+            Target::Feed(key) if self.shortages.throttled.contains(&self.feeds[key].number) => {
+                let by_cursor = self.feeds[key].cursor.as_ref().is_some_and(|it| it.is_owed);
+                by_cursor && message.in_history && self.candidates(key, 0, message).next().is_some()
+                    || self.group_queues(key, message)
+            }
+            Target::Feed(_) => false,
+        };
+        !self.shortages.throttled.is_empty() && route.by_target().any(is_owed)
+    }
+
+    /// Backlogs are stored only at checkpoints. Recovery matches each later message against the
+    /// subscriptions and rights that were stored before it, and later rows take out what was sent.
     pub(super) fn queue_recovered(&mut self, message: &Message<'_>) {
         let route = self.router.lend(message.topic);
         for (target, matches) in route.by_target() {
@@ -264,11 +321,18 @@ impl Core {
                         && terms.qos > QoS::AtMostOnce
                         && session.is_durable
                     {
-                        session.outbox().backlog.push(message.offset, &terms);
+                        session
+                            .outbox()
+                            .backlog
+                            .push(message.offset, message.size(), &terms);
                     }
                 }
-                Target::Feed(key) if self.feeds[key].queues() => {
-                    (self.feeds[key].backlog).push(message.offset, &Terms::default());
+                Target::Feed(key) if self.group_queues(key, message) => {
+                    (self.feeds[key].backlog).push(
+                        message.offset,
+                        message.size(),
+                        &Terms::default(),
+                    );
                 }
                 Target::Feed(_) => {}
             }

@@ -2,6 +2,8 @@
 //!
 //! A checkpoint is read back in table order, so a table comes after those that it refers to.
 
+use std::ops::Range;
+
 use super::backlog::Backlog;
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::log::{Journal, Offset};
@@ -26,14 +28,27 @@ pub const BACKLOG_CHUNKS: u8 = 8;
 pub const RECEIVED: u8 = 9;
 /// A cluster's nodes, by name.
 pub const NODES: u8 = 10;
+/// What a session may read, by its number. One that may read everything has no row.
+pub const RIGHTS: u8 = 11;
+/// A group's parked messages, by its number and their offset.
+pub const PARKED: u8 = 12;
+/// Offsets that a seek has taken out of a backlog, by session or feed number. The row is deleted at
+/// once: it is there for recovery, which would otherwise queue them again.
+pub const RELEASES: u8 = 13;
 /// The tables from here up are the store's.
 pub const FIRST_OF_STORE: u8 = 32;
 
 pub const CLOCK_SKEW: &[u8] = b"skew";
 pub const RESERVED_NUMBERS: &[u8] = b"numbers";
-/// These two only in a cluster.
+pub const TIMELINE: &[u8] = b"timeline";
+pub const TRIMMED_UNTIL: &[u8] = b"trimmed";
+/// The rest are written only in a cluster.
+pub const SHORTAGES: &[u8] = b"shortages";
 pub const BINDING: &[u8] = b"binding";
 pub const SETTINGS: &[u8] = b"settings";
+
+/// In place of a chunk's id: the mean size of the backlog's messages. No offset is 0.
+pub const MEAN_SIZE: Offset = 0;
 
 /// Big-endian, so that keys sort as their numbers do.
 pub fn key(number: u64, rest: &[u8]) -> Vec<u8> {
@@ -70,6 +85,33 @@ pub fn put_identity(out: &mut Vec<u8>, identity: &crate::auth::Identity) {
 
 pub fn decode_identity(input: &mut Decoder<'_>) -> Result<crate::auth::Identity, Malformed> {
     crate::auth::Identity::decode(input.bytes()?).ok_or(Malformed)
+}
+
+/// For a number that may be negative.
+pub fn put_signed(out: &mut Vec<u8>, value: i64) {
+    out.put_varint((value << 1 ^ value >> 63).cast_unsigned());
+}
+
+pub fn decode_signed(input: &mut Decoder<'_>) -> Result<i64, Malformed> {
+    let coded = input.varint()?;
+    Ok((coded >> 1).cast_signed() ^ -(coded & 1).cast_signed())
+}
+
+pub fn put_ranges(out: &mut Vec<u8>, ranges: &[Range<Offset>]) {
+    out.put_varint(ranges.len() as u64);
+    for range in ranges {
+        out.put_varint(range.start);
+        out.put_varint(range.end - range.start);
+    }
+}
+
+pub fn decode_ranges(input: &mut Decoder<'_>) -> Result<Vec<Range<Offset>>, Malformed> {
+    let count = input.varint()?;
+    let range = |_| {
+        let start = input.varint()?;
+        Ok(start..start.checked_add(input.varint()?).ok_or(Malformed)?)
+    };
+    (0..count).map(range).collect()
 }
 
 fn chunk_key(owner: u64, id: Offset) -> Vec<u8> {

@@ -14,7 +14,7 @@ use super::rows::{self, put_identity, put_optional};
 use super::terms::Wishes;
 use super::timers::Timer;
 use crate::auth::{Identity, Rights};
-use crate::log::Offset;
+
 use crate::log::codec::Encode;
 use crate::mqtt::Reason;
 
@@ -26,8 +26,10 @@ pub struct Session {
     pub number: u64,
     pub client_id: Arc<str>,
     pub identity: Identity,
-    /// `None` once its user is no longer let in.
-    pub rights: Option<Rights>,
+    /// While its user is missing from the files, these are the last that it had.
+    pub rights: Rights,
+    /// A hash of its row of rights, or 0 if it has none.
+    pub stored_rights: u64,
     /// It is connected, here or to another node.
     pub link: Option<Link>,
     /// It is connected here.
@@ -43,6 +45,10 @@ pub struct Session {
     /// Seconds from the end of a connection to the end of the session.
     pub expiry: u32,
     pub ends_at: Option<u64>,
+    /// When its last connection ended, while it has none.
+    pub left_at: Option<u64>,
+    /// When its timer fires: at `ends_at`, or sooner by `sessions.max_absence`.
+    pub timer_at: Option<u64>,
     pub dropped: u64,
     /// By `Filter::name`.
     pub subscriptions: HashMap<Arc<str>, Subscription>,
@@ -66,7 +72,7 @@ pub struct Subscription {
 impl Session {
     #[inline]
     pub fn may_read(&self, topic: &str) -> bool {
-        (self.rights.as_ref()).is_some_and(|rights| rights.may_read(topic))
+        self.rights.may_read(topic)
     }
 
     #[inline]
@@ -82,9 +88,11 @@ impl Session {
         }
     }
 
-    pub fn encode_outbox(&mut self, next_offset: Offset, out: &mut Vec<u8>) {
-        out.put_varint(self.dropped);
-        self.outbox().encode(next_offset, out);
+    pub fn outboxes_mut(&mut self) -> impl Iterator<Item = &mut Outbox> {
+        self.outbox
+            .as_deref_mut()
+            .into_iter()
+            .chain(self.agreed.as_deref_mut())
     }
 
     #[inline]
@@ -112,7 +120,8 @@ impl Core {
             number,
             client_id: client_id.clone(),
             identity,
-            rights: None,
+            rights: Rights::unrestricted(),
+            stored_rights: 0,
             link: None,
             connection: None,
             is_durable,
@@ -121,6 +130,8 @@ impl Core {
             has_lagging_feed: false,
             expiry: 0,
             ends_at: None,
+            left_at: None,
+            timer_at: None,
             dropped: 0,
             subscriptions: HashMap::default(),
             feeds: Vec::new(),
@@ -139,28 +150,62 @@ impl Core {
     /// Sets when the session ends, and stores it.
     pub(super) fn set_session_end(&mut self, key: SessionKey, ends_at: Option<u64>) {
         let session = &mut self.sessions[key];
-        let before = std::mem::replace(&mut session.ends_at, ends_at);
-        let timer = Timer::Session(session.number, key);
+        session.ends_at = ends_at;
+        session.left_at.take_if(|_| session.link.is_some());
         if session.is_stored {
             let mut row = Vec::new();
             row.put_str(&session.client_id);
             put_identity(&mut row, &session.identity);
             row.put_varint(session.expiry.into());
             put_optional(&mut row, ends_at);
-            row.put_u8(session.is_durable.into());
+            row.put_u8(u8::from(session.left_at.is_some()) << 1 | u8::from(session.is_durable));
+            session
+                .left_at
+                .into_iter()
+                .for_each(|at| row.put_varint(at));
             if let Some(link) = session.link.filter(|_| self.replica.is_some()) {
                 link.encode(&mut row);
             }
             (self.journal).put(rows::SESSIONS, &rows::key(session.number, &[]), &row);
         }
-        self.move_timer(timer, before, ends_at);
+        self.arm_session_timer(key);
     }
 
-    /// The session has just been left without a connection.
+    /// The limit on absence is not stored with the session, so that changing it takes effect.
+    pub(super) fn arm_session_timer(&mut self, key: SessionKey) {
+        let session = &mut self.sessions[key];
+        let absence = session.left_at.zip(self.session_rules.max_absence);
+        let overdue_at = absence.map(|(left_at, most)| left_at + most.as_millis() as u64);
+        let at = session.ends_at.into_iter().chain(overdue_at).min();
+        let before = std::mem::replace(&mut session.timer_at, at);
+        if before != at {
+            let timer = Timer::Session(session.number, key);
+            self.move_timer(timer, before, at);
+        }
+    }
+
+    /// Brings forward by `ms` the end of each session that was away before the clock read `clock`.
+    pub(super) fn age_sessions(&mut self, clock: u64, ms: u64) {
+        let earlier = |at: u64| at.saturating_sub(ms).max(1);
+        for key in Vec::from_iter(self.clients.values().copied()) {
+            let session = &mut self.sessions[key];
+            if session.left_at.is_some_and(|at| at < clock) {
+                session.left_at = session.left_at.map(earlier);
+                let ends_at = session.ends_at.map(earlier);
+                self.set_session_end(key, ends_at);
+            }
+        }
+    }
+
+    /// The session has been left without a connection.
     pub(super) fn start_session_expiry(&mut self, key: SessionKey) {
-        match self.sessions[key].expiry {
+        let session = &mut self.sessions[key];
+        let was_away = session.left_at.is_some();
+        session.left_at.get_or_insert(self.now.clock);
+        match session.expiry {
             0 => self.end_session(key),
-            NEVER => {}
+            NEVER if was_away => {}
+            NEVER => self.set_session_end(key, None),
             seconds => self.set_session_end(key, Some(self.seconds_from_now(seconds))),
         }
     }
@@ -192,7 +237,7 @@ impl Core {
         }
         let session = self.sessions.remove(key);
         self.clients.remove(&session.client_id);
-        self.move_timer(Timer::Session(session.number, key), session.ends_at, None);
+        self.move_timer(Timer::Session(session.number, key), session.timer_at, None);
         self.stats.durable_sessions -= usize::from(session.is_durable);
         if !session.is_stored {
             return;
@@ -204,6 +249,9 @@ impl Core {
         }
         if let Some(outbox) = session.outbox {
             rows::delete_backlog(&mut self.journal, number, &outbox.backlog);
+        }
+        if session.stored_rights != 0 {
+            self.journal.delete(rows::RIGHTS, &rows::key(number, &[]));
         }
         self.journal.delete(rows::OUTBOXES, &rows::key(number, &[]));
         self.journal.delete(rows::SESSIONS, &rows::key(number, &[]));

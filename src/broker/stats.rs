@@ -29,6 +29,9 @@ pub struct Gauges {
     pub retained: usize,
     /// Messages owed to sessions and groups, those in flight included.
     pub backlog: u64,
+    /// The age in milliseconds of the oldest message that a subscriber has yet to acknowledge.
+    pub max_lag_ms: u64,
+    pub throttled: usize,
     pub keys: usize,
     pub waits: usize,
     pub is_storage_full: bool,
@@ -43,6 +46,11 @@ impl Core {
             sessions: self.sessions.len(),
             retained: self.retained.count,
             backlog: sessions.chain(groups).sum(),
+            max_lag_ms: self
+                .holders
+                .oldest_time
+                .map_or(0, |time| self.timeline.age(self.log_time(), time)),
+            throttled: self.shortages.throttled.len(),
             keys: self.store.usage().keys,
             waits: self.count_waits(),
             is_storage_full: self.durability.is_full,

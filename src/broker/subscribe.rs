@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Core;
 use super::command::Command;
 use super::cursor::Cursor;
-use super::filter::{Filter, inner_of};
+use super::filter::{Filter, is_shared};
 use super::keys::{ConnectionKey, FeedKey, SessionKey};
 use super::output::Lane;
 use super::publish::Refusal;
@@ -28,7 +28,7 @@ impl Core {
     ) {
         if self.connections[key].is_bridge {
             for (filter, options) in &mut request.filters {
-                options.no_local = !super::filter::is_shared(filter);
+                options.no_local = !is_shared(filter);
                 options.retain_as_published = true;
             }
         }
@@ -43,7 +43,7 @@ impl Core {
             let id = request.identifier;
             let outcome = Filter::parse(text).and_then(|mut filter| {
                 filter.from = filter.from.or(from);
-                self.subscribe(key, &filter, Wishes { options, id })
+                self.subscribe(key, &filter, Wishes::new(options, id))
             });
             reasons.push(outcome.map_or_else(|refusal| refusal.reason, |()| options.qos.into()));
             if let Err(refusal) = outcome {
@@ -67,7 +67,7 @@ impl Core {
         if filter.inner.starts_with(REQUEST_PREFIX) {
             return Err(Refusal::forbidden("no one can subscribe to requests"));
         }
-        if !(session.rights.as_ref()).is_some_and(|rights| rights.may_subscribe(filter.inner)) {
+        if !session.rights.may_subscribe(filter.inner) {
             return Err(Refusal::forbidden("the ACL denies the whole filter"));
         }
         let name = filter.name();
@@ -77,7 +77,8 @@ impl Core {
         if session.subscriptions.len() >= self.limits.max_subscriptions {
             return Err(Refusal::quota("limits.max_subscriptions is reached"));
         }
-        if session.is_durable {
+        // Joining a group is how its backlog is drained, so it needs no room.
+        if session.is_durable && !self.groups.contains_key(&name) {
             self.check_space()?;
         }
         Ok((name, None))
@@ -90,20 +91,51 @@ impl Core {
         wishes: Wishes,
     ) -> Result<(), Refusal> {
         let (name, existing) = self.vet_subscription(key, filter)?;
-        let cursor = (filter.from.map(|from| self.new_cursor(filter.inner, from))).transpose()?;
         let feed = self.feed_of(&name, existing);
+        let may_read = |key: SessionKey| self.sessions[key].rights.may_read_some_of(filter.inner);
+        // A group is placed by the first member who may read some of it, whoever joined earlier.
+        let founds_group = filter.group.is_some()
+            && existing.is_none()
+            && may_read(key)
+            && feed
+                .is_none_or(|feed| !self.feeds[feed].members.iter().any(|&(it, _)| may_read(it)));
+        let was_plain = filter.group.is_none() && self.is_plain(feed, existing);
+        let cursor = (filter
+            .from
+            .map(|from| self.new_cursor(filter.inner, from, feed, was_plain)))
+        .transpose()?;
         if feed.is_none() && cursor.is_none() && filter.group.is_none() {
             self.subscribe_plainly(key, name, wishes, existing.is_none());
             return Ok(());
         }
-        // A group's first member places its cursor. A session's own moves when `<from>` changes.
-        let cursor = cursor.filter(|new| match feed.map(|feed| &self.feeds[feed].cursor) {
-            Some(old) => filter.group.is_none() && old.as_ref().is_none_or(|c| c.from != new.from),
-            None => true,
-        });
+        let cursor =
+            cursor.filter(
+                |new| match (filter.group, feed.map(|feed| &self.feeds[feed])) {
+                    // What it was owed before its members lost their rights is still owed.
+                    (Some(_), feed) => {
+                        founds_group
+                            && feed.is_none_or(|it| it.cursor.is_none() && it.oldest().is_none())
+                    }
+                    // A session's own cursor moves when `<from>` changes.
+                    (None, feed) => feed
+                        .and_then(|it| it.cursor.as_ref())
+                        .is_none_or(|old| old.from != new.from),
+                },
+            );
+        // A client that sends a plain SUBSCRIBE after a seek expects every topic that matches.
+        if let Some(feed) = feed.filter(|_| filter.from.is_none() && filter.group.is_none()) {
+            self.feeds[feed]
+                .cursors_mut()
+                .for_each(|cursor| cursor.is_plain = true);
+        }
         let feed = self.subscribe_to_feed(key, name, wishes, feed, cursor);
         self.release_cursor(feed);
         Ok(())
+    }
+
+    /// Whether there is a subscription or a group that has had no cursor so far.
+    fn is_plain(&self, feed: Option<FeedKey>, existing: Option<Subscription>) -> bool {
+        feed.map_or(existing.is_some(), |feed| self.feeds[feed].cursor.is_none())
     }
 
     /// Puts a subscription's cursor at `filter.from`, and makes the subscription if need be.
@@ -112,10 +144,14 @@ impl Core {
         key: SessionKey,
         filter: &Filter<'_>,
         wishes: Wishes,
-    ) -> Result<(), Refusal> {
+    ) -> Result<FeedKey, Refusal> {
         let (name, existing) = self.vet_subscription(key, filter)?;
-        let mut cursor = self.new_cursor(filter.inner, filter.from.unwrap_or("earliest"))?;
-        let feed = self.feed_of(&name, existing);
+        let (feed, from) = (
+            self.feed_of(&name, existing),
+            filter.from.unwrap_or("earliest"),
+        );
+        let mut cursor =
+            self.new_cursor(filter.inner, from, feed, self.is_plain(feed, existing))?;
         // The client's next SUBSCRIBE, with the `<from>` that it always sends, must not undo this.
         if let Some(old) = feed.and_then(|feed| self.feeds[feed].cursor.as_ref()) {
             cursor.from = old.from.clone();
@@ -126,7 +162,7 @@ impl Core {
         if is_new && self.sessions[key].connection.is_some() {
             self.hold_cursor(feed);
         }
-        Ok(())
+        Ok(feed)
     }
 
     fn feed_of(&self, name: &str, existing: Option<Subscription>) -> Option<FeedKey> {
@@ -193,18 +229,14 @@ impl Core {
         }
         self.feeds[feed].is_stored |= self.sessions[key].is_stored;
         // The feed's row must come before the subscription's, which refers to it.
-        if self.is_replica() {
-            self.store_feed(feed);
-        } else if self.feeds[feed].is_stored {
-            self.touch_feed(feed);
-            self.store_progress();
-        }
+        self.store_changed_feed(feed);
         self.cancel_scan(key, &name);
         let subscription = Subscription {
             wishes,
             feed: Some(feed),
         };
         self.put_subscription(key, name, subscription);
+        self.review_cursor(feed);
         self.wake_members(feed);
         feed
     }
@@ -226,6 +258,13 @@ impl Core {
         let Some(feed) = new.feed else {
             return (self.router).add(&name, Target::Session(key), Some(new.wishes));
         };
+        if self.feeds[feed].is_plain() && !self.feeds[feed].is_shared() {
+            let wishes = Wishes {
+                skips_history: true,
+                ..new.wishes
+            };
+            self.router.add(&name, Target::Session(key), Some(wishes));
+        }
         let members = &mut self.feeds[feed].members;
         let number_of = |key| self.sessions[key].number;
         match members.binary_search_by_key(&number_of(key), |&(member, _)| number_of(member)) {
@@ -233,6 +272,7 @@ impl Core {
             Err(index) => {
                 members.insert(index, (key, new.wishes));
                 self.sessions[key].feeds.push(feed);
+                self.readers_changed(feed);
             }
         }
     }
@@ -267,19 +307,30 @@ impl Core {
     }
 
     fn detach(&mut self, key: SessionKey, name: &str, old: Subscription) {
-        let Some(feed) = old.feed else {
-            return self.router.remove(inner_of(name), Target::Session(key));
-        };
+        if !is_shared(name) {
+            self.router.remove(name, Target::Session(key));
+        }
+        let Some(feed) = old.feed else { return };
         self.sessions[key].feeds.retain(|&other| other != feed);
         let members = &mut self.feeds[feed].members;
         members.retain(|(member, _)| *member != key);
-        if !members.is_empty() {
-            // The group may have been waiting for the only member who could read its next message.
+        let is_empty = members.is_empty();
+        self.readers_changed(feed);
+        if self.durability.is_recovering {
+            // The rows that follow say what became of the feed.
+        } else if is_empty {
+            self.remove_feed(feed);
+        } else {
+            self.review_cursor(feed);
+            // What was parked for this member may now be for nobody.
             self.wake_members(feed);
             self.rest_if_unattended(feed);
             self.note_other_lender(feed);
-        } else if !self.durability.is_recovering {
-            self.remove_feed(feed);
         }
+    }
+
+    pub(super) fn readers_changed(&mut self, feed: FeedKey) {
+        self.feeds[feed].forget_readers();
+        self.rights_changes += u64::from(self.feeds[feed].is_shared());
     }
 }

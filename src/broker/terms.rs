@@ -12,9 +12,19 @@ use crate::mqtt::{QoS, SubscribeOptions};
 pub struct Wishes {
     pub options: SubscribeOptions,
     pub id: Option<u32>,
+    /// Whether a cursor brings the messages that are in history, so that only the others are routed.
+    pub skips_history: bool,
 }
 
 impl Wishes {
+    pub fn new(options: SubscribeOptions, id: Option<u32>) -> Self {
+        Self {
+            options,
+            id,
+            skips_history: false,
+        }
+    }
+
     pub fn encode(self, out: &mut Vec<u8>) {
         out.put_u8(self.options.to_byte());
         out.put_varint(self.id.unwrap_or(0).into());
@@ -24,6 +34,7 @@ impl Wishes {
         Ok(Self {
             options: SubscribeOptions::from_byte(input.u8()?).ok_or(Malformed)?,
             id: Some(decode_number(input)?).filter(|&id| id != 0),
+            skips_history: false,
         })
     }
 
@@ -35,12 +46,14 @@ impl Wishes {
             && !(message.retain && options.retain_as_published)
             && !options.no_local
             && self.id.is_none()
+            && !self.skips_history
     }
 
-    /// Whether the session with this number does not want `message`, having published it.
+    /// Whether the session with this number does not want `message` by this subscription.
     #[inline]
     pub fn declines(self, message: &Message<'_>, session_number: u64) -> bool {
         self.options.no_local && message.origin == session_number
+            || self.skips_history && message.in_history
     }
 }
 

@@ -1,6 +1,7 @@
 //! QoS 1 and 2 deliveries that have a packet id and await the subscriber's acknowledgement.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use super::keys::FeedKey;
 use super::message::OwnedMessage;
@@ -20,7 +21,8 @@ const IDLE_CAPACITY: usize = 64;
 pub enum Source {
     Log(Offset),
     Retained(OwnedMessage),
-    /// It is never sent again: a reply, or a retained message that was replaced before a restart.
+    /// It is never sent again: a reply, a message that a seek has let go, or a retained message that
+    /// was replaced before a restart.
     Gone,
 }
 
@@ -38,6 +40,8 @@ pub struct InFlight {
     pub via: Via,
     /// The group that takes the message back if this member leaves without acknowledging it.
     pub lender: Option<FeedKey>,
+    /// The number of the feed that it came from, or 0 for a plain subscription.
+    pub feed: u64,
     /// PUBREC has arrived, so PUBREL is what is owed.
     pub is_released: bool,
     /// It was last sent on an earlier connection.
@@ -54,6 +58,7 @@ impl InFlight {
             terms,
             via,
             lender,
+            feed: 0,
             is_released: false,
             is_unsent: false,
             sequence: 0,
@@ -100,6 +105,24 @@ impl Window {
 
     pub fn sources_mut(&mut self) -> impl Iterator<Item = &mut Source> {
         self.entries.iter_mut().map(|entry| &mut entry.source)
+    }
+
+    /// Never sends again the messages of this feed, or of plain subscriptions, that are in `ranges`.
+    pub fn release(&mut self, feed: u64, ranges: &[Range<Offset>]) {
+        for entry in self.entries.iter_mut().filter(|entry| entry.feed == feed) {
+            if entry
+                .offset()
+                .is_some_and(|offset| ranges.iter().any(|it| it.contains(&offset)))
+            {
+                self.backlog -= usize::from(entry.counts_as_backlog());
+                entry.source = Source::Gone;
+            }
+        }
+    }
+
+    /// The unacknowledged messages of this feed, or of plain subscriptions.
+    pub fn offsets_of(&self, feed: u64) -> impl Iterator<Item = Offset> {
+        (self.entries.iter().filter(move |entry| entry.feed == feed)).filter_map(InFlight::offset)
     }
 
     /// How many count towards `sessions.max_backlog`.
@@ -214,7 +237,8 @@ impl Window {
                 Via::Plain => 0,
                 Via::Replay { after_gap } => 1 + u8::from(after_gap),
             };
-            let flags = u8::from(entry.is_released) << 4 | via << 2;
+            let flags =
+                u8::from(entry.feed != 0) << 5 | u8::from(entry.is_released) << 4 | via << 2;
             match &entry.source {
                 Source::Log(offset) => {
                     out.put_u8(flags);
@@ -226,6 +250,9 @@ impl Window {
                     out.put_varint(message.serial());
                 }
                 Source::Gone => out.put_u8(flags | 2),
+            }
+            if entry.feed != 0 {
+                out.put_varint(entry.feed);
             }
         }
     }
@@ -260,6 +287,11 @@ impl Window {
                 return Err(Malformed);
             }
             let entry = InFlight {
+                feed: if flags >> 5 & 1 == 1 {
+                    input.varint()?
+                } else {
+                    0
+                },
                 is_released: flags >> 4 & 1 == 1,
                 is_unsent: true,
                 sequence,

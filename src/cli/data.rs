@@ -40,21 +40,21 @@ enum Command {
 pub(super) fn run(Args { command, data_dir }: Args) -> Outcome {
     // A snapshot holds every file open.
     serve::raise_open_file_limit();
+    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH);
+    let wall_ms = since_epoch.unwrap_or_default().as_millis() as u64;
     let snapshot = Snapshot::take(Arc::new(Folder::inspect(&data_dir)?))?;
     match command {
         Command::Verify => verify(&snapshot),
-        Command::Backup { destination } => back_up(&snapshot, &destination),
+        Command::Backup { destination } => back_up(&snapshot, &destination, wall_ms),
         Command::Detach => {
             // It has shown that this is a data folder, which opening would otherwise create.
             drop(snapshot);
-            detach(&data_dir)
+            detach(&data_dir, wall_ms)
         }
     }
 }
 
-fn detach(data_dir: &Path) -> Outcome {
-    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH);
-    let wall_ms = since_epoch.unwrap_or_default().as_millis() as u64;
+fn detach(data_dir: &Path, wall_ms: u64) -> Outcome {
     let mut out = io::stdout();
     let Some(detached) = cluster::detach(Arc::new(Folder::open(data_dir)?), wall_ms)? else {
         return Ok(writeln!(out, "{data_dir:?} is a lone broker's already")?);
@@ -88,10 +88,10 @@ fn verify(snapshot: &Snapshot) -> Outcome {
     Ok(writeln!(out, "no damage in {}", extent(snapshot, &report))?)
 }
 
-fn back_up(snapshot: &Snapshot, destination: &Path) -> Outcome {
+fn back_up(snapshot: &Snapshot, destination: &Path, wall_ms: u64) -> Outcome {
     let folder = Arc::new(Folder::open(destination)?);
     let bar = progress_bar("copying", snapshot)?;
-    snapshot.copy(folder, |bytes| bar.inc(bytes))?;
+    snapshot.copy(folder, wall_ms, |bytes| bar.inc(bytes))?;
     drop(bar);
     let report = check(snapshot)?;
     let extent = extent(snapshot, &report);

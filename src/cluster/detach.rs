@@ -45,12 +45,14 @@ pub fn detach(disk: Arc<dyn Disk>, wall_ms: u64) -> Result<Option<Detached>, log
     })?;
     let mut core = recovery.finish_as_replica(log.journal, wall_ms, "");
     let sequence = core.binding().map_or(0, |binding| binding.sequence);
+    // Other nodes may have gone on since this one stopped.
+    log.writer.mark_as_copy(core.last_wall())?;
     core.unbind();
     // This also stores the backlogs, so that the lone broker's ACL does not decide them again.
     let pending = core.checkpoint();
     commit(&mut core, &mut log.writer)?;
     log.keeper.checkpoint(pending.finish())?;
-    // The log is not closed, so the next start skips offsets as it does after a crash.
+    log.writer.close()?;
     Ok(Some(Detached {
         sequence,
         is_damaged,

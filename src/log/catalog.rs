@@ -121,7 +121,9 @@ pub(super) struct Shared {
     pub damage: Reporter,
     pub room: Room,
     pub floor: Arc<AtomicU64>,
-    /// The wall clock, as last told.
+    /// The floor of the last checkpoint, below which history has given back what it can.
+    pub reclaimed_floor: AtomicU64,
+    /// The log's time, as last told.
     pub now: AtomicU64,
     /// Bytes of commands in the log since the checkpoint that this run started from.
     pub written: AtomicU64,
@@ -135,17 +137,29 @@ impl Shared {
         self.floor.load(Ordering::Relaxed)
     }
 
-    pub fn is_full(&self) -> bool {
-        let is_reached = |max_size| self.catalog.lock().total_bytes() >= max_size;
-        self.room.is_short() || self.options.max_size.is_some_and(is_reached)
+    /// How much more may be written before all writes are refused.
+    pub fn headroom(&self) -> u64 {
+        let left = |max_size: u64| max_size.saturating_sub(self.catalog.lock().total_bytes());
+        (self.room.headroom()).min(self.options.max_size.map_or(u64::MAX, left))
+    }
+
+    /// Whether room is so short that whatever can be freed should be, at once.
+    pub fn is_tight(&self) -> bool {
+        self.headroom() < self.room.tight()
+    }
+
+    /// The size of the history from `floor` on.
+    pub fn history_size(&self, floor: Offset) -> u64 {
+        let catalog = self.catalog.lock();
+        let segments = catalog.finished.iter().copied().chain([catalog.active()]);
+        segments.map(|it| it.history_size(floor)).sum()
     }
 
     pub fn usage(&self) -> Usage {
-        let (catalog, floor) = (self.catalog.lock(), self.floor());
-        let segments = catalog.finished.iter().copied().chain([catalog.active()]);
+        let history_bytes = self.history_size(self.floor());
         Usage {
-            history_bytes: segments.map(|it| it.history_size(floor)).sum(),
-            total_bytes: catalog.total_bytes(),
+            history_bytes,
+            total_bytes: self.catalog.lock().total_bytes(),
         }
     }
 

@@ -1,20 +1,19 @@
 //! Gives back the room of messages that are neither in history nor owed.
 
 use std::collections::HashMap;
-use std::ops::Range;
+
 use std::sync::atomic::Ordering;
 
-use super::Offset;
 use super::catalog::Shared;
-use super::codec::Malformed;
-use super::entry::{Entry, Note, Record};
+
+use super::entry::Record;
 use super::error::Result;
 use super::files::{Draft, Files};
 use super::format::{HEADER_LEN, Name};
 use super::frame::Key;
-use super::kept::Kept;
+use super::needed::Needed;
 use super::reader::{Blocks, Piece};
-use super::segment::{Contents, Making, SegmentHeader, Span, Summary};
+use super::segment::{Contents, Making, SegmentHeader, Summary};
 
 const WRITE_BYTES: usize = 256 * 1024;
 
@@ -24,70 +23,6 @@ const PATIENCE_MS: u64 = 60 * 60 * 1000;
 
 /// Small segments are left until this many are next to each other.
 const JOINED_AT_ONCE: usize = 8;
-
-/// The messages that a checkpoint needs.
-pub struct Needed {
-    floor: Offset,
-    /// Ascending and apart.
-    kept: Vec<Range<Offset>>,
-}
-
-impl Needed {
-    pub fn new(floor: Offset, kept: Kept) -> Self {
-        let kept = kept.into_ranges();
-        Self { floor, kept }
-    }
-
-    fn kept_from(&self, offset: Offset) -> &[Range<Offset>] {
-        &self.kept[self.kept.partition_point(|range| range.end <= offset)..]
-    }
-
-    fn is_kept(&self, offset: Offset) -> bool {
-        (self.kept_from(offset).first()).is_some_and(|range| range.start <= offset)
-    }
-
-    fn kept_in(&self, segment: &Summary) -> u64 {
-        let ranges = self.kept_from(segment.first).iter();
-        ranges
-            .take_while(|range| range.start < segment.end)
-            .map(|range| range.end.min(segment.end) - range.start.max(segment.first))
-            .sum()
-    }
-
-    fn has_history(&self, segment: &Summary) -> bool {
-        segment.history_size(self.floor) > 0
-    }
-
-    pub fn needs(&self, segment: &Summary) -> bool {
-        self.has_history(segment) || self.kept_in(segment) > 0
-    }
-
-    /// Whether acknowledgements could free much of a segment.
-    pub fn is_held_by_backlogs(&self, segment: &Summary) -> bool {
-        segment.history_size(self.floor) < segment.disk_bytes() && self.kept_in(segment) > 0
-    }
-
-    /// Copies what is needed of a record, and returns the offset of the first message copied.
-    fn copy(&self, record: Record<&[u8]>, out: &mut Vec<u8>) -> Result<Option<Offset>, Malformed> {
-        let mut copied: Option<Range<Offset>> = None;
-        let mut entries = record.entries();
-        while let Some(entry) = entries.read()? {
-            let Entry::Message(message) = entry else {
-                continue;
-            };
-            let offset = message.offset;
-            if message.in_history && offset >= self.floor || self.is_kept(offset) {
-                let copied = copied.get_or_insert(offset..offset);
-                if offset > copied.end {
-                    Note::Skip(offset - copied.end).encode(out);
-                }
-                message.encode(out);
-                copied.end = offset + 1;
-            }
-        }
-        Ok(copied.map(|copied| copied.start))
-    }
-}
 
 /// The circumstances in which a segment was last rewritten.
 struct Rewrite {
@@ -122,7 +57,7 @@ impl Compactor {
     /// Joins small neighbours below the floor. Otherwise a session that is owed one message of every
     /// segment, and never returns, would leave two files for each. Returns how many files it wrote.
     pub fn join(&mut self, shared: &Shared, segments: &[Summary], needed: &Needed) -> Result<u64> {
-        let enough = shared.options.segment_size() / 4;
+        let enough = shared.room.segment_size / 4;
         let (mut start, mut len, mut written) = (0, 0, 0);
         let is_small = |it: &Summary| it.len < enough && !needed.has_history(it);
         for (at, segment) in segments.iter().enumerate() {
@@ -164,12 +99,12 @@ impl Compactor {
             };
             let needed_bytes = segment.history_bytes + segment.len * kept / segment.messages.max(1);
             segment.len > Summary::SLACK * needed_bytes
-                && segment.len >= shared.options.segment_size() / 16
+                && segment.len >= shared.room.segment_size / 16
         } else {
             now.kept < segment.messages || segment.row_bytes > segment.len / 4
         };
         let is_time = self.rewrites.get(&segment.number).is_none_or(|last| {
-            let is_pressing = shared.is_full() || now.time.abs_diff(last.time) >= PATIENCE_MS;
+            let is_pressing = shared.is_tight() || now.time.abs_diff(last.time) >= PATIENCE_MS;
             now.had_history != last.had_history
                 || now.kept < last.kept && (is_pressing || now.kept * 4 <= last.kept * 3)
         });
@@ -195,7 +130,7 @@ fn rewrite(shared: &Shared, old: &[Summary], needed: &Needed) -> Result<bool> {
     };
     for segment in old {
         // Replay must still find the hole that damage made in history.
-        if !copy.take(shared, segment, needed)? && needed.has_history(segment) {
+        if !copy.take(shared, segment, needed)? && needed.is_replayed(segment) {
             return Ok(false);
         }
     }
@@ -263,12 +198,9 @@ impl Replacement {
     fn take(&mut self, shared: &Shared, segment: &Summary, needed: &Needed) -> Result<bool> {
         let source = shared.files.open(Name::Segment(segment.number))?;
         let mut blocks = Blocks::new(shared, &source);
-        let whole = Span {
-            bytes: HEADER_LEN..segment.len,
-            offsets: segment.first..segment.end,
-        };
+
         let (mut is_sound, mut body) = (true, Vec::new());
-        blocks.read(&whole, |piece| {
+        blocks.read(&segment.span(), |piece| {
             let Piece::Record(record, _) = piece else {
                 is_sound = false;
                 return Ok(());

@@ -22,7 +22,7 @@ const CLOSED: u8 = 0x13;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Message<'a, Topic = &'a str> {
     pub offset: Offset,
-    /// Unix milliseconds.
+    /// The log's time when it was appended.
     pub time: u64,
     pub topic: Topic,
     pub qos: u8,

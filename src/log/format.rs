@@ -5,7 +5,7 @@ use std::fmt;
 use super::error::Result;
 use super::files::Handle;
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 const MAGIC: &[u8; 8] = b"caddis\0\x1a";
 /// The magic, the version and their checksum: the same in every format, so that a newer one is
@@ -23,6 +23,8 @@ pub enum Name {
     Index(u64),
     /// Room to give back when the disk is full.
     Reserve,
+    /// Only a header, which says when this copy was made. It goes at the first start.
+    Backup,
     UnfinishedBackup,
     Draft(Box<Name>),
     /// Bytes set aside from this position of a file.
@@ -35,6 +37,7 @@ impl Name {
         let name = match text.rsplit_once('.') {
             None if text == "format" => Self::Format,
             None if text == "reserve" => Self::Reserve,
+            None if text == "backup" => Self::Backup,
             None if text == "unfinished-backup" => Self::UnfinishedBackup,
             Some((number, "log")) => Self::Segment(number.parse().ok()?),
             Some((number, "index")) => Self::Index(number.parse().ok()?),
@@ -62,6 +65,7 @@ impl fmt::Display for Name {
             Self::Segment(number) => write!(f, "{number:010}.log"),
             Self::Index(number) => write!(f, "{number:010}.index"),
             Self::Reserve => f.write_str("reserve"),
+            Self::Backup => f.write_str("backup"),
             Self::UnfinishedBackup => f.write_str("unfinished-backup"),
             Self::Draft(name) => write!(f, "{name}.tmp"),
             Self::Damaged(name, position) => write!(f, "{name}.{position}.damaged"),
@@ -120,6 +124,13 @@ impl Start {
         } else {
             Self::Damaged
         })
+    }
+
+    /// Whether the file starts with a sound header of this very format.
+    pub fn is_current(file: &Handle) -> Result<bool> {
+        let mut bytes = Vec::new();
+        file.read(0, PREAMBLE_LEN, &mut bytes)?;
+        Ok(bytes == preamble(VERSION))
     }
 
     pub fn header(self) -> Option<Header> {

@@ -7,8 +7,9 @@ use std::sync::{Arc, OnceLock};
 
 use super::entry::{Message, Note, Record, Row};
 use super::kept::Kept;
+use super::needed::Cursors;
 use super::query::{Found, Query, Search};
-use super::{Offset, Position, Ticket};
+use super::{Jump, Offset, Position, Ticket};
 
 /// A record ends with the first command that takes it to either limit. Reading one message costs
 /// a pass over its record, and the topic index tells records apart, not messages.
@@ -41,6 +42,8 @@ pub struct Journal {
     written_bytes: usize,
     unsealed: Batch,
     floor: Arc<AtomicU64>,
+    pub(super) jump: Option<Jump>,
+    pub(super) max_unsealed: usize,
 }
 
 /// A new, empty log with no disk behind it.
@@ -63,18 +66,32 @@ impl Journal {
             written_bytes: 0,
             unsealed: Batch::new(Ticket(1)),
             floor,
+            jump: None,
+            max_unsealed: 8 << 20,
         }
+    }
+
+    /// The jump that offsets have made at this start, if the folder is a restored copy. Other
+    /// counters must make it too, in the first commit.
+    pub fn jump(&self) -> Option<Jump> {
+        self.jump
+    }
+
+    /// How much may wait for the writer before publishers should be paused.
+    #[inline]
+    pub fn max_unsealed(&self) -> usize {
+        self.max_unsealed
     }
 
     /// Starts a command. A crash keeps all that is added until the next call, or none of it.
     #[inline]
-    pub fn begin(&mut self, wall_ms: u64) {
-        if wall_ms > self.open.time
+    pub fn begin(&mut self, time: u64) {
+        if time > self.open.time
             || self.open.body.len() >= RECORD_BYTES
             || self.next_offset - self.open.first >= RECORD_MESSAGES
         {
             self.finish_record();
-            self.open.time = self.open.time.max(wall_ms);
+            self.open.time = self.open.time.max(time);
         }
     }
 
@@ -101,7 +118,7 @@ impl Journal {
         self.next_offset
     }
 
-    /// The current command's time in Unix milliseconds, which never goes backwards.
+    /// The current command's time, which never goes backwards.
     #[inline]
     pub fn time(&self) -> u64 {
         self.open.time
@@ -196,6 +213,7 @@ impl Journal {
             next_offset: self.next_offset,
             time: self.open.time,
             kept: Kept::default(),
+            cursors: None,
         }
     }
 
@@ -255,7 +273,6 @@ impl Batch {
 }
 
 /// A position in the log, with the messages that are still owed there.
-#[derive(Debug)]
 pub struct Checkpoint {
     ticket: Ticket,
     pub(super) mark: Mark,
@@ -263,6 +280,7 @@ pub struct Checkpoint {
     pub(super) next_offset: Offset,
     pub(super) time: u64,
     pub(super) kept: Kept,
+    pub(super) cursors: Option<Box<dyn Cursors>>,
 }
 
 impl Checkpoint {
@@ -270,6 +288,11 @@ impl Checkpoint {
     /// overlapping or not: whatever is neither named nor in history may be removed.
     pub fn keep(&mut self, offsets: Range<Offset>) {
         self.kept.add(offsets);
+    }
+
+    /// Also keeps what these cursors have yet to read, though history has been trimmed past them.
+    pub fn keep_for(&mut self, cursors: impl Cursors + 'static) {
+        self.cursors = Some(Box::new(cursors));
     }
 
     /// The checkpoint may be given to the keeper only once this is synced.

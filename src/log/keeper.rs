@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::catalog::Shared;
-use super::compact::{Compactor, Needed};
+use super::compact::Compactor;
 use super::entry::Entry;
 use super::error::Result;
 use super::journal::Checkpoint;
-use super::reader::{Blocks, Piece};
+use super::needed::{Counts, Needed};
+use super::reader::{Blocks, Piece, Reader};
 use super::segment::Summary;
 use super::state::{self, Changes, Cursor, Manifest, StateFile, StateWriter};
 use super::{Offset, Position};
@@ -35,6 +36,22 @@ pub struct Stats {
     pub segments_rewritten: u64,
 }
 
+/// How much history is kept.
+#[derive(Clone, Copy, Debug)]
+pub struct Retention {
+    pub max_size: u64,
+    /// A segment goes once all of it is from before this time.
+    pub oldest_time: u64,
+}
+
+/// A new start for history.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Trim {
+    pub floor: Offset,
+    /// No message below the floor is later than this time.
+    pub time: u64,
+}
+
 pub struct Keeper {
     shared: Arc<Shared>,
     /// Oldest first.
@@ -45,6 +62,7 @@ pub struct Keeper {
     folded: Position,
     changes: Changes,
     compactor: Compactor,
+    counts: Counts,
     last: Attempt,
 }
 
@@ -82,27 +100,56 @@ impl Keeper {
             is_state_damaged,
             folded: manifest.position,
             changes: Changes::default(),
+            counts: Counts::new(),
             compactor: Compactor::new(manifest.position.segment),
         }
     }
 
-    /// Where history should start, by size and by age. That is always where a segment ends.
-    pub fn retention_floor(&self, wall_ms: u64) -> Offset {
-        self.shared.now.store(wall_ms, Ordering::Relaxed);
-        let options = &self.shared.options;
-        let oldest_time = wall_ms.saturating_sub(options.max_age_ms());
-        let floor = self.shared.floor();
-        let catalog = self.shared.catalog.lock();
-        let mut size = catalog.active().history_size(floor);
-        let mut newest_first = catalog.finished().iter().rev();
-        let too_much = newest_first.find(|segment| {
-            let newer = size;
-            size += segment.history_size(floor);
+    pub fn reader(&self) -> Reader {
+        Reader::new(self.shared.clone())
+    }
+
+    /// Where history should start by its size and age, unless it starts there already.
+    pub fn next_trim(&self, now: u64, retention: Retention) -> Option<Trim> {
+        self.shared.now.store(now, Ordering::Relaxed);
+        let mut left = self.shared.history_size(self.shared.floor());
+        self.trim_while(|segment, size| {
             // The newest history stays whatever its size, or a large message would never be read.
-            let is_over = newer > 0 && size > options.history_max_size;
-            size > newer && (is_over || segment.time < oldest_time)
-        });
-        too_much.map_or(floor, |segment| segment.end)
+            let is_over = left > size && left > retention.max_size;
+            left = left.saturating_sub(size);
+            is_over || segment.time < retention.oldest_time
+        })
+    }
+
+    /// Where history should start so that there is room again, if room is short.
+    pub fn next_yield(&self) -> Option<Trim> {
+        let shared = &self.shared;
+        // What is trimmed and awaits its checkpoint may be all the room that is needed.
+        if shared.floor() > shared.reclaimed_floor.load(Ordering::Relaxed) {
+            return None;
+        }
+        let mut wanted = shared.room.low().saturating_sub(shared.headroom());
+        self.trim_while(|_, size| {
+            let is_wanted = wanted > 0;
+            wanted = wanted.saturating_sub(size);
+            is_wanted
+        })
+    }
+
+    /// History is trimmed by whole segments, oldest first. `goes` is also given each one's size.
+    fn trim_while(&self, mut goes: impl FnMut(&Summary, u64) -> bool) -> Option<Trim> {
+        let (floor, catalog) = (self.shared.floor(), self.shared.catalog.lock());
+        let history = catalog
+            .finished()
+            .iter()
+            .filter(|it| it.history_size(floor) > 0);
+        let last = history
+            .take_while(|it| goes(it, it.history_size(floor)))
+            .last()?;
+        Some(Trim {
+            floor: last.end,
+            time: last.time,
+        })
     }
 
     /// Whether a checkpoint would free room, or spare the next start much reading.
@@ -113,10 +160,10 @@ impl Keeper {
         if last.has_failed {
             return waited >= WHEN_CHANGED_MS;
         }
-        if shared.floor() > last.floor || written >= 2 * shared.options.segment_size() {
+        if shared.floor() > last.floor || written >= 2 * shared.room.segment_size {
             return true;
         }
-        if shared.is_full() && written > 0 {
+        if shared.is_tight() && written > 0 {
             return waited >= WHEN_FULL_MS + last.state_bytes / STATE_BYTES_PER_MS;
         }
         let has_rolled = shared.catalog.lock().active().number > last.segment;
@@ -142,9 +189,16 @@ impl Keeper {
         };
         self.fold_until(position)?;
 
-        let needed = Needed::new(checkpoint.floor, checkpoint.kept);
+        let counts = std::mem::take(&mut self.counts);
+        let mut needed = Needed::new(
+            checkpoint.floor,
+            checkpoint.kept,
+            checkpoint.cursors,
+            counts,
+        );
         let mut segments = self.shared.catalog.lock().finished().to_vec();
         segments.retain(|segment| segment.number < position.segment);
+        self.last.left_work = needed.count(&self.shared, &segments)?;
         let (segments, unneeded) = segments.iter().partition(|it| needed.needs(it));
         let manifest = Manifest {
             position,
@@ -156,9 +210,13 @@ impl Keeper {
         let state_bytes_written = self.commit(&manifest)?;
         self.last.has_failed = false;
         self.last.state_bytes = state_bytes_written;
+        let stats = self.reclaim(unneeded, manifest.segments, &needed)?;
+        self.counts = needed.counts;
+        self.shared.room.measure();
+        (self.shared.reclaimed_floor).store(checkpoint.floor, Ordering::Relaxed);
         Ok(Stats {
             state_bytes_written,
-            ..self.reclaim(unneeded, manifest.segments, &needed)?
+            ..stats
         })
     }
 
@@ -239,7 +297,7 @@ impl Keeper {
         let rows: u64 = all().map(|file| file.rows).sum();
         // A deletion is small, and frees nothing until it meets the row that it deletes.
         let frees_much = deletions >= FEW_DELETIONS.max(rows / 4);
-        if self.is_state_damaged || frees_much || deletions > 0 && self.shared.is_full() {
+        if self.is_state_damaged || frees_much || deletions > 0 && self.shared.is_tight() {
             return 0;
         }
         let mut len = (changes.len + manifest.stored_len()).max(SMALL_STATE / 2);
@@ -279,7 +337,7 @@ impl Keeper {
             self.compactor.remove(&self.shared, segment.number)?;
             stats.segments_removed += 1;
         }
-        self.last.left_work = rest.iter().any(|it| needed.is_held_by_backlogs(it));
+        self.last.left_work |= rest.iter().any(|it| needed.is_held_by_subscribers(it));
         let last = rest.last().map_or(0, |segment| segment.number);
         // On a full disk, each small rewrite makes room for a larger one.
         rest.sort_by_key(|segment| segment.len);

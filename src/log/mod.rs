@@ -1,6 +1,7 @@
 //! The durable log: messages at offsets, and rows that are opaque to it.
 //!
-//! It has no threads and no clock. Its parts are driven from outside, each from its own thread.
+//! It has no threads and no clock. Its parts are driven from outside, each from its own thread. Its
+//! times are milliseconds that never go back, and only the broker can turn them into dates.
 //! `docs/storage.md` gives the byte layout, the commit protocol and the recovery rules.
 
 mod catalog;
@@ -17,9 +18,11 @@ mod index;
 mod journal;
 mod keeper;
 mod kept;
+mod needed;
 mod query;
 mod reader;
 mod recover;
+mod restore;
 mod segment;
 #[cfg(test)]
 pub mod sim;
@@ -41,12 +44,14 @@ pub use entry::sound_entries;
 pub use entry::{Message, Recovered};
 pub use error::Error;
 pub use journal::{Batch, Checkpoint, Journal};
-pub use keeper::Keeper;
 #[cfg(test)]
 pub use keeper::Stats;
+pub use keeper::{Keeper, Retention, Trim};
+pub use needed::Cursors;
 pub use query::{Found, Query};
 pub use reader::Reader;
 pub use recover::open;
+pub use restore::Jump;
 pub use snapshot::{Report, Snapshot};
 pub use space::Space;
 pub use transfer::{TransferError, import};
@@ -68,12 +73,12 @@ struct Position {
     byte: u64,
 }
 
-/// How much the log keeps.
+/// What the log sizes its segments by.
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
     pub history_max_size: u64,
     pub history_max_age: Duration,
-    /// Of everything. Reaching it evicts nothing: see [`Space::Full`].
+    /// The most that the whole folder may take: see [`Space`].
     pub max_size: Option<u64>,
     /// Whatever a crash loses is appended again, at the same offsets, as a cluster's stream does.
     /// So none are skipped afterwards.
@@ -89,16 +94,6 @@ impl Options {
             max_size: config.storage.max_size,
             is_refilled: false,
         }
-    }
-
-    /// Room is given back a segment at a time, so a segment is an eighth of the tighter limit.
-    fn segment_size(&self) -> u64 {
-        let limit = self.max_size.unwrap_or(u64::MAX);
-        (self.history_max_size.min(limit) / 8).clamp(1024, 32 * MIB)
-    }
-
-    fn reserve_size(&self) -> u64 {
-        (self.segment_size() / 4).min(4 * MIB)
     }
 
     fn max_age_ms(&self) -> u64 {

@@ -19,9 +19,21 @@ pub enum Query {
     Scan {
         filter: Arc<str>,
         from: Offset,
+        /// Whether checkpoints keep them from there on, so that the floor does not matter.
+        is_owed: bool,
         max_messages: usize,
         max_bytes: usize,
     },
+}
+
+impl Query {
+    /// Below this offset, the messages that it asks for may have been removed.
+    pub(super) fn floor(&self, history_floor: Offset) -> Offset {
+        match self {
+            Self::Scan { is_owed: false, .. } => history_floor,
+            _ => 1,
+        }
+    }
 }
 
 /// A message whose variable parts are in a [`Found`]'s buffers, as their lengths.
@@ -80,6 +92,14 @@ impl Found {
             self.slots_read += 1;
             self.topics_read += slot.topic as usize;
             self.bytes_read += slot.properties as usize + slot.payload as usize;
+        }
+    }
+
+    /// Takes all the messages in turn.
+    pub fn for_each(&mut self, mut visit: impl FnMut(&Message<'_>)) {
+        while let Some(message) = self.peek() {
+            visit(&message);
+            self.advance();
         }
     }
 
@@ -149,8 +169,9 @@ impl<'q> Search<'q> {
                 from,
                 max_messages,
                 max_bytes,
+                ..
             } => {
-                found.next = history_floor.max(*from);
+                found.next = query.floor(history_floor).max(*from);
                 found.lost = found.next > (*from).max(1);
                 (Wanted::Matching(filter), *max_messages, *max_bytes)
             }

@@ -1,5 +1,6 @@
 //! Reads messages from the files, through the indexes.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::catalog::{Segment, Shared, Usage};
@@ -11,7 +12,7 @@ use super::files::Handle;
 use super::frame::{Step, Walk};
 use super::index::Candidates;
 use super::query::{Found, Query, Search};
-use super::segment::Span;
+use super::segment::{Span, Summary};
 use super::{Message, Offset};
 use crate::mqtt::topic;
 
@@ -42,10 +43,8 @@ impl Reader {
             && effort < READ_EFFORT
         {
             let segment = self.shared.segment(|it| it.end <= position)?;
-            if search.filter().is_some() {
-                // Retention may have overtaken the search, and removed the segment it needed.
-                search.lose(self.shared.floor());
-            }
+            // Retention may have overtaken the search, and removed the segment it needed.
+            search.lose(query.floor(self.shared.floor()));
             let summary = segment.summary();
             search.pass(summary.first);
             if summary.end <= position {
@@ -96,9 +95,29 @@ impl Reader {
         Ok(())
     }
 
-    /// The offset in history from which all messages are at or after a time, in Unix milliseconds.
-    pub fn offset_at(&self, time: u64) -> Result<Offset> {
-        let floor = self.shared.floor();
+    /// About how many messages the files hold from an offset on.
+    pub fn messages_from(&self, offset: Offset) -> u64 {
+        let catalog = self.shared.catalog.lock();
+        let segments = catalog.finished().iter().copied().chain([catalog.active()]);
+        let share = |it: Summary| {
+            let later = it.end - offset.max(it.first);
+            (u128::from(it.messages) * u128::from(later) / u128::from(it.end - it.first)) as u64
+        };
+        segments
+            .filter(|it| it.end > offset.max(it.first))
+            .map(share)
+            .sum()
+    }
+
+    /// The time of the message at an offset, if the files have it.
+    pub fn time_of(&self, offset: Offset) -> Result<Option<u64>> {
+        let (offsets, max_bytes) = (vec![offset], 0);
+        let found = self.read(&Query::Offsets { offsets, max_bytes })?;
+        Ok(found.peek().map(|message| message.time))
+    }
+
+    /// The first offset from `floor` on from which all messages are at or after a time.
+    pub fn offset_at(&self, time: u64, floor: Offset) -> Result<Offset> {
         let segment = (self.shared).segment(|it| it.time < time || it.end <= floor)?;
         let contents = segment.contents.read();
         let earlier = (contents.index.blocks()).partition_point(|block| block.time < time);
@@ -118,16 +137,16 @@ impl Reader {
         Ok(found.max(floor))
     }
 
-    /// Where the newest `count` messages in history start, of those below an offset that match a
-    /// filter and are wanted. That is `below` itself if there are none.
+    /// Where the newest `count` messages start, of those in a range of history that match a filter
+    /// and are wanted. Returns `None` if there are fewer.
     pub fn offset_of_last(
         &self,
         filter: &str,
         mut count: u64,
-        below: Offset,
+        mut unseen: Range<Offset>,
         is_wanted: impl Fn(&Message<'_>) -> bool,
-    ) -> Result<Offset> {
-        let (mut oldest, mut unseen) = (below, self.shared.floor()..below);
+    ) -> Result<Option<Offset>> {
+        let mut oldest = unseen.end;
         let mut matches = Vec::new();
         while count > 0 && !unseen.is_empty() {
             let segment = self.shared.segment_below(unseen.end)?;
@@ -160,7 +179,7 @@ impl Reader {
             }
             unseen.end = first;
         }
-        Ok(oldest)
+        Ok((count == 0).then_some(oldest))
     }
 }
 

@@ -12,8 +12,9 @@ use super::disk::Disk;
 use super::entry::{Entry, Note, Record, Recovered, Row};
 use super::error::{Error, Result};
 use super::files::Files;
-use super::format::{Header, Name};
+use super::format::{Header, Name, Start};
 use super::index::{Index, Loaded};
+use super::restore::Jump;
 use super::segment::{Contents, Seen, Summary};
 use super::space::Room;
 use super::state::{self, Changes, Cursor};
@@ -103,8 +104,10 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> Recovery<Visit> {
             file.read_pieces(unsynced, |position, piece| file.write(position, piece))?;
             file.sync()?;
         }
-        if !survey.has_format_file {
+        // An older version must refuse the folder before it holds anything that it cannot read.
+        if !survey.has_format_file || !Start::is_current(&files.open(Name::Format)?)? {
             files.publish(Name::Format, &Header::bare(survey.salt).encode())?;
+            files.sync()?;
         }
         Ok(())
     }
@@ -221,27 +224,39 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> Recovery<Visit> {
     }
 
     fn resume(mut self, options: Options, wall_ms: u64) -> Result<Opened> {
-        let next = self.next_segment(options.is_refilled);
+        let mut next = self.next_segment(options.is_refilled);
+        // A node's numbers come from its stream. The mark stays, for when it is detached.
+        let jump = Jump::due(&self.files, wall_ms)?.filter(|_| !options.is_refilled);
+        if let Some(jump) = jump {
+            next = Summary::empty(next.number, jump.from(next.first), next.time);
+            tracing::info!(
+                offset = next.first,
+                "the data folder is a restored copy, so its offsets and versions jump ahead"
+            );
+        }
         let Self { files, survey, .. } = self;
         let previous_len = self.finished.last().map_or(0, |last| last.len);
         let active = start_segment(&files, survey.salt, next, previous_len)?;
         let state_bytes = survey.state.iter().map(|file| file.len).sum();
         let shared = Arc::new(Shared {
-            room: Room::new(files.clone(), options.reserve_size()),
+            room: Room::new(files.clone(), &options),
             files,
             options,
             salt: survey.salt,
             damage: self.damage,
             floor: Arc::new(AtomicU64::new(self.floor)),
-            now: AtomicU64::new(wall_ms),
+            reclaimed_floor: AtomicU64::new(survey.manifest.floor),
+            now: AtomicU64::new(next.time),
             written: AtomicU64::new(self.replayed_bytes),
             catalog: Mutex::new(Catalog::new(self.finished, active.clone(), state_bytes)),
             naming: Mutex::default(),
         });
         shared.room.measure();
+        let mut journal = Journal::resume(next.first, next.time, shared.floor.clone());
+        (journal.jump, journal.max_unsealed) = (jump, shared.room.max_unsealed());
         Ok(Opened {
-            journal: Journal::resume(next.first, next.time, shared.floor.clone()),
-            writer: Writer::new(shared.clone(), active),
+            journal,
+            writer: Writer::new(shared.clone(), active, jump.is_some()),
             reader: Reader::new(shared.clone()),
             keeper: Keeper::new(
                 shared,

@@ -89,6 +89,14 @@ impl Summary {
         }
     }
 
+    /// All of its records.
+    pub fn span(&self) -> Span {
+        Span {
+            bytes: HEADER_LEN..self.len,
+            offsets: self.first..self.end,
+        }
+    }
+
     pub fn disk_bytes(&self) -> u64 {
         self.len + self.index_len
     }

@@ -14,6 +14,7 @@ use super::error::{Error, Result};
 use super::files::Files;
 use super::format::{HEADER_LEN, Header, Name};
 use super::index::{Index, Loaded};
+use super::restore;
 use super::segment::{Contents, Seen, Summary};
 use super::state::{self, Changes, Cursor};
 use super::survey::Survey;
@@ -175,7 +176,13 @@ impl Snapshot {
     }
 
     /// Copies the log into an empty folder, which no broker opens until all of it is on disk.
-    pub fn copy(&self, destination: Arc<dyn Disk>, mut progress: impl FnMut(u64)) -> Result<()> {
+    /// `wall_ms` is a time at which the snapshot had yet to be taken.
+    pub fn copy(
+        &self,
+        destination: Arc<dyn Disk>,
+        wall_ms: u64,
+        mut progress: impl FnMut(u64),
+    ) -> Result<()> {
         let path = PathBuf::from(destination.path());
         let names = destination.list();
         let names = names.map_err(|cause| Error::io("list", path.clone(), cause))?;
@@ -198,7 +205,9 @@ impl Snapshot {
                 copy.sync()?;
             }
         }
-        destination.sync()?;
+        // A copy of a copy is as old as that one.
+        let copied_at = restore::copied_at(&self.files)?.unwrap_or(wall_ms);
+        restore::mark_as_copy(&destination, self.survey.salt, copied_at)?;
         destination.remove(&Name::UnfinishedBackup)?;
         destination.sync()
     }

@@ -1,24 +1,34 @@
 //! Knowing early that the disk is filling up, and keeping some room for when it has.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
 use super::error::Result;
 use super::files::Files;
 use super::format::Name;
+use super::{MIB, Options};
 
 /// Writes are refused with this much free, or an eighth of a small disk: enough for what was
 /// already accepted, and for acknowledgements, deletions and checkpoints to go on.
 const MARGIN: u64 = 64 * 1024 * 1024;
 
+/// History yields once there is less than this above the margin, or a quarter of a small limit.
+const LOW_HEADROOM: u64 = 128 * MIB;
+/// The most that may wait for the writer before publishers are paused.
+const MAX_UNSEALED: u64 = 8 * MIB;
 /// On a small disk the reserve shrinks with the margin, down to this.
 const MIN_RESERVE: u64 = 64 * 1024;
 
-/// Whether new writes should be accepted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Which new writes should be accepted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Space {
+    #[default]
     Enough,
+    /// Old history is about to make room, and writes should wait for that.
+    Reclaiming,
+    /// History has yielded and room is still short, so whoever holds the most should get no more.
+    Tight,
     /// The disk is nearly full, or `storage.max_size` is reached.
     Full,
 }
@@ -28,32 +38,77 @@ pub(super) struct Room {
     files: Files,
     reserve_len: u64,
     has_reserve: Mutex<bool>,
-    is_short: AtomicBool,
+    /// The free bytes above the margin when the disk was last measured, or 0 if it has run out since.
+    headroom: AtomicU64,
+    /// The lesser of `max_size` and the size of the disk when it was last measured.
+    limit: AtomicU64,
+    max_size: u64,
+    /// Room is given back a segment at a time, so a segment is small beside every limit.
+    pub segment_size: u64,
 }
 
 impl Room {
-    pub fn new(files: Files, reserve_len: u64) -> Self {
+    pub fn new(files: Files, options: &Options) -> Self {
+        // Some network file systems give no size at all.
+        let disk = files
+            .capacity()
+            .ok()
+            .map(|disk| disk.total)
+            .filter(|&total| total > 0);
+        let (disk, max_size) = (
+            disk.unwrap_or(u64::MAX),
+            options.max_size.unwrap_or(u64::MAX),
+        );
+        let tightest = options.history_max_size.min(max_size).min(disk / 2);
+        let segment_size = (tightest / 8).clamp(1024, 32 * MIB);
         Self {
             files,
-            reserve_len,
+            reserve_len: (segment_size / 4).min(4 * MIB),
             has_reserve: Mutex::new(false),
-            is_short: AtomicBool::new(true),
+            headroom: AtomicU64::new(0),
+            limit: AtomicU64::new(disk.min(max_size)),
+            max_size,
+            segment_size,
         }
+    }
+
+    /// Below this headroom, history yields.
+    pub fn low(&self) -> u64 {
+        (self.limit.load(Ordering::Relaxed) / 4).min(LOW_HEADROOM)
+    }
+
+    /// Below this headroom, the largest holder of messages is refused more.
+    pub fn tight(&self) -> u64 {
+        self.low() / 2
+    }
+
+    /// Fewer bytes than this are not worth a checkpoint, nor making writes wait.
+    pub fn worth_freeing(&self) -> u64 {
+        self.tight() / 4
+    }
+
+    /// Two batches of this size cannot take the folder from enough room to none.
+    pub fn max_unsealed(&self) -> usize {
+        (self.tight() / 4).min(MAX_UNSEALED) as usize
+    }
+
+    pub fn headroom(&self) -> u64 {
+        self.headroom.load(Ordering::Relaxed)
     }
 
     /// Whether the disk was short of room when last measured, or has run out since.
     pub fn is_short(&self) -> bool {
-        self.is_short.load(Ordering::Relaxed)
+        self.headroom() == 0
     }
 
     /// Measures the disk, and takes the reserve back if it can.
     pub fn measure(&self) {
-        let has_room = self.has_room().unwrap_or_else(|error| {
+        let headroom = self.find_headroom().unwrap_or_else(|error| {
             // Not knowing is no reason to refuse writes: a real fault will fail one of them.
             tracing::debug!("{error}");
-            !error.is_full()
+            if error.is_full() { 0 } else { u64::MAX }
         });
-        self.is_short.store(!has_room, Ordering::Relaxed);
+        self.headroom.store(headroom, Ordering::Relaxed);
     }
 
     /// Whether the disk has this much free, as far as is known.
@@ -61,9 +116,13 @@ impl Room {
         self.files.capacity().map_or(true, |disk| disk.has(bytes))
     }
 
-    fn has_room(&self) -> Result<bool> {
+    fn find_headroom(&self) -> Result<u64> {
         let mut has_reserve = self.has_reserve.lock();
-        let disk = self.files.capacity()?;
+        let mut disk = self.files.capacity()?;
+        if disk.total > 0 {
+            self.limit
+                .store(disk.total.min(self.max_size), Ordering::Relaxed);
+        }
         let margin = MARGIN.min(disk.total / 8);
         let reserve_len = self.reserve_len.min(margin.max(MIN_RESERVE));
         if !*has_reserve && disk.has(margin + reserve_len) {
@@ -73,8 +132,13 @@ impl Room {
                 return Err(error);
             }
             *has_reserve = true;
+            disk = self.files.capacity()?;
         }
-        Ok(*has_reserve && disk.has(margin))
+        Ok(match (*has_reserve, disk.total) {
+            (false, _) => 0,
+            (true, 0) => u64::MAX,
+            (true, _) => disk.free.saturating_sub(margin),
+        })
     }
 
     /// Runs `write`, and if the disk is full, gives up the reserve and runs it again.
@@ -83,7 +147,7 @@ impl Room {
             Err(error) if error.is_full() => {
                 let mut has_reserve = self.has_reserve.lock();
                 *has_reserve = false;
-                self.is_short.store(true, Ordering::Relaxed);
+                self.headroom.store(0, Ordering::Relaxed);
                 self.files.remove(&Name::Reserve)?;
                 drop(has_reserve);
                 write()

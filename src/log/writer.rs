@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::Position;
 use super::catalog::{Segment, Shared};
 use super::entry::{Note, Record};
 use super::error::Result;
@@ -11,8 +10,10 @@ use super::files::Files;
 use super::format::{HEADER_LEN, Name};
 use super::frame::Key;
 use super::journal::Batch;
+use super::restore;
 use super::segment::{Contents, Making, SegmentHeader, Summary};
 use super::space::Space;
+use super::{Offset, Position};
 
 /// A larger batch takes several writes, so that the copy stays in the processor's cache.
 const WRITE_BYTES: usize = 512 * 1024;
@@ -39,6 +40,8 @@ const BYTES_PER_BLOCK: u64 = 8 * 1024;
 /// On a full disk, a segment is not ended early for less than this.
 const WORTH_FREEING: u64 = 256 * 1024;
 
+/// Writes wait for history to make room for at most this many ticks without progress.
+const RECLAIMING_TICKS: u8 = 5;
 /// The disk is measured again after this much is written.
 const MEASURE_EVERY: u64 = 1024 * 1024;
 
@@ -51,6 +54,10 @@ pub struct Writer {
     unmeasured_bytes: u64,
     /// Since the last tick, and in the interval before it.
     recent_bytes: [u64; 2],
+    /// The reclaimed floor that writes wait to see passed, and for how many ticks they have.
+    reclaiming: Option<(Offset, u8)>,
+    /// Whether the folder is still marked as a copy.
+    is_copy: bool,
 }
 
 struct Active {
@@ -100,13 +107,15 @@ pub(super) fn start_segment(
 }
 
 impl Writer {
-    pub(super) fn new(shared: Arc<Shared>, active: Arc<Segment>) -> Self {
+    pub(super) fn new(shared: Arc<Shared>, active: Arc<Segment>, is_copy: bool) -> Self {
         Self {
             active: Active::new(active, shared.salt),
             shared,
             buffer: Vec::new(),
             unmeasured_bytes: 0,
             recent_bytes: [0; 2],
+            reclaiming: None,
+            is_copy,
         }
     }
 
@@ -168,7 +177,7 @@ impl Writer {
     /// Writes and indexes the first of `records`, at least one, and returns how many.
     fn append(&mut self, records: &[Record<impl AsRef<[u8]>>]) -> Result<usize> {
         let (active, buffer) = (&mut self.active, &mut self.buffer);
-        let segment_size = self.shared.options.segment_size();
+        let segment_size = self.shared.room.segment_size;
         let position = active.summary.len;
         let room = (segment_size.saturating_sub(position) as usize).clamp(1, WRITE_BYTES);
         buffer.clear();
@@ -221,6 +230,11 @@ impl Writer {
         if self.active.synced < self.active.summary.len {
             self.active.segment.file.sync()?;
             self.active.synced = self.active.summary.len;
+            // The first commit holds the rest of a restored copy's jump.
+            if std::mem::take(&mut self.is_copy) {
+                self.shared.files.remove(&Name::Backup)?;
+                self.shared.files.sync()?;
+            }
         }
         let end = (self.active.synced / UNCACHE_STEP).saturating_sub(1) * UNCACHE_STEP;
         if end > self.active.uncached {
@@ -229,33 +243,70 @@ impl Writer {
         Ok(())
     }
 
-    /// Whether new writes should be accepted. Cheap enough to ask after every batch.
+    /// Has the next start of a lone broker treat the folder as a copy made at this time, or earlier.
+    pub fn mark_as_copy(&self, wall_ms: u64) -> Result<()> {
+        let Shared { files, salt, .. } = &*self.shared;
+        let copied_at = restore::copied_at(files)?.map_or(wall_ms, |it| it.min(wall_ms));
+        restore::mark_as_copy(files, *salt, copied_at)
+    }
+
+    /// Which new writes should be accepted. It is cheap enough to ask after every batch.
     pub fn space(&mut self) -> Space {
-        if self.shared.room.is_short() || self.unmeasured_bytes >= MEASURE_EVERY {
+        let Shared {
+            room,
+            reclaimed_floor,
+            ..
+        } = &*self.shared;
+        if room.headroom() < room.low() || self.unmeasured_bytes >= MEASURE_EVERY {
             self.unmeasured_bytes = 0;
-            self.shared.room.measure();
+            room.measure();
         }
-        if self.shared.is_full() {
-            Space::Full
+        let waited = self.reclaiming.take();
+        let headroom = self.shared.headroom();
+        if headroom >= room.tight() {
+            return Space::Enough;
+        }
+        let floor = reclaimed_floor.load(Ordering::Relaxed);
+        if self.shared.history_size(floor) >= room.worth_freeing() {
+            let (_, ticks) = *self
+                .reclaiming
+                .insert(waited.filter(|it| it.0 == floor).unwrap_or((floor, 0)));
+            if ticks < RECLAIMING_TICKS {
+                return Space::Reclaiming;
+            }
+        }
+        if headroom > 0 {
+            Space::Tight
         } else {
-            Space::Enough
+            Space::Full
+        }
+    }
+
+    /// Ends the active segment if writes wait for its history, since only a finished one is trimmed.
+    pub fn yield_history(&mut self) -> Result<()> {
+        let is_awaited = self.reclaiming.is_some_and(|(floor, _)| {
+            self.shared.history_size(floor) == self.active.summary.history_size(floor)
+        });
+        match is_awaited && self.active.summary.history_bytes > 0 {
+            true => unless_full(self.roll()),
+            false => Ok(()),
         }
     }
 
     /// Does what is due when little is written. Call it about once a second.
-    pub fn tick(&mut self, wall_ms: u64) -> Result<()> {
-        self.shared.now.store(wall_ms, Ordering::Relaxed);
+    pub fn tick(&mut self, now: u64) -> Result<()> {
+        self.shared.now.store(now, Ordering::Relaxed);
+        if let Some((_, ticks)) = &mut self.reclaiming {
+            *ticks = ticks.saturating_add(1);
+        }
         self.shared.room.measure();
         self.recent_bytes = [0, self.recent_bytes[0]];
-        let age = |since| wall_ms.saturating_sub(since);
+        let age = |since| now.saturating_sub(since);
         let max_age = self.shared.options.max_age_ms() / 8;
         let is_old = self.active.since.is_some_and(|it| age(it) > max_age);
         // Only a finished segment can be given back, and a full disk would never finish this one.
-        let Summary {
-            len, history_bytes, ..
-        } = self.active.summary;
-        let could_free_room = len >= WORTH_FREEING.max(Summary::SLACK * history_bytes);
-        let done = if is_old || could_free_room && self.shared.is_full() {
+        let could_free_room = self.active.summary.len >= WORTH_FREEING;
+        let done = if is_old || could_free_room && self.shared.is_tight() {
             self.roll()
         } else if !self.active.is_vouched_for && self.active.synced == self.active.summary.len {
             // Without a record after it, damage to the last commit would pass for a torn write.
@@ -265,10 +316,7 @@ impl Writer {
         } else {
             Ok(())
         };
-        match done {
-            Err(error) if error.is_full() => Ok(()),
-            other => other,
-        }
+        unless_full(done)
     }
 
     /// Syncs, and notes the clean stop, so that offsets go on without a gap. Every batch must have
@@ -296,7 +344,7 @@ impl Writer {
     }
 
     fn is_segment_full(&self) -> bool {
-        let size = self.shared.options.segment_size();
+        let size = self.shared.room.segment_size;
         let blocks = self.active.segment.contents.read().index.blocks().len();
         self.active.summary.len >= size || blocks as u64 > size.div_ceil(BYTES_PER_BLOCK)
     }
@@ -324,5 +372,13 @@ impl Writer {
         self.shared.catalog.lock().roll(finished, next.clone());
         self.active = Active::new(next, *salt);
         index_len.map(drop)
+    }
+}
+
+/// Leaves for later what there is no room for now.
+fn unless_full(done: Result<()>) -> Result<()> {
+    match done {
+        Err(error) if error.is_full() => Ok(()),
+        other => other,
     }
 }

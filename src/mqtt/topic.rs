@@ -124,6 +124,23 @@ pub fn overlaps(a: &str, b: &str) -> bool {
     }
 }
 
+/// A filter for the topics that match both, unless there are none.
+pub fn intersection(a: &str, b: &str) -> Option<String> {
+    if !overlaps(a, b) {
+        return None;
+    }
+    let (mut a, mut b, mut both) = (levels(a), levels(b), Vec::new());
+    loop {
+        match (a.next(), b.next()) {
+            (Some("#"), level) => break both.extend(level.into_iter().chain(b)),
+            (level, Some("#")) => break both.extend(level.into_iter().chain(a)),
+            (Some("+"), Some(level)) | (Some(level), Some(_)) => both.push(level),
+            _ => break,
+        }
+    }
+    Some(both.join("/"))
+}
+
 /// The longest text that every topic matching `filter` starts with.
 ///
 /// That is `a/` for `a/+`, but `a` for `a/#`, which matches its parent level too.

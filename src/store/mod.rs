@@ -4,6 +4,7 @@
 //! no clock: the same ops at the same times always leave the same rows and messages. Every change
 //! is a [`Txn`]; `keys`, `services` and `rooms` are recipes for one.
 
+mod discontinuities;
 mod error;
 pub mod json;
 mod key;
@@ -73,6 +74,8 @@ pub struct Store {
     revision: u64,
     /// New keys start above this, so that no version of a key ever names two values.
     forgotten_version: u64,
+    /// Since a restore, every key's next version is above this.
+    version_floor: u64,
     /// Deletions up to this revision may have left no trace.
     forgotten_revision: u64,
     recent: RecentChanges,
@@ -89,6 +92,7 @@ impl Store {
             scripts: script::Library::default(),
             revision: 0,
             forgotten_version: 0,
+            version_floor: 0,
             forgotten_revision: 0,
             recent: RecentChanges::default(),
             effort: 0,

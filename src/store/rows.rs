@@ -19,6 +19,8 @@ const ABSENCES: u8 = 34;
 const SETS: u8 = 35;
 /// A set's id and then one member, to nothing.
 const MEMBERS: u8 = 36;
+/// One row with an empty key: every key's next version is above this number.
+const VERSION_FLOOR: u8 = 37;
 /// A script's SHA-1, to its source.
 pub(super) const SCRIPTS: u8 = 60;
 /// A number, to a will whose script is yet to take effect, as the broker encodes it.
@@ -36,6 +38,12 @@ pub(super) fn write_forgotten(journal: &mut Journal, version: u64, revision: u64
     row.put_varint(version);
     row.put_varint(revision);
     write(journal, FORGOTTEN, &[], Some(&row));
+}
+
+pub(super) fn write_version_floor(journal: &mut Journal, floor: u64) {
+    let mut row = Vec::new();
+    row.put_varint(floor);
+    write(journal, VERSION_FLOOR, &[], Some(&row));
 }
 
 pub(super) fn write_record(journal: &mut Journal, key: &Key, record: Option<&Record>) {
@@ -97,6 +105,7 @@ impl Store {
                 self.forgotten_revision = row.varint()?;
                 self.revision = self.revision.max(self.forgotten_revision);
             }
+            (VERSION_FLOOR, Some(row)) => self.version_floor = Decoder::new(row).varint()?,
             (RECORDS, _) => {
                 let topic = str::from_utf8(key)
                     .ok()

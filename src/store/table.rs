@@ -143,6 +143,16 @@ impl Table {
         self.absent.contains_key(owner)
     }
 
+    pub fn absences_before(&self, clock: u64) -> Vec<(Owner, Absence)> {
+        let earlier = self
+            .absent
+            .iter()
+            .filter(|(_, absence)| absence.since < clock);
+        earlier
+            .map(|(owner, absence)| (owner.clone(), *absence))
+            .collect()
+    }
+
     /// Starts or stops the grace of all of an owner's keys.
     pub fn set_absence(&mut self, owner: &Owner, absence: Option<Absence>) {
         let leases: Vec<_> = self

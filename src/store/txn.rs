@@ -373,7 +373,7 @@ impl<'a> Txn<'a> {
     fn advance(&mut self, key: &Key, entry: Entry<'_>) -> Bytes {
         let version = match self.store.entry(key).version {
             0 => self.store.forgotten_version + 1,
-            version => version + 1,
+            version => version.max(self.store.version_floor) + 1,
         };
         let entry = Entry {
             topic: key.topic(),

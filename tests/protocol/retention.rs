@@ -51,8 +51,8 @@ fn a_flood_evicts_old_history_but_nothing_owed_or_retained() {
 #[test]
 fn a_reader_that_retention_passed_is_told_once() {
     let broker = Broker::with_config(SMALLEST);
-    subscribe_and_leave(&broker, "cursor", "$replay/latest/rare", 1);
-    subscribe_and_leave(&broker, "member", "$share/g/$replay/latest/rare", 1);
+    subscribe_and_leave(&broker, "cursor", "$replay/latest/rare", 0);
+    subscribe_and_leave(&broker, "member", "$share/g/$replay/latest/rare", 0);
     flood(&broker);
 
     let by_offset = subscriber(&broker, "by offset", "$replay/1/rare", 1);

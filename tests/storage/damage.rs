@@ -64,7 +64,7 @@ fn a_torn_tail_is_no_damage() {
 fn a_newer_format_is_refused_untouched() {
     let mut broker = with_three_messages();
     broker.stop();
-    let mut header = b"caddis\0\x1a\x02\0\0\0".to_vec();
+    let mut header = b"caddis\0\x1a\x03\0\0\0".to_vec();
     header.extend(crc32fast::hash(&header).to_le_bytes());
     fs::write(broker.data_dir().join("format"), header).unwrap();
 
@@ -72,7 +72,7 @@ fn a_newer_format_is_refused_untouched() {
     let (status, said) = data("verify", &broker.data_dir(), &[]);
     assert_eq!(status, 1);
     for said in [said, broker.refusal()] {
-        assert!(said.contains("format 2") && said.contains("newer version"));
+        assert!(said.contains("format 3") && said.contains("newer version"));
     }
     assert_eq!(broker.disk_usage(), size);
 }

@@ -29,7 +29,7 @@ impl Binding {
                 ..
             } | Recovered::Row {
                 table: rows::BROKER,
-                key: rows::BINDING | rows::SETTINGS,
+                key: rows::BINDING | rows::SETTINGS | rows::SHORTAGES,
                 value: None,
             }
         )
@@ -37,16 +37,27 @@ impl Binding {
 }
 
 impl Core {
+    /// The wall clock's time of the last record.
+    pub fn last_wall(&self) -> u64 {
+        self.journal
+            .time()
+            .saturating_add_signed(self.timeline.anchor)
+    }
+
     /// Leaves this core fit only for a checkpoint. No grace starts here: the lone broker's first
     /// start gives clients all of theirs.
     pub fn unbind(&mut self) {
-        self.journal.begin(self.now.wall);
+        self.tie_log_to_clock();
+        self.add_downtime();
+        self.journal.begin(self.log_time());
+        self.follow_wall_from_start(self.now);
         // If this is done again after a crash, the clock goes on from here.
         self.membership.clock = self.now.clock;
         self.store_binding();
         // This comes first, so that no folder with any of the changes below passes for a node's.
         self.journal.delete(rows::BROKER, rows::BINDING);
         self.journal.delete(rows::BROKER, rows::SETTINGS);
+        self.journal.delete(rows::BROKER, rows::SHORTAGES);
         let Membership { nodes, chain, .. } = std::mem::take(&mut self.membership);
         for name in nodes.keys() {
             self.journal.delete(rows::NODES, name.as_bytes());

@@ -1,4 +1,4 @@
-//! Groups whose members are on several nodes.
+//! Sharing a group's messages among its members, who may be on several nodes.
 //!
 //! Assigning a message takes reading it, which `apply` cannot wait for. So the node of a group's
 //! first connected member reads ahead and proposes an `Assignment`. Applying that lends the
@@ -6,9 +6,10 @@
 
 use foldhash::HashMap;
 
-use super::Notice;
 use super::progress::Place;
 use crate::broker::Core;
+use crate::broker::command::Command;
+use crate::broker::drops::DropCause;
 use crate::broker::feed::Lent;
 use crate::broker::fetch::{Page, Requester, query_history, query_offsets};
 use crate::broker::keys::{ConnectionKey, FeedKey, SessionKey};
@@ -24,6 +25,10 @@ use crate::mqtt::QoS;
 const MAX_PICKS: usize = 2048;
 /// In place of a session's number: no member may have the message.
 const NOBODY: u64 = 0;
+/// In place of a session's number: the message waits aside for a member who is away or busy.
+const PARKED: u64 = u64::MAX;
+/// One assignment may park this many messages, however little room there is.
+const MIN_PICKS: usize = 256;
 
 pub struct Assignment {
     group: u64,
@@ -74,7 +79,15 @@ impl Assignment {
 /// How many more messages each member can be lent, and whose turn it is.
 struct Room {
     by_member: Vec<usize>,
+    total: usize,
     turn: usize,
+}
+
+impl Room {
+    /// The members that have room, by index.
+    fn members(&self) -> impl Iterator<Item = usize> {
+        (0..self.by_member.len()).filter(|&index| self.by_member[index] > 0)
+    }
 }
 
 impl Core {
@@ -85,39 +98,58 @@ impl Core {
     }
 
     pub(in crate::broker) fn serve_later(&mut self, key: FeedKey) {
-        self.replica().groups_to_serve.insert(key);
+        self.feeds_to_serve.insert(key);
     }
 
-    /// A session has connected, to whichever node.
+    #[inline]
+    pub(in crate::broker) fn has_feeds_to_serve(&self) -> bool {
+        !self.feeds_to_serve.is_empty() && self.is_member()
+    }
+
+    /// A session has connected or left, on whichever node.
     pub(in crate::broker) fn offer_groups_room(&mut self, key: SessionKey) {
-        if let Some(replica) = &mut self.replica {
-            let feeds = self.sessions[key].feeds.iter();
-            replica
-                .groups_to_serve
-                .extend(feeds.filter(|&&feed| self.feeds[feed].is_shared()));
-        }
+        let is_served =
+            |&&feed: &&FeedKey| self.feeds[feed].is_shared() || self.feeds[feed].is_seeking();
+        self.feeds_to_serve
+            .extend(self.sessions[key].feeds.iter().filter(is_served));
     }
 
-    pub(super) fn serve_groups(&mut self) {
-        for key in std::mem::take(&mut self.replica().groups_to_serve) {
-            if let Some(assignment) = self.plan_assignment(key) {
-                self.feeds[key].is_assigning = true;
-                self.notify(Notice::Assign(&assignment));
+    pub(in crate::broker) fn serve_feeds(&mut self) {
+        if !self.is_member() {
+            return;
+        }
+        for key in std::mem::take(&mut self.feeds_to_serve) {
+            match self.feeds.get(key).filter(|feed| !feed.is_assigning) {
+                Some(_) if !self.plans_for(key) => {}
+                Some(feed) if feed.is_seeking() => self.plan_seek(key),
+                Some(feed) if feed.is_shared() => {
+                    if let Some(assignment) = self.plan_assignment(key) {
+                        self.feeds[key].is_assigning = true;
+                        self.propose(Command::Assign(&assignment));
+                    }
+                }
+                _ => {}
             }
         }
     }
 
+    /// Whether it falls to this node to read for a feed.
+    fn plans_for(&self, key: FeedKey) -> bool {
+        let feed = &self.feeds[key];
+        let mut links = feed
+            .members
+            .iter()
+            .filter_map(|&(member, _)| self.sessions[member].link);
+        match links.next() {
+            _ if feed.members.is_empty() => false,
+            Some(link) => link.node == self.own_node().unwrap_or_default(),
+            None => !feed.seeks.is_empty() || self.rank().unwrap_or_default() == 0,
+        }
+    }
+
     fn plan_assignment(&mut self, key: FeedKey) -> Option<Assignment> {
-        let feed = self
-            .feeds
-            .get(key)
-            .filter(|feed| !feed.is_assigning && feed.is_lagging())?;
-        let links = || {
-            feed.members
-                .iter()
-                .map(|&(member, _)| self.sessions[member].link)
-        };
-        if links().flatten().next().map(|link| link.node) != self.own_node() {
+        let feed = &self.feeds[key];
+        if !feed.is_lagging() && feed.parked.is_empty() {
             return None;
         }
         let mut loans = HashMap::<u64, usize>::default();
@@ -126,41 +158,83 @@ impl Core {
             .for_each(|lent| *loans.entry(lent.borrower).or_default() += 1);
         let room_of = |&(member, _): &(SessionKey, Wishes)| {
             let session = &self.sessions[member];
-            let most = session
+            // A member who may read none of the filter must not move the group on.
+            let link = session
                 .link
-                .map_or(0, |link| usize::from(link.receive_maximum));
+                .filter(|_| session.rights.may_read_some_of(&feed.filter));
+            let most = link.map_or(0, |link| usize::from(link.receive_maximum));
             most.saturating_sub(loans.get(&session.number).copied().unwrap_or(0))
         };
+        let by_member = Vec::from_iter(feed.members.iter().map(room_of));
         let mut room = Room {
-            by_member: feed.members.iter().map(room_of).collect(),
+            total: by_member.iter().sum(),
+            by_member,
             turn: feed.turn,
         };
-        match room.by_member.iter().sum::<usize>().min(MAX_PICKS) {
-            0 => None,
-            most if feed.next_owed().is_some() => self.plan_from_owed(key, &mut room, most),
-            most => self.plan_from_cursor(key, &mut room, most),
+        let most = room.total.clamp(MIN_PICKS, MAX_PICKS);
+        let seen_by = |index| self.parked_seen_by(key, index);
+        let unseen = room.members().map(seen_by).min()?;
+        if feed.parked.range(unseen..).next().is_some() {
+            self.plan_from_parked(key, &mut room, unseen, most)
+        } else if feed.next_owed().is_some() {
+            self.plan_from_owed(key, &mut room, most)
+        } else {
+            self.plan_from_cursor(key, &mut room, most)
         }
     }
 
-    fn plan_from_owed(&mut self, key: FeedKey, room: &mut Room, most: usize) -> Option<Assignment> {
+    fn parked_seen_by(&self, key: FeedKey, member: usize) -> Offset {
+        let feed = &self.feeds[key];
+        let number = self.sessions[feed.members[member].0].number;
+        feed.parked_seen.get(&number).copied().unwrap_or(0)
+    }
+
+    /// Members with room go through what is parked before they get anything newer.
+    fn plan_from_parked(
+        &mut self,
+        key: FeedKey,
+        room: &mut Room,
+        from: Offset,
+        most: usize,
+    ) -> Option<Assignment> {
         let feed = &mut self.feeds[key];
-        let (group, owed): (_, Vec<_>) = (feed.number, feed.owed().take(most).collect());
-        let mut page = match feed.fetch.page.take() {
-            Some(page) if page.starts_at(owed[0]) => page,
-            _ if feed.fetch.is_pending() => return None,
-            _ => self.fetch(Requester::Group(key), query_offsets(owed.iter().copied()))?,
+        let parked = Vec::from_iter(feed.parked.range(from..).copied().take(most));
+        let mut page = match feed.parked_fetch.take_at(parked[0]) {
+            Some(page) => page,
+            None if feed.parked_fetch.is_pending() => return None,
+            None => self.fetch(
+                Requester::Parked(key),
+                query_offsets(parked.iter().copied()),
+            )?,
         };
-        let mut picks = Vec::new();
-        for offset in owed {
+        let (mut passing, mut picks) = (Vec::from_iter(room.members()), Vec::new());
+        for offset in parked {
             if !page.seek(offset) {
                 break;
             }
-            let borrower = page
-                .message(offset)
-                .map_or(Some(NOBODY), |it| self.pick(key, &it, room));
-            let Some(borrower) = borrower else { break };
-            picks.push((offset, borrower));
+            let message = page.message(offset);
+            let readers = message.iter().flat_map(|it| self.candidates(key, 0, it));
+            let readers = Vec::from_iter(readers.map(|(index, _)| index));
+            passing.retain(|index| !readers.contains(index));
+            for &index in &passing {
+                let seen = self.parked_seen_by(key, index).max(offset + 1);
+                let number = self.sessions[self.feeds[key].members[index].0].number;
+                self.feeds[key].parked_seen.insert(number, seen);
+            }
+            match self.pick_owed(key, message, room) {
+                Some(PARKED) => {}
+                Some(borrower) => picks.push((offset, borrower)),
+                None => break,
+            }
         }
+        if picks.is_empty() {
+            self.serve_later(key);
+        }
+        self.assignment_of(key, picks)
+    }
+
+    fn assignment_of(&self, key: FeedKey, picks: Vec<(Offset, u64)>) -> Option<Assignment> {
+        let group = self.feeds[key].number;
         (!picks.is_empty()).then_some(Assignment {
             group,
             picks,
@@ -169,33 +243,71 @@ impl Core {
         })
     }
 
+    /// As `pick`, for a message that the log may have lost.
+    fn pick_owed(
+        &mut self,
+        key: FeedKey,
+        message: Option<Message<'_>>,
+        room: &mut Room,
+    ) -> Option<u64> {
+        let cause = match &message {
+            None => DropCause::Damaged,
+            Some(message) if self.has_expired(message) => DropCause::Expired,
+            Some(message) => return self.pick(key, message, room),
+        };
+        self.count_drop(self.feeds[key].name.clone(), cause);
+        Some(NOBODY)
+    }
+
+    fn plan_from_owed(&mut self, key: FeedKey, room: &mut Room, most: usize) -> Option<Assignment> {
+        let feed = &mut self.feeds[key];
+        let owed = Vec::from_iter(feed.owed().take(most));
+        let mut page = match feed.fetch.take_at(owed[0]) {
+            Some(page) => page,
+            _ if feed.fetch.is_pending() => return None,
+            _ => self.fetch(Requester::Group(key), query_offsets(owed.iter().copied()))?,
+        };
+        let mut picks = Vec::new();
+        for offset in owed {
+            if !page.seek(offset) {
+                break;
+            }
+            let Some(borrower) = self.pick_owed(key, page.message(offset), room) else {
+                break;
+            };
+            picks.push((offset, borrower));
+        }
+        self.feeds[key].fetch.page = Some(page).filter(|page| page.found.peek().is_some());
+        self.assignment_of(key, picks)
+    }
+
     fn plan_from_cursor(
         &mut self,
         key: FeedKey,
         room: &mut Room,
         most: usize,
     ) -> Option<Assignment> {
-        if self.look_up_cursor(key) {
-            return None;
-        }
         let head = self.journal.next_offset();
         let feed = &mut self.feeds[key];
         let (start, filter) = (feed.place(head)?, feed.filter.clone());
-        let cursor = feed.cursor.as_mut()?;
-        let not_before = cursor.not_before;
+        let cursor = feed.cursor.as_mut().filter(|it| !it.fetch.is_pending())?;
+        let (not_before, is_owed) = (cursor.not_before, cursor.is_owed);
         if start.next >= head {
             cursor.is_live = true;
             return None;
         }
         let page = cursor.fetch.page.take();
-        let query = || query_history(filter, start.next, most);
+        let query = || query_history(filter, start.next, is_owed, most);
         let Page { mut found, .. } =
             *page.or_else(|| self.fetch(Requester::Cursor(key), query()))?;
 
         let after_gap = start.after_gap || found.lost();
         let mut picks = Vec::new();
         while let Some(message) = found.peek() {
-            if message.time >= not_before {
+            if self.timeline.wall_of(&message) >= not_before
+                && !self.has_expired(&message)
+                && self.router.history.includes(message.topic)
+            {
                 let Some(borrower) = self.pick(key, &message, room) else {
                     break;
                 };
@@ -216,20 +328,26 @@ impl Core {
         })
     }
 
-    /// The number of the session that is to get a message, or `None` if it has to wait.
-    fn pick(&self, key: FeedKey, message: &Message<'_>, room: &mut Room) -> Option<u64> {
-        let mut candidates = self.candidates(key, room.turn, message).peekable();
-        if self.has_expired(message) || candidates.peek().is_none() {
+    /// The number of the session that is to get a message, or `None` if the group has to wait.
+    fn pick(&mut self, key: FeedKey, message: &Message<'_>, room: &mut Room) -> Option<u64> {
+        if room.total == 0 {
+            return None;
+        } else if self.candidates(key, 0, message).next().is_none() {
+            self.count_drop(self.feeds[key].name.clone(), DropCause::Forbidden);
             return Some(NOBODY);
         }
-        let (index, session) = candidates.find(|&(index, _)| room.by_member[index] > 0)?;
+        let mut candidates = self.candidates(key, room.turn, message);
+        let Some((index, session)) = candidates.find(|&(index, _)| room.by_member[index] > 0)
+        else {
+            return Some(PARKED);
+        };
         room.by_member[index] -= 1;
-        room.turn = index + 1;
+        (room.total, room.turn) = (room.total - 1, index + 1);
         Some(session.number)
     }
 
     /// The group may have changed since the assignment was planned, so each part of it is checked.
-    pub(super) fn apply_assignment(&mut self, assignment: &Assignment) {
+    pub(in crate::broker) fn apply_assignment(&mut self, assignment: &Assignment) {
         let Some(&key) = self.feed_numbers.get(&assignment.group) else {
             return;
         };
@@ -247,7 +365,13 @@ impl Core {
                 .iter_mut()
                 .for_each(|cursor| cursor.is_live = place.next >= head);
         }
-        let (mut after_gap, floor) = (assignment.after_gap, self.journal.history_floor());
+        let is_owed = feed.cursor.as_ref().is_some_and(|cursor| cursor.is_owed);
+        let floor = if is_owed {
+            0
+        } else {
+            self.journal.history_floor()
+        };
+        let mut after_gap = assignment.after_gap;
         for &(offset, borrower) in &assignment.picks {
             if assignment.cursor.is_some() && offset < floor {
                 // Retention came first, and some nodes may have removed it.
@@ -258,12 +382,13 @@ impl Core {
                 Some(_) => Some(std::mem::take(&mut after_gap)),
                 None => self.feeds[key].take_owed(offset),
             };
-            match (follows_gap, &mut self.feeds[key].cursor) {
-                (Some(follows_gap), _) if borrower != NOBODY => {
-                    self.lend(key, offset, borrower, follows_gap)
+            match (follows_gap, borrower) {
+                (None, _) => {}
+                (Some(follows_gap), NOBODY | PARKED) => {
+                    after_gap |= follows_gap;
+                    self.feeds[key].set_parked(offset, borrower == PARKED);
                 }
-                (Some(true), Some(cursor)) => cursor.after_gap = true,
-                _ => {}
+                (Some(follows_gap), _) => self.lend(key, offset, borrower, follows_gap),
             }
         }
         if let Some(cursor) = &mut self.feeds[key].cursor {
@@ -321,25 +446,39 @@ impl Core {
         }
         let mut awaits_ack = false;
         if let Some(message) = self.message_in(page, offset, key)
-            && self.sessions[key].may_read(message.topic)
+            && self.is_still_due(key, &message, via)
         {
             let terms = Terms::of(&message, wishes);
             if !self.has_room(connection, key, terms.qos) {
                 return Progress::Blocked;
             }
-            if terms.qos == QoS::ExactlyOnce {
-                let settled = self.report_ticket(key);
+            let feed = self
+                .feeds
+                .get(group)
+                .map(|feed| (feed.number, feed.is_stored));
+            // Until the loan's end is stored, a crash would give the message to another member too.
+            if terms.qos == QoS::ExactlyOnce && feed.is_some_and(|(_, is_stored)| is_stored) {
+                let settled = self.progress_ticket(key);
                 self.write(connection, Lane::Delivery, settled, |_, _| {});
             }
             let lender = (terms.qos == QoS::AtLeastOnce).then_some(group);
-            let entry = InFlight::new(Source::Log(offset), terms, via, lender);
+            let mut entry = InFlight::new(Source::Log(offset), terms, via, lender);
+            entry.feed = feed.map_or(u64::MAX, |(number, _)| number);
             awaits_ack = self.send(connection, key, &message, entry) && lender.is_some();
         }
         self.sessions[key].outbox().loans.pop_front();
         if !awaits_ack {
-            self.report_settled(key, group, offset);
+            self.settle_loan(key, group, offset);
         }
         Progress::Made(1)
+    }
+
+    fn is_still_due(&mut self, key: SessionKey, message: &Message<'_>, via: Via) -> bool {
+        let has_expired = self.has_expired(message);
+        if has_expired {
+            self.drop_for_session(key, DropCause::Expired);
+        }
+        !has_expired && self.may_deliver(key, message, via)
     }
 
     /// A member here has finished with a loan. The group waits for that, so it is reported at once.
@@ -387,5 +526,6 @@ impl Core {
             }
         }
         self.replica().other_lenders = others;
+        self.offer_groups_room(key);
     }
 }

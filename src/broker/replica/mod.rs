@@ -20,6 +20,7 @@ mod progress;
 mod proposals;
 mod settings;
 mod sharing;
+mod time;
 mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -29,7 +30,7 @@ use bytes::Bytes;
 use foldhash::HashMap;
 
 pub use chain::{Chain, Fingerprint, Lineage};
-pub use groups::Loan;
+pub use groups::{Assignment, Loan};
 pub use nodes::{ClusterStatus, Link, NodeStatus};
 pub use progress::Place;
 pub use settings::Settings;
@@ -42,7 +43,7 @@ use super::publish::Refusal;
 use super::rows;
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::log::{Offset, Recovered, Ticket};
-use crate::store::Now;
+
 use entry::Header;
 use moves::Inquiries;
 use nodes::{Node, Standing};
@@ -151,8 +152,7 @@ pub struct Replica {
     last_report: Ticket,
     /// Loans that members here have finished with, until that is reported.
     settled: HashMap<SessionKey, Vec<(FeedKey, Offset)>>,
-    /// Groups that may have messages to assign.
-    groups_to_serve: BTreeSet<FeedKey>,
+
     /// Groups that may have lent to a session that is no longer a member.
     other_lenders: BTreeSet<FeedKey>,
 }
@@ -191,7 +191,7 @@ impl Core {
             inquiries: Inquiries::new(),
             last_report: FIRST_REPORT_TICKET,
             settled: HashMap::default(),
-            groups_to_serve: BTreeSet::new(),
+
             other_lenders: self.groups.values().copied().collect(),
         }));
     }
@@ -228,7 +228,7 @@ impl Core {
         // An empty folder takes its time from the stream alone.
         if self.journal.time() > 0 {
             self.membership.clock = self.now.clock;
-            self.journal.begin(self.now.wall);
+            self.journal.begin(self.log_time());
         }
         self.store_binding();
         self.durability.sync_soon();
@@ -262,9 +262,7 @@ impl Core {
     #[inline]
     pub fn wants_entry(&self) -> bool {
         self.replica.as_ref().is_some_and(|replica| {
-            replica.proposals.has_unsent()
-                || (self.is_member()
-                    && (!replica.groups_to_serve.is_empty() || self.is_report_due()))
+            replica.proposals.has_unsent() || (self.is_member() && self.is_report_due())
         })
     }
 
@@ -276,15 +274,10 @@ impl Core {
     /// The next entry to append to the stream.
     pub fn next_entry(&mut self) -> Option<Bytes> {
         self.check_lease();
-        if self.is_member() {
-            if self.is_report_due() {
-                self.report_progress();
-            }
-            self.serve_groups();
+        if self.is_member() && self.is_report_due() {
+            self.report_progress();
         }
-        for key in std::mem::take(&mut self.durability.paused) {
-            self.wake(key);
-        }
+        self.wake_paused();
         let (now, is_full) = (self.now, self.durability.is_full);
         let applied = self.membership.binding?.sequence;
         let hash = self.membership.chain.hash_at(applied);
@@ -374,15 +367,11 @@ impl Core {
         commands: &[u8],
         sequence: u64,
     ) -> Result<(), ReplicaError> {
-        self.journal.begin(header.now.wall);
-        self.membership.clock = self.membership.clock.max(header.now.clock);
-        self.now = Now {
-            clock: self.membership.clock,
-            wall: self.journal.time(),
-        };
+        self.begin_entry(header);
         self.durability.is_full = header.is_full;
         self.written_bytes = 0;
         let node = self.note_entry(header, sequence);
+        self.keep_time(header, node);
         self.note_sign_of_life(node, header.applied);
         let mut input = Decoder::new(commands);
         while !input.is_empty() {
@@ -413,19 +402,6 @@ impl Core {
                 "the requests that reached the node with this one have written 32 MiB: try again",
             )),
             false => Ok(()),
-        }
-    }
-
-    /// The cluster's clock is that of its fastest node.
-    fn catch_up_with_clock(&mut self, clock: u64) {
-        let ahead = clock.saturating_sub(self.now.clock);
-        self.now.clock += ahead;
-        self.clock_lead += ahead;
-        // Connections must not time out for it. Small steps are within keepalive's slack.
-        if ahead > 100 {
-            for connection in self.connections.values_mut() {
-                connection.last_heard += ahead;
-            }
         }
     }
 

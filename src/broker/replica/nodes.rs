@@ -13,6 +13,7 @@ use super::{ReplicaError, wire};
 use crate::broker::Core;
 use crate::broker::presence::Departure;
 use crate::broker::rows::{self, decode_number};
+use crate::broker::shortage::Shortage;
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::mqtt::Reason;
 
@@ -112,6 +113,24 @@ impl Core {
         (self.membership.nodes.values()).any(|node| node.id == id && is_overdue(node))
     }
 
+    pub(super) fn is_alive(&self, id: u64) -> bool {
+        self.membership
+            .nodes
+            .values()
+            .any(|node| node.id == id && node.is_alive)
+    }
+
+    /// The fewest nodes that are more than half of the living. It is 1 for a lone broker.
+    pub(in crate::broker) fn majority(&self) -> usize {
+        self.membership
+            .nodes
+            .values()
+            .filter(|node| node.is_alive)
+            .count()
+            / 2
+            + 1
+    }
+
     pub(in crate::broker) fn own_node(&self) -> Option<u64> {
         self.replica.as_ref()?.standing.id
     }
@@ -166,6 +185,7 @@ impl Core {
             return Err(ReplicaError::SettingsTooLarge(settings_bytes));
         }
         self.limits.max_packet_size = self.limits.max_packet_size.min(most);
+        self.add_downtime();
         self.join();
         Ok(())
     }
@@ -256,6 +276,9 @@ impl Core {
         };
         let id = node.id;
         self.store_node(header.node);
+        if header.number == 1 {
+            self.count_shortages();
+        }
         if self.is_own_entry(header) {
             let replica = self.replica();
             replica.is_applying_own = true;
@@ -342,6 +365,7 @@ impl Core {
         replica.opening.clear();
         replica.inquiries.clear();
         replica.is_expiring = false;
+        self.feeds_to_serve.extend(self.feeds.keys());
         self.join();
     }
 
@@ -369,6 +393,8 @@ impl Core {
         node.is_alive = false;
         let id = node.id;
         self.store_node(name);
+        self.set_shortage(id, Shortage::default());
+        self.count_shortages();
         #[cfg(feature = "scripts")]
         self.release_claims_of(id);
         let is_its = |link: Link| link.node == id;

@@ -186,7 +186,8 @@ impl Core {
         let session = &mut self.sessions[key];
         session.is_dirty = false;
         if session.is_durable {
-            session.encode_outbox(head, &mut report.outbox);
+            let dropped = session.dropped;
+            session.outbox().encode(dropped, head, &mut report.outbox);
             for &feed in &session.feeds {
                 let feed = &mut self.feeds[feed];
                 let is_wanted =
@@ -226,8 +227,7 @@ impl Core {
         }
         for (group, offset) in &report.settled {
             if let Some(&feed) = self.feed_numbers.get(group) {
-                self.feeds[feed].lent.remove(offset);
-                self.group_changed(feed);
+                self.end_loan(feed, *offset, self.sessions[key].number);
             }
         }
         Ok(())

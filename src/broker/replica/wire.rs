@@ -18,9 +18,12 @@ use crate::broker::requests::{CallId, Forwarded};
 use crate::broker::rows::{
     decode_identity, decode_number, decode_optional, put_identity, put_optional,
 };
+use crate::broker::seek::SeekStep;
+use crate::broker::shortage::Shortage;
+use crate::broker::view::UNKNOWN_TIME;
 use crate::broker::will::Will;
 use crate::log::codec::{Decoder, Encode, Malformed};
-use crate::log::{Message, Ticket};
+use crate::log::{Message, Ticket, Trim};
 use crate::mqtt::{Reason, Subscribe, SubscribeOptions, Unsubscribe};
 
 /// What the nodes of a cluster also tell each other.
@@ -42,7 +45,7 @@ pub enum Notice<'a> {
     },
     /// Follows a round of reports, and releases the output that waited for them.
     Reported(Ticket),
-    Assign(&'a Assignment),
+
     Forward(&'a Forwarded),
 }
 
@@ -64,9 +67,13 @@ mod kind {
     pub const ASSIGN: u8 = 15;
     pub const END_OVERFLOWED: u8 = 16;
     pub const EXPIRE: u8 = 17;
-    pub const TRIM_HISTORY: u8 = 18;
+    /// Only format 1 wrote this, which does not say until when it trims.
+    pub const TRIM_TO_OFFSET: u8 = 18;
     pub const REJOIN: u8 = 19;
     pub const EXTEND: u8 = 20;
+    pub const TRIM_HISTORY: u8 = 21;
+    pub const SEEK: u8 = 22;
+    pub const SHORTAGE: u8 = 23;
     pub const ASK: u8 = 24;
     #[cfg(feature = "scripts")]
     pub const FINISH_SCRIPT: u8 = 32;
@@ -153,9 +160,22 @@ impl Core {
                 out.put_u8(kind::EXTEND);
                 extension.encode(out);
             }
-            Command::TrimHistory(floor) => {
+            Command::TrimHistory(trim) => {
                 out.put_u8(kind::TRIM_HISTORY);
-                out.put_varint(floor);
+                out.put_varint(trim.floor);
+                out.put_varint(trim.time);
+            }
+            Command::Assign(assignment) => {
+                out.put_u8(kind::ASSIGN);
+                assignment.encode(out);
+            }
+            Command::Seek(step) => {
+                out.put_u8(kind::SEEK);
+                step.encode(out);
+            }
+            Command::Shortage { node, ref shortage } => {
+                out.put_u8(kind::SHORTAGE);
+                shortage.encode(node, out);
             }
         }
     }
@@ -179,10 +199,7 @@ impl Core {
                 out.put_u8(kind::REPORTED);
                 out.put_varint(ticket.0);
             }
-            Notice::Assign(assignment) => {
-                out.put_u8(kind::ASSIGN);
-                assignment.encode(out);
-            }
+
             Notice::Forward(reply) => {
                 out.put_u8(kind::FORWARD);
                 reply.encode(out);
@@ -241,7 +258,7 @@ impl Core {
                     self.release_output(ticket);
                 }
             }
-            kind::ASSIGN => self.apply_assignment(&Assignment::decode(input)?),
+            kind::ASSIGN => self.apply(Command::Assign(&Assignment::decode(input)?)),
             #[cfg(feature = "scripts")]
             kind::FINISH_SCRIPT => {
                 let finish = crate::broker::requests::Finish::decode(input, node)?;
@@ -249,7 +266,20 @@ impl Core {
             }
             kind::EXPIRE => self.apply(Command::Expire),
             kind::EXTEND => self.apply(Command::Extend(&Extension::decode(input)?)),
-            kind::TRIM_HISTORY => self.apply(Command::TrimHistory(input.varint()?)),
+            kind @ (kind::TRIM_HISTORY | kind::TRIM_TO_OFFSET) => {
+                let floor = input.varint()?;
+                let time = if kind == kind::TRIM_HISTORY {
+                    input.varint()?
+                } else {
+                    UNKNOWN_TIME
+                };
+                self.apply(Command::TrimHistory(Trim { floor, time }));
+            }
+            kind::SEEK => self.apply(Command::Seek(&SeekStep::decode(input)?)),
+            kind::SHORTAGE => {
+                let (node, shortage) = Shortage::decode(input)?;
+                self.apply(Command::Shortage { node, shortage });
+            }
             kind => return self.apply_for_session(kind, node, input),
         }
         Ok(())

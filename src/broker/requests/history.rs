@@ -10,7 +10,8 @@ use crate::api::{HistoryOp, Reply};
 use crate::auth::Rights;
 use crate::broker::Core;
 use crate::broker::fetch::{Fetch, Question, Requester};
-use crate::log::{self, Message, Offset, Query, Reader, Ticket};
+use crate::broker::view::HistoryView;
+use crate::log::{self, Message, Query, Reader, Ticket};
 use crate::mqtt::Reason;
 use crate::mqtt::position::Position;
 use crate::store::{Code, Page, Result, json};
@@ -24,10 +25,7 @@ const STEP_BYTES: usize = 256 << 10;
 pub struct HistoryRead {
     op: HistoryOp,
     rights: Rights,
-    floor: Offset,
-    head: Offset,
-    clock: u64,
-    wall: u64,
+    view: HistoryView,
 }
 
 impl Core {
@@ -41,15 +39,12 @@ impl Core {
         let read = HistoryRead {
             op,
             rights: asker.rights.clone(),
-            floor: self.journal.history_floor(),
-            head: self.journal.next_offset(),
-            clock: self.now.clock,
-            wall: self.journal.time(),
+            view: self.view(),
         };
         let requester = Requester::Request(self.requests.pending.add_read(asker));
         self.ask_disk(
             requester,
-            Question::Request(Box::new(read)),
+            Question::History(Box::new(read)),
             self.journal.ticket(),
         );
     }
@@ -89,24 +84,19 @@ impl Core {
 
 impl HistoryRead {
     /// Blocks on the disk.
-    pub fn run(&self, reader: &Reader) -> Reply {
+    pub fn run(&self, reader: &Reader) -> std::result::Result<Reply, log::Error> {
         match &self.op {
-            HistoryOp::Info => Reply::success(|reply| {
-                reply.put("earliest", self.floor).put("next", self.head);
+            HistoryOp::Info => Ok(Reply::success(|reply| {
+                reply
+                    .put("earliest", self.view.floor)
+                    .put("next", self.view.head);
                 reply.put("bytes", reader.usage().history_bytes);
-            }),
+            })),
             HistoryOp::Read {
                 filter,
                 from,
                 limit,
-            } => self
-                .read(reader, filter, *from, *limit)
-                .unwrap_or_else(|error| {
-                    tracing::error!("cannot read history: {error}");
-                    Code::Unavailable
-                        .because("history cannot be read now: see the broker's log")
-                        .into()
-                }),
+            } => self.read(reader, filter, *from, *limit),
         }
     }
 
@@ -117,16 +107,33 @@ impl HistoryRead {
         from: Position,
         limit: usize,
     ) -> std::result::Result<Reply, log::Error> {
-        let mut next = self.locate(reader, filter, from)?.min(self.head);
-        let (mut page, mut gap) = (Page::new(limit), false);
+        let (view, readers) = (&self.view, std::slice::from_ref(&self.rights));
+        let start = (view.resolve(from, view.floor))
+            .or_else(|lookup| view.look_up(reader, lookup, view.floor, filter, readers))?;
+        let not_before = if let Position::Time(unix_ms) = from {
+            unix_ms
+        } else {
+            0
+        };
+        let shows = |message: &Message<'_>| {
+            view.timeline.wall_of(message) >= not_before
+                && view.is_replayable(message)
+                && view.is_deliverable(message, readers)
+        };
+        let (mut page, mut next, mut gap) = (
+            Page::new(limit),
+            start.offset.max(view.floor),
+            start.after_gap,
+        );
         'steps: for _ in 0..MAX_STEPS {
-            if next >= self.head {
+            if next >= view.head {
                 break;
             }
 
             let query = Query::Scan {
                 filter: filter.clone(),
                 from: next,
+                is_owed: false,
                 max_messages: usize::MAX,
                 max_bytes: STEP_BYTES,
             };
@@ -136,8 +143,8 @@ impl HistoryRead {
                 break;
             }
             gap |= found.lost();
-            while let Some(message) = found.peek().filter(|message| message.offset < self.head) {
-                if self.shows(&message) && !page.push(&to_json(&message)) {
+            while let Some(message) = found.peek().filter(|message| message.offset < view.head) {
+                if shows(&message) && !page.push(&to_json(&message, view)) {
                     next = message.offset;
                     break 'steps;
                 }
@@ -145,45 +152,23 @@ impl HistoryRead {
             }
             // No progress means the end of the files, which after a crash is short of the head.
             next = if found.next() > next {
-                found.next().min(self.head)
+                found.next().min(view.head)
             } else {
-                self.head
+                view.head
             };
         }
         Ok(Reply::success(|reply| {
             reply.raw("messages", page.as_json()).put("next", next);
-            reply.put("more", next < self.head).put("gap", gap);
+            reply.put("more", next < view.head).put("gap", gap);
         }))
-    }
-
-    fn locate(
-        &self,
-        reader: &Reader,
-        filter: &str,
-        from: Position,
-    ) -> std::result::Result<Offset, log::Error> {
-        match from {
-            Position::Earliest => Ok(self.floor),
-            Position::Latest => Ok(self.head),
-            Position::Offset(offset) => Ok(offset.max(1)),
-            Position::Time(unix_ms) => reader.offset_at(unix_ms),
-            Position::Ago(ms) => reader.offset_at(self.wall.saturating_sub(ms)),
-            Position::Last(count) => {
-                reader.offset_of_last(filter, count, self.head, |message| self.shows(message))
-            }
-        }
-    }
-
-    fn shows(&self, message: &Message<'_>) -> bool {
-        !message.has_expired(self.clock) && self.rights.may_read(message.topic)
     }
 }
 
-fn to_json(message: &Message<'_>) -> Vec<u8> {
+fn to_json(message: &Message<'_>, view: &HistoryView) -> Vec<u8> {
     json::object(|object| {
         object
             .put("offset", message.offset)
-            .time("time", message.time);
+            .time("time", view.timeline.wall_of(message));
         object.put("topic", message.topic).put("qos", message.qos);
         match str::from_utf8(message.payload) {
             Ok(text) => object.put("payload", text),

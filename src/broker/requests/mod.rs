@@ -5,6 +5,7 @@
 //! given to [`Core::reply`], unless its client has gone by then.
 
 mod asker;
+mod describe;
 mod forward;
 mod history;
 mod pending;
@@ -22,6 +23,7 @@ use foldhash::HashSet;
 
 pub(super) use asker::Asker;
 pub use asker::CallId;
+pub(super) use describe::SessionRead;
 pub(super) use forward::Forwarded;
 pub(super) use history::HistoryRead;
 pub(super) use replies::ReplyQueue;
@@ -60,9 +62,7 @@ pub(super) struct Requests {
 impl Core {
     /// A client published to `$request/`. Runs inside its command.
     pub(super) fn request(&mut self, key: SessionKey, message: &Message<'_>, packet_id: u16) {
-        let Some((asker, mut action)) = self.read_publish(key, message, packet_id) else {
-            return;
-        };
+        let (asker, mut action) = self.read_publish(key, message, packet_id);
         // A node of a cluster has checked this before it proposed the request.
         if let Some(connection) = self.sessions[key].connection.filter(|_| !self.is_replica()) {
             action = self
@@ -81,34 +81,33 @@ impl Core {
         packet_id: u16,
         why: &str,
     ) -> bool {
-        let request = self.read_publish(key, message, packet_id);
-        let Some((asker, _)) = request.filter(|(asker, _)| asker.reply_to.is_some()) else {
+        let (asker, _) = self.read_publish(key, message, packet_id);
+        if asker.reply_to.is_none() {
             return false;
-        };
+        }
         self.refuse(asker, Code::Limit.because(why));
         true
     }
 
-    /// `None` if the session's user is no longer let in.
     fn read_publish(
         &self,
         key: SessionKey,
         message: &Message<'_>,
         packet_id: u16,
-    ) -> Option<(Asker, Result<Action>)> {
+    ) -> (Asker, Result<Action>) {
         let session = &self.sessions[key];
         let id = session.client_id.clone();
         let origin = match session.connection {
             Some(connection) => Origin::Client { id, connection },
             None => Origin::Remote { id: Some(id) },
         };
-        let (mut asker, action) = self.read_request(origin, session.rights.clone()?, message);
+        let (mut asker, action) = self.read_request(origin, session.rights.clone(), message);
         asker.ack = Some(Ack {
             session: key,
             qos: qos_of(message),
             packet_id,
         });
-        Some((asker, action))
+        (asker, action)
     }
 
     /// A will on `$request/` is being published. Runs inside a command.
@@ -294,7 +293,7 @@ impl Core {
     #[inline]
     pub(super) fn waits_deadline(&self) -> Option<u64> {
         let waits = self.requests.pending.waits();
-        match waits.has_woken() {
+        match waits.has_woken() || self.has_feeds_to_serve() {
             true => Some(self.now.clock),
             false => waits.next_deadline(),
         }

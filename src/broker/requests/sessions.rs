@@ -5,22 +5,22 @@ use std::ops::Bound;
 use super::asker::Asker;
 use crate::api::{Reply, SessionOp, excerpt};
 use crate::broker::Core;
+use crate::broker::fetch::{Question, Requester};
 use crate::broker::filter::Filter;
-use crate::broker::keys::SessionKey;
+use crate::broker::keys::{FeedKey, SessionKey};
 use crate::broker::terms::Wishes;
 use crate::mqtt::{QoS, Reason};
-use crate::store::json::{self, Object};
+
 use crate::store::{Code, Page, Paging, Result};
 
 impl Core {
     pub(super) fn ask_sessions(&mut self, asker: Asker, op: SessionOp) {
         let reply = match op {
             SessionOp::Get { client_id } => {
-                self.session_named(&asker, client_id.as_deref()).map(|key| {
-                    Reply::success(|reply| {
-                        reply.raw("session", &self.describe(key));
-                    })
-                })
+                match self.session_named(&asker, client_id.as_deref()) {
+                    Ok(key) => return self.get_session(key, asker),
+                    Err(error) => Err(error),
+                }
             }
             SessionOp::List(paging) => Ok(self.list_sessions(&paging)),
             SessionOp::Seek {
@@ -28,7 +28,10 @@ impl Core {
                 filter,
                 from,
                 qos,
-            } => self.seek_for(&asker, client_id.as_deref(), &filter, &from, qos),
+            } => match self.seek_for(&asker, client_id.as_deref(), &filter, &from, qos) {
+                Ok(feed) => return self.answer_once_placed(feed, asker),
+                Err(error) => Err(error),
+            },
             SessionOp::Delete { client_id } => match self.clients.get(client_id.as_str()) {
                 Some(&key) => return self.delete_session(key, asker),
                 None => Ok(deleted(false)),
@@ -59,37 +62,6 @@ impl Core {
         })
     }
 
-    fn describe(&self, key: SessionKey) -> Vec<u8> {
-        let session = &self.sessions[key];
-        let mut subscriptions: Vec<_> = session.subscriptions.iter().collect();
-        subscriptions.sort_unstable_by_key(|(name, _)| *name);
-        json::object(|object| {
-            object
-                .put("clientId", &*session.client_id)
-                .put("online", session.link.is_some());
-            object.array(
-                "subscriptions",
-                subscriptions,
-                |out, (name, subscription)| {
-                    let cursor = subscription
-                        .feed
-                        .and_then(|feed| self.feeds[feed].cursor.as_ref());
-                    Object::write(out, |item| {
-                        item.put("filter", &**name)
-                            .put("qos", subscription.wishes.options.qos as u8);
-                        item.put(
-                            "cursor",
-                            cursor.map(|cursor| cursor.position(self.journal.next_offset())),
-                        );
-                    });
-                },
-            );
-            object
-                .put("backlog", session.backlog_len())
-                .put("dropped", session.dropped);
-        })
-    }
-
     fn list_sessions(&self, paging: &Paging) -> Reply {
         let start = paging
             .after
@@ -97,7 +69,7 @@ impl Core {
             .map_or(Bound::Unbounded, Bound::Excluded);
         let mut page = Page::new(paging.limit);
         for (_, &key) in self.clients.range::<str, _>((start, Bound::Unbounded)) {
-            if !page.push(&self.describe(key)) {
+            if !page.push(&self.describe(key).to_json(|_, _| {})) {
                 break;
             }
         }
@@ -115,7 +87,7 @@ impl Core {
         filter: &str,
         from: &str,
         qos: QoS,
-    ) -> Result<Reply> {
+    ) -> Result<FeedKey> {
         let filter = Filter {
             from: Some(from),
             ..Filter::parse(filter)?
@@ -137,15 +109,45 @@ impl Core {
             }
         }
         let key = member.map_or_else(|| self.session_named(asker, client_id), Ok)?;
-        self.seek(
-            key,
-            &filter,
-            Wishes {
-                options: qos.into(),
-                id: None,
-            },
-        )?;
-        Ok(Reply::success(|_| {}))
+        Ok(self.seek(key, &filter, Wishes::new(qos.into(), None))?)
+    }
+
+    /// Whoever has the reply finds the cursor in its place, and what lay before it let go.
+    fn answer_once_placed(&mut self, feed: FeedKey, mut asker: Asker) {
+        let can_wait =
+            asker.is_listening() && self.requests.pending.check_room_for_read(&asker).is_ok();
+        if !can_wait || !self.feeds[feed].is_seeking() {
+            return self.reply(asker, Reply::success(|_| {}), self.journal.ticket());
+        }
+        self.accept(&mut asker);
+        let seek = self.requests.pending.add_read(asker);
+        self.feeds[feed].seeks.push(seek);
+    }
+
+    pub(in crate::broker) fn answer_seeks(&mut self, feed: FeedKey) {
+        for seek in std::mem::take(&mut self.feeds[feed].seeks) {
+            if let Some(asker) = self.requests.pending.take_read(seek) {
+                self.reply(asker, Reply::success(|_| {}), self.journal.ticket());
+            }
+        }
+    }
+
+    fn get_session(&mut self, key: SessionKey, mut asker: Asker) {
+        let read = self.session_read(key);
+        let unheard = || (!asker.is_listening()).then(|| Reply::success(|_| {}));
+        if let Some(reply) = read.reply_at_once().or_else(unheard) {
+            self.store.count_effort(reply.size());
+            return self.reply(asker, reply, self.journal.ticket());
+        } else if let Err(error) = self.requests.pending.check_room_for_read(&asker) {
+            return self.refuse(asker, error);
+        }
+        self.accept(&mut asker);
+        let requester = Requester::Request(self.requests.pending.add_read(asker));
+        self.ask_disk(
+            requester,
+            Question::Session(Box::new(read)),
+            self.journal.ticket(),
+        );
     }
 
     /// Ending a session publishes its will, which may be a request to end another. Taking them in

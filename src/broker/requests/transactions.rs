@@ -97,9 +97,10 @@ impl Core {
             let message = message_of(effect);
             match effect {
                 Effect::Changed { payload, .. } if payload.is_empty() => continue,
-                Effect::Changed { .. } => {}
+                Effect::Changed { .. } => self.check_throttle(&message)?,
                 Effect::Publish(_) => {
                     self.check_levels(message.topic, Reason::TOPIC_NAME_INVALID)?;
+                    self.check_payload_size(&message)?;
                     self.admit_to_log(&message)?;
                     if message.retain {
                         last_retained.insert(message.topic, message);

@@ -68,6 +68,7 @@ impl Core {
     }
 
     pub(in crate::broker) fn answer_due_waits(&mut self) {
+        self.serve_feeds();
         self.answer_woken_waits();
         let due = self.requests.pending.waits().timed_out(self.now.clock);
         self.answer_for_a_turn(due.take(WAITS_PER_TURN).collect(), true);

@@ -35,7 +35,7 @@ impl Rig {
 }
 
 #[test]
-fn retention_takes_nothing_from_under_a_replay_without_a_gap_being_shown() {
+fn retention_takes_nothing_from_under_a_durable_replay() {
     let mut rig = Rig::with_short_history();
     let large = "x".repeat(1000);
     rig.publish_all((0..3).map(|_| message("t", &large, 1)));
@@ -48,8 +48,11 @@ fn retention_takes_nothing_from_under_a_replay_without_a_gap_being_shown() {
     rig.crash_for(0);
     let link = rig.resume(&reader);
     let messages = rig.messages(link);
-    let last = messages.last().unwrap();
-    assert_eq!((last.payload.as_str(), last.after_gap), ("4", true));
+    let seen = messages.iter().map(|it| (it.offset.unwrap(), it.after_gap));
+    assert!(
+        seen.eq([(2, false), (3, false), (24, false)]),
+        "{messages:?}"
+    );
     assert_eq!(rig.core().stats.dropped.iter().sum::<u64>(), 0);
 }
 
@@ -156,12 +159,13 @@ fn a_member_who_stops_reading_in_its_turn_does_not_stall_the_group() {
         rig.put_publish(admin, message("t/nobody", "", 0));
     }
     rig.put_publish(admin, message("t/b", "for b", 1));
-    assert_eq!(rig.packets(b), []);
+    assert_eq!(rig.payloads(b), ["for b"]);
 
     let a = rig.dial(&durable("a"), Identity::Certificate("a".into()));
     rig.socket(a).capacity = 0;
-    while rig.step_writer() {}
-    assert_eq!(rig.payloads(b), ["for b"]);
+    rig.put_publish(admin, message("t/a", "for a", 0));
+    rig.put_publish(admin, message("t/b", "more", 1));
+    assert_eq!(rig.payloads(b), ["more"]);
 }
 
 #[test]

@@ -212,7 +212,7 @@ fn retained_messages_are_owed_on_every_node_once_suback_has_left() {
 }
 
 #[test]
-fn a_replay_is_told_when_another_node_had_removed_what_was_in_flight() {
+fn another_node_keeps_what_a_durable_replay_has_in_flight() {
     let mut rigs = started::<2>();
     let large = "x".repeat(1000);
     rigs[0].publish_all((0..3).map(|_| message("t", &large, 1)));
@@ -241,8 +241,7 @@ fn a_replay_is_told_when_another_node_had_removed_what_was_in_flight() {
     a.lose(link);
     let link = b.resume(&reader);
     let messages = b.messages(link);
-    let last = messages.last().unwrap();
-    assert_eq!((last.payload.as_str(), last.after_gap), ("kept", true));
+    assert!(messages.len() == 4 && messages.iter().all(|it| !it.after_gap));
 }
 
 #[test]
@@ -260,6 +259,7 @@ fn a_group_is_told_when_retention_comes_between_an_assignment_and_its_entry() {
         &Packet::Subscribe(subscription("$share/g/$replay/earliest/t", 1)),
     );
     assert!(b.step_connection(|_| 0) && b.send_entry() && b.append_entry() && b.apply_entry());
+    assert!(b.step_timers());
     a.settle();
     a.checkpoint();
     assert!(b.send_entry() && b.apply_entry());

@@ -93,7 +93,8 @@ fn a_nodes_folder_and_stream_of_format_1_are_read() {
     open_fixture(&mut rig);
     rig.wall += 60_000;
     rig.start().unwrap();
-    rig.advance(30_000);
+    // The other node is declared dead after 18 s, and its clients' grace runs from then.
+    rig.advance(50_000);
     for name in ["early", "late", "unapplied"] {
         let topic = |leaf| format!("{name}/{leaf}");
         let link = rig.resume(&durable(name));
@@ -101,7 +102,11 @@ fn a_nodes_folder_and_stream_of_format_1_are_read() {
             .messages(link)
             .into_iter()
             .map(|it| (it.payload, it.dup));
-        assert!(resent.eq([("in flight".into(), true)]), "{name}");
+        assert_eq!(
+            Vec::from_iter(resent),
+            [("in flight".into(), true)],
+            "{name}"
+        );
         let link = rig.resume(&durable(&topic("member")));
         assert_eq!(rig.payloads(link), ["in flight"]);
         let retained = rig.look(&topic("#")).into_iter().map(|it| it.payload);

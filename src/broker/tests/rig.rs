@@ -20,8 +20,8 @@ use crate::log::{self, Keeper, Message, Offset, Reader, Recovered, Ticket, Write
 
 use crate::store::Now;
 
-/// 2026-01-01, in Unix milliseconds.
-const START: u64 = 1_767_225_600_000;
+/// 2027-01-01, in Unix milliseconds.
+const START: u64 = 1_798_761_600_000;
 const LAZY_COMMIT_MS: u64 = 200;
 
 pub struct Rig {
@@ -246,7 +246,7 @@ impl Rig {
                 if is_due {
                     process.last_commit = core.now().clock;
                     commit.is_awaited = true;
-                    writer.tick(self.wall)?;
+                    writer.tick(core.log_time())?;
                 }
                 Some((commit, Stage::Sealed))
             }
@@ -271,6 +271,7 @@ impl Rig {
             }
             Some((commit, stage)) => {
                 core.set_space(writer.space());
+                writer.yield_history()?;
                 commit.batch.into_iter().for_each(|it| core.written(it));
                 if stage == Stage::Synced {
                     core.synced(commit.point);
@@ -304,12 +305,20 @@ impl Rig {
 
     /// Marks a checkpoint, and trims history as retention asks, unless one is under way.
     pub fn begin_checkpoint(&mut self) {
-        let wall = self.wall;
-        let process = self.process();
-        if process.checkpoint.is_none() {
-            let floor = process.keeper.retention_floor(wall);
-            process.core.trim_history(floor);
-            process.checkpoint = Some(process.core.checkpoint());
+        let Process {
+            core,
+            keeper,
+            checkpoint,
+            ..
+        } = self.process();
+        if checkpoint.is_none() {
+            if let Some(trim) = keeper.next_trim(core.log_time(), core.retention()) {
+                core.trim_history(trim);
+            }
+            if let Some(trim) = keeper.next_yield() {
+                core.yield_history(trim);
+            }
+            *checkpoint = Some(core.checkpoint());
         }
     }
 
@@ -319,6 +328,16 @@ impl Rig {
         let pending = (process.checkpoint).take_if(|it| it.ticket() <= process.on_disk)?;
         let outcome = process.keeper.checkpoint(pending.finish());
         outcome.map_err(|error| self.failure = Some(error)).ok()
+    }
+
+    /// Finds out what subscribers hold, as the keeper does every second.
+    pub fn take_census(&mut self) {
+        let Process { core, reader, .. } = self.process();
+        let mut census = core.census();
+        match census.run(reader) {
+            Ok(()) => core.finish_census(census),
+            Err(error) => self.failure = Some(error),
+        }
     }
 
     pub fn checkpoint(&mut self) {

@@ -129,7 +129,7 @@ impl Rig {
     pub fn restore_from(&mut self, other: &Self, seed: u64) {
         self.disk = SimDisk::new(seed);
         let snapshot = Snapshot::take(other.disk.disk()).unwrap();
-        snapshot.copy(self.disk.disk(), |_| {}).unwrap();
+        snapshot.copy(self.disk.disk(), self.wall, |_| {}).unwrap();
         self.history = other.history.clone();
         if let (Some(seat), Some(other)) = (&mut self.seat, &other.seat) {
             seat.applied = other.applied.clone();

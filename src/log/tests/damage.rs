@@ -376,6 +376,11 @@ fn a_nearly_full_disk_is_full_until_there_is_room() {
     assert_eq!(log.writer.space(), Space::Enough);
     log.disk.set_capacity(log.disk.used() + 10 * KIB);
     log.writer.tick(log.now).unwrap();
+    // Writes wait for history to make room, but not for ever.
+    for _ in 0..5 {
+        assert_eq!(log.writer.space(), Space::Reclaiming);
+        log.writer.tick(log.now).unwrap();
+    }
     assert_eq!(log.writer.space(), Space::Full);
     log.put("acknowledgements", b"go on");
     log.checkpoint([]);
@@ -388,7 +393,7 @@ fn a_disk_that_fills_at_once_spends_the_reserve_and_then_takes_retries() {
     let mut log = filled();
     log.disk.set_capacity(log.disk.used());
     log.fill("t", 50);
-    assert_eq!(log.writer.space(), Space::Full);
+    assert_eq!(log.writer.space(), Space::Reclaiming);
 
     for _ in 0..100 {
         log.append(message("t", &[1; 1000]));

@@ -46,6 +46,7 @@ fn scan(filter: &str, from: Offset, max_messages: usize) -> Query {
     Query::Scan {
         filter: filter.into(),
         from,
+        is_owed: false,
         max_messages,
         max_bytes: 64 * 1024,
     }
@@ -174,7 +175,19 @@ impl Log {
 
     fn trim(&mut self) {
         self.journal.begin(self.now);
-        (self.journal).set_history_floor(self.keeper.retention_floor(self.now));
+        let retention = Retention {
+            max_size: self.options.history_max_size,
+            oldest_time: self.now - self.options.history_max_age.as_millis() as u64,
+        };
+        for trim in [
+            self.keeper.next_trim(self.now, retention),
+            self.keeper.next_yield(),
+        ]
+        .into_iter()
+        .flatten()
+        {
+            self.journal.set_history_floor(trim.floor);
+        }
     }
 
     fn checkpoint(&mut self, kept: impl IntoIterator<Item = Offset>) -> Stats {

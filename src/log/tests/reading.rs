@@ -127,14 +127,14 @@ fn look_ups_agree_with_a_plain_list() {
         assert_eq!(log.fetch(older.iter().copied()).offsets(), older);
 
         let count = rng.usize(..60);
-        let last = older[older.len().saturating_sub(count)..].first();
+        let last = (older.len().checked_sub(count)).map(|at| *older.get(at).unwrap_or(pick));
         let found = log
             .reader
-            .offset_of_last(&filter, count as u64, *pick, |_| true);
-        assert_eq!(found.unwrap(), *last.unwrap_or(pick), "{count} of {filter}");
+            .offset_of_last(&filter, count as u64, 1..*pick, |_| true);
+        assert_eq!(found.unwrap(), last, "{count} of {filter}");
 
         let time = rng.u64(START_MS - 20..log.now + 20);
-        let found = log.reader.offset_at(time).unwrap();
+        let found = log.reader.offset_at(time, 1).unwrap();
         assert!(found <= head);
         assert!(history.iter().all(|it| (it.0 >= found) == (it.1 >= time)));
     }
@@ -169,10 +169,10 @@ fn costs(count: u64) -> Vec<u64> {
     let head = log.journal.next_offset();
     let oldest = log
         .reader
-        .offset_of_last("site/rare/temp", 20, head, |_| true);
-    assert_eq!(oldest.unwrap(), 1);
+        .offset_of_last("site/rare/temp", 20, 1..head, |_| true);
+    assert_eq!(oldest.unwrap(), Some(1));
     readings.push(disk.bytes_read());
-    assert_eq!(log.reader.offset_at(START_MS + 11).unwrap(), 2001);
+    assert_eq!(log.reader.offset_at(START_MS + 11, 1).unwrap(), 2001);
     readings.push(disk.bytes_read());
     readings.array_windows().map(|[a, b]| b - a).collect()
 }

@@ -33,12 +33,12 @@ fn a_flood_stays_close_to_the_size_limit_and_a_passed_reader_is_told() {
     assert_eq!(replay.offsets(), Vec::from_iter(floor..head));
     assert_eq!(replay.gaps, [floor]);
     assert!(log.replay("#", floor).gaps.is_empty());
-    assert_eq!(log.reader.offset_at(0).unwrap(), floor);
+    assert_eq!(log.reader.offset_at(0, floor).unwrap(), floor);
     assert_eq!(
         log.reader
-            .offset_of_last("#", head, head, |_| true)
+            .offset_of_last("#", head - floor, floor..head, |_| true)
             .unwrap(),
-        floor
+        Some(floor)
     );
 }
 
@@ -150,26 +150,35 @@ fn many_small_owed_messages_do_not_pin_a_few_large_ones() {
 }
 
 #[test]
-fn max_size_refuses_rather_than_evicts_until_there_is_room() {
+fn history_yields_to_max_size_before_anything_is_refused_and_what_is_owed_stays() {
     let mut log = Log::new(Options {
         max_size: Some(HISTORY),
         ..history_of(1024 * MIB)
     });
-    let history = log.fill("t", 100);
-    let mut owed = Vec::new();
-    while log.writer.space() == Space::Enough {
+    for _ in 0..100 {
+        log.fill("t", 100);
+        assert_eq!(log.writer.space(), Space::Enough);
+        log.idle(SECOND, []);
+    }
+    assert!(log.reader.usage().history_bytes > HISTORY / 2);
+
+    let (mut owed, mut spaces) = (Vec::new(), Vec::new());
+    while spaces.last() != Some(&Space::Full) {
         owed.push(log.append(owed_only("t", &[0; 2000])));
         log.commit().unwrap();
         log.idle(SECOND, owed.clone());
+        spaces.push(log.writer.space());
     }
+    spaces.dedup();
+    assert_eq!(spaces, [Space::Enough, Space::Tight, Space::Full]);
     assert!((HISTORY..HISTORY * 9 / 8).contains(&log.disk.used()));
+    assert_eq!(log.reader.usage().history_bytes, 0);
     assert_eq!(log.fetch(owed.clone()).offsets(), owed);
 
     log.put("acknowledged", b"all");
     log.commit().unwrap();
     log.idle(SECOND, []);
     assert_eq!(log.writer.space(), Space::Enough);
-    assert_eq!(log.replay("#", 1).offsets(), Vec::from_iter(history));
 }
 
 #[test]

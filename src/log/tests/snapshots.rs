@@ -19,7 +19,9 @@ fn a_backup_holds_its_moment_however_the_log_moves_on() {
     log.checkpoint([]);
 
     let (copy, mut done) = (SimDisk::new(2), 0);
-    snapshot.copy(copy.disk(), |bytes| done += bytes).unwrap();
+    snapshot
+        .copy(copy.disk(), START_MS, |bytes| done += bytes)
+        .unwrap();
     assert_eq!(done, snapshot.size());
     copy.power_cycle();
     let restored = Log::open(&copy, log.options, log.now).unwrap();
@@ -38,7 +40,7 @@ fn a_backup_that_was_cut_short_never_opens_as_if_whole() {
     for changes in 0.. {
         let copy = SimDisk::new(changes);
         copy.crash_after(changes);
-        let is_complete = snapshot.copy(copy.disk(), |_| {}).is_ok();
+        let is_complete = snapshot.copy(copy.disk(), START_MS, |_| {}).is_ok();
         copy.power_cycle();
         let is_empty = copy.files().is_empty();
         match Log::open(&copy, log.options, log.now) {

@@ -1,9 +1,10 @@
-//! The thread that trims history and writes checkpoints.
+//! The thread that trims history, writes checkpoints and finds out who holds messages.
 
 use std::time::Duration;
 
 use super::Hub;
-use crate::log::{Error, Keeper};
+use crate::broker::Census;
+use crate::log::{Error, Keeper, Reader};
 
 /// History overshoots its size by what arrives in this time, so it is short while much is written.
 const BUSY_INTERVAL: Duration = Duration::from_millis(10);
@@ -20,19 +21,34 @@ impl Hub {
             if state.is_stopping || self.has_failed() {
                 return Ok(());
             }
-            let (wall, floor) = (state.core.now().wall, state.core.history_floor());
+            let (now, retention) = (state.core.log_time(), state.core.retention());
+            let census = state.core.is_census_due().then(|| state.core.census());
             drop(state);
-
-            let wanted_floor = keeper.retention_floor(wall);
+            if let Some(census) = census {
+                self.run_census(census, keeper.reader());
+            }
             interval = (interval + Duration::from_millis(1)).min(QUIET_INTERVAL);
-            if wanted_floor > floor {
-                self.lock_from_thread().core.trim_history(wanted_floor);
+            if let Some(trim) = keeper.next_trim(now, retention) {
+                self.lock_from_thread().core.trim_history(trim);
+            }
+            if let Some(trim) = keeper.next_yield() {
+                self.lock_from_thread().core.yield_history(trim);
             }
             if keeper.checkpoint_due() {
                 self.checkpoint(&mut keeper)?;
                 interval = BUSY_INTERVAL;
+                // Writes may be waiting for the room that it has made.
+                self.lock_from_thread().core.measure_again();
             }
         }
+    }
+
+    fn run_census(&self, mut census: Census, reader: Reader) {
+        // What it has found so far still holds, and the next one tries again.
+        if let Err(error) = census.run(&reader) {
+            tracing::error!("cannot find out what subscribers hold: {error}");
+        }
+        self.lock_from_thread().core.finish_census(census);
     }
 
     fn checkpoint(&self, keeper: &mut Keeper) -> Result<(), Error> {

@@ -78,7 +78,11 @@ pub struct Clock {
 
 impl Clock {
     pub fn starting_at(start_ms: u64) -> Self {
-        let start = Instant::now();
+        // With both clocks' milliseconds in step, the wall clock's lead does not flicker.
+        let now = Instant::now();
+        let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let phase = Duration::from_nanos((since_epoch.subsec_nanos() % 1_000_000).into());
+        let start = now.checked_sub(phase).unwrap_or(now);
         Self { start, start_ms }
     }
 

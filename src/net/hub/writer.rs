@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Hub;
-use super::lock::wall_ms;
+
 use crate::broker::{Commit, SyncPoint};
 use crate::config::SyncMode;
 use crate::log::{Batch, Error, Space, Writer};
@@ -39,16 +39,19 @@ impl Hub {
                     self.0.syncs.observe(last_sync.elapsed().as_secs_f64());
                 }
             }
-            let is_full = writer.space() == Space::Full;
+            let space = writer.space();
+            writer.yield_history()?;
+            let is_full = space == Space::Full || was_full && space == Space::Reclaiming;
             report_space(std::mem::replace(&mut was_full, is_full), is_full);
             let released = (syncs || mode != SyncMode::Always).then_some(commit.point);
-            self.finish_commit(commit.batch, released, syncs, is_full);
+            self.finish_commit(commit.batch, released, syncs, space);
             if is_last {
                 return writer.close();
             }
             if last_upkeep.elapsed() >= UPKEEP_INTERVAL {
                 last_upkeep = Instant::now();
-                writer.tick(wall_ms())?;
+                let now = self.lock_from_thread().core.log_time();
+                writer.tick(now)?;
             }
         }
     }
@@ -96,12 +99,13 @@ impl Hub {
         batch: Option<Batch>,
         released: Option<SyncPoint>,
         is_synced: bool,
-        is_full: bool,
+        space: Space,
     ) {
         let mut state = self.lock_from_thread();
-        state
-            .core
-            .set_space(if is_full { Space::Full } else { Space::Enough });
+        state.core.set_space(space);
+        if state.core.awaits_room() {
+            self.0.wake_keeper.notify_one();
+        }
         if let Some(batch) = batch {
             state.core.written(batch);
         }

@@ -71,6 +71,11 @@ fn register_counters(registry: &mut Registry, reading: &Reading) {
             "Bytes of MQTT received",
             stats.bytes_received,
         ),
+        (
+            "log_lines_dropped",
+            "Lines of the log that standard error had no room for",
+            crate::logging::dropped_lines(),
+        ),
         ("sent_bytes", "Bytes of MQTT sent", stats.bytes_sent),
         ("connects", "MQTT connections accepted", stats.connects),
         ("checkpoints", "Checkpoints written", activity.checkpoints),
@@ -200,6 +205,16 @@ fn register_gauges(registry: &mut Registry, reading: &Reading) {
             "backlog_messages",
             "QoS 1 and 2 messages owed to sessions and groups",
             gauges.backlog,
+        ),
+        (
+            "max_lag_seconds",
+            "The age of the oldest message that a subscriber has yet to acknowledge",
+            gauges.max_lag_ms.div_ceil(1000),
+        ),
+        (
+            "throttled_subscribers",
+            "Subscribers whose messages are refused because room is short",
+            gauges.throttled as u64,
         ),
         (
             "history_bytes",
