@@ -6,7 +6,7 @@ use super::Core;
 use super::command::Command;
 use super::rows;
 use crate::config;
-use crate::log::{Offset, Retention, Trim};
+use crate::log::{Retention, Trim};
 use crate::mqtt::topic;
 
 /// The topics of keys, services and rooms. They are in history unless they are excluded, and the
@@ -52,11 +52,6 @@ pub fn reaches_store(filter: &str) -> bool {
 }
 
 impl Core {
-    #[cfg(test)]
-    pub fn history_floor(&self) -> Offset {
-        self.journal.history_floor()
-    }
-
     pub fn retention(&self) -> Retention {
         let max_age = self.history.max_age.as_millis() as u64;
         Retention {

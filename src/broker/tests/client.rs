@@ -184,11 +184,11 @@ impl Rig {
     }
 
     pub fn connect(&mut self, connect: &Connect<'_>) -> Link {
-        self.connect_as(Identity::Open, connect).0
+        self.connect_as(self.identity.clone(), connect).0
     }
 
     pub fn resume(&mut self, connect: &Connect<'_>) -> Link {
-        let (link, is_present) = self.connect_as(Identity::Open, connect);
+        let (link, is_present) = self.connect_as(self.identity.clone(), connect);
         assert!(is_present, "{} has no session", connect.client_id);
         link
     }

@@ -38,7 +38,6 @@ struct Mayhem {
     links: [Option<(usize, Link)>; USERS.len()],
     /// Still open, if the connection that was to take over was refused.
     abandoned: Vec<(usize, Link)>,
-    has_new_policy: bool,
 }
 
 fn random_policy(rng: &mut Rng) -> Arc<Policy> {
@@ -191,7 +190,9 @@ impl Mayhem {
         match rng.u16(..1000) {
             0..350 => self.step_client(),
             350..650 => _ = rig.step_connection(|count| rng.usize(..count)),
-            650..880 => _ = rig.step_writer(),
+            650..840 => _ = rig.step_writer(),
+            840..874 => _ = rig.step_timers(),
+            874..880 => rig.take_census(),
             880..950 => _ = rig.step_reader(),
             950..970 => _ = rig.step_keeper(),
             970..988 => {
@@ -204,7 +205,6 @@ impl Mayhem {
                 rig.policy = random_policy(rng);
                 let policy = rig.policy.clone();
                 rig.core().set_policy(policy);
-                self.has_new_policy = true;
             }
             996 => {
                 rig.cut_power();
@@ -291,12 +291,10 @@ impl Mayhem {
         self.rig().flush();
         self.rig().core().durability.hurry();
         self.rig().settle();
-        if std::mem::take(&mut self.has_new_policy) {
-            // Recovery would match what came since the last checkpoint under the new ACL.
-            self.rig().checkpoint();
-        }
+
         let before = self.describe();
         let has_wills = !self.rig().core().wills.is_empty();
+        self.rig().policy = random_policy(&mut self.rng);
         self.rig().crash_for(0);
         // A restart ends some sessions, and so may publish their wills.
         if !has_wills {
@@ -337,7 +335,8 @@ impl Mayhem {
                 value: Some(_),
             } = entry
             {
-                let is_of_client = (rows::WILLS..=rows::RECEIVED).contains(&table);
+                let is_of_client =
+                    (rows::WILLS..=rows::RELEASES).contains(&table) && table != rows::NODES;
                 assert!(!is_of_client, "table {table} still has {key:?}");
             }
             Ok(())
@@ -357,6 +356,7 @@ fn run(mut rigs: Vec<Rig>, seed: u64) {
     config.sessions.slow_consumer = Some(rng.choice(policies).unwrap());
     config.sessions.max_backlog = Some(rng.choice([2, 10, 1000]).unwrap());
     config.limits.max_output_buffer = rng.choice([1 << 10, 1 << 20]).unwrap();
+    config.limits.max_backlog_memory = rng.choice([100, 1 << 20, 1 << 20]).unwrap();
     config.history.max_size = 8 << 10;
     config.history.exclude = vec!["unkept".into()];
     for rig in &mut rigs {
@@ -370,7 +370,6 @@ fn run(mut rigs: Vec<Rig>, seed: u64) {
         rng,
         links,
         abandoned: Vec::new(),
-        has_new_policy: false,
     };
     (0..4000).for_each(|_| mayhem.step());
     mayhem.check_nobody_is_stalled();

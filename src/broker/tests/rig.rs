@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::stream::{self, Seat};
 pub use super::task::Link;
 use super::task::{Socket, Task};
-use crate::auth::Policy;
+use crate::auth::{Identity, Policy};
 use crate::broker::commit::PendingCheckpoint;
 use crate::broker::fetch::{Answer, Read};
 use crate::broker::{Commit, ConnectionKey, Core, Recovery};
@@ -27,6 +27,8 @@ const LAZY_COMMIT_MS: u64 = 200;
 pub struct Rig {
     pub config: Config,
     pub policy: Arc<Policy>,
+    /// Who the clients are that a test does not name.
+    pub identity: Identity,
     pub disk: SimDisk,
     pub wall: u64,
     /// A sync that starts does not return.
@@ -109,6 +111,7 @@ impl Rig {
         Self {
             config: Config::default(),
             policy: Arc::new(Policy::open()),
+            identity: Identity::Open,
             disk: SimDisk::new(seed),
             wall: START,
             holds_syncs: false,

@@ -259,11 +259,18 @@ impl Rig {
 
 /// What must be the same on every node that has applied the same entries.
 fn shared_state(core: &mut Core) -> String {
-    let (head, floor) = (core.journal.next_offset(), core.history_floor());
+    let (head, floor) = (core.journal.next_offset(), core.journal.history_floor());
     let counters = (core.durability.last_number, core.retained.serial);
     let clocks = (core.membership.clock, core.journal.time());
     let mut state = format!("{head} {floor} {counters:?} {clocks:?}\n");
     writeln!(state, "{:?}", core.fingerprint(u64::MAX)).unwrap();
+    writeln!(
+        state,
+        "{:?} {:?}",
+        core.timeline.encode(),
+        core.shortages.throttled
+    )
+    .unwrap();
     let mut line = |text: std::fmt::Arguments<'_>| writeln!(state, "{text}").unwrap();
 
     // Backlogs that are at their limit lose their oldest a little differently.
@@ -271,12 +278,24 @@ fn shared_state(core: &mut Core) -> String {
     for (id, &key) in &core.clients {
         let session = &mut core.sessions[key];
         let (number, link, received) = (session.number, session.link, &session.received);
-        let ends = (session.expiry, session.ends_at);
+        let ends = (
+            session.expiry,
+            session.ends_at,
+            session.left_at,
+            session.stored_rights,
+        );
         line(format_args!("{id} {number} {link:?} {received:?} {ends:?}"));
         let subscriptions = BTreeMap::from_iter(&session.subscriptions);
         for (name, subscription) in subscriptions {
             let feed = subscription.feed.map(|feed| &core.feeds[feed]);
-            let feed = feed.map(|feed| (feed.number, feed.version));
+            let feed = feed.map(|feed| {
+                (
+                    feed.number,
+                    feed.version,
+                    feed.stored_cursor()
+                        .map(|it| (it.is_owed, it.is_plain, it.is_placed())),
+                )
+            });
             line(format_args!("{name} {:?} {feed:?}", subscription.wishes));
         }
         if session.is_durable {
@@ -291,7 +310,12 @@ fn shared_state(core: &mut Core) -> String {
     for (name, &key) in BTreeMap::from_iter(&core.groups) {
         let feed = &core.feeds[key];
         let lent = Vec::from_iter(feed.lent.iter().map(|(at, lent)| (at, lent.borrower)));
-        let owed = (feed.backlog.len(), feed.next_owed(), &feed.returned);
+        let owed = (
+            feed.backlog.len(),
+            feed.next_owed(),
+            &feed.returned,
+            &feed.parked,
+        );
         line(format_args!("{name} {} {lent:?} {owed:?}", feed.turn));
     }
     for (id, will) in BTreeMap::from_iter(&core.wills) {

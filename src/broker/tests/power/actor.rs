@@ -5,9 +5,11 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 
 use super::ledger::{Ledger, Number};
+use super::users::ADMIN;
 use crate::auth::Identity;
 use crate::broker::tests::client::{Got, Received, clean, durable, message, subscription};
 use crate::broker::tests::rig::{Link, Rig};
+use crate::log::Offset;
 use crate::mqtt::AckKind::{PubAck, PubComp, PubRec, PubRel};
 use crate::mqtt::{Connect, Disconnect, Packet, Publish, QoS, Reason, Will};
 
@@ -24,6 +26,8 @@ pub enum Role {
         filter: &'static str,
         qos: u8,
         is_durable: bool,
+        /// Only members of groups may read less, so that messages are parked for the others.
+        reads_all: bool,
     },
     /// Each of its connections has a new client id, a will and an ephemeral key.
     Testator,
@@ -38,6 +42,10 @@ pub struct Actor {
     pub seen: Vec<Received>,
     /// It is owed every message from this one on.
     pub owed_from: Option<Number>,
+    /// Where history started when it first subscribed.
+    pub first_floor: Offset,
+    /// How many replayed messages it got that history no longer had.
+    pub below_floor: u64,
     /// Publishes whose last acknowledgement has not come, oldest first.
     pub sending: Vec<Sending>,
     /// QoS 2 deliveries that await their PUBREL, with their payloads.
@@ -67,6 +75,8 @@ impl Actor {
             role,
             seen: Vec::new(),
             owed_from: None,
+            first_floor: 0,
+            below_floor: 0,
             sending: Vec::new(),
             unreleased: BTreeMap::new(),
             node: 0,
@@ -78,6 +88,13 @@ impl Actor {
                 Role::Subscriber { .. } => rng.choice([5, 30, 100]).unwrap(),
                 _ => 100,
             },
+        }
+    }
+
+    pub fn user(&self) -> String {
+        match self.role {
+            Role::Subscriber { .. } => format!("user-{}", self.index),
+            _ => ADMIN.into(),
         }
     }
 
@@ -111,7 +128,7 @@ impl Actor {
     fn dial(&mut self, rigs: &mut [Rig], rng: &mut Rng, ledger: &mut Ledger) {
         self.node = rng.usize(..rigs.len());
         let rig = &mut rigs[self.node];
-        if !rig.is_active() {
+        if !rig.is_active() || ledger.lacks_users && matches!(self.role, Role::Subscriber { .. }) {
             return;
         }
         let mut client_id = format!("client-{}", self.index);
@@ -141,13 +158,17 @@ impl Actor {
                 }),
                 ..clean(&client_id)
             },
-            _ => durable(&client_id),
+            // A downtime that was wrongly believed would end it.
+            _ => Connect {
+                session_expiry: 2 * 24 * 60 * 60,
+                ..durable(&client_id)
+            },
         };
         connect.receive_maximum = rng.choice([1, 3, 20, u16::MAX]).unwrap();
         if connect.clean_start {
             self.unreleased.clear();
         }
-        let link = rig.dial(&connect, Identity::Open);
+        let link = rig.dial(&connect, Identity::Certificate(self.user().into()));
         rig.socket(link).capacity = rng.choice([4096, usize::MAX]).unwrap();
         self.link = Some(link);
     }
@@ -205,7 +226,10 @@ impl Actor {
             _ if !self.is_accepted => panic!("{packet:?} came before CONNACK"),
             Got::SubAck(reasons) => {
                 assert!(!reasons[0].is_failure());
-                self.owed_from.get_or_insert(ledger.next_number());
+                if self.owed_from.is_none() {
+                    self.owed_from = Some(ledger.next_number());
+                    self.first_floor = ledger.floor;
+                }
             }
             Got::Message(message) => self.receive(link, rig, ledger, message),
             Got::Ack(PubRel, packet_id, _) => {
@@ -275,6 +299,7 @@ impl Actor {
 
     fn receive(&mut self, link: Link, rig: &mut Rig, ledger: &mut Ledger, message: Received) {
         ledger.observe(&message);
+        self.below_floor += u64::from(message.offset.is_some_and(|it| it < ledger.floor));
         let packet_id = message.packet_id;
         match message.qos {
             QoS::AtMostOnce => {}

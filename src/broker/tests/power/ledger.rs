@@ -22,6 +22,10 @@ const KEY_TOPIC: &str = "$kv/a";
 #[derive(Default)]
 pub struct Ledger {
     pub estates: Estates,
+    /// The highest offset at which history has started on any node.
+    pub floor: Offset,
+    /// The broker runs with files that lack its subscribers.
+    pub lacks_users: bool,
     entries: Vec<Entry>,
     /// What any client has been shown under an offset, and under a key's version.
     offsets: BTreeMap<Offset, (String, String)>,
@@ -166,7 +170,7 @@ impl Ledger {
         self.check_retained(KEY_TOPIC, &retained);
 
         let history = self.look(rig, ["$replay/earliest/#", "$replay/earliest/$kv/#"]);
-        let floor = rig.core().history_floor();
+        let floor = rig.core().journal.history_floor();
         let offsets: BTreeSet<_> = history.iter().filter_map(|it| it.offset).collect();
         assert_eq!(offsets.len(), history.len(), "history repeats an offset");
         assert!(history.iter().all(|it| !it.after_gap), "history has a hole");
@@ -241,8 +245,8 @@ impl Ledger {
                 assert!(is_new, "{text} repeated at QoS 2: {message:?}");
             }
             match filter.from {
-                Some(_) => Self::judge_replay(&filter, &seen, rig),
                 // The first member is durable.
+                Some(_) => Self::judge_replay(&filter, members[0].first_floor, &seen, rig),
                 None => self.judge_backlog(&filter, members[0].owed_from.unwrap(), &seen),
             }
         }
@@ -284,8 +288,8 @@ impl Ledger {
         }
     }
 
-    fn judge_replay(filter: &Filter<'_>, seen: &[&Received], rig: &mut Rig) {
-        let (inner, floor) = (filter.inner, rig.core().history_floor());
+    fn judge_replay(filter: &Filter<'_>, owed_from: Offset, seen: &[&Received], rig: &mut Rig) {
+        let (inner, floor) = (filter.inner, rig.core().journal.history_floor());
         let mut gaps: BTreeMap<Offset, bool> = BTreeMap::new();
         for message in seen {
             let offset = message.offset.unwrap();
@@ -306,8 +310,8 @@ impl Ledger {
             .filter(|(_, it)| topic::matches(inner, &it.topic));
         for (offset, _) in wanted.filter(|(offset, _)| !gaps.contains_key(offset)) {
             assert!(
-                *offset < floor,
-                "{inner} missed {offset}, which history holds"
+                *offset < owed_from,
+                "{inner} missed {offset}, which it was owed"
             );
             // A crash can take back a group's QoS 1 progress, after some members have had theirs.
             // Retention may then overtake it, and the gap shows further on.

@@ -1,25 +1,40 @@
 //! A seeded simulation: clients, the broker's threads and power cuts take turns at random.
 //!
-//! It runs on a lone broker, and on a cluster that also has outages and a bad network.
+//! The wall clock steps both ways, and retention runs past durable cursors. It runs on a lone broker,
+//! which is also started with wrong ACLs, and on a cluster that also has outages and a bad network.
 //! `actor` is a client that keeps to the protocol, and `ledger` judges what the clients saw.
 
 mod actor;
 mod estates;
 mod ledger;
 mod lost_tail;
+mod users;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
 
 use fastrand::Rng;
 
 use super::for_each_seed;
 use super::rig::Rig;
 use super::stream::{advance_all, cluster, settle_all};
+use crate::auth::Identity;
 use crate::log::sim::Skip;
 use actor::{Actor, Role};
 use ledger::Ledger;
+use users::Acl;
 
 const STEPS: usize = 4000;
+const DAY_MS: i64 = 24 * 60 * 60 * 1000;
+/// How wrong a wall clock can be. Any two differ by more than a downtime that is believed at once.
+const CLOCK_ERRORS: [i64; 6] = [
+    0,
+    0,
+    8 * DAY_MS,
+    -8 * DAY_MS,
+    3650 * DAY_MS,
+    -20_000 * DAY_MS,
+];
 
 struct World {
     rng: Rng,
@@ -28,7 +43,9 @@ struct World {
     actors: Vec<Actor>,
     ledger: Ledger,
     /// How often each kind of step is taken, which differs from seed to seed.
-    weights: [(Step, u32); 11],
+    weights: [(Step, u32); 14],
+    /// How wrong each node's wall clock is.
+    clock_errors: Vec<i64>,
     coverage: Coverage,
 }
 
@@ -45,6 +62,9 @@ enum Step {
     Fault,
     Engine,
     Outage,
+    Timers,
+    Census,
+    WallClock,
 }
 
 /// Shows that the runs reach what they are meant to test.
@@ -56,6 +76,10 @@ struct Coverage {
     compactions: u64,
     gaps: u64,
     wills: u64,
+    owed_past_retention: u64,
+    parked: u64,
+    doubts: u64,
+    wrong_acls: u64,
 }
 
 fn cast(rng: &mut Rng) -> Vec<Role> {
@@ -66,8 +90,9 @@ fn cast(rng: &mut Rng) -> Vec<Role> {
         Role::Testator,
     ];
     roles.push(Role::Clerk(rng.u8(1..3)));
-    let mut subscriber = |filter, is_durable: bool| Role::Subscriber {
+    let mut subscriber = |filter, is_durable: bool, is_first: bool| Role::Subscriber {
         filter,
+        reads_all: is_first || rng.bool(),
         qos: if is_durable { rng.u8(1..3) } else { 1 },
         is_durable,
     };
@@ -80,10 +105,14 @@ fn cast(rng: &mut Rng) -> Vec<Role> {
         "$replay/1/t/#",
         "$replay/1/$kv/a",
     ] {
-        others.push(vec![subscriber(filter, true)]);
+        others.push(vec![subscriber(filter, true, true)]);
     }
     for filter in ["$share/queue/+/+/+", "$share/log/$replay/1/t/#"] {
-        others.push([true, true, false].map(|it| subscriber(filter, it)).into());
+        others.push(
+            [(true, true), (true, false), (false, false)]
+                .map(|(is_durable, is_first)| subscriber(filter, is_durable, is_first))
+                .into(),
+        );
     }
     rng.shuffle(&mut others);
     roles.extend(others.into_iter().take(rng.usize(2..6)).flatten());
@@ -97,6 +126,8 @@ impl World {
         for rig in &mut rigs {
             rig.config.history.max_size = history_size;
             rig.config.history.exclude = vec!["unkept/#".into()];
+            rig.config.history.max_age = Duration::from_hours(48);
+            rig.identity = Identity::Certificate(users::ADMIN.into());
             rig.wall += rng.u64(..500);
         }
         let roles = cast(&mut rng).into_iter().enumerate();
@@ -104,7 +135,11 @@ impl World {
         let in_cluster = u32::from(rigs.len() > 1);
         Self {
             actors: actors.collect(),
+            clock_errors: vec![0; rigs.len()],
             weights: [
+                (Step::Timers, rng.u32(10..100)),
+                (Step::Census, rng.u32(0..6)),
+                (Step::WallClock, rng.u32(0..4)),
                 (Step::Client, rng.u32(200..500)),
                 (Step::Connection, rng.u32(100..500)),
                 (Step::Writer, rng.u32(40..300)),
@@ -134,6 +169,10 @@ impl World {
             self.end_outage(node);
             self.restart(node);
         }
+        if self.ledger.lacks_users {
+            self.crash(0);
+            self.start_with(0, Acl::Right);
+        }
         self.drain();
         for rig in &mut self.rigs {
             let core = rig.core();
@@ -144,12 +183,17 @@ impl World {
             assert_eq!(owed.sum::<u64>(), 0, "something is still owed");
             self.ledger.audit(rig);
         }
+        // Nothing is two days old, so only its size can have cut history.
+        let is_ample = self.rigs[0].config.history.max_size >= 1 << 20;
+        assert!(!is_ample || self.ledger.floor == 1, "history has aged");
         self.ledger.judge(&self.actors, &mut self.rigs[0]);
 
         advance_all(&mut self.rigs, 40_000);
         self.coverage.wills += self.ledger.estates.judge(&mut self.rigs[0]);
         let first = &self.rigs[0].history;
         assert!(self.rigs.iter().all(|rig| rig.history == *first));
+        self.coverage.owed_past_retention +=
+            self.actors.iter().map(|it| it.below_floor).sum::<u64>();
         let seen = self.actors.iter().flat_map(|actor| &actor.seen);
         self.coverage.gaps += seen.filter(|it| it.after_gap).count() as u64;
     }
@@ -176,7 +220,10 @@ impl World {
             Step::Client => self.actors[actor].step(rigs, rng, ledger),
             Step::Hangup => self.actors[actor].hang_up(rigs, rng, ledger),
             Step::Outage => self.outage(node),
+            Step::WallClock => self.step_wall_clock(node),
             _ if !rig.is_active() => {}
+            Step::Timers => _ = rig.step_timers(),
+            Step::Census => rig.take_census(),
             Step::Connection => _ = rig.step_connection(|count| rng.usize(..count)),
             Step::Writer => {
                 rig.step_writer();
@@ -203,8 +250,22 @@ impl World {
                 self.restart(node);
             } else if let Some(error) = rig.failure.as_ref().filter(|_| rig.is_running()) {
                 panic!("the broker failed on a sound disk: {error}");
+            } else if rig.is_running() {
+                self.observe(node);
             }
         }
+    }
+
+    fn observe(&mut self, node: usize) {
+        let core = self.rigs[node].core();
+        self.ledger.floor = self.ledger.floor.max(core.journal.history_floor());
+        self.coverage.parked += u64::from(core.feeds.values().any(|it| !it.parked.is_empty()));
+    }
+
+    fn step_wall_clock(&mut self, node: usize) {
+        let error = self.rng.choice(CLOCK_ERRORS).unwrap();
+        let before = std::mem::replace(&mut self.clock_errors[node], error);
+        self.rigs[node].jump_wall(error - before);
     }
 
     fn fault(&mut self, node: usize) {
@@ -275,7 +336,33 @@ impl World {
         }
     }
 
+    /// A cluster's ACL is in its stream, so only a lone broker can start with a wrong one.
     fn start(&mut self, node: usize) {
+        if self.rng.u8(..6) == 0 {
+            self.step_wall_clock(node);
+        }
+        let roll = self.rng.u8(..8);
+        let is_wrong = roll < 2 && self.rigs.len() == 1;
+        self.coverage.wrong_acls += u64::from(is_wrong);
+        if is_wrong && roll == 0 {
+            self.start_with(node, Acl::Narrowed);
+            self.rigs[node].flush();
+            self.crash(node);
+        }
+        self.start_with(
+            node,
+            if is_wrong && roll == 1 {
+                Acl::MissingUsers
+            } else {
+                Acl::Right
+            },
+        );
+        self.coverage.doubts += u64::from(self.rigs[node].core().timeline.doubt.is_some());
+    }
+
+    fn start_with(&mut self, node: usize, acl: Acl) {
+        self.rigs[node].policy = users::policy(&self.actors, acl);
+        self.ledger.lacks_users = acl == Acl::MissingUsers;
         while self.rng.u8(..4) == 0 {
             let rig = &mut self.rigs[node];
             rig.disk.crash_after(self.rng.u64(..14));
@@ -304,7 +391,8 @@ impl World {
     }
 }
 
-fn simulate(usual_seeds: u64, rigs: impl Fn(u64) -> Vec<Rig>) {
+/// Returns what the runs reached, unless they were fewer than usual.
+fn simulate(usual_seeds: u64, rigs: impl Fn(u64) -> Vec<Rig>) -> Option<Coverage> {
     let mut total = Coverage::default();
     let runs = for_each_seed(usual_seeds, |seed| {
         let mut world = World::new(rigs(seed), seed, total);
@@ -317,14 +405,25 @@ fn simulate(usual_seeds: u64, rigs: impl Fn(u64) -> Vec<Rig>) {
         total.cuts_in_checkpoints,
         total.cuts_in_recovery,
     ];
-    let is_covered =
-        !cuts.contains(&0) && ![total.compactions, total.gaps, total.wills].contains(&0);
-    assert!(is_covered || runs < usual_seeds as usize, "{total:?}");
+    let is_covered = !cuts.contains(&0)
+        && ![
+            total.compactions,
+            total.gaps,
+            total.wills,
+            total.owed_past_retention,
+            total.parked,
+            total.doubts,
+        ]
+        .contains(&0);
+    let is_usual = runs >= usual_seeds as usize;
+    assert!(is_covered || !is_usual, "{total:?}");
+    is_usual.then_some(total)
 }
 
 #[test]
 fn power_cuts_break_no_promise() {
-    simulate(20, |seed| vec![Rig::stopped(seed)]);
+    let total = simulate(20, |seed| vec![Rig::stopped(seed)]);
+    assert!(total.is_none_or(|it| it.wrong_acls > 0));
 }
 
 #[test]
