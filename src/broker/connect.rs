@@ -12,7 +12,7 @@ use super::output::Lane;
 use super::presence::Departure;
 use super::publish::Refusal;
 use super::replica::Link;
-use super::will::{Will, may_publish};
+use super::will::Will;
 use crate::auth::Identity;
 use crate::log::Ticket;
 use crate::mqtt::encode::{self, ConnAck};
@@ -47,7 +47,9 @@ impl Core {
         identity: Identity,
         address: SocketAddr,
     ) -> ConnectionKey {
-        let connection = (self.connections).insert(Connection::new(connect, address, self.now));
+        let connection =
+            Connection::new(connect, address, self.session_rules.max_inflight, self.now);
+        let connection = self.connections.insert(connection);
         self.stats.connects += 1;
         let client_id = match connect.client_id {
             "" => self.assign_client_id(),
@@ -58,22 +60,18 @@ impl Core {
             self.refuse_connect(connection, connect.client_id, &identity, will, refusal);
             return connection;
         }
-        let session_expiry = connect.session_expiry;
         let hello = Hello {
             connection: Some(connection),
-            link: self.open_link(connection),
-            will: (connect.will.as_ref()).map(|it| Will::new(it, identity.clone(), session_expiry)),
+            link: Link::default(),
+            will: (connect.will.as_ref()).map(|it| Will::new(it, identity.clone())),
             is_id_assigned: connect.client_id.is_empty(),
             clean_start: connect.clean_start,
             silent_node: None,
             client_id,
             identity,
-            session_expiry,
+            session_expiry: connect.session_expiry,
         };
-        match self.is_replica() {
-            true => self.connect_in_cluster(hello),
-            false => self.propose_connect(hello),
-        }
+        self.admit_in_turn(connection, hello);
         connection
     }
 
@@ -105,13 +103,9 @@ impl Core {
             let reason = Reason::SERVER_UNAVAILABLE;
             return Err(Refusal { reason, why });
         }
-        let rights = self.door.rights(identity, Some(id)).ok_or(NOT_LET_IN)?;
+        self.door.rights(identity, Some(id)).ok_or(NOT_LET_IN)?;
+        // The right to publish a will is judged when it is due.
         if let Some(will) = &connect.will {
-            if !may_publish(&rights, will.topic) {
-                return Err(Refusal::forbidden(
-                    "the user may not publish to the will's topic",
-                ));
-            }
             self.check_levels(will.topic, Reason::TOPIC_NAME_INVALID)?;
         }
         Ok(())
@@ -184,6 +178,7 @@ impl Core {
         if let Some(node) = hello.silent_node {
             self.leave_silent_node(&client_id, node);
         }
+        self.forget_allowance(&client_id);
         let resumed = self.take_over(&client_id, hello.clean_start);
         self.settle_will(&client_id, &identity, resumed.is_some());
         let key = resumed.unwrap_or_else(|| {

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::Core;
+use super::arrivals::ProbeStage;
 use super::command::Command;
 use super::depart::Farewell;
 use super::keys::{ConnectionKey, SessionKey};
@@ -12,7 +13,6 @@ use super::presence::Departure;
 use super::publish::RateMeter;
 use super::requests::ReplyQueue;
 use super::timers::Timer;
-use super::window::MAX_IN_FLIGHT;
 use crate::log::Ticket;
 use crate::mqtt::encode::{self, Peer};
 use crate::mqtt::{self, Connect, Disconnect, Packet, Reason, Violation};
@@ -70,7 +70,10 @@ pub struct Connection {
     pub aliases: Vec<Option<Arc<str>>>,
     pub rate: RateMeter,
     pub replies: Option<Box<ReplyQueue>>,
+    pub probe: ProbeStage,
     state: State,
+    /// Its driver has taken the CONNACK. Until then the client has no reason to send anything.
+    is_answered: bool,
     /// Its driver will call again without being told.
     is_woken: bool,
     keep_alive: u16,
@@ -79,19 +82,21 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(connect: &Connect<'_>, address: SocketAddr, now: Now) -> Self {
+    pub fn new(connect: &Connect<'_>, address: SocketAddr, max_inflight: u16, now: Now) -> Self {
         Self {
             session: None,
             peer: connect.peer(),
             address,
             output: Output::new(),
-            receive_maximum: connect.receive_maximum.min(MAX_IN_FLIGHT),
+            receive_maximum: connect.receive_maximum.min(max_inflight),
             is_bridge: connect.is_bridge,
             has_script: false,
             aliases: Vec::new(),
             rate: RateMeter::default(),
             replies: None,
+            probe: ProbeStage::Off,
             state: State::Opening,
+            is_answered: false,
             is_woken: true,
             keep_alive: connect.keep_alive,
             last_heard: now.clock,
@@ -110,6 +115,28 @@ impl Connection {
 
     pub fn open(&mut self, session: SessionKey) {
         (self.session, self.state) = (Some(session), State::Open);
+    }
+
+    /// Whether it is the broker that keeps the connection from going on.
+    pub fn waits_for_broker(&self) -> bool {
+        match self.state {
+            State::Opening | State::WaitingForDisk | State::WaitingForScript => true,
+            State::WaitingForClient | State::Closing => self.output.is_holding(),
+            State::Open | State::Yielding | State::Dead => false,
+        }
+    }
+
+    /// Whether nothing is left that the broker could do for it, given what its driver has found.
+    pub fn is_caught_up(&self, is_drained: bool, is_blocked: bool) -> bool {
+        match self.state {
+            State::Open => is_drained,
+            State::WaitingForClient => is_blocked,
+            State::Closing => is_drained || is_blocked,
+            State::Dead => true,
+            State::Opening | State::WaitingForDisk | State::WaitingForScript | State::Yielding => {
+                false
+            }
+        }
     }
 
     /// One and a half times the keepalive after the client was last heard, rounded up.
@@ -280,6 +307,7 @@ impl Core {
     pub fn release(&mut self, key: ConnectionKey) {
         self.close(key, Departure::ConnectionLost, None);
         self.set_connection_timer(key, None);
+        self.cut_probe_short(key);
         self.durability.paused.remove(&key);
         self.connections.remove(key);
     }
@@ -299,6 +327,7 @@ impl Core {
         connection.session = None;
         connection.state = State::Closing;
         self.set_connection_timer(key, Some(self.now.clock + LINGER_MS));
+        self.cut_probe_short(key);
         self.wake(key);
     }
 
@@ -313,30 +342,40 @@ impl Core {
 
     /// Packets do not move the keepalive timer. It finds out here whether there were any.
     pub(super) fn connection_timer(&mut self, key: ConnectionKey) {
-        let connection = &mut self.connections[key];
-        if matches!(
-            connection.state,
-            State::WaitingForDisk | State::WaitingForScript
-        ) {
-            connection.last_heard = self.now.clock;
+        if self.is_out_of_time(key) {
+            self.probe_before_timeout(key);
         }
+    }
+
+    /// If it is not, its timer is set again.
+    fn is_out_of_time(&mut self, key: ConnectionKey) -> bool {
+        let (connection, clock) = (&mut self.connections[key], self.now.clock);
+        let next = if connection.session.is_none() {
+            connection.waits_for_broker().then_some(clock + LINGER_MS)
+        } else {
+            if connection.waits_for_broker() || !connection.is_answered {
+                connection.last_heard = clock;
+            }
+            connection.silent_at().filter(|&at| at > clock)
+        };
+        self.set_connection_timer(key, next);
+        next.is_none()
+    }
+
+    /// Ends a connection whose timer ran out, unless the probe since then has heard from it.
+    pub(super) fn time_out(&mut self, key: ConnectionKey) {
+        if !self.is_out_of_time(key) {
+            return;
+        }
+        let connection = &mut self.connections[key];
         if connection.session.is_none() {
             connection.state = State::Dead;
-            self.wake(key);
-        } else if connection
-            .silent_at()
-            .is_some_and(|at| at <= self.now.clock)
-        {
-            let why = "nothing was heard for one and a half times the keepalive";
-            self.log_departure(key, why);
-            self.close(
-                key,
-                Departure::Keepalive,
-                Some((Reason::KEEP_ALIVE_TIMEOUT, why)),
-            );
-        } else {
-            self.arm_keepalive(key);
+            return self.wake(key);
         }
+        let why = "nothing was heard for one and a half times the keepalive";
+        self.log_departure(key, why);
+        let farewell = (Reason::KEEP_ALIVE_TIMEOUT, why);
+        self.close(key, Departure::Keepalive, Some(farewell));
     }
 
     /// Appends a packet, which leaves once `ticket` is synced and its lane is clear.
@@ -385,7 +424,11 @@ impl Core {
         let connection = &mut self.connections[key];
         connection.is_woken = true;
         let has_more = (connection.session).is_some_and(|session| self.catch_up(key, session));
-        *written = self.connections[key].output.take_ready(&mut self.pool);
+        let connection = &mut self.connections[key];
+        *written = connection.output.take_ready(&mut self.pool);
+        if !connection.is_answered && !written.is_empty() {
+            (connection.is_answered, connection.last_heard) = (true, self.now.clock);
+        }
         self.stats.bytes_sent += written.len() as u64;
         let flow = self.flow(key);
         if has_more && written.is_empty() {

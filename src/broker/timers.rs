@@ -17,6 +17,12 @@ const WRITTEN_BYTES_PER_TICK: usize = 8 << 20;
 pub enum Timer {
     /// Keepalive while the connection is open, and the time to flush once it is closing.
     Connection(ConnectionKey),
+    /// Ends a round of reading a connection before it is judged.
+    Probe(ConnectionKey),
+    /// Forgets how far a client id's deadlines have been put off.
+    Allowance(Arc<str>),
+    /// Ends the pause in expiry that follows a stall.
+    StallHold,
     /// Ends the wait for a SUBSCRIBE after a seek.
     Cursor(FeedKey),
     Report,
@@ -47,7 +53,8 @@ impl Core {
     #[inline]
     fn next_expiry(&self) -> Option<u64> {
         let data = earliest(self.retained.next_expiry(), self.store.next_deadline());
-        earliest(first(&self.deadlines), data).filter(|_| self.may_expire())
+        let may_expire = || self.arrivals.held_until == 0 && self.may_expire();
+        earliest(first(&self.deadlines), data).filter(|_| may_expire())
     }
 
     fn is_due(&self, deadline: Option<u64>) -> bool {
@@ -89,6 +96,9 @@ impl Core {
             }
             match timers(self).pop_first().expect("one is due").1 {
                 Timer::Connection(key) => self.connection_timer(key),
+                Timer::Probe(key) => self.probe_timer(key),
+                Timer::Allowance(client_id) => self.forget_allowance(&client_id),
+                Timer::StallHold => self.arrivals.held_until = 0,
                 Timer::Cursor(key) => self.release_cursor(key),
                 Timer::Report => self.close_report_interval(),
                 Timer::Will(client_id) => self.publish_due_will(&client_id),
@@ -100,7 +110,12 @@ impl Core {
     /// Moves a timer from one deadline to another. Either may be none.
     pub(super) fn move_timer(&mut self, timer: Timer, from: Option<u64>, to: Option<u64>) {
         let timers = match timer {
-            Timer::Connection(_) | Timer::Cursor(_) | Timer::Report => &mut self.timers,
+            Timer::Connection(_)
+            | Timer::Probe(_)
+            | Timer::Allowance(_)
+            | Timer::StallHold
+            | Timer::Cursor(_)
+            | Timer::Report => &mut self.timers,
             Timer::Will(_) | Timer::Session(..) => &mut self.deadlines,
         };
         if let Some(at) = from {

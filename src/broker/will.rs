@@ -15,11 +15,11 @@ use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::mqtt;
 
 pub struct Will {
-    identity: Identity,
+    pub identity: Identity,
     message: OwnedMessage,
     /// The message's lifetime in seconds, which starts when it is published.
     lifetime: Option<u32>,
-    /// Seconds. Never more than the session's expiry.
+    /// In seconds. The session's expiry cuts it short, but may change until the client leaves.
     delay: u32,
     /// `None` while the client is connected.
     pub due: Option<u64>,
@@ -28,7 +28,7 @@ pub struct Will {
 }
 
 impl Will {
-    pub fn new(will: &mqtt::Will<'_>, identity: Identity, session_expiry: u32) -> Self {
+    pub fn new(will: &mqtt::Will<'_>, identity: Identity) -> Self {
         let message = Message {
             topic: will.topic,
             qos: will.qos as u8,
@@ -41,7 +41,7 @@ impl Will {
             identity,
             message: OwnedMessage::new(&message, 0),
             lifetime: will.expiry,
-            delay: will.delay.min(session_expiry),
+            delay: will.delay,
             due: None,
             awaits_return: false,
         }
@@ -116,6 +116,18 @@ impl Core {
         }
     }
 
+    pub(super) fn postpone_will(&mut self, client_id: &Arc<str>, until: u64) {
+        let Some(will) = self.wills.get_mut(client_id) else {
+            return;
+        };
+        let before = will.due.replace(until);
+        // A lone broker that restarts again gives the whole grace again.
+        if self.replica.is_some() || !will.awaits_return {
+            (self.journal).put(rows::WILLS, client_id.as_bytes(), &will.encode());
+        }
+        self.move_timer(Timer::Will(client_id.clone()), before, Some(until));
+    }
+
     /// A client connects under an id that an earlier connection left a will for.
     pub(super) fn settle_will(&mut self, client_id: &str, identity: &Identity, resumes: bool) {
         if let Some(will) = self.take_will(client_id) {
@@ -167,14 +179,12 @@ impl Core {
     /// Gives clients whose connection went with their broker `grace_ms` to return.
     pub(super) fn await_testators(&mut self, grace_ms: u64) {
         for (client_id, will) in &mut self.wills {
-            let is_online = |&key| self.sessions[key].link.is_some();
-            if will.due.is_some() || self.clients.get(client_id).is_some_and(is_online) {
+            let session = self.clients.get(client_id).map(|&key| &self.sessions[key]);
+            if will.due.is_some() || session.is_some_and(|it| it.link.is_some()) {
                 continue;
             }
-            let due = self
-                .now
-                .clock
-                .saturating_add(grace_ms.max(u64::from(will.delay) * 1000));
+            let delay = will.delay.min(session.map_or(0, |it| it.expiry));
+            let due = (self.now.clock).saturating_add(grace_ms.max(u64::from(delay) * 1000));
             (will.due, will.awaits_return) = (Some(due), true);
             self.deadlines.insert((due, Timer::Will(client_id.clone())));
             // A lone broker that restarts again gives them the whole time again.

@@ -2,23 +2,27 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use parking_lot::RwLock;
 use rustix::process::{Resource, getrlimit};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::sleep;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 use tracing::{debug, error, warn};
 
 use super::gate::{self, Gate, OverLimit, Permit};
 use super::hub::Hub;
+use super::order::{AcceptOrder, Position};
 use super::stream::Stream;
+use super::tcp::Tcp;
 use super::throttle::Throttle;
+use super::timeout::TimeLimit;
 use super::{handshake, http, tls};
 use crate::auth::{Authenticator, Credentials, Identity, LoginError};
 use crate::config::{Limits, Listener, Protocol};
@@ -37,6 +41,7 @@ pub(crate) struct Lobby {
     pub(super) router: Router,
     /// Turns true at shutdown. Each HTTP connection holds a receiver until it ends.
     pub stopping: watch::Sender<bool>,
+    pub(super) order: Arc<AcceptOrder>,
     gate: Arc<Gate>,
     refusals: Throttle,
 }
@@ -48,6 +53,7 @@ impl Lobby {
         Self {
             router: http::router(&hub),
             gate: Arc::new(Gate::new(&limits, max_open_files.unwrap_or(usize::MAX))),
+            order: Arc::default(),
             refusals: Throttle::new(),
             stopping: watch::Sender::new(false),
             hub,
@@ -85,7 +91,7 @@ impl Door {
             match socket.accept().await {
                 Ok((stream, address)) => {
                     is_starved = false;
-                    self.admit(stream, address);
+                    self.admit(Tcp::new(stream), address);
                 }
                 Err(error) if has_left(&error) => {}
                 Err(cause) => {
@@ -98,7 +104,7 @@ impl Door {
         }
     }
 
-    fn admit(self: &Arc<Self>, stream: TcpStream, address: SocketAddr) {
+    fn admit(self: &Arc<Self>, stream: Tcp, address: SocketAddr) {
         let mut visitor = Visitor {
             door: Arc::clone(self),
             address: SocketAddr::new(address.ip().to_canonical(), address.port()),
@@ -115,13 +121,14 @@ impl Door {
                 permit
             }
         };
-        let deadline = visitor.deadline();
-        if self.tls.is_none() && self.listener.protocol == Protocol::Mqtt {
+        let position = (self.listener.protocol == Protocol::Mqtt).then(|| self.lobby.order.join());
+        match position {
             // A task of its own kind, which does not carry the size of TLS and HTTP.
-            let stream = Stream::Plain(stream);
-            tokio::spawn(handshake::run(visitor, stream, permit, deadline));
-        } else {
-            tokio::spawn(visitor.enter(stream, permit, deadline));
+            Some(position) if self.tls.is_none() => {
+                let (stream, time) = (Stream::Plain(stream), visitor.time_limit());
+                tokio::spawn(handshake::run(visitor, stream, permit, time, position));
+            }
+            _ => drop(tokio::spawn(visitor.enter(stream, permit, position))),
         }
     }
 }
@@ -165,30 +172,39 @@ impl Visitor {
         }
     }
 
-    pub(super) fn deadline(&self) -> Instant {
-        Instant::now() + self.patience()
+    pub(super) fn time_limit(&self) -> TimeLimit {
+        TimeLimit::new(self.patience())
     }
 
-    async fn enter(mut self, stream: TcpStream, permit: Permit, deadline: Instant) {
-        let stream = match timeout_at(deadline, self.secure(stream)).await {
-            Ok(Ok(stream)) => stream,
-            Ok(Err(error)) if has_left(&error) => return self.log_departure(&error),
-            Ok(Err(error)) => {
+    /// Only a connection to an MQTT listener has a `position`.
+    async fn enter(mut self, stream: Tcp, permit: Permit, position: Option<Position>) {
+        let mut time = self.time_limit();
+        let secured = {
+            let securing = pin!(self.secure(stream));
+            match &position {
+                Some(position) => time.run(pin!(position.read(securing))).await,
+                None => time.run(securing).await,
+            }
+        };
+        let stream = match secured {
+            Some(Ok(stream)) => stream,
+            Some(Err(error)) if has_left(&error) => return self.log_departure(&error),
+            Some(Err(error)) => {
                 let cause = format!("TLS failed: {}", tls::explain(&error));
                 return self.log_refusal(None, None, &cause);
             }
-            Err(_) => {
+            None => {
                 let cause = "no TLS handshake in time (limits.connect_timeout)";
                 return self.log_refusal(None, None, cause);
             }
         };
-        match self.door.listener.protocol {
-            Protocol::Mqtt => handshake::run(self, stream, permit, deadline).await,
-            Protocol::Http => http::serve(self, stream, permit).await,
+        match position {
+            Some(position) => handshake::run(self, stream, permit, time, position).await,
+            None => http::serve(self, stream, permit).await,
         }
     }
 
-    async fn secure(&mut self, stream: TcpStream) -> io::Result<Stream> {
+    async fn secure(&mut self, stream: Tcp) -> io::Result<Stream> {
         let Some(config) = self.door.tls.as_ref().map(|tls| Arc::clone(&tls.read())) else {
             return Ok(Stream::Plain(stream));
         };
@@ -204,9 +220,9 @@ impl Visitor {
         }
         let from = gate::source(self.address.ip());
         let login = self.lobby().authenticator.log_in(presented, from);
-        match timeout_at(self.deadline(), login).await {
-            Ok(outcome) => outcome.map_err(Unproven::Login),
-            Err(_) => Err(Unproven::Busy),
+        match self.time_limit().run(pin!(login)).await {
+            Some(outcome) => outcome.map_err(Unproven::Login),
+            None => Err(Unproven::Busy),
         }
     }
 

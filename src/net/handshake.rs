@@ -1,14 +1,20 @@
 //! Reading and authenticating CONNECT. All that follows, CONNACK included, is the hub's.
 
 use std::io::{self, ErrorKind};
+use std::pin::{Pin, pin};
+use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
-use tokio::time::{Instant, timeout_at};
+use futures_util::FutureExt;
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::time::timeout;
 
 use super::door::{Unproven, Visitor, has_left};
 use super::gate::Permit;
 use super::hub::Arrival;
+use super::order::Position;
 use super::stream::{Stream, part};
+use super::tcp::Transport;
+use super::timeout::TimeLimit;
 use crate::auth::{Credentials, Identity, LoginError};
 use crate::mqtt::{self, Connect, Reason, Violation, encode};
 
@@ -18,40 +24,56 @@ const MAX_CONNECT_SIZE: usize = 512 * 1024;
 /// Holds nearly every CONNECT in one read.
 const FIRST_READ: usize = 256;
 
+/// How often the core is told that a login still waits.
+const REMINDER: Duration = Duration::from_secs(1);
+
 /// What is already known of a connection when its CONNECT is due.
 pub(super) struct Opening {
     /// Bytes that have been read already.
     pub input: Vec<u8>,
     /// It was opened by a web page whose origin the listener does not allow.
     pub is_from_foreign_page: bool,
-    pub deadline: Instant,
+    pub time: TimeLimit,
+    pub position: Position,
 }
 
-pub(super) async fn run(visitor: Visitor, stream: Stream, permit: Permit, deadline: Instant) {
+pub(super) async fn run(
+    visitor: Visitor,
+    stream: Stream,
+    permit: Permit,
+    time: TimeLimit,
+    position: Position,
+) {
     let opening = Opening {
         input: Vec::with_capacity(FIRST_READ),
         is_from_foreign_page: false,
-        deadline,
+        time,
+        position,
     };
     resume(&visitor, stream, permit, opening).await;
 }
 
 pub(super) async fn resume<S>(visitor: &Visitor, mut stream: S, permit: Permit, opening: Opening)
 where
-    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    S: Transport + Send + 'static,
 {
     let Opening {
         mut input,
         is_from_foreign_page,
-        deadline,
+        mut time,
+        mut position,
     } = opening;
     let max_size = MAX_CONNECT_SIZE.min(visitor.lobby().limits.max_packet_size);
     let refuse = |cause: &str| visitor.log_refusal(None, None, cause);
-    match timeout_at(deadline, read_packet(&mut stream, &mut input, max_size)).await {
-        Ok(Ok(())) => {}
-        Ok(Err(error)) if has_left(&error) => return visitor.log_departure(&error),
-        Ok(Err(error)) => return refuse(&error.to_string()),
-        Err(_) => return refuse("no CONNECT in time (limits.connect_timeout)"),
+    let outcome = {
+        let reading = pin!(read_packet(&mut stream, &mut input, max_size));
+        time.run(pin!(position.read(reading))).await
+    };
+    match outcome {
+        Some(Ok(())) => {}
+        Some(Err(error)) if has_left(&error) => return visitor.log_departure(&error),
+        Some(Err(error)) => return refuse(&error.to_string()),
+        None => return refuse("no CONNECT in time (limits.connect_timeout)"),
     }
     let Ok(Some(frame)) = mqtt::frame(&input, max_size) else {
         return refuse(match max_size {
@@ -62,27 +84,79 @@ where
 
     let mut farewell = Vec::new();
     match Connect::decode(frame) {
-        Ok(connect) => match authenticate(visitor, &connect, is_from_foreign_page).await {
-            Ok(identity) => {
-                let arrival = Arrival {
-                    connect: &connect,
-                    identity,
-                    peer: visitor.address,
-                    rest: &input[frame.len()..],
-                };
-                return visitor.lobby().hub.serve(stream, arrival, permit);
+        Ok(connect) => {
+            position.name((connect.client_id, connect.user_name, connect.password));
+            let mut rest = input[frame.len()..].to_vec();
+            let mut login = pin!(authenticate(visitor, &connect, is_from_foreign_page));
+            let outcome = match login.as_mut().now_or_never() {
+                Some(outcome) => Some(outcome),
+                None => await_login(visitor, &connect, login, &mut stream, &mut rest).await,
+            };
+            match outcome {
+                Some(Ok(identity)) => {
+                    if !connect.client_id.is_empty() {
+                        position.wait_for_older().await;
+                    }
+                    let arrival = Arrival {
+                        connect: &connect,
+                        identity,
+                        peer: visitor.address,
+                        rest: &rest,
+                    };
+                    return visitor.lobby().hub.serve(stream, arrival, permit);
+                }
+                Some(Err(Violation { reason, cause })) => {
+                    visitor.log_refusal(Some(connect.client_id), connect.user_name, cause);
+                    encode::refuse_connect(&mut farewell, connect.peer(), reason, cause);
+                }
+                None => return visitor.log_departure(&io::Error::from(ErrorKind::UnexpectedEof)),
             }
-            Err(Violation { reason, cause }) => {
-                visitor.log_refusal(Some(connect.client_id), connect.user_name, cause);
-                encode::refuse_connect(&mut farewell, connect.peer(), reason, cause);
-            }
-        },
+        }
         Err(error) => {
             refuse(error.violation.cause);
             error.encode(&mut farewell);
         }
     }
+    drop(position);
     part(stream, &farewell).await;
+}
+
+/// Keeps the client's will, session and keys from falling due while its login waits for a hash.
+///
+/// Returns `None` if the client has tired of waiting. Letting it in then would publish its will.
+async fn await_login(
+    visitor: &Visitor,
+    connect: &Connect<'_>,
+    mut login: Pin<&mut impl Future<Output = Result<Identity, Violation>>>,
+    stream: &mut impl Transport,
+    rest: &mut Vec<u8>,
+) -> Option<Result<Identity, Violation>> {
+    let (hub, client_id, user) = (&visitor.lobby().hub, connect.client_id, connect.user_name);
+    let mut is_slow = false;
+    let outcome = loop {
+        hub.lock().core.await_login(client_id, user);
+        let outcome = timeout(REMINDER, login.as_mut()).await.ok();
+        is_slow |= outcome.is_none();
+        let is_refused = matches!(outcome, Some(Err(_)));
+        if is_slow && !is_refused && has_given_up(stream, rest) {
+            break None;
+        } else if outcome.is_some() {
+            break outcome;
+        }
+    };
+    match outcome {
+        Some(Ok(_)) => {}
+        Some(Err(refusal)) if refusal.reason != Reason::SERVER_BUSY => {
+            hub.lock().core.forfeit_reprieves(client_id);
+        }
+        Some(Err(_)) | None => hub.lock().core.await_retry(client_id, user),
+    }
+    outcome
+}
+
+/// Whether the client has closed with nothing after its CONNECT. What it did send goes in `rest`.
+fn has_given_up(stream: &mut impl Transport, rest: &mut Vec<u8>) -> bool {
+    rest.is_empty() && matches!(stream.read_buf(rest).now_or_never(), Some(Ok(0) | Err(_)))
 }
 
 /// Reads until `input` starts with a whole packet, or with a header that rules one out.

@@ -1,22 +1,23 @@
 //! A client's socket, with or without TLS.
 
 use std::io::{self, IoSlice};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
-use tokio::net::TcpStream;
-use tokio::time::timeout;
 use tokio_rustls::server::TlsStream;
+
+use super::tcp::{Tcp, Transport};
+use super::timeout::TimeLimit;
 
 /// How long a client has to take the last that it is sent.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub(super) enum Stream {
-    Plain(TcpStream),
+    Plain(Tcp),
     /// Boxed, so that a plain connection does not pay for its size.
-    Tls(Box<TlsStream<TcpStream>>),
+    Tls(Box<TlsStream<Tcp>>),
 }
 
 macro_rules! delegate {
@@ -26,6 +27,16 @@ macro_rules! delegate {
             Stream::Tls(inner) => Pin::new(inner).$method($($argument),*),
         }
     };
+}
+
+impl Transport for Stream {
+    #[inline]
+    fn set_exact(&mut self, is_exact: bool) {
+        match self {
+            Self::Plain(tcp) => tcp.set_exact(is_exact),
+            Self::Tls(tls) => tls.get_mut().0.set_exact(is_exact),
+        }
+    }
 }
 
 impl AsyncRead for Stream {
@@ -76,5 +87,5 @@ pub(super) async fn part(mut stream: impl AsyncRead + AsyncWrite + Unpin, farewe
         stream.shutdown().await?;
         tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
     };
-    let _gone_either_way = timeout(LINGER, parting).await;
+    let _gone_either_way = TimeLimit::new(LINGER).run(pin!(parting)).await;
 }

@@ -95,6 +95,37 @@ impl Store {
         }
     }
 
+    /// When the first of an absent owner's keys goes for that absence.
+    pub fn owner_deadline(&self, owner: &Owner) -> Option<u64> {
+        self.graces(owner).map(|(end, _)| end).min()
+    }
+
+    /// The end and the length of the grace of each key, if its owner is absent.
+    fn graces(&self, owner: &Owner) -> impl Iterator<Item = (u64, u64)> {
+        self.table.owned.of(owner).map_while(|key| {
+            let mut lease = self.table.entry(key).lease;
+            lease.expiry = None;
+            Some((self.table.deadline(&lease)?, lease.tie?.grace_ms))
+        })
+    }
+
+    /// Keeps an absent owner's keys at least `until` then. It is logged only if there is a `journal`.
+    pub fn excuse_owner(&mut self, owner: &Owner, until: u64, journal: Option<&mut Journal>) {
+        if self.owner_deadline(owner).is_none_or(|due| due >= until) {
+            return;
+        }
+        // This start leaves the graces that end later as they are.
+        let starts = self.graces(owner).map(|(end, ms)| end.saturating_sub(ms));
+        let absence = starts.min().map(|since| Absence {
+            since,
+            excused_until: until,
+        });
+        self.table.set_absence(owner, absence);
+        if let Some(journal) = journal {
+            rows::write_absence(journal, owner, absence);
+        }
+    }
+
     pub(super) fn end_absence(&mut self, owner: &Owner, journal: &mut Journal) {
         if self.table.is_absent(owner) {
             self.table.set_absence(owner, None);

@@ -163,3 +163,46 @@ fn slow_hashes_hold_up_neither_connected_clients_nor_proven_users() {
         .request("kv/list", json!({}));
     assert_eq!(reply["ok"], true);
 }
+
+fn with_will<'a>(connect: Connect<'a>, topic: &'a str) -> Connect<'a> {
+    let will = Will {
+        topic,
+        payload: connect.client_id.as_bytes(),
+        ..Will::default()
+    };
+    Connect {
+        will: Some(will),
+        ..connect
+    }
+}
+
+#[test]
+fn a_will_outside_the_grant_is_refused_when_it_is_due_and_not_at_connect() {
+    let broker = guarded("", &["admin", "ann"], "user ann\ntopic ann/#").start();
+    let mut admin = broker.connect(&login("admin", "admin"));
+    admin.subscribe("#", 0);
+    drop(broker.connect(&with_will(login("ann", "c"), "elsewhere")));
+    broker.wait_for_log(&["refused a will", "elsewhere"]);
+    admin.expect_silence();
+}
+
+#[test]
+fn the_restart_grace_does_not_end_for_a_client_whose_login_waits() {
+    let config = "[sessions]\nrestart_grace = '2s'\n[limits]\nconnect_timeout = '3s'";
+    let mut broker = guarded(config, &["admin", "ann"], "pattern wills").start();
+    let device = |id| with_will(login("ann", id), "wills");
+    let _connected = ["busy", "impatient", "lost"].map(|id| broker.connect(&device(id)));
+    broker.kill();
+    // No hash of this entry ends while the test runs.
+    let endless = entry("ann", PASSWORD).replace("$7$1$", "$7$2000000000$");
+    std::fs::write(broker.path("passwd"), passwords(&["admin"]) + &endless).unwrap();
+    broker.restart();
+    let mut admin = broker.connect(&login("admin", "admin"));
+    admin.subscribe("wills", 0);
+
+    broker.dial().send_connect(&device("impatient"));
+    let refusal = broker.dial().try_connect(&device("busy")).unwrap_err();
+    assert_eq!(refusal.reason, Reason::SERVER_BUSY);
+    admin.expect(["lost"]);
+    admin.expect_silence();
+}

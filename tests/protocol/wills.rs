@@ -1,6 +1,10 @@
 //! Wills while the broker runs. `durability` has those that outlive it.
 
+use std::io::{self, Write};
+use std::net::TcpStream;
 use std::time::Instant;
+
+use rustix::process::Signal;
 
 use crate::*;
 
@@ -87,10 +91,113 @@ fn a_takeover_within_the_delay_cancels_the_will() {
 }
 
 #[test]
-fn a_will_cannot_name_a_reserved_topic() {
+fn a_will_on_a_reserved_topic_is_refused_when_it_is_due() {
     let broker = Broker::start();
     let mut connect = with_will(V5, "c", 0);
     connect.will.as_mut().unwrap().topic = "$SYS/broker/version";
-    let refusal = broker.dial().try_connect(&connect).unwrap_err();
-    assert_eq!(refusal.reason, Reason::NOT_AUTHORIZED);
+    drop(broker.connect(&connect));
+    broker.wait_for_log(&["refused a will", "$SYS/broker/version"]);
+    let version = subscriber(&broker, "late", "$SYS/broker/version", 0).receive();
+    assert_ne!(version.text(), "c");
+}
+
+/// Sends a message on the will's topic and DISCONNECT, and reads nothing.
+fn publish_and_close(mut client: Client, payload: &str) {
+    client.send(&Packet::Publish(message("gone", payload, 0)));
+    client.send(&Packet::Disconnect(Disconnect::default()));
+}
+
+#[test]
+fn a_tight_loop_of_connections_with_one_id_loses_nothing_and_publishes_no_will() {
+    let (broker, mut watcher) = watched();
+    let connect = with_will(V311, "looper", 0);
+    for number in numbers(0..300) {
+        publish_and_close(broker.connect(&connect), &number);
+    }
+    for number in numbers(300..600) {
+        let mut client = broker.dial();
+        client.send_connect(&connect);
+        publish_and_close(client, &number);
+    }
+    watcher.expect(numbers(0..600));
+    watcher.expect_silence();
+}
+
+#[test]
+fn connections_that_were_not_yet_accepted_come_before_a_newer_one() {
+    let (broker, mut watcher) = watched();
+    let connect = with_will(V5, "c", 0);
+    broker.signal(Signal::STOP);
+    for number in numbers(0..100) {
+        let mut client = broker.dial();
+        client.send_connect(&connect);
+        publish_and_close(client, &number);
+    }
+    let mut newest = broker.dial();
+    newest.send_connect(&connect);
+    broker.signal(Signal::CONT);
+    assert!(matches!(newest.read(), Some(Reply::Accepted(_))));
+    watcher.expect(numbers(0..100));
+    newest.ping();
+    watcher.expect_silence();
+}
+
+#[test]
+fn a_connection_that_never_stops_sending_is_taken_over_all_the_same() {
+    let broker = Broker::start();
+    let mut old = broker.client("c");
+    let mut flood = Vec::new();
+    mqtt::client::encode(&mut flood, V5, &Packet::Publish(message("$x", "", 0)));
+    let flood = flood.repeat(10_000);
+    thread::scope(|scope| {
+        let newer = scope.spawn(|| broker.client("c").ping());
+        while !newer.is_finished() {
+            old.send_bytes(&flood);
+        }
+    });
+    broker.wait_for_log(&["another connection took this client id"]);
+}
+
+#[test]
+fn what_clients_send_during_a_stall_is_read_before_they_are_judged() {
+    let broker = Broker::with_config("[limits]\nconnect_timeout = '2s'");
+    let mut watcher = subscriber(&broker, "watcher", "gone", 1);
+    let ids = Vec::from_iter(numbers(0..200));
+    let mut pingers = Vec::from_iter(ids.iter().map(|id| {
+        let mut client = broker.dial();
+        client.send_connect(&Connect {
+            keep_alive: 2,
+            ..with_will(V5, id, 0)
+        });
+        client
+    }));
+    for client in &mut pingers {
+        assert!(matches!(client.read(), Some(Reply::Accepted(_))));
+    }
+    let mut slow = broker.dial();
+    let mut browser = TcpStream::connect(broker.address("http")).unwrap();
+    let returning = Connect {
+        session_expiry: 2,
+        ..with_will(V5, "returning", 2)
+    };
+    leave_with_will(broker.connect(&returning));
+
+    broker.signal(Signal::STOP);
+    outlive(1);
+    (pingers.iter_mut()).for_each(|client| client.send(&Packet::PingReq));
+    slow.send_connect(&Connect::new(V5, "slow"));
+    browser.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").unwrap();
+    let mut returned = broker.dial();
+    returned.send_connect(&returning);
+    outlive(3);
+    broker.signal(Signal::CONT);
+
+    for mut client in pingers {
+        assert!(matches!(client.read(), Some(Reply::PingResp)));
+        client.send(&Packet::Disconnect(Disconnect::default()));
+    }
+    assert!(matches!(slow.read(), Some(Reply::Accepted(_))));
+    assert!(matches!(returned.read(), Some(Reply::Accepted(it)) if it.session_present));
+    assert!(io::read_to_string(browser).unwrap().ends_with("ok\n"));
+    watcher.expect_silence();
 }

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::support::mqtt::properties;
 use crate::support::{
-    AckKind, Broker, Connect, Packet, Publish, Reason, V5, VERSIONS, durable, message,
+    AckKind, Broker, Connect, Packet, Publish, Reason, V5, V311, VERSIONS, Will, durable, message,
 };
 use crate::{code, exists, ok, set};
 
@@ -221,4 +221,37 @@ fn a_client_that_takes_no_replies_is_refused_rather_than_buffered_for() {
         assert_eq!(code(&stuck.receive().json()), "limit");
     }
     assert!(exists(&mut stuck, "other"));
+}
+
+#[test]
+fn a_failure_that_nobody_can_be_told_of_is_logged_and_counted() {
+    let broker = Broker::start();
+    let (topic, stale) = ("$request/kv/set", r#"{"key":"k","value":1,"ifVersion":7}"#);
+    let mut told = broker.client("told");
+    assert_ne!(
+        told.try_publish(message(topic, stale, 1)).reason,
+        Reason::SUCCESS
+    );
+
+    let mut old = broker.connect(&Connect::new(V311, "old"));
+    old.publish(topic, stale, 1);
+    let mut hasty = broker.client("hasty");
+    hasty.publish("$request/session/get", r#"{"clientId":"nobody"}"#, 0);
+    drop(broker.connect(&Connect {
+        will: Some(Will {
+            topic,
+            payload: stale.as_bytes(),
+            ..Default::default()
+        }),
+        ..Connect::new(V5, "testator")
+    }));
+    for client in ["old", "hasty", "testator"] {
+        broker.wait_for_log(&["refused a request", &format!("{client:?}")]);
+    }
+    assert!(!broker.log().contains("\"told\""));
+    let metrics = broker.http().get("/metrics").body;
+    let refused = metrics
+        .lines()
+        .find(|it| it.starts_with("caddis_") && it.contains("refused"));
+    assert!(refused.unwrap().ends_with(" 3"), "{refused:?}");
 }

@@ -3,11 +3,16 @@
 //! A takeover publishes the will and deletes ephemeral keys, and a node's death must not, if the
 //! client reaches another node in time. Most do so long before the node is declared dead. So the new
 //! node first asks the old one for a sign of life, and the Connect says whether there was one.
+//!
+//! If there was, the old node is also given time to read the old connection, which may have ended
+//! with a DISCONNECT. A node that knows of no old connection first catches up with the stream.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use super::Notice;
 use crate::broker::Core;
+use crate::broker::arrivals::{Extension, LONGEST_PROBE_MS, Successor};
+use crate::broker::command::Command;
 use crate::broker::connect::Hello;
 use crate::broker::connection::Connection;
 use crate::broker::presence::Departure;
@@ -15,6 +20,9 @@ use crate::mqtt::Reason;
 
 /// How long a node has to answer, from when the question is in the stream.
 const PATIENCE_MS: u64 = 1_000;
+/// No node has this id. A question to it only shows, once it is read back, that this node has
+/// applied all that was in the stream when the client arrived.
+const NOBODY: u64 = 0;
 
 /// The clients that wait, by the node that is asked. There is at most one for each connection.
 pub type Inquiries = BTreeMap<u64, Inquiry>;
@@ -24,6 +32,26 @@ pub struct Inquiry {
     /// Their questions are on the way to the stream.
     asking: VecDeque<Hello>,
     asked: VecDeque<Asked>,
+    /// The node lives, and reads their old connections. They are by epoch, and wait until the time.
+    probing: BTreeMap<u64, (Hello, u64)>,
+    /// When to check next that the node still lives, while any are `probing`.
+    review_at: u64,
+}
+
+impl Inquiry {
+    fn is_empty(&self) -> bool {
+        self.asking.is_empty() && self.asked.is_empty() && self.probing.is_empty()
+    }
+
+    fn deadline(&self) -> Option<u64> {
+        let review = (!self.probing.is_empty()).then_some(self.review_at);
+        self.asked
+            .front()
+            .map(|it| it.until)
+            .into_iter()
+            .chain(review)
+            .min()
+    }
 }
 
 struct Asked {
@@ -34,27 +62,31 @@ struct Asked {
 }
 
 impl Core {
-    /// Proposes the Connect, at once unless its client is connected to another node.
+    /// Proposes the Connect, once any other node that has the client has had its say.
     pub(in crate::broker) fn connect_in_cluster(&mut self, hello: Hello) {
-        let old = self.clients.get(&hello.client_id).copied();
-        if let Some(old) = old.filter(|&old| self.sessions[old].connection.is_some()) {
-            // Or what the connection that is taken over has acknowledged would be sent again.
-            self.report_session(old, true);
+        match self.other_node_of(&hello) {
+            None if hello.is_id_assigned => self.propose_connect(hello),
+            None => self.ask(NOBODY, hello),
+            Some(node) => self.ask_unless_overdue(node, hello),
         }
-        let node = old.and_then(|old| Some(self.sessions[old].link?.node));
-        match node.filter(|&node| Some(node) != self.own_node()) {
-            None => self.propose_connect(hello),
-            Some(node)
-                if self.is_overdue(node) && !self.replica().inquiries.contains_key(&node) =>
-            {
-                self.conclude(hello, Some(node));
-            }
-            Some(node) => {
-                let inquiry = self.replica().inquiries.entry(node).or_default();
-                inquiry.asking.push_back(hello);
-                self.notify(Notice::Ask(node));
-            }
+    }
+
+    fn other_node_of(&self, hello: &Hello) -> Option<u64> {
+        let link = self.sessions[*self.clients.get(&hello.client_id)?].link?;
+        Some(link.node).filter(|&node| Some(node) != self.own_node())
+    }
+
+    fn ask_unless_overdue(&mut self, node: u64, hello: Hello) {
+        match self.is_overdue(node) && !self.replica().inquiries.contains_key(&node) {
+            true => self.conclude(hello, Some(node)),
+            false => self.ask(node, hello),
         }
+    }
+
+    fn ask(&mut self, node: u64, hello: Hello) {
+        let inquiry = self.replica().inquiries.entry(node).or_default();
+        inquiry.asking.push_back(hello);
+        self.notify(Notice::Ask(node));
     }
 
     pub(super) fn apply_question(&mut self, node: u64) {
@@ -78,6 +110,12 @@ impl Core {
 
     /// After an entry has been applied, and `now` is this node's own again.
     pub(super) fn start_awaiting_answers(&mut self) {
+        while let Some(hello) = self.take_asked(NOBODY, |_| true) {
+            match self.other_node_of(&hello) {
+                Some(node) => self.ask_unless_overdue(node, hello),
+                None => self.conclude(hello, None),
+            }
+        }
         let until = self.now.clock + PATIENCE_MS;
         for inquiry in self.replica().inquiries.values_mut() {
             let fresh = inquiry.asked.iter_mut().rev();
@@ -88,39 +126,99 @@ impl Core {
     /// `node` has written an entry after applying the stream up to `applied`.
     pub(super) fn note_sign_of_life(&mut self, node: u64, applied: u64) {
         while let Some(hello) = self.take_asked(node, |it| it.sequence <= applied) {
+            // The client may have moved since the question, if this node was behind the stream.
+            match self.other_node_of(&hello) {
+                Some(holder) => self.have_probed(holder, hello),
+                None => self.conclude(hello, None),
+            }
+        }
+    }
+
+    fn have_probed(&mut self, holder: u64, hello: Hello) {
+        let (epoch, clock) = (hello.link.epoch, self.now.clock);
+        let probe = self.own_node().map(|node| Extension::Probe {
+            holder,
+            client_id: hello.client_id.clone(),
+            successor: Successor { node, epoch },
+        });
+        if !probe.is_some_and(|probe| self.propose(Command::Extend(&probe))) {
+            return self.conclude(hello, None);
+        }
+        let inquiry = self.replica().inquiries.entry(holder).or_default();
+        if inquiry.probing.is_empty() {
+            inquiry.review_at = clock + PATIENCE_MS;
+        }
+        let until = clock + LONGEST_PROBE_MS + PATIENCE_MS;
+        inquiry.probing.insert(epoch, (hello, until));
+    }
+
+    /// `holder` has read the old connection that the new one of this epoch waits for.
+    pub(in crate::broker) fn note_probed(&mut self, holder: u64, epoch: u64) {
+        let probed = self.change_inquiry(holder, |inquiry| inquiry.probing.remove(&epoch));
+        if let Some((hello, _)) = probed {
             self.conclude(hello, None);
         }
     }
 
     pub(super) fn inquiry_deadline(&self) -> Option<u64> {
         let inquiries = self.replica.as_ref()?.inquiries.values();
-        inquiries
-            .filter_map(|it| Some(it.asked.front()?.until))
-            .min()
+        let deadline = inquiries.filter_map(Inquiry::deadline).min()?;
+        // After a stall of this node's own, the answer may be waiting unread.
+        Some(deadline.max(self.arrivals.held_until))
     }
 
     pub(super) fn end_overdue_inquiries(&mut self) {
         let clock = self.now.clock;
+        if clock < self.arrivals.held_until {
+            return;
+        }
         for node in Vec::from_iter(self.replica().inquiries.keys().copied()) {
             while let Some(hello) = self.take_asked(node, |it| it.until <= clock) {
                 self.conclude(hello, Some(node));
+            }
+            let silent_node = self.is_overdue(node).then_some(node);
+            let overdue = self.change_inquiry(node, |inquiry| {
+                (inquiry.review_at <= clock).then(|| {
+                    inquiry.review_at = clock + PATIENCE_MS;
+                    let is_over = |until| silent_node.is_some() || until <= clock;
+                    Vec::from_iter(inquiry.probing.extract_if(.., |_, it| is_over(it.1)))
+                })
+            });
+            for (_, (hello, _)) in overdue.into_iter().flatten() {
+                self.conclude(hello, silent_node);
             }
         }
     }
 
     fn take_asked(&mut self, node: u64, is_due: impl Fn(&Asked) -> bool) -> Option<Hello> {
+        let asked =
+            self.change_inquiry(node, |inquiry| inquiry.asked.pop_front_if(|it| is_due(it)));
+        Some(asked?.hello)
+    }
+
+    /// Removes the inquiry if `change` leaves it empty.
+    fn change_inquiry<T>(
+        &mut self,
+        node: u64,
+        change: impl FnOnce(&mut Inquiry) -> Option<T>,
+    ) -> Option<T> {
         let inquiries = &mut self.replica().inquiries;
         let inquiry = inquiries.get_mut(&node)?;
-        let asked = inquiry.asked.pop_front_if(|it| is_due(it))?;
-        if inquiry.asking.is_empty() && inquiry.asked.is_empty() {
+        let outcome = change(inquiry);
+        if inquiry.is_empty() {
             inquiries.remove(&node);
         }
-        Some(asked.hello)
+        outcome
     }
 
     fn conclude(&mut self, hello: Hello, silent_node: Option<u64>) {
         let connection = hello.connection.and_then(|key| self.connections.get(key));
         if connection.is_some_and(Connection::is_opening) {
+            let old = self.clients.get(&hello.client_id).copied();
+            if let Some(old) = old.filter(|&old| self.sessions[old].connection.is_some()) {
+                // Otherwise what the old connection has acknowledged would be sent again.
+                self.report_session(old, true);
+            }
             self.propose_connect(Hello {
                 silent_node,
                 ..hello

@@ -135,8 +135,11 @@ impl Core {
         *self.stats.requests.entry((op, outcome)).or_default() += 1;
 
         let Some(error) = error else { return };
-        // Losing a race or finding nothing is an answer, not a refusal.
-        let is_routine = asker.spec.is_some()
+        let is_told = self.can_tell(asker);
+        self.stats.refused += u64::from(!is_told);
+        // Losing a race or finding nothing is an answer and not a refusal, if anyone hears it.
+        let is_routine = is_told
+            && asker.spec.is_some()
             && matches!(
                 error.code,
                 Code::Conflict | Code::NotFound | Code::Unavailable
@@ -149,6 +152,13 @@ impl Core {
                 "refused a request: {}", error.one_line()
             );
         }
+    }
+
+    /// Whether an error reaches the asker, in a reply or as an acknowledgement's reason code.
+    fn can_tell(&self, asker: &Asker) -> bool {
+        let ack = asker.ack.as_ref().filter(|ack| ack.qos > QoS::AtMostOnce);
+        let link = ack.and_then(|ack| self.sessions.get(ack.session)?.link);
+        asker.is_listening() || link.is_some_and(|link| link.is_v5)
     }
 
     pub(super) fn answer_call(

@@ -5,11 +5,11 @@ use super::rig::Rig;
 use crate::auth::Identity;
 use crate::mqtt::{Connect, Packet, Publish, QoS, Reason, Will};
 
-const SECOND: u64 = 1000;
+pub const SECOND: u64 = 1000;
 const DAY: u64 = 24 * 3600 * SECOND;
-const NOTHING: [&str; 0] = [];
+pub const NOTHING: [&str; 0] = [];
 
-fn with_will(connect: Connect<'_>, delay: u32) -> Connect<'_> {
+pub fn with_will(connect: Connect<'_>, delay: u32) -> Connect<'_> {
     let will = Will {
         topic: "wills",
         payload: connect.client_id.as_bytes(),
@@ -23,7 +23,7 @@ fn with_will(connect: Connect<'_>, delay: u32) -> Connect<'_> {
     }
 }
 
-fn lasting(client_id: &str, session_expiry: u32) -> Connect<'_> {
+pub fn lasting(client_id: &str, session_expiry: u32) -> Connect<'_> {
     Connect {
         session_expiry,
         ..durable(client_id)
@@ -39,13 +39,13 @@ fn expiring(publish: Publish<'_>, seconds: u32) -> Publish<'_> {
 
 impl Rig {
     /// Every will that was ever published.
-    fn wills(&mut self) -> Vec<String> {
+    pub fn wills(&mut self) -> Vec<String> {
         let messages = self.look("$replay/earliest/wills").into_iter();
         messages.map(|message| message.payload).collect()
     }
 
     /// Looks without connecting, which would start the session's expiry again.
-    fn has_session(&mut self, client_id: &str) -> bool {
+    pub fn has_session(&mut self, client_id: &str) -> bool {
         self.core().clients.contains_key(client_id)
     }
 }

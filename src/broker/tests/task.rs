@@ -43,6 +43,12 @@ impl Task {
 
 impl Task {
     fn run(&mut self, core: &mut Core, key: ConnectionKey, socket: &mut Socket) {
+        let is_drained = self.flow != Flow::Paused;
+        self.exchange(core, key, socket);
+        core.continue_probe(key, is_drained, socket.to_client.len() >= socket.capacity);
+    }
+
+    fn exchange(&mut self, core: &mut Core, key: ConnectionKey, socket: &mut Socket) {
         self.is_woken = false;
         if self.flow == Flow::Paused || !socket.to_broker.is_empty() {
             if self.flow != Flow::Paused {
@@ -89,7 +95,7 @@ impl Rig {
         let key = self.core().connect(connect, identity, address);
         let task = Task {
             link,
-            flow: Flow::Open,
+            flow: Flow::Paused,
             is_woken: true,
             input: Vec::new(),
             output: Vec::new(),

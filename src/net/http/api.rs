@@ -1,7 +1,7 @@
 //! Requests over HTTP: everything under `/v1/`.
 
 use std::future::poll_fn;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,12 +13,12 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::any;
 use axum::{Extension, Router};
 use percent_encoding::percent_decode_str;
-use tokio::time::timeout;
 
 use crate::api::{self, Reply};
 use crate::auth::Identity;
 use crate::net::door::Visitor;
 use crate::net::hub::Hub;
+use crate::net::timeout::TimeLimit;
 use crate::store::{Code, Json, Result};
 
 const OPS_PATH: &str = "/v1/";
@@ -114,14 +114,14 @@ async fn read_body(mut body: Body, max_len: usize, patience: Duration) -> Result
     }
     let mut bytes = Vec::new();
     while !body.is_end_stream() {
-        let frame = match timeout(patience, poll_fn(|cx| Pin::new(&mut body).poll_frame(cx))).await
-        {
-            Ok(None) => break,
-            Ok(Some(Ok(frame))) => frame,
-            Ok(Some(Err(_))) => {
+        let frame = pin!(poll_fn(|cx| Pin::new(&mut body).poll_frame(cx)));
+        let frame = match TimeLimit::new(patience).run(frame).await {
+            Some(None) => break,
+            Some(Some(Ok(frame))) => frame,
+            Some(Some(Err(_))) => {
                 return Err(Code::BadRequest.because("the body did not arrive whole"));
             }
-            Err(_) => {
+            None => {
                 let cause = "the body stopped arriving (limits.connect_timeout)";
                 return Err(Code::BadRequest.because(cause));
             }

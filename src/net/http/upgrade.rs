@@ -83,6 +83,7 @@ impl Upgrade {
     }
 
     pub(super) async fn carry_mqtt(self, visitor: &Visitor, permit: Permit) {
+        let position = visitor.lobby().order.join();
         // Taking the bare socket back frees HTTP's buffers.
         let upgraded = self.socket.await;
         let (stream, mut input) = match upgraded.map(|it| it.downcast::<TokioIo<Impatient>>()) {
@@ -94,7 +95,8 @@ impl Upgrade {
         let opening = Opening {
             input,
             is_from_foreign_page: self.is_from_foreign_page,
-            deadline: visitor.deadline(),
+            time: visitor.time_limit(),
+            position,
         };
         handshake::resume(visitor, socket, permit, opening).await;
     }

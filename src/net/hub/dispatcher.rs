@@ -1,13 +1,25 @@
 //! The task that fires timers, starts commits, and wakes connections for the disk's threads.
 
+use std::time::{Duration, Instant};
+
 use super::Hub;
+
+/// The dispatcher runs at least this often, so a much longer gap shows that the broker stood still.
+const PULSE: Duration = Duration::from_millis(250);
+const STALL: Duration = Duration::from_millis(500);
 
 impl Hub {
     pub(super) async fn run_dispatcher(self) {
-        let timer = tokio::time::sleep(std::time::Duration::ZERO);
+        let timer = tokio::time::sleep(Duration::ZERO);
         let mut timer = std::pin::pin!(timer);
-        while let Some(deadline) = self.dispatch() {
-            let deadline = self.0.clock.instant_of(deadline).into();
+        let mut last_run = Instant::now();
+        while let Some(deadline) = self.dispatch(&mut last_run) {
+            let deadline = self
+                .0
+                .clock
+                .instant_of(deadline)
+                .min(last_run + PULSE)
+                .into();
             if timer.is_elapsed() || deadline < timer.deadline() {
                 timer.as_mut().reset(deadline);
             }
@@ -21,8 +33,12 @@ impl Hub {
     }
 
     /// Returns when it is next needed, or `None` once the broker has shut down.
-    fn dispatch(&self) -> Option<u64> {
+    fn dispatch(&self, last_run: &mut Instant) -> Option<u64> {
         let mut state = self.lock();
+        let now = Instant::now();
+        if now - std::mem::replace(last_run, now) > STALL {
+            state.core.note_stall();
+        }
         if (state.core.next_deadline()).is_some_and(|at| at <= state.core.now().clock) {
             state.core.tick();
         }

@@ -25,9 +25,9 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 use prometheus_client::metrics::histogram::Histogram;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{Notify, watch};
 
+use super::tcp::Transport;
 use crate::Error;
 use crate::auth::{Identity, Policy};
 use crate::broker::{Binding, Core, Recovery};
@@ -180,7 +180,7 @@ impl Hub {
     /// Spawns the connection's task, which holds `permit` for as long as it runs.
     pub fn serve<S>(&self, stream: S, arrival: Arrival<'_>, permit: impl Send + Unpin + 'static)
     where
-        S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        S: Transport + Send + 'static,
     {
         let mut state = self.lock();
         if state.is_replacing_core {

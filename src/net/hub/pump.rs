@@ -8,10 +8,12 @@ use std::io;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::ReadBuf;
+use tokio::task::coop;
 
 use super::Hub;
 use crate::broker::{ConnectionKey, Flow};
+use crate::net::tcp::Transport;
 
 /// The most that one turn reads, and so handles under the lock.
 const READ_BYTES: usize = 64 << 10;
@@ -48,7 +50,7 @@ enum Writing {
     Ended,
 }
 
-impl<S: AsyncRead + AsyncWrite + Unpin, Permit> Pump<S, Permit> {
+impl<S: Transport, Permit> Pump<S, Permit> {
     pub fn new(hub: Hub, key: ConnectionKey, stream: S, input: &[u8], permit: Permit) -> Self {
         Self {
             hub,
@@ -82,8 +84,15 @@ impl<S: AsyncRead + AsyncWrite + Unpin, Permit> Pump<S, Permit> {
         None
     }
 
-    /// Gives the core what has been read, and takes its output if the last has gone.
-    fn exchange(&mut self, context: &Context<'_>, fresh: &[u8], error: Option<io::Error>) {
+    /// Gives the core what has been read, and takes its output if the last has gone. `is_drained`
+    /// says that the reading went on until there was no more.
+    fn exchange(
+        &mut self,
+        context: &Context<'_>,
+        fresh: &[u8],
+        is_drained: bool,
+        error: Option<io::Error>,
+    ) {
         let is_continued = !self.input.is_empty();
         if is_continued {
             self.input.extend_from_slice(fresh);
@@ -116,7 +125,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin, Permit> Pump<S, Permit> {
             self.may_have_more = true;
             core.flow(self.key)
         };
+        let is_blocked = self.writing == Writing::Unflushed;
+        let is_probed = core.continue_probe(self.key, is_drained, is_blocked);
         drop(state);
+        self.stream.set_exact(is_probed);
 
         if taken == input.len() {
             self.input = Vec::new();
@@ -172,7 +184,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin, Permit> Pump<S, Permit> {
     }
 }
 
-impl<S: AsyncRead + AsyncWrite + Unpin, Permit: Unpin> Future for Pump<S, Permit> {
+impl<S: Transport, Permit: Unpin> Future for Pump<S, Permit> {
     type Output = ();
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
@@ -185,7 +197,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin, Permit: Unpin> Future for Pump<S, Permit
                 error = pump.read(context, &mut buffer);
                 is_listening = buffer.remaining() > 0;
             }
-            pump.exchange(context, buffer.filled(), error);
+            // A task that has used up its budget is told to wait, whatever the socket holds.
+            let is_drained = is_listening && coop::has_budget_remaining();
+            pump.exchange(context, buffer.filled(), is_drained, error);
         });
         let mut writes = 0;
         while pump.flow != Flow::Dead && pump.send(context) {
@@ -199,7 +213,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin, Permit: Unpin> Future for Pump<S, Permit
                 // Unlike waking itself, this lets the runtime look for other sockets' input first.
                 return pin!(tokio::task::yield_now()).poll(context);
             }
-            pump.exchange(context, &[], None);
+            pump.exchange(context, &[], false, None);
         }
         if !is_listening && pump.flow != Flow::Paused {
             context.waker().wake_by_ref();

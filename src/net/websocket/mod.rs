@@ -12,6 +12,7 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::tcp::Transport;
 use frames::{BINARY, CLOSE, Deframer, End, Header, PONG};
 
 const NORMAL_CLOSURE: u16 = 1000;
@@ -82,6 +83,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> WebSocket<S> {
             // A failure shows again in the next read or write.
             self.owes_flush = Pin::new(&mut *self).poll_flush(cx).is_pending();
         }
+    }
+}
+
+impl<S: Transport> Transport for WebSocket<S> {
+    fn set_exact(&mut self, is_exact: bool) {
+        self.inner.set_exact(is_exact);
     }
 }
 
