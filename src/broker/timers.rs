@@ -53,7 +53,7 @@ impl Core {
     #[inline]
     fn next_expiry(&self) -> Option<u64> {
         let data = earliest(self.retained.next_expiry(), self.store.next_deadline());
-        let may_expire = || self.arrivals.held_until == 0 && self.may_expire();
+        let may_expire = || !self.has_just_stalled() && self.may_expire();
         earliest(first(&self.deadlines), data).filter(|_| may_expire())
     }
 

@@ -87,12 +87,8 @@ where
         Ok(connect) => {
             position.name((connect.client_id, connect.user_name, connect.password));
             let mut rest = input[frame.len()..].to_vec();
-            let mut login = pin!(authenticate(visitor, &connect, is_from_foreign_page));
-            let outcome = match login.as_mut().now_or_never() {
-                Some(outcome) => Some(outcome),
-                None => await_login(visitor, &connect, login, &mut stream, &mut rest).await,
-            };
-            match outcome {
+            let login = pin!(authenticate(visitor, &connect, is_from_foreign_page));
+            match await_login(visitor, &connect, login, &mut stream, &mut rest).await {
                 Some(Ok(identity)) => {
                     if !connect.client_id.is_empty() {
                         position.wait_for_older().await;
@@ -123,7 +119,8 @@ where
 
 /// Keeps the client's will, session and keys from falling due while its login waits for a hash.
 ///
-/// Returns `None` if the client has tired of waiting. Letting it in then would publish its will.
+/// Returns `None` if the client has given up on a slow login or a stalled broker. Letting it in
+/// then would only publish its will.
 async fn await_login(
     visitor: &Visitor,
     connect: &Connect<'_>,
@@ -132,25 +129,30 @@ async fn await_login(
     rest: &mut Vec<u8>,
 ) -> Option<Result<Identity, Violation>> {
     let (hub, client_id, user) = (&visitor.lobby().hub, connect.client_id, connect.user_name);
-    let mut is_slow = false;
-    let outcome = loop {
-        hub.lock().core.await_login(client_id, user);
-        let outcome = timeout(REMINDER, login.as_mut()).await.ok();
-        is_slow |= outcome.is_none();
-        let is_refused = matches!(outcome, Some(Err(_)));
-        if is_slow && !is_refused && has_given_up(stream, rest) {
-            break None;
-        } else if outcome.is_some() {
-            break outcome;
+    let mut outcome = login.as_mut().now_or_never();
+    let is_hashed = outcome.is_none();
+    let mut was_kept_waiting = connect.will.is_some() && hub.has_just_stalled();
+    loop {
+        match outcome {
+            Some(Err(refusal)) if refusal.reason == Reason::SERVER_BUSY => break,
+            Some(Err(_)) if is_hashed => {
+                hub.lock().core.forfeit_reprieves(client_id);
+                return outcome;
+            }
+            Some(Err(_)) => return outcome,
+            Some(Ok(_)) | None if was_kept_waiting && has_given_up(stream, rest) => {
+                outcome = None;
+                break;
+            }
+            Some(Ok(_)) => return outcome,
+            None => {
+                hub.lock().core.await_login(client_id, user);
+                outcome = timeout(REMINDER, login.as_mut()).await.ok();
+                was_kept_waiting |= outcome.is_none();
+            }
         }
-    };
-    match outcome {
-        Some(Ok(_)) => {}
-        Some(Err(refusal)) if refusal.reason != Reason::SERVER_BUSY => {
-            hub.lock().core.forfeit_reprieves(client_id);
-        }
-        Some(Err(_)) | None => hub.lock().core.await_retry(client_id, user),
     }
+    hub.lock().core.await_retry(client_id, user);
     outcome
 }
 

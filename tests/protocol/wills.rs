@@ -189,6 +189,7 @@ fn what_clients_send_during_a_stall_is_read_before_they_are_judged() {
     browser.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").unwrap();
     let mut returned = broker.dial();
     returned.send_connect(&returning);
+    broker.dial().send_connect(&with_will(V5, "gave up", 0));
     outlive(3);
     broker.signal(Signal::CONT);
 

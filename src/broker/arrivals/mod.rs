@@ -28,6 +28,7 @@ pub struct Arrivals {
     allowances: HashMap<Arc<str>, Allowance>,
     /// Nothing expires before this time. It is 0 unless the broker has just stalled.
     pub held_until: u64,
+    last_pulse: Option<u64>,
 }
 
 /// A connection that waits on its node for another node to read the old one.

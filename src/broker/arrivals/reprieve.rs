@@ -24,6 +24,8 @@ const LEAST_STEP_MS: u64 = 5_000;
 const LIMIT_MS: u64 = 600_000;
 /// An allowance outlasts its limit by this much, so that what was due then has been done.
 const REMEMBERED_MS: u64 = 60_000;
+/// A longer gap between two pulses is a stall.
+const STALL_MS: u64 = 500;
 /// How long nothing expires after a stall, while the sockets that filled meanwhile are read.
 const STALL_HOLD_MS: u64 = 1_000;
 
@@ -95,19 +97,27 @@ impl Core {
         let (client_id, user) = (&hello.client_id, hello.identity.user());
         if self.is_replica() {
             self.await_login(client_id, user);
-        } else if self.arrivals.held_until > 0 {
+        } else if self.has_just_stalled() {
             // It is applied at once, but its keys may have fallen due during the stall.
             self.reprieve(client_id, user, 0, STALL_HOLD_MS);
         }
     }
 
-    /// The whole broker has stood still, so clients' renewals and CONNECTs may be waiting unread.
-    pub fn note_stall(&mut self) {
+    /// The driver calls this several times a second, and before it lets a client in. A long gap means
+    /// that the whole broker stood still, with clients' renewals and CONNECTs waiting unread.
+    pub fn pulse(&mut self) {
+        let clock = self.now.clock;
+        let last = self.arrivals.last_pulse.replace(clock);
         // A hold is never prolonged, or a broker that keeps stalling would expire nothing.
-        if self.arrivals.held_until == 0 {
-            self.arrivals.held_until = self.now.clock + STALL_HOLD_MS;
+        if last.is_some_and(|last| last + STALL_MS < clock) && !self.has_just_stalled() {
+            self.arrivals.held_until = clock + STALL_HOLD_MS;
             (self.timers).insert((self.arrivals.held_until, Timer::StallHold));
         }
+    }
+
+    #[inline]
+    pub fn has_just_stalled(&self) -> bool {
+        self.arrivals.held_until > 0
     }
 
     /// If a deadline of the client's is due within `within_ms`, gives it `for_ms` from now.

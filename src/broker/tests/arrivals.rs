@@ -178,8 +178,9 @@ fn a_client_whose_connect_waited_through_a_stall_keeps_its_will_session_and_keys
     rig.connect_device("returns");
     rig.connect_device("gone");
     rig.crash_for(0);
+    rig.core().pulse();
     rig.skip(60 * SECOND);
-    rig.core().note_stall();
+    rig.core().pulse();
     rig.resume(&durable("returns"));
     rig.advance(SECOND);
     assert_eq!(rig.wills(), ["gone"]);

@@ -6,19 +6,17 @@ use super::Hub;
 
 /// The dispatcher runs at least this often, so a much longer gap shows that the broker stood still.
 const PULSE: Duration = Duration::from_millis(250);
-const STALL: Duration = Duration::from_millis(500);
 
 impl Hub {
     pub(super) async fn run_dispatcher(self) {
         let timer = tokio::time::sleep(Duration::ZERO);
         let mut timer = std::pin::pin!(timer);
-        let mut last_run = Instant::now();
-        while let Some(deadline) = self.dispatch(&mut last_run) {
+        while let Some(deadline) = self.dispatch() {
             let deadline = self
                 .0
                 .clock
                 .instant_of(deadline)
-                .min(last_run + PULSE)
+                .min(Instant::now() + PULSE)
                 .into();
             if timer.is_elapsed() || deadline < timer.deadline() {
                 timer.as_mut().reset(deadline);
@@ -32,13 +30,17 @@ impl Hub {
         }
     }
 
+    /// Whether clients may have been kept waiting by a stall of the whole broker.
+    pub fn has_just_stalled(&self) -> bool {
+        let core = &mut self.lock().core;
+        core.pulse();
+        core.has_just_stalled()
+    }
+
     /// Returns when it is next needed, or `None` once the broker has shut down.
-    fn dispatch(&self, last_run: &mut Instant) -> Option<u64> {
+    fn dispatch(&self) -> Option<u64> {
         let mut state = self.lock();
-        let now = Instant::now();
-        if now - std::mem::replace(last_run, now) > STALL {
-            state.core.note_stall();
-        }
+        state.core.pulse();
         if (state.core.next_deadline()).is_some_and(|at| at <= state.core.now().clock) {
             state.core.tick();
         }

@@ -186,6 +186,7 @@ impl Hub {
         if state.is_replacing_core {
             return;
         }
+        state.core.pulse();
         let key = (state.core).connect(arrival.connect, arrival.identity, arrival.peer);
         drop(state);
         tokio::spawn(Pump::new(self.clone(), key, stream, arrival.rest, permit));
