@@ -423,7 +423,10 @@ impl Core {
         self.pool.recycle(std::mem::take(written));
         let connection = &mut self.connections[key];
         connection.is_woken = true;
-        let has_more = (connection.session).is_some_and(|session| self.catch_up(key, session));
+        let (session, is_probed) = (connection.session, connection.probe != ProbeStage::Off);
+        // What a session is behind with is better sent to the connection that is about to have it.
+        let session = session.filter(|_| !is_probed || !self.has_successor(key));
+        let has_more = session.is_some_and(|session| self.catch_up(key, session));
         let connection = &mut self.connections[key];
         *written = connection.output.take_ready(&mut self.pool);
         if !connection.is_answered && !written.is_empty() {

@@ -88,6 +88,11 @@ impl Core {
         })
     }
 
+    pub(in crate::broker) fn has_successor(&self, key: ConnectionKey) -> bool {
+        let probe = self.arrivals.probes.get(&key);
+        probe.is_some_and(|probe| !probe.successors.is_empty())
+    }
+
     /// The connection's timer has run out, which counts only if nothing waits in its socket.
     pub(in crate::broker) fn probe_before_timeout(&mut self, key: ConnectionKey) {
         self.probe(key).is_timed_out = true;
@@ -135,6 +140,10 @@ impl Core {
             }
             if probe.is_timed_out {
                 self.time_out(key);
+            }
+            if !probe.successors.is_empty() {
+                // It catches up again if none of them takes it over after all.
+                self.wake(key);
             }
         }
         for successor in probe.remote {
