@@ -176,15 +176,25 @@ impl Core {
             while let Some(hello) = self.take_asked(node, |it| it.until <= clock) {
                 self.conclude(hello, Some(node));
             }
-            let silent_node = self.is_overdue(node).then_some(node);
-            let overdue = self.change_inquiry(node, |inquiry| {
-                (inquiry.review_at <= clock).then(|| {
-                    inquiry.review_at = clock + PATIENCE_MS;
-                    let is_over = |until| silent_node.is_some() || until <= clock;
-                    Vec::from_iter(inquiry.probing.extract_if(.., |_, it| is_over(it.1)))
-                })
-            });
-            for (_, (hello, _)) in overdue.into_iter().flatten() {
+            self.review_probing(node);
+        }
+    }
+
+    /// Gives up on answers that will not come.
+    fn review_probing(&mut self, node: u64) {
+        let clock = self.now.clock;
+        let probing = self.change_inquiry(node, |inquiry| {
+            (inquiry.review_at <= clock).then(|| std::mem::take(&mut inquiry.probing))
+        });
+        let silent_node = self.is_overdue(node).then_some(node);
+        for (epoch, (hello, until)) in probing.into_iter().flatten() {
+            // A node that has restarted is not overdue, but has lost its clients and the question.
+            let is_held = self.other_node_of(&hello) == Some(node);
+            if is_held && silent_node.is_none() && clock < until {
+                let inquiry = self.replica().inquiries.entry(node).or_default();
+                inquiry.review_at = clock + PATIENCE_MS;
+                inquiry.probing.insert(epoch, (hello, until));
+            } else {
                 self.conclude(hello, silent_node);
             }
         }

@@ -116,15 +116,20 @@ fn an_old_connection_on_another_node_is_read_first_though_the_new_node_has_not_h
 
 #[test]
 fn a_node_that_dies_while_it_reads_the_old_connection_does_not_keep_the_new_one_out() {
-    let [mut a, mut b] = two_nodes();
-    a.connect(&with_will(clean("c"), 0));
-    b.settle();
-    let new = b.dial(&clean("c"), Identity::Open);
-    while b.settle() | a.step_engine() {}
-    a.kill();
-    b.advance(8 * SECOND);
-    assert_eq!(b.packets(new), [ACCEPTED]);
-    assert_eq!(b.wills(), NOTHING);
+    for (restarts, wait) in [(false, 8 * SECOND), (true, SECOND)] {
+        let [mut a, mut b] = two_nodes();
+        a.connect(&with_will(clean("c"), 0));
+        b.settle();
+        let new = b.dial(&clean("c"), Identity::Open);
+        while b.settle() | a.step_engine() {}
+        match restarts {
+            true => a.crash_for(0),
+            false => a.kill(),
+        }
+        b.advance(wait);
+        assert_eq!(b.packets(new), [ACCEPTED]);
+        assert_eq!(b.wills(), NOTHING);
+    }
 }
 
 #[test]
