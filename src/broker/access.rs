@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::Core;
 use super::connect::{Hello, NOT_LET_IN};
 use super::cursor::Oldest;
+use super::feed::Feed;
 use super::keys::SessionKey;
 use super::presence::Departure;
 use super::publish::Refusal;
@@ -15,13 +16,57 @@ use crate::auth::{Identity, Policy, Rights};
 use crate::log::codec::Malformed;
 use crate::mqtt::Reason;
 
+/// A new user's right to the client id of one who is no longer let in. Only the client's own node
+/// knows who is let in, so that one decides.
+#[derive(Clone, Copy)]
+pub struct Inheritance {
+    /// The number of the session that has the client id.
+    pub session: u64,
+    /// Whether the session goes on. Otherwise it ends.
+    pub keeps_session: bool,
+}
+
 impl Core {
+    pub(super) fn inheritance(&self, client_id: &str, heir: &Identity) -> Option<Inheritance> {
+        let key = *self.clients.get(client_id)?;
+        let Session {
+            identity,
+            number,
+            link,
+            ..
+        } = &self.sessions[key];
+        if self.policy.may_claim(identity, heir)
+            || link.is_some()
+            || self.door.rights(identity, None).is_some()
+        {
+            return None;
+        }
+        let keeps_session = *identity == Identity::Anonymous;
+        (keeps_session || self.is_owed_nothing(key)).then_some(Inheritance {
+            session: *number,
+            keeps_session,
+        })
+    }
+
     pub(super) fn check_claim(&self, hello: &Hello) -> Result<Rights, Refusal> {
         let existing = (self.clients.get(&hello.client_id)).map(|&key| &self.sessions[key]);
-        if existing.is_some_and(|s| !self.policy.may_claim(&s.identity, &hello.identity)) {
+        let is_inherited = |session: &Session| {
+            let is_spare = session
+                .outbox
+                .as_ref()
+                .is_none_or(|it| it.oldest().is_none());
+            hello.inheritance.is_some_and(|it| {
+                it.session == session.number
+                    && session.link.is_none()
+                    && (it.keeps_session || is_spare)
+            })
+        };
+        if existing.is_some_and(|s| {
+            !self.policy.may_claim(&s.identity, &hello.identity) && !is_inherited(s)
+        }) {
             return Err(Refusal {
                 reason: Reason::CLIENT_IDENTIFIER_NOT_VALID,
-                why: "the client id belongs to another user's session",
+                why: "the client id belongs to another user's session, which an admin can end with session/delete",
             });
         }
         if hello.session_expiry > 0 && !existing.is_some_and(|s| s.is_durable) {
@@ -34,18 +79,6 @@ impl Core {
             }
         }
         (self.policy.rights(&hello.identity, Some(&hello.client_id))).ok_or(NOT_LET_IN)
-    }
-
-    pub(super) fn set_session_owner(
-        &mut self,
-        key: SessionKey,
-        identity: Identity,
-        rights: Option<Rights>,
-    ) {
-        self.sessions[key].identity = identity;
-        if let Some(rights) = rights {
-            self.set_rights(key, rights);
-        }
     }
 
     /// Stores what a session may read, since that decides what it is owed from here on.
@@ -100,7 +133,7 @@ impl Core {
     /// Whether ending the session would lose nothing.
     fn is_owed_nothing(&self, key: SessionKey) -> bool {
         let (session, head) = (&self.sessions[key], self.journal.next_offset());
-        let is_spare = |feed: &super::feed::Feed| {
+        let is_spare = |feed: &Feed| {
             let has_unread = feed
                 .cursor
                 .as_ref()
@@ -112,7 +145,7 @@ impl Core {
         session
             .outbox
             .as_ref()
-            .is_none_or(|it| it.oldest().is_none() && it.scans.is_empty())
+            .is_none_or(|it| it.oldest().is_none())
             && session
                 .feeds
                 .iter()

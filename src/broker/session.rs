@@ -184,6 +184,17 @@ impl Core {
         }
     }
 
+    /// Lets a session that is away last until then, whichever limit would end it sooner.
+    pub(super) fn postpone_session_end(&mut self, key: SessionKey, until: u64) {
+        let session = &mut self.sessions[key];
+        if let Some((left_at, most)) = session.left_at.as_mut().zip(self.session_rules.max_absence)
+        {
+            *left_at = until.saturating_sub(most.as_millis() as u64).max(*left_at);
+        }
+        let ends_at = session.ends_at.map(|at| at.max(until));
+        self.set_session_end(key, ends_at);
+    }
+
     /// Brings forward by `ms` the end of each session that was away before the clock read `clock`.
     pub(super) fn age_sessions(&mut self, clock: u64, ms: u64) {
         let earlier = |at: u64| at.saturating_sub(ms).max(1);

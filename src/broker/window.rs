@@ -11,8 +11,6 @@ use crate::log::Offset;
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::mqtt::QoS;
 
-/// The most that is in flight to a client, whatever Receive Maximum it allows.
-pub const MAX_IN_FLIGHT: u16 = 512;
 const PACKET_IDS: u64 = u16::MAX as u64;
 /// An empty window keeps room for this many entries.
 const IDLE_CAPACITY: usize = 64;

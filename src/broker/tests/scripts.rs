@@ -228,6 +228,11 @@ impl Cluster {
             client.unsent.drain(..taken);
             let mut output = Vec::new();
             assert_ne!(core.take_output(client.key, &mut output), Flow::Dead);
+            let had_entry = core.wants_entry();
+            while core.continue_probe(client.key, true, false)
+                && core.flow(client.key) == Flow::Open
+            {}
+            has_moved |= core.wants_entry() != had_entry;
             has_moved |= taken > 0 || !output.is_empty();
             let mut rest = &output[..];
             while let Some(frame) = mqtt::frame(rest, usize::MAX).unwrap() {

@@ -1,13 +1,23 @@
 //! The task that fires timers, starts commits, and wakes connections for the disk's threads.
 
+use std::time::{Duration, Instant};
+
 use super::Hub;
+
+/// The dispatcher runs at least this often, so a much longer gap shows that the broker stood still.
+const PULSE: Duration = Duration::from_millis(250);
 
 impl Hub {
     pub(super) async fn run_dispatcher(self) {
-        let timer = tokio::time::sleep(std::time::Duration::ZERO);
+        let timer = tokio::time::sleep(Duration::ZERO);
         let mut timer = std::pin::pin!(timer);
         while let Some(deadline) = self.dispatch() {
-            let deadline = self.0.clock.instant_of(deadline).into();
+            let deadline = self
+                .0
+                .clock
+                .instant_of(deadline)
+                .min(Instant::now() + PULSE)
+                .into();
             if timer.is_elapsed() || deadline < timer.deadline() {
                 timer.as_mut().reset(deadline);
             }
@@ -20,9 +30,17 @@ impl Hub {
         }
     }
 
+    /// Whether clients may have been kept waiting by a stall of the whole broker.
+    pub fn has_just_stalled(&self) -> bool {
+        let core = &mut self.lock().core;
+        core.pulse();
+        core.has_just_stalled()
+    }
+
     /// Returns when it is next needed, or `None` once the broker has shut down.
     fn dispatch(&self) -> Option<u64> {
         let mut state = self.lock();
+        state.core.pulse();
         if (state.core.next_deadline()).is_some_and(|at| at <= state.core.now().clock) {
             state.core.tick();
         }
