@@ -84,6 +84,21 @@ impl Policy {
         }
     }
 
+    /// Lets in these users by password, and no anonymous client.
+    #[cfg(test)]
+    pub(crate) fn with_passwords(self, users: &[&str]) -> Self {
+        let hash = format!("$6$c2FsdHNhbHRzYWx0${}==", "A".repeat(86));
+        let file: String = users
+            .iter()
+            .map(|user| format!("{user}:{hash}\n"))
+            .collect();
+        Self {
+            allow_anonymous: false,
+            passwords: Some(Arc::new(Passwords::parse(&file).unwrap())),
+            ..self
+        }
+    }
+
     /// What users may do, for the other nodes of a cluster. Who is let in is left out.
     pub(crate) fn encode_rules(&self, out: &mut Vec<u8>) {
         let admins = BTreeSet::from_iter(&self.admins);

@@ -138,3 +138,23 @@ fn any_white_space_ends_a_keyword() {
         assert!(rights.may_read("b\u{A0}c"));
     }
 }
+
+#[test]
+fn only_a_rule_that_spells_it_out_grants_the_presence_topics() {
+    let may_read = |acl: &str| rights(acl, "ann", Some("clients")).may_read("$SYS/clients/bob");
+    for wide in ["$SYS/#", "$SYS/+/+", "$SYS/+/bob", "$SYS/%c/#"] {
+        assert!(!may_read(&format!("pattern read {wide}")), "{wide}");
+    }
+    assert!(may_read("pattern read $SYS/clients/#") && may_read("user ann\ntopic $SYS/clients/+"));
+    assert!(rights("pattern read $SYS/#", "ann", None).may_read("$SYS/broker/clients/total"));
+}
+
+#[test]
+fn some_of_a_filter_may_be_read_only_if_a_grant_reaches_it_past_every_denial() {
+    let may_read = |rules: &str| {
+        rights(&format!("user ann\n{rules}"), "ann", None).may_read_some_of("orders/#")
+    };
+    assert!(may_read("topic read +/eu/#") && may_read("pattern orders/%u"));
+    assert!(!may_read("topic write orders/#") && !may_read("topic read other/#"));
+    assert!(!may_read("topic read +/eu/#\ntopic deny orders/eu/#"));
+}

@@ -34,6 +34,11 @@ impl Core {
             .wrapping_add(self.durability.skew)
     }
 
+    /// Whether the log has ever seen a wall clock that was set.
+    fn was_wall_set(&self) -> bool {
+        self.log_time().saturating_add_signed(self.timeline.anchor) >= RELEASED_MS
+    }
+
     /// Starts a command of a lone broker.
     #[inline]
     pub(super) fn begin_command(&mut self) {
@@ -49,8 +54,6 @@ impl Core {
             .time()
             .saturating_add_signed(self.timeline.anchor);
         match wall.checked_sub(last.saturating_add(doubted)) {
-            // An empty folder takes any time.
-            _ if self.journal.time() == 0 => wall,
             Some(ms @ ..=DAY_MS) if wall >= RELEASED_MS => ms,
             // The downtime must fall between two times of the log.
             _ => 1,
@@ -60,12 +63,12 @@ impl Core {
     /// Notes the wall clock of a start. If it is far ahead, or not set, the downtime is in doubt.
     pub(super) fn follow_wall_from_start(&mut self, now: Now) {
         let gap = self.lead_at(now).saturating_sub(self.timeline.anchor);
-        let was_set = self.log_time().saturating_add_signed(self.timeline.anchor) >= RELEASED_MS;
+
         if now.wall < RELEASED_MS {
             tracing::warn!(time = %format_time(now.wall), "the clock is not set, so the downtime counts only once it is");
         }
         if self.timeline.doubt.is_none()
-            && was_set
+            && self.was_wall_set()
             && (now.wall < RELEASED_MS || gap > DAY_MS.cast_signed())
         {
             let (time, offset) = (self.log_time(), self.journal.next_offset());
@@ -100,7 +103,11 @@ impl Core {
     #[cold]
     fn note_step(&mut self, wall: u64, lead: i64) {
         let step = lead.saturating_sub(self.timeline.lead());
-        if step.unsigned_abs() >= LARGE_STEP_MS && self.timeline.doubt.is_none() && self.may_log() {
+        if step.unsigned_abs() >= LARGE_STEP_MS
+            && self.timeline.doubt.is_none()
+            && self.was_wall_set()
+            && self.may_log()
+        {
             tracing::warn!(
                 seconds = step / 1000,
                 "the wall clock has stepped: message times follow it, and ages and deadlines do not"

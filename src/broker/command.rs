@@ -8,6 +8,7 @@ use super::Core;
 use super::arrivals::Extension;
 use super::connect::Hello;
 use super::keys::SessionKey;
+use super::lapses::Lapse;
 use super::presence::Departure;
 use super::publish::Refusal;
 use super::replica::Assignment;
@@ -66,6 +67,7 @@ pub enum Command<'a> {
     /// Lends a group's messages to its members.
     Assign(&'a Assignment),
     Seek(&'a SeekStep),
+    Lapse(&'a Lapse),
     Shortage {
         node: u64,
         shortage: Shortage,
@@ -127,6 +129,7 @@ impl Core {
             Command::Extend(extension) => self.apply_extension(extension),
             Command::TrimHistory(trim) => self.apply_trim(trim),
             Command::Assign(assignment) => self.apply_assignment(assignment),
+            Command::Lapse(lapse) => self.apply_lapse(lapse),
             Command::Seek(step) => self.apply_seek_step(step),
             Command::Shortage { node, shortage } => self.set_shortage(node, shortage),
         }

@@ -277,7 +277,11 @@ impl Core {
         } else if let (Some(_), Some(&(session, _))) = (&feed.agreed, feed.members.first()) {
             // A session's own cursor goes in its report.
             feed.is_dirty = true;
-            self.touch_session(session);
+            if self.sessions[session].is_durable
+                || feed.cursor.as_ref().is_some_and(|it| it.is_owed)
+            {
+                self.mark_for_report(session);
+            }
         }
     }
 

@@ -217,12 +217,14 @@ impl Core {
         }
     }
 
-    /// Makes a cursor owed its messages for as long as a durable member takes them at QoS 1 or 2.
+    /// Makes a cursor owed its messages for as long as a member takes them at QoS 1 or 2, and either
+    /// that member is durable or the subscription was a plain one.
     pub(super) fn review_cursor(&mut self, key: FeedKey) {
         let (floor, head) = (self.journal.history_floor(), self.journal.next_offset());
         let feed = &mut self.feeds[key];
         let is_owed = (feed.members.iter()).any(|&(member, wishes)| {
-            self.sessions[member].is_durable && wishes.options.qos > QoS::AtMostOnce
+            (self.sessions[member].is_durable || feed.is_plain())
+                && wishes.options.qos > QoS::AtMostOnce
         });
         if feed
             .cursor
@@ -317,6 +319,16 @@ impl Core {
         true
     }
 
+    /// Whether history no longer has the message's topic. That is a drop if it was plainly owed.
+    #[inline]
+    pub(super) fn is_excluded(&mut self, key: FeedKey, message: &Message<'_>) -> bool {
+        let is_excluded = !self.router.history.includes(message.topic);
+        if is_excluded && self.feeds[key].is_plain() {
+            self.count_drop(self.feeds[key].name.clone(), DropCause::Forbidden);
+        }
+        is_excluded
+    }
+
     /// Moves a session's own replay on, and returns the effort that it took.
     pub(super) fn drain_cursor(&mut self, key: FeedKey) -> usize {
         let cursor = self.cursor(key);
@@ -365,7 +377,7 @@ impl Core {
             *page = None;
             return Progress::Made(1);
         }
-        let is_gone = self.has_expired(&message) || !self.router.history.includes(message.topic);
+        let is_gone = self.has_expired(&message) || self.is_excluded(key, &message);
         if !is_gone && !self.offer_at_cursor(key, &message) {
             self.cursor(key).oldest = Oldest::At(message.offset);
             return Progress::Blocked;

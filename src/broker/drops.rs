@@ -21,10 +21,11 @@ pub enum DropCause {
     Damaged,
     Forbidden,
     Retention,
+    Absence,
 }
 
 impl DropCause {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::BacklogFull,
         Self::BufferFull,
         Self::TooLarge,
@@ -33,6 +34,7 @@ impl DropCause {
         Self::Damaged,
         Self::Forbidden,
         Self::Retention,
+        Self::Absence,
     ];
 
     pub fn label(self) -> &'static str {
@@ -45,6 +47,7 @@ impl DropCause {
             Self::Damaged => "damaged",
             Self::Forbidden => "forbidden",
             Self::Retention => "retention",
+            Self::Absence => "absence",
         }
     }
 
@@ -55,6 +58,7 @@ impl DropCause {
             Self::TooLarge => "larger than the subscriber's maximum packet size",
             Self::Expired => "they expired before they could be sent",
             Self::StorageFull => "QoS 0, delivered but not stored, since storage is full",
+            Self::Absence => "the session was away for sessions.max_absence",
             Self::Damaged => "the log no longer holds them",
             Self::Forbidden => "the subscriber may not read them now",
             Self::Retention => "retention passed a replay that is not durable at QoS 1 or 2",
@@ -85,12 +89,19 @@ impl Core {
     /// `whose` is a client id, a group or a topic.
     #[cold]
     pub(super) fn count_drop(&mut self, whose: Arc<str>, cause: DropCause) {
-        self.stats.dropped[cause as usize] += 1;
+        self.count_drops(whose, cause, 1);
+    }
+
+    pub(super) fn count_drops(&mut self, whose: Arc<str>, cause: DropCause, count: u64) {
+        if count == 0 {
+            return;
+        }
+        self.stats.dropped[cause as usize] += count;
         self.open_report_interval();
         match &mut self.reports.drops[cause as usize] {
-            Some(since) => *since = (since.0 + 1, whose),
+            Some(since) => *since = (since.0 + count, whose),
             first => {
-                log_drops(cause, 1, &whose);
+                log_drops(cause, count, &whose);
                 *first = Some((0, whose));
             }
         }

@@ -13,6 +13,7 @@ use super::Core;
 
 use super::cursor::Oldest;
 use super::keys::FeedKey;
+use super::lapses::{self, FirstExpiries, LapseSearch};
 use super::shortage::Shortage;
 use super::unread::{Budget, Unread};
 use super::view::HistoryView;
@@ -43,6 +44,7 @@ pub struct Holders {
     pub is_memory_full: bool,
     /// The log's time of the oldest message that a subscriber has yet to acknowledge.
     pub oldest_time: Option<u64>,
+    pub first_expiries: FirstExpiries,
     due: u64,
     /// Messages below this offset are over a day old.
     day_old_below: Offset,
@@ -64,6 +66,7 @@ pub struct Census {
     rights_changes: u64,
     oldest: Option<Offset>,
     searches: Vec<(FeedKey, u64, Unread, Oldest)>,
+    lapses: Vec<LapseSearch>,
     /// These two are filled only while room is short.
     holders: Vec<Holder>,
     to_measure: Vec<(usize, Unread)>,
@@ -86,6 +89,7 @@ impl Census {
             let budget = &mut Budget(READS_PER_MEASURE);
             self.holders[*index].bytes += unread.tally(reader, &self.view, budget)?.bytes;
         }
+        lapses::search(&mut self.lapses, reader, &self.view)?;
         if let Some(offset) = self.oldest {
             self.oldest_time = reader.time_of(offset)?;
             let day_ago = self.view.ago(DAY_MS);
@@ -204,6 +208,7 @@ impl Core {
             view,
             rights_changes: self.rights_changes,
             searches,
+            lapses: self.lapse_searches(),
             holders: all.into_iter().map(|(holder, _)| holder).collect(),
             to_measure: (cursors.into_iter())
                 .map(|(from, index, key)| (index, self.unread_by_cursor(key, from)))
@@ -250,6 +255,9 @@ impl Core {
                     found => found,
                 };
             }
+        }
+        if census.rights_changes == self.rights_changes {
+            self.finish_lapse_searches(census.lapses);
         }
         self.holders.oldest_time = census.oldest_time;
         self.holders.day_old_below = census.day_old_below;

@@ -33,6 +33,7 @@ mod filter;
 mod history;
 mod holders;
 mod keys;
+mod lapses;
 mod live;
 mod message;
 mod outbox;

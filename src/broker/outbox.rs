@@ -339,7 +339,21 @@ impl Core {
         };
         let message = owned.get();
         let session = &self.sessions[key];
-        if session.may_read(message.topic)
+        // A subscription that has a cursor gets by it all that history keeps.
+        let filter = session
+            .outbox
+            .as_ref()
+            .map(|outbox| &outbox.scans[0].filter);
+        let has_cursor = || {
+            filter
+                .and_then(|it| session.subscriptions.get(it))
+                .is_some_and(|it| it.feed.is_some())
+        };
+        let is_replayed = !session.feeds.is_empty()
+            && has_cursor()
+            && self.router.history.includes(message.topic);
+        if !is_replayed
+            && session.may_read(message.topic)
             && !wishes.declines(&message, session.number)
             && !self.has_retained_expired(&owned)
         {

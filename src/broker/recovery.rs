@@ -327,6 +327,7 @@ impl Recovery {
         let clock = match core.binding() {
             // A node adds its downtime once it has caught up, since the others may have been running.
             Some(_) => core.membership.clock,
+            None if core.journal.time() == 0 => wall,
             None => {
                 core.journal
                     .time()
@@ -335,7 +336,9 @@ impl Recovery {
             }
         };
         core.now = Now { clock, wall };
-        if let Some(jump) = core.journal.jump() {
+        if let Some((jump, from)) = core.journal.jump() {
+            let skipped = from..core.journal.next_offset();
+            core.change_timeline(|timeline, _| timeline.forget(skipped));
             core.store.jump(jump, &mut core.journal);
         }
         for key in core.sessions.keys() {

@@ -93,12 +93,14 @@ impl Core {
             .parse()
             .map_err(|BadPosition| invalid(BadPosition::TEXT))?;
         let view = self.view();
-        if !self.router.history.may_match(filter) {
+        let old = old.and_then(|feed| self.feeds[feed].stored_cursor());
+        let is_plain = old.map_or(was_plain, |old| old.is_plain);
+        if !is_plain && !self.router.history.may_match(filter) {
             return Err(invalid("the filter matches no topic that history keeps"));
         } else if matches!(position, Position::Offset(offset) if offset > view.head) {
             return Err(invalid("the offset is beyond the next one"));
         }
-        let old = old.and_then(|feed| self.feeds[feed].stored_cursor());
+
         // What the old cursor was owed is still there, though history may have moved past it.
         let owed = old
             .filter(|old| old.is_owed)
@@ -107,7 +109,7 @@ impl Core {
             from: from.into(),
             next: owed.map_or(view.floor, |owed| owed.min(view.floor)),
             is_owed: owed.is_some(),
-            is_plain: old.map_or(was_plain, |old| old.is_plain),
+            is_plain,
             release: (was_plain || old.is_some()).then_some(Release {
                 below: view.head,
                 position: 0,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::Core;
+use super::drops::DropCause;
 use super::keys::{ConnectionKey, FeedKey, SessionKey};
 use super::outbox::Outbox;
 use super::presence::Departure;
@@ -229,6 +230,22 @@ impl Core {
         }
         session.expiry = 0;
         self.expel_client(key, Departure::Kicked, Some((reason, why)));
+    }
+
+    /// The session's timer has fired.
+    pub(super) fn expire_session(&mut self, key: SessionKey) {
+        let session = &self.sessions[key];
+        if session.timer_at != session.ends_at {
+            let (client, count) = (session.client_id.clone(), session.backlog_len());
+            if self.may_log() {
+                tracing::warn!(
+                    ?client,
+                    "ending a session: it was away for sessions.max_absence"
+                );
+            }
+            self.count_drops(client, DropCause::Absence, count);
+        }
+        self.end_session(key);
     }
 
     /// Ends a session that has no connection.

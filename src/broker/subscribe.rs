@@ -128,8 +128,11 @@ impl Core {
                 .cursors_mut()
                 .for_each(|cursor| cursor.is_plain = true);
         }
-        let feed = self.subscribe_to_feed(key, name, wishes, feed, cursor);
+        let feed = self.subscribe_to_feed(key, name.clone(), wishes, feed, cursor);
         self.release_cursor(feed);
+        if filter.from.is_none() && filter.group.is_none() {
+            self.send_retained(key, name, wishes, false);
+        }
         Ok(())
     }
 
@@ -172,6 +175,10 @@ impl Core {
     fn subscribe_plainly(&mut self, key: SessionKey, name: Arc<str>, wishes: Wishes, is_new: bool) {
         let subscription = Subscription { wishes, feed: None };
         self.put_subscription(key, name.clone(), subscription);
+        self.send_retained(key, name, wishes, is_new);
+    }
+
+    fn send_retained(&mut self, key: SessionKey, name: Arc<str>, wishes: Wishes, is_new: bool) {
         let wants_retained = match wishes.options.retain_handling {
             RetainHandling::Always => true,
             RetainHandling::IfNew => is_new,

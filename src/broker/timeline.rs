@@ -5,7 +5,9 @@
 //! to be believed at once is not added to the clock. It is a *doubt* until the wall clock has held,
 //! and then makes all that came before it older.
 
-use super::rows::{decode_signed, put_signed};
+use std::ops::Range;
+
+use super::rows::{decode_ranges, decode_signed, put_ranges, put_signed};
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::log::{self, Message, Offset, Reader};
 
@@ -18,6 +20,8 @@ pub struct Timeline {
     steps: Vec<Step>,
     /// The downtimes that were counted after a doubt, oldest first.
     downtimes: Vec<Downtime>,
+    /// The offsets that restores jumped over, which the original may have used.
+    forgotten: Vec<Range<Offset>>,
     pub doubt: Option<Doubt>,
     /// The lead when the wall clock was last set and believed.
     pub anchor: i64,
@@ -72,6 +76,16 @@ impl Timeline {
             // Only what is older than both then counts the second, so nothing goes early.
             self.downtimes[0].ms += self.downtimes.remove(1).ms;
         }
+    }
+
+    pub fn forget(&mut self, offsets: Range<Offset>) {
+        self.forgotten.push(offsets);
+        self.forgotten
+            .drain(..self.forgotten.len().saturating_sub(MAX_ENTRIES));
+    }
+
+    pub fn is_forgotten(&self, offset: Offset) -> bool {
+        self.forgotten.iter().any(|it| it.contains(&offset))
     }
 
     /// The Unix time at which the message at `offset` was published, given the log's time of it.
@@ -151,6 +165,7 @@ impl Timeline {
         let mut out = Vec::new();
         put_signed(&mut out, self.anchor);
         out.put_varint(self.timekeeper);
+        put_ranges(&mut out, &self.forgotten);
         out.put_varint(self.steps.len() as u64);
         for step in &self.steps {
             out.put_varint(step.from);
@@ -181,6 +196,7 @@ impl Timeline {
         Ok(Self {
             anchor: decode_signed(input)?,
             timekeeper: input.varint()?,
+            forgotten: decode_ranges(input)?,
             steps: (0..input.varint()?)
                 .map(|_| {
                     Ok(Step {

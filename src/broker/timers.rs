@@ -107,7 +107,7 @@ impl Core {
                 Timer::Cursor(key) => self.release_cursor(key),
                 Timer::Report => self.close_report_interval(),
                 Timer::Will(client_id) => self.publish_due_will(&client_id),
-                Timer::Session(_, key) => self.end_session(key),
+                Timer::Session(_, key) => self.expire_session(key),
             }
         }
     }

@@ -21,7 +21,7 @@ const EXACT_UP_TO: u64 = 100_000;
 pub struct Budget(pub usize);
 
 impl Budget {
-    fn spend(&mut self) -> bool {
+    pub fn spend(&mut self) -> bool {
         self.0.checked_sub(1).map(|left| self.0 = left).is_some()
     }
 }
@@ -131,12 +131,26 @@ impl Unread {
         })
     }
 
+    /// As `read`, but shows only the messages that one of the readers may read.
+    pub fn read_readable(
+        &self,
+        reader: &Reader,
+        view: &HistoryView,
+        from: Offset,
+        mut visit: impl FnMut(&Message<'_>),
+    ) -> Result<Offset, log::Error> {
+        self.read(reader, view, from, |message| {
+            if self.readers.iter().any(|it| it.may_read(message.topic)) {
+                visit(message);
+            }
+        })
+    }
+
     /// Searches one page.
     pub fn find_oldest(&self, reader: &Reader, view: &HistoryView) -> Result<Oldest, log::Error> {
         let mut first = None;
-        let next = self.read(reader, view, self.from, |message| {
-            let may_read = self.readers.iter().any(|it| it.may_read(message.topic));
-            first = first.or(may_read.then_some(message.offset));
+        let next = self.read_readable(reader, view, self.from, |it| {
+            first = first.or(Some(it.offset))
         })?;
         Ok(match first {
             Some(offset) => Oldest::At(offset),

@@ -65,6 +65,17 @@ impl HistoryView {
             && readers.iter().any(|rights| rights.may_read(message.topic))
     }
 
+    /// The clock at which a message will expire, or `None` if it has. It is `u64::MAX` for never.
+    pub fn expiry_of(&self, message: &Message<'_>) -> Option<u64> {
+        let downtime = self.timeline.clock_for(message.offset, 0);
+        Some(
+            message
+                .expires_at
+                .map_or(u64::MAX, |at| at.saturating_sub(downtime)),
+        )
+        .filter(|&at| at > self.clock)
+    }
+
     /// Whether a message may be read from history.
     pub fn is_replayable(&self, message: &Message<'_>) -> bool {
         message.in_history && self.topics.includes(message.topic)
@@ -85,7 +96,10 @@ impl HistoryView {
         let (offset, after_gap) = match position {
             Position::Earliest => (1, false),
             Position::Latest | Position::Last(0) => (self.head, false),
-            Position::Offset(offset) => (offset, offset.max(1) < bound),
+            Position::Offset(offset) => (
+                offset,
+                offset.max(1) < bound || self.timeline.is_forgotten(offset),
+            ),
             Position::Time(unix_ms) => return Err(Lookup::Wall(unix_ms)),
             Position::Ago(ms) => return Err(Lookup::Since(self.ago(ms))),
             Position::Last(count) => {

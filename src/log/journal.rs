@@ -42,7 +42,7 @@ pub struct Journal {
     written_bytes: usize,
     unsealed: Batch,
     floor: Arc<AtomicU64>,
-    pub(super) jump: Option<Jump>,
+    pub(super) jump: Option<(Jump, Offset)>,
     pub(super) max_unsealed: usize,
 }
 
@@ -71,9 +71,9 @@ impl Journal {
         }
     }
 
-    /// The jump that offsets have made at this start, if the folder is a restored copy. Other
-    /// counters must make it too, in the first commit.
-    pub fn jump(&self) -> Option<Jump> {
+    /// The jump that offsets have made at this start and from where, if the folder is a restored copy.
+    /// Other counters must make it too, in the first commit.
+    pub fn jump(&self) -> Option<(Jump, Offset)> {
         self.jump
     }
 

@@ -14,8 +14,8 @@ use super::kept::Kept;
 use super::reader::{Blocks, Piece};
 use super::segment::Summary;
 
-/// One checkpoint reads at most this many segments' worth to learn what cursors hold in them.
-const SEGMENTS_COUNTED: u64 = 8;
+/// One checkpoint reads about this much at most to learn what cursors hold.
+const COUNTED_BYTES: u64 = 256 << 20;
 /// While there is room, a segment is counted again no sooner than this.
 const RECOUNT_AFTER_MS: u64 = 60 * 1000;
 
@@ -81,7 +81,7 @@ impl Needed {
         }
         self.counts = counts;
         stale.sort_by_key(|&(time, ..)| time);
-        let mut budget = SEGMENTS_COUNTED * shared.room.segment_size;
+        let mut budget = COUNTED_BYTES;
         for (last, segment, fingerprint) in stale {
             let is_early = last.is_some_and(|last| now < last + RECOUNT_AFTER_MS && !is_pressing);
             if budget == 0 || is_early {

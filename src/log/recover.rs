@@ -224,6 +224,8 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> Recovery<Visit> {
     }
 
     fn resume(mut self, options: Options, wall_ms: u64) -> Result<Opened> {
+        let used = self.finished.iter().rev().find(|it| it.end > it.first);
+        let end = used.map_or(1, |it| it.end);
         let mut next = self.next_segment(options.is_refilled);
         // A node's numbers come from its stream. The mark stays, for when it is detached.
         let jump = Jump::due(&self.files, wall_ms)?.filter(|_| !options.is_refilled);
@@ -253,7 +255,7 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> Recovery<Visit> {
         });
         shared.room.measure();
         let mut journal = Journal::resume(next.first, next.time, shared.floor.clone());
-        (journal.jump, journal.max_unsealed) = (jump, shared.room.max_unsealed());
+        (journal.jump, journal.max_unsealed) = (jump.zip(Some(end)), shared.room.max_unsealed());
         Ok(Opened {
             journal,
             writer: Writer::new(shared.clone(), active, jump.is_some()),

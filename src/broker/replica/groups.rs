@@ -306,7 +306,7 @@ impl Core {
         while let Some(message) = found.peek() {
             if self.timeline.wall_of(&message) >= not_before
                 && !self.has_expired(&message)
-                && self.router.history.includes(message.topic)
+                && !self.is_excluded(key, &message)
             {
                 let Some(borrower) = self.pick(key, &message, room) else {
                     break;

@@ -89,7 +89,7 @@ impl Core {
                 outbox.scans.retain(|scan| {
                     subscriptions
                         .get(&scan.filter)
-                        .is_some_and(|it| it.feed.is_none())
+                        .is_some_and(|it| it.feed.is_none_or(|feed| self.feeds[feed].is_plain()))
                 });
             }
             session.agreed = Some(Box::new(session.outbox().copy()));
@@ -188,16 +188,21 @@ impl Core {
         if session.is_durable {
             let dropped = session.dropped;
             session.outbox().encode(dropped, head, &mut report.outbox);
-            for &feed in &session.feeds {
-                let feed = &mut self.feeds[feed];
-                let is_wanted =
-                    feed.is_dirty || (is_last && report.cursors.len() < MAX_IDLE_CURSORS);
-                if is_wanted && feed.agreed.is_some() {
-                    feed.is_dirty = false;
-                    report.cursors.extend(feed.place(head));
-                }
+        }
+        for &feed in &session.feeds {
+            let feed = &mut self.feeds[feed];
+            let is_wanted = feed.is_dirty || (is_last && report.cursors.len() < MAX_IDLE_CURSORS);
+            if is_wanted
+                && feed
+                    .agreed
+                    .as_ref()
+                    .is_some_and(|it| it.is_owed || session.is_durable)
+            {
+                feed.is_dirty = false;
+                report.cursors.extend(feed.place(head));
             }
-        } else if report.settled.is_empty() {
+        }
+        if !session.is_durable && report.settled.is_empty() && report.cursors.is_empty() {
             return true;
         }
         let report = &report;

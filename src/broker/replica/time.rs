@@ -3,6 +3,11 @@
 
 use super::entry::{FIRST_VERSION, Header};
 use crate::broker::{Core, rows};
+use crate::store::Now;
+
+/// Where an empty cluster's clock starts. It leaves decades to count back, and it is no node's wall
+/// clock, which could be wrong.
+const FIRST_CLOCK: u64 = 1 << 40;
 
 impl Core {
     /// Starts the command that an entry is to the log.
@@ -51,7 +56,11 @@ impl Core {
             self.change_timeline(|timeline, _| timeline.timekeeper = node);
         }
         match is_join {
-            true => self.follow_wall_from_start(header.now),
+            // Its own clock is behind if it had yet to catch up.
+            true => self.follow_wall_from_start(Now {
+                clock: self.now.clock,
+                ..header.now
+            }),
             false => self.follow_wall(header.now),
         }
         self.now.wall = self.cluster_wall();
@@ -59,7 +68,10 @@ impl Core {
 
     /// Goes on by the time since the last entry, which is a downtime if every node was down.
     pub(super) fn add_downtime(&mut self) {
-        self.catch_up_with_clock(self.membership.clock + self.believed_downtime(self.now.wall));
+        self.catch_up_with_clock(match self.journal.time() {
+            0 => FIRST_CLOCK,
+            _ => self.membership.clock + self.believed_downtime(self.now.wall),
+        });
     }
 
     pub(super) fn catch_up_with_clock(&mut self, clock: u64) {

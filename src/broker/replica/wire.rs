@@ -13,6 +13,7 @@ use crate::broker::arrivals::Extension;
 use crate::broker::command::Command;
 use crate::broker::connect::Hello;
 use crate::broker::keys::SessionKey;
+use crate::broker::lapses::Lapse;
 use crate::broker::presence::Departure;
 use crate::broker::publish::Refusal;
 use crate::broker::requests::{CallId, Forwarded};
@@ -76,6 +77,7 @@ mod kind {
     pub const SEEK: u8 = 22;
     pub const SHORTAGE: u8 = 23;
     pub const ASK: u8 = 24;
+    pub const LAPSE: u8 = 25;
     #[cfg(feature = "scripts")]
     pub const FINISH_SCRIPT: u8 = 32;
 }
@@ -169,6 +171,10 @@ impl Core {
             Command::Assign(assignment) => {
                 out.put_u8(kind::ASSIGN);
                 assignment.encode(out);
+            }
+            Command::Lapse(lapse) => {
+                out.put_u8(kind::LAPSE);
+                lapse.encode(out);
             }
             Command::Seek(step) => {
                 out.put_u8(kind::SEEK);
@@ -276,6 +282,7 @@ impl Core {
                 };
                 self.apply(Command::TrimHistory(Trim { floor, time }));
             }
+            kind::LAPSE => self.apply(Command::Lapse(&Lapse::decode(input)?)),
             kind::SEEK => self.apply(Command::Seek(&SeekStep::decode(input)?)),
             kind::SHORTAGE => {
                 let (node, shortage) = Shortage::decode(input)?;

@@ -27,9 +27,10 @@ impl Rig {
     }
 
     /// Publishes enough on another topic for retention to remove all that came before.
-    fn flood(&mut self) {
+    pub fn flood(&mut self) {
         let filler = "x".repeat(1000);
         self.publish_all((0..20).map(|_| message("flood", &filler, 1)));
+        self.flush();
         self.checkpoint();
     }
 }

@@ -2,17 +2,21 @@
 
 mod arrivals;
 mod catching_up;
+mod claims;
 mod client;
+mod clocks;
 mod cluster;
 mod deadlines;
 mod fixture;
 mod mayhem;
 mod model;
+mod owed;
 mod power;
 mod requests;
 mod rig;
 #[cfg(feature = "scripts")]
 mod scripts;
+mod seeks;
 mod stream;
 mod syncs;
 mod task;

@@ -139,11 +139,11 @@ impl Rig {
     pub fn start(&mut self) -> Result<(), log::Error> {
         self.starts += 1;
         let mut recovery = Recovery::new(&self.config, self.policy.clone(), self.starts);
-        let log = log::open(self.disk.disk(), self.log_options(), self.wall, |entry| {
+        let mut log = log::open(self.disk.disk(), self.log_options(), self.wall, |entry| {
             self.history.extend(in_history(entry));
             recovery.visit(entry)
         })?;
-        let core = match &self.seat {
+        let mut core = match &self.seat {
             None => recovery.finish(log.journal, self.wall),
             Some(seat) => {
                 let mut core = recovery.finish_as_replica(log.journal, self.wall, &seat.name);
@@ -151,6 +151,7 @@ impl Rig {
                 core
             }
         };
+        core.set_space(log.writer.space());
         self.failure = None;
         self.process = Some(Process {
             last_commit: core.now().clock,

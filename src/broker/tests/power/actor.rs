@@ -128,7 +128,14 @@ impl Actor {
     fn dial(&mut self, rigs: &mut [Rig], rng: &mut Rng, ledger: &mut Ledger) {
         self.node = rng.usize(..rigs.len());
         let rig = &mut rigs[self.node];
-        if !rig.is_active() || ledger.lacks_users && matches!(self.role, Role::Subscriber { .. }) {
+        let must_wait = match self.role {
+            // Until a member who reads all has joined, a group rightly skips what the others may not read.
+            Role::Subscriber {
+                filter, reads_all, ..
+            } => ledger.lacks_users || !reads_all && !ledger.fully_read.contains(filter),
+            _ => false,
+        };
+        if !rig.is_active() || must_wait {
             return;
         }
         let mut client_id = format!("client-{}", self.index);
@@ -229,6 +236,15 @@ impl Actor {
                 if self.owed_from.is_none() {
                     self.owed_from = Some(ledger.next_number());
                     self.first_floor = ledger.floor;
+                }
+                if let Role::Subscriber {
+                    filter,
+                    is_durable: true,
+                    reads_all: true,
+                    ..
+                } = self.role
+                {
+                    ledger.fully_read.insert(filter);
                 }
             }
             Got::Message(message) => self.receive(link, rig, ledger, message),

@@ -26,6 +26,8 @@ pub struct Ledger {
     pub floor: Offset,
     /// The broker runs with files that lack its subscribers.
     pub lacks_users: bool,
+    /// The filters that a durable subscriber who may read everything has subscribed to.
+    pub fully_read: BTreeSet<&'static str>,
     entries: Vec<Entry>,
     /// What any client has been shown under an offset, and under a key's version.
     offsets: BTreeMap<Offset, (String, String)>,
