@@ -18,7 +18,6 @@ mod tests;
 pub use fields::excerpt;
 pub use messages::HistoryOp;
 pub use reply::Reply;
-#[cfg(feature = "scripts")]
 pub use script::lua::{LuaOp, unknown_script};
 pub use script::{ScriptOp, needs_lua};
 pub use sessions::SessionOp;

@@ -57,7 +57,6 @@ pub enum Command<'a> {
         payload: &'a [u8],
     },
     /// A script has run outside the lock. If what it read has changed since, it runs again.
-    #[cfg(feature = "scripts")]
     FinishScript(&'a super::requests::Finish),
     /// Ends a session that is past its backlog limit.
     EndOverflowed(SessionKey),
@@ -122,7 +121,6 @@ impl Core {
                 op,
                 payload,
             } => self.apply_call(call, identity, op, payload),
-            #[cfg(feature = "scripts")]
             Command::FinishScript(finish) => self.apply_finish(finish),
             Command::EndOverflowed(session) => self.end_overflowed(session),
             Command::Expire => self.apply_expire(),

@@ -104,7 +104,6 @@ impl Connection {
         }
     }
 
-    #[cfg(feature = "scripts")]
     pub fn is_waiting_for_script(&self) -> bool {
         self.state == State::WaitingForScript
     }

@@ -165,7 +165,6 @@ impl Core {
     fn vet_locally(&mut self, key: ConnectionKey, message: &Message<'_>) -> Result<(), Refusal> {
         if message.topic.starts_with(REQUEST_PREFIX) {
             self.check_reply_room(key)?;
-            #[cfg(feature = "scripts")]
             self.request_proposed(key, message.topic);
             return Ok(());
         }

@@ -284,7 +284,6 @@ impl Recovery {
             core.review_cursor(feed);
             core.wake_members(feed);
         }
-        #[cfg(feature = "scripts")]
         core.queue_owed_wills();
         // No client may find what expired during the downtime.
         while core.next_deadline().is_some_and(|at| at <= core.now.clock) {

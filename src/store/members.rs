@@ -68,7 +68,6 @@ impl Members {
         self.ids.get(key).copied()
     }
 
-    #[cfg(any(test, feature = "scripts"))]
     pub fn of(&self, key: &Key) -> Option<&Arc<Set>> {
         Some(&self.live.sets.get(self.ids.get(key)?)?.members)
     }

@@ -54,7 +54,6 @@ enum Undo {
         old: Option<SetId>,
         new: Option<SetId>,
     },
-    #[cfg(feature = "scripts")]
     Member {
         set: SetId,
         member: Box<[u8]>,
@@ -135,7 +134,6 @@ impl Store {
             match undo {
                 Undo::Record { key, old } => drop(self.table.replace(&key, old)),
                 Undo::Set { key, old, .. } => self.members.assign(&key, old),
-                #[cfg(feature = "scripts")]
                 Undo::Member {
                     set,
                     member,
@@ -167,7 +165,6 @@ impl Store {
                     rows::write_set(journal, key, *new);
                     has_dropped_set |= old.is_some();
                 }
-                #[cfg(feature = "scripts")]
                 Undo::Member {
                     set,
                     member,
@@ -330,7 +327,6 @@ impl<'a> Txn<'a> {
 
     /// The key's set, to change. The caller must also put the key with `is_set`, so that its
     /// version moves.
-    #[cfg(feature = "scripts")]
     pub(super) fn open_set(&mut self, key: &Key, starts_empty: bool) -> Result<SetId> {
         self.check_write(key.topic())?;
         if let Some(set) = self.store.members.id_of(key).filter(|_| !starts_empty) {
@@ -344,7 +340,6 @@ impl<'a> Txn<'a> {
         Ok(set)
     }
 
-    #[cfg(feature = "scripts")]
     pub(super) fn set_member(&mut self, set: SetId, member: &[u8], is_member: bool) -> Result<()> {
         self.spend(member.len())?;
         if is_member && self.store.members.dropped_bytes() > self.store.limit.bytes {

@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 use super::ScriptOp;
 use crate::api::Action;
 use crate::api::fields::{Fields, excerpt, invalid};
-use crate::store::script::{Call, Script};
+use crate::store::script::{Call, Script, require_interpreter};
 use crate::store::{Code, Error, Key, Result};
 
 const MAX_KEYS: usize = 10_000;
@@ -20,11 +20,13 @@ pub enum LuaOp {
 }
 
 pub(in crate::api) fn load(fields: &mut Fields<'_>) -> Result<Action> {
+    require_interpreter()?;
     let script = Script::new(&fields.need("source", Fields::text)?)?;
     Ok(Action::Script(ScriptOp::Lua(LuaOp::Load(script))))
 }
 
 pub(in crate::api) fn run(fields: &mut Fields<'_>) -> Result<Action> {
+    require_interpreter()?;
     let sha = fields.need("sha", Fields::word)?;
     let key = |text: String| Key::plain(&text).map_err(|why| why.to_string());
     let call = Call {

@@ -395,7 +395,6 @@ impl Core {
         self.store_node(name);
         self.set_shortage(id, Shortage::default());
         self.count_shortages();
-        #[cfg(feature = "scripts")]
         self.release_claims_of(id);
         let is_its = |link: Link| link.node == id;
         let orphans: Vec<_> = (self.clients.values().copied())

@@ -78,7 +78,6 @@ mod kind {
     pub const SHORTAGE: u8 = 23;
     pub const ASK: u8 = 24;
     pub const LAPSE: u8 = 25;
-    #[cfg(feature = "scripts")]
     pub const FINISH_SCRIPT: u8 = 32;
 }
 
@@ -153,7 +152,6 @@ impl Core {
                 put_identity(out, identity);
                 out.put_str(op);
             }
-            #[cfg(feature = "scripts")]
             Command::FinishScript(finish) => {
                 out.put_u8(kind::FINISH_SCRIPT);
                 finish.encode(out);
@@ -266,7 +264,6 @@ impl Core {
                 }
             }
             kind::ASSIGN => self.apply(Command::Assign(&Assignment::decode(input)?)),
-            #[cfg(feature = "scripts")]
             kind::FINISH_SCRIPT => {
                 let finish = crate::broker::requests::Finish::decode(input, node)?;
                 self.apply(Command::FinishScript(&finish));
@@ -318,7 +315,6 @@ impl Core {
                 let (packet_id, refusal);
                 (message, packet_id, refusal) = decode_publish(input, number)?;
                 let message = &message;
-                #[cfg(feature = "scripts")]
                 if let Some(session) = current.filter(|_| refusal.is_none()) {
                     self.request_ordered(session, message.topic);
                 }

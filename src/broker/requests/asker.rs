@@ -98,7 +98,6 @@ impl Asker {
         }
     }
 
-    #[cfg(feature = "scripts")]
     pub fn connection(&self) -> Option<ConnectionKey> {
         match self.origin {
             Origin::Client { connection, .. } => Some(connection),

@@ -27,7 +27,6 @@ pub(super) use describe::SessionRead;
 pub(super) use forward::Forwarded;
 pub(super) use history::HistoryRead;
 pub(super) use replies::ReplyQueue;
-#[cfg(feature = "scripts")]
 pub(super) use scripts::Finish;
 
 use super::Core;
@@ -55,7 +54,6 @@ pub(super) struct Requests {
     answered: VecDeque<(Ticket, CallId, Reply, Option<Json>)>,
     /// Sessions that `session/delete` is to end. The first is being ended now.
     doomed: VecDeque<(SessionKey, Asker)>,
-    #[cfg(feature = "scripts")]
     scripts: scripts::Jobs,
 }
 
@@ -112,7 +110,6 @@ impl Core {
 
     /// A will on `$request/` is being published. Runs inside a command.
     pub(super) fn request_by_will(&mut self, client_id: &str, rights: Rights, will: &Message<'_>) {
-        #[cfg(feature = "scripts")]
         if self.owe_will(client_id, &rights, will) {
             return;
         }
@@ -279,7 +276,6 @@ impl Core {
 
     /// Tells callers who still wait. MQTT clients are told by their DISCONNECT.
     pub(super) fn fail_requests(&mut self, why: &str) {
-        #[cfg(feature = "scripts")]
         self.fail_scripts(why);
         let error = || Code::Unavailable.because(why);
         for asker in self.requests.pending.take_all() {

@@ -80,7 +80,6 @@ impl Core {
 
     /// Gives waiters their new rights, and ends the waits that those no longer allow.
     pub(in crate::broker) fn policy_changed(&mut self) {
-        #[cfg(feature = "scripts")]
         self.judge_scripts_again();
         let (mut locked_out, mut forbidden) = (Vec::new(), Vec::new());
         for (id, watch, Waiter { asker, .. }) in self.requests.pending.waiters_mut() {

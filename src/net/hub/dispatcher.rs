@@ -47,7 +47,6 @@ impl Hub {
         let starts_commit = state.is_writer_idle && state.core.wants_commit();
         state.is_writer_idle &= !starts_commit;
         state.dispatch_at = state.core.next_deadline().unwrap_or(u64::MAX).max(1);
-        #[cfg(feature = "scripts")]
         let calls_script_thread = state.attend_to_scripts();
         let next = state.dispatch_at.saturating_sub(state.core.clock_lead());
         let (starts_append, has_ended) = (state.wants_append(), state.has_ended);
@@ -59,7 +58,6 @@ impl Hub {
         if starts_commit {
             self.0.wake_writer.notify_one();
         }
-        #[cfg(feature = "scripts")]
         if calls_script_thread {
             self.0.wake_scripts.notify_one();
         }

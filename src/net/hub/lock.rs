@@ -29,7 +29,6 @@ pub struct State {
     /// When the dispatcher will wake by itself. 0 if it has been told to already.
     pub dispatch_at: u64,
     pub is_writer_idle: bool,
-    #[cfg(feature = "scripts")]
     pub is_script_thread_called: bool,
     /// What is really synced, and what the keeper needs to be. With a `sync` interval, the core is
     /// told of a sync before there is one.
@@ -51,7 +50,6 @@ impl State {
             is_appender_idle: false,
             dispatch_at: 0,
             is_writer_idle: false,
-            #[cfg(feature = "scripts")]
             is_script_thread_called: false,
             on_disk: Ticket::default(),
             wanted_on_disk: Ticket::default(),
@@ -189,7 +187,6 @@ impl Locked<'_> {
                 .core
                 .next_deadline()
                 .is_some_and(|at| at < state.dispatch_at);
-        #[cfg(feature = "scripts")]
         let is_dispatch_due = is_dispatch_due || state.has_unattended_scripts();
         self.woken.dispatcher = (is_dispatch_due && self.wakes_dispatcher && state.dispatch_at > 0)
             .then(|| {
@@ -200,7 +197,6 @@ impl Locked<'_> {
     }
 
     /// For a thread that knows that the dispatcher will look soon anyway.
-    #[cfg(feature = "scripts")]
     pub fn unlock_quietly(mut self) {
         self.wakes_dispatcher = false;
     }

@@ -13,7 +13,6 @@ mod pump;
 mod readers;
 mod requests;
 mod scheduling;
-#[cfg(feature = "scripts")]
 mod scripts;
 mod writer;
 
@@ -140,7 +139,6 @@ impl Hub {
             self.spawn("reader", move |hub| hub.run_reader(&reader))?;
         }
         *self.0.reader.lock() = Some(reader);
-        #[cfg(feature = "scripts")]
         self.spawn_script_threads()?;
         Ok(())
     }

@@ -9,28 +9,48 @@
 //! [`Store::snapshot`]: super::Store::snapshot
 //! [`Txn::carry_out`]: super::Txn::carry_out
 
-#[cfg(feature = "scripts")]
+// What only the interpreter uses is left unused without it.
+#![cfg_attr(not(feature = "scripts"), allow(dead_code))]
+
 mod budget;
 mod library;
-#[cfg(feature = "scripts")]
 mod loading;
-#[cfg(feature = "scripts")]
+#[cfg_attr(not(feature = "scripts"), path = "no_lua.rs")]
 mod lua;
-#[cfg(feature = "scripts")]
 mod plan;
-#[cfg(feature = "scripts")]
 mod plan_codec;
-#[cfg(feature = "scripts")]
 mod redis;
 #[cfg(all(test, feature = "scripts"))]
 mod tests;
 
+pub use budget::Budget;
 pub(super) use library::Library;
 pub use library::Sha;
-#[cfg(feature = "scripts")]
-pub use {
-    budget::Budget,
-    loading::{Call, Script},
-    lua::{STACK_SIZE, Sandbox, Success},
-    plan::{Plan, Snapshot, may_use},
-};
+pub use loading::{Call, Script};
+pub use lua::{STACK_SIZE, Sandbox};
+pub use plan::{Plan, Snapshot, may_use};
+
+use super::{Code, Result};
+
+/// Whether this build has the interpreter.
+pub const HAS_INTERPRETER: bool = cfg!(feature = "scripts");
+
+/// A run that did not fail.
+#[derive(Debug)]
+pub struct Success {
+    /// The script's result, as JSON.
+    pub result: String,
+    pub plan: Plan,
+}
+
+/// Refuses what needs the interpreter in a build that lacks it.
+pub fn require_interpreter() -> Result<()> {
+    match HAS_INTERPRETER {
+        true => Ok(()),
+        false => Err(missing_interpreter()),
+    }
+}
+
+fn missing_interpreter() -> super::Error {
+    Code::ScriptError.because("this broker was built without the scripts feature")
+}

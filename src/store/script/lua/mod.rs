@@ -16,7 +16,7 @@ use mlua::{Function, Lua, LuaOptions, LuaString, StdLib, Table, Value, VmState};
 
 use super::budget::{Budget, Failure};
 use super::redis::Workspace;
-use super::{Call, Plan, Script, Sha, Snapshot};
+use super::{Call, Script, Sha, Snapshot, Success};
 use crate::auth::Rights;
 use crate::store::{Code, Result};
 use host::{Host, Run};
@@ -31,14 +31,6 @@ const MAX_MESSAGE_LEN: usize = 4096;
 
 /// What Redis calls a script in its messages.
 const CHUNK_NAME: &str = "user_script";
-
-/// A run that did not fail.
-#[derive(Debug)]
-pub struct Success {
-    /// JSON.
-    pub result: String,
-    pub plan: Plan,
-}
 
 /// Runs scripts one after another, in a VM that it keeps between them.
 pub struct Sandbox {

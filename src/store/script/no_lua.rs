@@ -1,0 +1,25 @@
+//! What takes the sandbox's place in a build without the `scripts` feature.
+//!
+//! Requests that need it are refused as they are parsed, so nothing gets this far.
+
+use super::{Budget, Call, Script, Snapshot, Success, missing_interpreter};
+use crate::auth::Rights;
+use crate::store::Result;
+
+pub const STACK_SIZE: usize = 64 << 10;
+
+pub struct Sandbox;
+
+impl Sandbox {
+    pub fn new(_: Budget) -> Self {
+        Self
+    }
+
+    pub fn check(_: &Script) -> Result<()> {
+        Err(missing_interpreter())
+    }
+
+    pub fn run(&mut self, _: &Script, _: &Call, _: Snapshot, _: Rights) -> Result<Success> {
+        Err(missing_interpreter())
+    }
+}
