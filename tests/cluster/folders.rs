@@ -324,7 +324,7 @@ fn the_stream_stays_bounded_and_nodes_that_fall_behind_it_restore_a_snapshot() {
     let new = start("e");
     for node in [&stopped, &damaged, &cut_off, &new] {
         await_health(node);
-        assert!(node.log().contains("restoring a snapshot"));
+        node.wait_for_log(&["restoring a snapshot"]);
         assert_eq!(history(node, "#"), history(&a, "#"));
     }
     expect_furniture(&cut_off);

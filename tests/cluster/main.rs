@@ -11,6 +11,7 @@ mod load;
 mod lost_tail;
 mod nats;
 mod one_broker;
+mod owed;
 mod proxy;
 mod settings;
 mod starting;

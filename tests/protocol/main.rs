@@ -4,15 +4,19 @@
 mod support;
 
 mod bad_input;
+#[cfg(target_os = "linux")]
+mod clocks;
 mod crashes;
 mod delivery;
 mod durability;
 mod groups;
 mod habits;
+mod owed;
 mod real_clients;
 mod replay;
 mod retained;
 mod retention;
+mod rights;
 mod sessions;
 mod slow_consumers;
 #[cfg(target_os = "linux")]

@@ -5,13 +5,16 @@ mod support;
 
 mod access;
 mod docs;
+mod gaps;
 mod history;
 mod http;
 mod keys;
 mod lifetimes;
 mod linearizability;
 mod model;
+mod pending;
 mod replies;
+mod seeks;
 mod sessions;
 mod waits;
 

@@ -3,6 +3,8 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
+use serde_json::json;
+
 use super::*;
 
 const SMALL_HISTORY: &str = "[history]\nmax_size = '8MiB'";
@@ -61,4 +63,44 @@ fn a_backup_overwrites_nothing_and_needs_a_data_folder() {
     let (status, said) = data("backup", &broker.path("absent"), &[&copy]);
     assert!(status == 1 && said.contains("absent"), "{said}");
     assert!(!copy.exists() && !broker.path("absent").exists());
+}
+
+#[test]
+fn a_restored_copy_reuses_no_number_and_wakes_those_who_wait() {
+    let original = Broker::start();
+    let write = |broker: &Broker, key: &str| {
+        let request = |op, fields| broker.http().request(op, fields);
+        [
+            &request("kv/set", json!({"key": key, "value": 1}))["version"],
+            &request("kv/list", json!({}))["revision"],
+            &request("publish", json!({"topic": "t", "payload": ""}))["offset"],
+        ]
+        .map(|number| number.as_u64().unwrap())
+    };
+    write(&original, "old");
+    let copy = original.path("copy");
+    assert_eq!(data("backup", &original.data_dir(), &[&copy]).0, 0);
+    let seen = ["old", "new"].map(|key| (key, [(); 5].map(|()| write(&original, key))[4]));
+
+    // The jump must outlast a crash that follows the first start.
+    let mut restored = broker_on(&copy, "");
+    restored.restart();
+    let mut waiter = restored.client("waiter");
+    for (key, seen) in seen {
+        let wait = json!({"key": key, "waitVersion": seen[0]});
+        waiter.send_request("kv/get", wait);
+        let next = write(&restored, key);
+        for (seen, next) in seen.into_iter().zip(next) {
+            assert!(seen < next && next < 1 << 53, "{key}: {seen}, then {next}");
+        }
+        assert_eq!(waiter.response()["version"], next[0]);
+    }
+    let last = write(&restored, "old");
+    restored.stop();
+    restored.restart();
+    assert_eq!(
+        write(&restored, "old")[0],
+        last[0] + 1,
+        "it jumps only once"
+    );
 }

@@ -5,13 +5,16 @@ use std::path::PathBuf;
 
 use super::*;
 
-const MOUNT: &str =
-    r#"mkdir caddis-data && mount -t tmpfs -o size=16m none caddis-data && exec "$@""#;
+fn on_a_disk_of(mib: usize, config: &str) -> Broker {
+    let mount = format!("mount -t tmpfs -o size={mib}m none caddis-data");
+    let script = format!(r#"mkdir caddis-data && {mount} && exec "$@""#);
+    let setup = Setup::new(config).file("mount.sh", script);
+    let wrapper = "unshare --map-root-user --mount sh mount.sh";
+    setup.under(wrapper).start()
+}
 
 fn on_a_small_disk() -> Broker {
-    let setup = Setup::new("[history]\ntopics = []").file("mount.sh", MOUNT);
-    let wrapper = "unshare --map-root-user --mount sh mount.sh";
-    let broker = setup.under(wrapper).start();
+    let broker = on_a_disk_of(16, "[history]\ntopics = []");
     let mut away = broker.connect(&durable(V5, "away"));
     away.subscribe("t", 1);
     away.disconnect();
@@ -67,4 +70,13 @@ fn a_disk_that_another_program_fills_recovers_when_it_lets_go() {
     fs::remove_file(hog).unwrap();
     publish_once_accepted(&mut publisher);
     away.expect(["again"]);
+}
+
+#[test]
+#[ignore = "needs unshare, and leave to make user namespaces"]
+fn default_settings_on_a_disk_of_256_mib_go_through_every_stage() {
+    let broker = on_a_disk_of(256, "");
+    shortage::check_that_history_yields(&broker, 256 << 20);
+    shortage::check_that_only_the_largest_holder_is_refused(&broker, "big");
+    shortage::check_that_room_can_be_freed_when_full(&broker);
 }

@@ -8,6 +8,7 @@ mod damage;
 mod fixture;
 #[cfg(target_os = "linux")]
 mod full_disk;
+mod shortage;
 
 use std::fs;
 use std::path::Path;

@@ -11,7 +11,7 @@ use std::thread::{self, JoinHandle};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use super::{Client, Connect, Http, PATIENCE, V5, eventually};
+use super::{Client, Connect, Http, PASSWORD, PATIENCE, V5, eventually};
 
 const CONFIG_FILE: &str = "caddis.toml";
 const ANY_PORT: &str = "127.0.0.1:0";
@@ -203,6 +203,15 @@ impl Broker {
     #[track_caller]
     pub fn http(&self) -> Http {
         Http::new(self.address("http"))
+    }
+
+    /// One series of `/metrics`, labels included. The login counts only with `[auth]`.
+    #[track_caller]
+    pub fn metric(&self, series: &str) -> f64 {
+        let text = self.http().login("ops", PASSWORD).get("/metrics").body;
+        let value = (text.lines()).find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
+        let value = value.unwrap_or_else(|| panic!("no {series} in {text}"));
+        value.parse().unwrap()
     }
 
     /// Standard output since the last start.

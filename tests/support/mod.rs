@@ -9,11 +9,13 @@ pub mod mqtt;
 
 mod broker;
 mod client;
+mod clock;
 mod exchanges;
 mod http;
 pub mod manual;
 mod peer;
 mod received;
+mod users;
 mod websocket;
 
 use std::thread;
@@ -26,6 +28,7 @@ pub use mqtt::Version::{self, V5, V31, V311};
 pub use mqtt::{AckKind, Connect, Packet, Publish, Reason, Will};
 pub use peer::Peer;
 pub use received::{Accepted, Answer, Message, Reply};
+pub use users::{AUTH, PASSWORD};
 pub use websocket::WebSocket;
 
 /// How long a test waits for something that must happen, on a machine that may be very busy.
