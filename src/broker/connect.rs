@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::Core;
+use super::access::Inheritance;
 use super::command::Command;
 use super::connection::{Connection, TOPIC_ALIAS_MAXIMUM};
 use super::keys::{ConnectionKey, SessionKey};
@@ -12,7 +13,7 @@ use super::output::Lane;
 use super::presence::Departure;
 use super::publish::Refusal;
 use super::replica::Link;
-use super::will::{Will, may_publish};
+use super::will::Will;
 use crate::auth::Identity;
 use crate::log::Ticket;
 use crate::mqtt::encode::{self, ConnAck};
@@ -34,6 +35,7 @@ pub struct Hello {
     pub will: Option<Will>,
     /// The node that had the client's last connection, if it gave no sign of life.
     pub silent_node: Option<u64>,
+    pub inheritance: Option<Inheritance>,
 }
 
 pub const NOT_LET_IN: Refusal = Refusal::forbidden("the user is no longer let in");
@@ -47,7 +49,9 @@ impl Core {
         identity: Identity,
         address: SocketAddr,
     ) -> ConnectionKey {
-        let connection = (self.connections).insert(Connection::new(connect, address, self.now));
+        let connection =
+            Connection::new(connect, address, self.session_rules.max_inflight, self.now);
+        let connection = self.connections.insert(connection);
         self.stats.connects += 1;
         let client_id = match connect.client_id {
             "" => self.assign_client_id(),
@@ -58,26 +62,24 @@ impl Core {
             self.refuse_connect(connection, connect.client_id, &identity, will, refusal);
             return connection;
         }
-        let session_expiry = connect.session_expiry;
         let hello = Hello {
             connection: Some(connection),
-            link: self.open_link(connection),
-            will: (connect.will.as_ref()).map(|it| Will::new(it, identity.clone(), session_expiry)),
+            link: Link::default(),
+            will: (connect.will.as_ref()).map(|it| Will::new(it, identity.clone())),
             is_id_assigned: connect.client_id.is_empty(),
             clean_start: connect.clean_start,
             silent_node: None,
+            inheritance: self.inheritance(&client_id, &identity),
             client_id,
             identity,
-            session_expiry,
+            session_expiry: connect.session_expiry,
         };
-        match self.is_replica() {
-            true => self.connect_in_cluster(hello),
-            false => self.propose_connect(hello),
-        }
+        self.admit_in_turn(connection, hello);
         connection
     }
 
-    pub(super) fn propose_connect(&mut self, hello: Hello) {
+    pub(super) fn propose_connect(&mut self, mut hello: Hello) {
+        hello.inheritance = self.inheritance(&hello.client_id, &hello.identity);
         let connection = hello.connection;
         if !self.propose(Command::Connect(hello))
             && let Some(key) = connection
@@ -105,13 +107,9 @@ impl Core {
             let reason = Reason::SERVER_UNAVAILABLE;
             return Err(Refusal { reason, why });
         }
-        let rights = self.door.rights(identity, Some(id)).ok_or(NOT_LET_IN)?;
+        self.door.rights(identity, Some(id)).ok_or(NOT_LET_IN)?;
+        // The right to publish a will is judged when it is due.
         if let Some(will) = &connect.will {
-            if !may_publish(&rights, will.topic) {
-                return Err(Refusal::forbidden(
-                    "the user may not publish to the will's topic",
-                ));
-            }
             self.check_levels(will.topic, Reason::TOPIC_NAME_INVALID)?;
         }
         Ok(())
@@ -184,7 +182,9 @@ impl Core {
         if let Some(node) = hello.silent_node {
             self.leave_silent_node(&client_id, node);
         }
-        let resumed = self.take_over(&client_id, hello.clean_start);
+        self.forget_allowance(&client_id);
+        let is_replaced = hello.inheritance.is_some_and(|it| !it.keeps_session);
+        let resumed = self.take_over(&client_id, hello.clean_start || is_replaced);
         self.settle_will(&client_id, &identity, resumed.is_some());
         let key = resumed.unwrap_or_else(|| {
             self.add_session(
@@ -194,11 +194,13 @@ impl Core {
                 hello.session_expiry > 0,
             )
         });
-        self.set_session_owner(key, identity, Some(rights));
         let session = &mut self.sessions[key];
+        session.identity = identity;
         session.link = Some(hello.link);
         session.expiry = hello.session_expiry;
         self.set_session_end(key, None);
+        // Its row comes after the session's, which it refers to.
+        self.set_rights(key, rights);
         if let Some(will) = hello.will {
             self.set_will(&client_id, will);
         }

@@ -6,6 +6,8 @@
 //! | in | out |
 //! | --- | --- |
 //! | `connect`, `receive`, `connection_lost` | `next_woken`, `take_output`, `flow` |
+//! | `continue_probe`, `pulse`, `await_login`, `await_retry`, `forfeit_reprieves` | |
+//! | `finish_census`, `trim_history`, `yield_history` | `is_census_due`, `census`, `retention` |
 //! | `written`, `synced` | `wants_commit`, `seal`, `checkpoint` |
 //! | `call`, `abandon_call` | `next_answered_call` |
 //! | `finish_read` | `next_read` |

@@ -17,6 +17,12 @@ const WRITTEN_BYTES_PER_TICK: usize = 8 << 20;
 pub enum Timer {
     /// Keepalive while the connection is open, and the time to flush once it is closing.
     Connection(ConnectionKey),
+    /// Ends a round of reading a connection before it is judged.
+    Probe(ConnectionKey),
+    /// Forgets how far a client id's deadlines have been put off.
+    Allowance(Arc<str>),
+    /// Ends the pause in expiry that follows a stall.
+    StallHold,
     /// Ends the wait for a SUBSCRIBE after a seek.
     Cursor(FeedKey),
     Report,
@@ -39,7 +45,11 @@ impl Core {
     /// When `tick` is next due.
     #[inline]
     pub fn next_deadline(&self) -> Option<u64> {
-        let own = earliest(first(&self.timers), self.waits_deadline());
+        let serving = self.has_feeds_to_serve().then_some(self.now.clock);
+        let own = earliest(
+            earliest(first(&self.timers), serving),
+            self.waits_deadline(),
+        );
         let shared = earliest(self.next_expiry(), self.replica_deadline());
         earliest(own, shared).filter(|_| !self.is_stopping)
     }
@@ -47,7 +57,8 @@ impl Core {
     #[inline]
     fn next_expiry(&self) -> Option<u64> {
         let data = earliest(self.retained.next_expiry(), self.store.next_deadline());
-        earliest(first(&self.deadlines), data).filter(|_| self.may_expire())
+        let may_expire = || !self.has_just_stalled() && self.may_expire();
+        earliest(first(&self.deadlines), data).filter(|_| may_expire())
     }
 
     fn is_due(&self, deadline: Option<u64>) -> bool {
@@ -65,6 +76,7 @@ impl Core {
             self.propose(Command::Expire);
         }
         self.answer_due_waits();
+        self.serve_feeds();
     }
 
     pub(super) fn apply_expire(&mut self) {
@@ -89,6 +101,9 @@ impl Core {
             }
             match timers(self).pop_first().expect("one is due").1 {
                 Timer::Connection(key) => self.connection_timer(key),
+                Timer::Probe(key) => self.probe_timer(key),
+                Timer::Allowance(client_id) => self.forget_allowance(&client_id),
+                Timer::StallHold => self.arrivals.held_until = 0,
                 Timer::Cursor(key) => self.release_cursor(key),
                 Timer::Report => self.close_report_interval(),
                 Timer::Will(client_id) => self.publish_due_will(&client_id),
@@ -100,7 +115,12 @@ impl Core {
     /// Moves a timer from one deadline to another. Either may be none.
     pub(super) fn move_timer(&mut self, timer: Timer, from: Option<u64>, to: Option<u64>) {
         let timers = match timer {
-            Timer::Connection(_) | Timer::Cursor(_) | Timer::Report => &mut self.timers,
+            Timer::Connection(_)
+            | Timer::Probe(_)
+            | Timer::Allowance(_)
+            | Timer::StallHold
+            | Timer::Cursor(_)
+            | Timer::Report => &mut self.timers,
             Timer::Will(_) | Timer::Session(..) => &mut self.deadlines,
         };
         if let Some(at) = from {

@@ -8,6 +8,7 @@ use super::nodes::Link;
 use super::progress::Report;
 use crate::auth::Identity;
 use crate::broker::Core;
+use crate::broker::access::Inheritance;
 use crate::broker::arrivals::Extension;
 use crate::broker::command::Command;
 use crate::broker::connect::Hello;
@@ -368,7 +369,16 @@ fn put_hello(out: &mut Vec<u8>, hello: &Hello) {
     hello.link.encode(out);
     out.put_str(&hello.client_id);
     put_identity(out, &hello.identity);
-    out.put_u8(u8::from(hello.is_id_assigned) << 1 | u8::from(hello.clean_start));
+    let inheritance = hello
+        .inheritance
+        .map_or(0, |it| 1 | u8::from(it.keeps_session) << 1);
+    out.put_u8(
+        inheritance << 2 | u8::from(hello.is_id_assigned) << 1 | u8::from(hello.clean_start),
+    );
+    hello
+        .inheritance
+        .iter()
+        .for_each(|it| out.put_varint(it.session));
     out.put_varint(hello.session_expiry.into());
     put_optional(out, hello.silent_node);
     out.put_bytes(&hello.will.as_ref().map(Will::encode).unwrap_or_default());
@@ -385,6 +395,13 @@ fn decode_hello(input: &mut Decoder<'_>) -> Result<Hello, Malformed> {
         identity,
         is_id_assigned: flags & 2 != 0,
         clean_start: flags & 1 != 0,
+        inheritance: match flags & 4 {
+            0 => None,
+            _ => Some(Inheritance {
+                session: input.varint()?,
+                keeps_session: flags & 8 != 0,
+            }),
+        },
         session_expiry: decode_number(input)?,
         silent_node: decode_optional(input)?,
         will: (Some(input.bytes()?).filter(|will| !will.is_empty()))

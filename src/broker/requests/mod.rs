@@ -293,7 +293,7 @@ impl Core {
     #[inline]
     pub(super) fn waits_deadline(&self) -> Option<u64> {
         let waits = self.requests.pending.waits();
-        match waits.has_woken() || self.has_feeds_to_serve() {
+        match waits.has_woken() {
             true => Some(self.now.clock),
             false => waits.next_deadline(),
         }

@@ -5,11 +5,11 @@ use super::rig::Rig;
 use crate::auth::Identity;
 use crate::mqtt::{Connect, Packet, Publish, QoS, Reason, Will};
 
-const SECOND: u64 = 1000;
+pub const SECOND: u64 = 1000;
 const DAY: u64 = 24 * 3600 * SECOND;
-const NOTHING: [&str; 0] = [];
+pub const NOTHING: [&str; 0] = [];
 
-fn with_will(connect: Connect<'_>, delay: u32) -> Connect<'_> {
+pub fn with_will(connect: Connect<'_>, delay: u32) -> Connect<'_> {
     let will = Will {
         topic: "wills",
         payload: connect.client_id.as_bytes(),
@@ -23,7 +23,7 @@ fn with_will(connect: Connect<'_>, delay: u32) -> Connect<'_> {
     }
 }
 
-fn lasting(client_id: &str, session_expiry: u32) -> Connect<'_> {
+pub fn lasting(client_id: &str, session_expiry: u32) -> Connect<'_> {
     Connect {
         session_expiry,
         ..durable(client_id)
@@ -39,13 +39,13 @@ fn expiring(publish: Publish<'_>, seconds: u32) -> Publish<'_> {
 
 impl Rig {
     /// Every will that was ever published.
-    fn wills(&mut self) -> Vec<String> {
+    pub fn wills(&mut self) -> Vec<String> {
         let messages = self.look("$replay/earliest/wills").into_iter();
         messages.map(|message| message.payload).collect()
     }
 
     /// Looks without connecting, which would start the session's expiry again.
-    fn has_session(&mut self, client_id: &str) -> bool {
+    pub fn has_session(&mut self, client_id: &str) -> bool {
         self.core().clients.contains_key(client_id)
     }
 }
@@ -97,18 +97,6 @@ fn a_jump_of_the_wall_clock_moves_no_deadline_even_across_a_restart() {
         rig.advance(2 * SECOND);
         assert!(!rig.has_session("away"), "after a jump of {jump}");
     }
-}
-
-#[test]
-fn message_times_never_go_backwards() {
-    let mut rig = Rig::new();
-    rig.publish(message("t", "before", 1));
-    rig.jump_wall(-DAY.cast_signed());
-    rig.publish(message("t", "after", 1));
-    rig.crash_for(0);
-    rig.publish(message("t", "restarted", 1));
-    let times = rig.look("$replay/earliest/t").into_iter().map(|it| it.time);
-    assert!(times.eq(vec![Some("2026-01-01T00:00:00.000Z".into()); 3]));
 }
 
 #[test]
@@ -245,7 +233,7 @@ fn a_retained_message_is_reclaimed_when_it_expires_though_nobody_asks() {
 #[test]
 fn a_replay_from_a_time_starts_there_even_if_that_is_yet_to_come() {
     let mut rig = Rig::new();
-    let early = rig.subscriber(&clean("a"), "$replay/2026-01-01T00:02:00Z/t", 1);
+    let early = rig.subscriber(&clean("a"), "$replay/2027-01-01T00:02:00Z/t", 1);
     for minute in ["0", "1", "2", "3"] {
         rig.publish(message("t", minute, 1));
         rig.advance(60 * SECOND);

@@ -251,7 +251,11 @@ impl Mayhem {
             let feed = &core.feeds[key];
             // The first member's node is the one that knows.
             let mut members = feed.members.iter().map(|&(key, _)| &core.sessions[key]);
+            let has_reader = members
+                .clone()
+                .any(|it| it.rights.may_read_some_of(&feed.filter));
             let is_stalled = feed.is_lagging()
+                && (has_reader || feed.is_seeking() || !feed.is_shared())
                 && !awaits_subscribe
                 && members.next().is_some_and(|it| it.connection.is_some())
                 && members.all(|it| it.link.is_some());
