@@ -4,6 +4,7 @@
 mod support;
 
 mod bad_input;
+mod claims;
 #[cfg(target_os = "linux")]
 mod clocks;
 mod crashes;

@@ -14,6 +14,14 @@ fn join_and_leave(broker: &Broker, user: &str, filter: &str) {
     client.disconnect();
 }
 
+/// A reload, unlike another restart, leaves what recovery made of the wrong file.
+fn put_back(broker: &Broker, name: &str, content: impl AsRef<[u8]>) {
+    fs::write(broker.path("new"), content).unwrap();
+    fs::rename(broker.path("new"), broker.path(name)).unwrap();
+    broker.reload();
+    broker.wait_for_log(&["reloaded", name]);
+}
+
 #[test]
 fn a_restart_with_the_wrong_password_file_loses_nothing() {
     for filter in ["t", "$share/g/t", "$replay/latest/t"] {
@@ -27,9 +35,7 @@ fn a_restart_with_the_wrong_password_file_loses_nothing() {
         fs::write(broker.path("passwd"), only_ops).unwrap();
         broker.restart();
         broker.log_in("ops").publish("t", "100", 1);
-        broker.stop();
-        fs::write(broker.path("passwd"), right).unwrap();
-        broker.restart();
+        put_back(&broker, "passwd", right);
 
         broker.log_in("ops").publish("t", "101", 1);
         broker.log_in("ann").expect(numbers(0..102));
@@ -51,9 +57,7 @@ fn a_restart_with_the_wrong_acl_loses_nothing_that_was_queued() {
         broker.kill();
         fs::write(broker.path("acl"), "user bob\ntopic read t").unwrap();
         broker.restart();
-        broker.stop();
-        fs::write(broker.path("acl"), right).unwrap();
-        broker.restart();
+        put_back(&broker, "acl", right);
         broker.log_in("ops").publish("t", "10", 1);
         broker.log_in("ann").expect(numbers(0..11));
     }
