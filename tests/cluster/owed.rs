@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::{AUTH, Broker, Reason, Setup, V5, durable, eventually, message};
 use crate::{Nats, await_health, config, history, ok};
 
-const CHUNK: [u8; 64 << 10] = [b' '; 64 << 10];
+const CHUNK: &[u8] = &[b' '; 64 << 10];
 
 fn two_nodes(nats: &Nats, more: &str, adjust: impl Fn(Setup) -> Setup) -> [Broker; 2] {
     let nodes = ["a", "b"].map(|name| adjust(Setup::new(&config(name, nats, more))).start());
@@ -107,7 +107,7 @@ fn short_nodes_give_up_history_and_then_refuse_the_largest_holder() {
     let mut writer = a.client("writer");
     (0..320).for_each(|_| writer.publish("flood", CHUNK, 1));
     let is_refused =
-        |_: &usize| writer.try_publish(message("big", &CHUNK, 1)).reason == Reason::QUOTA_EXCEEDED;
+        |_: &usize| writer.try_publish(message("big", CHUNK, 1)).reason == Reason::QUOTA_EXCEEDED;
     let accepted = (0..1000).find(is_refused).expect("room runs out");
     for node in [&a, &b] {
         node.client("other").publish("other", "passes", 1);

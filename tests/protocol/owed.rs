@@ -64,8 +64,10 @@ fn a_cursor_that_is_not_owed_is_counted_and_logged_when_retention_passes_it() {
 
 #[test]
 fn max_absence_ends_absent_sessions_of_every_version_and_no_others() {
-    let broker = Broker::with_config("sessions.max_absence = '1s'");
+    let broker = Broker::with_config("sessions.max_absence = '2s'");
     let mut present = broker.connect(&durable(V5, "present"));
+    subscribe_and_leave(&broker, "owed", "t", 1);
+    present.publish_all("t", numbers(0..2), 1);
     for (version, id) in VERSIONS.into_iter().zip(["a", "b", "c"]) {
         broker.connect(&durable(version, id)).disconnect();
     }
@@ -75,6 +77,9 @@ fn max_absence_ends_absent_sessions_of_every_version_and_no_others() {
         assert!(!client.accepted.session_present);
     }
     present.ping();
+    broker.wait_for_log(&["max_absence", "owed"]);
+    let dropped = broker.metric("caddis_messages_dropped_total{cause=\"absence\"}");
+    assert_eq!(dropped, 2.0);
 }
 
 #[test]
@@ -127,4 +132,14 @@ fn backlogs_that_fill_their_memory_refuse_the_largest_holder_and_lose_nothing() 
         (!answer.reason.is_failure()).then_some(())
     });
     hoarder.expect(["again"]);
+}
+
+#[test]
+fn a_will_over_the_payload_limit_is_refused_when_it_is_due() {
+    let broker = Broker::with_config("limits.max_payload_size = 4");
+    let mut watcher = subscriber(&broker, "watcher", "gone", 1);
+    for id in ["too long", "fits"] {
+        leave_with_will(broker.connect(&with_will(V5, id, 0)));
+    }
+    watcher.expect(["fits"]);
 }

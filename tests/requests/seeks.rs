@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde_json::{Value, json};
 
 use crate::ok;
-use crate::support::{Broker, Client, V5, durable};
+use crate::support::{Broker, Client, Connect, V5, durable, eventually};
 
 fn numbers(range: Range<usize>) -> impl Iterator<Item = String> {
     range.map(|number| number.to_string())
@@ -121,4 +121,65 @@ fn a_group_skips_what_a_member_left_unacknowledged() {
             heir.expect(["next"]);
         }
     }
+}
+
+#[test]
+fn a_clean_session_is_still_owed_its_messages_after_a_seek() {
+    let broker = Broker::with_config("history.max_size = '8MiB'");
+    let mut slow = broker.connect(&Connect {
+        receive_maximum: 1,
+        ..Connect::new(V5, "away")
+    });
+    slow.subscribe("t", 1);
+    let mut writer = broker.client("writer");
+    writer.publish_all("t", numbers(0..10), 1);
+    seek(&broker, "t", "15m");
+    writer.publish_all("flood", vec![[b' '; 64 << 10]; 320], 1);
+    eventually("history has moved on", || {
+        let info = ok(writer.request("history/info", json!({})));
+        (info["earliest"].as_u64() > Some(10)).then_some(())
+    });
+    writer.publish("t", "end", 1);
+    let received = std::iter::repeat_with(|| slow.receive().text().to_owned());
+    let mut received = Vec::from_iter(received.take_while(|it| it != "end"));
+    // The one that was on the wire during the seek cannot be called back.
+    received.dedup();
+    assert_eq!(received, Vec::from_iter(numbers(0..10)));
+}
+
+#[test]
+fn what_an_exclusion_hides_after_a_seek_is_counted() {
+    let mut broker = Broker::start();
+    subscribe_and_leave(&broker, &["p/#"]);
+    broker
+        .client("writer")
+        .publish_all("p/raw", numbers(0..3), 1);
+    seek(&broker, "p/#", "15m");
+    broker.set_config("history.exclude = ['p/raw']");
+    broker.restart();
+    broker.client("writer").publish("p/other", "3", 1);
+    resume(&broker, "away").expect(["3"]);
+    let dropped = broker.metric("caddis_messages_dropped_total{cause=\"forbidden\"}");
+    assert_eq!(dropped, 3.0);
+}
+
+#[test]
+fn a_backlog_outside_history_can_be_let_go() {
+    let broker = Broker::with_config("history.topics = []");
+    subscribe_and_leave(&broker, &["t"]);
+    broker.client("writer").publish("t", "old", 1);
+    seek(&broker, "t", "latest");
+    broker.client("writer").publish("t", "new", 1);
+    resume(&broker, "away").expect(["new"]);
+}
+
+#[test]
+fn subscribing_again_after_a_seek_sends_retained_messages_that_are_outside_history() {
+    let broker = Broker::with_config("history.exclude = ['p/raw']");
+    subscribe_and_leave(&broker, &["p/#"]);
+    broker.client("writer").retain("p/raw", "state");
+    seek(&broker, "p/#", "latest");
+    let mut away = resume(&broker, "away");
+    away.subscribe("p/#", 1);
+    assert!(away.expect(["state"])[0].retain);
 }

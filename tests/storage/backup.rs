@@ -104,3 +104,19 @@ fn a_restored_copy_reuses_no_number_and_wakes_those_who_wait() {
         "it jumps only once"
     );
 }
+
+#[test]
+fn a_reader_of_the_original_is_told_that_the_copy_has_a_gap() {
+    let original = Broker::start();
+    original.client("writer").publish("t", "copied", 1);
+    let copy = original.path("copy");
+    assert_eq!(data("backup", &original.data_dir(), &[&copy]).0, 0);
+    original.client("writer").publish_all("t", ["a", "b"], 1);
+    let lost = history(&original, "t")[2].offset();
+
+    let restored = broker_on(&copy, "");
+    restored.client("writer").publish("t", "new", 1);
+    let request = json!({"filter": "t", "from": lost});
+    let page = restored.http().request("history/read", request);
+    assert_eq!(page["gap"], true, "{page}");
+}

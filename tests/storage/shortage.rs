@@ -170,3 +170,23 @@ fn a_retained_message_that_cannot_be_stored_removes_the_old_one() {
         broker.restart();
     }
 }
+
+#[test]
+fn messages_that_expire_give_their_room_back_while_their_subscriber_is_away() {
+    let broker = Broker::with_config(SMALL);
+    subscribe_and_leave(&broker, "hoarder", "big");
+    let (mut publisher, payload) = (broker.client("publisher"), chunk(0));
+    // Twice as much as fits, so the first ones must have made room for the last.
+    for _ in 0..512 {
+        eventually("there is room", || {
+            let publish = Publish {
+                expiry: Some(1),
+                ..message("big", &payload, 1)
+            };
+            is_accepted(&mut publisher, publish).then_some(())
+        });
+    }
+    eventually("nobody lags", || {
+        (broker.metric("caddis_max_lag_seconds") == 0.0).then_some(())
+    });
+}
