@@ -4,15 +4,20 @@
 mod support;
 
 mod bad_input;
+mod claims;
+#[cfg(target_os = "linux")]
+mod clocks;
 mod crashes;
 mod delivery;
 mod durability;
 mod groups;
 mod habits;
+mod owed;
 mod real_clients;
 mod replay;
 mod retained;
 mod retention;
+mod rights;
 mod sessions;
 mod slow_consumers;
 #[cfg(target_os = "linux")]
