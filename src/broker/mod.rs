@@ -1,220 +1,124 @@
-//! The core: connections, sessions, subscriptions, retained messages and wills, as a state machine.
+//! The core: all of the broker that does no I/O and reads no clock.
 //!
-//! It does no I/O and reads no clock. Its driver sets the time, feeds it bytes and the results of
-//! disk work, and collects what it wants done:
+//! It has three parts, and imports point one way: from [`delivery`] and [`order`] to [`state`].
 //!
-//! | in | out |
-//! | --- | --- |
-//! | `connect`, `receive`, `connection_lost` | `next_woken`, `take_output`, `flow` |
-//! | `continue_probe`, `pulse`, `await_login`, `await_retry`, `forfeit_reprieves` | |
-//! | `finish_census`, `trim_history`, `yield_history` | `is_census_due`, `census`, `retention` |
-//! | `written`, `synced` | `wants_commit`, `seal`, `checkpoint` |
-//! | `call`, `abandon_call` | `next_answered_call` |
-//! | `finish_read` | `next_read` |
-//! | `finish_script` | `next_script` |
-//! | `tick` | `next_deadline` |
-//! | `apply_entry` | `wants_entry`, `next_entry` (in a cluster) |
+//! - `State` is what every node agrees on. Only commands change it.
+//! - `Delivery` has this node's connections. It reads the state, and returns commands.
+//! - `Order` gives each command its place, alone or in a cluster, and has the state apply it.
+//!
+//! [`Core`] only carries things between them and its driver. The driver sets the time, tells the core
+//! what has happened, and then collects what the core wants done:
+//!
+//! | about | tell | collect |
+//! | --- | --- | --- |
+//! | connections | `connect`, `receive`, `connection_lost`, `continue_probe` | `next_woken`, `take_output`, `flow` |
+//! | time | `tick`, `pulse` | `next_deadline` |
+//! | the log | `written`, `synced`, `set_space` | `wants_commit`, `seal`, `checkpoint` |
+//! | retention | `finish_census`, `trim_history`, `yield_history` | `is_census_due`, `census`, `retention` |
+//! | reads | `finish_read` | `next_read` |
+//! | HTTP | `call`, `abandon_call` | `next_answered_call` |
+//! | scripts | `finish_script` | `next_script` |
+//! | the stream | `apply_entry` | `wants_entry`, `next_entry` |
 
-mod access;
-mod arrivals;
-mod backlog;
-mod clocks;
-mod command;
-mod commit;
-mod connect;
-mod connection;
-mod cursor;
-mod deliver;
-mod depart;
-mod drops;
-mod feed;
-mod fetch;
-mod filter;
-mod history;
-mod holders;
-mod keys;
-mod lapses;
-mod live;
-mod message;
-mod outbox;
-mod output;
-mod presence;
-mod publish;
+mod clients;
+mod delivery;
+mod durability;
+mod notice;
+mod order;
 mod recovery;
-mod replica;
-mod requests;
-mod retained;
-mod route;
-mod router;
-mod rows;
-mod seek;
-mod session;
-mod shortage;
-pub mod stats;
-mod subscribe;
-mod terms;
+mod state;
 #[cfg(test)]
 mod tests;
-mod timeline;
-mod timers;
-mod trie;
-mod turns;
-mod unread;
-mod view;
-mod will;
-mod window;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
-pub use commit::{Commit, SyncPoint};
-pub use connection::Flow;
-pub use holders::Census;
-pub use keys::{ConnectionKey, Key};
+pub use delivery::{Census, ConnectionKey, Flow, SyncPoint, stats};
+pub use durability::Commit;
+#[cfg(fuzzing)]
+pub use order::fuzzing::fuzz_cluster_formats;
+pub use order::{Binding, Chain, ClusterStatus, Fingerprint, Lineage, NodeStatus};
 pub use recovery::Recovery;
-pub use replica::{Binding, Chain, ClusterStatus, Fingerprint, Lineage, NodeStatus};
-pub use requests::CallId;
+pub use state::CallId;
 
 use crate::auth::Policy;
-use crate::config::{Config, History, Limits, Sessions};
-use crate::log::Journal;
-use crate::store::{Now, Store};
-use arrivals::Arrivals;
-use commit::Durability;
-use connection::Connection;
-use deliver::Stamper;
-use drops::Reports;
-use feed::Feed;
-use fetch::Read;
-use history::HistoryTopics;
-use holders::Holders;
-use keys::{FeedKey, SessionKey, Table};
-use live::SharedPacket;
-use output::Pool;
-use replica::{Membership, Replica};
-use requests::Requests;
-use retained::Retained;
-use router::Router;
-use session::Session;
-use shortage::Shortages;
-use stats::Stats;
-use timeline::Timeline;
-use timers::Timer;
-use will::Will;
+use crate::log::{Journal, Message};
+use crate::store::Now;
+use delivery::Delivery;
+use order::Order;
+use state::{Command, Context, State, View};
+use stats::{Gauges, Stats};
 
 pub struct Core {
-    limits: Limits,
-    session_rules: Sessions,
-    history: History,
-    /// What commands are judged by. In a cluster it is the same on every node, and lets everyone in.
-    policy: Arc<Policy>,
-    /// This broker's own, which says who is let in.
-    door: Arc<Policy>,
-    /// Makes assigned client ids hard to guess.
-    seed: u64,
-    now: Now,
-    /// How far the cluster's clock is ahead of the driver's.
-    clock_lead: u64,
-    /// The broker is shutting down: clients are let go as they are, and no timer fires.
-    is_stopping: bool,
-
-    // What the log holds.
+    state: State,
+    delivery: Delivery,
+    order: Order,
+    /// The head of the log, which the state writes and delivery reads.
     journal: Journal,
-    durability: Durability,
-    sessions: Table<SessionKey, Session>,
-    clients: BTreeMap<Arc<str>, SessionKey>,
-    feeds: Table<FeedKey, Feed>,
-    groups: HashMap<Arc<str>, FeedKey>,
-    /// Stored sessions and all feeds, by the numbers that rows and other nodes know them by.
-    session_numbers: HashMap<u64, SessionKey>,
-    feed_numbers: HashMap<u64, FeedKey>,
-    router: Router,
-    retained: Retained,
-    /// By client id, since a will can outlive its session.
-    wills: HashMap<Arc<str>, Will>,
-    store: Store,
-    /// Those of wills and sessions.
-    deadlines: BTreeSet<(u64, Timer)>,
-    timeline: Arc<Timeline>,
-    /// No message below history's floor is later than this time of the log.
-    trimmed_until: u64,
-    holders: Holders,
-    shortages: Shortages,
-    /// Counts the changes to who may read what through a feed.
-    rights_changes: u64,
-    /// Groups that may have messages to assign, and cursors that have yet to be placed.
-    feeds_to_serve: BTreeSet<FeedKey>,
-    membership: Membership,
-    replica: Option<Box<Replica>>,
-    connections: Table<ConnectionKey, Connection>,
-    arrivals: Arrivals,
-    requests: Requests,
-    timers: BTreeSet<(u64, Timer)>,
-    /// Connections with news for their driver. Each is here once.
-    woken: VecDeque<ConnectionKey>,
-    /// Sessions that the current command took past their backlog limit.
-    overflowed: Vec<SessionKey>,
-    /// What requests have written in the current command, or in a cluster the current entry.
-    written_bytes: usize,
-    /// At most one that is current for each session and two for each feed.
-    reads: VecDeque<Read>,
-    read_serial: u64,
-    pool: Pool,
-    stamper: Stamper,
-    shared_packet: SharedPacket,
-    reports: Reports,
-    pub stats: Stats,
+    now: Now,
+    /// How far the order's clock is ahead of the driver's.
+    clock_lead: u64,
 }
 
 impl Core {
-    fn new(config: &Config, policy: Arc<Policy>, seed: u64) -> Self {
-        Self {
-            limits: config.limits.clone(),
-            session_rules: config.sessions.clone(),
-            history: config.history.clone(),
-            door: policy.clone(),
-            policy,
-            seed,
-            now: Now::default(),
-            clock_lead: 0,
-            is_stopping: false,
-            journal: Journal::default(),
-            durability: Durability::default(),
-            sessions: Table::new(),
-            clients: BTreeMap::new(),
-            feeds: Table::new(),
-            groups: HashMap::default(),
-            session_numbers: HashMap::default(),
-            feed_numbers: HashMap::default(),
-            router: Router::new(HistoryTopics::new(&config.history)),
-            retained: Retained::default(),
-            wills: HashMap::default(),
-            store: Store::new(&config.limits),
-            deadlines: BTreeSet::new(),
-            timeline: Arc::default(),
-            trimmed_until: view::UNKNOWN_TIME,
-            holders: Holders::default(),
-            shortages: Shortages::default(),
-            rights_changes: 0,
-            feeds_to_serve: BTreeSet::new(),
-            membership: Membership::default(),
-            replica: None,
-            connections: Table::new(),
-            arrivals: Arrivals::default(),
-            requests: Requests::default(),
-            timers: BTreeSet::new(),
-            woken: VecDeque::new(),
-            overflowed: Vec::new(),
-            written_bytes: 0,
-            reads: VecDeque::new(),
-            read_serial: 0,
-            pool: Pool::default(),
-            stamper: Stamper::default(),
-            shared_packet: SharedPacket::default(),
-            reports: Reports::default(),
-            stats: Stats::default(),
+    #[inline]
+    fn view(&self) -> View<'_> {
+        View::new(&self.state, &self.journal, self.now)
+    }
+
+    /// Borrows what `Delivery` may touch.
+    #[inline]
+    fn delivering(&mut self) -> (&mut Delivery, View<'_>) {
+        (&mut self.delivery, View::new(&self.state, &self.journal, self.now))
+    }
+
+    /// Borrows what `Order` may touch. `Delivery` is in the context, to hear of what happens.
+    #[inline]
+    fn ordering(&mut self) -> (&mut Order, &mut State, Context<'_>) {
+        let fullness = self.delivery.fullness();
+        let cx = Context::new(self.now, fullness, &mut self.journal, &mut self.delivery);
+        (&mut self.order, &mut self.state, cx)
+    }
+
+    /// Calls `Delivery`, and then has what it proposed ordered.
+    #[inline]
+    fn deliver<T>(&mut self, call: impl FnOnce(&mut Delivery, &View<'_>) -> T) -> T {
+        let (delivery, view) = self.delivering();
+        let outcome = call(delivery, &view);
+        if self.delivery.has_proposals() {
+            self.exchange();
+        }
+        outcome
+    }
+
+    /// Has a command ordered. Returns false if it is too large for that.
+    #[inline(always)]
+    fn propose(&mut self, command: &Command<'_>) -> bool {
+        debug_assert!(!self.delivery.has_proposals(), "no command overtakes another");
+        let (order, state, mut cx) = self.ordering();
+        let fits = order.propose(state, &mut cx, command);
+        if self.delivery.has_proposals() {
+            self.exchange();
+        }
+        fits
+    }
+
+    /// Carries proposals to `Order` and signals to `Delivery`, until neither has any left.
+    fn exchange(&mut self) {
+        loop {
+            let outcome = if let Some(proposal) = self.delivery.next_proposal() {
+                let (order, state, mut cx) = self.ordering();
+                order.take(state, &mut cx, proposal)
+            } else if let Some(signal) = self.order.next_signal() {
+                Ok(Some(signal))
+            } else {
+                return;
+            };
+            let (delivery, view) = self.delivering();
+            match outcome {
+                Ok(None) => {}
+                Ok(Some(signal)) => delivery.take_signal(&view, signal),
+                Err(proposal) => delivery.refuse_proposal(&view, proposal),
+            }
         }
     }
 
@@ -222,17 +126,86 @@ impl Core {
         self.now
     }
 
-    /// What `set_time` adds to the driver's clock. Always 0 in a lone broker.
+    /// The time that the log gives to what happens now.
+    pub fn log_time(&self) -> u64 {
+        self.state.log_time(self.now)
+    }
+
+    /// What `set_time` adds to the driver's clock.
     pub fn clock_lead(&self) -> u64 {
         self.clock_lead
     }
 
-    /// Sets the time for the calls that follow. The clock never goes back; the wall may.
+    /// Sets the time for the calls that follow. The clock never goes back, though the wall may.
     #[inline]
     pub fn set_time(&mut self, now: Now) {
-        self.now = Now {
-            clock: (now.clock + self.clock_lead).max(self.now.clock),
-            wall: now.wall,
-        };
+        self.now = Now { clock: (now.clock + self.clock_lead).max(self.now.clock), wall: now.wall };
+        self.delivery.set_role(self.order.role(self.now.clock));
+    }
+
+    /// When `tick` is next due.
+    #[inline]
+    pub fn next_deadline(&self) -> Option<u64> {
+        let own = self.delivery.next_deadline(&self.view());
+        let order = self.order.next_deadline(self.delivery.held_until());
+        own.into_iter().chain(order).min().filter(|_| !self.delivery.is_stopping())
+    }
+
+    pub fn tick(&mut self) {
+        if self.delivery.is_stopping() {
+            return;
+        }
+        self.check_membership();
+        self.order.tick(&self.state, self.now, self.delivery.held_until());
+        self.exchange();
+        self.deliver(Delivery::fire_timers);
+        self.deliver(Delivery::answer_due_waits);
+        self.deliver(Delivery::plan);
+    }
+
+    /// The driver calls this several times a second, and before it lets a client in. A long gap means
+    /// that the whole broker stood still, with clients' renewals and CONNECTs waiting unread.
+    pub fn pulse(&mut self) {
+        self.delivery.pulse(self.now.clock);
+    }
+
+    pub fn has_just_stalled(&self) -> bool {
+        self.delivery.has_just_stalled()
+    }
+
+    /// Rights change at once, and a user who is no longer let in is disconnected.
+    pub fn set_policy(&mut self, policy: Arc<Policy>) {
+        self.delivery.set_login_policy(policy.clone());
+        let (order, state, mut cx) = self.ordering();
+        order.set_policy(state, &mut cx, policy);
+        self.deliver(Delivery::review_rights);
+    }
+
+    /// Closes every connection as a crash would: its will and its keys wait for it to return.
+    pub fn stop(&mut self) {
+        self.deliver(Delivery::stop);
+        self.order.leave();
+    }
+
+    /// Publishes a retained statistic under `$SYS/`. It describes this run of this broker alone.
+    pub fn announce(&mut self, topic: &str, payload: &[u8]) {
+        let message = Message { topic, payload, retain: true, ..Message::default() };
+        let (order, state, mut cx) = self.ordering();
+        let is_published = order.announce(state, &mut cx, &message);
+        self.deliver(|delivery, view| {
+            delivery.retain_statistic(&message);
+            if !is_published {
+                delivery.route_locally(view, &message);
+            }
+        });
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.delivery.stats(&self.view())
+    }
+
+    /// It takes a pass over all sessions.
+    pub fn gauges(&self) -> Gauges {
+        self.delivery.gauges(&self.view())
     }
 }

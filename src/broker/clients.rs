@@ -1,0 +1,205 @@
+//! The core's interface for what clients bring: connections, calls over HTTP, and scripts.
+
+use std::net::SocketAddr;
+
+use super::delivery::{Finished, Task, Turn};
+use super::state::{Command, DisconnectCause};
+use super::{CallId, ConnectionKey, Core, Flow};
+use crate::api::Reply;
+use crate::auth::Identity;
+use crate::mqtt::{Connect, Packet, Publish, Reason, Violation};
+use crate::store::{Code, Json};
+
+impl Core {
+    /// Takes on a connection whose CONNECT has been read and whose login has been checked. The key
+    /// is valid until `release`.
+    pub fn connect(&mut self, connect: &Connect<'_>, identity: Identity, address: SocketAddr) -> ConnectionKey {
+        self.deliver(|it, view| it.connect(view, connect, identity, address))
+    }
+
+    /// Handles the whole packets at the start of `input`, and returns how many bytes they took.
+    pub fn receive(&mut self, key: ConnectionKey, input: &[u8]) -> usize {
+        let (delivery, view) = self.delivering();
+        let turn = match delivery.begin_turn(&view, key, input.len()) {
+            Ok(turn) => turn,
+            Err(taken) => return taken,
+        };
+        let mut rest = input;
+        if let Err(Violation { reason, cause }) = self.take_packets(key, &turn, &mut rest) {
+            self.deliver(|it, view| it.disconnect_for(view, key, DisconnectCause::ProtocolError, reason, cause));
+        }
+        (self.delivery).end_turn(turn, self.now.clock, input.len() - rest.len(), input.len())
+    }
+
+    fn take_packets(&mut self, key: ConnectionKey, turn: &Turn, input: &mut &[u8]) -> Result<(), Violation> {
+        while let Some((frame, version)) = self.delivery.next_frame(turn, input)? {
+            let (len, is_backed_up) = (frame.len(), self.is_backed_up());
+            let mut decoded = Packet::decode(frame, version);
+            // It is used by reference, as moving a packet costs as much as decoding it.
+            let packet = decoded.as_mut().map_err(|violation| *violation)?;
+            let (delivery, view) = self.delivering();
+            if delivery.pauses_at(&view, turn, packet, is_backed_up) {
+                break;
+            } else if let Packet::Publish(publish) = packet {
+                self.take_publish(key, publish)?;
+            } else if let Some(command) = delivery.take_packet(&view, key, packet)? {
+                self.propose(&command);
+            } else if delivery.has_proposals() {
+                self.exchange();
+            }
+            *input = &input[len..];
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn take_publish(&mut self, key: ConnectionKey, publish: &Publish<'_>) -> Result<(), Violation> {
+        let (delivery, view) = self.delivering();
+        let aliased;
+        let topic = match publish.alias {
+            Some(alias) => {
+                aliased = delivery.resolve_alias(key, alias, publish.topic)?;
+                &aliased
+            }
+            None => publish.topic,
+        };
+        let publication = delivery.take_publish(&view, key, publish, topic);
+        let command = delivery.publish_command(key, &publication);
+        let cause = "with its alias spelled out, the packet is too large";
+        (self.propose(&command).then_some(())).ok_or(Violation::new(Reason::PACKET_TOO_LARGE, cause))
+    }
+
+    /// A connection whose driver is to call `take_output` or `flow`. It may have been released.
+    #[inline]
+    pub fn next_woken(&mut self) -> Option<ConnectionKey> {
+        self.delivery.next_woken()
+    }
+
+    #[inline]
+    pub fn has_woken(&self) -> bool {
+        self.delivery.has_woken()
+    }
+
+    /// Replaces `written`, a buffer that the driver has finished with, by what is to be sent next.
+    pub fn take_output(&mut self, key: ConnectionKey, written: &mut Vec<u8>) -> Flow {
+        self.deliver(|it, view| it.take_output(view, key, written))
+    }
+
+    /// Takes back a buffer from `take_output`.
+    #[inline]
+    pub fn recycle(&mut self, written: Vec<u8>) {
+        self.delivery.recycle(written);
+    }
+
+    /// Whether the driver should call `take_output` again once it has written what it took. If not,
+    /// it is woken when there is more.
+    #[inline]
+    pub fn may_have_more(&self, key: ConnectionKey) -> bool {
+        self.delivery.may_have_more(key)
+    }
+
+    /// Says what to do to a driver that cannot take output yet.
+    pub fn flow(&mut self, key: ConnectionKey) -> Flow {
+        self.delivery.flow(key)
+    }
+
+    /// The driver calls this last in each turn. While it returns true, the driver must ask the
+    /// kernel itself before it calls a socket empty or full.
+    ///
+    /// `is_drained` says that this turn read until there was no more, and `is_blocked` that the
+    /// socket takes no more output.
+    #[inline]
+    pub fn continue_probe(&mut self, key: ConnectionKey, is_drained: bool, is_blocked: bool) -> bool {
+        self.deliver(|it, view| it.continue_probe(view, key, is_drained, is_blocked))
+    }
+
+    /// The client has closed its side, or the network has failed. If that pauses the connection,
+    /// because its will must come after its script, the driver says so again when it is woken.
+    pub fn connection_lost(&mut self, key: ConnectionKey) {
+        self.deliver(|it, view| it.connection_lost(view, key));
+    }
+
+    /// The client broke the rules of TLS or WebSocket.
+    pub fn transport_violated(&mut self, key: ConnectionKey, cause: &str) {
+        self.deliver(|it, view| it.transport_violated(view, key, cause));
+    }
+
+    /// The driver has finished with the connection.
+    pub fn release(&mut self, key: ConnectionKey) {
+        self.deliver(|it, view| it.release(view, key));
+    }
+
+    pub fn has_connections(&self) -> bool {
+        self.delivery.has_connections()
+    }
+
+    /// Gives up on clients that have not taken their last bytes.
+    pub fn drop_connections(&mut self) {
+        self.delivery.drop_connections();
+    }
+
+    /// The client's login waits for its hash. The driver says so again every second.
+    pub fn await_login(&mut self, client_id: &str, user: Option<&str>) {
+        self.deliver(|it, view| it.await_login(view, client_id, user));
+    }
+
+    /// The client's login waited in vain, so it has to come again.
+    pub fn await_retry(&mut self, client_id: &str, user: Option<&str>) {
+        self.deliver(|it, view| it.await_retry(view, client_id, user));
+    }
+
+    /// The login that was awaited has turned out to be wrong.
+    pub fn forfeit_allowance(&mut self, client_id: &str) {
+        self.delivery.forfeit_allowance(client_id);
+    }
+
+    /// Takes a request from outside MQTT. Its reply comes from `next_answered_call`.
+    pub fn call(&mut self, call: CallId, identity: &Identity, op: &str, payload: &[u8]) {
+        if self.delivery.begin_call(call, identity) && !self.propose(&Command::Call { call, identity, op, payload }) {
+            let why = "the request is larger than NATS's max_payload";
+            self.delivery.refuse_call(call, Code::TooLarge.because(why));
+        }
+    }
+
+    /// Whether a request writes a key that a script has claimed, and so must be offered again later.
+    pub fn is_claimed(&self, op: &str, payload: &[u8]) -> bool {
+        self.delivery.is_claimed(op, payload)
+    }
+
+    /// The caller has gone, so its wait is over.
+    pub fn abandon_call(&mut self, call: CallId) {
+        self.delivery.abandon_call(call);
+    }
+
+    #[inline]
+    pub fn has_answered_calls(&self) -> bool {
+        self.delivery.has_answered_calls()
+    }
+
+    /// A call's reply that may leave now, and the `requestId` that goes with it.
+    #[inline]
+    pub fn next_answered_call(&mut self) -> Option<(CallId, Reply, Option<Json>)> {
+        self.delivery.next_answered_call()
+    }
+
+    /// Whether any script is unfinished.
+    #[inline]
+    pub fn has_scripts(&self) -> bool {
+        self.delivery.has_scripts()
+    }
+
+    /// Whether a script could start, and every one that is running has done so for `patience_ms`.
+    #[inline]
+    pub fn is_script_kept_waiting(&self, patience_ms: u64) -> bool {
+        self.delivery.is_script_kept_waiting(self.now.clock, patience_ms)
+    }
+
+    /// A script for the driver to run outside the lock, and then to hand to `finish_script`.
+    pub fn next_script(&mut self) -> Option<Task> {
+        self.deliver(|it, view| it.next_script(view))
+    }
+
+    pub fn finish_script(&mut self, finished: Finished) {
+        self.deliver(|it, view| it.finish_script(view, finished));
+    }
+}

@@ -1,0 +1,292 @@
+//! How a connection catches up with what its session is owed, at the pace at which it reads.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::dispatch::AssignedMessage;
+use super::fetch::{Fetch, Page, ReadFor, query_offsets};
+use super::output::Lane;
+use super::send::PACED_BYTES;
+use super::{ConnectionKey, Delivery};
+use crate::broker::state::{DeliveryOptions, DropCause, InFlight, Outbox, Scan, ScanStep, SessionKey, Source, Via, View};
+use crate::log::{Message, Offset};
+use crate::mqtt::{QoS, Reason};
+
+/// How many messages a subscriber goes through in one turn under the lock.
+pub const TURN_EFFORT: usize = 4096;
+/// What reading a page, or a fruitless step through retained messages, counts as.
+pub const SEARCH_EFFORT: usize = 1024;
+
+/// What a connection has yet to send, or to have acknowledged.
+#[derive(Default)]
+pub struct Outgoing {
+    /// The connection's own copy of its session's outbox.
+    pub outbox: Outbox,
+    /// There are no more from each group than the client's Receive Maximum.
+    pub assigned: VecDeque<AssignedMessage>,
+    /// The assigned messages that it has finished with since its last report, by their group's number.
+    pub acknowledged: Vec<(u64, Offset)>,
+    pub fetch: Fetch,
+    /// The backlog below this offset was there when the connection began.
+    resumed_below: Offset,
+    /// Whether one of the session's replays may have messages waiting.
+    pub has_lagging_replay: bool,
+    /// The index among the session's consumers of the one that goes first next time.
+    pub next_replay: usize,
+    /// Whether it has made progress since its last report.
+    pub is_dirty: bool,
+}
+
+/// How a step of catching up ended.
+pub enum Progress {
+    /// It took this much effort.
+    Made(usize),
+    /// There is nothing to do until an acknowledgement, a sync or a read.
+    Blocked,
+}
+
+impl Outgoing {
+    pub fn resume(&mut self, outbox: Outbox, head: Offset) {
+        (self.outbox, self.resumed_below) = (outbox, head);
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        let Outbox { window, backlog, scans, .. } = &self.outbox;
+        backlog.is_empty() && scans.is_empty() && self.assigned.is_empty() && !window.has_unsent()
+    }
+
+    /// Whether it holds anything that a live QoS 0 message must not overtake.
+    #[inline]
+    pub fn is_resuming(&self) -> bool {
+        let Outbox { window, backlog, scans, .. } = &self.outbox;
+        let is_old = |(offset, _)| offset < self.resumed_below;
+        window.has_unsent() || !scans.is_empty() || backlog.front().is_some_and(is_old)
+    }
+}
+
+impl Delivery {
+    /// Sends what the connection has room for. Returns true if it stopped only to let others have a turn.
+    #[inline]
+    pub(super) fn catch_up(&mut self, view: &View<'_>, key: ConnectionKey) -> bool {
+        if self.connections[key].replies.is_some() {
+            self.drain_replies(view, key);
+        }
+        let Some(outgoing) = &self.connections[key].outgoing else {
+            return false;
+        };
+        let has_lagging_replay = outgoing.has_lagging_replay;
+        let has_more = !outgoing.is_idle()
+            && !(has_lagging_replay && self.awaits_sweep(view, key))
+            && self.drain_outbox(view, key);
+        let connection = &mut self.connections[key];
+        if connection.output.deferred_len() > 0 && !connection.outgoing().is_resuming() {
+            let (deferred, ticket) = connection.output.take_deferred();
+            self.write(key, Lane::Deferred, ticket, |out, _| out.extend_from_slice(&deferred));
+        }
+        has_more | (has_lagging_replay && self.drain_replays(view, key))
+    }
+
+    /// Whether the backlog may hold messages that a seek is about to let go.
+    fn awaits_sweep(&self, view: &View<'_>, key: ConnectionKey) -> bool {
+        let mut consumers = (self.session_of(view, key).consumers.iter()).map(|&it| &view.consumers()[it]);
+        consumers.any(|it| !it.is_shared() && it.cursor.as_ref().is_some_and(|it| it.sweep.is_some()))
+    }
+
+    fn drain_outbox(&mut self, view: &View<'_>, key: ConnectionKey) -> bool {
+        let (mut page, mut effort) = (self.connections[key].outgoing().fetch.page.take(), 0);
+        while effort < TURN_EFFORT && self.connections[key].output.len() < PACED_BYTES {
+            let Outgoing { outbox, assigned, .. } = self.connections[key].outgoing();
+            let owed = outbox.backlog.front().map(|(offset, _)| offset);
+            let is_scan_next = |scan: &Scan| owed.is_none_or(|offset| offset >= scan.offset);
+            let progress = if outbox.window.has_unsent() {
+                self.resend_next(view, key, &mut page)
+            } else if !assigned.is_empty() {
+                self.send_next_assigned(view, key, &mut page)
+            } else if outbox.scans.front().is_some_and(is_scan_next) {
+                self.send_next_retained(view, key)
+            } else {
+                self.send_next_owed(view, key, &mut page)
+            };
+            match progress {
+                Progress::Made(cost) => effort += cost,
+                Progress::Blocked => break,
+            }
+        }
+        let outgoing = self.connections[key].outgoing();
+        outgoing.fetch.page = page.filter(|_| !outgoing.is_idle());
+        effort >= TURN_EFFORT
+    }
+
+    /// Replaces a page that has run out.
+    pub(super) fn turn_page(&mut self, view: &View<'_>, key: ConnectionKey, page: &mut Option<Box<Page>>) -> Progress {
+        *page = None;
+        let Outgoing { outbox, assigned, fetch, .. } = self.connections[key].outgoing();
+        if !fetch.is_pending() {
+            let query = if outbox.window.has_unsent() {
+                query_offsets(outbox.window.unsent().filter_map(InFlight::offset))
+            } else if assigned.is_empty() {
+                query_offsets(outbox.backlog.ranges().flatten())
+            } else {
+                query_offsets(assigned.iter().map(|it| it.offset))
+            };
+            *page = self.fetch(view, ReadFor::Outbox(key), query);
+        }
+        match page {
+            Some(_) => Progress::Made(SEARCH_EFFORT),
+            None => Progress::Blocked,
+        }
+    }
+
+    fn resend_next(&mut self, view: &View<'_>, key: ConnectionKey, page: &mut Option<Box<Page>>) -> Progress {
+        let connection = &mut self.connections[key];
+        let most = usize::from(connection.receive_maximum);
+        let window = &connection.outgoing().outbox.window;
+        let Some(entry) = window.unsent().next().cloned() else {
+            return Progress::Blocked;
+        };
+        let message = match &entry.source {
+            _ if entry.is_released => None,
+            _ if window.sent() >= most => return Progress::Blocked,
+            &Source::Log(offset) => {
+                if !page.as_mut().is_some_and(|page| page.seek(offset)) {
+                    return self.turn_page(view, key, page);
+                }
+                if entry.via == Via::Plain || page.as_ref().is_some_and(|it| it.message(offset).is_some()) {
+                    self.message_in(view, key, page, offset, entry.via)
+                } else {
+                    self.note_gap_in_replays(view, key);
+                    None
+                }
+            }
+            Source::Retained(message) => Some(message.get()),
+            Source::Gone => None,
+        };
+        self.connections[key].outgoing().outbox.window.resent();
+        let packet_id = entry.packet_id();
+        let is_sent = message.is_some_and(|message| {
+            self.may_deliver(view, key, &message, entry.via) && self.transmit(view, key, &message, &entry, packet_id, true)
+        });
+        if !is_sent && entry.options.qos == QoS::ExactlyOnce {
+            // The client may hold this packet id, and only PUBREL frees it.
+            (self.in_flight(key, packet_id).expect("it was resent")).is_released = true;
+            self.send_pubrel(key, packet_id, Reason::SUCCESS);
+        } else if !is_sent {
+            self.complete(key, packet_id);
+        }
+        Progress::Made(1)
+    }
+
+    /// Judges a message that was owed by the rights of now, and counts it if it is withheld.
+    #[inline]
+    fn may_deliver(&mut self, view: &View<'_>, key: ConnectionKey, message: &Message<'_>, via: Via) -> bool {
+        let is_excluded = via != Via::Plain && message.in_history && !view.is_in_history(message.topic);
+        let may_deliver = !is_excluded && self.session_of(view, key).may_read(message.topic);
+        if !may_deliver {
+            self.count_drop_for(view, key, DropCause::Forbidden);
+        }
+        may_deliver
+    }
+
+    /// Takes a message from a page that has been moved to it, and counts it if the log has lost it.
+    #[inline]
+    fn message_in<'p>(&mut self, view: &View<'_>, key: ConnectionKey, page: &'p Option<Box<Page>>, offset: Offset, via: Via) -> Option<Message<'p>> {
+        let message = page.as_ref().and_then(|page| page.message(offset));
+        if message.is_none() {
+            self.count_drop_for(view, key, view.cause_of_absence(offset, via));
+        }
+        message
+    }
+
+    /// Takes a message as `message_in` does, and also withholds one that may no longer be sent.
+    #[inline]
+    pub(super) fn deliverable<'p>(&mut self, view: &View<'_>, key: ConnectionKey, page: &'p Option<Box<Page>>, offset: Offset, via: Via) -> Option<Message<'p>> {
+        let message = self.message_in(view, key, page, offset, via)?;
+        if view.has_expired(&message) {
+            self.count_drop_for(view, key, DropCause::Expired);
+            return None;
+        }
+        self.may_deliver(view, key, &message, via).then_some(message)
+    }
+
+    fn send_next_owed(&mut self, view: &View<'_>, key: ConnectionKey, page: &mut Option<Box<Page>>) -> Progress {
+        let has_room = self.has_room(key, QoS::AtLeastOnce);
+        let backlog = &mut self.connections[key].outgoing().outbox.backlog;
+        let Some((offset, options)) = backlog.front().filter(|_| has_room) else {
+            return Progress::Blocked;
+        };
+        if !page.as_mut().is_some_and(|page| page.seek(offset)) {
+            return self.turn_page(view, key, page);
+        }
+        let entry = InFlight::new(Source::Log(offset), options.clone(), Via::Plain);
+        backlog.pop();
+        self.touch(key);
+        if let Some(message) = self.deliverable(view, key, page, offset, Via::Plain) {
+            self.send(view, key, &message, entry);
+        }
+        Progress::Made(1)
+    }
+
+    /// Starts what a SUBSCRIBE sets off on its own node.
+    pub(super) fn subscribed(&mut self, view: &View<'_>, session: SessionKey, name: &Arc<str>, sends_retained: bool) {
+        let Some(&key) = self.attached.get(session) else { return };
+        let subscription = view.sessions()[session].subscriptions[name];
+        if let Some(consumer) = subscription.consumer {
+            self.release_cursor(view, consumer);
+        }
+        if !sends_retained {
+            return;
+        }
+        self.cancel_scan(session, name);
+        let mut scan = Scan::new(view, name.clone(), subscription.options);
+        if matches!(scan.peek(view, &self.statistics), ScanStep::End) {
+            return;
+        }
+        self.connections[key].outgoing().outbox.scans.push_back(scan);
+        if self.connections[key].is_durable {
+            // SUBACK promises the retained messages too.
+            let ticket = self.report_ticket(key);
+            self.write(key, Lane::Barrier, ticket, |_, _| {});
+        }
+    }
+
+    pub(super) fn cancel_scan(&mut self, session: SessionKey, name: &str) {
+        if let Some(&key) = self.attached.get(session)
+            && (self.connections[key].outgoing.as_mut()).is_some_and(|it| it.outbox.cancel_scan(name))
+        {
+            self.touch(key);
+        }
+    }
+
+    fn send_next_retained(&mut self, view: &View<'_>, key: ConnectionKey) -> Progress {
+        self.touch(key);
+        let session = self.session_of(view, key);
+        let scans = &mut self.connections[key].outgoing().outbox.scans;
+        let owned = match scans[0].peek(view, &self.statistics) {
+            ScanStep::Found(message) => message,
+            ScanStep::Pause => return Progress::Made(SEARCH_EFFORT / 4),
+            ScanStep::End => {
+                scans.pop_front();
+                return Progress::Made(1);
+            }
+        };
+        let (message, options) = (owned.get(), scans[0].options);
+        // A subscription that has a cursor gets by it all that history keeps.
+        let is_replayed = !session.consumers.is_empty()
+            && (session.subscriptions.get(&scans[0].filter)).is_some_and(|it| it.consumer.is_some())
+            && view.is_in_history(message.topic);
+        if !is_replayed
+            && session.may_read(message.topic)
+            && !options.declines(&message, session.number)
+            && !view.has_retained_expired(&owned)
+        {
+            let options = DeliveryOptions { retain: true, ..DeliveryOptions::of(&message, options) };
+            if !self.has_room(key, options.qos) {
+                return Progress::Blocked;
+            }
+            self.send(view, key, &message, InFlight::new(Source::Retained(owned.clone()), options, Via::Plain));
+        }
+        self.connections[key].outgoing().outbox.scans[0].pass(message.topic);
+        Progress::Made(4)
+    }
+}

@@ -1,0 +1,289 @@
+//! One network connection: what it waits for, its bytes out, and its keepalive.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::Delivery;
+use super::arrivals::ProbeStage;
+use super::catch_up::Outgoing;
+use super::inbound::RateMeter;
+use super::output::{Lane, Output};
+use super::requests::ReplyQueue;
+use super::timers::Timer;
+use crate::broker::state::{ClientCommand, Command, DisconnectCause, SessionKey, View};
+use crate::log::Ticket;
+use crate::mqtt::encode::Peer;
+use crate::mqtt::{Connect, Reason};
+
+/// How long a closing connection has to take its last bytes.
+pub const LINGER_MS: u64 = 2000;
+
+slotmap::new_key_type! {
+    /// A connection's handle. One that outlives its connection finds nothing.
+    pub struct ConnectionKey;
+}
+
+/// What a connection's driver is to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    Open,
+    /// Read nothing more for now. When woken, offer again what `receive` did not take.
+    Paused,
+    /// Input is ignored, and there is output still to come.
+    Closing,
+    /// Write what has been taken, and close.
+    Finished,
+    /// Close at once.
+    Dead,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    /// Its CONNECT has not been answered yet.
+    Opening,
+    Open,
+    WaitingForDisk,
+    WaitingForScript,
+    /// Its requests were costly, and it goes on when others have had a turn.
+    Yielding,
+    /// The client does not read what it asks for.
+    WaitingForClient,
+    Closing,
+    Dead,
+}
+
+pub struct Connection {
+    /// It has a session from when its connect is applied until it is closing.
+    pub session: Option<SessionKey>,
+    /// It names the connection in commands.
+    pub epoch: u64,
+    /// Whether its session is durable.
+    pub is_durable: bool,
+    pub peer: Peer,
+    pub address: SocketAddr,
+    pub output: Output,
+    /// It is made on first use, since many connections never need it.
+    pub outgoing: Option<Box<Outgoing>>,
+    /// How many deliveries may be in flight.
+    pub receive_maximum: u16,
+    pub is_bridge: bool,
+    /// Whether one of its requests is a script that has not finished.
+    pub has_script: bool,
+    pub aliases: Vec<Option<Arc<str>>>,
+    pub rate: RateMeter,
+    pub replies: Option<Box<ReplyQueue>>,
+    pub probe: ProbeStage,
+    pub phase: Phase,
+    /// Whether its driver has taken the CONNACK. Until then the client has no reason to send anything.
+    is_answered: bool,
+    /// Whether its driver will call again without being told.
+    pub is_woken: bool,
+    keep_alive: u16,
+    pub last_heard: u64,
+    timer_at: Option<u64>,
+}
+
+impl Connection {
+    pub fn new(connect: &Connect<'_>, address: SocketAddr, epoch: u64, view: &View<'_>) -> Self {
+        Self {
+            session: None,
+            epoch,
+            is_durable: false,
+            peer: connect.peer(),
+            address,
+            output: Output::new(),
+            outgoing: None,
+            receive_maximum: connect.receive_maximum.min(view.rules().sessions.max_inflight),
+            is_bridge: connect.is_bridge,
+            has_script: false,
+            aliases: Vec::new(),
+            rate: RateMeter::default(),
+            replies: None,
+            probe: ProbeStage::Off,
+            phase: Phase::Opening,
+            is_answered: false,
+            is_woken: true,
+            keep_alive: connect.keep_alive,
+            last_heard: view.now.clock,
+            timer_at: None,
+        }
+    }
+
+    #[inline]
+    pub fn outgoing(&mut self) -> &mut Outgoing {
+        self.outgoing.get_or_insert_default()
+    }
+
+    /// Makes a command of its session.
+    #[inline]
+    pub fn command<'a>(&self, command: ClientCommand<'a>) -> Command<'a> {
+        let session = self.session.expect("only an open connection has commands");
+        Command::Client { session, epoch: self.epoch, command }
+    }
+
+    /// Whether it is the broker that keeps the connection from going on.
+    pub fn waits_for_broker(&self) -> bool {
+        match self.phase {
+            Phase::Opening | Phase::WaitingForDisk | Phase::WaitingForScript => true,
+            Phase::WaitingForClient | Phase::Closing => self.output.is_holding(),
+            Phase::Open | Phase::Yielding | Phase::Dead => false,
+        }
+    }
+
+    /// Whether nothing is left that the broker could do for it, given what its driver has found.
+    pub fn is_caught_up(&self, is_drained: bool, is_blocked: bool) -> bool {
+        match self.phase {
+            Phase::Open => is_drained,
+            Phase::WaitingForClient => is_blocked,
+            Phase::Closing => is_drained || is_blocked,
+            Phase::Dead => true,
+            Phase::Opening | Phase::WaitingForDisk | Phase::WaitingForScript | Phase::Yielding => false,
+        }
+    }
+
+    /// One and a half times the keepalive after the client was last heard, rounded up.
+    pub fn silent_at(&self) -> Option<u64> {
+        (self.keep_alive > 0).then(|| self.last_heard + u64::from(self.keep_alive) * 1500 + 1)
+    }
+}
+
+impl Delivery {
+    pub(super) fn is_opening(&self, key: ConnectionKey) -> bool {
+        (self.connections.get(key)).is_some_and(|it| it.phase == Phase::Opening)
+    }
+
+    pub fn has_connections(&self) -> bool {
+        !self.connections.is_empty()
+    }
+
+    pub(super) fn set_connection_timer(&mut self, key: ConnectionKey, at: Option<u64>) {
+        let before = std::mem::replace(&mut self.connections[key].timer_at, at);
+        self.move_timer(Timer::Connection(key), before, at);
+    }
+
+    /// Packets do not move the keepalive timer, so this finds out whether there were any. If the
+    /// connection still has time, its timer is set again.
+    pub(super) fn is_out_of_time(&mut self, key: ConnectionKey, clock: u64) -> bool {
+        let connection = &mut self.connections[key];
+        let next = if connection.session.is_none() {
+            connection.waits_for_broker().then_some(clock + LINGER_MS)
+        } else {
+            if connection.waits_for_broker() || !connection.is_answered {
+                connection.last_heard = clock;
+            }
+            connection.silent_at().filter(|&at| at > clock)
+        };
+        self.set_connection_timer(key, next);
+        next.is_none()
+    }
+
+    /// Ends a connection whose timer ran out, unless the probe since then has heard from it.
+    pub(super) fn time_out(&mut self, view: &View<'_>, key: ConnectionKey) {
+        if !self.is_out_of_time(key, view.now.clock) {
+            return;
+        } else if self.connections[key].session.is_none() {
+            self.connections[key].phase = Phase::Dead;
+            return self.wake(key);
+        }
+        let why = "nothing was heard for one and a half times the keepalive";
+        self.disconnect_for(view, key, DisconnectCause::Keepalive, Reason::KEEP_ALIVE_TIMEOUT, why);
+    }
+
+    /// Keeps connections from timing out because the clock has jumped ahead by `ms`.
+    pub fn excuse_jump(&mut self, ms: u64) {
+        self.connections.values_mut().for_each(|it| it.last_heard += ms);
+    }
+
+    /// Appends a packet, which leaves once `ticket` is released and its lane is clear.
+    #[inline]
+    pub(super) fn write(&mut self, key: ConnectionKey, lane: Lane, ticket: Ticket, encode: impl FnOnce(&mut Vec<u8>, Peer)) {
+        let needs = self.storage.needs(ticket);
+        let connection = &mut self.connections[key];
+        if needs.is_some() && !connection.output.is_holding() {
+            self.storage.holding.push(key);
+        }
+        let (buffer, is_ready) = connection.output.buffer(lane, needs, &mut self.pool);
+        encode(buffer, connection.peer);
+        if is_ready && !std::mem::replace(&mut connection.is_woken, true) {
+            self.woken.push_back(key);
+        }
+    }
+
+    /// Answers a session's command, if the session is connected here. A promise, and any answer to a
+    /// durable session, waits until all that led to it is on disk.
+    #[inline]
+    pub(super) fn answer(&mut self, view: &View<'_>, session: SessionKey, lane: Lane, is_promise: bool, encode: impl FnOnce(&mut Vec<u8>, Peer)) {
+        if let Some(&key) = self.attached.get(session) {
+            let ticket = (is_promise || self.connections[key].is_durable).then(|| view.ticket());
+            self.write(key, lane, ticket.unwrap_or_default(), encode);
+        }
+    }
+
+    pub(super) fn wake(&mut self, key: ConnectionKey) {
+        if let Some(connection) = self.connections.get_mut(key)
+            && !std::mem::replace(&mut connection.is_woken, true)
+        {
+            self.woken.push_back(key);
+        }
+    }
+
+    #[inline]
+    pub fn next_woken(&mut self) -> Option<ConnectionKey> {
+        self.woken.pop_front()
+    }
+
+    #[inline]
+    pub fn has_woken(&self) -> bool {
+        !self.woken.is_empty()
+    }
+
+    /// A subscriber that is behind catches up here, and so at the pace at which it reads.
+    pub fn take_output(&mut self, view: &View<'_>, key: ConnectionKey, written: &mut Vec<u8>) -> Flow {
+        self.pool.recycle(std::mem::take(written));
+        let connection = &mut self.connections[key];
+        connection.is_woken = true;
+        let (is_open, is_probed) = (connection.session.is_some(), connection.probe != ProbeStage::Off);
+        // What a session is behind with is better sent to the connection that is about to have it.
+        let has_more = is_open && !(is_probed && self.has_successor(key)) && self.catch_up(view, key);
+        let connection = &mut self.connections[key];
+        *written = connection.output.take_ready(&mut self.pool);
+        if !connection.is_answered && !written.is_empty() {
+            (connection.is_answered, connection.last_heard) = (true, view.now.clock);
+        }
+        self.stats.bytes_sent += written.len() as u64;
+        let flow = self.flow(key);
+        if has_more && written.is_empty() {
+            self.wake(key);
+        }
+        flow
+    }
+
+    #[inline]
+    pub fn recycle(&mut self, written: Vec<u8>) {
+        self.pool.recycle(written);
+    }
+
+    #[inline]
+    pub fn may_have_more(&self, key: ConnectionKey) -> bool {
+        let Connection { phase, replies, outgoing, .. } = &self.connections[key];
+        *phase != Phase::Open
+            || replies.is_some()
+            || (outgoing.as_ref()).is_some_and(|it| it.has_lagging_replay || !it.is_idle())
+    }
+
+    pub fn flow(&mut self, key: ConnectionKey) -> Flow {
+        let connection = &mut self.connections[key];
+        connection.is_woken = false;
+        match connection.phase {
+            Phase::Open => Flow::Open,
+            Phase::Yielding => {
+                self.wake(key);
+                Flow::Paused
+            }
+            Phase::Opening | Phase::WaitingForDisk | Phase::WaitingForScript | Phase::WaitingForClient => Flow::Paused,
+            Phase::Closing if connection.output.len() > 0 => Flow::Closing,
+            Phase::Closing => Flow::Finished,
+            Phase::Dead => Flow::Dead,
+        }
+    }
+}

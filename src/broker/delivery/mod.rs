@@ -1,0 +1,214 @@
+//! What is this node's own: connections, the packets that they send, and all that is sent to them.
+//!
+//! It reads the state and the log through a [`View`], hears of changes as events (`events.rs`), and
+//! changes neither. What it wants changed it returns, or queues as a [`Proposal`].
+
+mod arrivals;
+mod catch_up;
+mod census;
+mod connect;
+mod connection;
+mod consumers;
+mod disconnect;
+mod dispatch;
+mod drops;
+mod events;
+mod fetch;
+mod inbound;
+mod output;
+mod progress;
+mod purge;
+mod replay;
+mod requests;
+mod route;
+mod seek;
+mod send;
+pub mod stats;
+mod storage;
+mod timers;
+mod unread;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use slotmap::{SecondaryMap, SlotMap};
+
+pub use census::Census;
+pub use connection::{ConnectionKey, Flow};
+pub use fetch::{Answer, Read};
+pub use inbound::Turn;
+pub use requests::{Finished, Task};
+pub use storage::{PendingCheckpoint, SyncPoint};
+
+use super::notice::{Durability, Notice, Proposal, Role, Signal};
+use super::state::{ClientCommand, Command, ConsumerKey, Retained, SessionKey, View};
+use crate::auth::Policy;
+use crate::config::{Config, Limits};
+use arrivals::Arrivals;
+use census::Holders;
+use connection::Connection;
+use consumers::Reading;
+use drops::LogLimiter;
+use output::Pool;
+use progress::Reports;
+use requests::Requests;
+use route::SharedPacket;
+use send::Stamper;
+use stats::Stats;
+use storage::Storage;
+use timers::Timer;
+
+pub struct Delivery {
+    /// The limits in this broker's own files. Those that commands go by are the state's.
+    limits: Limits,
+    /// This broker's own policy, which says who is let in.
+    login_policy: Arc<Policy>,
+    /// It makes assigned client ids hard to guess.
+    seed: u64,
+    role: Role,
+    durability: Durability,
+    /// Whether the broker is shutting down, so that nothing new is started.
+    is_stopping: bool,
+    /// The core empties this after every call, so it holds no more than one call adds.
+    proposals: VecDeque<Proposal>,
+
+    connections: SlotMap<ConnectionKey, Connection>,
+    /// The connection of each session that has one here.
+    attached: SecondaryMap<SessionKey, ConnectionKey>,
+    /// The connections whose connect has not been applied yet, by epoch.
+    opening: HashMap<u64, ConnectionKey>,
+    last_epoch: u64,
+    /// The connections with news for their driver. Each is here once.
+    woken: VecDeque<ConnectionKey>,
+    arrivals: Arrivals,
+
+    /// There is one for every consumer.
+    readings: SecondaryMap<ConsumerKey, Reading>,
+    /// The groups that may have messages to assign, and the cursors that have yet to be placed.
+    to_plan: BTreeSet<ConsumerKey>,
+    /// It counts the changes to who may read what through a consumer.
+    rights_changes: u64,
+    /// There is at most one current read for each connection and request, and three for each consumer.
+    reads: VecDeque<Read>,
+    read_serial: u64,
+    /// The sessions whose end for a full backlog has been proposed since proposals were last empty.
+    overflowed: BTreeSet<SessionKey>,
+    reports: Reports,
+    holders: Holders,
+    storage: Storage,
+    requests: Requests,
+
+    timers: BTreeSet<(u64, Timer)>,
+    /// Whether this node has a `Command::Expire` under way.
+    is_expiring: bool,
+    /// The retained messages under `$SYS/` that describe this node.
+    statistics: Retained,
+    pool: Pool,
+    stamper: Stamper,
+    shared_packet: SharedPacket,
+    log_limiter: LogLimiter,
+    stats: Stats,
+}
+
+impl Delivery {
+    pub fn new(view: &View<'_>, limits: Limits, login_policy: Arc<Policy>, seed: u64, role: Role, durability: Durability) -> Self {
+        Self {
+            limits,
+            login_policy,
+            seed,
+            role,
+            durability,
+            is_stopping: false,
+            proposals: VecDeque::new(),
+            connections: SlotMap::with_key(),
+            attached: SecondaryMap::new(),
+            opening: HashMap::default(),
+            last_epoch: 0,
+            woken: VecDeque::new(),
+            arrivals: Arrivals::default(),
+            readings: view.consumers().keys().map(|key| (key, Reading::default())).collect(),
+            to_plan: view.consumers().keys().collect(),
+            rights_changes: 0,
+            reads: VecDeque::new(),
+            read_serial: 0,
+            overflowed: BTreeSet::new(),
+            reports: Reports::default(),
+            holders: Holders::default(),
+            storage: Storage::new(view.head(), durability),
+            requests: Requests::default(),
+            timers: BTreeSet::new(),
+            is_expiring: false,
+            statistics: Retained::default(),
+            pool: Pool::default(),
+            stamper: Stamper::default(),
+            shared_packet: SharedPacket::default(),
+            log_limiter: LogLimiter::default(),
+            stats: Stats::default(),
+        }
+    }
+
+    #[inline]
+    pub fn set_role(&mut self, role: Role) {
+        self.role = role;
+    }
+
+    #[inline]
+    pub fn is_stopping(&self) -> bool {
+        self.is_stopping
+    }
+
+    #[inline]
+    pub fn may_propose(&self) -> bool {
+        self.role.is_member && !self.is_stopping
+    }
+
+    /// During an event, whether its command is this node's.
+    fn is_own(&self, view: &View<'_>) -> bool {
+        view.proposer == self.role.node
+    }
+
+    fn propose(&mut self, command: Command<'static>) {
+        self.proposals.push_back(Proposal::Command(command));
+    }
+
+    fn notify(&mut self, notice: Notice) {
+        self.proposals.push_back(Proposal::Notice(notice));
+    }
+
+    #[inline]
+    pub fn has_proposals(&self) -> bool {
+        !self.proposals.is_empty()
+    }
+
+    pub fn next_proposal(&mut self) -> Option<Proposal> {
+        self.proposals.pop_front().or_else(|| {
+            self.overflowed.clear();
+            None
+        })
+    }
+
+    /// Takes back a proposal that is too large to be ordered.
+    pub fn refuse_proposal(&mut self, view: &View<'_>, proposal: Proposal) {
+        match proposal {
+            Proposal::Command(Command::Connect(request)) => self.refuse_large_connect(view, &request),
+            Proposal::Command(Command::Client { session, command: ClientCommand::Report(_), .. }) => {
+                self.refuse_large_report(view, session);
+            }
+            Proposal::Command(Command::EndScript(end)) => self.refuse_large_script(end),
+            Proposal::Notice(Notice::Forward(reply)) => self.refuse_large_reply(reply),
+            _ => {}
+        }
+    }
+
+    pub fn take_signal(&mut self, view: &View<'_>, signal: Signal) {
+        match signal {
+            Signal::Cleared(request) => self.propose_connect(view, request),
+            Signal::Notice(Notice::Reported(ticket)) => self.release_output(ticket),
+            Signal::Notice(Notice::Probe { client_id, successor, .. }) => self.probe_for(view, &client_id, successor),
+            Signal::Notice(Notice::Forward(reply)) => self.deliver_forwarded(view, *reply),
+            Signal::Notice(Notice::Probed(_)) => unreachable!("the order takes those itself"),
+            Signal::Joined => self.queue_will_scripts(view),
+        }
+    }
+}

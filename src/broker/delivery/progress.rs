@@ -1,0 +1,113 @@
+//! Reporting how far this node's subscribers have come, so that the state can follow.
+
+use super::{ConnectionKey, Delivery};
+use crate::broker::notice::{Durability, Notice};
+use crate::broker::state::{ClientCommand, CursorMove, DisconnectCause, Report, SessionKey, View};
+use crate::log::Ticket;
+use crate::mqtt::Reason;
+
+/// How far subscribers' QoS 1 progress may lag on disk. A crash repeats that much.
+pub const REPORT_INTERVAL_MS: u64 = 100;
+/// Cursors that have only followed the head are reported while a report has no more than this many.
+const MAX_IDLE_CURSORS: usize = 4096;
+
+#[derive(Default)]
+pub struct Reports {
+    /// The connections that have something to report, or had until they reported on their own.
+    dirty: Vec<ConnectionKey>,
+    /// When the next round is due.
+    due: u64,
+}
+
+impl Delivery {
+    /// Notes that a connection's outbox has changed.
+    #[inline]
+    pub(super) fn touch(&mut self, key: ConnectionKey) {
+        if self.connections[key].is_durable {
+            self.report_later(key);
+        }
+    }
+
+    #[inline]
+    pub(super) fn report_later(&mut self, key: ConnectionKey) {
+        if !std::mem::replace(&mut self.connections[key].outgoing().is_dirty, true) {
+            self.reports.dirty.push(key);
+        }
+    }
+
+    pub(super) fn report_soon(&mut self, key: ConnectionKey) {
+        self.report_later(key);
+        self.reports.due = 0;
+    }
+
+    /// The ticket that is released once the connection's next report is durable.
+    pub(super) fn report_ticket(&mut self, key: ConnectionKey) -> Ticket {
+        self.report_soon(key);
+        self.hurry();
+        self.storage.next_report
+    }
+
+    #[inline]
+    pub fn report_deadline(&self) -> Option<u64> {
+        (!self.reports.dirty.is_empty()).then_some(self.reports.due)
+    }
+
+    /// Proposes all reports if it is the log that makes them durable.
+pub fn report_for_log(&mut self, view: &View<'_>) { if self.durability == Durability::Sync { self.report_all(view); } }
+
+/// Proposes a report for every connection that has made progress.
+    pub(super) fn report_all(&mut self, view: &View<'_>) {
+        if self.reports.dirty.is_empty() {
+            return;
+        }
+        for key in std::mem::take(&mut self.reports.dirty) {
+            let outgoing = self.connections.get(key).and_then(|it| it.outgoing.as_ref());
+            if outgoing.is_some_and(|it| it.is_dirty) {
+                self.report(view, key, false);
+            }
+        }
+        self.reports.due = view.now.clock + REPORT_INTERVAL_MS;
+        if self.durability == Durability::Order {
+            self.notify(Notice::Reported(self.storage.next_report));
+            self.storage.next_report.0 += 1;
+        }
+    }
+
+    /// `is_last` says that the connection may not have another chance.
+    pub(super) fn report(&mut self, view: &View<'_>, key: ConnectionKey, is_last: bool) {
+        if let Some(report) = self.make_report(view, key, is_last) {
+            self.propose(self.connections[key].command(ClientCommand::Report(report.into())));
+        }
+    }
+
+    pub(super) fn make_report(&mut self, view: &View<'_>, key: ConnectionKey, is_last: bool) -> Option<Report> {
+        let (session, head) = (self.session_of(view, key), view.head());
+        let outgoing = self.connections[key].outgoing.as_mut()?;
+        outgoing.is_dirty = false;
+        let mut report = Report {
+            outbox: session.is_durable.then(|| outgoing.outbox.progress(head)),
+            acknowledged: std::mem::take(&mut outgoing.acknowledged),
+            cursors: Vec::new(),
+        };
+        for &key in &session.consumers {
+            let (consumer, reading) = (&view.consumers()[key], &mut self.readings[key]);
+            let is_wanted = reading.is_dirty || (is_last && report.cursors.len() < MAX_IDLE_CURSORS);
+            if let Some((position, cursor)) = reading.position.zip(consumer.cursor.as_ref())
+                && is_wanted
+                && cursor.is_placed()
+                && (cursor.is_owed || session.is_durable)
+            {
+                reading.is_dirty = false;
+                report.cursors.push(CursorMove { consumer: consumer.number, version: consumer.version, to: position.at(head) });
+            }
+        }
+        (session.is_durable || !report.acknowledged.is_empty() || !report.cursors.is_empty()).then_some(report)
+    }
+
+    pub(super) fn refuse_large_report(&mut self, view: &View<'_>, session: SessionKey) {
+        if let Some(&key) = self.attached.get(session) {
+            let why = "the session's progress is larger than NATS's max_payload";
+            self.disconnect_for(view, key, DisconnectCause::Kicked, Reason::QUOTA_EXCEEDED, why);
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! A session as `session/get` and `session/list` show it.
+
+use std::ops::Bound;
+use std::sync::Arc;
+
+use crate::broker::delivery::Delivery;
+use crate::broker::delivery::unread::{Budget, OwedOffsets, Tally, Unread};
+use crate::broker::state::{ConsumerKey, HistoryView, InFlight, SessionKey, View, inner_of};
+use crate::api::Reply;
+use crate::log::{self, Offset, Reader};
+use crate::mqtt::QoS;
+use crate::store::json::{self, Object};
+use crate::store::{ListPage, Paging};
+
+/// One request reads at most this many pages for the backlog, and as many for cursors and groups.
+const MAX_PAGES: usize = 1024;
+
+pub struct Description {
+    client_id: Arc<str>,
+    is_online: bool,
+    /// They are in order of name.
+    subscriptions: Vec<Item>,
+    backlog: u64,
+    dropped: u64,
+}
+
+struct Item {
+    name: Arc<str>,
+    qos: QoS,
+    consumer: Option<FeedKey>,
+    cursor: Option<Offset>,
+}
+
+/// A session, with what it takes the disk to count its pending messages.
+pub struct SessionRead {
+    description: Description,
+    history: HistoryView,
+    backlog: OwedOffsets,
+    /// The subscriptions that the backlog is for, by index.
+    plain: Vec<usize>,
+    consumers: Vec<(usize, OwedOffsets, Option<Unread>)>,
+}
+
+impl Delivery {
+    pub(super) fn list_sessions(&self, view: &View<'_>, paging: &Paging) -> Reply {
+        let start = paging.after.as_deref().map_or(Bound::Unbounded, Bound::Excluded);
+        let mut page = ListPage::new(paging.limit);
+        for (_, &key) in view.clients().range::<str, _>((start, Bound::Unbounded)) {
+            if !page.push(&self.describe(view, key).to_json(|_, _| {})) {
+                break;
+            }
+        }
+        Reply::success(|reply| _ = reply.raw("sessions", page.as_json()).put("more", page.has_more()))
+    }
+
+    fn describe(&self, view: &View<'_>, key: SessionKey) -> Description {
+        let (session, outbox) = (&view.sessions()[key], self.outbox_of(view, key));
+        let mut subscriptions = Vec::from_iter(session.subscriptions.iter().map(|(name, it)| {
+            let position = it.consumer.and_then(|it| self.position_of(view, it));
+            Item { name: name.clone(), qos: it.options.qos(), consumer: it.consumer, cursor: position.map(|it| it.offset(view.head())) }
+        }));
+        subscriptions.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        let gaps: u64 = session.consumers.iter().map(|&it| self.readings[it].gaps).sum();
+        Description {
+            client_id: session.client_id.clone(),
+            is_online: session.link.is_some(),
+            subscriptions,
+            backlog: outbox.map_or(0, |it| it.owed()),
+            dropped: outbox.map_or(0, |it| it.dropped) + gaps,
+        }
+    }
+
+    pub(super) fn session_read(&self, view: &View<'_>, key: SessionKey) -> SessionRead {
+        let (description, outbox) = (self.describe(view, key), self.outbox_of(view, key));
+        let (mut plain, mut consumers) = (Vec::new(), Vec::new());
+        for (index, item) in description.subscriptions.iter().enumerate() {
+            let consumer = item.consumer.map(|key| (key, &view.consumers()[key]));
+            if item.qos > QoS::AtMostOnce && consumer.is_none_or(|(_, it)| it.is_plain() && !it.is_shared()) {
+                plain.push(index);
+            }
+            let Some((key, consumer)) = consumer else { continue };
+            let unread = (self.oldest_unread(view, key).offset()).map(|from| Unread::new(view, key, from));
+            // Only the member who was sent these can finish them.
+            let outboxes = (consumer.members.iter()).filter_map(|&(it, _)| self.outbox_of(view, it));
+            let sent = (outboxes.flat_map(|it| it.window.iter())).filter(|it| it.consumer == consumer.number && !it.is_assigned);
+            let others = Vec::from_iter(consumer.unacknowledged().chain(sent.filter_map(InFlight::offset)));
+            if unread.is_some() || !others.is_empty() || !consumer.backlog.is_empty() {
+                let (backlog, readers) = (consumer.backlog.clone(), view.readers_of(key));
+                consumers.push((index, OwedOffsets { backlog, others, readers }, unread));
+            }
+        }
+        let backlog = OwedOffsets {
+            backlog: outbox.map(|it| it.backlog.clone()).unwrap_or_default(),
+            others: outbox.iter().flat_map(|it| it.window.offsets_of(0)).collect(),
+            readers: vec![view.sessions()[key].rights.clone()],
+        };
+        SessionRead { description, history: view.history(), backlog, plain, consumers }
+    }
+}
+
+impl Description {
+    /// `add` may put more members into the subscription with each index.
+    pub fn to_json(&self, add: impl Fn(usize, &mut Object<'_>)) -> Vec<u8> {
+        json::object(|object| {
+            object
+                .put("clientId", &*self.client_id)
+                .put("online", self.is_online);
+            object.array(
+                "subscriptions",
+                self.subscriptions.iter().enumerate(),
+                |out, (index, it)| {
+                    Object::write(out, |item| {
+                        item.put("filter", &*it.name)
+                            .put("qos", it.qos as u8)
+                            .put("cursor", it.cursor);
+                        add(index, item);
+                    });
+                },
+            );
+            object
+                .put("backlog", self.backlog)
+                .put("dropped", self.dropped);
+        })
+    }
+}
+
+impl SessionRead {
+    /// The reply, if nothing is pending and so nothing has to be read.
+    pub fn reply_at_once(&self) -> Option<Reply> {
+        let tallies = || vec![Tally::default(); self.description.subscriptions.len()];
+        (self.backlog.len() == 0 && self.consumers.is_empty()).then(|| self.reply(&tallies()))
+    }
+
+    /// It blocks on the disk.
+    pub fn run(&self, reader: &Reader) -> Result<Reply, log::Error> {
+        let filter = |index: usize| inner_of(&self.description.subscriptions[index].name);
+        let mut tallies = vec![Tally::default(); self.description.subscriptions.len()];
+        let filters = Vec::from_iter(self.plain.iter().map(|&index| filter(index)));
+        let plain = self
+            .backlog
+            .tally(reader, &self.history, &filters, &mut Budget(MAX_PAGES))?;
+        for (&index, tally) in self.plain.iter().zip(plain) {
+            tallies[index] = tally;
+        }
+        for (index, queued, unread) in &self.consumers {
+            let budget = &mut Budget((MAX_PAGES / self.consumers.len()).max(4));
+            if let Some(unread) = unread {
+                tallies[*index].add(unread.tally(reader, &self.history, budget)?);
+                budget.0 += 2;
+            }
+            tallies[*index].add(queued.tally(reader, &self.history, &[filter(*index)], budget)?[0]);
+        }
+        Ok(self.reply(&tallies))
+    }
+
+    fn reply(&self, tallies: &[Tally]) -> Reply {
+        let session = self.description.to_json(|index, item| {
+            let lag_ms = tallies[index]
+                .oldest_time
+                .map_or(0, |time| self.history.age(time).max(1));
+            item.put("pending", tallies[index].messages)
+                .put("lag", lag_ms.div_ceil(1000));
+        });
+        Reply::success(|reply| _ = reply.raw("session", &session))
+    }
+}

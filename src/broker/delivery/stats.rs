@@ -1,0 +1,66 @@
+//! Counts since the start, and the sizes of things now.
+
+use std::collections::BTreeMap;
+
+use super::Delivery;
+pub use crate::broker::state::DropCause;
+use crate::broker::state::View;
+
+#[derive(Clone, Default)]
+pub struct Stats {
+    pub messages_received: u64,
+    pub messages_sent: u64,
+    pub bytes_received: u64,
+    pub bytes_sent: u64,
+    pub connects: u64,
+    /// How many publishes were refused.
+    pub refused: u64,
+    /// The messages dropped, by `DropCause as usize`.
+    pub dropped: [u64; DropCause::ALL.len()],
+    /// The requests answered, by op and outcome, which is `ok` or an error's code.
+    pub requests: BTreeMap<(&'static str, &'static str), u64>,
+    pub connected: usize,
+    pub most_connected: usize,
+    pub durable_sessions: usize,
+    pub subscriptions: usize,
+}
+
+pub struct Gauges {
+    pub sessions: usize,
+    pub retained: usize,
+    /// Messages owed to sessions and groups, those in flight included.
+    pub backlog: u64,
+    /// The age in milliseconds of the oldest message that a subscriber has yet to acknowledge.
+    pub max_lag_ms: u64,
+    pub throttled: usize,
+    pub keys: usize,
+    pub waits: usize,
+    pub is_storage_full: bool,
+}
+
+impl Delivery {
+    pub fn stats(&self, view: &View<'_>) -> Stats {
+        Stats {
+            connected: self.attached.len(),
+            durable_sessions: view.durable_sessions(),
+            subscriptions: view.subscriptions(),
+            ..self.stats.clone()
+        }
+    }
+
+    pub fn gauges(&self, view: &View<'_>) -> Gauges {
+        let sessions = view.sessions().keys().map(|it| self.backlog_len(view, it));
+        let groups = view.consumers().values().map(|it| it.backlog_len());
+        let age = |time| view.timeline().age(view.log_time(view.now), time);
+        Gauges {
+            sessions: view.sessions().len(),
+            retained: view.retained().count,
+            backlog: sessions.chain(groups).sum(),
+            max_lag_ms: self.holders.oldest_time.map_or(0, age),
+            throttled: view.throttled().len(),
+            keys: view.store().usage().keys,
+            waits: self.count_waits(),
+            is_storage_full: self.fullness().check().is_err(),
+        }
+    }
+}

@@ -1,0 +1,296 @@
+//! The core's interface for what makes things durable: the log's files, and a cluster's stream.
+
+use bytes::Bytes;
+
+use super::delivery::{Answer, Delivery, PendingCheckpoint, Read};
+use super::order::{Order, Replica, ReplicaError};
+use super::state::Command;
+use super::{Binding, Census, ClusterStatus, Core, Fingerprint, Lineage, SyncPoint};
+use crate::log::{Batch, Retention, Space, Trim};
+
+/// This much is worth writing even though nobody waits for it.
+const WRITE_BYTES: usize = 512 << 10;
+/// A step of the clock that is smaller than this is within the slack of a keepalive.
+const SMALL_STEP_MS: u64 = 100;
+
+pub struct Commit {
+    pub batch: Option<Batch>,
+    /// It is to be given to `synced` once this batch and all before it are.
+    pub point: SyncPoint,
+    /// Whether the sync should follow at once.
+    pub is_awaited: bool,
+}
+
+/// These are for the threads that write, read and compact the log.
+impl Core {
+    /// Whether the writer should call `seal` now. It must do so every fraction of a second anyway.
+    #[inline]
+    pub fn wants_commit(&self) -> bool {
+        self.delivery.awaits_sync() || self.journal.unsealed_bytes() >= WRITE_BYTES || self.is_disk_behind()
+    }
+
+    #[inline]
+    pub fn is_disk_behind(&self) -> bool {
+        self.journal.unsealed_bytes() >= self.journal.max_unsealed()
+    }
+
+    /// Whether what clients send has to wait for the writer, for room, or for the order.
+    #[inline]
+    pub fn is_backed_up(&self) -> bool {
+        self.awaits_room() || self.is_disk_behind() || self.order.is_backed_up()
+    }
+
+    /// Whether writes wait for history to make room, or for a census to say whose are refused.
+    #[inline]
+    pub fn awaits_room(&self) -> bool {
+        self.delivery.awaits_room()
+    }
+
+    /// Takes all that has been logged since the last call.
+    pub fn seal(&mut self) -> Commit {
+        let (takes_progress, is_last) = (self.delivery.takes_progress(self.now.clock), self.delivery.is_stopping());
+        if takes_progress {
+            self.deliver(Delivery::report_for_log);
+        }
+        let (order, state, mut cx) = self.ordering();
+        order.change_alone(state, &mut cx, |state, cx| {
+            if takes_progress {
+                state.store_progress(cx.journal);
+            }
+            // The next start measures its downtime from the last record.
+            if is_last {
+                state.store_timeline(cx.journal);
+            }
+        });
+        self.exchange();
+        let batch = self.journal.seal();
+        let point = SyncPoint { ticket: self.journal.ticket(), next_offset: self.journal.next_offset() };
+        Commit { batch, point, is_awaited: self.delivery.sealed(point.ticket) }
+    }
+
+    pub fn written(&mut self, batch: Batch) {
+        self.journal.written(batch);
+    }
+
+    pub fn synced(&mut self, point: SyncPoint) {
+        self.delivery.synced(point);
+    }
+
+    pub fn set_space(&mut self, space: Space) {
+        self.delivery.set_space(space);
+    }
+
+    /// Has the writer commit at once if writes wait for room, since it then measures the disk.
+    pub fn measure_again(&mut self) {
+        if self.awaits_room() {
+            self.delivery.sync_soon();
+        }
+    }
+
+    /// Marks a place that recovery can start from. It takes a pass over all sessions and consumers.
+    pub fn checkpoint(&mut self) -> PendingCheckpoint {
+        self.deliver(Delivery::report_for_log);
+        let (order, state, mut cx) = self.ordering();
+        // This gives the checkpoint the time of now, where that is this broker's to decide.
+        order.change_alone(state, &mut cx, |_, _| {});
+        let owed = self.state.prepare_checkpoint(&mut self.journal);
+        let checkpoint = self.journal.checkpoint();
+        self.deliver(|it, view| it.pin(view, checkpoint, owed))
+    }
+
+    pub fn retention(&self) -> Retention {
+        self.view().retention()
+    }
+
+    pub fn trim_history(&mut self, trim: Trim) {
+        if self.delivery.may_propose() {
+            self.propose(&Command::TrimHistory(trim));
+        }
+    }
+
+    /// Trims history for want of room.
+    pub fn yield_history(&mut self, trim: Trim) {
+        self.deliver(|it, _| it.yield_history(trim));
+    }
+
+    pub fn is_census_due(&self) -> bool {
+        self.delivery.is_census_due(&self.view())
+    }
+
+    /// It takes a pass over all sessions and consumers. The driver runs the census outside the lock.
+    pub fn census(&mut self) -> Census {
+        self.deliver(Delivery::census)
+    }
+
+    pub fn finish_census(&mut self, census: Census) {
+        self.deliver(|it, view| it.finish_census(view, census));
+    }
+
+    #[inline]
+    pub fn has_reads(&self) -> bool {
+        self.delivery.has_reads()
+    }
+
+    pub fn next_read(&mut self) -> Option<Read> {
+        self.delivery.next_read()
+    }
+
+    /// Takes back a read that failed, to be tried again.
+    pub fn queue_read(&mut self, read: Read) {
+        self.delivery.queue_read(read);
+    }
+
+    pub fn finish_read(&mut self, read: Read, answer: Answer) {
+        self.deliver(|it, view| it.finish_read(view, read, answer));
+    }
+}
+
+/// These are for the task that carries entries between a node and its stream.
+impl Core {
+    pub fn binding(&self) -> Option<Binding> {
+        self.order.binding()
+    }
+
+    /// Whether this broker can have commands applied. A lone one always can.
+    pub fn is_member(&self) -> bool {
+        self.order.role(self.now.clock).is_member
+    }
+
+    /// This node's place among the living, by name, while it is a member.
+    pub fn rank(&self) -> Option<usize> {
+        self.order.replica()?.rank(self.now.clock)
+    }
+
+    /// It is `None` in a lone broker, and takes a pass over all sessions.
+    pub fn cluster_status(&self) -> Option<ClusterStatus> {
+        Some(self.order.replica()?.status(&self.state, self.now.clock))
+    }
+
+    /// The end of what this node has applied, or of that up to `limit`.
+    pub fn fingerprint(&self, limit: u64) -> Fingerprint {
+        (self.order.replica().map(|it| it.fingerprint(limit))).unwrap_or_default()
+    }
+
+    /// Goes on from this core's own time, while the driver's clock reads `driver_clock`.
+    pub fn lead_clock(&mut self, driver_clock: u64) {
+        self.clock_lead = self.now.clock.saturating_sub(driver_clock);
+    }
+
+    /// Goes on for a driver that had another core until now, and may have reloaded its files meanwhile.
+    pub fn take_over_from(&mut self, earlier: &Self) {
+        self.lead_clock(earlier.now.clock - earlier.clock_lead);
+        self.set_policy(earlier.delivery.login_policy().clone());
+        if let Some(earlier) = earlier.order.replica() {
+            self.order.node().take_over_from(earlier);
+        }
+    }
+
+    /// Makes what the folder holds the cluster's state as of `binding`.
+    pub fn bind(&mut self, binding: Binding) {
+        (self.order.node()).bind(&self.state, &mut self.journal, self.now, binding);
+        self.delivery.sync_soon();
+    }
+
+    /// Makes this node's settings those that a new cluster starts with, whichever node joins first.
+    pub fn found_settings(&mut self) {
+        let (order, state, mut cx) = self.ordering();
+        order.node().found_settings(state, &mut cx);
+    }
+
+    /// Turns a node into a lone broker that has crashed. The core is then fit only for a checkpoint.
+    pub fn unbind(&mut self) {
+        self.add_downtime();
+        let (order, state, mut cx) = self.ordering();
+        order.node().unbind(state, &mut cx);
+        self.order = Order::Local(None);
+    }
+
+    /// The wall clock's time of the last record.
+    pub fn last_wall(&self) -> u64 {
+        (self.journal.time()).saturating_add_signed(self.state.timeline().anchor)
+    }
+
+    /// Joins the cluster. The folder must be bound to its stream.
+    pub fn start_proposing(&mut self, max_entry_bytes: usize) -> Result<(), ReplicaError> {
+        let most = (self.order.node()).set_max_entry_bytes(&self.state, max_entry_bytes)?;
+        self.delivery.limit_packet_size(most);
+        self.add_downtime();
+        self.order.node().join(self.now.clock);
+        Ok(())
+    }
+
+    fn add_downtime(&mut self) {
+        let clock = (self.order.node()).clock_after_downtime(&self.state, &self.journal, self.now.wall);
+        self.catch_up_with(clock);
+    }
+
+    fn catch_up_with(&mut self, clock: u64) {
+        let ahead = clock.saturating_sub(self.now.clock);
+        self.now.clock += ahead;
+        self.clock_lead += ahead;
+        if ahead > SMALL_STEP_MS {
+            self.delivery.excuse_jump(ahead);
+        }
+    }
+
+    /// Has a node that is no longer a member give up its clients, and join again.
+    pub(super) fn check_membership(&mut self) {
+        if self.order.must_fence(self.now.clock) && !self.delivery.is_stopping() {
+            let (delivery, view) = self.delivering();
+            delivery.fence(&view);
+            self.order.node().join(self.now.clock);
+        }
+        self.delivery.set_role(self.order.role(self.now.clock));
+    }
+
+    /// Whether `next_entry` may have one.
+    #[inline]
+    pub fn wants_entry(&self) -> bool {
+        (self.order.replica()).is_some_and(|it| it.has_unsent() || self.delivery.is_report_due(self.now.clock))
+    }
+
+    /// Whether the next entry would gain nothing by waiting.
+    pub fn has_full_entry(&self) -> bool {
+        self.order.replica().is_some_and(Replica::has_full_entry)
+    }
+
+    /// The next entry to append to the stream.
+    pub fn next_entry(&mut self) -> Option<Bytes> {
+        self.check_membership();
+        self.deliver(Delivery::report_if_due);
+        self.delivery.wake_paused();
+        self.order.node().next_entry(self.now, self.delivery.fullness())
+    }
+
+    /// How many entries were taken and have not been read back.
+    #[inline]
+    pub fn unconfirmed_count(&self) -> usize {
+        self.order.replica().map_or(0, Replica::unconfirmed_count)
+    }
+
+    /// The incarnation and number of the oldest entry that was taken and has not been read back.
+    pub fn oldest_unconfirmed(&self) -> Option<(u64, u64)> {
+        self.order.replica()?.oldest_unconfirmed()
+    }
+
+    /// The entries that were taken and have not been read back, oldest first.
+    pub fn entries_to_resend(&mut self) -> Vec<Bytes> {
+        self.order.node().entries_to_resend(self.now)
+    }
+
+    /// Applies the stream's next entry, whoever wrote it.
+    ///
+    /// One that was written on another past does not count. The driver must then find out whether
+    /// this node's past is still the stream's, before it applies or appends anything else.
+    pub fn apply_entry(&mut self, sequence: u64, entry: &[u8]) -> Result<Lineage, ReplicaError> {
+        // A node that was paused learns here that it has been away, before it sends anything.
+        self.check_membership();
+        let (order, state, mut cx) = self.ordering();
+        let lineage = order.node().apply_entry(state, &mut cx, sequence, entry)?;
+        let clock = self.order.node().clock();
+        self.catch_up_with(clock);
+        self.check_membership();
+        self.exchange();
+        Ok(lineage)
+    }
+}

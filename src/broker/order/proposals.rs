@@ -1,0 +1,131 @@
+//! A node's commands, from when they are proposed until they are read back from the stream.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+
+use super::chain::KEPT_HASHES;
+use super::entry::{ENVELOPE_BYTES, Header};
+use crate::store::Now;
+
+/// An entry ends with the command before the one that takes it past this. It is applied under the
+/// lock, and becomes one record of the log.
+const ENTRY_BYTES: usize = 128 << 10;
+/// Clients are not read from while this many entries wait to be taken.
+const MAX_UNSENT_ENTRIES: usize = 32;
+
+#[derive(Default)]
+pub struct Proposals {
+    /// The most that one command may take. It is 0 until NATS has said.
+    pub max_command_bytes: usize,
+    /// The commands of entries to come. The last is still growing.
+    unsent: VecDeque<Vec<u8>>,
+    unconfirmed: VecDeque<Bytes>,
+    taken: u64,
+}
+
+impl Proposals {
+    pub fn set_max_entry_bytes(&mut self, bytes: usize) {
+        self.max_command_bytes = bytes.saturating_sub(ENVELOPE_BYTES);
+    }
+
+    /// Forgets everything, for a new incarnation.
+    pub fn reset(&mut self) {
+        *self = Self {
+            max_command_bytes: self.max_command_bytes,
+            ..Self::default()
+        };
+    }
+
+    /// Makes sure that there is an entry to take, though it may be empty.
+    pub fn open_entry(&mut self) -> &mut Vec<u8> {
+        if self.unsent.is_empty() {
+            self.unsent.push_back(Vec::new());
+        }
+        self.unsent.back_mut().expect("one was just added")
+    }
+
+    /// Returns false, and queues nothing, if the command does not fit an entry.
+    #[inline]
+    pub fn push(&mut self, encode: impl FnOnce(&mut Vec<u8>)) -> bool {
+        let max = self.max_command_bytes;
+        let entry = self.open_entry();
+        let start = entry.len();
+        encode(entry);
+        if entry.len() - start > max {
+            entry.truncate(start);
+            return false;
+        }
+        if start > 0 && entry.len() > ENTRY_BYTES.min(max) {
+            let next = entry.split_off(start);
+            self.unsent.push_back(next);
+        }
+        true
+    }
+
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        !self.unsent.is_empty()
+    }
+
+    pub fn has_full_entry(&self) -> bool {
+        self.unsent.len() > 1
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.unsent.is_empty() && self.unconfirmed.is_empty()
+    }
+
+    #[inline]
+    pub fn is_backed_up(&self) -> bool {
+        self.unsent.len() >= MAX_UNSENT_ENTRIES
+    }
+
+    /// Takes the next entry. `header` is given its number.
+    pub fn cut<'a>(&mut self, header: impl FnOnce(u64) -> Header<'a>) -> Option<Bytes> {
+        let commands = self.unsent.pop_front()?;
+        self.taken += 1;
+        let entry = Bytes::from(header(self.taken).encode(&commands));
+        self.unconfirmed.push_back(entry.clone());
+        Some(entry)
+    }
+
+    pub fn unconfirmed(&self) -> impl ExactSizeIterator<Item = Bytes> {
+        self.unconfirmed.iter().cloned()
+    }
+
+    pub fn oldest_unconfirmed_number(&self) -> Option<u64> {
+        let count = self.unconfirmed.len() as u64;
+        (count > 0).then(|| self.taken - count + 1)
+    }
+
+    /// Gives the unconfirmed entries a later time. Whichever copy is ordered first counts.
+    pub fn redate(&mut self, now: Now) {
+        for entry in &mut self.unconfirmed {
+            let (header, commands) = Header::decode(entry, 0).expect("`cut` encoded it");
+            *entry = Header { now, ..header }.encode(commands).into();
+        }
+    }
+
+    /// Moves entries that are too old to be judged onto the node's present past, which extends the
+    /// one that they were written on.
+    pub fn rebase(&mut self, applied: u64, hash: u64) {
+        for entry in &mut self.unconfirmed {
+            let (header, commands) = Header::decode(entry, 0).expect("`cut` encoded it");
+            if applied - header.applied >= KEPT_HASHES / 2 {
+                *entry = Header {
+                    applied,
+                    hash,
+                    ..header
+                }
+                .encode(commands)
+                .into();
+            }
+        }
+    }
+
+    /// The oldest unconfirmed entry has been applied.
+    pub fn confirm(&mut self) {
+        self.unconfirmed.pop_front();
+    }
+}

@@ -1,0 +1,293 @@
+//! One node of a cluster: cutting its proposals into entries, and applying everyone's entries.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::agreement::Agreement;
+use super::entry::{self, Header};
+use super::membership::Incarnation;
+use super::moves::Inquiries;
+use super::proposals::Proposals;
+use super::sharing::Intent;
+use super::wire::{self, Control};
+use super::{Binding, Cluster, Fingerprint, Lineage, REPLICATED, Settings};
+use crate::broker::notice::{Notice, Signal};
+use crate::broker::state::{Command, Context, Fullness, State};
+use crate::log::Journal;
+use crate::store::Now;
+
+/// What a packet may grow by as a command.
+const COMMAND_OVERHEAD: usize = 1024;
+
+/// After any of these the node must stop.
+#[derive(Debug, thiserror::Error)]
+pub enum ReplicaError {
+    #[error("the stream went from entry {applied} to entry {next}, so entries are missing")]
+    Gap { applied: u64, next: u64 },
+    #[error("entry {0} of the stream fails its checksum, or was not written by Caddis")]
+    Corrupt(u64),
+    #[error("entry {0} of the stream was written by a newer version of Caddis: upgrade this node")]
+    Newer(u64),
+    #[error(
+        "after entry {0} of the stream this node's state differs from the other nodes', so it stops \
+         serving: move its data folder aside, and start it again to fill a new one from the cluster"
+    )]
+    Diverged(u64),
+    #[error("another broker has joined as node {0:?}: give each its own cluster.node")]
+    NameTaken(Arc<str>),
+    #[error("the settings and the ACL take {0} bytes, which is more than NATS's max_payload allows")]
+    SettingsTooLarge(usize),
+    #[error(
+        "the cluster has [auth] and this node has none, so it would let everyone in: give it the \
+         [auth] table of the other nodes"
+    )]
+    NodeLacksAuth,
+    #[error(
+        "this node has [auth] and the cluster has none, so its ACL would not hold: start it with \
+         --apply-settings, which stops every node that has no [auth]"
+    )]
+    ClusterLacksAuth,
+}
+
+pub struct Replica {
+    pub(super) cluster: Cluster,
+    pub(super) name: Arc<str>,
+    /// It tells this process's entries from those of an earlier one.
+    pub(super) process: u64,
+    /// Whether this process has ever been a member.
+    pub(super) has_joined: bool,
+    pub(super) incarnation: Incarnation,
+    /// The settings in this node's files.
+    pub(super) settings: Settings,
+    /// What this node wants done with them, until that has been read back from the stream.
+    pub(super) intent: Intent,
+    /// How they differ from the cluster's, in at most a line for each key.
+    pub(super) differences: Vec<String>,
+    pub(super) proposals: Proposals,
+    pub(super) inquiries: Inquiries,
+    pub(super) agreement: Agreement,
+    /// The core empties this after every call.
+    pub(super) signals: VecDeque<Signal>,
+}
+
+impl Replica {
+    /// It changes nothing that is stored, since only entries may.
+    pub fn new(state: &mut State, cluster: Cluster, name: &str, process: u64, settings: Settings) -> Self {
+        state.set_mode(REPLICATED);
+        state.set_quorum(cluster.majority());
+        Self {
+            cluster,
+            name: name.into(),
+            process,
+            has_joined: false,
+            incarnation: Incarnation::default(),
+            intent: Intent::at_start(&settings),
+            settings,
+            differences: Vec::new(),
+            proposals: Proposals::default(),
+            inquiries: Inquiries::new(),
+            agreement: Agreement::default(),
+            signals: VecDeque::new(),
+        }
+    }
+
+    /// Goes on as the same process that `earlier` was.
+    pub fn take_over_from(&mut self, earlier: &Self) {
+        (self.process, self.has_joined) = (earlier.process, earlier.has_joined);
+        self.intent = earlier.intent.clone();
+    }
+
+    pub fn binding(&self) -> Option<Binding> {
+        self.cluster.binding
+    }
+
+    /// The sequence of the last entry applied.
+    pub(super) fn applied(&self) -> u64 {
+        self.binding().map_or(0, |binding| binding.sequence)
+    }
+
+    pub fn fingerprint(&self, limit: u64) -> Fingerprint {
+        self.cluster.chain.fingerprint(self.applied().min(limit))
+    }
+
+    pub fn bind(&mut self, state: &State, journal: &mut Journal, now: Now, binding: Binding) {
+        self.cluster.binding = Some(binding);
+        // An empty folder takes its time from the stream alone.
+        if journal.time() > 0 {
+            self.cluster.clock = now.clock;
+            journal.begin(state.log_time(now));
+        }
+        self.cluster.store_binding(state, journal);
+    }
+
+    pub fn unbind(&mut self, state: &mut State, cx: &mut Context<'_>) {
+        self.cluster.unbind(state, cx);
+    }
+
+    /// Returns the size of the largest packet that fits an entry.
+    pub fn set_max_entry_bytes(&mut self, state: &State, bytes: usize) -> Result<usize, ReplicaError> {
+        self.check_auth(state)?;
+        self.proposals.set_max_entry_bytes(bytes);
+        let most = (self.proposals.max_command_bytes).saturating_sub(COMMAND_OVERHEAD);
+        match self.settings.encode().len() {
+            settings if settings > most => Err(ReplicaError::SettingsTooLarge(settings)),
+            _ => Ok(most),
+        }
+    }
+
+    /// It is out of line, so that a lone broker's path stays short.
+    #[inline(never)]
+    pub(super) fn propose(&mut self, state: &State, command: &Command<'_>) -> bool {
+        self.proposals.push(|out| wire::put_command(out, state, command))
+    }
+
+    pub(super) fn notify(&mut self, notice: &Notice) -> bool {
+        self.proposals.push(|out| wire::put_notice(out, notice))
+    }
+
+    pub(super) fn control(&mut self, control: &Control<'_>) -> bool {
+        self.proposals.push(|out| wire::put_control(out, control))
+    }
+
+    pub(super) fn next_signal(&mut self) -> Option<Signal> {
+        self.signals.pop_front()
+    }
+
+    #[inline]
+    pub(super) fn is_backed_up(&self) -> bool {
+        self.proposals.is_backed_up()
+    }
+
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        self.proposals.has_unsent()
+    }
+
+    pub fn has_full_entry(&self) -> bool {
+        self.proposals.has_full_entry()
+    }
+
+    #[inline]
+    pub fn unconfirmed_count(&self) -> usize {
+        self.proposals.unconfirmed().len()
+    }
+
+    pub fn oldest_unconfirmed(&self) -> Option<(u64, u64)> {
+        Some((self.incarnation.number, self.proposals.oldest_unconfirmed_number()?))
+    }
+
+    pub fn next_entry(&mut self, now: Now, fullness: Fullness) -> Option<Bytes> {
+        let applied = self.binding().filter(|_| self.has_unsent())?.sequence;
+        if self.incarnation.id.is_some() {
+            for (sequence, digest) in self.agreement.take_unsent() {
+                self.control(&Control::Digest { sequence, digest });
+            }
+        }
+        self.proposals.cut(|number| Header {
+            version: entry::VERSION,
+            node: &self.name,
+            process: self.process,
+            incarnation: self.incarnation.number,
+            number,
+            now,
+            applied,
+            hash: self.cluster.chain.hash_at(applied),
+            fullness,
+        })
+    }
+
+    pub fn entries_to_resend(&mut self, now: Now) -> Vec<Bytes> {
+        let applied = self.applied();
+        self.proposals.rebase(applied, self.cluster.chain.hash_at(applied));
+        // A join starts the grace of its node's old clients, which an outage must not use up.
+        if self.incarnation.id.is_none() {
+            self.proposals.redate(now);
+        }
+        self.proposals.unconfirmed().collect()
+    }
+
+    /// Applies the stream's next entry, whoever wrote it. `cx` comes with this node's own time.
+    pub fn apply_entry(&mut self, state: &mut State, cx: &mut Context<'_>, sequence: u64, entry: &[u8]) -> Result<Lineage, ReplicaError> {
+        let (applied, own_clock) = (self.applied(), cx.now.clock);
+        if sequence != applied + 1 {
+            return Err(ReplicaError::Gap { applied, next: sequence });
+        }
+        let (header, commands) = Header::decode(entry, sequence)?;
+        (self.cluster.binding.as_mut().expect("it is bound first")).sequence = sequence;
+        let lineage = self.cluster.chain.lineage(&header, sequence);
+        let outcome = match lineage {
+            Lineage::Same => (self.admit_entry(&header, commands)).and_then(|counts| match counts {
+                true => self.apply_commands(state, cx, &header, commands),
+                false => Ok(()),
+            }),
+            Lineage::Unknown | Lineage::Forked(_) => Ok(()),
+        };
+        self.cluster.chain.extend(sequence, entry, cx.journal);
+        self.cluster.store_binding(state, cx.journal);
+        self.start_awaiting_answers(state, own_clock.max(self.cluster.clock));
+        self.review_membership(&header);
+        outcome?;
+        // Until a node proposes it is catching up, through settings that may no longer hold.
+        if self.incarnation.number != 0 {
+            self.check_auth(state)?;
+        }
+        Ok(lineage)
+    }
+
+    /// The whole entry is one command to the log, evaluated as its proposer saw the world.
+    fn apply_commands(&mut self, state: &mut State, cx: &mut Context<'_>, header: &Header<'_>, commands: &[u8]) -> Result<(), ReplicaError> {
+        let (own_clock, second) = (cx.now.clock, self.cluster.clock / 1000);
+        self.cluster.begin_entry(state, cx, header);
+        cx.fullness = header.fullness;
+        self.note_entry(state, cx, header);
+        self.cluster.keep_time(state, cx, header);
+        self.note_sign_of_life(state, cx.proposer, header.applied, own_clock);
+        self.apply_encoded(state, cx, header, commands)?;
+        // The settings may have changed while this node was not a member.
+        if header.is_join() && self.is_own_entry(header) {
+            self.log_differences(state);
+        }
+        self.cluster.mark_silent_nodes_dead(state, cx);
+        state.store_consumers(cx.journal);
+        if header.version != entry::FIRST_VERSION && self.cluster.clock / 1000 > second {
+            self.agreement.note_own(self.applied(), state.next_digest(cx.journal));
+        }
+        Ok(())
+    }
+
+    /// Acts on one node's word to the others.
+    pub(super) fn apply_control(&mut self, state: &mut State, cx: &mut Context<'_>, header: &Header<'_>, control: Control<'_>) -> Result<(), ReplicaError> {
+        let (is_own, corrupt) = (self.is_own_entry(header), ReplicaError::Corrupt(self.applied()));
+        match control {
+            Control::Join(offer) => {
+                self.apply_settings(state, cx, header, offer).or(Err(corrupt))?;
+                // The first join starts those of the lone broker that the folder came from.
+                state.start_graces(cx);
+                self.signals.push_back(Signal::Joined);
+            }
+            Control::Rejoin => self.signals.push_back(Signal::Joined),
+            Control::Configure(offer) => self.apply_settings(state, cx, header, offer).or(Err(corrupt))?,
+            Control::Leave => self.cluster.mark_dead(state, cx, header.node),
+            Control::Ask(node) => self.apply_question(node, is_own),
+            Control::Digest { sequence, digest } => self.compare_digest(header.node, sequence, digest)?,
+        }
+        Ok(())
+    }
+
+    /// Passes on a notice if it is for this node.
+    pub(super) fn apply_notice(&mut self, proposer: u64, notice: Notice) {
+        let addressee = match &notice {
+            Notice::Reported(_) => Some(proposer),
+            Notice::Probe { holder, .. } => Some(*holder),
+            Notice::Probed(successor) => Some(successor.node),
+            Notice::Forward(_) => self.incarnation.id,
+        };
+        match notice {
+            _ if addressee != self.incarnation.id => {}
+            Notice::Probed(successor) => self.note_probed(proposer, successor.epoch),
+            notice => self.signals.push_back(Signal::Notice(notice)),
+        }
+    }
+}

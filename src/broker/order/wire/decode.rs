@@ -1,0 +1,217 @@
+//! Reading what an entry holds, in either version.
+
+use std::sync::Arc;
+
+use super::*;
+use crate::auth::Identity;
+use crate::broker::notice::{ForwardedReply, Successor};
+use crate::broker::state::rows::{decode_identity, decode_ranges};
+use crate::broker::state::{
+    Assignee, Assignment, CallId, ClientCommand, ConnectRequest, CursorMove, CursorPosition,
+    DeliveryOptions, Inheritance, Link, OutboxProgress, Postponement, Publication, Purge, Receipt,
+    Refusal, Report, ScriptEnd, ScriptOutcome, SeekStep, SeekStepKind, Shortage, Start, Will,
+};
+use crate::log::codec::Malformed;
+use crate::log::{Message, Ticket, Trim};
+use crate::mqtt::{QoS, Reason, Subscribe, SubscribeOptions, Unsubscribe};
+use crate::store::script::{Plan, Script};
+
+/// Holds what a decoded command borrows.
+#[derive(Default)]
+pub struct Parts<'a> {
+    publication: Option<Publication<'a>>,
+    subscribe: Option<Subscribe<'a>>,
+    unsubscribe: Option<Unsubscribe<'a>>,
+    identity: Option<Identity>,
+}
+
+#[inline]
+pub fn decode<'p, 'a>(fields: &mut FieldReader<'a>, state: &State, parts: &'p mut Parts<'a>) -> Result<Item<'p>, Malformed> {
+    let item = match fields.input.u8()? {
+        kind @ (PUBLISH | RELEASE | SUBSCRIBE | UNSUBSCRIBE | REPORT | SET_EXPIRY | DISCONNECT | END_OVERFLOWED) => {
+            let (number, epoch) = (fields.number(1)?, fields.number(2)?);
+            let command = (kind != END_OVERFLOWED).then(|| decode_for_client(kind, number, fields, parts));
+            match (state.session_numbered(number), command.transpose()?) {
+                (None, _) => Item::Stale,
+                (Some(session), None) => Item::Command(Command::EndOverflowed(session)),
+                (Some(session), Some(command)) => Item::Command(Command::Client { session, epoch, command }),
+            }
+        }
+        CONNECT => Item::Command(Command::Connect(decode_connect(fields)?.into())),
+        CALL => Item::Command(Command::Call {
+            payload: fields.bytes(1)?,
+            call: CallId(fields.number(2)?),
+            identity: parts.identity.insert(fields.nested(3, decode_identity)?),
+            op: fields.str(4)?,
+        }),
+        END_SCRIPT => Item::Command(Command::EndScript(decode_script_end(fields)?.into())),
+        EXPIRE => Item::Command(Command::Expire),
+        POSTPONE => Item::Command(Command::Postpone(Postponement {
+            client_id: fields.str(1)?.into(),
+            user: optional_text(fields.str(2)?),
+            until: fields.number(3)?,
+            limit: fields.number(4)?,
+        })),
+        PURGE => Item::Command(Command::Purge(Purge {
+            holder: fields.number(1)?,
+            below: fields.number(2)?,
+            version: fields.number::<u64>(3)?.checked_sub(1),
+        })),
+        TRIM_HISTORY => Item::Command(Command::TrimHistory(Trim { start_offset: fields.number(1)?, time: fields.added(2)?.wrapping_sub(1) })),
+        ASSIGN => Item::Command(Command::Assign(decode_assignment(fields)?.into())),
+        SEEK => Item::Command(Command::Seek(SeekStep {
+            consumer: fields.number(1)?,
+            version: fields.number(2)?,
+            kind: match (fields.byte(3)?, fields.number(4)?) {
+                (gap @ (0 | 1), offset) => SeekStepKind::Start(Start { offset, after_gap: gap == 1 }),
+                (_, swept) => SeekStepKind::Sweep { swept, released: fields.nested(5, decode_ranges)? },
+            },
+        })),
+        SHORTAGE => Item::Command(Command::Shortage(Shortage {
+            trim: Trim { start_offset: fields.number(1)?, time: fields.number(2)? },
+            holders: fields.nested(3, |input| input.list(Decoder::varint))?,
+        })),
+
+        REPORTED => Item::Notice(Notice::Reported(Ticket(fields.number(1)?))),
+        PROBE => Item::Notice(Notice::Probe {
+            holder: fields.number(1)?,
+            client_id: fields.str(2)?.into(),
+            successor: Successor { node: fields.number(3)?, epoch: fields.number(4)? },
+        }),
+        PROBED => Item::Notice(Notice::Probed(Successor { node: fields.number(1)?, epoch: fields.number(2)? })),
+        FORWARD => Item::Notice(Notice::Forward(Box::new(ForwardedReply {
+            payload: fields.bytes(1)?.into(),
+            topic: fields.str(2)?.into(),
+            properties: fields.bytes(3)?.into(),
+            recipients: fields.nested(4, |input| input.list(|it| Ok((it.varint()?, DeliveryOptions::decode(it)?))))?,
+            fallback: None,
+        }))),
+
+        JOIN => Item::Control(Control::Join(fields.bytes(1)?)),
+        REJOIN => Item::Control(Control::Rejoin),
+        CONFIGURE => Item::Control(Control::Configure(fields.bytes(1)?)),
+        LEAVE => Item::Control(Control::Leave),
+        ASK => Item::Control(Control::Ask(fields.number(1)?)),
+        DIGEST => Item::Control(Control::Digest { sequence: fields.number(1)?, digest: fields.number(2)? }),
+        _ => return Ok(Item::Unknown),
+    };
+    fields.end()?;
+    Ok(item)
+}
+
+fn optional_text(text: &str) -> Option<Arc<str>> {
+    (!text.is_empty()).then(|| text.into())
+}
+
+fn optional(number: u64) -> Option<u64> {
+    (number != 0).then_some(number)
+}
+
+#[inline]
+fn decode_for_client<'p, 'a>(kind: u8, origin: u64, fields: &mut FieldReader<'a>, parts: &'p mut Parts<'a>) -> Result<ClientCommand<'p>, Malformed> {
+    Ok(match kind {
+        PUBLISH => {
+            let flags = fields.byte(3)?;
+            ClientCommand::Publish(parts.publication.insert(Publication {
+                packet_id: fields.number(4)?,
+                message: Message {
+                    qos: flags & 3,
+                    retain: flags & 4 != 0,
+                    origin,
+                    expires_at: optional(fields.number(5)?),
+                    topic: fields.str(6)?,
+                    properties: fields.bytes(7)?,
+                    payload: fields.bytes(8)?,
+                    ..Message::default()
+                },
+                refusal: match flags & 8 {
+                    0 => None,
+                    _ => Some(Refusal { reason: Reason(fields.byte(9)?), why: fields.str(10)? }),
+                },
+            }))
+        }
+        RELEASE => ClientCommand::Release(fields.number(3)?),
+        SUBSCRIBE => ClientCommand::Subscribe(parts.subscribe.insert(Subscribe {
+            packet_id: fields.number(3)?,
+            identifier: Some(fields.number(4)?).filter(|&id| id != 0),
+            filters: fields.nested(5, |input| input.list(|it| Ok((it.str()?, SubscribeOptions::from_byte(it.u8()?).ok_or(Malformed)?))))?,
+            user_properties: fields.nested(6, |input| input.list(|it| Ok((it.str()?, it.str()?))))?,
+        })),
+        UNSUBSCRIBE => ClientCommand::Unsubscribe(parts.unsubscribe.insert(Unsubscribe {
+            packet_id: fields.number(3)?,
+            filters: fields.nested(4, |input| input.list(Decoder::str))?,
+        })),
+        REPORT => ClientCommand::Report(Box::new(Report {
+            outbox: match fields.bytes(3)? {
+                [] => None,
+                row => Some(OutboxProgress::decode(&mut Decoder::new(row))?),
+            },
+            cursors: fields.nested(4, |input| input.list(decode_move))?,
+            acknowledged: fields.nested(5, |input| input.list(|it| Ok((it.varint()?, it.varint()?))))?,
+        })),
+        SET_EXPIRY => ClientCommand::SetExpiry(fields.number(3)?),
+        _ => ClientCommand::Disconnect(*DISCONNECT_CAUSES.get(fields.number::<usize>(3)?).ok_or(Malformed)?),
+    })
+}
+
+fn decode_move(input: &mut Decoder<'_>) -> Result<CursorMove, Malformed> {
+    let (consumer, version, next, flags) = (input.varint()?, input.varint()?, input.varint()?, input.u8()?);
+    let to = CursorPosition { next, is_live: flags & 2 != 0, after_gap: flags & 1 != 0 };
+    Ok(CursorMove { consumer, version, to })
+}
+
+fn decode_assignment(fields: &mut FieldReader<'_>) -> Result<Assignment, Malformed> {
+    let pick = |input: &mut Decoder<'_>| {
+        Ok(match (input.varint()?, input.varint()?) {
+            (offset, 0) => (offset, Assignee::Nobody),
+            (offset, u64::MAX) => (offset, Assignee::Parked),
+            (offset, number) => (offset, Assignee::Member(number)),
+        })
+    };
+    let (group, picks) = (fields.number(1)?, fields.nested(2, |it| it.list(pick))?);
+    let flags = fields.byte(3)?;
+    let cursor = (flags & 1 != 0).then(|| fields.nested(4, decode_move)).transpose()?;
+    Ok(Assignment { group, picks, cursor, after_gap: flags & 2 != 0 })
+}
+
+fn decode_connect(fields: &mut FieldReader<'_>) -> Result<ConnectRequest, Malformed> {
+    let (link, client_id) = (fields.nested(1, Link::decode)?, fields.str(2)?.into());
+    let (identity, flags) = (fields.nested(3, decode_identity)?, fields.byte(4)?);
+    Ok(ConnectRequest {
+        link,
+        client_id,
+        identity,
+        clean_start: flags & 1 != 0,
+        is_id_assigned: flags & 2 != 0,
+        session_expiry: fields.number(5)?,
+        silent_node: optional(fields.number(6)?),
+        will: match fields.bytes(7)? {
+            [] => None,
+            row => Some(Will::decode(row)?),
+        },
+        inheritance: optional(fields.added(8)?).map(|session| Inheritance { session, keeps_session: flags & 4 != 0 }),
+    })
+}
+
+fn decode_script_end(fields: &mut FieldReader<'_>) -> Result<ScriptEnd, Malformed> {
+    Ok(ScriptEnd {
+        serial: fields.number(1)?,
+        identity: fields.nested(2, decode_identity)?,
+        client_id: optional_text(fields.str(3)?),
+        will: optional(fields.number(4)?),
+        receipt: match fields.byte(5)? {
+            0 => None,
+            flags => Some(Receipt {
+                qos: QoS::from_level(flags & 3).ok_or(Malformed)?,
+                has_reply_topic: flags & 4 != 0,
+                packet_id: fields.number(6)?,
+                link: (flags & 8 != 0).then(|| fields.nested(7, Link::decode)).transpose()?,
+            }),
+        },
+        outcome: match fields.number::<usize>(8)? {
+            0 => ScriptOutcome::Compiled(Script::new(fields.str(9)?).map_err(|_| Malformed)?),
+            1 => ScriptOutcome::Ran(fields.nested(9, Plan::decode)?),
+            code => ScriptOutcome::Failed(SCRIPT_CODES.get(code - 2).ok_or(Malformed)?.because(fields.str(9)?)),
+        },
+    })
+}

@@ -1,0 +1,118 @@
+//! A message that is held in memory, because it is retained or is a will.
+
+use std::borrow::Borrow;
+use std::cmp::Ordering;
+use std::sync::Arc;
+
+use super::rows::{self, decode_optional, put_optional};
+use crate::log::Message;
+use crate::log::codec::{Decoder, Encode, Malformed};
+
+/// It is one shared allocation: the topic's length in two bytes, the topic, then the stored form of the
+/// rest. It compares by topic alone.
+#[derive(Clone)]
+pub struct OwnedMessage(Arc<[u8]>);
+
+impl OwnedMessage {
+    /// `serial` tells it from other messages on the same topic.
+    pub fn new(message: &Message<'_>, serial: u64) -> Self {
+        let mut head = Vec::with_capacity(32 + message.properties.len());
+        head.put_varint(serial);
+        head.put_u8(message.qos | u8::from(message.retain) << 2);
+        put_optional(&mut head, message.expires_at);
+        head.put_varint(message.origin);
+        head.put_bytes(message.properties);
+        let topic = message.topic.as_bytes();
+        let len = u16::try_from(topic.len()).expect("topics are validated");
+        Self(
+            [&len.to_be_bytes(), topic, &head, message.payload]
+                .concat()
+                .into(),
+        )
+    }
+
+    /// Stands for the retained message with this topic and serial. Unlike any that is, it has no payload.
+pub fn reference(topic: &[u8], serial: u64) -> Result<Self, Malformed> {
+    Self::restore(topic, Self::new(&Message::default(), serial).stored())
+}
+
+pub fn restore(topic: &[u8], stored: &[u8]) -> Result<Self, Malformed> {
+        let len = u16::try_from(topic.len()).map_err(|_| Malformed)?;
+        let restored = Self([&len.to_be_bytes(), topic, stored].concat().into());
+        restored.decode()?;
+        Ok(restored)
+    }
+
+    #[inline]
+    fn parts(&self) -> (&[u8], &[u8]) {
+        let len = u16::from_be_bytes([self.0[0], self.0[1]]);
+        self.0[2..].split_at(len.into())
+    }
+
+    #[inline]
+    pub fn topic(&self) -> &[u8] {
+        self.parts().0
+    }
+
+    /// The stored form of all but the topic.
+    pub fn stored(&self) -> &[u8] {
+        self.parts().1
+    }
+
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn serial(&self) -> u64 {
+        Decoder::new(self.stored())
+            .varint()
+            .expect("it was checked")
+    }
+
+    pub fn get(&self) -> Message<'_> {
+        self.decode().expect("it was checked")
+    }
+
+    fn decode(&self) -> Result<Message<'_>, Malformed> {
+        let (topic, stored) = self.parts();
+        let mut input = Decoder::new(stored);
+        input.varint()?;
+        let flags = input.u8()?;
+        Ok(Message {
+            topic: rows::text(topic)?,
+            qos: flags & 3,
+            retain: flags & 4 != 0,
+            expires_at: decode_optional(&mut input)?,
+            origin: input.varint()?,
+            properties: input.bytes()?,
+            payload: input.rest(),
+            ..Message::default()
+        })
+    }
+}
+
+impl Borrow<[u8]> for OwnedMessage {
+    fn borrow(&self) -> &[u8] {
+        self.topic()
+    }
+}
+
+impl Ord for OwnedMessage {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.topic().cmp(other.topic())
+    }
+}
+
+impl PartialOrd for OwnedMessage {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for OwnedMessage {
+    fn eq(&self, other: &Self) -> bool {
+        self.topic() == other.topic()
+    }
+}
+
+impl Eq for OwnedMessage {}

@@ -1,0 +1,253 @@
+//! What every node agrees on: sessions, subscriptions, retained messages, wills and keys.
+//!
+//! Only [`State::apply`] changes it, and what that does depends only on the commands so far and on
+//! each one's [`Context`]. It writes what it changes to the journal, and says what happened through
+//! [`Events`]. Everything else sees it through a [`View`], which can change nothing.
+
+// `clippy.toml` lists what would make one node's state differ from another's.
+#![forbid(clippy::disallowed_types)]
+
+mod backlog;
+mod clocks;
+mod command;
+mod connect;
+mod consumer;
+mod context;
+mod cursor;
+mod digest;
+mod disconnect;
+mod event;
+mod expiry;
+mod filter;
+mod groups;
+mod history;
+mod history_view;
+mod invariants;
+mod message;
+mod options;
+mod outbox;
+mod publish;
+mod recovery;
+mod refusal;
+mod requests;
+mod retained;
+mod rights;
+mod route;
+mod router;
+pub mod rows;
+mod scan;
+mod seek;
+mod session;
+mod shortage;
+mod storage;
+mod subscribe;
+mod timeline;
+mod trie;
+mod will;
+mod window;
+
+use std::cell::{Ref, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use slotmap::SlotMap;
+
+pub use backlog::Backlog;
+pub use command::{ClientCommand, Command, Publication};
+pub use connect::{ConnectRequest, Inheritance, Link};
+pub use consumer::{Consumer, ConsumerKey};
+pub use context::{Context, Fullness, Mode, View};
+pub use cursor::{Cursor, CursorMove, CursorPosition, Sweep};
+pub use disconnect::{DisconnectCause, DisconnectReason};
+pub use event::{DropCause, Event, Events, Reveals};
+pub use expiry::{Postponement, Purge, seconds_after};
+pub use filter::{Filter, inner_of, is_shared};
+pub use groups::{Assignee, Assignment};
+pub use history::is_store_topic;
+pub use history_view::{HistoryView, Lookup, Start, UNKNOWN_TIME};
+pub use message::OwnedMessage;
+pub use options::{DeliveryOptions, SubscriptionOptions};
+pub use outbox::{Outbox, OutboxProgress, Report};
+pub use publish::check_publish_right;
+pub use recovery::Restorer;
+pub use refusal::Refusal;
+pub use requests::{
+    CallId, Caller, JobNumber, Origin, Receipt, ReplyTopic, ScriptEnd, ScriptOutcome,
+    asks_for_lua, unwritable,
+};
+pub use retained::Retained;
+pub use router::{Matches, Route, Target};
+pub use scan::{Scan, ScanStep};
+pub use seek::{SeekStep, SeekStepKind};
+pub use session::{Session, SessionKey};
+pub use shortage::Shortage;
+pub use timeline::Timeline;
+pub use trie::Trie;
+pub use will::Will;
+pub use window::{InFlight, Source, Via};
+
+use crate::auth::Policy;
+use crate::config::{Config, History, Limits, Sessions};
+use crate::log::Offset;
+use crate::store::Store;
+use digest::Audit;
+use disconnect::FollowUp;
+use expiry::Deadline;
+use history::HistoryTopics;
+use router::Router;
+use shortage::Shortages;
+
+/// The settings that decide what a command does.
+#[derive(Clone)]
+pub struct Rules {
+    pub history: History,
+    pub sessions: Sessions,
+    pub limits: Limits,
+    pub policy: Arc<Policy>,
+}
+
+impl Rules {
+    pub fn new(config: &Config, policy: Arc<Policy>) -> Self {
+        Self {
+            history: config.history.clone(),
+            sessions: config.sessions.clone(),
+            limits: config.limits.clone(),
+            policy,
+        }
+    }
+}
+
+pub struct State {
+    mode: Mode,
+    rules: Rules,
+    /// Whether the log is being read back, so that the rows to come say what follows from a change.
+    is_recovering: bool,
+
+    sessions: SlotMap<SessionKey, Session>,
+    clients: BTreeMap<Arc<str>, SessionKey>,
+    consumers: SlotMap<ConsumerKey, Consumer>,
+    groups: HashMap<Arc<str>, ConsumerKey>,
+    /// Stored sessions and all consumers, by the numbers that name them in rows and commands.
+    session_numbers: HashMap<u64, SessionKey>,
+    consumer_numbers: BTreeMap<u64, ConsumerKey>,
+    last_number: u64,
+    reserved_numbers: u64,
+    durable_sessions: usize,
+    subscriptions: usize,
+    router: Router,
+    retained: Retained,
+    /// Wills are kept by client id, since one can outlive its session.
+    wills: HashMap<Arc<str>, Will>,
+    /// It is in a cell because even a read of keys is a transaction. See [`View::query`].
+    store: RefCell<Store>,
+    deadlines: BTreeSet<(u64, Deadline)>,
+    shortages: Shortages,
+
+    timeline: Arc<Timeline>,
+    /// How far the clock is ahead of the log's time. It is 0 unless format 1 left another value.
+    skew: i64,
+    /// No message before the start of history is later than this time of the log.
+    trimmed_until: u64,
+    /// Below this offset, a group's cursor may have read messages that no checkpoint pinned for it.
+    unpinned_below: Offset,
+
+    /// These have changed since their rows were last written.
+    dirty_sessions: Vec<SessionKey>,
+    dirty_consumers: Vec<ConsumerKey>,
+    /// What the current command has yet to do. It is empty between commands.
+    follow_ups: Vec<FollowUp>,
+        audit: Audit,
+    /// During recovery, the numbers of sessions whose deletion was lost to damage.
+    replaced_sessions: Vec<u64>,
+}
+
+impl State {
+    fn new(rules: Rules, mode: Mode) -> Self {
+        Self {
+            mode,
+            is_recovering: true,
+            sessions: SlotMap::with_key(),
+            clients: BTreeMap::new(),
+            consumers: SlotMap::with_key(),
+            groups: HashMap::default(),
+            session_numbers: HashMap::default(),
+            consumer_numbers: BTreeMap::new(),
+            last_number: 0,
+            reserved_numbers: 0,
+            durable_sessions: 0,
+            subscriptions: 0,
+            router: Router::new(HistoryTopics::new(&rules.history)),
+            retained: Retained::default(),
+            wills: HashMap::default(),
+            store: RefCell::new(Store::new(&rules.limits)),
+            deadlines: BTreeSet::new(),
+            shortages: Shortages::default(),
+            timeline: Arc::default(),
+            skew: 0,
+trimmed_until: UNKNOWN_TIME, unpinned_below: 0,
+            dirty_sessions: Vec::new(),
+            dirty_consumers: Vec::new(),
+            follow_ups: Vec::new(),
+            audit: Audit::default(), replaced_sessions: Vec::new(),
+            rules,
+        }
+    }
+
+    #[inline]
+    pub fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    #[inline]
+    pub fn sessions(&self) -> &SlotMap<SessionKey, Session> {
+        &self.sessions
+    }
+
+    #[inline]
+    pub fn consumers(&self) -> &SlotMap<ConsumerKey, Consumer> {
+        &self.consumers
+    }
+
+    /// The sessions, by client id.
+    pub fn clients(&self) -> &BTreeMap<Arc<str>, SessionKey> {
+        &self.clients
+    }
+
+    pub fn session_of(&self, client_id: &str) -> Option<&Session> {
+        self.clients.get(client_id).map(|&key| &self.sessions[key])
+    }
+
+    /// Finds a stored session.
+    #[inline]
+    pub fn session_numbered(&self, number: u64) -> Option<SessionKey> {
+        self.session_numbers.get(&number).copied()
+    }
+
+    pub fn retained(&self) -> &Retained {
+        &self.retained
+    }
+
+    #[inline]
+    pub fn store(&self) -> Ref<'_, Store> {
+        self.store.borrow()
+    }
+
+    #[inline]
+    pub fn timeline(&self) -> &Timeline {
+        &self.timeline
+    }
+
+    pub fn durable_sessions(&self) -> usize {
+        self.durable_sessions
+    }
+
+    pub fn subscriptions(&self) -> usize {
+        self.subscriptions
+    }
+
+    #[cfg(test)]
+    pub fn wills(&self) -> &HashMap<Arc<str>, Will> {
+        &self.wills
+    }
+}

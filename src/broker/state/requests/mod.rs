@@ -1,0 +1,179 @@
+//! Requests: where the store meets sessions, wills and the log.
+//!
+//! A request comes in a PUBLISH, in a will, or in a call from HTTP. Each makes a [`Caller`] and
+//! passes it to `State::handle`. That does what the request changes and acknowledges it. Sending the
+//! reply, and all reading that only the reply needs, is left to the caller's node.
+
+mod caller;
+mod scripts;
+mod sessions;
+mod transactions;
+
+pub use caller::{CallId, Caller, Origin, ReplyTopic};
+pub use scripts::{JobNumber, Receipt, ScriptEnd, ScriptOutcome, asks_for_lua};
+
+use super::publish::Unacknowledged;
+use super::{Context, Event, Refusal, Reveals, State, View};
+use crate::api::{Action, HistoryOp, REQUEST_PREFIX, Reply, Request, SessionOp, excerpt};
+use crate::auth::{Identity, Rights};
+use crate::log::Message;
+use crate::mqtt::position::Position;
+use crate::mqtt::{QoS, Reason, properties, topic};
+use crate::store::{Code, Error, Result};
+
+impl State {
+    /// Handles a PUBLISH to `$request/`.
+    pub(super) fn request(&mut self, cx: &mut Context<'_>, publish: Unacknowledged, message: &Message<'_>) {
+        let (caller, action) = self.read_publish(publish, message);
+        self.handle(cx, caller, action);
+    }
+
+    /// Answers a request that a quota has stopped. Returns false if it has no reply topic.
+    pub(super) fn reply_with_limit(&mut self, cx: &mut Context<'_>, publish: Unacknowledged, message: &Message<'_>, why: &str) -> bool {
+        let (caller, _) = self.read_publish(publish, message);
+        let has_reply_topic = caller.reply_to.is_some();
+        if has_reply_topic {
+            self.reply(cx, caller, Code::Limit.because(why).into(), Reveals::Nothing);
+        }
+        has_reply_topic
+    }
+
+    fn read_publish(&self, publish: Unacknowledged, message: &Message<'_>) -> (Caller, Result<Action>) {
+        let session = &self.sessions[publish.session];
+        let origin = Origin::Client(session.client_id.clone(), publish.session);
+        let (mut caller, action) = self.read_request(origin, session.rights.clone(), message);
+        caller.publish = Some(publish);
+        caller.hears_reason_code = publish.qos > QoS::AtMostOnce && session.link.is_some_and(|it| it.is_v5);
+        (caller, action)
+    }
+
+    /// Handles a will on `$request/`.
+    pub(super) fn request_by_will(&mut self, cx: &mut Context<'_>, client_id: &str, rights: Rights, will: &Message<'_>) {
+        if asks_for_lua(will.topic) {
+            return self.owe_will_script(cx, client_id, &rights, will);
+        }
+        let (caller, action) = self.read_request(Origin::Will(client_id.into()), rights, will);
+        self.handle(cx, caller, action);
+    }
+
+    /// Handles a request from outside MQTT.
+    pub(super) fn call(&mut self, cx: &mut Context<'_>, call: CallId, identity: &Identity, op: &str, payload: &[u8]) {
+        let Request { spec, id, reply_to, mut action } = Request::parse(op, payload);
+        if reply_to.is_some() {
+            action = Err(Code::BadRequest.because("replyTo is for MQTT: over HTTP the reply is the response"));
+        }
+        let rights = self.rules.policy.rights(identity, None).unwrap_or_else(|| {
+            action = Err(Refusal::NOT_LET_IN.into());
+            Rights::unrestricted()
+        });
+        self.handle(cx, Caller::new(Origin::Call(call), rights, spec, id), action);
+    }
+
+    fn read_request(&self, origin: Origin, rights: Rights, message: &Message<'_>) -> (Caller, Result<Action>) {
+        let request = Request::parse(&message.topic[REQUEST_PREFIX.len()..], message.payload);
+        let mut caller = Caller::new(origin, rights, request.spec, request.id);
+        let response_topic = properties::response_topic(message.properties).map(|topic| Ok(topic.to_owned()));
+        let Some(topic) = response_topic.or(request.reply_to) else {
+            return (caller, request.action);
+        };
+        match topic.and_then(|topic| self.validate_reply_topic(&caller.rights, topic)) {
+            Ok(topic) => caller.reply_to = Some(ReplyTopic::new(topic, message)),
+            Err(refusal) => return (caller, Err(refusal)),
+        }
+        (caller, request.action)
+    }
+
+    fn validate_reply_topic(&self, rights: &Rights, name: String) -> Result<String> {
+        let invalid = |why: &str| Code::BadRequest.because(format!("the reply topic is refused: {why}"));
+        topic::validate_name(&name).map_err(|why| invalid(why.as_str()))?;
+        (self.check_levels(&name, Reason::TOPIC_NAME_INVALID)).map_err(|it| invalid(it.why))?;
+        if name.starts_with('$') {
+            Err(invalid("it cannot start with $"))
+        } else if !rights.may_write(&name) {
+            Err(unwritable(&name))
+        } else {
+            Ok(name)
+        }
+    }
+
+    /// Every request passes through here.
+    fn handle(&mut self, cx: &mut Context<'_>, mut caller: Caller, action: Result<Action>) {
+        let (reply, reveals) = match caller.check_op().and(action) {
+            Err(error) => (error.into(), Reveals::Nothing),
+            Ok(action) if action.only_reads() && caller.is_listening() => {
+                self.accept(cx, &mut caller);
+                return cx.emit(self, Event::Read(caller, action));
+            }
+            // A read that has no reply topic is evaluated only as far as its acknowledgement shows.
+            Ok(Action::Store(op) | Action::Wait { op, .. }) => (self.execute(cx, &caller, &op), Reveals::Store),
+            Ok(Action::History(op)) => (reply_of(cx.view(self).validate_history(&caller, &op)), Reveals::Nothing),
+            Ok(Action::Session(SessionOp::List(_))) => (reply_of(Ok(())), Reveals::Nothing),
+            Ok(Action::Session(SessionOp::Get { client_id })) => {
+                (reply_of(self.session_named(&caller, client_id.as_deref())), Reveals::Nothing)
+            }
+            Ok(Action::Session(SessionOp::Seek { client_id, filter, from, qos })) => {
+                match self.seek_for(cx, &caller, client_id.as_deref(), &filter, &from, qos) {
+                    Ok((consumer, is_new)) => {
+                        self.accept(cx, &mut caller);
+                        return cx.emit(self, Event::Sought { caller, consumer, is_new });
+                    }
+                    Err(error) => (error.into(), Reveals::Everything),
+                }
+            }
+            Ok(Action::Session(SessionOp::Delete { client_id })) => return self.delete_session(cx, caller, &client_id),
+            Ok(Action::Script(op)) => return self.handle_script_op(cx, caller, op),
+        };
+        self.reply(cx, caller, reply, reveals);
+    }
+
+    /// Acknowledges a request, and has its reply sent.
+    fn reply(&mut self, cx: &mut Context<'_>, mut caller: Caller, reply: Reply, reveals: Reveals) {
+        if let Some(publish) = caller.publish.take() {
+            self.acknowledge_request(cx, publish, caller.reply_to.is_some(), &reply);
+        }
+        cx.emit(self, Event::Replied(caller, reply, reveals));
+    }
+
+    /// The acknowledgement carries an error only if there is no reply topic to do so.
+    fn acknowledge_request(&mut self, cx: &mut Context<'_>, publish: Unacknowledged, has_reply_topic: bool, reply: &Reply) {
+        match reply.error().filter(|_| !has_reply_topic) {
+            Some(error) => self.reject(cx, publish, reply.mqtt_reason(), &error.one_line(), error.code == Code::Limit),
+            None => self.acknowledge(cx, publish, Reason::SUCCESS, None),
+        }
+    }
+
+    /// Acknowledges a request as a success.
+    fn accept(&mut self, cx: &mut Context<'_>, caller: &mut Caller) {
+        if let Some(publish) = caller.publish.take() {
+            self.acknowledge(cx, publish, Reason::SUCCESS, None);
+        }
+    }
+}
+
+impl View<'_> {
+    pub fn validate_history(&self, caller: &Caller, op: &HistoryOp) -> Result<()> {
+        let HistoryOp::Read { filter, from, .. } = op else {
+            return Ok(());
+        };
+        self.check_levels(filter, Reason::TOPIC_FILTER_INVALID)?;
+        let head = self.head();
+        if !caller.rights.may_subscribe(filter) {
+            Err(Code::Forbidden.because("the ACL denies the whole filter"))
+        } else if !self.router.history.may_match(filter) {
+            Err(Code::BadRequest.because("filter matches no topic that history keeps"))
+        } else if matches!(from, Position::Offset(offset) if *offset > head) {
+            Err(Code::BadRequest.because(format!("from is beyond the next offset, {head}")))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// A reply that says only whether the request succeeded.
+fn reply_of<T>(outcome: Result<T>) -> Reply {
+    outcome.map_or_else(Reply::from, |_| Reply::success(|_| {}))
+}
+
+pub fn unwritable(reply_topic: &str) -> Error {
+    Code::Forbidden.because(format!("no right to write the reply topic {:?}", excerpt(reply_topic)))
+}

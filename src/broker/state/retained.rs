@@ -1,0 +1,171 @@
+//! Retained messages.
+
+use std::collections::BTreeSet;
+use std::ops::Bound;
+
+use super::{Context, Outbox, OwnedMessage, Refusal, Source, State, View, is_store_topic, rows};
+use crate::auth::is_reserved;
+use crate::config::Limits;
+use crate::log::Message;
+
+/// How many messages one command expires, since it runs under the lock.
+const EXPIRIES_PER_COMMAND: usize = 256;
+
+#[derive(Default)]
+pub struct Retained {
+    messages: BTreeSet<OwnedMessage>,
+    expiries: BTreeSet<(u64, OwnedMessage)>,
+    /// How many messages and bytes clients have put here, which is what the limits apply to.
+    pub count: usize,
+    pub bytes: usize,
+    /// The serial of the newest message.
+    pub serial: u64,
+}
+
+impl Retained {
+    pub fn get(&self, topic: &[u8]) -> Option<&OwnedMessage> {
+        self.messages.get(topic)
+    }
+
+/// The messages from `start` on, in the order of their topics.
+pub fn from<'a>(&'a self, start: Bound<&[u8]>) -> impl Iterator<Item = &'a OwnedMessage> + use<'a> {
+    self.messages.range::<[u8], _>((start, Bound::Unbounded))
+}
+
+/// Makes sure that no later message passes for one that a restored outbox refers to.
+pub(super) fn reserve_serials_of(&mut self, outbox: &Outbox) {
+    let in_flight = outbox.window.iter().filter_map(|entry| match &entry.source {
+        Source::Retained(it) if !is_store_topic(it.get().topic) => Some(it.serial()),
+        _ => None,
+    });
+    let serials = in_flight.chain(outbox.scans.iter().map(|scan| scan.serial));
+    self.serial = serials.fold(self.serial, u64::max);
+}
+
+    pub fn insert(&mut self, message: OwnedMessage) {
+        if let Some(replaced) = self.messages.replace(message.clone()) {
+            self.forget(replaced);
+        }
+        self.serial = self.serial.max(message.serial());
+        let Message {
+            topic, expires_at, ..
+        } = message.get();
+        if !is_reserved(topic) {
+            self.count += 1;
+            self.bytes += message.size();
+        }
+        if let Some(at) = expires_at {
+            self.expiries.insert((at, message));
+        }
+    }
+
+    pub fn remove(&mut self, topic: &[u8]) -> bool {
+        let removed = self.messages.take(topic);
+        removed.map(|message| self.forget(message)).is_some()
+    }
+
+    fn forget(&mut self, message: OwnedMessage) {
+        let Message {
+            topic, expires_at, ..
+        } = message.get();
+        if !is_reserved(topic) {
+            self.count -= 1;
+            self.bytes -= message.size();
+        }
+        if let Some(at) = expires_at {
+            self.expiries.remove(&(at, message));
+        }
+    }
+
+    pub fn next_expiry(&self) -> Option<u64> {
+        self.expiries.first().map(|(at, _)| *at)
+    }
+
+    /// Checks that these messages, each for a topic of its own, fit together. An empty one makes room.
+    /// Only growth is refused, so a broker that is over a lowered limit can still be put right.
+    pub fn has_room_for<'a>(
+        &self,
+        messages: impl IntoIterator<Item = &'a Message<'a>>,
+        limits: &Limits,
+    ) -> Result<(), Refusal> {
+        let (mut count, mut bytes) = (self.count, self.bytes);
+        for message in messages {
+            if let Some(replaced) = self.get(message.topic.as_bytes()) {
+                count -= 1;
+                bytes -= replaced.size();
+            }
+            if !message.payload.is_empty() {
+                count += 1;
+                bytes += message.size();
+            }
+        }
+        if count > self.count.max(limits.max_retained) {
+            Err(Refusal::quota("limits.max_retained is reached"))
+        } else if bytes > self.bytes.max(limits.max_retained_bytes) {
+            Err(Refusal::quota("limits.max_retained_bytes is reached"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl State {
+    /// `$SYS` describes this run of the broker, so it is not stored. What a bridge puts there counts
+    /// towards the limits, and so is stored where links are.
+    fn is_stored(&self, topic: &str) -> bool {
+        !topic.starts_with("$SYS/") || (self.mode.logs_links && !is_reserved(topic))
+    }
+
+    pub(super) fn retain(&mut self, cx: &mut Context<'_>, message: &Message<'_>) {
+        if message.payload.is_empty() {
+            return self.remove_retained(cx, message.topic);
+        }
+        // Serials must be the same after a restart, so only a stored message takes one.
+        let serial = if self.is_stored(message.topic) { self.retained.serial + 1 } else { 0 };
+        self.put_retained(cx, message, serial);
+    }
+
+    fn put_retained(&mut self, cx: &mut Context<'_>, message: &Message<'_>, serial: u64) {
+        let owned = OwnedMessage::new(message, serial);
+        if self.is_stored(message.topic) {
+            (cx.journal).put(rows::RETAINED, owned.topic(), owned.stored());
+        }
+        self.retained.insert(owned);
+    }
+
+    pub(super) fn remove_retained(&mut self, cx: &mut Context<'_>, topic: &str) {
+        if self.retained.remove(topic.as_bytes()) && self.is_stored(topic) {
+            cx.journal.delete(rows::RETAINED, topic.as_bytes());
+        }
+    }
+
+    /// Brings forward by `ms` the expiry of the messages up to this serial.
+    pub(super) fn age_retained(&mut self, cx: &mut Context<'_>, serial: u64, ms: u64) {
+        let older = self.retained.expiries.iter().filter(|(_, it)| it.serial() <= serial);
+        for (at, old) in Vec::from_iter(older.cloned()) {
+            let aged = Message { expires_at: Some(at.saturating_sub(ms)), ..old.get() };
+            match aged.has_expired(cx.now.clock) {
+                true => self.remove_retained(cx, aged.topic),
+                false => self.put_retained(cx, &aged, old.serial()),
+            }
+        }
+    }
+
+    pub(super) fn expire_retained(&mut self, cx: &mut Context<'_>) {
+        for _ in 0..EXPIRIES_PER_COMMAND {
+            match self.retained.expiries.first() {
+                Some((at, message)) if *at <= cx.now.clock => self.remove_retained(cx, message.clone().get().topic),
+                _ => return,
+            }
+        }
+    }
+}
+
+impl View<'_> {
+    /// A downtime that is in doubt withholds a message, and does not remove it.
+    pub fn has_retained_expired(&self, message: &OwnedMessage) -> bool {
+        let doubt = (self.timeline.doubt).filter(|it| message.serial() <= it.serial);
+        let doubted = doubt.map_or(0, |doubt| doubt.downtime.ms);
+        (message.get()).has_expired(self.now.clock.saturating_add(doubted))
+    }
+}
