@@ -17,7 +17,7 @@ impl fmt::Display for Error {
     }
 }
 
-/// The message as it is, so that `unwrap` and `fn main() -> Result` show it readably.
+/// Prints the plain message, so that `unwrap` and `fn main() -> Result` show it readably.
 impl fmt::Debug for Error {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, out)

@@ -9,7 +9,7 @@ use crate::mqtt::{self, Connect, MAX_PACKET_SIZE, Packet, Version, client, topic
 use crate::store::{Caller, Now, Store};
 use crate::{auth, log};
 
-/// A stream of packets. Whatever decodes must survive being encoded and decoded again.
+/// Decodes a stream of packets. Whatever decodes must survive being encoded and decoded again.
 pub fn packets(mut input: &[u8]) {
     fn whole(bytes: &[u8]) -> mqtt::Frame<'_> {
         mqtt::frame(bytes, MAX_PACKET_SIZE).unwrap().unwrap()
@@ -32,7 +32,7 @@ pub fn packets(mut input: &[u8]) {
     }
 }
 
-/// Lines that are tried as filters, topics and replay positions.
+/// Tries each line as a filter, a topic and a replay position.
 pub fn filters(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let lines = || text.lines().take(8);
@@ -54,7 +54,7 @@ pub fn filters(input: &[u8]) {
     }
 }
 
-/// Lines of an op and its JSON, run on one store. Every reply must be JSON.
+/// Runs each line, an op and its JSON, on one store. Every reply must be JSON.
 pub fn requests(input: &[u8]) {
     let (mut store, mut journal) = (Store::new(&Limits::default()), Journal::default());
     let rights = auth::Rights::unrestricted();
@@ -87,7 +87,7 @@ pub fn requests(input: &[u8]) {
     }
 }
 
-/// The body of a log record whose checksum has passed, with its rows given to the store.
+/// Reads the body of a log record whose checksum has passed, and gives its rows to the store.
 pub fn records(input: &[u8]) {
     crate::broker::Core::fuzz_cluster_formats(input);
     let mut store = Store::new(&Limits::default());
@@ -98,7 +98,7 @@ pub fn records(input: &[u8]) {
     }
 }
 
-/// A user name, a client id and a topic, a line each, and then an ACL or password file.
+/// Reads a user name, a client id and a topic, a line each, and then an ACL or password file.
 pub fn access(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let [user, client_id, name, file] = text.splitn(4, '\n').collect::<Vec<_>>()[..] else {

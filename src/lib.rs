@@ -28,8 +28,10 @@ mod error;
 pub mod fuzzing;
 mod log;
 mod logging;
+mod monitor;
 mod mqtt;
 mod net;
+mod runtime;
 mod server;
 mod store;
 

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 static DROPPED_LINES: AtomicU64 = AtomicU64::new(0);
 
-/// How many log lines standard error has not taken. It stays 0 in a program that embeds the broker.
+/// How many log lines were dropped. It stays 0 in a program that embeds the broker.
 pub(crate) fn dropped_lines() -> u64 {
     DROPPED_LINES.load(Ordering::Relaxed)
 }

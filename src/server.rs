@@ -10,11 +10,11 @@ use tokio::time::timeout;
 use tokio_rustls::rustls::ServerConfig;
 
 use crate::auth::{Authenticator, Policy};
-use crate::net::door::{Door, Lobby};
-use crate::net::hub::Hub;
+use crate::net::acceptor::{Acceptor, ServerContext};
 use crate::net::reload::Reloader;
 use crate::net::socket::{self, Reserved};
 use crate::net::tls;
+use crate::runtime::Runtime;
 use crate::{Config, Error, cluster};
 
 /// How long HTTP clients have, at shutdown, to take the answers that they are owed.
@@ -22,9 +22,9 @@ const HTTP_DRAIN: Duration = Duration::from_secs(2);
 
 /// A running broker. End it with [`Server::shutdown`]: dropping it only closes its listeners.
 pub struct Server {
-    lobby: Arc<Lobby>,
+    context: Arc<ServerContext>,
     listeners: Vec<(&'static str, SocketAddr)>,
-    acceptors: JoinSet<()>,
+    accept_tasks: JoinSet<()>,
     reload: SyncSender<()>,
 }
 
@@ -35,11 +35,11 @@ impl Server {
     pub async fn start(config: Config) -> Result<Self, Error> {
         let prepared = spawn_blocking(|| Prepared::new(config));
         let prepared = prepared.await.map_err(Error::new)??;
-        let hub = prepared.lobby.hub.clone();
-        let started = prepared.open_doors();
+        let runtime = prepared.context.runtime.clone();
+        let started = prepared.listen();
         if started.is_err() {
             // Frees the data folder for another try. The first error is the one to report.
-            let _ = hub.shutdown().await;
+            let _ = runtime.shutdown().await;
         }
         started
     }
@@ -62,27 +62,27 @@ impl Server {
 
     /// Resolves if the broker can no longer keep its promises, as after a failed write to disk.
     pub async fn failed(&self) -> Error {
-        Error::new(self.lobby.hub.failed().await)
+        Error::new(self.context.runtime.failed().await)
     }
 
     /// Closes every connection, without publishing wills, and flushes everything to disk.
     pub async fn shutdown(mut self) -> Result<(), Error> {
-        self.acceptors.shutdown().await;
-        self.lobby.stopping.send_replace(true);
-        let flushed = self.lobby.hub.shutdown().await;
-        let _stragglers = timeout(HTTP_DRAIN, self.lobby.stopping.closed()).await;
+        self.accept_tasks.shutdown().await;
+        self.context.stopping.send_replace(true);
+        let flushed = self.context.runtime.shutdown().await;
+        let _stragglers = timeout(HTTP_DRAIN, self.context.stopping.closed()).await;
         flushed.map_err(Error::new)
     }
 }
 
 /// The contents of the files that a configuration names.
-pub(crate) struct Files {
+pub(crate) struct ConfigFiles {
     policy: Arc<Policy>,
-    /// For each listener.
+    /// The TLS settings of each listener.
     tls: Vec<Option<Arc<ServerConfig>>>,
 }
 
-impl Files {
+impl ConfigFiles {
     /// Finds every fault that can be found without a port or the data folder.
     pub(crate) fn check_and_load(config: &Config) -> Result<Self, Error> {
         config.validate().map_err(Error::new)?;
@@ -99,29 +99,33 @@ impl Files {
     }
 }
 
-/// A broker that has done all of its start that blocks.
+/// A broker that has finished the blocking part of its start.
 struct Prepared {
     config: Config,
-    files: Files,
+    files: ConfigFiles,
     reloader: Reloader,
-    /// For each listener.
+    /// The sockets of each listener.
     sockets: Vec<Vec<Reserved>>,
-    lobby: Arc<Lobby>,
+    context: Arc<ServerContext>,
 }
 
 impl Prepared {
     /// Recovery comes last, so that a mistake is reported at once and leaves no data folder behind.
     fn new(config: Config) -> Result<Self, Error> {
         let reloader = Reloader::new(&config);
-        let files = Files::check_and_load(&config)?;
+        let files = ConfigFiles::check_and_load(&config)?;
         let authenticator = Authenticator::new(Arc::clone(&files.policy))
             .map_err(|_| Error::new("the system has no source of randomness"))?;
         let listeners = &config.listeners;
         let sockets = listeners.iter().map(|l| socket::reserve(l.bind, listeners));
         let sockets = sockets.collect::<Result<_, _>>().map_err(Error::new)?;
-        let hub = Hub::open(&config, Arc::clone(&files.policy)).map_err(Error::new)?;
+        let runtime = Runtime::open(&config, Arc::clone(&files.policy)).map_err(Error::new)?;
         Ok(Self {
-            lobby: Arc::new(Lobby::new(hub, authenticator, config.limits.clone())),
+            context: Arc::new(ServerContext::new(
+                runtime,
+                authenticator,
+                config.limits.clone(),
+            )),
             config,
             files,
             reloader,
@@ -129,33 +133,33 @@ impl Prepared {
         })
     }
 
-    fn open_doors(self) -> Result<Server, Error> {
-        let lobby = self.lobby;
-        let doors = self.config.listeners.into_iter().zip(self.files.tls);
-        let doors: Vec<_> = doors
-            .map(|(listener, tls)| Arc::new(Door::new(Arc::clone(&lobby), listener, tls)))
+    fn listen(self) -> Result<Server, Error> {
+        let context = self.context;
+        let acceptors = self.config.listeners.into_iter().zip(self.files.tls);
+        let acceptors: Vec<_> = acceptors
+            .map(|(listener, tls)| Arc::new(Acceptor::new(Arc::clone(&context), listener, tls)))
             .collect();
 
-        lobby.hub.start_timers();
-        let (mut listeners, mut acceptors) = (Vec::new(), JoinSet::new());
-        for (door, sockets) in doors.iter().zip(self.sockets) {
+        context.runtime.start_tasks();
+        let (mut listeners, mut accept_tasks) = (Vec::new(), JoinSet::new());
+        for (acceptor, sockets) in acceptors.iter().zip(self.sockets) {
             for reserved in sockets {
-                listeners.push((door.listener.scheme(), reserved.address));
+                listeners.push((acceptor.listener.scheme(), reserved.address));
                 let socket = reserved.listen().map_err(Error::new)?;
-                acceptors.spawn(Arc::clone(door).accept_all(socket));
+                accept_tasks.spawn(Arc::clone(acceptor).accept_all(socket));
             }
         }
 
         let (reload, requests) = mpsc::sync_channel(1);
-        let (reloader, shared) = (self.reloader, Arc::clone(&lobby));
+        let (reloader, shared) = (self.reloader, Arc::clone(&context));
         std::thread::Builder::new()
             .name("caddis-reload".to_owned())
-            .spawn(move || reloader.run(&shared, &doors, &requests))
+            .spawn(move || reloader.run(&shared, &acceptors, &requests))
             .map_err(Error::new)?;
         Ok(Server {
-            lobby,
+            context,
             listeners,
-            acceptors,
+            accept_tasks,
             reload,
         })
     }

@@ -13,13 +13,13 @@ use super::Action;
 use crate::mqtt::QoS;
 use crate::store::{Code, Error, Json, KeyError, MAX_KEY_LEN, Name, Op, Paging, Result, Watch};
 
-/// More than any op takes, so an object that has more is refused for one of these.
+/// No op takes this many members, so a larger object is refused for an unknown one.
 const MAX_MEMBERS: usize = 32;
 const DEFAULT_LIMIT: usize = 1000;
 const MAX_LIMIT: usize = 10_000;
 const DEFAULT_WAIT_MS: u64 = 60_000;
 const MAX_WAIT_SECONDS: u32 = 3600;
-/// Ten years.
+/// The longest lease, which is ten years.
 const MAX_LEASE_SECONDS: u32 = 315_360_000;
 
 /// The members of an object that have not been read yet. A getter gives `None` for one that is
@@ -35,13 +35,13 @@ impl<'a> Fields<'a> {
         }
     }
 
-    /// An object within the request.
+    /// Reads an object that is nested in the request.
     pub fn nested(raw: &'a RawValue) -> Result<Self> {
         serde_json::from_str(raw.get())
             .map_err(|_| Code::BadRequest.because("must be a JSON object"))
     }
 
-    /// `what` is the kind of object, for the error.
+    /// Refuses any member that is not `allowed`. `what` names the kind of object in the error.
     pub fn allow_only(&self, what: &str, allowed: &[&str]) -> Result<()> {
         for (index, (name, _)) in self.0.iter().enumerate() {
             if !allowed.contains(&&**name) {
@@ -61,7 +61,7 @@ impl<'a> Fields<'a> {
         Ok(())
     }
 
-    /// Reads a field with `get`, and insists on it.
+    /// Reads a field with `get`, and fails if it is missing.
     pub fn need<T>(
         &mut self,
         name: &str,
@@ -70,7 +70,7 @@ impl<'a> Fields<'a> {
         get(self, name)?.ok_or_else(|| invalid(name, "is required"))
     }
 
-    /// Any JSON, `null` included.
+    /// Reads any JSON value, `null` included.
     pub fn json(&mut self, name: &str) -> Result<Option<Json>> {
         self.take(name).map(|raw| Json::new(raw, name)).transpose()
     }
@@ -85,7 +85,7 @@ impl<'a> Fields<'a> {
         })
     }
 
-    /// A string, or a whole number that stands for its digits.
+    /// Reads a string, or a whole number as its digits.
     pub fn word(&mut self, name: &str) -> Result<Option<Cow<'a, str>>> {
         self.convert(name, "must be a string or a whole number", |raw| {
             let is_whole = raw
@@ -100,7 +100,7 @@ impl<'a> Fields<'a> {
         })
     }
 
-    /// A word that `check` turns into a key or a name.
+    /// Reads a string or number, which `check` turns into a key or a name.
     pub fn checked<T>(
         &mut self,
         name: &str,
@@ -115,7 +115,7 @@ impl<'a> Fields<'a> {
         self.checked(name, Name::new)
     }
 
-    /// A word that is stored and compared, but is no part of a topic.
+    /// Reads a string or number that is stored and compared, but is no part of a topic.
     pub fn label(&mut self, name: &str) -> Result<Option<String>> {
         self.checked(name, |text| match text.len() {
             0 => Err(KeyError::Empty),
@@ -139,7 +139,7 @@ impl<'a> Fields<'a> {
         })
     }
 
-    /// A version or a revision.
+    /// Reads a version or a revision.
     pub fn counter(&mut self, name: &str) -> Result<Option<u64>> {
         self.integer(name, 0..=u64::MAX)
     }
@@ -157,7 +157,7 @@ impl<'a> Fields<'a> {
             .unwrap_or(DEFAULT_LIMIT))
     }
 
-    /// `max_len` is that of the longest name in the list. A wait keeps `after` in memory.
+    /// Reads a list's paging. `max_len` bounds `after`, which a waiting request keeps in memory.
     pub fn paging(&mut self, max_len: usize) -> Result<Paging> {
         let after = self.word("after")?;
         if after.as_ref().is_some_and(|after| after.len() > max_len) {
@@ -170,7 +170,7 @@ impl<'a> Fields<'a> {
         })
     }
 
-    /// How long something lasts, in milliseconds.
+    /// Reads how long something lasts, and returns it in milliseconds.
     pub fn lifetime(&mut self, name: &str) -> Result<Option<u64>> {
         match self.duration(name, MAX_LEASE_SECONDS)? {
             Some(0) => Err(invalid(name, "must be more than 0 seconds")),
@@ -182,7 +182,7 @@ impl<'a> Fields<'a> {
         self.duration("grace", MAX_LEASE_SECONDS)
     }
 
-    /// `op` at once, or after a wait that `waitTimeout` bounds.
+    /// Makes the action that runs `op`, at once or after a wait that `waitTimeout` bounds.
     pub fn after_wait(&mut self, watch: Option<Watch>, op: Op) -> Result<Action> {
         let timeout = self
             .duration("waitTimeout", MAX_WAIT_SECONDS)?
@@ -193,7 +193,7 @@ impl<'a> Fields<'a> {
         })
     }
 
-    /// An array's first `max` items and one more, so that a caller sees that there are too many.
+    /// Reads at most `max + 1` items of an array, so that the caller can tell if it is too long.
     pub fn list(&mut self, name: &str, max: usize) -> Result<Vec<&'a RawValue>> {
         let read = |raw| {
             serde_json::Deserializer::from_str(raw)
@@ -205,7 +205,7 @@ impl<'a> Fields<'a> {
             .unwrap_or_default())
     }
 
-    /// Seconds, as milliseconds. A fraction of one is rounded up, so nothing positive becomes 0.
+    /// Reads seconds, and returns milliseconds. It rounds up, so nothing positive becomes 0.
     fn duration(&mut self, name: &str, max_seconds: u32) -> Result<Option<u64>> {
         self.convert(
             name,
@@ -238,7 +238,7 @@ impl<'a> Fields<'a> {
     }
 }
 
-/// A body that is one value.
+/// Parses a body that is one JSON value.
 pub(super) fn parse_value(body: &[u8]) -> Result<&RawValue> {
     serde_json::from_slice(without_bom(body)).map_err(|error| {
         not_json(
@@ -270,7 +270,7 @@ fn without_bom(json: &[u8]) -> &[u8] {
     json.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(json)
 }
 
-/// A number, or a string that holds one.
+/// Parses a number, or a string that holds one.
 fn number<T: FromStr>(raw: &str) -> Option<T> {
     unquote(raw).as_deref().unwrap_or(raw).parse().ok()
 }
@@ -301,7 +301,7 @@ impl<'de> Visitor<'de> for Fields<'de> {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> std::result::Result<Self, A::Error> {
         while let Some((Text(name), value)) = map.next_entry()? {
-            // However many members there are, the refusal must still find its way back.
+            // These two are always kept, so that even a refusal can be sent to the caller.
             let is_address = name == "replyTo" || name == "requestId";
             if self.0.len() < MAX_MEMBERS * if is_address { 2 } else { 1 } {
                 self.0.push((name, value));

@@ -4,7 +4,7 @@ use serde_json::value::RawValue;
 
 use super::fields::{Fields, excerpt, invalid};
 use super::{Action, table};
-use crate::store::{self, Code, Condition, Key, MAX_KEY_LEN, Op, Result, Set, Test, Watch};
+use crate::store::{self, Code, Condition, Key, MAX_KEY_LEN, Op, Result, SetOp, Test, Watch};
 
 /// How many conditions and steps a transaction may have in all.
 const MAX_TXN_ITEMS: usize = 128;
@@ -19,7 +19,7 @@ pub(super) fn get(fields: &mut Fields<'_>) -> Result<Action> {
 }
 
 pub(super) fn set(fields: &mut Fields<'_>) -> Result<Action> {
-    Ok(Action::Store(Op::Set(Set {
+    Ok(Action::Store(Op::Set(SetOp {
         key: plain_key(fields)?,
         value: fields.need("value", Fields::json)?,
         if_version: fields.counter("ifVersion")?,

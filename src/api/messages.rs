@@ -9,7 +9,7 @@ use super::{Action, REQUEST_PREFIX};
 use crate::auth;
 use crate::mqtt::position::Position;
 use crate::mqtt::topic;
-use crate::store::{Code, Op, Publish, Result};
+use crate::store::{Code, Op, PublishOp, Result};
 
 #[derive(Debug)]
 pub enum HistoryOp {
@@ -43,7 +43,7 @@ pub(super) fn publish(fields: &mut Fields<'_>) -> Result<Action> {
             ));
         }
     };
-    Ok(Action::Store(Op::Publish(Publish {
+    Ok(Action::Store(Op::Publish(PublishOp {
         topic: topic.into(),
         payload: payload.into(),
         qos: fields.qos()?,

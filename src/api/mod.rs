@@ -47,7 +47,7 @@ pub enum Action {
 }
 
 impl Action {
-    /// Whether it is of a kind that never changes anything.
+    /// Whether this kind of action never changes anything.
     pub fn only_reads(&self) -> bool {
         matches!(
             self,
@@ -67,7 +67,7 @@ impl Action {
 /// A request, or as much of one as it takes to say what is wrong with it.
 #[derive(Debug)]
 pub struct Request {
-    /// `None` for an unknown op.
+    /// The op's entry in the table, or `None` for an unknown op.
     pub spec: Option<&'static OpSpec>,
     pub id: Option<Json>,
     pub reply_to: Option<Result<String>>,
@@ -112,14 +112,14 @@ impl Request {
     }
 }
 
-/// A request's JSON, from the pieces of a URL and perhaps a body that is the `value`.
+/// Builds a request's JSON from the parts of a URL, and from a body that is the `value`.
 pub fn compose(texts: &[(String, String)], value: Option<&[u8]>) -> Result<Vec<u8>> {
     let value = value.map(fields::parse_value).transpose()?;
     let quote = |text: &str| serde_json::Value::from(text).to_string();
     let members = texts
         .iter()
         .map(|(name, text)| match (name.as_str(), text.parse::<bool>()) {
-            // The only field of a key's ops that does not take a string.
+            // This is the only field of a key's ops that does not take a string.
             ("ephemeral", Ok(flag)) => format!("{}:{flag}", quote(name)),
             _ => format!("{}:{}", quote(name), quote(text)),
         });

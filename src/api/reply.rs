@@ -5,7 +5,7 @@ use bytes::Bytes;
 use crate::log::Offset;
 use crate::mqtt::Reason;
 use crate::store::json::{self, Object};
-use crate::store::{Code, Error, Json, Outcome, Page};
+use crate::store::{Code, Error, Json, ListPage, OpOutcome};
 
 /// A reply without its `requestId`. Cloning it copies no JSON.
 #[derive(Clone, Debug)]
@@ -17,7 +17,7 @@ pub struct Reply {
 #[derive(Clone, Debug)]
 enum Verdict {
     Done,
-    /// It changed something.
+    /// The request changed something.
     Written,
     AbsentKey,
     Failed(Error),
@@ -33,21 +33,22 @@ impl Reply {
         }
     }
 
-    /// `offsets` has one item for each message that the op published: `None` if it is not in history.
-    pub fn of(outcome: &Outcome, offsets: &[Option<Offset>], has_timed_out: bool) -> Self {
+    /// Encodes an outcome. `offsets` has an item for each message that the op published, which is
+    /// `None` if the message is not in history.
+    pub fn of(outcome: &OpOutcome, offsets: &[Option<Offset>], has_timed_out: bool) -> Self {
         let mut reply = Self::success(|reply| {
             fill(reply, outcome, &mut offsets.iter());
             if has_timed_out {
                 reply.put("timedOut", true);
             }
         });
-        if let Outcome::Absent(_) = outcome {
+        if let OpOutcome::Absent(_) = outcome {
             reply.verdict = Verdict::AbsentKey;
         }
         reply
     }
 
-    /// One that another node has encoded. For all that is known here, its request changed something.
+    /// Wraps a reply from another node, assuming that its request changed something.
     pub fn relayed(body: &[u8]) -> Self {
         Self {
             body: Bytes::copy_from_slice(body),
@@ -64,7 +65,7 @@ impl Reply {
         self
     }
 
-    /// The error to send if this reply cannot be. Only `unavailable` admits that a write happened.
+    /// The error to send in place of this reply. Only `unavailable` admits that a write happened.
     #[must_use]
     pub fn withheld(&self, code: Code, why: &str) -> Self {
         match self.verdict {
@@ -91,7 +92,7 @@ impl Reply {
         }
     }
 
-    /// Whether it answers a `kv/get` that found no key.
+    /// Whether this reply answers a `kv/get` that found no key.
     pub fn is_absent_key(&self) -> bool {
         matches!(self.verdict, Verdict::AbsentKey)
     }
@@ -122,7 +123,7 @@ impl Reply {
         }
     }
 
-    /// What the acknowledgement says of a request that has no reply topic.
+    /// The reason code that acknowledges a request with no reply topic.
     pub fn mqtt_reason(&self) -> Reason {
         match self.error().map(|error| error.code) {
             None => Reason::SUCCESS,
@@ -152,44 +153,48 @@ impl From<Error> for Reply {
 
 fn fill(
     reply: &mut Object<'_>,
-    outcome: &Outcome,
+    outcome: &OpOutcome,
     offsets: &mut std::slice::Iter<'_, Option<Offset>>,
 ) {
     match outcome {
-        Outcome::Entry(entry) | Outcome::Absent(entry) => reply.splice(entry),
-        Outcome::Entries { page, revision } => {
+        OpOutcome::Entry(entry) | OpOutcome::Absent(entry) => reply.splice(entry),
+        OpOutcome::Entries { page, revision } => {
             list(reply, "entries", page).put("revision", revision)
         }
-        Outcome::Branch { succeeded, results } => {
+        OpOutcome::Branch { succeeded, results } => {
             reply
                 .put("succeeded", succeeded)
                 .array("results", results, |out, result| {
                     Object::write(out, |step| fill(step.put("ok", true), result, offsets));
                 })
         }
-        Outcome::Published => match offsets.next() {
+        OpOutcome::Published => match offsets.next() {
             Some(Some(offset)) => reply.put("offset", offset),
             _ => reply,
         },
-        Outcome::Registered { service, instance } => reply
+        OpOutcome::Registered { service, instance } => reply
             .put("service", service.as_str())
             .put("instance", instance.as_str()),
-        Outcome::Instances { page, revision } => {
+        OpOutcome::Instances { page, revision } => {
             list(reply, "instances", page).put("revision", revision)
         }
-        Outcome::Deleted(deleted) => reply.put("deleted", deleted),
-        Outcome::Room {
+        OpOutcome::Deleted(deleted) => reply.put("deleted", deleted),
+        OpOutcome::Room {
             room,
             created: Some(created),
         } => reply.put("created", created).raw("room", room),
-        Outcome::Room {
+        OpOutcome::Room {
             room,
             created: None,
         } => reply.raw("room", room),
-        Outcome::Rooms(page) => list(reply, "rooms", page),
+        OpOutcome::Rooms(page) => list(reply, "rooms", page),
     };
 }
 
-fn list<'r, 'o>(reply: &'r mut Object<'o>, name: &'static str, page: &Page) -> &'r mut Object<'o> {
+fn list<'r, 'o>(
+    reply: &'r mut Object<'o>,
+    name: &'static str,
+    page: &ListPage,
+) -> &'r mut Object<'o> {
     reply.raw(name, page.as_json()).put("more", page.has_more())
 }

@@ -2,7 +2,7 @@
 
 use super::Action;
 use super::fields::{Fields, invalid};
-use crate::store::{Host, Key, MAX_KEY_LEN, NewRoom, Op, Result, RoomState, Watch};
+use crate::store::{Key, MAX_KEY_LEN, NewRoom, Op, Result, RoomHost, RoomState, Watch};
 
 const DEFAULT_ACTIVATE_WITHIN_MS: u64 = 30_000;
 
@@ -11,11 +11,11 @@ pub(super) fn create(fields: &mut Fields<'_>) -> Result<Action> {
         id: fields.need("id", Fields::name)?,
         serial: fields.need("serial", Fields::label)?,
         host: match fields.name("service")? {
-            Some(service) => Host::Instance {
+            Some(service) => RoomHost::Instance {
                 service,
                 instance: fields.name("server")?,
             },
-            None => Host::Server(
+            None => RoomHost::Server(
                 fields
                     .label("server")?
                     .ok_or_else(|| invalid("server or service", "is required"))?,

@@ -5,7 +5,7 @@ use super::{Action, messages};
 use crate::mqtt::QoS;
 use crate::store::{Paging, Result};
 
-/// A `client_id` of `None` is the caller's own.
+/// An op on sessions. A `client_id` of `None` means the caller's own session.
 #[derive(Debug)]
 pub enum SessionOp {
     Get {

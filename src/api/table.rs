@@ -1,4 +1,4 @@
-//! Every op, once.
+//! The table that lists every op.
 
 use super::fields::Fields;
 use super::{Action, keys, messages, rooms, script, services, sessions};
@@ -6,9 +6,9 @@ use crate::store::Result;
 
 #[derive(Debug)]
 pub struct OpSpec {
-    /// What follows `$request/` or `/v1/`.
+    /// The name that follows `$request/` or `/v1/`.
     pub name: &'static str,
-    /// All that it takes, beside `requestId` and `replyTo`.
+    /// The fields that the op takes, beside `requestId` and `replyTo`.
     pub fields: &'static [&'static str],
     pub is_for_admins: bool,
     read: fn(&mut Fields<'_>) -> Result<Action>,

@@ -52,7 +52,7 @@ impl Rule {
         Ok(Self { access, filter })
     }
 
-    /// This pattern for one client, or `None` if it says nothing about that client.
+    /// Fills in this pattern for one client. Returns `None` if it does not apply to that client.
     fn expand(&self, user: Option<&str>, client_id: Option<&str>) -> Option<Self> {
         let grants = self.access != Access::Deny;
         let mut filter = String::new();
@@ -72,7 +72,7 @@ impl Rule {
             rest = after;
         }
         filter.push_str(rest);
-        // Nor may the client id `$kv` turn `%c/#` into a grant of every key.
+        // The client id `$kv` must not turn `%c/#` into a grant of every key.
         let gained_dollar = filter.starts_with('$') && !self.filter.starts_with('$');
         let is_topic = filter.split('/').count() <= MAX_LEVELS;
         let gained_presence = filter.starts_with(PRESENCE) && !self.filter.starts_with(PRESENCE);
@@ -83,7 +83,7 @@ impl Rule {
     }
 }
 
-/// Any white space ends it: `deny` and a pasted no-break space must not pass for a filter to grant.
+/// Splits at any white space, so `deny` and a pasted no-break space are not read as a filter.
 fn first_word(text: &str) -> (&str, &str) {
     let (word, rest) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
     (word, rest.trim_start())
@@ -98,7 +98,7 @@ pub(super) struct Rules {
 }
 
 impl Rules {
-    /// Rules that deny and grant reading by these filters, unless one of them is not valid.
+    /// Makes rules that deny and grant reading. Returns `None` if a filter is not valid.
     pub(super) fn for_reading(deny: &[String], read: &[String]) -> Option<Self> {
         let set = |filters: &[String]| {
             let are_valid = filters.iter().all(|it| {
@@ -141,7 +141,7 @@ pub(super) struct Acl {
     pub source: Box<str>,
     anonymous: Arc<Rules>,
     users: HashMap<Box<str>, Arc<Rules>>,
-    /// For a user whom the file does not name.
+    /// The empty rules of a user whom the file does not name.
     nothing: Arc<Rules>,
     patterns: Vec<Rule>,
 }

@@ -9,17 +9,17 @@ const FEW: usize = 8;
 
 #[derive(Debug, Default)]
 pub(super) struct FilterSet {
-    filters: Box<[Filter]>,
-    /// Present for more than a few filters.
-    tree: Option<Box<Node>>,
+    filters: Box<[CompiledFilter]>,
+    /// The filters as a tree, which is built only for more than a few.
+    tree: Option<Box<FilterNode>>,
 }
 
 impl FilterSet {
     /// Every filter must be valid.
     pub(super) fn new<'a>(filters: impl IntoIterator<Item = &'a str>) -> Self {
-        let filters: Box<[Filter]> = filters.into_iter().map(Filter::new).collect();
+        let filters: Box<[CompiledFilter]> = filters.into_iter().map(CompiledFilter::new).collect();
         let tree = (filters.len() > FEW).then(|| {
-            let mut root = Box::<Node>::default();
+            let mut root = Box::<FilterNode>::default();
             filters.iter().for_each(|filter| root.insert(&filter.text));
             root
         });
@@ -40,7 +40,7 @@ impl FilterSet {
 }
 
 #[derive(Debug)]
-struct Filter {
+struct CompiledFilter {
     text: Box<str>,
     shape: Shape,
 }
@@ -48,16 +48,16 @@ struct Filter {
 /// Each shape has a test of one length or one byte that turns most topics away.
 #[derive(Clone, Copy, Debug)]
 enum Shape {
-    /// `a/b`
+    /// A filter with no wildcard, such as `a/b`.
     Topic,
-    /// `a/b/#`, with the length of `a/b`.
+    /// A filter such as `a/b/#`, with the length of `a/b`.
     Subtree(usize),
-    /// `a/+/c`, with its last byte.
+    /// A filter such as `a/+/c`, with its last byte.
     EndsWith(u8),
     Other,
 }
 
-impl Filter {
+impl CompiledFilter {
     fn new(text: &str) -> Self {
         let shape = match text.as_bytes().split_at(topic::literal_prefix(text).len()) {
             (_, b"") => Shape::Topic,
@@ -85,14 +85,14 @@ impl Filter {
 
 /// The filters that share some leading levels.
 #[derive(Debug, Default)]
-struct Node {
-    literal: HashMap<Box<str>, Node>,
-    plus: Option<Box<Node>>,
+struct FilterNode {
+    literal: HashMap<Box<str>, FilterNode>,
+    plus: Option<Box<FilterNode>>,
     ends_here: bool,
     ends_with_hash: bool,
 }
 
-impl Node {
+impl FilterNode {
     fn insert(&mut self, filter: &str) {
         let mut node = self;
         for level in filter.split('/') {
@@ -117,7 +117,7 @@ impl Node {
             Some(slash) => (&levels[..slash], Some(&levels[slash + 1..])),
             None => (levels, None),
         };
-        let below = |child: &Node| child.matches(rest, true);
+        let below = |child: &FilterNode| child.matches(rest, true);
         self.literal.get(level).is_some_and(below)
             || (wildcards_apply && self.plus.as_deref().is_some_and(below))
     }

@@ -13,7 +13,7 @@ use ring::pbkdf2::{self, PBKDF2_HMAC_SHA512};
 use ring::rand::{self, SystemRandom};
 use subtle::ConstantTimeEq;
 
-/// The only length that Mosquitto 2.0 accepts.
+/// The only length of salt that Mosquitto 2.0 accepts.
 const SALT_LEN: usize = 12;
 
 /// An entry that asks for more is taken for a mistake, since each login allocates this much.
@@ -45,7 +45,7 @@ impl PasswordHash {
         Ok(format!("$7${iterations}${salt}${digest}"))
     }
 
-    /// Slow on purpose: never call it on a thread that does I/O.
+    /// Checks a password. It is slow on purpose, so never call it on a thread that does I/O.
     pub(super) fn verify(&self, password: &[u8]) -> bool {
         let mut found = vec![0; self.digest.len()];
         match &self.scheme {
@@ -67,7 +67,7 @@ impl PasswordHash {
         found.ct_eq(&self.digest).into()
     }
 
-    /// Differs whenever the entry does.
+    /// Bytes that differ whenever the password entry does.
     pub(super) fn digest(&self) -> &[u8] {
         &self.digest
     }

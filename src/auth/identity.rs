@@ -21,7 +21,7 @@ impl Identity {
         }
     }
 
-    /// A name is one user however it was proved, and anonymous clients are all one user.
+    /// Whether both are one user, however each logged in. All anonymous clients are one user.
     pub(crate) fn same_user(&self, other: &Self) -> bool {
         match (self.user(), other.user()) {
             (Some(name), Some(other_name)) => name == other_name,

@@ -14,8 +14,8 @@ use tokio::sync::Semaphore;
 
 use super::{Identity, PasswordHash, Policy};
 
-/// Past this many, all doubts are forgotten.
-const MAX_DOUBTS: usize = 1 << 16;
+/// All recent failures are forgotten once there are this many.
+const MAX_RECENT_FAILURES: usize = 1 << 16;
 
 /// What a client presents. An empty name counts as none, since many devices cannot omit it.
 #[derive(Clone, Copy)]
@@ -43,11 +43,11 @@ pub(crate) struct Authenticator {
     policy: RwLock<Arc<Policy>>,
     /// For each user who has logged in, a keyed digest of their entry and the password that matched
     /// it. It holds at most one for each line of the password file.
-    proven: Arc<DashMap<Arc<str>, hmac::Tag>>,
+    verified: Arc<DashMap<Arc<str>, hmac::Tag>>,
     proof_key: hmac::Key,
-    /// The addresses that have missed a user's remembered password. They wait their turn even with
-    /// the right one, or a guesser would know a miss by the silence, and never wait for a hash.
-    doubts: DashSet<(IpAddr, Arc<str>)>,
+    /// The addresses that recently gave a user's password wrongly. They queue for a hash even with
+    /// the right password, or a guesser could tell a miss by the delay and need never wait.
+    recent_failures: DashSet<(IpAddr, Arc<str>)>,
     /// One permit for each hash that may run at once.
     hashers: Arc<Semaphore>,
     /// A queue for each address with a login waiting, ahead of the common queue. So addresses take
@@ -63,9 +63,9 @@ impl Authenticator {
         let concurrency = cores.div_ceil(2).min(8);
         Ok(Self {
             policy: RwLock::new(policy),
-            proven: Arc::default(),
+            verified: Arc::default(),
             proof_key: hmac::Key::generate(hmac::HMAC_SHA256, &SystemRandom::new())?,
-            doubts: DashSet::new(),
+            recent_failures: DashSet::new(),
             hashers: Arc::new(Semaphore::new(concurrency)),
             queues: DashMap::new(),
             concurrency,
@@ -78,12 +78,12 @@ impl Authenticator {
 
     pub(crate) fn set_policy(&self, policy: Arc<Policy>) {
         let passwords = policy.passwords();
-        self.proven
+        self.verified
             .retain(|user, _| passwords.is_some_and(|file| file.get(user).is_some()));
         *self.policy.write() = policy;
     }
 
-    /// Who presents these credentials. Waits its turn for a hash, so the caller sets a deadline.
+    /// Finds whose credentials these are. It may queue for a hash, so set a deadline.
     pub(crate) async fn log_in(
         &self,
         Credentials { user, password }: Credentials<'_>,
@@ -92,62 +92,64 @@ impl Authenticator {
         let policy = self.policy();
         // With no password file a name cannot be checked, so it is not believed.
         let Some(passwords) = policy.passwords().filter(|_| !user.is_empty()) else {
-            return policy.nameless().ok_or(LoginError::NameRequired);
+            return policy.anonymous_identity().ok_or(LoginError::NameRequired);
         };
         let known = passwords.get(user);
-        let hash = known.map_or_else(|| passwords.stand_in(user), |(_, hash)| Some(hash));
+        let hash = known.map_or_else(|| passwords.decoy(user), |(_, hash)| Some(hash));
         let attempt = Attempt::new(
             known.map(|(name, _)| name),
             hash.ok_or(LoginError::WrongPassword)?,
             password,
             &self.proof_key,
         );
-        let proven = match self.recall_at_once(&attempt, from) {
+        let verified = match self.check_cache_at_once(&attempt, from) {
             Some(name) => Some(name),
             None => Box::pin(self.hash_in_turn(attempt, from)).await,
         };
-        proven
+        verified
             .map(Identity::Password)
             .ok_or(LoginError::WrongPassword)
     }
 
-    fn recall_at_once(&self, attempt: &Attempt, from: IpAddr) -> Option<Arc<str>> {
+    fn check_cache_at_once(&self, attempt: &Attempt, from: IpAddr) -> Option<Arc<str>> {
         let user = attempt.user.as_ref();
-        let user = user.filter(|&user| self.proven.contains_key(user))?;
-        let doubt = (from, Arc::clone(user));
-        if self.doubts.contains(&doubt) {
+        let user = user.filter(|&user| self.verified.contains_key(user))?;
+        let failure = (from, Arc::clone(user));
+        if self.recent_failures.contains(&failure) {
             return None;
         }
-        let recalled = attempt.recall(&self.proven);
+        let recalled = attempt.check_cache(&self.verified);
         if recalled.is_none() {
-            if self.doubts.len() >= MAX_DOUBTS {
-                self.doubts.clear();
+            if self.recent_failures.len() >= MAX_RECENT_FAILURES {
+                self.recent_failures.clear();
             }
-            self.doubts.insert(doubt);
+            self.recent_failures.insert(failure);
         }
         recalled
     }
 
     async fn hash_in_turn(&self, attempt: Attempt, from: IpAddr) -> Option<Arc<str>> {
-        let place = Place::take(self, from);
+        let place = QueuedLogin::take(self, from);
         let _turn = place.queue.as_ref()?.acquire().await.ok()?;
         let hasher = Arc::clone(&self.hashers).acquire_owned().await.ok()?;
-        let proven = Arc::clone(&self.proven);
+        let verified = Arc::clone(&self.verified);
         let hashing = tokio::task::spawn_blocking(move || {
-            // Held by the thread, because a hash goes on after its client has given up.
+            // The thread holds the permit, because a hash goes on after its client has given up.
             let _hasher = hasher;
-            // A fleet that shares one login has proved it while this client waited.
-            attempt.recall(&proven).or_else(|| attempt.verify(&proven))
+            // Another client with the same login may have verified it while this one waited.
+            attempt
+                .check_cache(&verified)
+                .or_else(|| attempt.verify(&verified))
         });
         let user = hashing.await.ok()??;
-        self.doubts.remove(&(from, Arc::clone(&user)));
+        self.recent_failures.remove(&(from, Arc::clone(&user)));
         Some(user)
     }
 }
 
 /// One password, to be tried against one entry.
 struct Attempt {
-    /// `None` for an unknown user, who costs the same work and always fails.
+    /// The user, or `None` for an unknown one, who costs the same work and always fails.
     user: Option<Arc<str>>,
     hash: Arc<PasswordHash>,
     password: Vec<u8>,
@@ -172,28 +174,28 @@ impl Attempt {
         }
     }
 
-    fn recall(&self, proven: &DashMap<Arc<str>, hmac::Tag>) -> Option<Arc<str>> {
-        let earlier = proven.get(self.user.as_ref()?)?;
+    fn check_cache(&self, verified: &DashMap<Arc<str>, hmac::Tag>) -> Option<Arc<str>> {
+        let earlier = verified.get(self.user.as_ref()?)?;
         let is_same = earlier.value().as_ref().ct_eq(self.proof.as_ref());
         bool::from(is_same).then(|| Arc::clone(earlier.key()))
     }
 
-    fn verify(self, proven: &DashMap<Arc<str>, hmac::Tag>) -> Option<Arc<str>> {
+    fn verify(self, verified: &DashMap<Arc<str>, hmac::Tag>) -> Option<Arc<str>> {
         let is_right = self.hash.verify(&self.password);
         let user = self.user.filter(|_| is_right)?;
-        proven.insert(Arc::clone(&user), self.proof);
+        verified.insert(Arc::clone(&user), self.proof);
         Some(user)
     }
 }
 
-/// A place in an address's queue. The queue is removed with its last place.
-struct Place<'a> {
+/// A login in its address's queue. The queue is removed with its last login.
+struct QueuedLogin<'a> {
     queues: &'a DashMap<IpAddr, Arc<Semaphore>>,
     address: IpAddr,
     queue: Option<Arc<Semaphore>>,
 }
 
-impl<'a> Place<'a> {
+impl<'a> QueuedLogin<'a> {
     fn take(authenticator: &'a Authenticator, address: IpAddr) -> Self {
         let queues = &authenticator.queues;
         let new_queue = || Arc::new(Semaphore::new(authenticator.concurrency));
@@ -206,7 +208,7 @@ impl<'a> Place<'a> {
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for QueuedLogin<'_> {
     fn drop(&mut self) {
         self.queue = None;
         self.queues
@@ -221,7 +223,7 @@ mod tests {
 
     use super::*;
 
-    /// Knows ann, whose password is `right`. No hash runs until `hashers` is given a permit.
+    /// Makes an authenticator that knows ann's password, `right`, and has no permit to hash.
     fn stalled_authenticator() -> Arc<Authenticator> {
         let file = tempfile::NamedTempFile::new().unwrap();
         let hash = PasswordHash::create(b"right", NonZero::<u32>::MIN).unwrap();
@@ -277,7 +279,7 @@ mod tests {
         for _ in 0..3 {
             logins.join_next().await.unwrap().unwrap().ok();
         }
-        assert!(authenticator.proven.contains_key("ann"));
+        assert!(authenticator.verified.contains_key("ann"));
         logins.join_all().await;
         assert!(authenticator.queues.is_empty());
     }

@@ -1,7 +1,7 @@
 //! Who a client is, and what it may do.
 //!
 //! A login ends in an [`Identity`]. The [`Policy`] in force compiles that into [`Rights`], which
-//! every door asks.
+//! authorize every operation.
 
 mod acl;
 mod filter_set;

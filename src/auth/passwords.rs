@@ -11,7 +11,7 @@ use crate::config::{LineError, significant_lines};
 #[derive(Debug, Default)]
 pub(super) struct Passwords {
     users: HashMap<Arc<str>, Arc<PasswordHash>>,
-    /// The same hashes in the file's order, for [`Self::stand_in`].
+    /// The same hashes in the file's order, for [`Self::decoy`].
     hashes: Vec<Arc<PasswordHash>>,
 }
 
@@ -37,7 +37,7 @@ impl Passwords {
 
     /// A real entry to hash against in place of an unknown user's, so that the refusal takes as
     /// long as a known user's does. A name always gets the same one, and nobody can predict which.
-    pub(super) fn stand_in(&self, unknown_user: &str) -> Option<&Arc<PasswordHash>> {
+    pub(super) fn decoy(&self, unknown_user: &str) -> Option<&Arc<PasswordHash>> {
         let secret = self.hashes.first()?.digest();
         let mixed = digest::digest(&digest::SHA256, &[secret, unknown_user.as_bytes()].concat());
         let number = usize::from_le_bytes(*mixed.as_ref().first_chunk()?);

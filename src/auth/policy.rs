@@ -13,13 +13,13 @@ use super::rights::ClientAcl;
 use super::{Identity, Rights};
 use crate::config::{Auth, FileError, LineError, read_text, significant_lines};
 
-/// Immutable. A reload makes a new one.
+/// The access rules at one moment. They never change: a reload makes a new policy.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Policy {
-    /// There is no `[auth]` table.
+    /// Whether the configuration has no `[auth]` table.
     is_open: bool,
     allow_anonymous: bool,
-    /// It judges users whom another node of a cluster has let in.
+    /// Whether this policy judges users whom another node of a cluster has let in.
     is_shared: bool,
     admins: HashSet<String>,
     passwords: Option<Arc<Passwords>>,
@@ -35,7 +35,7 @@ impl Policy {
         }
     }
 
-    /// The policy that `[auth]`, or its absence, describes. Reads the files.
+    /// Reads the files that `[auth]` names. Without that table, the policy is open.
     pub(crate) fn load(auth: Option<&Auth>) -> Result<Self, FileError> {
         let Some(auth) = auth else {
             return Ok(Self::open());
@@ -99,7 +99,7 @@ impl Policy {
         }
     }
 
-    /// What users may do, for the other nodes of a cluster. Who is let in is left out.
+    /// Encodes what users may do, for the other nodes of a cluster. It leaves out who may log in.
     pub(crate) fn encode_rules(&self, out: &mut Vec<u8>) {
         let admins = BTreeSet::from_iter(&self.admins);
         let rules = (
@@ -133,8 +133,8 @@ impl Policy {
         self.passwords.is_some()
     }
 
-    /// Who a client is that proves no name, or `None` if such clients are not let in.
-    pub(crate) fn nameless(&self) -> Option<Identity> {
+    /// The identity of a client that proves no name, or `None` if such clients are not let in.
+    pub(crate) fn anonymous_identity(&self) -> Option<Identity> {
         match (self.is_open, self.allow_anonymous) {
             (true, _) => Some(Identity::Open),
             (false, true) => Some(Identity::Anonymous),
@@ -192,8 +192,8 @@ impl Policy {
         owner.same_user(claimant) || self.has_changed_kind(owner) || was_anonymous
     }
 
-    /// Adding or removing `[auth]` changes who everyone is, and must not lock a fleet out of its
-    /// sessions.
+    /// Whether `[auth]` was added or removed since `owner` logged in. That changes who everyone is,
+    /// and must not lock a fleet out of its sessions.
     fn has_changed_kind(&self, owner: &Identity) -> bool {
         match owner {
             Identity::Open => !self.is_open,

@@ -1,4 +1,4 @@
-//! What one client may do. Every door asks here.
+//! What one client may do. Every operation is authorized here.
 
 use std::sync::Arc;
 
@@ -6,18 +6,18 @@ use super::Identity;
 use super::acl::{PRESENCE, Rules};
 use crate::mqtt::topic;
 
-/// The policy as it applies to one client. Cheap to clone.
+/// The policy as it applies to one client. It is cheap to clone.
 #[derive(Clone, Debug)]
 pub(crate) struct Rights {
-    /// `None` for a client of an open listener, which so costs no allocation.
-    holder: Option<Arc<Holder>>,
+    /// The user and its ACL. A client of an open listener has `None`, which saves an allocation.
+    principal: Option<Arc<Principal>>,
 }
 
 #[derive(Debug)]
-struct Holder {
+struct Principal {
     identity: Identity,
     is_admin: bool,
-    /// `None` allows every topic.
+    /// The client's part of the ACL, or `None` if every topic is allowed.
     acl: Option<Box<ClientAcl>>,
 }
 
@@ -61,23 +61,23 @@ impl ClientAcl {
 impl Rights {
     /// The rights of a client of an open listener.
     pub(crate) const fn unrestricted() -> Self {
-        Self { holder: None }
+        Self { principal: None }
     }
 
     pub(super) fn new(identity: Identity, is_admin: bool, acl: Option<ClientAcl>) -> Self {
-        let holder = Holder {
+        let principal = Principal {
             identity,
             is_admin,
             acl: acl.map(Box::new),
         };
         Self {
-            holder: Some(Arc::new(holder)),
+            principal: Some(Arc::new(principal)),
         }
     }
 
     pub(crate) fn identity(&self) -> &Identity {
         static OPEN: Identity = Identity::Open;
-        self.holder.as_ref().map_or(&OPEN, |held| &held.identity)
+        self.principal.as_ref().map_or(&OPEN, |held| &held.identity)
     }
 
     pub(crate) fn user(&self) -> Option<&str> {
@@ -85,7 +85,9 @@ impl Rights {
     }
 
     pub(crate) fn is_admin(&self) -> bool {
-        self.holder.as_ref().is_none_or(|holder| holder.is_admin)
+        self.principal
+            .as_ref()
+            .is_none_or(|principal| principal.is_admin)
     }
 
     #[inline]
@@ -136,7 +138,7 @@ impl Rights {
         Some(serde_json::to_vec(&stored).expect("plain data always serializes"))
     }
 
-    /// Rights to read what was stored, and to do nothing else.
+    /// Decodes what `encode_reading` stored. The result allows nothing but reading.
     pub(crate) fn decode_reading(identity: &Identity, stored: &[u8]) -> Option<Self> {
         let (is_named, sets): (bool, [Vec<String>; 4]) = serde_json::from_slice(stored).ok()?;
         let acl = ClientAcl {
@@ -147,19 +149,19 @@ impl Rights {
         Some(Self::new(identity.clone(), false, Some(acl)))
     }
 
-    /// True if no ACL applies.
+    /// Whether no ACL applies.
     pub(crate) fn may_read_everything(&self) -> bool {
         self.acl().is_none()
     }
 
-    /// This is the ACL's answer alone. Publishing also needs a topic that is not [`is_reserved`].
+    /// Whether the ACL allows writing. Publishing also needs a topic that is not [`is_reserved`].
     #[inline]
     pub(crate) fn may_write(&self, topic: &str) -> bool {
         self.acl()
             .is_none_or(|acl| acl.allows(topic, |r| r.write.matches(topic)))
     }
 
-    /// False only where a `deny` rule covers the whole filter. Each delivery is checked as well.
+    /// Whether no `deny` rule covers the whole filter. Each delivery is checked as well.
     pub(crate) fn may_subscribe(&self, inner_filter: &str) -> bool {
         self.acl()
             .is_none_or(|acl| !acl.denies_all_of(inner_filter))
@@ -167,7 +169,7 @@ impl Rights {
 
     #[inline]
     fn acl(&self) -> Option<&ClientAcl> {
-        self.holder.as_ref()?.acl.as_deref()
+        self.principal.as_ref()?.acl.as_deref()
     }
 }
 

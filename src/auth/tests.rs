@@ -1,5 +1,4 @@
-//! What the comparison with Mosquitto cannot show: where Caddis is stricter, and what Mosquitto 2.0
-//! lacks.
+//! Tests of where Caddis is stricter than Mosquitto, and of what Mosquitto 2.0 lacks.
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -60,7 +59,7 @@ fn a_denying_pattern_does_not_refuse_a_subscription_that_the_user_is_granted_par
 
 #[test]
 fn argon2id_agrees_with_the_reference_implementation() {
-    // printf 'pä ss' | argon2 sixteen-byte-sal -id -t 2 -k 64 -p 2 -e
+    // This is from: printf 'pä ss' | argon2 sixteen-byte-sal -id -t 2 -k 64 -p 2 -e
     let text = "$argon2id$v=19$m=64,t=2,p=2$c2l4dGVlbi1ieXRlLXNhbA$\
                 Dp416zx7Rwk2i/GC6UtW9d9GbSiaZQp6v8hhnytbyQc";
     let hash: PasswordHash = text.parse().unwrap();
@@ -95,9 +94,9 @@ fn unknown_users_are_spread_over_the_real_entries() {
         )
     };
     let file = Passwords::parse(&["ann", "bob"].map(entry).concat()).unwrap();
-    let stand_in = |number: u32| file.stand_in(&number.to_string()).unwrap().digest();
-    assert!((0..100).all(|number| stand_in(number) == stand_in(number)));
-    assert!((0..100).any(|number| stand_in(number) != stand_in(0)));
+    let decoy = |number: u32| file.decoy(&number.to_string()).unwrap().digest();
+    assert!((0..100).all(|number| decoy(number) == decoy(number)));
+    assert!((0..100).any(|number| decoy(number) != decoy(0)));
 }
 
 proptest! {

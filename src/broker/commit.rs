@@ -85,10 +85,10 @@ impl PendingCheckpoint {
 
     pub fn finish(mut self) -> Checkpoint {
         for offsets in self.backlogs.iter().flat_map(Backlog::ranges) {
-            self.checkpoint.keep(offsets);
+            self.checkpoint.pin(offsets);
         }
         if let Some(cursors) = self.cursors {
-            self.checkpoint.keep_for(cursors.compile());
+            self.checkpoint.pin_for(cursors.compile());
         }
         self.checkpoint
     }
@@ -388,7 +388,7 @@ impl Core {
         let mut checkpoint = self.journal.checkpoint();
         in_flight
             .into_iter()
-            .for_each(|offset| checkpoint.keep(offset..offset + 1));
+            .for_each(|offset| checkpoint.pin(offset..offset + 1));
         self.durability.sync_soon();
         PendingCheckpoint {
             checkpoint,

@@ -220,7 +220,7 @@ impl Core {
     /// Makes a cursor owed its messages for as long as a member takes them at QoS 1 or 2, and either
     /// that member is durable or the subscription was a plain one.
     pub(super) fn review_cursor(&mut self, key: FeedKey) {
-        let (floor, head) = (self.journal.history_floor(), self.journal.next_offset());
+        let (floor, head) = (self.journal.history_start(), self.journal.next_offset());
         let feed = &mut self.feeds[key];
         let is_owed = (feed.members.iter()).any(|&(member, wishes)| {
             (self.sessions[member].is_durable || feed.is_plain())
@@ -248,7 +248,7 @@ impl Core {
     /// Counts a gap if history is about to start at `floor`, past a cursor that is not owed.
     pub(super) fn count_passed_cursor(&mut self, key: FeedKey, floor: Offset) {
         let (feed, head) = (&self.feeds[key], self.journal.next_offset());
-        let passed = self.journal.history_floor()..floor;
+        let passed = self.journal.history_start()..floor;
         let is_passed = feed.cursor.as_ref().is_some_and(|cursor| {
             !cursor.is_owed
                 && matches!(cursor.oldest(head), Oldest::At(at) | Oldest::From(at) if passed.contains(&at))
@@ -371,7 +371,7 @@ impl Core {
             *page = None;
             return Progress::Made(1);
         };
-        if message.offset < self.journal.history_floor() && !self.cursor(key).is_owed {
+        if message.offset < self.journal.history_start() && !self.cursor(key).is_owed {
             // Retention has overtaken the page, so this could not be sent again. The next read
             // reports the gap.
             *page = None;

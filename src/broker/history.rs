@@ -67,12 +67,12 @@ impl Core {
     }
 
     pub(super) fn apply_trim(&mut self, trim: Trim) {
-        if trim.floor > self.journal.history_floor() {
+        if trim.start_offset > self.journal.history_start() {
             for key in self.feeds.keys() {
                 self.review_cursor(key);
-                self.count_passed_cursor(key, trim.floor);
+                self.count_passed_cursor(key, trim.start_offset);
             }
-            self.journal.set_history_floor(trim.floor);
+            self.journal.set_history_start(trim.start_offset);
             self.trimmed_until = trim.time;
             self.journal
                 .put(rows::BROKER, rows::TRIMMED_UNTIL, &trim.time.to_be_bytes());

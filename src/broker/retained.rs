@@ -17,7 +17,7 @@ use crate::config::Limits;
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::log::{Message, Offset};
 use crate::mqtt::topic;
-use crate::store::{Entry, Store};
+use crate::store::{KeyEntry, Store};
 
 /// How many messages one step looks at or expires, since it runs under the core's lock.
 const EFFORT: usize = 256;
@@ -223,7 +223,7 @@ pub fn store_message<'a>(topic: &'a str, payload: &'a [u8]) -> Message<'a> {
 }
 
 /// Its serial is `revision`, by which it can be found again for as long as it is unchanged.
-fn message_for(entry: &Entry<'_>, revision: u64) -> OwnedMessage {
+fn message_for(entry: &KeyEntry<'_>, revision: u64) -> OwnedMessage {
     OwnedMessage::new(&store_message(entry.topic, &entry.payload()), revision)
 }
 

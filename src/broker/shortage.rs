@@ -33,7 +33,7 @@ impl Shortage {
     pub fn encode(&self, node: u64, out: &mut Vec<u8>) {
         let head = [
             node,
-            self.trim.floor,
+            self.trim.start_offset,
             self.trim.time,
             self.holders.len() as u64,
         ];
@@ -50,7 +50,10 @@ impl Shortage {
         Ok((
             node,
             Self {
-                trim: Trim { floor, time },
+                trim: Trim {
+                    start_offset: floor,
+                    time,
+                },
                 holders,
             },
         ))
@@ -98,7 +101,7 @@ impl Core {
         }
         self.count_shortages();
         let mut trims = Vec::from_iter(self.shortages.by_node.values().map(|it| it.trim));
-        trims.sort_by_key(|trim| std::cmp::Reverse(trim.floor));
+        trims.sort_by_key(|trim| std::cmp::Reverse(trim.start_offset));
         if let Some(&trim) = trims.get(self.majority() - 1) {
             self.apply_trim(trim);
         }

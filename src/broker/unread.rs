@@ -82,7 +82,7 @@ impl Core {
 
     /// The cursors whose messages a checkpoint has to keep, unless there are none.
     pub(super) fn owed_cursors(&self) -> Option<OwedCursors> {
-        let (floor, head) = (self.journal.history_floor(), self.journal.next_offset());
+        let (floor, head) = (self.journal.history_start(), self.journal.next_offset());
         let owed = self.feeds.keys().into_iter().filter_map(|key| {
             let feed = &self.feeds[key];
             let cursor = feed.stored_cursor().filter(|cursor| cursor.is_owed)?;

@@ -47,7 +47,7 @@ pub struct Start {
 impl Core {
     pub(super) fn view(&self) -> HistoryView {
         HistoryView {
-            floor: self.journal.history_floor(),
+            floor: self.journal.history_start(),
             head: self.journal.next_offset(),
             timeline: self.timeline.clone(),
             topics: self.router.history.clone(),

@@ -12,7 +12,7 @@ use rcgen::{
 };
 use x509_parser::pem::parse_x509_pem;
 
-use super::{Failure, Outcome};
+use super::{CliError, CliResult};
 use crate::config::{FileError, read_pem};
 
 const CA_NAME: &str = "Caddis development CA";
@@ -55,11 +55,11 @@ fn client_name(name: &str) -> Result<String, &'static str> {
     }
 }
 
-pub(super) fn run(Args { dir, host, client }: Args) -> Outcome {
+pub(super) fn run(Args { dir, host, client }: Args) -> CliResult {
     let pair = |name: &str| Pair::new(&dir, name);
     let (ca, server) = (pair("ca"), pair("server"));
 
-    // What is asked for by name must be new. The defaults are made only if they are missing.
+    // A file that is asked for by name must be new. The defaults are made only if missing.
     let mut leaves = Vec::new();
     if !host.is_empty() || !server.exists() {
         let hosts = host.iter().map(String::as_str).chain(LOCAL_HOSTS);
@@ -98,11 +98,11 @@ pub(super) fn run(Args { dir, host, client }: Args) -> Outcome {
     Ok(())
 }
 
-fn params(name: &str, hosts: Vec<String>, life: Duration) -> Result<CertificateParams, Failure> {
+fn params(name: &str, hosts: Vec<String>, life: Duration) -> Result<CertificateParams, CliError> {
     let mut params = CertificateParams::new(hosts)?;
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
-    // From yesterday, for devices whose clocks are behind.
+    // It is valid from yesterday, for devices whose clocks are behind.
     params.not_before = (SystemTime::now() - Duration::from_hours(24)).into();
     params.not_after = (SystemTime::now() + life).into();
     Ok(params)
@@ -112,30 +112,30 @@ fn leaf(
     name: &str,
     hosts: Vec<String>,
     usage: ExtendedKeyUsagePurpose,
-) -> Result<CertificateParams, Failure> {
+) -> Result<CertificateParams, CliError> {
     let mut params = params(name, hosts, LEAF_LIFE)?;
     params.is_ca = IsCa::ExplicitNoCa;
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     params.extended_key_usages = vec![usage];
-    // OpenSSL's strict mode, which Python turns on, demands it.
+    // OpenSSL's strict mode, which Python turns on, demands this extension.
     params.use_authority_key_identifier_extension = true;
     Ok(params)
 }
 
-fn ca_params() -> Result<CertificateParams, Failure> {
+fn ca_params() -> Result<CertificateParams, CliError> {
     let mut params = params(CA_NAME, Vec::new(), CA_LIFE)?;
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     Ok(params)
 }
 
-fn make_ca(pair: &Pair) -> Result<Issuer<'static, KeyPair>, Failure> {
+fn make_ca(pair: &Pair) -> Result<Issuer<'static, KeyPair>, CliError> {
     let (params, key) = (ca_params()?, KeyPair::generate()?);
     pair.write(&params.self_signed(&key)?.pem(), &key)?;
     Ok(Issuer::new(params, key))
 }
 
-fn load_ca(pair: &Pair) -> Result<Issuer<'static, KeyPair>, Failure> {
+fn load_ca(pair: &Pair) -> Result<Issuer<'static, KeyPair>, CliError> {
     let (cert, key) = (read_pem(&pair.cert)?, read_pem(&pair.key)?);
     let ours = KeyPair::from_pem(&key).ok().filter(|key| {
         let pem = parse_x509_pem(cert.as_bytes()).ok();
@@ -150,7 +150,7 @@ fn load_ca(pair: &Pair) -> Result<Issuer<'static, KeyPair>, Failure> {
     Ok(Issuer::new(ca_params()?, key))
 }
 
-/// A certificate's file and its key's.
+/// The files of a certificate and of its key.
 struct Pair {
     cert: PathBuf,
     key: PathBuf,
@@ -168,7 +168,7 @@ impl Pair {
         self.cert.exists() || self.key.exists()
     }
 
-    fn write(&self, cert: &str, key: &KeyPair) -> Outcome {
+    fn write(&self, cert: &str, key: &KeyPair) -> CliResult {
         let key = key.serialize_pem();
         for (path, text, mode) in [(&self.key, &*key, 0o600), (&self.cert, cert, 0o644)] {
             let mut options = OpenOptions::new();

@@ -2,13 +2,13 @@
 
 use std::io::{self, Write};
 
-use super::{Outcome, serve};
-use crate::server::Files;
+use super::{CliResult, serve};
+use crate::server::ConfigFiles;
 
-pub(super) fn run(args: serve::Args) -> Outcome {
+pub(super) fn run(args: serve::Args) -> CliResult {
     let config = args.into_config()?;
     super::logging::start(&config.log);
-    let loaded = Files::check_and_load(&config);
+    let loaded = ConfigFiles::check_and_load(&config);
     // Warnings come before the verdict.
     super::logging::flush();
     loaded?;

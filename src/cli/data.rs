@@ -8,15 +8,15 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::{Failure, Outcome, serve};
+use super::{CliError, CliResult, serve};
 use crate::cluster;
 use crate::config::Config;
-use crate::log::{Folder, Report, Snapshot};
+use crate::log::{Folder, Snapshot, Verification};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: DataCommand,
     /// The broker's data folder
     #[arg(long, global = true, value_name = "DIR", env = "CADDIS_DATA_DIR")]
     #[arg(default_value_os_t = Config::default().data_dir)]
@@ -24,7 +24,7 @@ pub(super) struct Args {
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum DataCommand {
     /// Check every checksum, and change nothing
     Verify,
     /// Copy a consistent state, even from under a running broker
@@ -37,24 +37,24 @@ enum Command {
     Detach,
 }
 
-pub(super) fn run(Args { command, data_dir }: Args) -> Outcome {
+pub(super) fn run(Args { command, data_dir }: Args) -> CliResult {
     // A snapshot holds every file open.
     serve::raise_open_file_limit();
     let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH);
     let wall_ms = since_epoch.unwrap_or_default().as_millis() as u64;
     let snapshot = Snapshot::take(Arc::new(Folder::inspect(&data_dir)?))?;
     match command {
-        Command::Verify => verify(&snapshot),
-        Command::Backup { destination } => back_up(&snapshot, &destination, wall_ms),
-        Command::Detach => {
-            // It has shown that this is a data folder, which opening would otherwise create.
+        DataCommand::Verify => verify(&snapshot),
+        DataCommand::Backup { destination } => back_up(&snapshot, &destination, wall_ms),
+        DataCommand::Detach => {
+            // The snapshot has shown that this is a data folder. Opening alone would create one.
             drop(snapshot);
             detach(&data_dir, wall_ms)
         }
     }
 }
 
-fn detach(data_dir: &Path, wall_ms: u64) -> Outcome {
+fn detach(data_dir: &Path, wall_ms: u64) -> CliResult {
     let mut out = io::stdout();
     let Some(detached) = cluster::detach(Arc::new(Folder::open(data_dir)?), wall_ms)? else {
         return Ok(writeln!(out, "{data_dir:?} is a lone broker's already")?);
@@ -65,7 +65,7 @@ fn detach(data_dir: &Path, wall_ms: u64) -> Outcome {
         "{data_dir:?} is now a lone broker's, with the cluster's state as of entry {sequence}"
     )?;
     if detached.is_damaged {
-        return Err(Failure::new(
+        return Err(CliError::new(
             "the folder was damaged, and the damaged parts were set aside: detach another node's, \
              if there is one",
         ));
@@ -73,14 +73,14 @@ fn detach(data_dir: &Path, wall_ms: u64) -> Outcome {
     Ok(())
 }
 
-fn verify(snapshot: &Snapshot) -> Outcome {
+fn verify(snapshot: &Snapshot) -> CliResult {
     let report = check(snapshot)?;
     let mut out = io::stdout().lock();
     if let Some(write) = &report.unfinished_write {
         writeln!(out, "{write}")?;
     }
     if !report.damage.is_empty() {
-        return Err(Failure::new(
+        return Err(CliError::new(
             "the data folder is damaged: restore a backup, or start the broker, which sets the \
              damaged parts aside and serves the rest",
         ));
@@ -88,7 +88,7 @@ fn verify(snapshot: &Snapshot) -> Outcome {
     Ok(writeln!(out, "no damage in {}", extent(snapshot, &report))?)
 }
 
-fn back_up(snapshot: &Snapshot, destination: &Path, wall_ms: u64) -> Outcome {
+fn back_up(snapshot: &Snapshot, destination: &Path, wall_ms: u64) -> CliResult {
     let folder = Arc::new(Folder::open(destination)?);
     let bar = progress_bar("copying", snapshot)?;
     snapshot.copy(folder, wall_ms, |bytes| bar.inc(bytes))?;
@@ -97,7 +97,7 @@ fn back_up(snapshot: &Snapshot, destination: &Path, wall_ms: u64) -> Outcome {
     let extent = extent(snapshot, &report);
     writeln!(io::stdout(), "copied {extent} to {destination:?}")?;
     if !report.damage.is_empty() {
-        return Err(Failure::new(
+        return Err(CliError::new(
             "the backup opens, but has the data folder's damage: keep your earlier ones",
         ));
     }
@@ -105,7 +105,7 @@ fn back_up(snapshot: &Snapshot, destination: &Path, wall_ms: u64) -> Outcome {
 }
 
 /// Verifies, and prints each damaged place.
-fn check(snapshot: &Snapshot) -> Result<Report, Failure> {
+fn check(snapshot: &Snapshot) -> Result<Verification, CliError> {
     let bar = progress_bar("verifying", snapshot)?;
     let report = snapshot.verify(|bytes| bar.inc(bytes))?;
     drop(bar);
@@ -116,14 +116,14 @@ fn check(snapshot: &Snapshot) -> Result<Report, Failure> {
     Ok(report)
 }
 
-fn extent(snapshot: &Snapshot, report: &Report) -> String {
+fn extent(snapshot: &Snapshot, report: &Verification) -> String {
     let plural = if report.messages == 1 { "" } else { "s" };
     let size = ByteSize(snapshot.size());
     format!("{} message{plural} ({size})", report.messages)
 }
 
-/// Drawn on standard error if that is a terminal, until it is dropped.
-fn progress_bar(activity: &'static str, snapshot: &Snapshot) -> Result<ProgressBar, Failure> {
+/// Makes a bar that is drawn on standard error, if that is a terminal, until it is dropped.
+fn progress_bar(activity: &'static str, snapshot: &Snapshot) -> Result<ProgressBar, CliError> {
     let style = ProgressStyle::with_template("{msg:9} {wide_bar} {bytes}/{total_bytes} {eta}")?;
     let bar = ProgressBar::new(snapshot.size()).with_style(style);
     Ok(bar

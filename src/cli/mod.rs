@@ -24,20 +24,20 @@ use clap::{CommandFactory, Parser, Subcommand};
   caddis sub 'sensor/#' --from earliest")]
 struct CommandLine {
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Option<TopCommand>,
     #[command(flatten)]
     serve: serve::Args,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum TopCommand {
     /// Run the broker (the default)
     #[command(after_help = "Examples:
   caddis serve --config /etc/caddis/caddis.toml
   CADDIS_HISTORY__MAX_AGE=1d caddis serve --data-dir /tmp/caddis --mqtt localhost:1884")]
     Serve(serve::Args),
     #[command(flatten)]
-    Client(Box<client::Command>),
+    Client(Box<client::ClientCommand>),
     /// Check a configuration and every file that it names
     #[command(after_help = "Example:\n  caddis check --config /etc/caddis/caddis.toml")]
     Check(serve::Args),
@@ -62,8 +62,8 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-impl Command {
-    fn run(self) -> Outcome {
+impl TopCommand {
+    fn run(self) -> CliResult {
         match self {
             Self::Serve(args) => serve::run(args),
             Self::Client(command) => command.run(),
@@ -77,19 +77,19 @@ impl Command {
     }
 }
 
-type Outcome = Result<(), Failure>;
+type CliResult = Result<(), CliError>;
 
 /// Why a command failed. It is printed, and the exit status is 1. Any error converts with `?`.
 #[derive(Debug)]
-struct Failure(String);
+struct CliError(String);
 
-impl Failure {
+impl CliError {
     fn new(message: impl fmt::Display) -> Self {
         Self(message.to_string())
     }
 }
 
-impl<E: std::error::Error> From<E> for Failure {
+impl<E: std::error::Error> From<E> for CliError {
     fn from(error: E) -> Self {
         Self::new(error)
     }
@@ -98,9 +98,9 @@ impl<E: std::error::Error> From<E> for Failure {
 /// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
     let CommandLine { command, serve } = CommandLine::parse();
-    let command = command.unwrap_or(Command::Serve(serve));
-    let is_broker = matches!(command, Command::Serve(_));
-    let Err(Failure(message)) = command.run() else {
+    let command = command.unwrap_or(TopCommand::Serve(serve));
+    let is_broker = matches!(command, TopCommand::Serve(_));
+    let Err(CliError(message)) = command.run() else {
         logging::flush();
         return ExitCode::SUCCESS;
     };
@@ -115,8 +115,8 @@ pub fn run() -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn print_completions(shell: clap_complete::Shell) -> Outcome {
-    // Through a buffer, since the generator panics when a write fails.
+fn print_completions(shell: clap_complete::Shell) -> CliResult {
+    // The script goes through a buffer, since the generator panics when a write fails.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut CommandLine::command(), "caddis", &mut script);
     Ok(io::stdout().write_all(&script)?)

@@ -6,7 +6,7 @@ use std::num::NonZeroU32;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use super::{Failure, Outcome};
+use super::{CliError, CliResult};
 use crate::auth::PasswordHash;
 use crate::config::{FileError, significant_lines};
 use crate::mqtt::topic::is_clean_text;
@@ -38,12 +38,12 @@ fn user_name(name: &str) -> Result<String, &'static str> {
     }
 }
 
-pub(super) fn run(args: Args) -> Outcome {
+pub(super) fn run(args: Args) -> CliResult {
     let entry = match args.delete {
         true => None,
         false => {
             let hash = PasswordHash::create(&read_password()?, args.iterations)
-                .map_err(|_| Failure::new("the system has no source of randomness"))?;
+                .map_err(|_| CliError::new("the system has no source of randomness"))?;
             Some(format!("{}:{hash}\n", args.user))
         }
     };
@@ -51,12 +51,12 @@ pub(super) fn run(args: Args) -> Outcome {
     Ok(updated.map_err(|error| FileError::new(&args.file, error))?)
 }
 
-fn read_password() -> Result<Vec<u8>, Failure> {
+fn read_password() -> Result<Vec<u8>, CliError> {
     let mut password = Vec::new();
     if io::stdin().is_terminal() {
         password = rpassword::prompt_password("Password: ")?.into_bytes();
         if rpassword::prompt_password("Again: ")?.as_bytes() != password {
-            return Err(Failure::new("the two passwords differ"));
+            return Err(CliError::new("the two passwords differ"));
         }
     } else {
         io::stdin().lock().read_until(b'\n', &mut password)?;
@@ -67,13 +67,13 @@ fn read_password() -> Result<Vec<u8>, Failure> {
         }
     }
     if password.is_empty() {
-        return Err(Failure::new("the password is empty"));
+        return Err(CliError::new("the password is empty"));
     }
     Ok(password)
 }
 
 fn update(path: &Path, user: &str, entry: Option<&str>) -> io::Result<()> {
-    // Through any symlink, so that the link survives the replacement.
+    // Symlinks are resolved, so that a link survives the replacement.
     let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
     // Two runs at once must not lose an entry. The file is about to be replaced, so lock its folder.
     let folder = File::open(path.parent().unwrap_or(&path))?;
@@ -86,7 +86,7 @@ fn update(path: &Path, user: &str, entry: Option<&str>) -> io::Result<()> {
     folder.sync_all()
 }
 
-/// Every other line is kept byte for byte.
+/// Replaces or removes a user's line. Every other line is kept byte for byte.
 fn edited(old: &[u8], user: &str, mut entry: Option<&str>) -> io::Result<Vec<u8>> {
     let (mut new, mut was_there) = (Vec::new(), false);
     let old = old.strip_prefix(BYTE_ORDER_MARK).unwrap_or(old);
@@ -114,7 +114,7 @@ fn edited(old: &[u8], user: &str, mut entry: Option<&str>) -> io::Result<Vec<u8>
     Ok(new)
 }
 
-/// All or nothing, with the old file's owner and mode. A new file is for its owner alone.
+/// Replaces the file atomically, keeping its owner and mode. A new file is for its owner alone.
 fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
     let draft = path.with_added_extension(format!("{}.new", std::process::id()));
     let mut options = OpenOptions::new();

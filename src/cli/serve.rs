@@ -9,7 +9,7 @@ use tokio::runtime::{self, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
-use super::Outcome;
+use super::CliResult;
 use crate::Server;
 use crate::config::{Bind, Config, Protocol};
 
@@ -34,7 +34,7 @@ pub(super) struct Args {
 }
 
 impl Args {
-    /// Flags beat variables, which beat the file.
+    /// Builds the configuration. Flags override variables, which override the file.
     pub(super) fn into_config(self) -> Result<Config, crate::config::Error> {
         let mut config = Config::from_file_and_environment(self.config.as_deref())?;
         config.apply_settings = self.apply_settings;
@@ -50,18 +50,18 @@ impl Args {
     }
 }
 
-pub(super) fn run(args: Args) -> Outcome {
+pub(super) fn run(args: Args) -> CliResult {
     let config = args.into_config()?;
     super::logging::start(&config.log);
     raise_open_file_limit();
     runtime()?.block_on(serve(config))
 }
 
-async fn serve(config: Config) -> Outcome {
-    // Before recovery, so that a signal during it waits and does not kill.
+async fn serve(config: Config) -> CliResult {
+    // Signals are caught before recovery, so that one during it waits and does not kill.
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut hang_up = signal(SignalKind::hangup())?;
+    let mut sighup = signal(SignalKind::hangup())?;
 
     let server = Server::start(config.clone()).await?;
     let version = env!("CARGO_PKG_VERSION");
@@ -72,7 +72,7 @@ async fn serve(config: Config) -> Outcome {
 
     let failure = loop {
         tokio::select! {
-            _ = hang_up.recv() => server.reload(),
+            _ = sighup.recv() => server.reload(),
             _ = terminate.recv() => break None,
             _ = interrupt.recv() => break None,
             failure = server.failed() => break Some(failure),
@@ -93,7 +93,7 @@ fn runtime() -> io::Result<Runtime> {
 }
 
 pub(super) fn raise_open_file_limit() {
-    /// The most that macOS takes when the hard limit is "unlimited".
+    /// The most open files that macOS allows when the hard limit is "unlimited".
     const OPEN_MAX: u64 = 10_240;
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let wanted = maximum.unwrap_or(OPEN_MAX);

@@ -11,14 +11,14 @@ use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt};
 use serde::de::IgnoredAny;
 
-use super::{Fault, Stream};
+use super::{EntryStream, Fault};
 
 const RESEND_UNACKNOWLEDGED: Duration = Duration::from_millis(750);
 const RESEND_ACKNOWLEDGED: Duration = Duration::from_secs(5);
 const REPORT_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Appender {
-    stream: Stream,
+    stream: EntryStream,
     subject: Subject,
     inbox: Subject,
     answers: Subscriber,
@@ -29,12 +29,12 @@ pub struct Appender {
 }
 
 impl Appender {
-    pub async fn new(stream: &Stream) -> Result<Self, Fault> {
-        let client = &stream.engine.client;
+    pub async fn new(stream: &EntryStream) -> Result<Self, Fault> {
+        let client = &stream.nats.client;
         let inbox = Subject::from(client.new_inbox());
         Ok(Self {
             answers: (client.subscribe(inbox.clone()).await).map_err(Fault::fatal)?,
-            subject: stream.engine.entries_subject().into(),
+            subject: stream.nats.entries_subject().into(),
             stream: stream.clone(),
             inbox,
             unacknowledged: 0,
@@ -43,30 +43,30 @@ impl Appender {
         })
     }
 
-    /// The entry may be lost, or arrive twice.
+    /// Sends an entry, which may be lost or arrive twice.
     pub async fn send(&mut self, entry: Bytes) {
         self.unacknowledged += 1;
-        let engine = &self.stream.engine;
+        let nats = &self.stream.nats;
         // What the client queued while it was away would be stale when it arrived.
-        if engine.is_connected() {
+        if nats.is_connected() {
             let (subject, inbox) = (self.subject.clone(), self.inbox.clone());
-            let sent = engine.client.publish_with_reply(subject, inbox, entry);
+            let sent = nats.client.publish_with_reply(subject, inbox, entry);
             if let Err(error) = sent.await {
                 self.report(&error.to_string());
             }
         }
     }
 
-    /// Whether the entries that have not been read back must be sent again. To be asked a few times
-    /// a second, with the incarnation and number of the oldest.
+    /// Whether the entries that have not been read back must be sent again. Call it a few times a
+    /// second, with the incarnation and number of the oldest.
     pub fn is_resend_due(&mut self, oldest: Option<(u64, u64)>) -> bool {
         self.count_answers();
-        let patience = match self.unacknowledged {
+        let max_wait = match self.unacknowledged {
             0 => RESEND_ACKNOWLEDGED,
             _ => RESEND_UNACKNOWLEDGED,
         };
         let is_due = match self.oldest.filter(|&(entry, _)| Some(entry) == oldest) {
-            Some((_, since)) if since.elapsed() < patience => return false,
+            Some((_, since)) if since.elapsed() < max_wait => return false,
             unchanged => unchanged.is_some(),
         };
         if is_due || oldest.is_none() {

@@ -1,4 +1,4 @@
-//! Keeping to our own objects in the object store.
+//! Creating the object store, and removing only Caddis's own objects from it.
 //!
 //! A cluster is founded only in a bucket that Caddis made and that is still empty. Someone may put
 //! objects there later, so removals look for those first.
@@ -9,9 +9,9 @@ use async_nats::jetstream::stream::Info;
 use base64::prelude::{BASE64_URL_SAFE, Engine as _};
 use serde_json::{Value, json};
 
-use super::charter::{Charter, Stored};
 use super::joining::random;
-use super::{Engine, Fault};
+use super::metadata::{ClusterMetadata, StoredSnapshot};
+use super::{Fault, Nats};
 
 const DESCRIPTION: &str = "Snapshots of a Caddis cluster";
 
@@ -36,7 +36,7 @@ fn describes_snapshot(subject: &str) -> bool {
     }
 }
 
-impl Engine {
+impl Nats {
     /// The stream behind the object store.
     pub(super) fn store_stream(&self) -> String {
         format!("OBJ_{}", self.settings.stream)
@@ -55,11 +55,11 @@ impl Engine {
         let cause = std::error::Error::source(&error).and_then(|cause| cause.downcast_ref());
         Err(match cause.map(CreateStreamError::kind) {
             Some(CreateStreamErrorKind::JetStream(answer)) => answer.into(),
-            _ => Fault::passing(error),
+            _ => Fault::transient(error),
         })
     }
 
-    /// Fails unless a cluster may be founded in this store, which has no charter.
+    /// Fails unless a cluster may be founded in this store, which has no cluster metadata.
     pub(super) fn check_store_is_vacant(&self, store: &Info) -> Result<(), Fault> {
         if store.config.description.as_deref() == Some(DESCRIPTION) && store.state.messages == 0 {
             return Ok(());
@@ -72,8 +72,8 @@ impl Engine {
         )))
     }
 
-    /// Removes the snapshots and charters that came before `current`.
-    pub(super) async fn remove_old_snapshots(&self, current: &Stored) -> Result<(), Fault> {
+    /// Removes the snapshots and the cluster metadata that came before `current`.
+    pub(super) async fn remove_old_snapshots(&self, current: &StoredSnapshot) -> Result<(), Fault> {
         let (store, descriptions) = (self.store_stream(), self.subjects("M").await?);
         if descriptions.iter().all(|it| describes_snapshot(it)) {
             return self.purge(&store, current.starts_at).await;
@@ -92,21 +92,24 @@ impl Engine {
                 }
             }
         }
-        (self.purge_subject(&self.charter_subject(), current.starts_at)).await
+        (self.purge_subject(&self.metadata_subject(), current.starts_at)).await
     }
 
-    /// An upload that broke off leaves them. The next success would remove them, if there is room for it.
-    pub(super) async fn remove_stray_chunks(&self, mut charter: Charter) -> Result<(), Fault> {
+    /// Removes the chunks of uploads that broke off, which may leave no room for the next.
+    pub(super) async fn remove_stray_chunks(
+        &self,
+        mut metadata: ClusterMetadata,
+    ) -> Result<(), Fault> {
         // Chunks with no description cannot be told from those of someone else's objects.
         if !(self.subjects("M").await?.iter()).all(|it| describes_snapshot(it)) {
             return Ok(());
         }
         // After this, no upload that is under way can become current, so its chunks may go too.
-        self.write_charter(&mut charter).await?;
-        let current = (charter.snapshot.as_ref()).map(|it| self.chunks_subject(&it.chunks));
+        self.write_metadata(&mut metadata).await?;
+        let current = (metadata.snapshot.as_ref()).map(|it| self.chunks_subject(&it.chunks));
         for subject in self.subjects("C").await? {
-            if Some(&subject) != current.as_ref() && subject != self.charter_subject() {
-                self.purge_subject(&subject, charter.revision).await?;
+            if Some(&subject) != current.as_ref() && subject != self.metadata_subject() {
+                self.purge_subject(&subject, metadata.revision).await?;
             }
         }
         Ok(())

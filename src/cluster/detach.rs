@@ -1,4 +1,4 @@
-//! Making a node's data folder a lone broker's.
+//! Turning a node's data folder into that of a lone broker.
 //!
 //! The first commit deletes the folder's binding, and a checkpoint then folds the deletion away. In
 //! between, neither a node nor a lone broker opens the folder, and detaching it again finishes the
@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use super::folder::{Contents, commit};
+use super::folder::{FolderContents, commit};
 use super::joining::random;
 use crate::auth::Policy;
 use crate::broker::{Binding, Recovery};
@@ -16,17 +16,17 @@ use crate::log::{self, Disk, Snapshot};
 /// What a node's folder held when it was detached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Detached {
-    /// The sequence of the last entry that it had applied.
+    /// The sequence of the last entry that the node had applied.
     pub sequence: u64,
-    /// Whether it had damage, which has been set aside.
+    /// Whether the folder had damage, which has been set aside.
     pub is_damaged: bool,
 }
 
 /// Returns `None`, and changes nothing, if the folder is not a node's. `disk` must be locked.
 pub fn detach(disk: Arc<dyn Disk>, wall_ms: u64) -> Result<Option<Detached>, log::Error> {
-    let is_damaged = match Contents::of(&Snapshot::take(disk.clone())?)? {
-        Contents::Node(..) | Contents::HalfDetached => false,
-        Contents::Damaged(_) => true,
+    let is_damaged = match FolderContents::of(&Snapshot::take(disk.clone())?)? {
+        FolderContents::Node(..) | FolderContents::HalfDetached => false,
+        FolderContents::Damaged(_) => true,
         _ => return Ok(None),
     };
     // The folder holds the cluster's settings, and recovery goes by those.
@@ -37,7 +37,7 @@ pub fn detach(disk: Arc<dyn Disk>, wall_ms: u64) -> Result<Option<Detached>, log
     };
     let mut recovery = Recovery::new(&config, Arc::new(Policy::open()), random());
     let mut log = log::open(disk, options, wall_ms, |entry| {
-        // Passing over what an earlier try deleted lets this one start from the same state.
+        // Skipping what an earlier attempt deleted lets this one start from the same state.
         match Binding::is_undone_by(&entry) {
             true => Ok(()),
             false => recovery.visit(entry),
@@ -51,7 +51,7 @@ pub fn detach(disk: Arc<dyn Disk>, wall_ms: u64) -> Result<Option<Detached>, log
     // This also stores the backlogs, so that the lone broker's ACL does not decide them again.
     let pending = core.checkpoint();
     commit(&mut core, &mut log.writer)?;
-    log.keeper.checkpoint(pending.finish())?;
+    log.compactor.checkpoint(pending.finish())?;
     log.writer.close()?;
     Ok(Some(Detached {
         sequence,

@@ -1,4 +1,4 @@
-//! What can go wrong with the engine, and how long to put up with it.
+//! What can go wrong with NATS, and how long to retry.
 
 use std::collections::HashSet;
 use std::fmt::Display;
@@ -18,10 +18,10 @@ const BELIEVE_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
-    /// Worth another try, for as long as it takes.
+    /// The fault may pass, so the call is retried for as long as it takes.
     #[error("{0}")]
-    Passing(String),
-    /// The folder and the stream do not go together. It is final if it lasts.
+    Transient(String),
+    /// The folder and the stream do not belong together. This fault is final if it lasts.
     #[error("{0}")]
     Mismatch(String),
     #[error("{0}")]
@@ -29,8 +29,8 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub(super) fn passing(cause: impl Display) -> Self {
-        Self::Passing(cause.to_string())
+    pub(super) fn transient(cause: impl Display) -> Self {
+        Self::Transient(cause.to_string())
     }
 
     pub fn fatal(cause: impl Display) -> Self {
@@ -55,7 +55,7 @@ impl From<jetstream::Error> for Fault {
             ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED => Self::fatal(
                 "NATS is a single server: cluster three of them, or set cluster.replicas = 1",
             ),
-            _ => Self::Passing(format!("JetStream answers: {error}")),
+            _ => Self::Transient(format!("JetStream answers: {error}")),
         }
     }
 }
@@ -64,10 +64,10 @@ impl From<jetstream::Error> for Fault {
 ///
 /// Tries overlap, since one that falls to a dead server, or into an election, is never answered.
 /// Requests time out, which bounds how many are under way.
-pub(super) async fn persist<T, Try: Future<Output = Result<T, Fault>>>(
+pub(super) async fn retry_until_done<T, Try: Future<Output = Result<T, Fault>>>(
     start: impl Fn() -> Try,
 ) -> Result<T, Fault> {
-    let (mut tries, mut patience) = (FuturesUnordered::new(), Patience::default());
+    let (mut tries, mut retry) = (FuturesUnordered::new(), Retry::default());
     let mut starts = interval(RETRY_AFTER);
     starts.set_missed_tick_behavior(MissedTickBehavior::Delay);
     tries.push(start());
@@ -77,24 +77,24 @@ pub(super) async fn persist<T, Try: Future<Output = Result<T, Fault>>>(
             _ = starts.tick() => tries.push(start()),
             Some(tried) = tries.next() => match tried {
                 Ok(outcome) => return Ok(outcome),
-                Err(fault) => patience.note(fault)?,
+                Err(fault) => retry.note(fault)?,
             },
         }
     }
 }
 
-/// Follows one series of tries.
+/// The state of one series of retries.
 #[derive(Default)]
-pub(super) struct Patience {
+pub(super) struct Retry {
     mismatched_since: Option<Instant>,
     /// The causes logged since `reminded_at`.
     reported: HashSet<String>,
     reminded_at: Option<Instant>,
 }
 
-impl Patience {
-    /// Returns when it is time for the next try, or with the fault if there is to be none.
-    pub async fn bear(&mut self, fault: Fault) -> Result<(), Fault> {
+impl Retry {
+    /// Waits until the next try is due, or returns the fault if there is to be none.
+    pub async fn back_off(&mut self, fault: Fault) -> Result<(), Fault> {
         self.note(fault)?;
         tokio::time::sleep(RETRY_AFTER).await;
         Ok(())
@@ -109,7 +109,7 @@ impl Patience {
                     return Err(Fault::Final(cause));
                 }
             }
-            Fault::Passing(cause) => {
+            Fault::Transient(cause) => {
                 self.mismatched_since = None;
                 if (self.reminded_at).is_none_or(|at| at.elapsed() >= REMIND_AFTER) {
                     self.reminded_at = Some(Instant::now());

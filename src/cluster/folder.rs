@@ -1,4 +1,4 @@
-//! A node's data folder: what it holds, making it a cluster's, and opening it.
+//! A node's data folder: inspecting it, binding it to a cluster, and opening it.
 
 use std::sync::Arc;
 
@@ -7,9 +7,9 @@ use super::joining::random;
 use crate::auth::Policy;
 use crate::broker::{Binding, Chain, Core, Fingerprint, Recovery};
 use crate::config::Config;
-use crate::log::{self, Disk, Folder, Keeper, Reader, Snapshot, Writer};
+use crate::log::{self, Compactor, Disk, Folder, Reader, Snapshot, Writer};
 
-/// Keeps the folder locked. All of its methods block.
+/// A node's data folder, which stays locked while this lives. All of its methods block.
 pub struct DataFolder {
     pub(super) disk: Arc<dyn Disk>,
     config: Config,
@@ -19,22 +19,22 @@ pub struct DataFolder {
 }
 
 #[derive(Clone)]
-pub(super) enum Contents {
+pub(super) enum FolderContents {
     Empty,
-    /// What a restore leaves if it is interrupted.
+    /// A restore was interrupted.
     Unfinished,
     /// A lone broker's data, with the folder's id.
     Lone(u64),
-    /// Damaged, with nothing to say that it is a node's.
+    /// The folder is damaged, and nothing shows that it belongs to a node.
     DamagedLone,
     Node(Binding, Fingerprint),
-    /// What `detach` leaves if it is interrupted.
+    /// A `detach` was interrupted.
     HalfDetached,
-    /// A node's, but it may have lost rows.
+    /// The folder belongs to a node, but may have lost rows.
     Damaged(Binding),
 }
 
-impl Contents {
+impl FolderContents {
     pub fn of(snapshot: &Snapshot) -> Result<Self, log::Error> {
         let (mut binding, mut is_empty) = (None, !snapshot.has_checkpoint());
         let (mut chain, mut is_readable, mut is_undone) = (Chain::default(), true, false);
@@ -84,12 +84,12 @@ impl DataFolder {
         done.await.map_err(Fault::fatal)?
     }
 
-    /// Changes nothing.
-    pub(super) fn inspect(&self) -> Result<Contents, Fault> {
+    /// Finds out what the folder holds, and changes nothing.
+    pub(super) fn inspect(&self) -> Result<FolderContents, Fault> {
         match Snapshot::take(self.disk.clone()) {
-            Ok(snapshot) => Ok(Contents::of(&snapshot)?),
-            Err(log::Error::NotADataFolder(_)) => Ok(Contents::Empty),
-            Err(log::Error::UnfinishedBackup(_)) => Ok(Contents::Unfinished),
+            Ok(snapshot) => Ok(FolderContents::of(&snapshot)?),
+            Err(log::Error::NotADataFolder(_)) => Ok(FolderContents::Empty),
+            Err(log::Error::UnfinishedBackup(_)) => Ok(FolderContents::Unfinished),
             Err(error) => Err(error.into()),
         }
     }
@@ -97,10 +97,10 @@ impl DataFolder {
     /// Stores a lone broker's backlogs. Otherwise each node would work them out from the log, and
     /// by its own passwords and ACL.
     pub(super) fn checkpoint(&self) -> Result<(), Fault> {
-        let (mut core, mut writer, _, mut keeper) = self.recover(false)?;
+        let (mut core, mut writer, _, mut compactor) = self.recover(false)?;
         let pending = core.checkpoint();
         commit(&mut core, &mut writer)?;
-        keeper.checkpoint(pending.finish())?;
+        compactor.checkpoint(pending.finish())?;
         Ok(writer.close()?)
     }
 
@@ -117,12 +117,12 @@ impl DataFolder {
         Ok(writer.close()?)
     }
 
-    /// For a folder that `join` has accepted.
-    pub fn open(&self) -> Result<(Core, Writer, Reader, Keeper), Fault> {
+    /// Opens a folder that `join` has accepted.
+    pub fn open(&self) -> Result<(Core, Writer, Reader, Compactor), Fault> {
         Ok(self.recover(true)?)
     }
 
-    fn recover(&self, is_refilled: bool) -> Result<(Core, Writer, Reader, Keeper), log::Error> {
+    fn recover(&self, is_refilled: bool) -> Result<(Core, Writer, Reader, Compactor), log::Error> {
         let options = log::Options {
             is_refilled,
             ..log::Options::new(&self.config)
@@ -132,11 +132,11 @@ impl DataFolder {
             recovery.visit(entry)
         })?;
         let core = recovery.finish_as_replica(log.journal, (self.wall_ms)(), &self.node);
-        Ok((core, log.writer, log.reader, log.keeper))
+        Ok((core, log.writer, log.reader, log.compactor))
     }
 
-    /// A core that holds nothing and turns everyone away, for while the folder is closed.
-    pub fn stand_in(&self) -> Core {
+    /// An empty core that refuses every client, for use while the folder is closed.
+    pub fn placeholder_core(&self) -> Core {
         (self.recovery()).finish_as_replica(log::Journal::default(), (self.wall_ms)(), &self.node)
     }
 

@@ -1,26 +1,26 @@
 //! Ordering by NATS JetStream: one stream of entries, and an object store for snapshots.
 //!
-//! This module moves bytes and files. What entries mean is the core's affair (`broker::replica`),
-//! and the hub connects the two. `docs/cluster.md` describes the whole.
+//! This module moves bytes and files. The core gives entries their meaning, and `runtime` connects
+//! the two. `docs/cluster.md` describes the whole.
 
 mod appender;
 mod bucket;
-mod charter;
+mod continuity;
 mod detach;
-mod engine;
 mod fault;
 mod folder;
 mod joining;
+mod metadata;
 mod monitor;
-mod past;
+mod nats;
 mod snapshots;
 mod tail;
 
 pub use appender::Appender;
+pub use continuity::Continuity;
 pub use detach::detach;
-pub use engine::{Engine, connect_options};
 pub use fault::Fault;
 pub use folder::DataFolder;
-pub use joining::{Stream, join};
-pub use past::Relation;
+pub use joining::{EntryStream, join};
+pub use nats::{Nats, connect_options};
 pub use tail::Tail;

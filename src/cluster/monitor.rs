@@ -22,15 +22,15 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
 
 use super::Fault;
-use super::engine::REQUEST_TIMEOUT;
+use super::nats::REQUEST_TIMEOUT;
 use crate::config::{Cluster, Monitor};
 
 /// A server's `/varz` takes a few kilobytes.
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 
-type Failure = Box<dyn Error + Send + Sync>;
+type VarzError = Box<dyn Error + Send + Sync>;
 
-/// Once the cluster is founded, a server that is down must not keep a node from starting.
+/// Checks each server. Once the cluster is founded, one that is down does not stop a start.
 pub(super) async fn check_syncs(settings: &Cluster, is_founded: bool) -> Result<(), Fault> {
     let ask = async |Monitor(url): &Monitor| {
         let answer = timeout(REQUEST_TIMEOUT, get(url, settings)).await;
@@ -49,7 +49,7 @@ pub(super) async fn check_syncs(settings: &Cluster, is_founded: bool) -> Result<
             }
             // A server opens its monitoring port before it starts JetStream.
             Ok(None) => {
-                outcome = Err(Fault::Passing(format!(
+                outcome = Err(Fault::Transient(format!(
                     "{url} does not show a NATS server with JetStream: check cluster.monitor"
                 )));
             }
@@ -58,7 +58,7 @@ pub(super) async fn check_syncs(settings: &Cluster, is_founded: bool) -> Result<
     }
     outcome?;
     if !is_founded && !silent.is_empty() {
-        return Err(Fault::Passing(format!(
+        return Err(Fault::Transient(format!(
             "a cluster is founded only once every server is known to sync, and {}",
             silent.join(", and ")
         )));
@@ -69,15 +69,15 @@ pub(super) async fn check_syncs(settings: &Cluster, is_founded: bool) -> Result<
     Ok(())
 }
 
-/// Gives `None` unless `varz` describes a server whose JetStream has started.
+/// Whether a server syncs every write, or `None` if `varz` shows no JetStream that has started.
 fn syncs_always(varz: &[u8]) -> Option<bool> {
     let varz: Value = serde_json::from_slice(varz).ok()?;
     let config = varz.pointer("/jetstream/config")?.as_object()?;
     Some(config.get("sync_always") == Some(&Value::Bool(true)))
 }
 
-/// Follows no redirect, and uses no proxy.
-async fn get(url: &Uri, settings: &Cluster) -> Result<Vec<u8>, Failure> {
+/// Fetches a URL. It follows no redirect, and uses no proxy.
+async fn get(url: &Uri, settings: &Cluster) -> Result<Vec<u8>, VarzError> {
     let is_tls = url.scheme_str() == Some("https");
     let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
     let port = url.port_u16().unwrap_or(if is_tls { 443 } else { 80 });
@@ -90,7 +90,7 @@ async fn get(url: &Uri, settings: &Cluster) -> Result<Vec<u8>, Failure> {
 }
 
 /// Trusts what the connection to NATS trusts, since a server shows one certificate on both ports.
-fn connector(settings: &Cluster) -> Result<TlsConnector, Failure> {
+fn connector(settings: &Cluster) -> Result<TlsConnector, VarzError> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match settings.tls.as_ref().and_then(|it| it.ca.as_ref()) {
         Some(path) => CertificateDer::pem_file_iter(path)?.collect::<Result<_, _>>()?,
@@ -107,7 +107,7 @@ fn connector(settings: &Cluster) -> Result<TlsConnector, Failure> {
 async fn exchange(
     socket: impl AsyncRead + AsyncWrite + Unpin,
     url: &Uri,
-) -> Result<Vec<u8>, Failure> {
+) -> Result<Vec<u8>, VarzError> {
     let (mut sender, connection) = http1::handshake(TokioIo::new(socket)).await?;
     let request = Request::get(url.path())
         .header(HOST, url.authority().map_or("", |it| it.as_str()))

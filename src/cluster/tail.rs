@@ -1,8 +1,9 @@
 //! Reading the stream, entry after entry, by short pulls from this node's own position.
 //!
-//! The consumer is disposable: it lives in one server's memory, and is told of no progress. At any
-//! doubt another is made. That can take as long as an election, so meanwhile the old one is kept.
-//! Either may read a stream that has lost its tail since, so both raise a doubt (see `past`).
+//! The consumer is disposable: it lives in one server's memory, and is told of no progress. If it
+//! may have failed, another is made. That can take as long as an election, so the old one is kept
+//! meanwhile. Either may read a stream that has lost its tail, so both request a `continuity`
+//! check.
 
 use std::future::pending;
 use std::pin::Pin;
@@ -14,9 +15,9 @@ use futures_util::StreamExt;
 use serde_json::json;
 use tokio::time::{Instant, sleep_until};
 
-use super::fault::persist;
+use super::fault::retry_until_done;
 use super::joining::random;
-use super::{Fault, Stream};
+use super::{EntryStream, Fault};
 
 const PULL_EXPIRY: Duration = Duration::from_millis(500);
 /// A live consumer ends each pull with a status, so one that says nothing for this long has gone.
@@ -25,31 +26,31 @@ const PULL_TIMEOUT: Duration = Duration::from_millis(1500);
 const SUSPICIOUS_SILENCE: Duration = Duration::from_secs(4);
 /// NATS drops a client that has 64 MiB waiting for it.
 const PULL_BYTES: usize = 32 << 20;
-/// When the server forgets a consumer that is not pulled from.
+/// How long the server keeps a consumer that is not pulled from.
 const CONSUMER_EXPIRY: Duration = Duration::from_secs(10);
 
-/// Gives `None` if the stream has been trimmed past the position.
-type Opening = Pin<Box<dyn Future<Output = Result<Option<Consumer>, Fault>> + Send>>;
+/// A consumer being created. It gives `None` if the stream has been trimmed past the position.
+type PendingConsumer = Pin<Box<dyn Future<Output = Result<Option<Consumer>, Fault>> + Send>>;
 
 pub struct Tail {
-    stream: Stream,
+    stream: EntryStream,
     applied: u64,
     consumer: Option<Consumer>,
-    opening: Option<Opening>,
+    opening: Option<PendingConsumer>,
 }
 
 struct Consumer {
     subject: String,
     inbox: String,
     messages: Subscriber,
-    /// What is left of the current pull.
+    /// How many messages the current pull may still bring.
     expected: usize,
     pull_ends: Instant,
     last_entry: Instant,
 }
 
 impl Tail {
-    pub fn after(stream: &Stream, applied: u64) -> Self {
+    pub fn after(stream: &EntryStream, applied: u64) -> Self {
         Self {
             stream: stream.clone(),
             applied,
@@ -92,7 +93,7 @@ impl Tail {
         }
     }
 
-    /// Gives the entry if it is the next one.
+    /// Returns the message's entry if it is the next one.
     fn receive(&mut self, message: Message) -> Option<Bytes> {
         let consumer = self.consumer.as_mut()?;
         match message.status {
@@ -118,7 +119,7 @@ impl Tail {
                 (self.applied, self.opening) = (sequence, None);
                 Some(message.payload)
             }
-            // It has sent something that never arrived, and will not send it again.
+            // The consumer has sent something that never arrived, and will not send it again.
             _ => {
                 self.consumer = None;
                 None
@@ -127,14 +128,14 @@ impl Tail {
     }
 
     fn replace_consumer(&mut self) {
-        self.stream.doubt();
+        self.stream.request_check();
         let (stream, applied) = (self.stream.clone(), self.applied);
         (self.opening).get_or_insert_with(|| Box::pin(Consumer::open(stream, applied)));
     }
 }
 
-/// Never resolves if nothing is being opened.
-async fn finish(opening: &mut Option<Opening>) -> Result<Option<Consumer>, Fault> {
+/// Waits for the consumer that is being created. It never resolves if there is none.
+async fn finish(opening: &mut Option<PendingConsumer>) -> Result<Option<Consumer>, Fault> {
     let Some(future) = opening else {
         return pending().await;
     };
@@ -144,13 +145,13 @@ async fn finish(opening: &mut Option<Opening>) -> Result<Option<Consumer>, Fault
 }
 
 impl Consumer {
-    async fn open(stream: Stream, applied: u64) -> Result<Option<Self>, Fault> {
-        let opened = persist(|| Self::create(&stream, applied)).await;
-        stream.doubt();
+    async fn open(stream: EntryStream, applied: u64) -> Result<Option<Self>, Fault> {
+        let opened = retry_until_done(|| Self::create(&stream, applied)).await;
+        stream.request_check();
         opened
     }
 
-    async fn create(stream: &Stream, applied: u64) -> Result<Option<Self>, Fault> {
+    async fn create(stream: &EntryStream, applied: u64) -> Result<Option<Self>, Fault> {
         if !stream.continues(&stream.extent().await?, applied)? {
             return Ok(None);
         }
@@ -159,7 +160,7 @@ impl Consumer {
             "stream_name": stream.name(),
             "config": {
                 "name": name,
-                "description": stream.engine.settings.node,
+                "description": stream.nats.settings.node,
                 "deliver_policy": "by_start_sequence",
                 "opt_start_seq": applied + 1,
                 "ack_policy": "none",
@@ -169,12 +170,12 @@ impl Consumer {
             },
         });
         let path = format!("{}.{name}", stream.name());
-        let engine = &stream.engine;
-        (engine.call(format!("CONSUMER.CREATE.{path}"), &request)).await?;
-        let inbox = engine.client.new_inbox();
+        let nats = &stream.nats;
+        (nats.call(format!("CONSUMER.CREATE.{path}"), &request)).await?;
+        let inbox = nats.client.new_inbox();
         Ok(Some(Self {
             subject: format!("$JS.API.CONSUMER.MSG.NEXT.{path}"),
-            messages: (engine.client.subscribe(inbox.clone()).await).map_err(Fault::passing)?,
+            messages: (nats.client.subscribe(inbox.clone()).await).map_err(Fault::transient)?,
             inbox,
             expected: 0,
             pull_ends: Instant::now(),
@@ -182,13 +183,12 @@ impl Consumer {
         }))
     }
 
-    async fn pull(&mut self, Stream { engine, .. }: &Stream) {
-        self.expected = (PULL_BYTES / engine.max_entry_bytes()).clamp(1, 64);
+    async fn pull(&mut self, EntryStream { nats, .. }: &EntryStream) {
+        self.expected = (PULL_BYTES / nats.max_entry_bytes()).clamp(1, 64);
         let request = json!({ "batch": self.expected, "expires": PULL_EXPIRY.as_nanos() as u64 });
-        if engine.is_connected() {
+        if nats.is_connected() {
             let (subject, inbox) = (self.subject.clone(), self.inbox.clone());
-            let sent =
-                (engine.client).publish_with_reply(subject, inbox, request.to_string().into());
+            let sent = (nats.client).publish_with_reply(subject, inbox, request.to_string().into());
             let _times_out_below = sent.await;
         }
         self.pull_ends = Instant::now() + PULL_TIMEOUT;

@@ -11,13 +11,13 @@ use serde::{Deserialize, Deserializer};
 
 use super::value;
 
-/// Every key has a default, so that variables can set them one by one. `check` demands the rest.
+/// The `[cluster]` table. Every key has a default, so that variables can set them one by one.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Cluster {
     #[serde(deserialize_with = "node")]
     pub node: String,
-    pub servers: Vec<Server>,
+    pub servers: Vec<NatsServer>,
     pub monitor: Vec<Monitor>,
     /// Whether the operator vouches that NATS syncs every write, in place of `monitor`.
     #[serde(deserialize_with = "value::boolean")]
@@ -50,7 +50,7 @@ impl Default for Cluster {
 }
 
 impl Cluster {
-    /// The key at fault, and why.
+    /// Checks the table. An error gives the key at fault, and the cause.
     pub(super) fn check(&self) -> Result<(), (&'static str, &'static str)> {
         if self.node.is_empty() {
             return Err(("cluster.node", "is missing: give each node its own name"));
@@ -77,7 +77,7 @@ impl Cluster {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct ClusterTls {
-    /// `None` trusts the system's authorities.
+    /// The authorities to trust, or `None` for those of the system.
     #[serde(deserialize_with = "value::some_path")]
     pub ca: Option<PathBuf>,
     #[serde(deserialize_with = "value::some_path")]
@@ -88,15 +88,15 @@ pub(crate) struct ClusterTls {
 
 /// A NATS server's URL. It may hold a password, so it shows only its host and port.
 #[derive(Clone)]
-pub(crate) struct Server(pub ServerAddr);
+pub(crate) struct NatsServer(pub ServerAddr);
 
-impl fmt::Debug for Server {
+impl fmt::Debug for NatsServer {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}:{}", self.0.host(), self.0.port())
     }
 }
 
-impl<'de> Deserialize<'de> for Server {
+impl<'de> Deserialize<'de> for NatsServer {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         value::parsed(input, |text| {
             let address = text.parse::<ServerAddr>().ok().filter(|address| {

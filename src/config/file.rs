@@ -31,7 +31,7 @@ pub(crate) struct LineError {
 /// The text of a file, without its byte order mark, and with `\n` for every kind of line ending.
 pub(crate) fn read_text(path: &Path) -> Result<String, FileError> {
     let bytes = std::fs::read(path).map_err(|error| FileError::new(path, error))?;
-    // Lossy, because a comment in some legacy encoding is no reason to refuse a file.
+    // Decoding is lossy, because a comment in a legacy encoding is no reason to refuse a file.
     let text = String::from_utf8_lossy(&bytes);
     let text = text.trim_start_matches('\u{FEFF}');
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))

@@ -16,7 +16,7 @@ pub(crate) struct Listener {
     pub protocol: Protocol,
     pub bind: Bind,
     pub tls: Option<Tls>,
-    /// Spelled as browsers send them: in lower case, with no default port. `*` is any origin.
+    /// The origins as browsers spell them: in lower case, with no default port. `*` is any origin.
     #[serde(default, deserialize_with = "origins")]
     pub allowed_origins: Vec<String>,
 }
@@ -74,7 +74,7 @@ impl Bind {
         }
     }
 
-    /// Whether both need the same port of some address.
+    /// Whether both would bind the same port of some address.
     pub(super) fn clashes_with(self, other: Self) -> bool {
         let takes = |wide: IpAddr, narrow: IpAddr| {
             wide == narrow || (wide.is_unspecified() && wide.is_ipv4() == narrow.is_ipv4())
@@ -132,7 +132,7 @@ pub(crate) struct Tls {
     pub cert: PathBuf,
     #[serde(deserialize_with = "value::path")]
     pub key: PathBuf,
-    /// Clients need a certificate from one of these, and its common name is their user name.
+    /// The CAs that must sign clients' certificates, whose common names are the user names.
     #[serde(default, deserialize_with = "value::some_path")]
     pub client_ca: Option<PathBuf>,
     /// The largest record to send, for devices with small buffers.

@@ -34,8 +34,8 @@ impl Variable {
         })
     }
 
-    /// Other names are not ours to refuse: the client commands read `CADDIS_URL`, and Kubernetes
-    /// sets `CADDIS_PORT` and more for a service called caddis.
+    /// Whether it names a table of the configuration. Others are ignored: the client commands read
+    /// `CADDIS_URL`, and Kubernetes sets `CADDIS_PORT` and more for a service called caddis.
     fn sets_a_key(&self) -> bool {
         self.key == "data_dir" || self.key.contains('.')
     }

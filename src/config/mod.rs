@@ -30,14 +30,14 @@ pub struct Config {
     pub(crate) data_dir: PathBuf,
     #[serde(rename = "listener")]
     pub(crate) listeners: Vec<Listener>,
-    /// `None` leaves every listener without client certificates open.
+    /// The `[auth]` table. Without it, every listener that asks for no certificate is open.
     pub(crate) auth: Option<Auth>,
     pub(crate) storage: Storage,
     pub(crate) history: History,
     pub(crate) sessions: Sessions,
     pub(crate) limits: Limits,
     pub(crate) log: Log,
-    /// `None` for a lone broker.
+    /// The `[cluster]` table, or `None` for a lone broker.
     pub(crate) cluster: Option<Cluster>,
     /// Whether this node's shared settings replace the cluster's when it joins. No file can say so,
     /// since a file is copied and read again at every start.
@@ -116,7 +116,7 @@ impl Config {
         self.auth.is_none() && !listener.wants_client_certificate()
     }
 
-    /// Checks the rules that span several keys, once flags have had their say.
+    /// Checks the rules that span several keys, once flags have been applied.
     pub(crate) fn validate(&self) -> Result<(), Error> {
         let fault = |key: &str, cause: String| {
             Err(Error::Key {

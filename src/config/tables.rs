@@ -36,10 +36,10 @@ pub(crate) struct Storage {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum SyncMode {
-    /// Acknowledge once synced.
+    /// A write is acknowledged once it is synced.
     #[default]
     Always,
-    /// Acknowledge once written, and sync at this interval.
+    /// A write is acknowledged once it is in the file, and the log is synced at this interval.
     Every(Duration),
 }
 
@@ -102,7 +102,7 @@ impl Sessions {
         self.max_backlog.unwrap_or(u64::MAX)
     }
 
-    /// What happens at that limit.
+    /// What happens when a backlog reaches its limit.
     #[inline]
     pub(crate) fn overflow(&self) -> SlowConsumer {
         self.slow_consumer.unwrap_or(SlowConsumer::Drop)
@@ -148,19 +148,19 @@ pub(crate) struct Limits {
     pub max_connections: usize,
     #[serde(deserialize_with = "value::count")]
     pub max_connections_per_address: usize,
-    /// For a TLS handshake, a CONNECT, or the headers of an HTTP request.
+    /// The time allowed for a TLS handshake, a CONNECT, or the headers of an HTTP request.
     #[serde(deserialize_with = "value::positive_duration")]
     pub connect_timeout: Duration,
     #[serde(deserialize_with = "value::size::<_, _, 64, LARGEST_PACKET>")]
     pub max_packet_size: usize,
     #[serde(deserialize_with = "value::some_size::<_, 1>")]
     pub max_payload_size: Option<u64>,
-    /// Bytes waiting to be sent to one client.
+    /// The most bytes that may wait to be sent to one client.
     #[serde(deserialize_with = "value::size::<_, _, { 4 * KIB }, { u64::MAX }>")]
     pub max_output_buffer: usize,
     #[serde(deserialize_with = "value::count")]
     pub max_topic_levels: usize,
-    /// For each session.
+    /// The most subscriptions that one session may have.
     #[serde(deserialize_with = "value::count")]
     pub max_subscriptions: usize,
     #[serde(deserialize_with = "value::count")]
@@ -173,10 +173,10 @@ pub(crate) struct Limits {
     pub max_keys: usize,
     #[serde(deserialize_with = "value::size::<_, _, 1, { u64::MAX }>")]
     pub max_key_bytes: usize,
-    /// What the backlogs of all sessions and groups take in memory.
+    /// The most memory that the backlogs of all sessions and groups may take.
     #[serde(deserialize_with = "value::size::<_, _, { 4 * KIB }, { u64::MAX }>")]
     pub max_backlog_memory: usize,
-    /// Messages a second, for each client.
+    /// The most messages that one client may publish in a second.
     #[serde(deserialize_with = "value::some_count")]
     pub max_publish_rate: Option<u32>,
 }

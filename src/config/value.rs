@@ -11,7 +11,7 @@ use serde::{Deserialize, Deserializer};
 
 use crate::mqtt::topic;
 
-/// Long enough to mean "for ever", and short enough to add to any clock.
+/// This is long enough to mean "for ever", and short enough to add to any clock.
 const LONGEST_DURATION: Duration = Duration::from_hours(100 * 366 * 24);
 
 pub(super) fn parsed<'de, D: Deserializer<'de>, T>(
@@ -34,12 +34,12 @@ pub(super) fn one_of<'de, D: Deserializer<'de>, T: Copy>(
     })
 }
 
-/// Stricter than the `config` crate, which takes any number but 0 for true.
+/// Reads a boolean more strictly than the `config` crate, which takes any number but 0 for true.
 pub(super) fn boolean<'de, D: Deserializer<'de>>(input: D) -> Result<bool, D::Error> {
     one_of(input, &[("true", true), ("false", false)])
 }
 
-/// A whole number from 1 up.
+/// Reads a whole number from 1 up.
 pub(super) fn count<'de, D: Deserializer<'de>, T: TryFrom<u64>>(input: D) -> Result<T, D::Error> {
     parsed(input, |text| match text.parse::<u64>() {
         Ok(count @ 1..) => T::try_from(count).map_err(|_| format!("{count} is too large")),
@@ -53,7 +53,7 @@ pub(super) fn some_count<'de, D: Deserializer<'de>, T: TryFrom<u64>>(
     count(input).map(Some)
 }
 
-/// A number of bytes from `MIN` to `MAX`, with or without a unit.
+/// Reads a number of bytes from `MIN` to `MAX`, with or without a unit.
 pub(super) fn size<'de, D: Deserializer<'de>, T: TryFrom<u64>, const MIN: u64, const MAX: u64>(
     input: D,
 ) -> Result<T, D::Error> {

@@ -1,4 +1,4 @@
-//! What the writer, the readers and the keeper share: which segments there are.
+//! The catalog of segments, which the writer, the readers and the compactor share.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -9,10 +9,10 @@ use parking_lot::{Mutex, RwLock};
 use super::damage::Reporter;
 use super::error::Result;
 use super::files::{Files, Handle};
-use super::format::Name;
+use super::format::FileName;
 use super::index::{Candidates, Index, Loaded};
-use super::segment::{Contents, Seen, Summary};
-use super::space::Room;
+use super::segment::{ScanItem, SegmentContents, Summary};
+use super::space::DiskSpace;
 use super::{Offset, Options};
 
 /// How many finished segments stay open, each with two files and up to 128 KiB of its index.
@@ -20,21 +20,21 @@ const OPEN_SEGMENTS: usize = 48;
 
 /// What the data folder takes on disk.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
-    /// What counts towards `history.max_size`.
+pub struct DiskUsage {
+    /// The bytes that count towards `history.max_size`.
     pub history_bytes: u64,
-    /// What counts towards `storage.max_size`.
+    /// The bytes that count towards `storage.max_size`.
     pub total_bytes: u64,
 }
 
 /// An open segment. It stays readable after it is removed or rewritten.
 pub(super) struct Segment {
     pub file: Handle,
-    pub contents: RwLock<Contents>,
+    pub contents: RwLock<SegmentContents>,
 }
 
 impl Segment {
-    pub fn new(file: Handle, contents: Contents) -> Arc<Self> {
+    pub fn new(file: Handle, contents: SegmentContents) -> Arc<Self> {
         let contents = RwLock::new(contents);
         Arc::new(Self { file, contents })
     }
@@ -45,11 +45,11 @@ impl Segment {
 }
 
 pub(super) struct Catalog {
-    /// In order.
+    /// The finished segments, oldest first.
     finished: Vec<Summary>,
     finished_bytes: u64,
     active: Arc<Segment>,
-    /// The most recently used first.
+    /// The open segments, with the most recently used first.
     open: VecDeque<(u64, Arc<Segment>)>,
     pub state_bytes: u64,
 }
@@ -103,7 +103,7 @@ impl Catalog {
         place.ok()
     }
 
-    /// A segment if it is open, or else its summary. Past the finished ones is the active one.
+    /// The segment at an index if it is open, or else its summary. The active one comes last.
     fn get(&mut self, at: usize) -> Result<Arc<Segment>, Summary> {
         let Some(&summary) = self.finished.get(at) else {
             return Ok(self.active.clone());
@@ -114,50 +114,50 @@ impl Catalog {
     }
 }
 
-pub(super) struct Shared {
+pub(super) struct SharedLog {
     pub files: Files,
     pub options: Options,
     pub salt: u64,
     pub damage: Reporter,
-    pub room: Room,
-    pub floor: Arc<AtomicU64>,
-    /// The floor of the last checkpoint, below which history has given back what it can.
-    pub reclaimed_floor: AtomicU64,
-    /// The log's time, as last told.
+    pub disk_space: DiskSpace,
+    pub start_offset: Arc<AtomicU64>,
+    /// History's start offset at the last checkpoint. The space below it has been reclaimed.
+    pub reclaimed_until: AtomicU64,
+    /// The latest time that the log has been given.
     pub now: AtomicU64,
     /// Bytes of commands in the log since the checkpoint that this run started from.
     pub written: AtomicU64,
     pub catalog: Mutex<Catalog>,
-    /// Held while a segment is opened, replaced or dropped, so that a file and its summary agree.
+    /// This is held to open, replace or drop a segment, so that a file and its summary agree.
     pub naming: Mutex<()>,
 }
 
-impl Shared {
-    pub fn floor(&self) -> Offset {
-        self.floor.load(Ordering::Relaxed)
+impl SharedLog {
+    pub fn start_offset(&self) -> Offset {
+        self.start_offset.load(Ordering::Relaxed)
     }
 
     /// How much more may be written before all writes are refused.
     pub fn headroom(&self) -> u64 {
         let left = |max_size: u64| max_size.saturating_sub(self.catalog.lock().total_bytes());
-        (self.room.headroom()).min(self.options.max_size.map_or(u64::MAX, left))
+        (self.disk_space.headroom()).min(self.options.max_size.map_or(u64::MAX, left))
     }
 
-    /// Whether room is so short that whatever can be freed should be, at once.
+    /// Whether space is so short that whatever can be freed should be freed at once.
     pub fn is_tight(&self) -> bool {
-        self.headroom() < self.room.tight()
+        self.headroom() < self.disk_space.tight()
     }
 
-    /// The size of the history from `floor` on.
-    pub fn history_size(&self, floor: Offset) -> u64 {
+    /// The size of the history from `start_offset` on.
+    pub fn history_size(&self, start_offset: Offset) -> u64 {
         let catalog = self.catalog.lock();
         let segments = catalog.finished.iter().copied().chain([catalog.active()]);
-        segments.map(|it| it.history_size(floor)).sum()
+        segments.map(|it| it.history_size(start_offset)).sum()
     }
 
-    pub fn usage(&self) -> Usage {
-        let history_bytes = self.history_size(self.floor());
-        Usage {
+    pub fn usage(&self) -> DiskUsage {
+        let history_bytes = self.history_size(self.start_offset());
+        DiskUsage {
             history_bytes,
             total_bytes: self.catalog.lock().total_bytes(),
         }
@@ -190,10 +190,10 @@ impl Shared {
 
     fn open(&self, mut summary: Summary) -> Result<Arc<Segment>> {
         let Summary { number, len, .. } = summary;
-        let file = self.files.open(Name::Segment(number))?;
+        let file = self.files.open(FileName::Segment(number))?;
         let load = || {
             Index::load(
-                self.files.open(Name::Index(number))?,
+                self.files.open(FileName::Index(number))?,
                 self.salt,
                 number,
                 len,
@@ -202,9 +202,9 @@ impl Shared {
         let index = match load()? {
             Loaded::Sound(index) => index,
             Loaded::Absent | Loaded::Damaged => {
-                tracing::info!("rebuilding {}", Name::Index(number));
-                let rebuilt = Contents::scan(&file, self.salt, summary, |seen| {
-                    if let Seen::Damage(damage) = seen {
+                tracing::info!("rebuilding {}", FileName::Index(number));
+                let rebuilt = SegmentContents::scan(&file, self.salt, summary, |seen| {
+                    if let ScanItem::Damage(damage) = seen {
                         self.damage.report(&file, &damage);
                     }
                     Ok(())
@@ -216,7 +216,7 @@ impl Shared {
                 }
             }
         };
-        let segment = Segment::new(file, Contents { summary, index });
+        let segment = Segment::new(file, SegmentContents { summary, index });
         let mut catalog = self.catalog.lock();
         catalog.replace(number, Some(summary));
         catalog.open.truncate(OPEN_SEGMENTS - 1);
@@ -231,9 +231,12 @@ impl Shared {
             return Ok(candidates);
         }
         let number = segment.summary().number;
-        tracing::warn!("{} is damaged, and will be rebuilt", Name::Index(number));
+        tracing::warn!(
+            "{} is damaged, and will be rebuilt",
+            FileName::Index(number)
+        );
         let _naming = self.naming.lock();
-        self.files.remove(&Name::Index(number))?;
+        self.files.remove(&FileName::Index(number))?;
         self.catalog.lock().close(number);
         Ok(Candidates::all())
     }

@@ -1,6 +1,6 @@
 //! The primitives that every stored byte is made of.
 
-/// Stored bytes that do not mean what they should.
+/// The error for stored bytes that cannot be decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("malformed stored data")]
 pub struct Malformed;
@@ -8,9 +8,9 @@ pub struct Malformed;
 /// Appends values in the form that [`Decoder`] reads.
 pub trait Encode {
     fn put_u8(&mut self, value: u8);
-    /// Seven bits a byte, lowest first.
+    /// Appends a number at seven bits a byte, lowest first.
     fn put_varint(&mut self, value: u64);
-    /// A length, then the bytes.
+    /// Appends a length, and then the bytes.
     fn put_bytes(&mut self, bytes: &[u8]);
 
     #[inline]

@@ -1,4 +1,4 @@
-//! Saying what was lost, and keeping the damaged bytes for whoever wants to look.
+//! Reporting damage, and keeping the damaged bytes for inspection.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::Offset;
 use super::error::Result;
 use super::files::{Files, Handle};
-use super::format::Name;
+use super::format::FileName;
 
 /// How many places are remembered so as to be reported only once.
 const REMEMBERED: usize = 4096;
@@ -17,8 +17,8 @@ const REMEMBERED: usize = 4096;
 /// A part of a file that is missing or fails its checksum.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Damage {
-    pub(super) file: Name,
-    /// Empty if the whole file is missing.
+    pub(super) file: FileName,
+    /// The damaged range, which is empty if the whole file is missing.
     pub(super) bytes: Range<u64>,
     pub(super) loss: Loss,
 }
@@ -77,7 +77,7 @@ impl fmt::Display for Damage {
 /// Logs each damaged place once, and copies its bytes to a file that the log never removes.
 pub(super) struct Reporter {
     files: Files,
-    reported: Mutex<HashSet<(Name, u64)>>,
+    reported: Mutex<HashSet<(FileName, u64)>>,
 }
 
 impl Reporter {
@@ -108,16 +108,16 @@ impl Reporter {
         }
     }
 
-    fn set_aside(&self, file: &Handle, damage: &Damage) -> Result<Option<Name>> {
+    fn set_aside(&self, file: &Handle, damage: &Damage) -> Result<Option<FileName>> {
         let bytes = damage.bytes.clone();
-        let name = Name::Damaged(Box::new(file.name().clone()), bytes.start);
+        let name = FileName::Damaged(Box::new(file.name().clone()), bytes.start);
         if damage.loss == Loss::Checkpoint && file.exists() {
             self.files.rename(file.name(), &name)?;
             self.files.sync()?;
         } else if is_blank(file, bytes.clone())? {
             return Ok(None);
         } else if !self.files.open(name.clone())?.exists() {
-            let mut copy = self.files.draft(name.clone())?;
+            let mut copy = self.files.temp_file(name.clone())?;
             file.read_pieces(bytes, |_, piece| copy.append(piece))?;
             copy.publish()?;
             self.files.sync()?;

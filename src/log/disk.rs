@@ -1,4 +1,4 @@
-//! All that the log asks of a disk, and the real one.
+//! The trait through which the log uses a disk, and its implementation for a real folder.
 
 use std::fs;
 use std::hash::{BuildHasher, RandomState};
@@ -16,7 +16,7 @@ const LOCK_FILE: &str = "lock";
 
 /// One flat folder. A change to its names may be forgotten until [`Disk::sync`].
 pub trait Disk: Send + Sync {
-    /// For messages.
+    /// The folder's path, for error messages.
     fn path(&self) -> &Path;
     fn list(&self) -> io::Result<Vec<String>>;
     fn open(&self, name: &str) -> io::Result<Arc<dyn File>>;
@@ -37,12 +37,12 @@ pub trait Disk: Send + Sync {
 /// An open file, which outlives its name. A change to it may be lost until [`File::sync`].
 pub trait File: Send + Sync {
     fn size(&self) -> io::Result<u64>;
-    /// Returns how much was read, which is 0 only at the end of the file.
+    /// Reads into `buffer`, and returns how much it read. That is 0 only at the end of the file.
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<usize>;
     /// Writes everything, or on failure any part.
     fn write_at(&self, bytes: &[u8], position: u64) -> io::Result<()>;
     fn set_len(&self, len: u64) -> io::Result<()>;
-    /// Takes this much room on the disk, where the file system can promise that.
+    /// Reserves this much space on the disk, where the file system can promise that.
     fn allocate(&self, len: u64) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
     /// Advises the system that it need not cache these bytes, which are synced.
@@ -67,7 +67,7 @@ impl Capacity {
 #[derive(Debug)]
 pub struct Folder {
     path: PathBuf,
-    /// A writer has one. It is dropped first, so that whoever next locks the folder finds it free.
+    /// The writer's lock file. It is dropped first, so that the folder's next holder finds it free.
     lock_file: Option<LockFile>,
     handle: fs::File,
 }
@@ -144,13 +144,13 @@ impl LockFile {
 impl Drop for LockFile {
     fn drop(&mut self) {
         if *self.is_temporary.get_mut() {
-            // One that stays does no harm.
+            // A lock file that cannot be removed does no harm.
             let _ = fs::remove_file(&self.path);
         }
     }
 }
 
-/// A synced file is of no use in a folder that a power cut can forget.
+/// Creates a folder and syncs its parent, so that a power cut cannot forget it.
 fn create_durably(path: &Path) -> io::Result<()> {
     let path = std::path::absolute(path)?;
     let missing = path.ancestors().take_while(|path| !path.exists()).count();

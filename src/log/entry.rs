@@ -3,7 +3,7 @@
 use super::Offset;
 use super::codec::{Decoder, Encode, Malformed};
 
-// A message's tag is its QoS and these flags. No QoS is 3, which marks the other entries.
+// A message's tag is its QoS and these flags. A QoS of 3 marks the other kinds of entry.
 const QOS: u8 = 0b11;
 const RETAIN: u8 = 1 << 2;
 const IN_HISTORY: u8 = 1 << 3;
@@ -14,7 +14,7 @@ const HAS_PROPERTIES: u8 = 1 << 7;
 
 const PUT: u8 = 0x03;
 const DELETE: u8 = 0x07;
-const FLOOR: u8 = 0x0b;
+const START_OFFSET: u8 = 0x0b;
 const SKIP: u8 = 0x0f;
 const CLOSED: u8 = 0x13;
 
@@ -22,14 +22,14 @@ const CLOSED: u8 = 0x13;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Message<'a, Topic = &'a str> {
     pub offset: Offset,
-    /// The log's time when it was appended.
+    /// The log's time when the message was appended.
     pub time: u64,
     pub topic: Topic,
     pub qos: u8,
     pub retain: bool,
-    /// Replay sees only these.
+    /// Whether the message is in history, and so can be replayed.
     pub in_history: bool,
-    /// A durable backlog holds it.
+    /// Whether a durable backlog holds the message.
     pub owed: bool,
     pub expires_at: Option<u64>,
     /// The publisher's session number, or 0.
@@ -44,7 +44,7 @@ impl Message<'_> {
         self.expires_at.is_some_and(|at| at <= clock)
     }
 
-    /// The bytes of its topic, properties and payload.
+    /// The size of the message's topic, properties and payload in bytes.
     #[inline]
     pub fn size(&self) -> usize {
         self.topic.len() + self.properties.len() + self.payload.len()
@@ -120,11 +120,11 @@ impl Row<'_> {
     }
 }
 
-/// What the log tells itself.
+/// An entry that the log writes for its own use.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Note {
     /// History now starts at this offset.
-    Floor(Offset),
+    StartOffset(Offset),
     /// This many offsets have no message here.
     Skip(u64),
     /// The broker stopped cleanly, so no later offset was handed out.
@@ -134,7 +134,7 @@ pub(super) enum Note {
 impl Note {
     pub fn encode(self, out: &mut Vec<u8>) {
         let (tag, number) = match self {
-            Self::Floor(floor) => (FLOOR, floor),
+            Self::StartOffset(start_offset) => (START_OFFSET, start_offset),
             Self::Skip(count) => (SKIP, count),
             Self::Closed => return out.put_u8(CLOSED),
         };
@@ -152,7 +152,7 @@ pub(super) enum Entry<'a> {
 /// Whole commands that share one time, and on disk one checksum.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Record<Body> {
-    /// The offset of its first message, or of the next one if it has none.
+    /// The offset of the record's first message, or of the next message if it has none.
     pub first: Offset,
     pub time: u64,
     pub body: Body,
@@ -194,7 +194,7 @@ impl<'a> Entries<'a> {
         { self.input }.rest().len()
     }
 
-    // Inlined so that each caller decodes only the fields it looks at.
+    // Reads the next entry. It is inlined, so that each caller decodes only the fields it uses.
     #[inline(always)]
     pub fn read(&mut self) -> Result<Option<Entry<'a>>, Malformed> {
         let Ok(tag) = self.input.u8() else {
@@ -234,7 +234,7 @@ impl<'a> Entries<'a> {
                 key: input.bytes()?,
                 value: (tag == PUT).then(|| input.bytes()).transpose()?,
             }),
-            FLOOR => Entry::Note(Note::Floor(input.varint()?)),
+            START_OFFSET => Entry::Note(Note::StartOffset(input.varint()?)),
             SKIP => {
                 let count = input.varint()?;
                 self.next_offset = self.next_offset.checked_add(count).ok_or(Malformed)?;
@@ -250,7 +250,7 @@ impl<'a> Entries<'a> {
 /// order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Recovered<'a> {
-    /// With no value, a deletion.
+    /// A row, or its deletion if there is no value.
     Row {
         table: u8,
         key: &'a [u8],

@@ -7,7 +7,7 @@ use super::format::VERSION;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Damage is not among these: the log reports it and serves the rest.
+/// A failure of the log. Damage is not one: the log reports it and serves the rest.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(

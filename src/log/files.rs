@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::disk::{Capacity, Disk, File};
 use super::error::{Error, Result};
-use super::format::Name;
+use super::format::FileName;
 
 #[derive(Clone)]
 pub(super) struct Files {
@@ -28,21 +28,24 @@ impl Files {
         self.disk.path().into()
     }
 
-    pub fn path(&self, name: &Name) -> PathBuf {
+    pub fn path(&self, name: &FileName) -> PathBuf {
         self.disk.path().join(name.to_string())
     }
 
-    /// The files that are the log's, in order. It leaves all others alone.
-    pub fn list(&self) -> Result<Vec<Name>> {
+    /// Lists the log's own files in order, and ignores all others.
+    pub fn list(&self) -> Result<Vec<FileName>> {
         let names = self.disk.list();
         let names = names.map_err(|cause| Error::io("list", self.folder(), cause))?;
-        let mut names: Vec<_> = names.iter().filter_map(|name| Name::parse(name)).collect();
+        let mut names: Vec<_> = names
+            .iter()
+            .filter_map(|name| FileName::parse(name))
+            .collect();
         names.sort();
         Ok(names)
     }
 
-    /// A missing file reads as an empty one, so that it is damage like any other.
-    pub fn open(&self, name: Name) -> Result<Handle> {
+    /// Opens a file. A missing one reads as empty, so that it is damage like any other.
+    pub fn open(&self, name: FileName) -> Result<Handle> {
         let file = match self.disk.open(&name.to_string()) {
             Ok(file) => Some(file),
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => None,
@@ -52,7 +55,7 @@ impl Files {
         Ok(Handle { files, name, file })
     }
 
-    pub fn create(&self, name: Name) -> Result<Handle> {
+    pub fn create(&self, name: FileName) -> Result<Handle> {
         self.check()?;
         let file = self.disk.create(&name.to_string());
         let file = Some(file.map_err(|cause| Error::io("create", self.path(&name), cause))?);
@@ -61,9 +64,9 @@ impl Files {
     }
 
     /// Starts a file that takes `name` only once it is whole.
-    pub fn draft(&self, name: Name) -> Result<Draft> {
-        Ok(Draft {
-            file: self.create(Name::Draft(Box::new(name.clone())))?,
+    pub fn temp_file(&self, name: FileName) -> Result<TempFile> {
+        Ok(TempFile {
+            file: self.create(FileName::Draft(Box::new(name.clone())))?,
             name,
             len: 0,
             is_published: false,
@@ -71,19 +74,19 @@ impl Files {
     }
 
     /// Writes a whole file. Its name is durable only after [`Files::sync`].
-    pub fn publish(&self, name: Name, bytes: &[u8]) -> Result<Handle> {
-        let mut draft = self.draft(name)?;
-        draft.append(bytes)?;
-        draft.publish()
+    pub fn publish(&self, name: FileName, bytes: &[u8]) -> Result<Handle> {
+        let mut temp_file = self.temp_file(name)?;
+        temp_file.append(bytes)?;
+        temp_file.publish()
     }
 
-    pub fn rename(&self, from: &Name, to: &Name) -> Result<()> {
+    pub fn rename(&self, from: &FileName, to: &FileName) -> Result<()> {
         self.check()?;
         let renamed = self.disk.rename(&from.to_string(), &to.to_string());
         renamed.map_err(|cause| Error::io("rename", self.path(from), cause))
     }
 
-    pub fn remove(&self, name: &Name) -> Result<()> {
+    pub fn remove(&self, name: &FileName) -> Result<()> {
         match self.disk.remove(&name.to_string()) {
             Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
                 Err(Error::io("remove", self.path(name), cause))
@@ -107,8 +110,8 @@ impl Files {
         self.disk.random()
     }
 
-    /// Fails once any write or sync has. The system may have dropped the pages that it could not
-    /// write, and a later sync would then succeed without them.
+    /// Fails if any write or sync has failed. The system may have dropped the pages that it could
+    /// not write, and a later sync would then succeed without them.
     pub fn check(&self) -> Result<()> {
         if self.has_failed.load(Ordering::Relaxed) {
             return Err(Error::Stopped(self.folder()));
@@ -126,12 +129,12 @@ impl Files {
 #[derive(Clone)]
 pub(super) struct Handle {
     files: Files,
-    name: Name,
+    name: FileName,
     file: Option<Arc<dyn File>>,
 }
 
 impl Handle {
-    pub fn name(&self) -> &Name {
+    pub fn name(&self) -> &FileName {
         &self.name
     }
 
@@ -228,14 +231,14 @@ impl Handle {
 }
 
 /// A file being written under a temporary name. Dropping it removes it.
-pub(super) struct Draft {
+pub(super) struct TempFile {
     file: Handle,
-    name: Name,
+    name: FileName,
     len: u64,
     is_published: bool,
 }
 
-impl Draft {
+impl TempFile {
     pub fn file(&self) -> &Handle {
         &self.file
     }
@@ -260,7 +263,7 @@ impl Draft {
     }
 }
 
-impl Drop for Draft {
+impl Drop for TempFile {
     fn drop(&mut self) {
         if !self.is_published {
             // If this fails too, the next start removes it.

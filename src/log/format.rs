@@ -14,25 +14,25 @@ const PREAMBLE_LEN: usize = 16;
 pub const HEADER_LEN: u64 = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Name {
-    /// Only a header, under a name that no format will change.
+pub enum FileName {
+    /// A file with only a header, under a name that no format will change.
     Format,
-    /// The rows that changed in these checkpoints, first and last.
+    /// A state file, with the rows that changed from the first of these checkpoints to the last.
     State(u64, u64),
     Segment(u64),
     Index(u64),
-    /// Room to give back when the disk is full.
+    /// A file that holds space in reserve, to be freed when the disk is full.
     Reserve,
-    /// Only a header, which says when this copy was made. It goes at the first start.
+    /// A file whose header says when this copy was made. The first start removes it.
     Backup,
     UnfinishedBackup,
-    Draft(Box<Name>),
+    Draft(Box<FileName>),
     /// Bytes set aside from this position of a file.
-    Damaged(Box<Name>, u64),
+    Damaged(Box<FileName>, u64),
 }
 
-impl Name {
-    /// `None` for what the log never reads or removes: strangers' files, and what it set aside.
+impl FileName {
+    /// Returns `None` for files that the log never reads or removes: foreign or damaged ones.
     pub fn parse(text: &str) -> Option<Self> {
         let name = match text.rsplit_once('.') {
             None if text == "format" => Self::Format,
@@ -57,7 +57,7 @@ impl Name {
     }
 }
 
-impl fmt::Display for Name {
+impl fmt::Display for FileName {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Format => f.write_str("format"),
@@ -75,7 +75,7 @@ impl fmt::Display for Name {
 
 /// The start of every file. What `fields` mean depends on its kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Header {
+pub struct FileHeader {
     /// The folder's secret, which keeps a payload from passing for a record.
     pub salt: u64,
     pub fields: [u64; 4],
@@ -83,14 +83,14 @@ pub struct Header {
 
 /// What was found where a header should be.
 #[derive(Clone, Copy, Debug)]
-pub enum Start {
-    Header(Header),
+pub enum FileStart {
+    Header(FileHeader),
     Newer(u32),
     Damaged,
 }
 
-impl Header {
-    /// That of the format file.
+impl FileHeader {
+    /// The header of the format file.
     pub fn bare(salt: u64) -> Self {
         let fields = [0; 4];
         Self { salt, fields }
@@ -106,7 +106,7 @@ impl Header {
     }
 }
 
-impl Start {
+impl FileStart {
     pub fn read(file: &Handle) -> Result<Self> {
         let mut bytes = Vec::new();
         file.read(0, HEADER_LEN as usize, &mut bytes)?;
@@ -117,7 +117,7 @@ impl Start {
         Ok(if version > VERSION {
             Self::Newer(version)
         } else if bytes.len() as u64 == HEADER_LEN && checked(&bytes, 0).is_some() {
-            Self::Header(Header {
+            Self::Header(FileHeader {
                 salt: u64_at(&bytes, PREAMBLE_LEN),
                 fields: std::array::from_fn(|i| u64_at(&bytes, PREAMBLE_LEN + 8 + 8 * i)),
             })
@@ -133,7 +133,7 @@ impl Start {
         Ok(bytes == preamble(VERSION))
     }
 
-    pub fn header(self) -> Option<Header> {
+    pub fn header(self) -> Option<FileHeader> {
         match self {
             Self::Header(header) => Some(header),
             Self::Newer(_) | Self::Damaged => None,

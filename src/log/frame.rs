@@ -6,7 +6,7 @@ use super::Offset;
 use super::entry::Record;
 use super::error::Result;
 use super::files::Handle;
-use super::format::{Name, checksum, mix, u32_at, u64_at};
+use super::format::{FileName, checksum, mix, u32_at, u64_at};
 
 pub const FRAME_HEADER_LEN: usize = 32;
 const READ_AHEAD: usize = 256 * 1024;
@@ -14,15 +14,15 @@ const READ_AHEAD: usize = 256 * 1024;
 /// Ties a record to one position of one file in one folder, so that neither stale bytes nor a
 /// payload that imitates a record can pass for one.
 #[derive(Clone, Copy, Debug)]
-pub struct Key(u64);
+pub struct FrameKey(u64);
 
-impl Key {
-    pub fn new(salt: u64, name: &Name) -> Self {
+impl FrameKey {
+    pub fn new(salt: u64, name: &FileName) -> Self {
         let name = name.to_string();
         Self(name.bytes().fold(salt, |key, byte| mix(key, byte.into())))
     }
 
-    /// Never zeros.
+    /// The bytes that start each record, which are never all zeros.
     fn marker(self) -> [u8; 4] {
         (self.0 as u32 | 1).to_le_bytes()
     }
@@ -48,7 +48,7 @@ impl Key {
     }
 }
 
-pub enum Step<'a> {
+pub enum WalkStep<'a> {
     Record {
         record: Record<&'a [u8]>,
         bytes: Range<u64>,
@@ -65,7 +65,7 @@ pub enum Step<'a> {
 /// Reads a range of a file that should be all records.
 pub struct Walk {
     file: Handle,
-    key: Key,
+    key: FrameKey,
     unread: Range<u64>,
     window: Vec<u8>,
     window_start: u64,
@@ -74,7 +74,7 @@ pub struct Walk {
 impl Walk {
     pub fn new(file: &Handle, salt: u64, bytes: Range<u64>) -> Self {
         Self {
-            key: Key::new(salt, file.name()),
+            key: FrameKey::new(salt, file.name()),
             file: file.clone(),
             unread: bytes,
             window: Vec::new(),
@@ -91,7 +91,7 @@ impl Walk {
         self.unread = bytes;
     }
 
-    pub fn step(&mut self) -> Result<Option<Step<'_>>> {
+    pub fn step(&mut self) -> Result<Option<WalkStep<'_>>> {
         let start = self.unread.start;
         if self.unread.is_empty() {
             return Ok(None);
@@ -99,11 +99,11 @@ impl Walk {
         let Some(len) = self.sound_record_at(start)? else {
             let resumes_at = self.skip_damage()?;
             let bytes = start..self.unread.start;
-            return Ok(Some(Step::Damage { bytes, resumes_at }));
+            return Ok(Some(WalkStep::Damage { bytes, resumes_at }));
         };
         self.unread.start += len as u64;
         let frame = &self.load(start, len)?[..len];
-        Ok(Some(Step::Record {
+        Ok(Some(WalkStep::Record {
             record: Record {
                 first: u64_at(frame, 16),
                 time: u64_at(frame, 24),
@@ -116,13 +116,13 @@ impl Walk {
 
     /// The length of the record at a position, if there is a sound one.
     fn sound_record_at(&mut self, position: u64) -> Result<Option<usize>> {
-        let (key, room) = (self.key, self.unread.end - position);
+        let (key, disk_space) = (self.key, self.unread.end - position);
         let header = self.load(position, FRAME_HEADER_LEN)?;
         if header.len() < FRAME_HEADER_LEN || header[..4] != key.marker() {
             return Ok(None);
         }
         let len = FRAME_HEADER_LEN as u64 + u64::from(u32_at(header, 8));
-        if len > room {
+        if len > disk_space {
             return Ok(None);
         }
         let frame = self.load(position, len as usize)?.get(..len as usize);
@@ -156,35 +156,35 @@ impl Walk {
     /// The bytes from a position on: at least `len` of them, unless the range or the file ends.
     fn load(&mut self, position: u64, len: usize) -> Result<&[u8]> {
         let window_end = self.window_start + self.window.len() as u64;
-        let room = usize::try_from(self.unread.end - position).unwrap_or(usize::MAX);
+        let disk_space = usize::try_from(self.unread.end - position).unwrap_or(usize::MAX);
         if position < self.window_start || position + len as u64 > window_end {
-            let len = len.max(READ_AHEAD).min(room);
+            let len = len.max(READ_AHEAD).min(disk_space);
             self.file.read(position, len, &mut self.window)?;
             self.window_start = position;
         }
         let bytes = &self.window[(position - self.window_start) as usize..];
-        Ok(&bytes[..bytes.len().min(room)])
+        Ok(&bytes[..bytes.len().min(disk_space)])
     }
 }
 
 /// Where the segment that was being written really ends.
-pub struct Tail {
-    /// This much is known to have been synced, so a fault before it is damage.
+pub struct SegmentEnd {
+    /// This many bytes are known to have been synced, so a fault within them is damage.
     pub synced: u64,
-    /// From here on is a write that never finished, or the zeros that were laid ahead.
+    /// The end of the sound records. An unfinished write or preallocated zeros may follow.
     pub end: u64,
 }
 
-impl Tail {
-    /// `synced` is what is already known of it.
+impl SegmentEnd {
+    /// Finds the end of a segment, of which `synced` bytes are already known to be synced.
     pub fn find(file: &Handle, salt: u64, start: u64, mut synced: u64) -> Result<Self> {
         let size = file.size()?;
         let mut walk = Walk::new(file, salt, start..size);
         let mut faults = Vec::new();
         while let Some(step) = walk.step()? {
             match step {
-                Step::Record { synced: known, .. } => synced = synced.max(known),
-                Step::Damage { bytes, .. } => faults.push(bytes),
+                WalkStep::Record { synced: known, .. } => synced = synced.max(known),
+                WalkStep::Damage { bytes, .. } => faults.push(bytes),
             }
         }
         let torn = faults.iter().find(|fault| fault.end > synced);

@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use super::entry::{Message, Note, Record, Row};
-use super::kept::Kept;
-use super::needed::Cursors;
+use super::live_set::Cursors;
+use super::pinned::PinnedOffsets;
 use super::query::{Found, Query, Search};
-use super::{Jump, Offset, Position, Ticket};
+use super::{DiskPosition, Jump, Offset, Ticket};
 
 /// A record ends with the first command that takes it to either limit. Reading one message costs
 /// a pass over its record, and the topic index tells records apart, not messages.
@@ -22,14 +22,14 @@ const WRITTEN_TAIL_BYTES: usize = 2 * 1024 * 1024;
 /// How much one read looks through, since it runs under the core's lock.
 const READ_EFFORT_BYTES: usize = 256 * 1024;
 
-/// What a record takes in memory beside its body.
+/// The memory that a record takes beside its body.
 const RECORD_OVERHEAD: usize = 64;
 
 type SharedRecord = Record<Arc<[u8]>>;
 
 /// Where the writer reports the place on disk that a checkpoint marks, and how many bytes it
 /// had written by then.
-pub(super) type Mark = Arc<OnceLock<(Position, u64)>>;
+pub(super) type Mark = Arc<OnceLock<(DiskPosition, u64)>>;
 
 /// Collects commands into batches. [`Journal::seal`] and [`Journal::checkpoint`] may be called only
 /// between commands.
@@ -41,7 +41,7 @@ pub struct Journal {
     tail: VecDeque<SharedRecord>,
     written_bytes: usize,
     unsealed: Batch,
-    floor: Arc<AtomicU64>,
+    start_offset: Arc<AtomicU64>,
     pub(super) jump: Option<(Jump, Offset)>,
     pub(super) max_unsealed: usize,
 }
@@ -54,7 +54,7 @@ impl Default for Journal {
 }
 
 impl Journal {
-    pub(super) fn resume(next_offset: Offset, time: u64, floor: Arc<AtomicU64>) -> Self {
+    pub(super) fn resume(next_offset: Offset, time: u64, start_offset: Arc<AtomicU64>) -> Self {
         Self {
             open: Record {
                 first: next_offset,
@@ -65,19 +65,19 @@ impl Journal {
             tail: VecDeque::new(),
             written_bytes: 0,
             unsealed: Batch::new(Ticket(1)),
-            floor,
+            start_offset,
             jump: None,
             max_unsealed: 8 << 20,
         }
     }
 
-    /// The jump that offsets have made at this start and from where, if the folder is a restored copy.
-    /// Other counters must make it too, in the first commit.
+    /// If the folder is a restored copy, the jump that offsets made at this start, and from where.
+    /// Other counters must make the same jump in the first commit.
     pub fn jump(&self) -> Option<(Jump, Offset)> {
         self.jump
     }
 
-    /// How much may wait for the writer before publishers should be paused.
+    /// How many bytes may wait for the writer before publishers should be paused.
     #[inline]
     pub fn max_unsealed(&self) -> usize {
         self.max_unsealed
@@ -124,7 +124,7 @@ impl Journal {
         self.open.time
     }
 
-    /// Once this is synced, everything added so far is on disk.
+    /// The ticket whose sync puts everything added so far on disk.
     #[inline]
     pub fn ticket(&self) -> Ticket {
         Ticket(self.unsealed.ticket.0 - u64::from(self.unsealed_bytes() == 0))
@@ -142,7 +142,7 @@ impl Journal {
         (self.unsealed.len > 0).then(|| std::mem::replace(&mut self.unsealed, next))
     }
 
-    /// Notes that the files have a batch, so that its memory may go. Batches return in order.
+    /// Frees the memory of a batch that has been written. Batches return in order.
     pub fn written(&mut self, batch: Batch) {
         self.written_bytes += batch.len;
         while self.written_bytes > WRITTEN_TAIL_BYTES
@@ -152,9 +152,9 @@ impl Journal {
         }
     }
 
-    /// Answers from memory, or with `None` if the query starts on disk.
+    /// Answers a query from memory. Returns `None` if the query starts on disk.
     pub fn read(&self, query: &Query) -> Option<Found> {
-        let mut search = Search::new(query, self.history_floor());
+        let mut search = Search::new(query, self.history_start());
         let oldest = self.tail.front().map_or(self.open.first, |r| r.first);
         if search.position().is_some_and(|start| start < oldest) {
             return None;
@@ -184,24 +184,24 @@ impl Journal {
 
     /// The offset at which history starts.
     #[inline]
-    pub fn history_floor(&self) -> Offset {
-        self.floor.load(Ordering::Relaxed)
+    pub fn history_start(&self) -> Offset {
+        self.start_offset.load(Ordering::Relaxed)
     }
 
-    /// Trims history, as part of the current command. The floor never falls.
-    pub fn set_history_floor(&mut self, floor: Offset) {
-        let floor = floor.min(self.next_offset);
-        if floor > self.history_floor() {
-            self.floor.store(floor, Ordering::Relaxed);
-            Note::Floor(floor).encode(&mut self.open.body);
+    /// Trims history, as part of the current command. The start offset never falls.
+    pub fn set_history_start(&mut self, start_offset: Offset) {
+        let start_offset = start_offset.min(self.next_offset);
+        if start_offset > self.history_start() {
+            self.start_offset.store(start_offset, Ordering::Relaxed);
+            Note::StartOffset(start_offset).encode(&mut self.open.body);
         }
     }
 
     /// Marks this position as one that recovery can start from.
     pub fn checkpoint(&mut self) -> Checkpoint {
-        // Restating the floor gives the mark a record to follow even when nothing else is new.
-        let floor = self.history_floor();
-        Note::Floor(floor).encode(&mut self.open.body);
+        // Restating the start offset gives the mark a record to follow, even if nothing is new.
+        let start_offset = self.history_start();
+        Note::StartOffset(start_offset).encode(&mut self.open.body);
         self.finish_record();
         let mark = Mark::default();
         let records = self.unsealed.records.len();
@@ -209,10 +209,10 @@ impl Journal {
         Checkpoint {
             ticket: self.ticket(),
             mark,
-            floor,
+            start_offset,
             next_offset: self.next_offset,
             time: self.open.time,
-            kept: Kept::default(),
+            pinned: PinnedOffsets::default(),
             cursors: None,
         }
     }
@@ -241,9 +241,9 @@ pub struct Batch {
     ticket: Ticket,
     len: usize,
     pub(super) records: Vec<SharedRecord>,
-    /// Each comes after that many records.
+    /// The checkpoints' marks, each with the number of records that come before it.
     pub(super) marks: Vec<(usize, Mark)>,
-    /// How many records the files have, so that a retry goes on from there.
+    /// How many of the records have been written, so that a retry goes on from there.
     pub(super) records_written: usize,
 }
 
@@ -258,7 +258,7 @@ impl Batch {
         }
     }
 
-    /// What recovery would make of it.
+    /// The entries that recovery would read from this batch.
     #[cfg(test)]
     pub fn entries(&self) -> Vec<super::Recovered<'_>> {
         let mut all = Vec::new();
@@ -276,26 +276,26 @@ impl Batch {
 pub struct Checkpoint {
     ticket: Ticket,
     pub(super) mark: Mark,
-    pub(super) floor: Offset,
+    pub(super) start_offset: Offset,
     pub(super) next_offset: Offset,
     pub(super) time: u64,
-    pub(super) kept: Kept,
+    pub(super) pinned: PinnedOffsets,
     pub(super) cursors: Option<Box<dyn Cursors>>,
 }
 
 impl Checkpoint {
-    /// Keeps messages that are still owed. Every checkpoint must name them all, in any order and
-    /// overlapping or not: whatever is neither named nor in history may be removed.
-    pub fn keep(&mut self, offsets: Range<Offset>) {
-        self.kept.add(offsets);
+    /// Pins messages that are still owed. Every checkpoint must pin them all, in any order and
+    /// overlapping or not: whatever is neither pinned nor in history may be removed.
+    pub fn pin(&mut self, offsets: Range<Offset>) {
+        self.pinned.add(offsets);
     }
 
-    /// Also keeps what these cursors have yet to read, though history has been trimmed past them.
-    pub fn keep_for(&mut self, cursors: impl Cursors + 'static) {
+    /// Pins what these cursors have yet to read, even if history has been trimmed past them.
+    pub fn pin_for(&mut self, cursors: impl Cursors + 'static) {
         self.cursors = Some(Box::new(cursors));
     }
 
-    /// The checkpoint may be given to the keeper only once this is synced.
+    /// The ticket that must be synced before the checkpoint is given to the compactor.
     pub fn ticket(&self) -> Ticket {
         self.ticket
     }

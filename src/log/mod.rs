@@ -6,7 +6,7 @@
 
 mod catalog;
 pub mod codec;
-mod compact;
+mod compactor;
 mod damage;
 mod disk;
 mod entry;
@@ -15,21 +15,21 @@ mod files;
 mod format;
 mod frame;
 mod index;
+mod inventory;
 mod journal;
-mod keeper;
-mod kept;
-mod needed;
+mod live_set;
+mod pinned;
 mod query;
 mod reader;
 mod recover;
 mod restore;
+mod rewrite;
 mod segment;
 #[cfg(test)]
 pub mod sim;
 mod snapshot;
 mod space;
 mod state;
-mod survey;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -37,22 +37,22 @@ mod writer;
 
 use std::time::Duration;
 
-pub use catalog::Usage;
+pub use catalog::DiskUsage;
+#[cfg(test)]
+pub use compactor::CheckpointStats;
+pub use compactor::{Compactor, Retention, Trim};
 pub use disk::{Disk, Folder};
 #[cfg(any(test, fuzzing))]
 pub use entry::sound_entries;
 pub use entry::{Message, Recovered};
 pub use error::Error;
 pub use journal::{Batch, Checkpoint, Journal};
-#[cfg(test)]
-pub use keeper::Stats;
-pub use keeper::{Keeper, Retention, Trim};
-pub use needed::Cursors;
+pub use live_set::Cursors;
 pub use query::{Found, Query};
 pub use reader::Reader;
 pub use recover::open;
 pub use restore::Jump;
-pub use snapshot::{Report, Snapshot};
+pub use snapshot::{Snapshot, Verification};
 pub use space::Space;
 pub use transfer::{TransferError, import};
 pub use writer::Writer;
@@ -68,25 +68,25 @@ pub struct Ticket(pub u64);
 
 /// A place between two records on disk.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Position {
+struct DiskPosition {
     segment: u64,
     byte: u64,
 }
 
-/// What the log sizes its segments by.
+/// The limits from which the log works out the size of its segments.
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
     pub history_max_size: u64,
     pub history_max_age: Duration,
     /// The most that the whole folder may take: see [`Space`].
     pub max_size: Option<u64>,
-    /// Whatever a crash loses is appended again, at the same offsets, as a cluster's stream does.
-    /// So none are skipped afterwards.
+    /// Whether what a crash loses is appended again at the same offsets, as a cluster's stream
+    /// does. If so, no offsets are skipped after a crash.
     pub is_refilled: bool,
 }
 
 impl Options {
-    /// A lone broker's.
+    /// The options of a lone broker.
     pub fn new(config: &crate::config::Config) -> Self {
         Self {
             history_max_size: config.history.max_size,

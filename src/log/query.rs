@@ -10,7 +10,7 @@ use crate::mqtt::topic;
 /// Which messages to read. An answer stops at the first message that reaches a limit.
 #[derive(Clone, Debug)]
 pub enum Query {
-    /// These messages, in history or not. The offsets ascend.
+    /// The messages at these ascending offsets, whether or not they are in history.
     Offsets {
         offsets: Vec<Offset>,
         max_bytes: usize,
@@ -19,7 +19,7 @@ pub enum Query {
     Scan {
         filter: Arc<str>,
         from: Offset,
-        /// Whether checkpoints keep them from there on, so that the floor does not matter.
+        /// Whether checkpoints pin these messages, so that history's start offset does not matter.
         is_owed: bool,
         max_messages: usize,
         max_bytes: usize,
@@ -27,18 +27,18 @@ pub enum Query {
 }
 
 impl Query {
-    /// Below this offset, the messages that it asks for may have been removed.
-    pub(super) fn floor(&self, history_floor: Offset) -> Offset {
+    /// The offset below which the messages asked for may have been removed.
+    pub(super) fn start_offset(&self, history_start: Offset) -> Offset {
         match self {
-            Self::Scan { is_owed: false, .. } => history_floor,
+            Self::Scan { is_owed: false, .. } => history_start,
             _ => 1,
         }
     }
 }
 
-/// A message whose variable parts are in a [`Found`]'s buffers, as their lengths.
+/// A message's fixed fields, and the lengths of its parts in a [`Found`]'s buffers.
 #[derive(Debug)]
-struct Slot {
+struct MessageHeader {
     offset: Offset,
     time: u64,
     expires_at: Option<u64>,
@@ -55,7 +55,7 @@ struct Slot {
 /// The answer to a [`Query`]. It may be empty and still make progress: see [`Found::next`].
 #[derive(Debug, Default)]
 pub struct Found {
-    slots: Vec<Slot>,
+    slots: Vec<MessageHeader>,
     topics: String,
     bytes: Vec<u8>,
     slots_read: usize,
@@ -103,7 +103,7 @@ impl Found {
         }
     }
 
-    /// Everything asked for below this offset is either here or does not exist.
+    /// The offset to go on from. Everything asked for below it is either here or does not exist.
     pub fn next(&self) -> Offset {
         self.next
     }
@@ -119,7 +119,7 @@ impl Found {
         self.topics.push_str(message.topic);
         self.bytes.extend_from_slice(message.properties);
         self.bytes.extend_from_slice(message.payload);
-        self.slots.push(Slot {
+        self.slots.push(MessageHeader {
             offset: message.offset,
             time: message.time,
             expires_at: message.expires_at,
@@ -134,15 +134,15 @@ impl Found {
         });
     }
 
-    /// Slots count, so that a byte limit bounds the memory of empty messages too.
+    /// The answer's size. Headers count, so that a byte limit also bounds empty messages.
     #[inline]
     fn size(&self) -> usize {
-        self.topics.len() + self.bytes.len() + self.slots.len() * size_of::<Slot>()
+        self.topics.len() + self.bytes.len() + self.slots.len() * size_of::<MessageHeader>()
     }
 }
 
 enum Wanted<'q> {
-    /// Those not yet found.
+    /// The offsets that have not been found yet.
     Offsets(&'q [Offset]),
     Matching(&'q str),
 }
@@ -157,7 +157,7 @@ pub(super) struct Search<'q> {
 }
 
 impl<'q> Search<'q> {
-    pub fn new(query: &'q Query, history_floor: Offset) -> Self {
+    pub fn new(query: &'q Query, history_start: Offset) -> Self {
         let mut found = Found::default();
         let (wanted, max_messages, max_bytes) = match query {
             Query::Offsets { offsets, max_bytes } => {
@@ -171,7 +171,7 @@ impl<'q> Search<'q> {
                 max_bytes,
                 ..
             } => {
-                found.next = query.floor(history_floor).max(*from);
+                found.next = query.start_offset(history_start).max(*from);
                 found.lost = found.next > (*from).max(1);
                 (Wanted::Matching(filter), *max_messages, *max_bytes)
             }

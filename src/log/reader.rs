@@ -3,13 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::catalog::{Segment, Shared, Usage};
+use super::catalog::{DiskUsage, Segment, SharedLog};
 use super::codec::Malformed;
 use super::damage::{Damage, Loss};
 use super::entry::{Entry, Record};
 use super::error::Result;
 use super::files::Handle;
-use super::frame::{Step, Walk};
+use super::frame::{Walk, WalkStep};
 use super::index::Candidates;
 use super::query::{Found, Query, Search};
 use super::segment::{Span, Summary};
@@ -18,33 +18,33 @@ use crate::mqtt::topic;
 
 /// How many bytes one read looks through before it returns with what it has.
 const READ_EFFORT: u64 = 8 * 1024 * 1024;
-/// What consulting a segment's index counts as.
+/// How many bytes of effort it counts as to consult a segment's index.
 const LOOKUP_EFFORT: u64 = 32 * 1024;
 
-/// Sees all that the writer has written. Its calls block on the disk, but for [`Reader::usage`].
+/// Reads all that the writer has written. Its calls block on the disk, except [`Reader::usage`].
 #[derive(Clone)]
 pub struct Reader {
-    shared: Arc<Shared>,
+    shared: Arc<SharedLog>,
 }
 
 impl Reader {
-    pub(super) fn new(shared: Arc<Shared>) -> Self {
+    pub(super) fn new(shared: Arc<SharedLog>) -> Self {
         Self { shared }
     }
 
-    pub fn usage(&self) -> Usage {
+    pub fn usage(&self) -> DiskUsage {
         self.shared.usage()
     }
 
     pub fn read(&self, query: &Query) -> Result<Found> {
-        let mut search = Search::new(query, self.shared.floor());
+        let mut search = Search::new(query, self.shared.start_offset());
         let mut effort = 0;
         while let Some(position) = search.position()
             && effort < READ_EFFORT
         {
             let segment = self.shared.segment(|it| it.end <= position)?;
             // Retention may have overtaken the search, and removed the segment it needed.
-            search.lose(query.floor(self.shared.floor()));
+            search.lose(query.start_offset(self.shared.start_offset()));
             let summary = segment.summary();
             search.pass(summary.first);
             if summary.end <= position {
@@ -116,13 +116,13 @@ impl Reader {
         Ok(found.peek().map(|message| message.time))
     }
 
-    /// The first offset from `floor` on from which all messages are at or after a time.
-    pub fn offset_at(&self, time: u64, floor: Offset) -> Result<Offset> {
-        let segment = (self.shared).segment(|it| it.time < time || it.end <= floor)?;
+    /// The first offset from `start_offset` on from which all messages are at or after a time.
+    pub fn offset_at(&self, time: u64, start_offset: Offset) -> Result<Offset> {
+        let segment = (self.shared).segment(|it| it.time < time || it.end <= start_offset)?;
         let contents = segment.contents.read();
         let earlier = (contents.index.blocks()).partition_point(|block| block.time < time);
         let Some(span) = earlier.checked_sub(1).and_then(|last| contents.span(last)) else {
-            return Ok(contents.summary.first.max(floor));
+            return Ok(contents.summary.first.max(start_offset));
         };
         drop(contents);
         let mut found = span.offsets.end;
@@ -134,7 +134,7 @@ impl Reader {
             }
             Ok(())
         })?;
-        Ok(found.max(floor))
+        Ok(found.max(start_offset))
     }
 
     /// Where the newest `count` messages start, of those in a range of history that match a filter
@@ -204,20 +204,20 @@ fn find_matches(
 }
 
 pub(super) enum Piece<'a> {
-    /// With its position in the file.
+    /// A record, with its position in the file.
     Record(Record<&'a [u8]>, u64),
     LostUntil(Offset),
 }
 
 /// Reads blocks of one segment, and reports the damage that it meets.
 pub(super) struct Blocks<'a> {
-    shared: &'a Shared,
+    shared: &'a SharedLog,
     file: &'a Handle,
     walk: Walk,
 }
 
 impl<'a> Blocks<'a> {
-    pub fn new(shared: &'a Shared, file: &'a Handle) -> Self {
+    pub fn new(shared: &'a SharedLog, file: &'a Handle) -> Self {
         let walk = Walk::new(file, shared.salt, 0..0);
         Self { shared, file, walk }
     }
@@ -227,8 +227,8 @@ impl<'a> Blocks<'a> {
         self.walk.seek(span.bytes.clone());
         while let Some(step) = self.walk.step()? {
             let piece = match step {
-                Step::Record { record, bytes, .. } => Piece::Record(record, bytes.start),
-                Step::Damage { bytes, resumes_at } => {
+                WalkStep::Record { record, bytes, .. } => Piece::Record(record, bytes.start),
+                WalkStep::Damage { bytes, resumes_at } => {
                     let until = resumes_at.unwrap_or(span.offsets.end);
                     let from = self.end_of_records(span, bytes.start)?;
                     let damage = Damage::new(file, bytes, Loss::Commands(from, Some(until)));
@@ -248,7 +248,7 @@ impl<'a> Blocks<'a> {
         let mut walk = Walk::new(file, self.shared.salt, span.bytes.start..position);
         let mut end = span.offsets.start;
         while let Some(step) = walk.step()? {
-            if let Step::Record { record, .. } = step {
+            if let WalkStep::Record { record, .. } = step {
                 let mut entries = record.entries();
                 while let Ok(Some(_)) = entries.read() {}
                 end = entries.next_offset();

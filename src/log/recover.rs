@@ -5,26 +5,26 @@ use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 
-use super::catalog::{Catalog, Shared};
+use super::catalog::{Catalog, SharedLog};
 use super::codec::Malformed;
 use super::damage::{Damage, Loss, Reporter, is_blank};
 use super::disk::Disk;
 use super::entry::{Entry, Note, Record, Recovered, Row};
 use super::error::{Error, Result};
 use super::files::Files;
-use super::format::{Header, Name, Start};
+use super::format::{FileHeader, FileName, FileStart};
 use super::index::{Index, Loaded};
+use super::inventory::Inventory;
 use super::restore::Jump;
-use super::segment::{Contents, Seen, Summary};
-use super::space::Room;
-use super::state::{self, Changes, Cursor};
-use super::survey::Survey;
+use super::segment::{ScanItem, SegmentContents, Summary};
+use super::space::DiskSpace;
+use super::state::{self, Changes, RowReader};
 use super::writer::start_segment;
-use super::{Journal, Keeper, Offset, Options, Position, Reader, Writer};
+use super::{Compactor, DiskPosition, Journal, Offset, Options, Reader, Writer};
 
-/// Clients see offsets before they are synced, so each segment reserves this many past what it
-/// has, and after a crash they are skipped. Unsynced are at most one segment and what the journal
-/// holds, and even 256 MiB of the smallest messages are fewer.
+/// Clients see offsets before they are synced, so each segment reserves this many past what it has,
+/// and after a crash they are skipped. At most one segment and the journal are unsynced, and even
+/// 256 MiB of the smallest messages use fewer offsets.
 pub const RESERVED_OFFSETS: u64 = 100_000_000;
 
 /// The parts of an open log.
@@ -32,7 +32,7 @@ pub struct Opened {
     pub journal: Journal,
     pub writer: Writer,
     pub reader: Reader,
-    pub keeper: Keeper,
+    pub compactor: Compactor,
 }
 
 /// Opens the log in a folder, or starts one, and shows `visit` what it holds. Damage is logged, set
@@ -44,13 +44,13 @@ pub fn open(
     visit: impl FnMut(Recovered<'_>) -> Result<(), Malformed>,
 ) -> Result<Opened> {
     let files = Files::new(disk);
-    let survey = Survey::take(&files)?;
-    let mut recovery = Recovery {
+    let inventory = Inventory::take(&files)?;
+    let mut recovery = LogRecovery {
         damage: Reporter::new(files.clone()),
         files,
         visit,
-        floor: survey.manifest.floor,
-        survey,
+        start_offset: inventory.manifest.start_offset,
+        inventory,
         finished: Vec::new(),
         replayed_bytes: 0,
         is_state_damaged: false,
@@ -63,37 +63,39 @@ pub fn open(
     recovery.resume(options, wall_ms)
 }
 
-struct Recovery<Visit> {
+struct LogRecovery<Visit> {
     files: Files,
     damage: Reporter,
-    survey: Survey,
+    inventory: Inventory,
     visit: Visit,
     finished: Vec<Summary>,
-    floor: Offset,
+    start_offset: Offset,
     replayed_bytes: u64,
     is_state_damaged: bool,
     /// Whether the last record so far notes a clean stop.
     is_closed: bool,
-    /// Whether the last segment so far does, so that only the next can say where it ends.
+    /// Whether the last segment so far ends in damage, so that only the next can say where it ends.
     ends_in_damage: bool,
 }
 
-impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> Recovery<Visit> {
-    /// Makes durable what is about to be relied on, which a killed process may not have done, and
-    /// removes what is not.
+impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> LogRecovery<Visit> {
+    /// Syncs the files that recovery relies on, which a killed process may not have done, and
+    /// removes the others.
     fn tidy(&mut self) -> Result<()> {
-        let Self { files, survey, .. } = self;
+        let Self {
+            files, inventory, ..
+        } = self;
         files.sync()?;
-        files.remove(&Name::Reserve)?;
-        for damage in &survey.damage {
-            self.is_state_damaged |= matches!(damage.file, Name::State(..));
+        files.remove(&FileName::Reserve)?;
+        for damage in &inventory.damage {
+            self.is_state_damaged |= matches!(damage.file, FileName::State(..));
             (self.damage).report(&files.open(damage.file.clone())?, damage);
         }
-        for name in &survey.leftovers {
+        for name in &inventory.leftovers {
             files.remove(name)?;
         }
-        if let (Some(tail), Some(last)) = (&survey.tail, survey.segments.last()) {
-            let file = files.open(Name::Segment(last.summary.number))?;
+        if let (Some(tail), Some(last)) = (&inventory.tail, inventory.segments.last()) {
+            let file = files.open(FileName::Segment(last.summary.number))?;
             let torn = tail.end..file.size()?;
             if !is_blank(&file, torn.clone())? {
                 (self.damage).report(&file, &Damage::new(&file, torn, Loss::TornTail));
@@ -105,17 +107,17 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> Recovery<Visit> {
             file.sync()?;
         }
         // An older version must refuse the folder before it holds anything that it cannot read.
-        if !survey.has_format_file || !Start::is_current(&files.open(Name::Format)?)? {
-            files.publish(Name::Format, &Header::bare(survey.salt).encode())?;
+        if !inventory.has_format_file || !FileStart::is_current(&files.open(FileName::Format)?)? {
+            files.publish(FileName::Format, &FileHeader::bare(inventory.salt).encode())?;
             files.sync()?;
         }
         Ok(())
     }
 
     fn restore_rows(&mut self) -> Result<()> {
-        let Survey { salt, state, .. } = &mut self.survey;
+        let Inventory { salt, state, .. } = &mut self.inventory;
         let mut cursors = (state.iter())
-            .map(|&file| Cursor::open(&self.files, *salt, file))
+            .map(|&file| RowReader::open(&self.files, *salt, file))
             .collect::<Result<Vec<_>>>()?;
         state::merge(
             &mut cursors,
@@ -136,8 +138,8 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> Recovery<Visit> {
 
     /// Reads the segments that the checkpoint does not describe.
     fn replay(&mut self) -> Result<()> {
-        for at in 0..self.survey.segments.len() {
-            let mut summary = self.survey.segments[at].summary;
+        for at in 0..self.inventory.segments.len() {
+            let mut summary = self.inventory.segments[at].summary;
             if let Some(previous) = self.finished.last_mut() {
                 if std::mem::take(&mut self.ends_in_damage) {
                     previous.end = previous.end.max(summary.first);
@@ -145,7 +147,7 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> Recovery<Visit> {
                 summary.first = summary.first.max(previous.end);
                 summary.time = summary.time.max(previous.time);
             }
-            if !self.survey.segments[at].is_as_recorded {
+            if !self.inventory.segments[at].is_as_recorded {
                 summary = self.scan(summary)?;
             }
             self.finished.push(summary);
@@ -154,21 +156,21 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> Recovery<Visit> {
     }
 
     fn scan(&mut self, mut expected: Summary) -> Result<Summary> {
-        let (segment, start) = (expected.number, self.survey.manifest.position);
-        let file = self.files.open(Name::Segment(segment))?;
+        let (segment, start) = (expected.number, self.inventory.manifest.position);
+        let file = self.files.open(FileName::Segment(segment))?;
         expected.first = expected.first.max(1);
         if segment == start.segment {
-            expected.end = expected.end.max(self.survey.manifest.next_offset);
+            expected.end = expected.end.max(self.inventory.manifest.next_offset);
         }
         self.is_closed = false;
-        let contents = Contents::scan(&file, self.survey.salt, expected, |seen| {
+        let contents = SegmentContents::scan(&file, self.inventory.salt, expected, |seen| {
             self.is_closed = false;
-            self.ends_in_damage = matches!(seen, Seen::Damage(_)) && segment >= start.segment;
+            self.ends_in_damage = matches!(seen, ScanItem::Damage(_)) && segment >= start.segment;
             match seen {
-                Seen::Damage(damage) => self.damage.report(&file, &damage),
-                Seen::Record(record, bytes) => {
+                ScanItem::Damage(damage) => self.damage.report(&file, &damage),
+                ScanItem::Record(record, bytes) => {
                     let byte = bytes.start;
-                    if (Position { segment, byte }) >= start {
+                    if (DiskPosition { segment, byte }) >= start {
                         self.replayed_bytes += bytes.end - bytes.start;
                         self.apply(record).map_err(|_| file.unreadable())?;
                     }
@@ -176,9 +178,9 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> Recovery<Visit> {
             }
             Ok(())
         })?;
-        let index = self.files.open(Name::Index(segment))?;
+        let index = self.files.open(FileName::Index(segment))?;
         let is_damaged = contents.index.blocks().iter().any(|block| block.is_damaged);
-        let index_len = match Index::load(index, self.survey.salt, segment, expected.len)? {
+        let index_len = match Index::load(index, self.inventory.salt, segment, expected.len)? {
             Loaded::Sound(_) if !is_damaged => expected.index_len,
             _ => contents.store_index(&self.files)?,
         };
@@ -193,7 +195,9 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> Recovery<Visit> {
         let mut entries = record.entries();
         while let Some(entry) = entries.read()? {
             match entry {
-                Entry::Note(Note::Floor(floor)) => self.floor = self.floor.max(floor),
+                Entry::Note(Note::StartOffset(start_offset)) => {
+                    self.start_offset = self.start_offset.max(start_offset)
+                }
                 Entry::Note(Note::Closed) => self.is_closed = true,
                 entry => entry.recovered()?.map_or(Ok(()), &mut self.visit)?,
             }
@@ -207,8 +211,8 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> Recovery<Visit> {
         let Some(last) = self.finished.last_mut() else {
             return Summary::empty(1, 1, 0);
         };
-        // A segment that left no trace may have started with a jump, and then used its reserve.
-        let trailing = self.survey.segments.iter().rev();
+        // A segment that left no trace may have started with a jump, and used its reserved offsets.
+        let trailing = self.inventory.segments.iter().rev();
         let lost = trailing.map(|it| it.headers_lost).take_while(|&it| it > 0);
         let reserves = if self.is_closed || is_refilled {
             0
@@ -219,7 +223,7 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> Recovery<Visit> {
         if self.ends_in_damage {
             last.end = first;
         }
-        let time = last.time.max(self.survey.manifest.time);
+        let time = last.time.max(self.inventory.manifest.time);
         Summary::empty(last.number + 1, first, time)
     }
 
@@ -236,34 +240,37 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> Recovery<Visit> {
                 "the data folder is a restored copy, so its offsets and versions jump ahead"
             );
         }
-        let Self { files, survey, .. } = self;
+        let Self {
+            files, inventory, ..
+        } = self;
         let previous_len = self.finished.last().map_or(0, |last| last.len);
-        let active = start_segment(&files, survey.salt, next, previous_len)?;
-        let state_bytes = survey.state.iter().map(|file| file.len).sum();
-        let shared = Arc::new(Shared {
-            room: Room::new(files.clone(), &options),
+        let active = start_segment(&files, inventory.salt, next, previous_len)?;
+        let state_bytes = inventory.state.iter().map(|file| file.len).sum();
+        let shared = Arc::new(SharedLog {
+            disk_space: DiskSpace::new(files.clone(), &options),
             files,
             options,
-            salt: survey.salt,
+            salt: inventory.salt,
             damage: self.damage,
-            floor: Arc::new(AtomicU64::new(self.floor)),
-            reclaimed_floor: AtomicU64::new(survey.manifest.floor),
+            start_offset: Arc::new(AtomicU64::new(self.start_offset)),
+            reclaimed_until: AtomicU64::new(inventory.manifest.start_offset),
             now: AtomicU64::new(next.time),
             written: AtomicU64::new(self.replayed_bytes),
             catalog: Mutex::new(Catalog::new(self.finished, active.clone(), state_bytes)),
             naming: Mutex::default(),
         });
-        shared.room.measure();
-        let mut journal = Journal::resume(next.first, next.time, shared.floor.clone());
-        (journal.jump, journal.max_unsealed) = (jump.zip(Some(end)), shared.room.max_unsealed());
+        shared.disk_space.measure();
+        let mut journal = Journal::resume(next.first, next.time, shared.start_offset.clone());
+        (journal.jump, journal.max_unsealed) =
+            (jump.zip(Some(end)), shared.disk_space.max_unsealed());
         Ok(Opened {
             journal,
             writer: Writer::new(shared.clone(), active, jump.is_some()),
             reader: Reader::new(shared.clone()),
-            keeper: Keeper::new(
+            compactor: Compactor::new(
                 shared,
-                &survey.manifest,
-                survey.state,
+                &inventory.manifest,
+                inventory.state,
                 self.is_state_damaged,
             ),
         })

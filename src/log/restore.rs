@@ -2,7 +2,7 @@
 
 use super::error::Result;
 use super::files::Files;
-use super::format::{Header, Name, Start};
+use super::format::{FileHeader, FileName, FileStart};
 use super::recover::RESERVED_OFFSETS;
 
 /// Numbers stay below this, so that JavaScript reads them exactly.
@@ -19,7 +19,7 @@ const UNKNOWN_AGE_MS: u64 = 365 * 24 * 60 * 60 * 1000;
 pub struct Jump(u64);
 
 impl Jump {
-    /// A clock that is years ahead must not use up all numbers, so it takes at most half of the rest.
+    /// Applies the jump, using at most half of the numbers left in case the clock is wrong.
     pub fn from(self, number: u64) -> u64 {
         number + self.0.min(EXACT_INTEGERS.saturating_sub(number) / 2)
     }
@@ -34,10 +34,10 @@ impl Jump {
     }
 }
 
-/// When a copy was made, in Unix milliseconds. If damage hides that, it is in the future.
+/// When a copy was made, in Unix milliseconds. If damage hides that, the result is in the future.
 pub(super) fn copied_at(files: &Files) -> Result<Option<u64>> {
-    let file = files.open(Name::Backup)?;
-    let time = Start::read(&file)?
+    let file = files.open(FileName::Backup)?;
+    let time = FileStart::read(&file)?
         .header()
         .map_or(u64::MAX, |it| it.fields[0]);
     Ok(file.exists().then_some(time))
@@ -45,6 +45,6 @@ pub(super) fn copied_at(files: &Files) -> Result<Option<u64>> {
 
 pub(super) fn mark_as_copy(files: &Files, salt: u64, wall_ms: u64) -> Result<()> {
     let fields = [wall_ms, 0, 0, 0];
-    files.publish(Name::Backup, &Header { salt, fields }.encode())?;
+    files.publish(FileName::Backup, &FileHeader { salt, fields }.encode())?;
     files.sync()
 }

@@ -8,24 +8,24 @@ use super::damage::{Damage, Loss};
 use super::entry::{Entry, Record};
 use super::error::Result;
 use super::files::{Files, Handle};
-use super::format::{HEADER_LEN, Header, Name, Start};
-use super::frame::{FRAME_HEADER_LEN, Step, Walk};
+use super::format::{FileHeader, FileName, FileStart, HEADER_LEN};
+use super::frame::{FRAME_HEADER_LEN, Walk, WalkStep};
 use super::index::Index;
 
 #[derive(Clone, Copy, Debug)]
 pub struct SegmentHeader {
     pub number: u64,
     pub first: Offset,
-    pub making: Making,
+    pub origin: SegmentOrigin,
 }
 
-/// How a segment's file came to be, with the length that shows a file that was cut short.
+/// How a segment's file was made. A recorded length shows whether the file was cut short.
 #[derive(Clone, Copy, Debug)]
-pub enum Making {
+pub enum SegmentOrigin {
     Appended {
         previous_len: u64,
     },
-    /// It replaces the segments from its own number to `last`.
+    /// The file is a rewrite of the segments from its own number to `last`.
     Rewritten {
         len: u64,
         last: u64,
@@ -34,24 +34,24 @@ pub enum Making {
 
 impl SegmentHeader {
     pub fn encode(self, salt: u64) -> Vec<u8> {
-        let fields = match self.making {
-            Making::Appended { previous_len } => [self.number, self.first, 0, previous_len],
-            Making::Rewritten { len, last } => [self.number, self.first, last, len],
+        let fields = match self.origin {
+            SegmentOrigin::Appended { previous_len } => [self.number, self.first, 0, previous_len],
+            SegmentOrigin::Rewritten { len, last } => [self.number, self.first, last, len],
         };
-        Header { salt, fields }.encode()
+        FileHeader { salt, fields }.encode()
     }
 
     pub fn read(file: &Handle) -> Result<Option<Self>> {
-        Ok(Start::read(file)?.header().and_then(|header| {
+        Ok(FileStart::read(file)?.header().and_then(|header| {
             let [number, first, last, len] = header.fields;
-            let making = match last {
-                0 => Making::Appended { previous_len: len },
-                _ => Making::Rewritten { len, last },
+            let origin = match last {
+                0 => SegmentOrigin::Appended { previous_len: len },
+                _ => SegmentOrigin::Rewritten { len, last },
             };
-            (*file.name() == Name::Segment(number)).then_some(Self {
+            (*file.name() == FileName::Segment(number)).then_some(Self {
                 number,
                 first,
-                making,
+                origin,
             })
         }))
     }
@@ -62,20 +62,20 @@ impl SegmentHeader {
 pub struct Summary {
     pub number: u64,
     pub first: Offset,
-    /// The offset after its last.
+    /// The offset after the segment's last message.
     pub end: Offset,
-    /// That of its last record.
+    /// The time of the segment's last record.
     pub time: u64,
     pub len: u64,
     pub index_len: u64,
     pub messages: u64,
-    /// What its messages in history take. Damaged bytes count, as they may have been such.
+    /// The bytes of its messages in history. Damaged bytes count too, to be safe.
     pub history_bytes: u64,
     pub row_bytes: u64,
 }
 
 impl Summary {
-    /// Above the floor, a segment is rewritten once it is this many times what it must keep.
+    /// A segment within history is rewritten once it is this many times what it must keep.
     pub const SLACK: u64 = 3;
 
     pub fn empty(number: u64, first: Offset, time: u64) -> Self {
@@ -89,7 +89,7 @@ impl Summary {
         }
     }
 
-    /// All of its records.
+    /// The span of all of the segment's records.
     pub fn span(&self) -> Span {
         Span {
             bytes: HEADER_LEN..self.len,
@@ -101,11 +101,11 @@ impl Summary {
         self.len + self.index_len
     }
 
-    /// What it counts towards `history.max_size`: all that it takes, unless it is mostly other
-    /// things, which must not push history out.
-    pub fn history_size(&self, floor: Offset) -> u64 {
+    /// The bytes that the segment counts towards `history.max_size`. That is its whole size, unless
+    /// it mostly holds other data, which must not push history out.
+    pub fn history_size(&self, start_offset: Offset) -> u64 {
         let size = self.disk_bytes().min(Self::SLACK * self.history_bytes);
-        if self.end > floor { size } else { 0 }
+        if self.end > start_offset { size } else { 0 }
     }
 
     pub fn encode(&self, out: &mut Vec<u8>) {
@@ -143,18 +143,18 @@ pub struct Span {
     pub offsets: Range<Offset>,
 }
 
-pub struct Contents {
+pub struct SegmentContents {
     pub summary: Summary,
     pub index: Index,
 }
 
 /// What a scan of a segment comes across.
-pub enum Seen<'a> {
+pub enum ScanItem<'a> {
     Record(Record<&'a [u8]>, Range<u64>),
     Damage(Damage),
 }
 
-impl Contents {
+impl SegmentContents {
     pub fn new(salt: u64, summary: Summary) -> Self {
         Self {
             summary: Summary::empty(summary.number, summary.first, summary.time),
@@ -167,22 +167,22 @@ impl Contents {
         file: &Handle,
         salt: u64,
         expected: Summary,
-        mut visit: impl FnMut(Seen) -> Result<()>,
+        mut visit: impl FnMut(ScanItem) -> Result<()>,
     ) -> Result<Self> {
         let mut contents = Self::new(salt, expected);
         let mut walk = Walk::new(file, salt, HEADER_LEN..expected.len);
         while let Some(step) = walk.step()? {
             match step {
-                Step::Record { record, bytes, .. } => {
+                WalkStep::Record { record, bytes, .. } => {
                     contents.add(record).map_err(|_| file.unreadable())?;
-                    visit(Seen::Record(record, bytes))?;
+                    visit(ScanItem::Record(record, bytes))?;
                 }
-                Step::Damage { bytes, resumes_at } => {
+                WalkStep::Damage { bytes, resumes_at } => {
                     let from = contents.summary.end;
                     let until = resumes_at.or((expected.end > from).then_some(expected.end));
                     contents.add_damage(&bytes);
                     let loss = Loss::Commands(from, until);
-                    visit(Seen::Damage(Damage::new(file, bytes, loss)))?;
+                    visit(ScanItem::Damage(Damage::new(file, bytes, loss)))?;
                 }
             }
         }
@@ -190,7 +190,7 @@ impl Contents {
         Ok(contents)
     }
 
-    /// Accounts for the record that follows those it has.
+    /// Adds the segment's next record to the summary and the index.
     pub fn add(&mut self, record: Record<&[u8]>) -> Result<(), Malformed> {
         let summary = &mut self.summary;
         let bytes = summary.len..summary.len + (FRAME_HEADER_LEN + record.body.len()) as u64;
@@ -241,17 +241,17 @@ impl Contents {
         })
     }
 
-    /// The block that has an offset, if any has.
+    /// The block that holds an offset, if the segment has that offset.
     pub fn block_of(&self, offset: Offset) -> usize {
         let blocks = self.index.blocks();
         (blocks.partition_point(|block| block.first <= offset)).saturating_sub(1)
     }
 
-    /// Writes the index file and returns its length. Without room for it, it is built again when
-    /// it is needed.
+    /// Writes the index file and returns its length. If the disk is full, the index is rebuilt when
+    /// it is next needed.
     pub fn store_index(&self, files: &Files) -> Result<u64> {
         let bytes = self.index.encode(self.summary.number, self.summary.len);
-        match files.publish(Name::Index(self.summary.number), &bytes) {
+        match files.publish(FileName::Index(self.summary.number), &bytes) {
             Ok(_) => Ok(bytes.len() as u64),
             Err(error) if error.is_full() => Ok(0),
             Err(error) => Err(error),

@@ -21,7 +21,7 @@ pub enum Skip {
     FolderSyncs,
 }
 
-/// Clones are the same disk.
+/// A simulated disk. Its clones share the same contents.
 #[derive(Clone)]
 pub struct SimDisk(Arc<Mutex<Machine>>);
 
@@ -31,7 +31,7 @@ struct Machine {
     synced_names: BTreeMap<String, Inode>,
     unsynced_renames: Vec<Rename>,
     capacity: u64,
-    /// Files opened before a restart are dead after it.
+    /// The number of restarts. A file that was opened before a restart fails after it.
     boot: u64,
     changes_left: Option<u64>,
     is_off: bool,
@@ -41,7 +41,7 @@ struct Machine {
     bytes_written: u64,
 }
 
-/// Also a creation, with no `from`, and a removal, with no `to`.
+/// A change of name. A creation has no `from`, and a removal has no `to`.
 struct Rename {
     from: Option<String>,
     to: Option<(String, Inode)>,
@@ -139,7 +139,7 @@ impl SimDisk {
         })))
     }
 
-    /// For [`open`](super::open).
+    /// This disk in the form that [`open`](super::open) takes.
     pub fn disk(&self) -> Arc<dyn Disk> {
         Arc::new(self.clone())
     }
@@ -154,7 +154,7 @@ impl SimDisk {
         self.0.lock().is_off
     }
 
-    /// As after `kill -9`: nothing is lost yet, but what was unsynced still is.
+    /// Simulates `kill -9`: nothing is lost yet, but what was unsynced stays unsynced.
     pub fn restart_process(&self) {
         let mut machine = self.0.lock();
         machine.boot += 1;
@@ -189,7 +189,7 @@ impl SimDisk {
         self.0.lock().capacity = bytes;
     }
 
-    /// As on Linux, what the failed sync should have written stays readable but is never written.
+    /// Fails the next sync. As on Linux, its data stays readable but is never written.
     pub fn fail_next_sync(&self) {
         self.0.lock().fails_next_sync = true;
     }
@@ -377,8 +377,8 @@ impl File for SimFile {
         machine.count_change()?;
         let free = machine.capacity.saturating_sub(machine.used());
         let mut bytes = self.inode.lock();
-        let room = (bytes.visible.len() as u64 + free).saturating_sub(position);
-        let len = (new.len() as u64).min(room) as usize;
+        let disk_space = (bytes.visible.len() as u64 + free).saturating_sub(position);
+        let len = (new.len() as u64).min(disk_space) as usize;
         if len > 0 {
             bytes.change(Change::Write(position as usize, new[..len].to_vec()));
         }

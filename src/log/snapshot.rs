@@ -6,27 +6,27 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::Position;
+use super::DiskPosition;
 use super::damage::{Damage, Loss, is_blank};
 use super::disk::{Capacity, Disk, File};
 use super::entry::{Recovered, Row};
 use super::error::{Error, Result};
 use super::files::Files;
-use super::format::{HEADER_LEN, Header, Name};
+use super::format::{FileHeader, FileName, HEADER_LEN};
 use super::index::{Index, Loaded};
+use super::inventory::Inventory;
 use super::restore;
-use super::segment::{Contents, Seen, Summary};
-use super::state::{self, Changes, Cursor};
-use super::survey::Survey;
+use super::segment::{ScanItem, SegmentContents, Summary};
+use super::state::{self, Changes, RowReader};
 
 const ATTEMPTS: usize = 1000;
 
 /// What verification found.
 #[derive(Debug, Default)]
-pub struct Report {
+pub struct Verification {
     pub messages: u64,
     pub damage: Vec<Damage>,
-    /// No fault: a crash leaves one, and a running broker may be in the middle of one.
+    /// A write that never finished. It is no fault: a crash or a running broker can leave one.
     pub unfinished_write: Option<Damage>,
 }
 
@@ -35,18 +35,19 @@ pub struct Report {
 /// Files are only ever appended to, replaced whole or removed, so holding them open is enough.
 pub struct Snapshot {
     pub(super) files: Files,
-    survey: Survey,
+    inventory: Inventory,
 }
 
 impl Snapshot {
     pub fn take(disk: Arc<dyn Disk>) -> Result<Self> {
-        let files = Files::new(Arc::new(Pinned::new(disk)?));
-        let is_the_logs = |name: &Name| name.is_essential() || *name == Name::UnfinishedBackup;
+        let files = Files::new(Arc::new(FrozenDisk::new(disk)?));
+        let is_the_logs =
+            |name: &FileName| name.is_essential() || *name == FileName::UnfinishedBackup;
         if !files.list()?.iter().any(is_the_logs) {
             return Err(Error::NotADataFolder(files.folder()));
         }
-        let survey = Survey::take(&files)?;
-        Ok(Self { files, survey })
+        let inventory = Inventory::take(&files)?;
+        Ok(Self { files, inventory })
     }
 
     /// The bytes that verifying or copying goes through.
@@ -54,29 +55,30 @@ impl Snapshot {
         self.parts().map(|(_, len)| len).sum()
     }
 
-    pub(super) fn parts(&self) -> impl Iterator<Item = (Name, u64)> {
-        let state = self.survey.state.iter().map(|it| (it.name(), it.len));
-        state.chain(self.survey.segments.iter().flat_map(|segment| {
+    pub(super) fn parts(&self) -> impl Iterator<Item = (FileName, u64)> {
+        let state = self.inventory.state.iter().map(|it| (it.name(), it.len));
+        state.chain(self.inventory.segments.iter().flat_map(|segment| {
             let Summary { number, len, .. } = segment.summary;
-            let index = (Name::Index(number), segment.summary.index_len);
-            [(Name::Segment(number), len), index]
+            let index = (FileName::Index(number), segment.summary.index_len);
+            [(FileName::Segment(number), len), index]
         }))
     }
 
-    /// The same for a folder and for its copies, and for no other.
+    /// An id that a folder shares with its copies, and with no other folder.
     pub fn folder_id(&self) -> u64 {
-        self.survey.salt
+        self.inventory.salt
     }
 
     pub fn has_checkpoint(&self) -> bool {
-        !self.survey.state.is_empty()
+        !self.inventory.state.is_empty()
     }
 
-    /// Shows `visit` what recovery would, and changes nothing. False if any of that is lost.
+    /// Shows `visit` what recovery would, and changes nothing. Returns false if any of it is lost.
     pub fn replay(&self, mut visit: impl FnMut(Recovered<'_>)) -> Result<bool> {
-        let Self { files, survey } = self;
-        let mut is_sound = survey.damage.iter().all(|it| it.loss == Loss::Header);
-        let cursors = (survey.state.iter()).map(|&file| Cursor::open(files, survey.salt, file));
+        let Self { files, inventory } = self;
+        let mut is_sound = inventory.damage.iter().all(|it| it.loss == Loss::Header);
+        let cursors =
+            (inventory.state.iter()).map(|&file| RowReader::open(files, inventory.salt, file));
         state::merge(
             &mut cursors.collect::<Result<Vec<_>>>()?,
             &Changes::default(),
@@ -86,20 +88,20 @@ impl Snapshot {
                 Ok(())
             },
         )?;
-        let (start, mut end) = (survey.manifest.position, 1);
-        for mut summary in survey.segments.iter().map(|it| it.summary) {
+        let (start, mut end) = (inventory.manifest.position, 1);
+        for mut summary in inventory.segments.iter().map(|it| it.summary) {
             let segment = summary.number;
             if segment < start.segment {
                 continue;
             }
-            let file = files.open(Name::Segment(segment))?;
+            let file = files.open(FileName::Segment(segment))?;
             summary.first = summary.first.max(end);
-            let contents = Contents::scan(&file, survey.salt, summary, |seen| {
+            let contents = SegmentContents::scan(&file, inventory.salt, summary, |seen| {
                 match seen {
-                    Seen::Damage(_) => is_sound = false,
-                    Seen::Record(_, Range { start: byte, .. })
-                        if (Position { segment, byte }) < start => {}
-                    Seen::Record(record, _) => {
+                    ScanItem::Damage(_) => is_sound = false,
+                    ScanItem::Record(_, Range { start: byte, .. })
+                        if (DiskPosition { segment, byte }) < start => {}
+                    ScanItem::Record(record, _) => {
                         let mut entries = record.entries();
                         while let Some(entry) = entries.read().map_err(|_| file.unreadable())? {
                             let recovered = entry.recovered().map_err(|_| file.unreadable())?;
@@ -115,15 +117,15 @@ impl Snapshot {
     }
 
     /// Checks every checksum, and tells `progress` of each further number of bytes done.
-    pub fn verify(&self, mut progress: impl FnMut(u64)) -> Result<Report> {
-        let Self { files, survey } = self;
-        let mut report = Report {
-            damage: survey.damage.clone(),
-            ..Report::default()
+    pub fn verify(&self, mut progress: impl FnMut(u64)) -> Result<Verification> {
+        let Self { files, inventory } = self;
+        let mut report = Verification {
+            damage: inventory.damage.clone(),
+            ..Verification::default()
         };
-        for &file in &survey.state {
+        for &file in &inventory.state {
             state::merge(
-                &mut [Cursor::open(files, survey.salt, file)?],
+                &mut [RowReader::open(files, inventory.salt, file)?],
                 &Changes::default(),
                 |_, damage| report.damage.push(damage),
                 |_| Ok(()),
@@ -131,15 +133,15 @@ impl Snapshot {
             progress(file.len);
         }
         let mut end = 1;
-        for segment in &survey.segments {
+        for segment in &inventory.segments {
             let mut summary = segment.summary;
             summary.first = summary.first.max(end);
             end = self.verify_segment(summary, &mut report)?.end;
             self.verify_index(summary, &mut report)?;
             progress(summary.disk_bytes());
         }
-        if let (Some(tail), Some(last)) = (&survey.tail, survey.segments.last()) {
-            let file = files.open(Name::Segment(last.summary.number))?;
+        if let (Some(tail), Some(last)) = (&inventory.tail, inventory.segments.last()) {
+            let file = files.open(FileName::Segment(last.summary.number))?;
             let rest = tail.end..file.size()?;
             if !is_blank(&file, rest.clone())? {
                 report.unfinished_write = Some(Damage::new(&file, rest, Loss::TornTail));
@@ -148,10 +150,10 @@ impl Snapshot {
         Ok(report)
     }
 
-    fn verify_segment(&self, expected: Summary, report: &mut Report) -> Result<Summary> {
-        let file = self.files.open(Name::Segment(expected.number))?;
-        let contents = Contents::scan(&file, self.survey.salt, expected, |seen| {
-            if let Seen::Damage(damage) = seen {
+    fn verify_segment(&self, expected: Summary, report: &mut Verification) -> Result<Summary> {
+        let file = self.files.open(FileName::Segment(expected.number))?;
+        let contents = SegmentContents::scan(&file, self.inventory.salt, expected, |seen| {
+            if let ScanItem::Damage(damage) = seen {
                 report.damage.push(damage);
             }
             Ok(())
@@ -160,14 +162,18 @@ impl Snapshot {
         Ok(contents.summary)
     }
 
-    fn verify_index(&self, segment: Summary, report: &mut Report) -> Result<()> {
-        let file = self.files.open(Name::Index(segment.number))?;
-        let is_sound =
-            match Index::load(file.clone(), self.survey.salt, segment.number, segment.len)? {
-                Loaded::Sound(index) => index.is_sound()?,
-                Loaded::Absent => true,
-                Loaded::Damaged => false,
-            };
+    fn verify_index(&self, segment: Summary, report: &mut Verification) -> Result<()> {
+        let file = self.files.open(FileName::Index(segment.number))?;
+        let is_sound = match Index::load(
+            file.clone(),
+            self.inventory.salt,
+            segment.number,
+            segment.len,
+        )? {
+            Loaded::Sound(index) => index.is_sound()?,
+            Loaded::Absent => true,
+            Loaded::Damaged => false,
+        };
         if !is_sound {
             let bytes = 0..segment.index_len.max(HEADER_LEN);
             report.damage.push(Damage::new(&file, bytes, Loss::Index));
@@ -186,14 +192,17 @@ impl Snapshot {
         let path = PathBuf::from(destination.path());
         let names = destination.list();
         let names = names.map_err(|cause| Error::io("list", path.clone(), cause))?;
-        // A disk mounted for the purpose has this.
+        // A disk that was mounted for the backup has a `lost+found` folder.
         if names.iter().any(|name| name != "lost+found") {
             return Err(Error::NotEmpty(path));
         }
         let destination = Files::new(destination);
-        destination.create(Name::UnfinishedBackup)?;
+        destination.create(FileName::UnfinishedBackup)?;
         destination.sync()?;
-        destination.publish(Name::Format, &Header::bare(self.survey.salt).encode())?;
+        destination.publish(
+            FileName::Format,
+            &FileHeader::bare(self.inventory.salt).encode(),
+        )?;
         for (name, len) in self.parts() {
             let source = self.files.open(name.clone())?;
             if source.exists() {
@@ -205,26 +214,26 @@ impl Snapshot {
                 copy.sync()?;
             }
         }
-        // A copy of a copy is as old as that one.
+        // A copy of a copy keeps the time of the first copy.
         let copied_at = restore::copied_at(&self.files)?.unwrap_or(wall_ms);
-        restore::mark_as_copy(&destination, self.survey.salt, copied_at)?;
-        destination.remove(&Name::UnfinishedBackup)?;
+        restore::mark_as_copy(&destination, self.inventory.salt, copied_at)?;
+        destination.remove(&FileName::UnfinishedBackup)?;
         destination.sync()
     }
 }
 
-/// A folder's files, opened while its list of names stood still, as a disk that cannot be changed.
-struct Pinned {
+/// A read-only disk of a folder's files, all opened while its list of names did not change.
+struct FrozenDisk {
     disk: Arc<dyn Disk>,
     files: BTreeMap<String, Arc<dyn File>>,
 }
 
-impl Pinned {
+impl FrozenDisk {
     fn new(disk: Arc<dyn Disk>) -> Result<Self> {
         let folder = Files::new(disk.clone());
         let list = || {
             let mut names = folder.list()?;
-            names.retain(|name| !matches!(name, Name::Draft(_) | Name::Reserve));
+            names.retain(|name| !matches!(name, FileName::Draft(_) | FileName::Reserve));
             Ok::<_, Error>(names)
         };
         for _ in 0..ATTEMPTS {
@@ -249,7 +258,7 @@ fn read_only<T>() -> io::Result<T> {
     Err(io::ErrorKind::ReadOnlyFilesystem.into())
 }
 
-impl Disk for Pinned {
+impl Disk for FrozenDisk {
     fn path(&self) -> &Path {
         self.disk.path()
     }

@@ -6,16 +6,16 @@ use parking_lot::Mutex;
 
 use super::error::Result;
 use super::files::Files;
-use super::format::Name;
+use super::format::FileName;
 use super::{MIB, Options};
 
 /// Writes are refused with this much free, or an eighth of a small disk: enough for what was
 /// already accepted, and for acknowledgements, deletions and checkpoints to go on.
 const MARGIN: u64 = 64 * 1024 * 1024;
 
-/// History yields once there is less than this above the margin, or a quarter of a small limit.
+/// History is trimmed early when the headroom falls below this, or a quarter of a small limit.
 const LOW_HEADROOM: u64 = 128 * MIB;
-/// The most that may wait for the writer before publishers are paused.
+/// The most bytes that may wait for the writer before publishers are paused.
 const MAX_UNSEALED: u64 = 8 * MIB;
 /// On a small disk the reserve shrinks with the margin, down to this.
 const MIN_RESERVE: u64 = 64 * 1024;
@@ -27,14 +27,14 @@ pub enum Space {
     Enough,
     /// Old history is about to make room, and writes should wait for that.
     Reclaiming,
-    /// History has yielded and room is still short, so whoever holds the most should get no more.
+    /// Space is short even after trimming history, so whoever holds the most should get no more.
     Tight,
     /// The disk is nearly full, or `storage.max_size` is reached.
     Full,
 }
 
-/// Another program can take the margin at any moment, so some room is also held as a file.
-pub(super) struct Room {
+/// Tracks free space. Another program can take it at any moment, so a file holds some in reserve.
+pub(super) struct DiskSpace {
     files: Files,
     reserve_len: u64,
     has_reserve: Mutex<bool>,
@@ -43,11 +43,11 @@ pub(super) struct Room {
     /// The lesser of `max_size` and the size of the disk when it was last measured.
     limit: AtomicU64,
     max_size: u64,
-    /// Room is given back a segment at a time, so a segment is small beside every limit.
+    /// The size of a segment, which is small beside every limit since it is freed whole.
     pub segment_size: u64,
 }
 
-impl Room {
+impl DiskSpace {
     pub fn new(files: Files, options: &Options) -> Self {
         // Some network file systems give no size at all.
         let disk = files
@@ -72,22 +72,22 @@ impl Room {
         }
     }
 
-    /// Below this headroom, history yields.
+    /// The headroom below which history is trimmed early.
     pub fn low(&self) -> u64 {
         (self.limit.load(Ordering::Relaxed) / 4).min(LOW_HEADROOM)
     }
 
-    /// Below this headroom, the largest holder of messages is refused more.
+    /// The headroom below which the largest holder of messages is refused more.
     pub fn tight(&self) -> u64 {
         self.low() / 2
     }
 
-    /// Fewer bytes than this are not worth a checkpoint, nor making writes wait.
+    /// The fewest bytes that are worth a checkpoint, or making writes wait.
     pub fn worth_freeing(&self) -> u64 {
         self.tight() / 4
     }
 
-    /// Two batches of this size cannot take the folder from enough room to none.
+    /// The largest batch. Two of this size cannot take the folder from enough space to none.
     pub fn max_unsealed(&self) -> usize {
         (self.tight() / 4).min(MAX_UNSEALED) as usize
     }
@@ -104,7 +104,7 @@ impl Room {
     /// Measures the disk, and takes the reserve back if it can.
     pub fn measure(&self) {
         let headroom = self.find_headroom().unwrap_or_else(|error| {
-            // Not knowing is no reason to refuse writes: a real fault will fail one of them.
+            // A failed measurement is no reason to refuse writes: a real fault will fail a write.
             tracing::debug!("{error}");
             if error.is_full() { 0 } else { u64::MAX }
         });
@@ -126,9 +126,9 @@ impl Room {
         let margin = MARGIN.min(disk.total / 8);
         let reserve_len = self.reserve_len.min(margin.max(MIN_RESERVE));
         if !*has_reserve && disk.has(margin + reserve_len) {
-            let reserve = self.files.create(Name::Reserve)?;
+            let reserve = self.files.create(FileName::Reserve)?;
             if let Err(error) = reserve.allocate(reserve_len) {
-                self.files.remove(&Name::Reserve)?;
+                self.files.remove(&FileName::Reserve)?;
                 return Err(error);
             }
             *has_reserve = true;
@@ -148,7 +148,7 @@ impl Room {
                 let mut has_reserve = self.has_reserve.lock();
                 *has_reserve = false;
                 self.headroom.store(0, Ordering::Relaxed);
-                self.files.remove(&Name::Reserve)?;
+                self.files.remove(&FileName::Reserve)?;
                 drop(has_reserve);
                 write()
             }

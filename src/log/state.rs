@@ -9,16 +9,16 @@ use super::codec::{Decoder, Encode, Malformed};
 use super::damage::{Damage, Loss};
 use super::entry::{Entry, Record, Row};
 use super::error::Result;
-use super::files::{Draft, Files, Handle};
-use super::format::{HEADER_LEN, Header, Name};
-use super::frame::{Key, Step, Walk};
+use super::files::{Files, Handle, TempFile};
+use super::format::{FileHeader, FileName, HEADER_LEN};
+use super::frame::{FrameKey, Walk, WalkStep};
 use super::segment::Summary;
-use super::{Offset, Position};
+use super::{DiskPosition, Offset};
 
 // A state file's records carry one of these where a segment's carry an offset.
 const MANIFEST: u64 = 0;
 const ROWS: u64 = 1;
-/// The manifest again, which survives damage to the first and shows that the file is whole.
+/// A second copy of the manifest, which survives damage to the first and shows the file is whole.
 const CLOSING_MANIFEST: u64 = 2;
 
 const RECORD_BYTES: usize = 16 * 1024;
@@ -31,38 +31,44 @@ const UNSORTED_BYTES: usize = 4 * 1024 * 1024;
 /// The log as of a checkpoint.
 #[derive(Clone, Debug)]
 pub struct Manifest {
-    pub position: Position,
-    pub floor: Offset,
+    pub position: DiskPosition,
+    pub start_offset: Offset,
     pub next_offset: Offset,
     pub time: u64,
-    /// Those before the position's that are still needed.
+    /// The segments before the checkpoint's position that are still needed.
     pub segments: Vec<Summary>,
 }
 
 impl Manifest {
-    /// The log before anything was written.
+    /// The manifest of a log in which nothing has been written.
     pub fn initial() -> Self {
         Self {
-            position: Position {
+            position: DiskPosition {
                 segment: 1,
                 byte: HEADER_LEN,
             },
-            floor: 1,
+            start_offset: 1,
             next_offset: 1,
             time: 0,
             segments: Vec::new(),
         }
     }
 
-    /// What its two copies take in a state file.
+    /// The bytes that the manifest's two copies take in a state file.
     pub fn stored_len(&self) -> u64 {
         2 * self.encode().len() as u64
     }
 
     fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
-        let Position { segment, byte } = self.position;
-        for field in [segment, byte, self.floor, self.next_offset, self.time] {
+        let DiskPosition { segment, byte } = self.position;
+        for field in [
+            segment,
+            byte,
+            self.start_offset,
+            self.next_offset,
+            self.time,
+        ] {
             out.put_varint(field);
         }
         self.segments.iter().for_each(|it| it.encode(&mut out));
@@ -72,11 +78,11 @@ impl Manifest {
     fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
         let mut input = Decoder::new(bytes);
         let mut manifest = Self {
-            position: Position {
+            position: DiskPosition {
                 segment: input.varint()?,
                 byte: input.varint()?,
             },
-            floor: input.varint()?,
+            start_offset: input.varint()?,
             next_offset: input.varint()?,
             time: input.varint()?,
             segments: Vec::new(),
@@ -87,11 +93,11 @@ impl Manifest {
         Ok(manifest)
     }
 
-    /// `None` if both copies are damaged.
+    /// Reads a state file's manifest. Returns `None` if both copies are damaged.
     pub fn read(file: &Handle, salt: u64) -> Result<Option<Self>> {
         let mut walk = Walk::new(file, salt, HEADER_LEN..file.size()?);
         while let Some(step) = walk.step()? {
-            if let Step::Record { record, .. } = step
+            if let WalkStep::Record { record, .. } = step
                 && record.first != ROWS
             {
                 let manifest = Self::decode(record.body).map_err(|_| file.unreadable())?;
@@ -104,18 +110,18 @@ impl Manifest {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct StateFile {
-    /// The checkpoints that it covers.
+    /// The first and the last of the checkpoints that the file covers.
     pub first: u64,
     pub last: u64,
     pub len: u64,
     pub rows: u64,
-    /// How many of its rows are deletions.
+    /// How many of the file's rows are deletions.
     pub deletions: u64,
 }
 
 impl StateFile {
-    pub fn name(&self) -> Name {
-        Name::State(self.first, self.last)
+    pub fn name(&self) -> FileName {
+        FileName::State(self.first, self.last)
     }
 
     fn count(&mut self, row: &Row) {
@@ -134,7 +140,7 @@ fn first_row(bytes: &[u8]) -> Result<Option<(Row<'_>, usize)>, Malformed> {
     }
 }
 
-/// Rows that no state file has yet. They take about twice what the distinct ones do.
+/// Rows that no state file has yet. They take at most about twice the space of the distinct ones.
 #[derive(Default)]
 pub struct Changes {
     bytes: Vec<u8>,
@@ -171,17 +177,17 @@ impl Changes {
 }
 
 /// Reads one state file's rows in order.
-pub struct Cursor {
+pub struct RowReader {
     walk: Walk,
-    /// Counts the rows that it has passed.
+    /// The file being read, whose counts cover the rows read so far.
     pub file: StateFile,
     body: Vec<u8>,
-    /// The current row in `body`. Empty at the end.
+    /// Where the current row is in `body`. The range is empty at the end of the file.
     row: Range<usize>,
     is_closed: bool,
 }
 
-impl Cursor {
+impl RowReader {
     pub fn open(files: &Files, salt: u64, file: StateFile) -> Result<Self> {
         let handle = files.open(file.name())?;
         Ok(Self {
@@ -213,14 +219,14 @@ impl Cursor {
             self.body.clear();
             self.row = 0..0;
             let (bytes, loss) = match self.walk.step()? {
-                Some(Step::Record { record, .. }) => {
+                Some(WalkStep::Record { record, .. }) => {
                     self.is_closed = record.first == CLOSING_MANIFEST;
                     if record.first == ROWS {
                         self.body.extend_from_slice(record.body);
                     }
                     continue;
                 }
-                Some(Step::Damage { bytes, .. }) => (bytes, Loss::Rows),
+                Some(WalkStep::Damage { bytes, .. }) => (bytes, Loss::Rows),
                 None if self.is_closed => return Ok(()),
                 None => (self.file.len..self.file.len + 1, Loss::Rows),
             };
@@ -233,7 +239,7 @@ impl Cursor {
 /// Shows `visit` the newest row for each key, in order. The cursors go from oldest to newest, and
 /// `changes`, which are sorted, are newer still.
 pub fn merge(
-    cursors: &mut [Cursor],
+    cursors: &mut [RowReader],
     changes: &Changes,
     mut report: impl FnMut(&Handle, Damage),
     mut visit: impl FnMut(Row) -> Result<()>,
@@ -273,8 +279,8 @@ pub fn merge(
 
 /// Writes a state file from rows in order.
 pub struct StateWriter {
-    draft: Draft,
-    key: Key,
+    temp_file: TempFile,
+    key: FrameKey,
     file: StateFile,
     manifest: Vec<u8>,
     rows: Vec<u8>,
@@ -283,11 +289,11 @@ pub struct StateWriter {
 
 impl StateWriter {
     pub fn new(files: &Files, salt: u64, first: u64, last: u64, of: &Manifest) -> Result<Self> {
-        let name = Name::State(first, last);
+        let name = FileName::State(first, last);
         let fields = [first, last, 0, 0];
         let mut writer = Self {
-            key: Key::new(salt, &name),
-            draft: files.draft(name)?,
+            key: FrameKey::new(salt, &name),
+            temp_file: files.temp_file(name)?,
             file: StateFile {
                 first,
                 last,
@@ -295,7 +301,7 @@ impl StateWriter {
             },
             manifest: of.encode(),
             rows: Vec::new(),
-            unwritten: Header { salt, fields }.encode(),
+            unwritten: FileHeader { salt, fields }.encode(),
         };
         writer.frame(MANIFEST);
         Ok(writer)
@@ -311,7 +317,7 @@ impl StateWriter {
             self.frame(ROWS);
         }
         if self.unwritten.len() >= WRITE_BYTES {
-            self.draft.append(&self.unwritten)?;
+            self.temp_file.append(&self.unwritten)?;
             self.unwritten.clear();
         }
         Ok(())
@@ -321,9 +327,9 @@ impl StateWriter {
     pub fn publish(mut self) -> Result<StateFile> {
         self.frame(ROWS);
         self.frame(CLOSING_MANIFEST);
-        self.draft.append(&self.unwritten)?;
-        self.file.len = self.draft.size();
-        self.draft.publish()?;
+        self.temp_file.append(&self.unwritten)?;
+        self.file.len = self.temp_file.size();
+        self.temp_file.publish()?;
         Ok(self.file)
     }
 
@@ -336,7 +342,7 @@ impl StateWriter {
                 _ => &self.manifest[..],
             },
         };
-        (self.key).frame(record, 0, self.draft.size(), &mut self.unwritten);
+        (self.key).frame(record, 0, self.temp_file.size(), &mut self.unwritten);
         self.rows.clear();
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::disk::Disk;
 use super::error::Error;
 use super::files::Files;
-use super::format::{Header, Name};
+use super::format::{FileHeader, FileName};
 use super::snapshot::Snapshot;
 
 const VERSION: u8 = 1;
@@ -27,9 +27,9 @@ pub enum TransferError {
 
 impl Snapshot {
     pub fn export(&self, out: &mut impl Write) -> Result<(), TransferError> {
-        let format = Header::bare(self.folder_id()).encode();
+        let format = FileHeader::bare(self.folder_id()).encode();
         out.write_all(&[VERSION])?;
-        out.write_all(&heading(&Name::Format, format.len() as u64))?;
+        out.write_all(&heading(&FileName::Format, format.len() as u64))?;
         out.write_all(&format)?;
         let mut piece = Vec::new();
         for (name, expected) in self.parts() {
@@ -52,7 +52,7 @@ impl Snapshot {
     }
 }
 
-fn heading(name: &Name, len: u64) -> Vec<u8> {
+fn heading(name: &FileName, len: u64) -> Vec<u8> {
     let name = name.to_string();
     [&[name.len() as u8], name.as_bytes(), &len.to_le_bytes()].concat()
 }
@@ -63,10 +63,10 @@ pub fn import(disk: Arc<dyn Disk>, input: &mut impl Read) -> Result<(), Transfer
         return Err(TransferError::Unreadable);
     }
     let files = Files::new(disk);
-    files.create(Name::UnfinishedBackup)?;
+    files.create(FileName::UnfinishedBackup)?;
     files.sync()?;
     for name in files.list()? {
-        if name != Name::UnfinishedBackup {
+        if name != FileName::UnfinishedBackup {
             files.remove(&name)?;
         }
     }
@@ -83,17 +83,17 @@ pub fn import(disk: Arc<dyn Disk>, input: &mut impl Read) -> Result<(), Transfer
         file.sync()?;
     }
     files.sync()?;
-    files.remove(&Name::UnfinishedBackup)?;
+    files.remove(&FileName::UnfinishedBackup)?;
     Ok(files.sync()?)
 }
 
-fn read_name(input: &mut impl Read) -> Result<Option<Name>, TransferError> {
+fn read_name(input: &mut impl Read) -> Result<Option<FileName>, TransferError> {
     let [len @ (1..)] = read_array(input)? else {
         return Ok(None);
     };
     let mut name = vec![0; len.into()];
     input.read_exact(&mut name)?;
-    let name = str::from_utf8(&name).ok().and_then(Name::parse);
+    let name = str::from_utf8(&name).ok().and_then(FileName::parse);
     name.map(Some).ok_or(TransferError::Unreadable)
 }
 

@@ -3,17 +3,17 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::catalog::{Segment, Shared};
+use super::catalog::{Segment, SharedLog};
 use super::entry::{Note, Record};
 use super::error::Result;
 use super::files::Files;
-use super::format::{HEADER_LEN, Name};
-use super::frame::Key;
+use super::format::{FileName, HEADER_LEN};
+use super::frame::FrameKey;
 use super::journal::Batch;
 use super::restore;
-use super::segment::{Contents, Making, SegmentHeader, Summary};
+use super::segment::{SegmentContents, SegmentHeader, SegmentOrigin, Summary};
 use super::space::Space;
-use super::{Offset, Position};
+use super::{DiskPosition, Offset};
 
 /// A larger batch takes several writes, so that the copy stays in the processor's cache.
 const WRITE_BYTES: usize = 512 * 1024;
@@ -25,7 +25,7 @@ const SMALL_WRITE: usize = 128 * 1024;
 const WRITES_AHEAD: u64 = 32;
 const MIN_ZEROS: u64 = 256 * 1024;
 const MAX_ZEROS: u64 = 1024 * 1024;
-/// With less than this free, only the fewest are laid, or they would make the disk full early.
+/// With less than this free, few zeros are written ahead, so that they do not fill the disk.
 const AMPLE_ROOM: u64 = 256 * 1024 * 1024;
 
 /// A log that takes this much between two ticks is streaming. It would soon push everything else out
@@ -48,13 +48,13 @@ const MEASURE_EVERY: u64 = 1024 * 1024;
 /// The log's appending end. After an error that is not [`is_full`](super::Error::is_full), every
 /// call fails.
 pub struct Writer {
-    shared: Arc<Shared>,
+    shared: Arc<SharedLog>,
     active: Active,
     buffer: Vec<u8>,
     unmeasured_bytes: u64,
-    /// Since the last tick, and in the interval before it.
+    /// The bytes written since the last tick, and in the interval before it.
     recent_bytes: [u64; 2],
-    /// The reclaimed floor that writes wait to see passed, and for how many ticks they have.
+    /// The offset that writes wait to see reclaimed, and how many ticks they have waited.
     reclaiming: Option<(Offset, u8)>,
     /// Whether the folder is still marked as a copy.
     is_copy: bool,
@@ -62,28 +62,28 @@ pub struct Writer {
 
 struct Active {
     segment: Arc<Segment>,
-    key: Key,
+    key: FrameKey,
     summary: Summary,
     /// The file's length, zeros included.
     allocated: u64,
     synced: u64,
     uncached: u64,
     /// Whether a later record says that the last command was synced.
-    is_vouched_for: bool,
-    /// The time of its first message.
+    is_sync_recorded: bool,
+    /// The time of the segment's first message.
     since: Option<u64>,
 }
 
 impl Active {
     fn new(segment: Arc<Segment>, salt: u64) -> Self {
         Self {
-            key: Key::new(salt, segment.file.name()),
+            key: FrameKey::new(salt, segment.file.name()),
             summary: segment.summary(),
             segment,
             allocated: HEADER_LEN,
             synced: HEADER_LEN,
             uncached: 0,
-            is_vouched_for: true,
+            is_sync_recorded: true,
             since: None,
         }
     }
@@ -99,15 +99,15 @@ pub(super) fn start_segment(
     let header = SegmentHeader {
         number: summary.number,
         first: summary.first,
-        making: Making::Appended { previous_len },
+        origin: SegmentOrigin::Appended { previous_len },
     };
-    let file = files.publish(Name::Segment(summary.number), &header.encode(salt))?;
+    let file = files.publish(FileName::Segment(summary.number), &header.encode(salt))?;
     files.sync()?;
-    Ok(Segment::new(file, Contents::new(salt, summary)))
+    Ok(Segment::new(file, SegmentContents::new(salt, summary)))
 }
 
 impl Writer {
-    pub(super) fn new(shared: Arc<Shared>, active: Arc<Segment>, is_copy: bool) -> Self {
+    pub(super) fn new(shared: Arc<SharedLog>, active: Arc<Segment>, is_copy: bool) -> Self {
         Self {
             active: Active::new(active, shared.salt),
             shared,
@@ -123,7 +123,7 @@ impl Writer {
     /// full, the same batch must be the next one tried.
     pub fn write(&mut self, batch: &mut Batch) -> Result<()> {
         let shared = self.shared.clone();
-        shared.room.with_reserve(|| self.write_rest(batch))
+        shared.disk_space.with_reserve(|| self.write_rest(batch))
     }
 
     fn write_rest(&mut self, batch: &mut Batch) -> Result<()> {
@@ -142,13 +142,13 @@ impl Writer {
             if after.messages > 0 {
                 self.active.since.get_or_insert(records[0].time);
             }
-            self.active.is_vouched_for = false;
+            self.active.is_sync_recorded = false;
             let len = after.len - before.len;
             self.unmeasured_bytes += len;
             self.recent_bytes[0] += len;
             self.shared.written.fetch_add(len, Ordering::Relaxed);
             if let Some((_, mark)) = mark.filter(|_| batch.records_written == until) {
-                let position = Position {
+                let position = DiskPosition {
                     segment: after.number,
                     byte: after.len,
                 };
@@ -177,22 +177,22 @@ impl Writer {
     /// Writes and indexes the first of `records`, at least one, and returns how many.
     fn append(&mut self, records: &[Record<impl AsRef<[u8]>>]) -> Result<usize> {
         let (active, buffer) = (&mut self.active, &mut self.buffer);
-        let segment_size = self.shared.room.segment_size;
+        let segment_size = self.shared.disk_space.segment_size;
         let position = active.summary.len;
-        let room = (segment_size.saturating_sub(position) as usize).clamp(1, WRITE_BYTES);
+        let disk_space = (segment_size.saturating_sub(position) as usize).clamp(1, WRITE_BYTES);
         buffer.clear();
         let mut count = 0;
-        while count < records.len() && buffer.len() < room {
+        while count < records.len() && buffer.len() < disk_space {
             let record = records[count].borrowed();
             active.key.frame(record, active.synced, position, buffer);
             count += 1;
         }
         if position + buffer.len() as u64 > active.allocated
             && buffer.len() < SMALL_WRITE
-            && !self.shared.room.is_short()
+            && !self.shared.disk_space.is_short()
         {
             let wanted = (buffer.len() as u64 * WRITES_AHEAD).max(MIN_ZEROS);
-            let most = if self.shared.room.fits(AMPLE_ROOM) {
+            let most = if self.shared.disk_space.fits(AMPLE_ROOM) {
                 MAX_ZEROS
             } else {
                 MIN_ZEROS
@@ -230,9 +230,9 @@ impl Writer {
         if self.active.synced < self.active.summary.len {
             self.active.segment.file.sync()?;
             self.active.synced = self.active.summary.len;
-            // The first commit holds the rest of a restored copy's jump.
+            // After a restore, the first commit holds the jump of the other counters.
             if std::mem::take(&mut self.is_copy) {
-                self.shared.files.remove(&Name::Backup)?;
+                self.shared.files.remove(&FileName::Backup)?;
                 self.shared.files.sync()?;
             }
         }
@@ -243,34 +243,36 @@ impl Writer {
         Ok(())
     }
 
-    /// Has the next start of a lone broker treat the folder as a copy made at this time, or earlier.
+    /// Makes a lone broker's next start treat the folder as a copy made at this time, or earlier.
     pub fn mark_as_copy(&self, wall_ms: u64) -> Result<()> {
-        let Shared { files, salt, .. } = &*self.shared;
+        let SharedLog { files, salt, .. } = &*self.shared;
         let copied_at = restore::copied_at(files)?.map_or(wall_ms, |it| it.min(wall_ms));
         restore::mark_as_copy(files, *salt, copied_at)
     }
 
     /// Which new writes should be accepted. It is cheap enough to ask after every batch.
     pub fn space(&mut self) -> Space {
-        let Shared {
-            room,
-            reclaimed_floor,
+        let SharedLog {
+            disk_space,
+            reclaimed_until,
             ..
         } = &*self.shared;
-        if room.headroom() < room.low() || self.unmeasured_bytes >= MEASURE_EVERY {
+        if disk_space.headroom() < disk_space.low() || self.unmeasured_bytes >= MEASURE_EVERY {
             self.unmeasured_bytes = 0;
-            room.measure();
+            disk_space.measure();
         }
         let waited = self.reclaiming.take();
         let headroom = self.shared.headroom();
-        if headroom >= room.tight() {
+        if headroom >= disk_space.tight() {
             return Space::Enough;
         }
-        let floor = reclaimed_floor.load(Ordering::Relaxed);
-        if self.shared.history_size(floor) >= room.worth_freeing() {
-            let (_, ticks) = *self
-                .reclaiming
-                .insert(waited.filter(|it| it.0 == floor).unwrap_or((floor, 0)));
+        let start_offset = reclaimed_until.load(Ordering::Relaxed);
+        if self.shared.history_size(start_offset) >= disk_space.worth_freeing() {
+            let (_, ticks) = *self.reclaiming.insert(
+                waited
+                    .filter(|it| it.0 == start_offset)
+                    .unwrap_or((start_offset, 0)),
+            );
             if ticks < RECLAIMING_TICKS {
                 return Space::Reclaiming;
             }
@@ -284,8 +286,8 @@ impl Writer {
 
     /// Ends the active segment if writes wait for its history, since only a finished one is trimmed.
     pub fn yield_history(&mut self) -> Result<()> {
-        let is_awaited = self.reclaiming.is_some_and(|(floor, _)| {
-            self.shared.history_size(floor) == self.active.summary.history_size(floor)
+        let is_awaited = self.reclaiming.is_some_and(|(start_offset, _)| {
+            self.shared.history_size(start_offset) == self.active.summary.history_size(start_offset)
         });
         match is_awaited && self.active.summary.history_bytes > 0 {
             true => unless_full(self.roll()),
@@ -299,7 +301,7 @@ impl Writer {
         if let Some((_, ticks)) = &mut self.reclaiming {
             *ticks = ticks.saturating_add(1);
         }
-        self.shared.room.measure();
+        self.shared.disk_space.measure();
         self.recent_bytes = [0, self.recent_bytes[0]];
         let age = |since| now.saturating_sub(since);
         let max_age = self.shared.options.max_age_ms() / 8;
@@ -308,10 +310,10 @@ impl Writer {
         let could_free_room = self.active.summary.len >= WORTH_FREEING;
         let done = if is_old || could_free_room && self.shared.is_tight() {
             self.roll()
-        } else if !self.active.is_vouched_for && self.active.synced == self.active.summary.len {
+        } else if !self.active.is_sync_recorded && self.active.synced == self.active.summary.len {
             // Without a record after it, damage to the last commit would pass for a torn write.
             let written = self.append_note(None);
-            self.active.is_vouched_for = written.is_ok();
+            self.active.is_sync_recorded = written.is_ok();
             written
         } else {
             Ok(())
@@ -324,7 +326,7 @@ impl Writer {
     pub fn close(mut self) -> Result<()> {
         self.sync()?;
         let shared = self.shared.clone();
-        (shared.room).with_reserve(|| self.append_note(Some(Note::Closed)))?;
+        (shared.disk_space).with_reserve(|| self.append_note(Some(Note::Closed)))?;
         self.trim()?;
         let contents = self.active.segment.contents.read();
         contents.store_index(&shared.files)?;
@@ -344,7 +346,7 @@ impl Writer {
     }
 
     fn is_segment_full(&self) -> bool {
-        let size = self.shared.room.segment_size;
+        let size = self.shared.disk_space.segment_size;
         let blocks = self.active.segment.contents.read().index.blocks().len();
         self.active.summary.len >= size || blocks as u64 > size.div_ceil(BYTES_PER_BLOCK)
     }
@@ -359,11 +361,11 @@ impl Writer {
         Ok(())
     }
 
-    /// A segment is whole on disk before the next exists, so only the last can have a torn tail.
+    /// Starts the next segment after syncing this one, so only the last can have a torn tail.
     fn roll(&mut self) -> Result<()> {
         self.trim()?;
         self.uncache_below(self.active.synced);
-        let Shared { files, salt, .. } = &*self.shared;
+        let SharedLog { files, salt, .. } = &*self.shared;
         let mut finished = self.active.summary;
         let next = Summary::empty(finished.number + 1, finished.end, finished.time);
         let next = start_segment(files, *salt, next, finished.len)?;
@@ -375,7 +377,7 @@ impl Writer {
     }
 }
 
-/// Leaves for later what there is no room for now.
+/// Ignores a failure for lack of space, so that the work is tried again later.
 fn unless_full(done: Result<()>) -> Result<()> {
     match done {
         Err(error) if error.is_full() => Ok(()),

@@ -5,8 +5,8 @@
 use super::connect::{BRIDGE, flag};
 use super::encode::{ConnAck, Delivery, Peer, RETURN_CODES};
 use super::framing::{first_byte, put_packet};
-use super::properties::{self, Place, Value};
-use super::wire::{Put, Reader};
+use super::properties::{self, PropertyContext, Value};
+use super::wire::{PacketReader, Put};
 use super::{
     Ack, AckKind, Connect, Disconnect, Frame, Packet, Publish, Reason, Subscribe, Version,
     Violation, Will,
@@ -195,7 +195,7 @@ pub enum Incoming<'a> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Verdicts<'a> {
     pub packet_id: u16,
-    /// One for each filter, except that UNSUBACK has none before MQTT 5.
+    /// A reason for each filter, except that UNSUBACK has none before MQTT 5.
     pub reasons: Vec<Reason>,
     pub why: Option<&'a str>,
 }
@@ -211,7 +211,8 @@ impl<'a> Incoming<'a> {
             flags @ first_byte::PUBLISH..=first_byte::PUBLISH_MAX => {
                 let mut subscription_ids = Vec::new();
                 let note_id = |id| subscription_ids.push(id);
-                let publish = Publish::decode(flags, body, version, Place::Delivery, note_id)?;
+                let publish =
+                    Publish::decode(flags, body, version, PropertyContext::Delivery, note_id)?;
                 Ok(Self::Publish {
                     publish,
                     subscription_ids,
@@ -233,7 +234,7 @@ impl<'a> Incoming<'a> {
         }
     }
 
-    fn decode_connack(mut body: Reader<'a>, version: Version) -> Result<Self, Violation> {
+    fn decode_connack(mut body: PacketReader<'a>, version: Version) -> Result<Self, Violation> {
         let (flags, code) = (body.u8()?, body.u8()?);
         // A broker that lacks MQTT 5 refuses it in the older form.
         let version = if body.is_empty() {
@@ -253,7 +254,7 @@ impl<'a> Incoming<'a> {
             maximum_packet_size: u32::MAX,
             topic_alias_maximum: 0,
         };
-        properties::read(&mut body, version, Place::ConnAck, |property| {
+        properties::read(&mut body, version, PropertyContext::ConnAck, |property| {
             use properties::*;
             match (property.id, property.value) {
                 (REASON_STRING, Value::Text(text)) => why = Some(text),
@@ -273,10 +274,10 @@ impl<'a> Incoming<'a> {
 }
 
 impl<'a> Verdicts<'a> {
-    fn decode(mut body: Reader<'a>, version: Version) -> Result<Self, Violation> {
+    fn decode(mut body: PacketReader<'a>, version: Version) -> Result<Self, Violation> {
         let packet_id = body.packet_id()?;
         let mut why = None;
-        properties::read(&mut body, version, Place::Ack, |property| {
+        properties::read(&mut body, version, PropertyContext::Ack, |property| {
             if let (properties::REASON_STRING, Value::Text(text)) = (property.id, property.value) {
                 why = Some(text);
             }

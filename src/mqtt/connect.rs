@@ -4,8 +4,8 @@ use std::fmt;
 
 use super::encode::{self, Peer};
 use super::framing::first_byte;
-use super::properties::{self as property, Place, Value};
-use super::wire::Reader;
+use super::properties::{self as property, PropertyContext, Value};
+use super::wire::PacketReader;
 use super::{Frame, QoS, Reason, Version, Violation, topic};
 
 /// The bits of the Connect Flags byte.
@@ -26,16 +26,17 @@ pub(super) const BRIDGE: u8 = 0x80;
 #[derive(Clone, PartialEq, Eq)]
 pub struct Connect<'a> {
     pub version: Version,
-    /// The client wants no echo of its own messages, and RETAIN as published.
+    /// Whether this is a bridge, which wants no echo, and RETAIN as published.
     pub is_bridge: bool,
-    /// Empty if the broker is to assign one.
+    /// The client id, which is empty if the broker is to assign one.
     pub client_id: &'a str,
     pub clean_start: bool,
     pub keep_alive: u16,
     pub user_name: Option<&'a str>,
     pub password: Option<&'a [u8]>,
     pub will: Option<Will<'a>>,
-    /// Seconds; `u32::MAX` is never. Before MQTT 5, a clean session has 0 and any other never ends.
+    /// The session's lifetime in seconds, where `u32::MAX` is for ever. Before MQTT 5, a clean
+    /// session has 0 and any other never ends.
     pub session_expiry: u32,
     pub receive_maximum: u16,
     pub maximum_packet_size: u32,
@@ -50,7 +51,7 @@ pub struct Will<'a> {
     pub payload: &'a [u8],
     pub qos: QoS,
     pub retain: bool,
-    /// Seconds.
+    /// How many seconds the will is delayed.
     pub delay: u32,
     pub expiry: Option<u32>,
     /// The properties that reach subscribers unchanged, without their length.
@@ -138,7 +139,7 @@ impl<'a> Connect<'a> {
         }
     }
 
-    fn read_fields(&mut self, mut body: Reader<'a>) -> Result<(), Violation> {
+    fn read_fields(&mut self, mut body: PacketReader<'a>) -> Result<(), Violation> {
         let flags = body.u8()?;
         check_flags(flags, self.version)?;
         self.clean_start = flags & flag::CLEAN_START != 0;
@@ -152,7 +153,7 @@ impl<'a> Connect<'a> {
             self.will = Some(Will::decode(&mut body, flags, self.version)?);
         }
         // In MQTT 3.1 the packet's length overrules these two flags.
-        let is_sent = |flag: u8, body: &Reader| {
+        let is_sent = |flag: u8, body: &PacketReader| {
             flags & flag != 0 && !(self.version == Version::V31 && body.is_empty())
         };
         if is_sent(flag::USER_NAME, &body) {
@@ -165,10 +166,13 @@ impl<'a> Connect<'a> {
         self.check_client_id()
     }
 
-    fn read_properties(&mut self, body: &mut Reader<'a>) -> Result<(), Violation> {
+    fn read_properties(&mut self, body: &mut PacketReader<'a>) -> Result<(), Violation> {
         let mut has_authentication_data = false;
-        property::read(body, self.version, Place::Connect, |found| {
-            match (found.id, found.value) {
+        property::read(
+            body,
+            self.version,
+            PropertyContext::Connect,
+            |found| match (found.id, found.value) {
                 (property::SESSION_EXPIRY, Value::Number(n)) => self.session_expiry = n,
                 (property::RECEIVE_MAXIMUM, Value::Number(n)) => self.receive_maximum = n as u16,
                 (property::MAXIMUM_PACKET_SIZE, Value::Number(n)) => self.maximum_packet_size = n,
@@ -183,8 +187,8 @@ impl<'a> Connect<'a> {
                 }
                 (property::AUTHENTICATION_DATA, _) => has_authentication_data = true,
                 _ => {}
-            }
-        })?;
+            },
+        )?;
         if has_authentication_data && self.authentication_method.is_none() {
             return Err(Violation::protocol("authentication data has no method"));
         }
@@ -208,7 +212,7 @@ impl<'a> Connect<'a> {
     }
 }
 
-/// Leaves out the password.
+/// The debug form leaves out the password.
 impl fmt::Debug for Connect<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Connect")
@@ -257,14 +261,14 @@ fn check_flags(flags: u8, version: Version) -> Result<(), Violation> {
 }
 
 impl<'a> Will<'a> {
-    fn decode(body: &mut Reader<'a>, flags: u8, version: Version) -> Result<Self, Violation> {
+    fn decode(body: &mut PacketReader<'a>, flags: u8, version: Version) -> Result<Self, Violation> {
         let mut will = Self {
             qos: QoS::from_level((flags & flag::WILL_QOS) >> flag::WILL_QOS_SHIFT)
                 .ok_or(Violation::malformed("the will's QoS is 3"))?,
             retain: flags & flag::WILL_RETAIN != 0,
             ..Self::default()
         };
-        property::read(body, version, Place::Will, |found| {
+        property::read(body, version, PropertyContext::Will, |found| {
             match (found.id, found.value) {
                 (property::WILL_DELAY, Value::Number(seconds)) => will.delay = seconds,
                 (property::MESSAGE_EXPIRY, Value::Number(seconds)) => will.expiry = Some(seconds),

@@ -41,14 +41,14 @@ pub struct Delivery<'a> {
     pub qos: QoS,
     pub retain: bool,
     pub dup: bool,
-    /// Ignored at QoS 0.
+    /// The packet id, which is ignored at QoS 0.
     pub packet_id: u16,
     /// The seconds that the message has left.
     pub expiry: Option<u32>,
     pub subscription_ids: &'a [u32],
     /// The publisher's properties.
     pub properties: &'a [u8],
-    /// The broker's own, which follow them.
+    /// The broker's own properties, which follow the publisher's.
     pub trailing_properties: &'a [u8],
     pub payload: &'a [u8],
 }
@@ -166,8 +166,8 @@ pub(super) const RETURN_CODES: [(u8, Reason); 6] = [
 ];
 const SERVER_UNAVAILABLE: u8 = 3;
 
-/// A CONNACK that refuses the connection. A reason that older versions cannot express becomes
-/// "server unavailable", after which clients keep trying.
+/// Appends a CONNACK that refuses the connection. A reason that older versions cannot express
+/// becomes "server unavailable", after which clients keep trying.
 pub fn refuse_connect(out: &mut Vec<u8>, peer: Peer, reason: Reason, why: &str) {
     if peer.version == Version::V5 {
         explained(
@@ -185,7 +185,7 @@ pub fn refuse_connect(out: &mut Vec<u8>, peer: Peer, reason: Reason, why: &str) 
     }
 }
 
-/// PUBACK, PUBREC, PUBREL or PUBCOMP. Before MQTT 5 it cannot report a failure.
+/// Appends PUBACK, PUBREC, PUBREL or PUBCOMP. Before MQTT 5 it cannot report a failure.
 #[inline]
 pub fn ack(
     out: &mut Vec<u8>,
@@ -244,7 +244,7 @@ pub fn pingresp(out: &mut Vec<u8>) {
     out.extend_from_slice(&PINGRESP_FRAME);
 }
 
-/// Appends nothing before MQTT 5, where a broker only closes the connection.
+/// Appends DISCONNECT, or nothing before MQTT 5, where a broker only closes the connection.
 pub fn disconnect(out: &mut Vec<u8>, peer: Peer, reason: Reason, why: &str) {
     if peer.version == Version::V5 {
         let first = first_byte::DISCONNECT;
@@ -257,8 +257,8 @@ fn wanted(peer: Peer, why: Option<&str>) -> Option<&str> {
     why.filter(|_| peer.wants_problem_information)
 }
 
-/// An MQTT 5 packet of `head`, a reason string and `reasons`. The string is left out where the
-/// client could not take it.
+/// Appends an MQTT 5 packet of `head`, a reason string and `reasons`. The string is left out where
+/// the client could not take it.
 fn explained(
     out: &mut Vec<u8>,
     peer: Peer,

@@ -2,7 +2,7 @@
 
 use mqttbytes_core::primitives::{self, len_len};
 
-use super::wire::{Put, Reader};
+use super::wire::{PacketReader, Put};
 use super::{Reason, Version, Violation};
 
 /// The largest packet that MQTT can express, with its fixed header.
@@ -48,7 +48,7 @@ impl<'a> Frame<'a> {
 
     /// Starts reading what follows the fixed header.
     #[inline]
-    pub(super) fn body(&self, version: Version) -> Result<Reader<'a>, Violation> {
+    pub(super) fn body(&self, version: Version) -> Result<PacketReader<'a>, Violation> {
         // Only MQTT 5 forbids padding, and some older embedded clients always send two bytes.
         if version == Version::V5 && self.len() != packet_len(self.body.len()) {
             return Err(Violation::malformed("the remaining length is padded"));
@@ -56,8 +56,8 @@ impl<'a> Frame<'a> {
         Ok(self.unchecked_body())
     }
 
-    pub(super) fn unchecked_body(&self) -> Reader<'a> {
-        Reader::new(self.body)
+    pub(super) fn unchecked_body(&self) -> PacketReader<'a> {
+        PacketReader::new(self.body)
     }
 }
 

@@ -1,8 +1,8 @@
 //! What a client may send after CONNECT.
 
 use super::framing::first_byte::*;
-use super::properties::{self, Place, REASON_STRING, SESSION_EXPIRY, Value};
-use super::wire::Reader;
+use super::properties::{self, PropertyContext, REASON_STRING, SESSION_EXPIRY, Value};
+use super::wire::PacketReader;
 use super::{Frame, Publish, Reason, Subscribe, Unsubscribe, Version, Violation};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,7 +25,8 @@ impl<'a> Packet<'a> {
         let ack = |kind, body| Ack::decode(kind, body, version).map(|(ack, _)| ack);
         match frame.first_byte {
             flags @ PUBLISH..=PUBLISH_MAX => {
-                Publish::decode(flags, body, version, Place::Publish, |_| {}).map(Self::Publish)
+                Publish::decode(flags, body, version, PropertyContext::Publish, |_| {})
+                    .map(Self::Publish)
             }
             PUBACK => ack(AckKind::PubAck, body).map(Self::PubAck),
             PUBREC => ack(AckKind::PubRec, body).map(Self::PubRec),
@@ -35,7 +36,7 @@ impl<'a> Packet<'a> {
         }
     }
 
-    fn decode_rare(first: u8, body: Reader<'a>, version: Version) -> Result<Self, Violation> {
+    fn decode_rare(first: u8, body: PacketReader<'a>, version: Version) -> Result<Self, Violation> {
         // MQTT 3.1 marks every packet that is sent again, not only PUBLISH.
         let first = match (version, first & !DUP) {
             (Version::V31, unmarked @ (PUBREL | SUBSCRIBE | UNSUBSCRIBE)) => unmarked,
@@ -102,17 +103,17 @@ pub struct Ack {
 }
 
 impl Ack {
-    /// Also returns the reason string.
+    /// Decodes an acknowledgement, and also returns its reason string.
     #[inline]
     pub(super) fn decode(
         kind: AckKind,
-        mut body: Reader<'_>,
+        mut body: PacketReader<'_>,
         version: Version,
     ) -> Result<(Self, Option<&str>), Violation> {
         let packet_id = body.packet_id()?;
         let mut ending = Ending::default();
         if !body.is_empty() {
-            ending = Ending::decode(body, version, Place::Ack)?;
+            ending = Ending::decode(body, version, PropertyContext::Ack)?;
             if !kind.allows(ending.reason) {
                 return Err(BAD_REASON);
             }
@@ -124,18 +125,18 @@ impl Ack {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Disconnect {
-    /// Anything but success leaves the will to be published.
+    /// The reason code. Anything but success leaves the will to be published.
     pub reason: Reason,
     pub session_expiry: Option<u32>,
 }
 
 impl Disconnect {
-    /// Also returns the reason string.
+    /// Decodes DISCONNECT, and also returns its reason string.
     pub(super) fn decode(
-        body: Reader<'_>,
+        body: PacketReader<'_>,
         version: Version,
     ) -> Result<(Self, Option<&str>), Violation> {
-        let ending = Ending::decode(body, version, Place::Disconnect)?;
+        let ending = Ending::decode(body, version, PropertyContext::Disconnect)?;
         if !matches!(ending.reason.0, 0x00 | 0x04 | 0x80..=0xA2) {
             return Err(BAD_REASON);
         }
@@ -158,7 +159,11 @@ struct Ending<'a> {
 }
 
 impl<'a> Ending<'a> {
-    fn decode(mut body: Reader<'a>, version: Version, place: Place) -> Result<Self, Violation> {
+    fn decode(
+        mut body: PacketReader<'a>,
+        version: Version,
+        place: PropertyContext,
+    ) -> Result<Self, Violation> {
         let mut ending = Self::default();
         if version == Version::V5 && !body.is_empty() {
             ending.reason = Reason(body.u8()?);

@@ -11,11 +11,11 @@ pub enum Position {
     Earliest,
     Latest,
     Offset(u64),
-    /// Milliseconds since 1970.
+    /// A time, in milliseconds since 1970.
     Time(u64),
-    /// Milliseconds before now.
+    /// An age, in milliseconds before now.
     Ago(u64),
-    /// The newest so many messages that match.
+    /// This many of the newest messages that match.
     Last(u64),
 }
 
@@ -46,7 +46,7 @@ impl FromStr for Position {
     }
 }
 
-/// RFC 3339 in UTC, with milliseconds.
+/// Formats a time as RFC 3339 in UTC, with milliseconds.
 pub fn format_time(unix_ms: u64) -> impl Display {
     let time = (i64::try_from(unix_ms).ok())
         .and_then(|ms| Timestamp::from_millisecond(ms).ok())
@@ -55,7 +55,7 @@ pub fn format_time(unix_ms: u64) -> impl Display {
 }
 
 fn number(text: &str) -> Option<u64> {
-    // `parse` alone would take a sign.
+    // `parse` alone would accept a plus sign.
     text.parse().ok().filter(|_| !text.starts_with('+'))
 }
 
@@ -73,6 +73,6 @@ fn age(text: &str) -> Option<u64> {
 
 fn time(text: &str) -> Option<u64> {
     let nanoseconds = text.parse::<Timestamp>().ok()?.as_nanosecond();
-    // Rounded up: a message stamped with the millisecond below is before this time.
+    // The time is rounded up, since a message of the millisecond below is before it.
     u64::try_from(u128::try_from(nanoseconds).unwrap_or(0).div_ceil(1_000_000)).ok()
 }

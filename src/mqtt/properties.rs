@@ -3,7 +3,7 @@
 //! Properties that travel with a message are checked once and then kept as raw bytes. The public
 //! functions here read and extend such bytes.
 
-use super::wire::{Put, Reader};
+use super::wire::{PacketReader, Put};
 use super::{Reason, Version, Violation, topic};
 
 pub(super) const PAYLOAD_FORMAT: u8 = 0x01;
@@ -34,9 +34,9 @@ pub(super) const WILDCARDS_AVAILABLE: u8 = 0x28;
 pub(super) const SUBSCRIPTION_IDS_AVAILABLE: u8 = 0x29;
 pub(super) const SHARED_SUBSCRIPTIONS_AVAILABLE: u8 = 0x2A;
 
-/// Where a list of properties stands.
+/// The kind of packet that a list of properties is in.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum PropertyContext {
     Connect,
     Will,
     ConnAck,
@@ -63,10 +63,10 @@ enum Type {
     Pair,
 }
 
-/// Table 2-4 of the specification.
-fn definition(id: u8) -> Option<(Type, &'static [Place])> {
-    use Place::*;
-    const MESSAGE: &[Place] = &[Publish, Delivery, Will];
+/// A property's type and where it is allowed, from table 2-4 of the specification.
+fn definition(id: u8) -> Option<(Type, &'static [PropertyContext])> {
+    use PropertyContext::*;
+    const MESSAGE: &[PropertyContext] = &[Publish, Delivery, Will];
     Some(match id {
         PAYLOAD_FORMAT => (Type::Flag, MESSAGE),
         MESSAGE_EXPIRY => (Type::U32, MESSAGE),
@@ -120,13 +120,13 @@ pub(super) enum Value<'a> {
 pub(super) struct Property<'a> {
     pub id: u8,
     pub value: Value<'a>,
-    /// Its encoding, identifier included.
+    /// The property's encoding, with its identifier.
     pub raw: &'a [u8],
-    places: &'static [Place],
+    places: &'static [PropertyContext],
 }
 
 impl<'a> Property<'a> {
-    fn read(list: &mut Reader<'a>) -> Result<Self, Violation> {
+    fn read(list: &mut PacketReader<'a>) -> Result<Self, Violation> {
         let start = list.rest();
         // An identifier is a variable byte integer, but every known one fits in a byte.
         let id = list.u8()?;
@@ -177,9 +177,9 @@ impl<'a> Property<'a> {
 /// Returns the list without its length. Before MQTT 5 there is none to read.
 #[inline]
 pub(super) fn read<'a>(
-    body: &mut Reader<'a>,
+    body: &mut PacketReader<'a>,
     version: Version,
-    place: Place,
+    place: PropertyContext,
     mut visit: impl FnMut(Property<'a>),
 ) -> Result<&'a [u8], Violation> {
     if version != Version::V5 {
@@ -195,10 +195,10 @@ pub(super) fn read<'a>(
 
 fn check_each<'a>(
     raw: &'a [u8],
-    place: Place,
+    place: PropertyContext,
     visit: &mut impl FnMut(Property<'a>),
 ) -> Result<(), Violation> {
-    let mut list = Reader::new(raw);
+    let mut list = PacketReader::new(raw);
     let mut seen = 0u64;
     while !list.is_empty() {
         let property = Property::read(&mut list)?;
@@ -209,7 +209,7 @@ fn check_each<'a>(
         }
         let may_repeat = matches!(
             (property.id, place),
-            (USER_PROPERTY, _) | (SUBSCRIPTION_ID, Place::Delivery)
+            (USER_PROPERTY, _) | (SUBSCRIPTION_ID, PropertyContext::Delivery)
         );
         if seen & (1 << property.id) != 0 && !may_repeat {
             return Err(Violation::protocol("a property is repeated"));
@@ -223,7 +223,7 @@ fn check_each<'a>(
 
 /// The properties in a list that has been checked already.
 pub(super) fn iter(raw: &[u8]) -> impl Iterator<Item = Property<'_>> {
-    let mut list = Reader::new(raw);
+    let mut list = PacketReader::new(raw);
     std::iter::from_fn(move || Property::read(&mut list).ok())
 }
 

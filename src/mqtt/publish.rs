@@ -3,24 +3,26 @@
 use std::borrow::Cow;
 
 use super::framing::first_byte;
-use super::properties::{self, MESSAGE_EXPIRY, Place, SUBSCRIPTION_ID, TOPIC_ALIAS, Value};
-use super::wire::Reader;
+use super::properties::{
+    self, MESSAGE_EXPIRY, PropertyContext, SUBSCRIPTION_ID, TOPIC_ALIAS, Value,
+};
+use super::wire::PacketReader;
 use super::{QoS, Reason, Version, Violation, topic};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Publish<'a> {
-    /// Empty only where `alias` stands for it.
+    /// The topic, which is empty only where `alias` stands for it.
     pub topic: &'a str,
     pub qos: QoS,
     pub retain: bool,
     pub dup: bool,
-    /// 0 at QoS 0.
+    /// The packet id, which is 0 at QoS 0.
     pub packet_id: u16,
     pub alias: Option<u16>,
     /// The message's lifetime in seconds.
     pub expiry: Option<u32>,
-    /// The properties that reach subscribers unchanged, without their length. Copied only where
-    /// the alias or the expiry stands between two of them.
+    /// The properties that reach subscribers unchanged, without their length. They are copied only
+    /// where the alias or the expiry stands between two of them.
     pub properties: Cow<'a, [u8]>,
     pub payload: &'a [u8],
 }
@@ -29,9 +31,9 @@ impl<'a> Publish<'a> {
     #[inline]
     pub(super) fn decode(
         flags: u8,
-        mut body: Reader<'a>,
+        mut body: PacketReader<'a>,
         version: Version,
-        place: Place,
+        place: PropertyContext,
         mut subscription_id: impl FnMut(u32),
     ) -> Result<Self, Violation> {
         let qos = QoS::from_level((flags >> 1) & 3).ok_or(Violation::malformed("the QoS is 3"))?;
@@ -46,7 +48,7 @@ impl<'a> Publish<'a> {
         };
 
         let (mut alias, mut expiry) = (None, None);
-        let mut forwarded = Forwarded::default();
+        let mut forwarded = ForwardedRange::default();
         let list = properties::read(&mut body, version, place, |property| {
             match (property.id, property.value) {
                 (TOPIC_ALIAS, Value::Number(number)) => alias = Some(number as u16),
@@ -79,14 +81,14 @@ impl<'a> Publish<'a> {
 
 /// Tracks which part of a list of properties is forwarded.
 #[derive(Default)]
-struct Forwarded {
+struct ForwardedRange {
     position: usize,
     start: usize,
     end: usize,
     has_holes: bool,
 }
 
-impl Forwarded {
+impl ForwardedRange {
     fn skip(&mut self, len: usize) {
         self.position += len;
     }

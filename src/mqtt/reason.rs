@@ -116,7 +116,7 @@ impl Violation {
         Self::new(Reason::PROTOCOL_ERROR, cause)
     }
 
-    /// A bad topic or filter: `reason`, unless it is not even acceptable text.
+    /// The violation for a bad topic or filter. It has `reason`, unless the text itself is invalid.
     pub(super) const fn topic(reason: Reason, error: TopicError) -> Self {
         match error {
             TopicError::UncleanText => Self::malformed(error.as_str()),

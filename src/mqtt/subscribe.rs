@@ -1,7 +1,7 @@
 //! Decoding SUBSCRIBE and UNSUBSCRIBE.
 
-use super::properties::{self, Place, SUBSCRIPTION_ID, Value};
-use super::wire::Reader;
+use super::properties::{self, PropertyContext, SUBSCRIPTION_ID, Value};
+use super::wire::PacketReader;
 use super::{QoS, Reason, Version, Violation, topic};
 
 const NO_FILTER: Violation = Violation::protocol("the packet names no filter");
@@ -63,7 +63,7 @@ impl From<QoS> for SubscribeOptions {
 pub struct Subscribe<'a> {
     pub packet_id: u16,
     pub identifier: Option<u32>,
-    /// At least one, each valid with `$share/` and `$replay/` taken as ordinary levels.
+    /// One or more valid filters, in which `$share/` and `$replay/` count as ordinary levels.
     pub filters: Vec<(&'a str, SubscribeOptions)>,
     pub user_properties: Vec<(&'a str, &'a str)>,
 }
@@ -75,18 +75,21 @@ impl<'a> Subscribe<'a> {
         properties.find_map(|&(found, value)| (found == name).then_some(value))
     }
 
-    pub(super) fn decode(mut body: Reader<'a>, version: Version) -> Result<Self, Violation> {
+    pub(super) fn decode(mut body: PacketReader<'a>, version: Version) -> Result<Self, Violation> {
         let mut subscribe = Self {
             packet_id: body.packet_id()?,
             ..Self::default()
         };
-        properties::read(&mut body, version, Place::Subscribe, |property| {
-            match (property.id, property.value) {
+        properties::read(
+            &mut body,
+            version,
+            PropertyContext::Subscribe,
+            |property| match (property.id, property.value) {
                 (SUBSCRIPTION_ID, Value::Number(id)) => subscribe.identifier = Some(id),
                 (_, Value::Pair(name, value)) => subscribe.user_properties.push((name, value)),
                 _ => {}
-            }
-        })?;
+            },
+        )?;
         if body.is_empty() {
             return Err(NO_FILTER);
         }
@@ -113,9 +116,9 @@ pub struct Unsubscribe<'a> {
 }
 
 impl<'a> Unsubscribe<'a> {
-    pub(super) fn decode(mut body: Reader<'a>, version: Version) -> Result<Self, Violation> {
+    pub(super) fn decode(mut body: PacketReader<'a>, version: Version) -> Result<Self, Violation> {
         let packet_id = body.packet_id()?;
-        properties::read(&mut body, version, Place::Unsubscribe, |_| {})?;
+        properties::read(&mut body, version, PropertyContext::Unsubscribe, |_| {})?;
         if body.is_empty() {
             return Err(NO_FILTER);
         }
@@ -127,7 +130,7 @@ impl<'a> Unsubscribe<'a> {
     }
 }
 
-fn read_filter<'a>(body: &mut Reader<'a>) -> Result<&'a str, Violation> {
+fn read_filter<'a>(body: &mut PacketReader<'a>) -> Result<&'a str, Violation> {
     let filter = body.utf8()?;
     topic::validate_filter(filter)
         .map_err(|error| Violation::topic(Reason::TOPIC_FILTER_INVALID, error))?;

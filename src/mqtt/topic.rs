@@ -174,7 +174,7 @@ fn validate_length(topic: &str) -> Result<(), TopicError> {
     }
 }
 
-/// Unlike `all`, tests eight bytes at a time. The last eight overlap those before them.
+/// Whether every byte passes `test`. It takes eight at a time, and the last eight may overlap.
 #[inline]
 fn every_byte(text: &str, test: impl Fn(u8) -> bool) -> bool {
     let all_of = |bytes: &[u8]| bytes.iter().fold(true, |all, &byte| all & test(byte));

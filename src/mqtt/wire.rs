@@ -8,9 +8,9 @@ const TRUNCATED: Violation = Violation::malformed("a field runs past the end of 
 
 /// Reads fields from a whole packet, so running out of bytes is the peer's fault.
 #[derive(Clone, Debug)]
-pub(super) struct Reader<'a>(&'a [u8]);
+pub(super) struct PacketReader<'a>(&'a [u8]);
 
-impl<'a> Reader<'a> {
+impl<'a> PacketReader<'a> {
     #[inline]
     pub fn new(bytes: &'a [u8]) -> Self {
         Self(bytes)
@@ -90,13 +90,13 @@ impl<'a> Reader<'a> {
         self.take(len.into())
     }
 
-    /// A string whose characters the caller goes on to check.
+    /// Reads a string whose characters the caller goes on to check.
     #[inline]
     pub fn utf8(&mut self) -> Result<&'a str, Violation> {
         str::from_utf8(self.binary()?).map_err(|_| Violation::malformed("a string is not UTF-8"))
     }
 
-    /// A string that is safe to pass on: libmosquitto disconnects on receiving any other.
+    /// Reads a string that is safe to pass on: libmosquitto disconnects on receiving any other.
     pub fn text(&mut self) -> Result<&'a str, Violation> {
         let text = self.utf8()?;
         if topic::is_clean_text(text) {
@@ -109,13 +109,13 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// Appends fields.
+/// Appends the fields of a packet to a buffer.
 pub(super) trait Put {
     fn put_u16(&mut self, value: u16);
     fn put_varint(&mut self, value: usize);
-    /// Binary data or a string, after its length. The caller keeps it within 65,535 bytes.
+    /// Appends a length and then binary data or a string, which must be within 65,535 bytes.
     fn put_prefixed(&mut self, bytes: &[u8]);
-    /// Whatever `content` appends, after its length as a variable byte integer.
+    /// Appends what `content` writes, after its length as a variable byte integer.
     fn put_sized(&mut self, content: impl FnOnce(&mut Self));
 }
 

@@ -1,4 +1,4 @@
-//! Reading and authenticating CONNECT. All that follows, CONNACK included, is the hub's.
+//! Reading and authenticating CONNECT. The runtime handles all that follows, CONNACK included.
 
 use std::io::{self, ErrorKind};
 use std::pin::{Pin, pin};
@@ -8,70 +8,74 @@ use futures_util::FutureExt;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::time::timeout;
 
-use super::door::{Unproven, Visitor, has_left};
-use super::gate::Permit;
-use super::hub::Arrival;
-use super::order::Position;
-use super::stream::{Stream, part};
-use super::tcp::Transport;
+use super::acceptor::{Accepted, AuthFailure, is_disconnect};
+use super::limiter::Permit;
+use super::order::AcceptPosition;
+use super::stream::{ClientStream, disconnect};
 use super::timeout::TimeLimit;
 use crate::auth::{Credentials, Identity, LoginError};
 use crate::mqtt::{self, Connect, Reason, Violation, encode};
+use crate::runtime::NewConnection;
+use crate::runtime::Transport;
 
-/// What a stranger can make the broker hold. A CONNECT with every field at its longest fits.
+/// The most bytes that are buffered before a login. A CONNECT with every field at its longest fits.
 const MAX_CONNECT_SIZE: usize = 512 * 1024;
 
-/// Holds nearly every CONNECT in one read.
+/// The size of the first read, which holds nearly every CONNECT.
 const FIRST_READ: usize = 256;
 
 /// How often the core is told that a login still waits.
 const REMINDER: Duration = Duration::from_secs(1);
 
 /// What is already known of a connection when its CONNECT is due.
-pub(super) struct Opening {
+pub(super) struct Handshake {
     /// Bytes that have been read already.
     pub input: Vec<u8>,
-    /// It was opened by a web page whose origin the listener does not allow.
+    /// Whether a web page opened the connection, from an origin that the listener does not allow.
     pub is_from_foreign_page: bool,
     pub time: TimeLimit,
-    pub position: Position,
+    pub position: AcceptPosition,
 }
 
 pub(super) async fn run(
-    visitor: Visitor,
-    stream: Stream,
+    accepted: Accepted,
+    stream: ClientStream,
     permit: Permit,
     time: TimeLimit,
-    position: Position,
+    position: AcceptPosition,
 ) {
-    let opening = Opening {
+    let handshake = Handshake {
         input: Vec::with_capacity(FIRST_READ),
         is_from_foreign_page: false,
         time,
         position,
     };
-    resume(&visitor, stream, permit, opening).await;
+    resume(&accepted, stream, permit, handshake).await;
 }
 
-pub(super) async fn resume<S>(visitor: &Visitor, mut stream: S, permit: Permit, opening: Opening)
-where
+pub(super) async fn resume<S>(
+    accepted: &Accepted,
+    mut stream: S,
+    permit: Permit,
+    handshake: Handshake,
+) where
     S: Transport + Send + 'static,
 {
-    let Opening {
+    let Handshake {
         mut input,
         is_from_foreign_page,
         mut time,
         mut position,
-    } = opening;
-    let max_size = MAX_CONNECT_SIZE.min(visitor.lobby().limits.max_packet_size);
-    let refuse = |cause: &str| visitor.log_refusal(None, None, cause);
+    } = handshake;
+    let max_size = MAX_CONNECT_SIZE.min(accepted.context().limits.max_packet_size);
+    let refuse = |cause: &str| accepted.log_refusal(None, None, cause);
     let outcome = {
         let reading = pin!(read_packet(&mut stream, &mut input, max_size));
         time.run(pin!(position.read(reading))).await
     };
     match outcome {
         Some(Ok(())) => {}
-        Some(Err(error)) if has_left(&error) => return visitor.log_departure(&error),
+        Some(Err(error)) if is_disconnect(&error) => return accepted.log_disconnect(&error),
         Some(Err(error)) => return refuse(&error.to_string()),
         None => return refuse("no CONNECT in time (limits.connect_timeout)"),
     }
@@ -82,39 +86,42 @@ where
         });
     };
 
-    let mut farewell = Vec::new();
+    let mut refusal = Vec::new();
     match Connect::decode(frame) {
         Ok(connect) => {
             position.name((connect.client_id, connect.user_name, connect.password));
             let mut rest = input[frame.len()..].to_vec();
-            let login = pin!(authenticate(visitor, &connect, is_from_foreign_page));
-            match await_login(visitor, &connect, login, &mut stream, &mut rest).await {
+            let login = pin!(authenticate(accepted, &connect, is_from_foreign_page));
+            match await_login(accepted, &connect, login, &mut stream, &mut rest).await {
                 Some(Ok(identity)) => {
                     if !connect.client_id.is_empty() {
                         position.wait_for_older().await;
                     }
-                    let arrival = Arrival {
+                    let connection = NewConnection {
                         connect: &connect,
                         identity,
-                        peer: visitor.address,
+                        peer: accepted.address,
                         rest: &rest,
                     };
-                    return visitor.lobby().hub.serve(stream, arrival, permit);
+                    return accepted
+                        .context()
+                        .runtime
+                        .connect(stream, connection, permit);
                 }
                 Some(Err(Violation { reason, cause })) => {
-                    visitor.log_refusal(Some(connect.client_id), connect.user_name, cause);
-                    encode::refuse_connect(&mut farewell, connect.peer(), reason, cause);
+                    accepted.log_refusal(Some(connect.client_id), connect.user_name, cause);
+                    encode::refuse_connect(&mut refusal, connect.peer(), reason, cause);
                 }
-                None => return visitor.log_departure(&io::Error::from(ErrorKind::UnexpectedEof)),
+                None => return accepted.log_disconnect(&io::Error::from(ErrorKind::UnexpectedEof)),
             }
         }
         Err(error) => {
             refuse(error.violation.cause);
-            error.encode(&mut farewell);
+            error.encode(&mut refusal);
         }
     }
     drop(position);
-    part(stream, &farewell).await;
+    disconnect(stream, &refusal).await;
 }
 
 /// Keeps the client's will, session and keys from falling due while its login waits for a hash.
@@ -122,21 +129,25 @@ where
 /// Returns `None` if the client has given up on a slow login or a stalled broker. Letting it in
 /// then would only publish its will.
 async fn await_login(
-    visitor: &Visitor,
+    accepted: &Accepted,
     connect: &Connect<'_>,
     mut login: Pin<&mut impl Future<Output = Result<Identity, Violation>>>,
     stream: &mut impl Transport,
     rest: &mut Vec<u8>,
 ) -> Option<Result<Identity, Violation>> {
-    let (hub, client_id, user) = (&visitor.lobby().hub, connect.client_id, connect.user_name);
+    let (runtime, client_id, user) = (
+        &accepted.context().runtime,
+        connect.client_id,
+        connect.user_name,
+    );
     let mut outcome = login.as_mut().now_or_never();
     let is_hashed = outcome.is_none();
-    let mut was_kept_waiting = connect.will.is_some() && hub.has_just_stalled();
+    let mut was_kept_waiting = connect.will.is_some() && runtime.has_just_stalled();
     loop {
         match outcome {
             Some(Err(refusal)) if refusal.reason == Reason::SERVER_BUSY => break,
             Some(Err(_)) if is_hashed => {
-                hub.lock().core.forfeit_reprieves(client_id);
+                runtime.lock().core.forfeit_reprieves(client_id);
                 return outcome;
             }
             Some(Err(_)) => return outcome,
@@ -146,13 +157,13 @@ async fn await_login(
             }
             Some(Ok(_)) => return outcome,
             None => {
-                hub.lock().core.await_login(client_id, user);
+                runtime.lock().core.await_login(client_id, user);
                 outcome = timeout(REMINDER, login.as_mut()).await.ok();
                 was_kept_waiting |= outcome.is_none();
             }
         }
     }
-    hub.lock().core.await_retry(client_id, user);
+    runtime.lock().core.await_retry(client_id, user);
     outcome
 }
 
@@ -189,11 +200,11 @@ async fn read_packet(
 }
 
 async fn authenticate(
-    visitor: &Visitor,
+    accepted: &Accepted,
     connect: &Connect<'_>,
     is_from_foreign_page: bool,
 ) -> Result<Identity, Violation> {
-    if let Some(limit) = visitor.over_limit {
+    if let Some(limit) = accepted.over_limit {
         return Err(Violation::new(Reason::QUOTA_EXCEEDED, limit));
     }
     if connect.authentication_method.is_some() {
@@ -204,13 +215,13 @@ async fn authenticate(
         user: connect.user_name.unwrap_or_default(),
         password: connect.password.unwrap_or_default(),
     };
-    let identity = visitor.identify(presented).await.map_err(|unproven| {
-        let reason = match unproven {
-            Unproven::Login(LoginError::NameRequired) => Reason::NOT_AUTHORIZED,
-            Unproven::Login(LoginError::WrongPassword) => Reason::BAD_USER_NAME_OR_PASSWORD,
-            Unproven::Busy => Reason::SERVER_BUSY,
+    let identity = accepted.identify(presented).await.map_err(|failure| {
+        let reason = match failure {
+            AuthFailure::Login(LoginError::NameRequired) => Reason::NOT_AUTHORIZED,
+            AuthFailure::Login(LoginError::WrongPassword) => Reason::BAD_USER_NAME_OR_PASSWORD,
+            AuthFailure::Busy => Reason::SERVER_BUSY,
         };
-        Violation::new(reason, unproven.as_str())
+        Violation::new(reason, failure.as_str())
     })?;
     // A browser lends any page its place on the network and its certificate, but not a password.
     if is_from_foreign_page && !matches!(identity, Identity::Password(_)) {

@@ -1,14 +1,12 @@
 //! Everything that touches a socket.
 //!
-//! A connection is counted by the [`gate`], goes through TLS at its listener's [`door`], and then
-//! is either served as [`http`] or taken through the MQTT [`handshake`] to the [`hub`].
+//! A connection is taken by its listener's [`acceptor`] and counted by the [`limiter`]. After TLS
+//! it is either served as [`http`] or taken through the MQTT [`handshake`] to the runtime.
 
-pub(crate) mod door;
-mod gate;
+pub(crate) mod acceptor;
 mod handshake;
 mod http;
-pub(crate) mod hub;
-mod monitor;
+mod limiter;
 mod order;
 pub(crate) mod reload;
 pub(crate) mod socket;

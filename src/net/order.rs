@@ -22,33 +22,33 @@ const LOOK_BACK: usize = 16;
 pub(super) struct AcceptOrder {
     next_serial: AtomicU64,
     hasher: RandomState,
-    /// By client and serial, where the client is `None` until its CONNECT has been read. There is one
-    /// for each MQTT connection that has yet to reach the core.
-    handshakes: Mutex<BTreeMap<(Option<u64>, u64), Handshake>>,
+    /// An entry for each MQTT connection that has yet to reach the core, by client and serial. The
+    /// client is `None` until its CONNECT has been read.
+    handshakes: Mutex<BTreeMap<(Option<u64>, u64), PendingConnect>>,
 }
 
 #[derive(Default)]
-struct Handshake {
-    /// Its socket was found empty after all connections with a serial below this were accepted.
+struct PendingConnect {
+    /// The socket was found empty after all connections with a serial below this were accepted.
     read_up_to: u64,
     task: Option<Waker>,
-    /// The newer connections that wait for it.
+    /// The newer connections that wait for this one.
     followers: Vec<Waker>,
 }
 
 /// A connection's place in the order. Dropping it lets newer ones pass.
-pub(super) struct Position {
+pub(super) struct AcceptPosition {
     order: Arc<AcceptOrder>,
     client: Option<u64>,
     serial: u64,
 }
 
 impl AcceptOrder {
-    pub(super) fn join(self: &Arc<Self>) -> Position {
+    pub(super) fn join(self: &Arc<Self>) -> AcceptPosition {
         let mut handshakes = self.handshakes.lock();
         let serial = self.next_serial.fetch_add(1, Ordering::SeqCst);
-        handshakes.insert((None, serial), Handshake::default());
-        Position {
+        handshakes.insert((None, serial), PendingConnect::default());
+        AcceptPosition {
             order: Arc::clone(self),
             client: None,
             serial,
@@ -56,7 +56,7 @@ impl AcceptOrder {
     }
 }
 
-impl Position {
+impl AcceptPosition {
     /// Runs a step of the handshake that is pending only when it waits for the client.
     pub(super) async fn read<F: Future>(&self, mut step: Pin<&mut F>) -> F::Output {
         poll_fn(|context| {
@@ -74,18 +74,18 @@ impl Position {
         .await
     }
 
-    /// `client` must include the credentials, or a guesser could keep the real client waiting.
+    /// Names the client. Include its credentials, or a guesser could keep the real client waiting.
     pub(super) fn name(&mut self, client: impl Hash) {
         let client = Some(self.order.hasher.hash_one(client));
         let mut handshakes = self.order.handshakes.lock();
         let unnamed = handshakes.remove(&(self.client, self.serial));
-        handshakes.insert((client, self.serial), Handshake::default());
+        handshakes.insert((client, self.serial), PendingConnect::default());
         drop(handshakes);
         self.client = client;
         wake_followers(unnamed);
     }
 
-    /// Waits for no client's bytes, and for no login but the same client's.
+    /// Waits for older connections, but never for their bytes or for another client's login.
     pub(super) async fn wait_for_older(&self) {
         poll_fn(|context| {
             let mut handshakes = self.order.handshakes.lock();
@@ -109,14 +109,14 @@ impl Position {
     }
 }
 
-impl Drop for Position {
+impl Drop for AcceptPosition {
     fn drop(&mut self) {
         let own = (self.order.handshakes.lock()).remove(&(self.client, self.serial));
         wake_followers(own);
     }
 }
 
-fn wake_followers(handshake: Option<Handshake>) {
+fn wake_followers(handshake: Option<PendingConnect>) {
     (handshake.into_iter().flat_map(|it| it.followers)).for_each(Waker::wake);
 }
 
@@ -129,11 +129,11 @@ mod tests {
 
     use super::*;
 
-    fn may_pass(position: &Position) -> bool {
+    fn may_pass(position: &AcceptPosition) -> bool {
         position.wait_for_older().now_or_never().is_some()
     }
 
-    fn find_nothing(position: &Position) {
+    fn find_nothing(position: &AcceptPosition) {
         position.read(pin!(pending::<()>())).now_or_never();
     }
 

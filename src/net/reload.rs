@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tracing::{error, info};
 
-use super::door::{Door, Lobby};
+use super::acceptor::{Acceptor, ServerContext};
 use super::tls;
 use crate::auth::Policy;
 use crate::config::{Config, FileError};
@@ -19,26 +19,26 @@ use crate::config::{Config, FileError};
 /// change counts once it has held still for this long, so a file is not read while half written.
 const POLL_INTERVAL: Duration = Duration::from_millis(400);
 
-/// What changes when a file is written, replaced or made readable. `None` if there is no file.
+/// The metadata that changes when a file is written, replaced or made readable, if the file exists.
 type Stamp = Option<[i128; 4]>;
 
 /// Something that is loaded as a whole.
 enum Subject {
     Passwords,
     Acl,
-    /// Of the listener with this index.
+    /// The certificates of the listener with this index.
     Certificates(usize),
 }
 
-struct Watch {
+struct WatchedFiles {
     subject: Subject,
     files: Vec<PathBuf>,
-    /// As of the last attempt to load, so a broken file is reported once.
+    /// The files' stamps at the last attempt to load, so that a broken file is reported once.
     tried: Vec<Stamp>,
     last_seen: Vec<Stamp>,
 }
 
-impl Watch {
+impl WatchedFiles {
     fn new(subject: Subject, files: Vec<PathBuf>) -> Self {
         let tried = stamps(&files);
         Self {
@@ -60,13 +60,13 @@ impl Watch {
     }
 
     /// Loads a changed file into `policy`, or into its listener.
-    fn load(&self, policy: &mut Policy, doors: &[Arc<Door>]) -> Result<(), FileError> {
+    fn load(&self, policy: &mut Policy, acceptors: &[Arc<Acceptor>]) -> Result<(), FileError> {
         match self.subject {
             Subject::Passwords => policy.read_passwords(&self.files[0]),
             Subject::Acl => policy.read_acl(&self.files[0]),
             Subject::Certificates(index) => {
-                let door = &doors[index];
-                if let (Some(files), Some(current)) = (&door.listener.tls, &door.tls) {
+                let acceptor = &acceptors[index];
+                if let (Some(files), Some(current)) = (&acceptor.listener.tls, &acceptor.tls) {
                     let loaded = tls::load(files)?;
                     *current.write() = loaded;
                 }
@@ -86,11 +86,11 @@ fn stamps(files: &[PathBuf]) -> Vec<Stamp> {
 }
 
 pub(crate) struct Reloader {
-    watches: Vec<Watch>,
+    watches: Vec<WatchedFiles>,
 }
 
 impl Reloader {
-    /// Call this before the files are first read, so that no change can slip in between.
+    /// Notes the files' stamps. Call it before they are first read, so that no change is missed.
     pub(crate) fn new(config: &Config) -> Self {
         let mut watches = Vec::new();
         if let Some(auth) = config.auth.clone() {
@@ -99,19 +99,27 @@ impl Reloader {
                 (Subject::Acl, auth.acl_file),
             ];
             let named = files.into_iter().filter_map(|(it, file)| Some((it, file?)));
-            watches.extend(named.map(|(subject, file)| Watch::new(subject, vec![file])));
+            watches.extend(named.map(|(subject, file)| WatchedFiles::new(subject, vec![file])));
         }
         for (index, listener) in config.listeners.iter().enumerate() {
             if let Some(tls) = listener.tls.clone() {
                 let files = [tls.cert, tls.key].into_iter().chain(tls.client_ca);
-                watches.push(Watch::new(Subject::Certificates(index), files.collect()));
+                watches.push(WatchedFiles::new(
+                    Subject::Certificates(index),
+                    files.collect(),
+                ));
             }
         }
         Self { watches }
     }
 
-    /// Blocks until `requests` is closed. `doors` are in the order of the listeners.
-    pub(crate) fn run(mut self, lobby: &Lobby, doors: &[Arc<Door>], requests: &Receiver<()>) {
+    /// Reloads until `requests` is closed. `acceptors` are in the order of the listeners.
+    pub(crate) fn run(
+        mut self,
+        context: &ServerContext,
+        acceptors: &[Arc<Acceptor>],
+        requests: &Receiver<()>,
+    ) {
         let interval = match self.watches[..] {
             [] => Duration::MAX,
             _ => POLL_INTERVAL,
@@ -119,15 +127,15 @@ impl Reloader {
         loop {
             match requests.recv_timeout(interval) {
                 Ok(()) if self.watches.is_empty() => info!("there are no files to reload"),
-                Ok(()) => self.reload(lobby, doors, true),
-                Err(RecvTimeoutError::Timeout) => self.reload(lobby, doors, false),
+                Ok(()) => self.reload(context, acceptors, true),
+                Err(RecvTimeoutError::Timeout) => self.reload(context, acceptors, false),
                 Err(RecvTimeoutError::Disconnected) => return,
             }
         }
     }
 
-    /// Each subject stands alone: a broken ACL does not keep a removed user in.
-    fn reload(&mut self, lobby: &Lobby, doors: &[Arc<Door>], was_asked: bool) {
+    /// Reloads each subject separately, so that a broken ACL does not keep a removed user in.
+    fn reload(&mut self, context: &ServerContext, acceptors: &[Arc<Acceptor>], was_asked: bool) {
         let mut policy = None;
         let mut loaded = BTreeSet::<&PathBuf>::new();
         for watch in &mut self.watches {
@@ -136,14 +144,14 @@ impl Reloader {
             }
             let before = policy
                 .clone()
-                .unwrap_or_else(|| lobby.authenticator.policy());
+                .unwrap_or_else(|| context.authenticator.policy());
             let mut after = Policy::clone(&before);
-            match watch.load(&mut after, doors) {
+            match watch.load(&mut after, acceptors) {
                 Err(cause) => error!(%cause, "cannot reload, so the old file stays in force"),
                 Ok(()) if matches!(watch.subject, Subject::Certificates(_)) => {
                     loaded.extend(&watch.files);
                 }
-                // Caught in the middle of a write. It is read again once it holds still.
+                // The file was read in the middle of a write. It is read again once it holds still.
                 Ok(()) if stamps(&watch.files) != watch.tried => {}
                 Ok(()) => {
                     policy = Some(Arc::new(after));
@@ -152,9 +160,9 @@ impl Reloader {
             }
         }
         if let Some(policy) = policy {
-            // The hub first, or it would turn away a new user who had just logged in.
-            lobby.hub.set_policy(Arc::clone(&policy));
-            lobby.authenticator.set_policy(policy);
+            // The runtime is told first, or it would refuse a new user who had just logged in.
+            context.runtime.set_policy(Arc::clone(&policy));
+            context.authenticator.set_policy(policy);
         }
         if !loaded.is_empty() {
             info!(files = ?loaded, "reloaded");

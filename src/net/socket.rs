@@ -7,10 +7,10 @@ use socket2::{Domain, Socket, Type};
 
 use crate::config::{Bind, Listener};
 
-/// Room for a whole fleet reconnecting at once. The kernel caps it at `somaxconn`.
+/// The listen backlog has room for a whole fleet reconnecting. The kernel caps it at `somaxconn`.
 const BACKLOG: i32 = 65_535;
 
-/// How often to look for a port that is free on both loopback addresses.
+/// How many times to look for a port that is free on both loopback addresses.
 const FREE_PORT_ATTEMPTS: usize = 16;
 
 #[derive(Debug, thiserror::Error)]
@@ -67,7 +67,7 @@ impl Reserved {
     }
 }
 
-/// The sockets of one of `all` the listeners.
+/// Binds one listener's sockets. `all` the listeners decide whether `[::]` takes IPv4.
 pub(crate) fn reserve(bind: Bind, all: &[Listener]) -> Result<Vec<Reserved>, BindError> {
     match bind {
         Bind::Address(address) => {

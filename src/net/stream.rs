@@ -8,28 +8,29 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio_rustls::server::TlsStream;
 
-use super::tcp::{Tcp, Transport};
+use super::tcp::Tcp;
 use super::timeout::TimeLimit;
+use crate::runtime::Transport;
 
-/// How long a client has to take the last that it is sent.
+/// How long a client has to read the last bytes that it is sent.
 const LINGER: Duration = Duration::from_secs(1);
 
-pub(super) enum Stream {
+pub(super) enum ClientStream {
     Plain(Tcp),
-    /// Boxed, so that a plain connection does not pay for its size.
+    /// The TLS stream is boxed, so that a plain connection does not pay for its size.
     Tls(Box<TlsStream<Tcp>>),
 }
 
 macro_rules! delegate {
     ($stream:expr, $method:ident($($argument:expr),*)) => {
         match $stream.get_mut() {
-            Stream::Plain(inner) => Pin::new(inner).$method($($argument),*),
-            Stream::Tls(inner) => Pin::new(inner).$method($($argument),*),
+            ClientStream::Plain(inner) => Pin::new(inner).$method($($argument),*),
+            ClientStream::Tls(inner) => Pin::new(inner).$method($($argument),*),
         }
     };
 }
 
-impl Transport for Stream {
+impl Transport for ClientStream {
     #[inline]
     fn set_exact(&mut self, is_exact: bool) {
         match self {
@@ -39,7 +40,7 @@ impl Transport for Stream {
     }
 }
 
-impl AsyncRead for Stream {
+impl AsyncRead for ClientStream {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -49,7 +50,7 @@ impl AsyncRead for Stream {
     }
 }
 
-impl AsyncWrite for Stream {
+impl AsyncWrite for ClientStream {
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -79,11 +80,11 @@ impl AsyncWrite for Stream {
     }
 }
 
-/// Says `farewell` and waits for the client to leave. Closing with input unread would send a
-/// reset, which can overtake a refusal.
-pub(super) async fn part(mut stream: impl AsyncRead + AsyncWrite + Unpin, farewell: &[u8]) {
+/// Sends `refusal` and waits for the client to close. Closing with input unread would send a reset,
+/// which can overtake the refusal.
+pub(super) async fn disconnect(mut stream: impl AsyncRead + AsyncWrite + Unpin, refusal: &[u8]) {
     let parting = async {
-        stream.write_all(farewell).await?;
+        stream.write_all(refusal).await?;
         stream.shutdown().await?;
         tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
     };

@@ -13,12 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::task::coop;
 
-/// A byte stream over a [`Tcp`].
-pub trait Transport: AsyncRead + AsyncWrite + Unpin {
-    /// Whether to ask the kernel before returning `Pending`, which costs a system call. Until this
-    /// is turned off it is on. A task that has used up its tokio budget gets `Pending` either way.
-    fn set_exact(&mut self, is_exact: bool);
-}
+use crate::runtime::Transport;
 
 pub(super) struct Tcp {
     stream: TcpStream,
@@ -31,7 +26,7 @@ impl Tcp {
         Self { stream, is_exact }
     }
 
-    /// Follows a `Pending` from tokio, which has therefore arranged to wake the task.
+    /// Makes the system call after a `Pending` from tokio, which will wake the task.
     #[cold]
     fn ask_kernel<T>(
         &self,

@@ -1,4 +1,4 @@
-//! A bound on how fast strangers can fill the log.
+//! A bound on how fast refused clients can fill the log.
 
 use std::time::{Duration, Instant};
 
@@ -7,9 +7,9 @@ use tracing::warn;
 
 const LINES_A_SECOND: u32 = 100;
 
-pub(super) struct Throttle(Mutex<Window>);
+pub(super) struct Throttle(Mutex<ThrottleWindow>);
 
-struct Window {
+struct ThrottleWindow {
     start: Instant,
     lines: u32,
 }
@@ -17,7 +17,7 @@ struct Window {
 impl Throttle {
     pub(super) fn new() -> Self {
         let start = Instant::now();
-        Self(Mutex::new(Window { start, lines: 0 }))
+        Self(Mutex::new(ThrottleWindow { start, lines: 0 }))
     }
 
     /// Whether to write one more line. The next line that is written says how many were not.

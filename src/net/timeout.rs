@@ -21,7 +21,7 @@ impl TimeLimit {
         }
     }
 
-    /// Returns `None` if the time runs out first. What is left over goes to the next step.
+    /// Runs a step, and returns `None` if the time runs out. What is left goes to the next step.
     pub(super) async fn run<F: Future>(&mut self, mut step: Pin<&mut F>) -> Option<F::Output> {
         loop {
             let (start, slice) = (Instant::now(), self.slice.min(self.left));

@@ -1,6 +1,6 @@
 //! What a restore and a long downtime do to the store.
 
-use super::record::{Entry, Record};
+use super::record::{KeyEntry, KeyRecord};
 use super::table::Absence;
 use super::{Store, rows};
 use crate::log::{Journal, Jump};
@@ -16,7 +16,7 @@ impl Store {
         self.version_floor = jump.from(versions.fold(self.forgotten_version, u64::max));
         self.forgotten_version = self.version_floor;
         self.revision = jump.from(self.revision);
-        // Whoever has seen a revision of the original must look again.
+        // A client that has seen a revision of the original must read again.
         self.forgotten_revision = self.revision;
         rows::write_forgotten(journal, self.forgotten_version, self.forgotten_revision);
         rows::write_version_floor(journal, self.version_floor);
@@ -27,7 +27,7 @@ impl Store {
     pub fn count_downtime(&mut self, clock: u64, lead: i64, ms: u64, journal: &mut Journal) {
         let keys = Vec::from_iter(self.table.deadlines.iter().map(|(_, key)| key.clone()));
         for key in keys {
-            let mut entry: Entry<'_> = self.table.entry(&key);
+            let mut entry: KeyEntry<'_> = self.table.entry(&key);
             if let Some(expiry) = &mut entry.lease.expiry
                 && expiry
                     .wall
@@ -37,7 +37,7 @@ impl Store {
                     < DRIFT_MS
             {
                 expiry.clock = expiry.clock.saturating_sub(ms).max(1);
-                let record = Record::new(&entry);
+                let record = KeyRecord::new(&entry);
                 rows::write_record(journal, &key, Some(&record));
                 self.table.replace(&key, Some(record));
             }

@@ -1,6 +1,6 @@
 //! Why a request failed.
 
-/// Leaves room for a message that quotes the longest key.
+/// The longest line of an error, which leaves room for a message that quotes the longest key.
 const MAX_LINE_LEN: usize = 2048;
 
 /// The kinds of failure. Their names are part of the wire format.
@@ -32,7 +32,7 @@ impl Code {
         }
     }
 
-    /// An error of this kind.
+    /// Makes an error of this kind.
     pub fn because(self, message: impl Into<String>) -> Error {
         Error {
             code: self,
@@ -50,7 +50,7 @@ pub struct Error {
 }
 
 impl Error {
-    /// For a log or a reason string. A script's message can hold anything, and be of any length.
+    /// The message as one short line, for a log or a reason string. A script's can hold anything.
     pub fn one_line(&self) -> String {
         let text = self.to_string();
         let mut line = String::new();

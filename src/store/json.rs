@@ -25,7 +25,7 @@ pub struct Json(Bytes);
 impl Json {
     pub const NULL: Self = Self(Bytes::from_static(b"null"));
 
-    /// `field` names the value in an error.
+    /// Checks and compacts a value. `field` names it in an error.
     pub fn new(raw: &RawValue, field: &str) -> Result<Self> {
         let mut rest = raw.get().as_bytes();
         let mut text = Vec::with_capacity(rest.len().min(MAX_VALUE_LEN));
@@ -140,13 +140,13 @@ pub fn object(fill: impl FnOnce(&mut Object<'_>)) -> Vec<u8> {
 
 /// A parsed value. Strings and names keep their quotes and escapes.
 #[derive(Debug)]
-pub(super) enum Node<'a> {
+pub(super) enum JsonNode<'a> {
     Scalar(&'a [u8]),
-    Array(Vec<Node<'a>>),
-    Object(Vec<(&'a [u8], Node<'a>)>),
+    Array(Vec<JsonNode<'a>>),
+    Object(Vec<(&'a [u8], JsonNode<'a>)>),
 }
 
-impl<'a> Node<'a> {
+impl<'a> JsonNode<'a> {
     /// Parses text that was once a [`Json`], or that the store wrote itself.
     pub fn parse(mut text: &'a [u8]) -> Self {
         Self::read(&mut text)
@@ -183,18 +183,18 @@ impl<'a> Node<'a> {
         matches!(self.member(name), Some(Self::Scalar(quoted @ [b'"', ..])) if *unquote(quoted) == *text.as_bytes())
     }
 
-    /// Equality of meaning: numbers by value, strings unescaped, members in any order.
-    pub fn equals(&self, other: &Node<'_>) -> bool {
+    /// Whether both mean the same: numbers by value, strings unescaped, members in any order.
+    pub fn equals(&self, other: &JsonNode<'_>) -> bool {
         match (self, other) {
-            (Self::Scalar(a), Node::Scalar(b)) => match (a.first(), b.first()) {
+            (Self::Scalar(a), JsonNode::Scalar(b)) => match (a.first(), b.first()) {
                 (Some(b'"'), Some(b'"')) => unquote(a) == unquote(b),
                 (Some(b'-' | b'0'..=b'9'), Some(b'-' | b'0'..=b'9')) => a == b || same_number(a, b),
                 _ => a == b,
             },
-            (Self::Array(a), Node::Array(b)) => {
+            (Self::Array(a), JsonNode::Array(b)) => {
                 a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.equals(b))
             }
-            (Self::Object(a), Node::Object(b)) => {
+            (Self::Object(a), JsonNode::Object(b)) => {
                 let (a, b) = (by_name(a), by_name(b));
                 a.len() == b.len() && a.iter().zip(&b).all(|(a, b)| a.0 == b.0 && a.1.equals(b.1))
             }
@@ -252,7 +252,7 @@ impl<'a> Node<'a> {
 /// The text of `target` with a merge patch applied.
 pub(super) fn merged(target: Option<&[u8]>, patch: &[u8]) -> Vec<u8> {
     let mut out = Vec::with_capacity(target.map_or(0, <[u8]>::len) + patch.len());
-    Node::merge(target.map(Node::parse), Node::parse(patch)).write(&mut out);
+    JsonNode::merge(target.map(JsonNode::parse), JsonNode::parse(patch)).write(&mut out);
     out
 }
 
@@ -304,7 +304,7 @@ fn string_len(text: &[u8]) -> usize {
 fn unquote(quoted: &[u8]) -> Cow<'_, [u8]> {
     match quoted {
         [_, plain @ .., _] if !plain.contains(&b'\\') => Cow::Borrowed(plain),
-        // Read as bytes, half a surrogate pair is no error.
+        // The string is read as bytes, so that half a surrogate pair is no error.
         _ => serde_json::from_slice::<Unescaped>(quoted)
             .map_or(Cow::Borrowed(quoted), |text| Cow::Owned(text.0)),
     }
@@ -332,7 +332,9 @@ impl<'de> serde::Deserialize<'de> for Unescaped {
     }
 }
 
-fn by_name<'n, 'a>(members: &'n [(&'a [u8], Node<'a>)]) -> BTreeMap<Cow<'a, [u8]>, &'n Node<'a>> {
+fn by_name<'n, 'a>(
+    members: &'n [(&'a [u8], JsonNode<'a>)],
+) -> BTreeMap<Cow<'a, [u8]>, &'n JsonNode<'a>> {
     members
         .iter()
         .map(|(name, value)| (unquote(name), value))

@@ -1,4 +1,4 @@
-//! What things in the store are called.
+//! The keys and names of things in the store.
 
 use std::sync::Arc;
 
@@ -36,13 +36,13 @@ pub enum KeyError {
 pub struct Key(Arc<str>);
 
 impl Key {
-    /// A key that the `kv/*` ops may write.
+    /// Checks a key that the `kv/*` ops may write.
     pub fn plain(text: &str) -> Result<Self, KeyError> {
         check_key(text)?;
         Ok(Self([KEYS, text].concat().into()))
     }
 
-    /// A plain key, or a room or an instance by its topic.
+    /// Checks a plain key, or the topic of a room or an instance.
     pub fn readable(text: &str) -> Result<Self, KeyError> {
         if let Some(id) = text.strip_prefix(ROOMS) {
             Ok(Self::room(&Name::new(id)?))
@@ -66,7 +66,7 @@ impl Key {
         )
     }
 
-    /// For a topic that came out of the store, and so was checked on the way in.
+    /// Wraps a topic that came out of the store, and so was checked on the way in.
     pub(super) fn stored(topic: &str) -> Self {
         Self(topic.into())
     }

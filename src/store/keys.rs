@@ -1,37 +1,37 @@
 //! The `kv/*` ops and `txn`.
 
-use super::json::{self, Json, Node};
+use super::json::{self, Json, JsonNode};
 use super::key::{KEYS, Key};
 use super::list::Paging;
-use super::ops::{Condition, Op, Outcome, Set, Test};
-use super::record::{Entry, Lease};
+use super::ops::{Condition, Op, OpOutcome, SetOp, Test};
+use super::record::{KeyEntry, Lease};
 use super::{Code, Result, Txn};
 
 impl Txn<'_> {
-    pub(super) fn get(&mut self, key: &Key) -> Result<Outcome> {
+    pub(super) fn get(&mut self, key: &Key) -> Result<OpOutcome> {
         self.read(key, |entry| match entry.value {
-            Some(_) => Outcome::Entry(entry.to_json().into()),
-            None => Outcome::Absent(entry.to_json().into()),
+            Some(_) => OpOutcome::Entry(entry.to_json().into()),
+            None => OpOutcome::Absent(entry.to_json().into()),
         })
     }
 
-    pub(super) fn set(&mut self, set: &Set) -> Result<Outcome> {
+    pub(super) fn set(&mut self, set: &SetOp) -> Result<OpOutcome> {
         let no_connection = || {
             Code::BadRequest
                 .because("ephemeral needs an MQTT connection to last as long as: use expire")
         };
-        let tie = set
+        let ownership = set
             .grace
-            .map(|grace| self.tie(grace).ok_or_else(no_connection))
+            .map(|grace| self.ownership(grace).ok_or_else(no_connection))
             .transpose()?;
         self.check_version(&set.key, set.if_version)?;
         let lease = Lease {
             expiry: set.expire.map(|expire| self.now.after(expire)),
-            tie,
+            ownership,
             parent: None,
         };
         self.put(&set.key, set.value.as_bytes(), lease)
-            .map(Outcome::Entry)
+            .map(OpOutcome::Entry)
     }
 
     pub(super) fn merge(
@@ -39,10 +39,10 @@ impl Txn<'_> {
         key: &Key,
         patch: &Json,
         if_version: Option<u64>,
-    ) -> Result<Outcome> {
+    ) -> Result<OpOutcome> {
         self.check_read(key)?;
         self.check_version(key, if_version)?;
-        // The members would go, and leave behind a `setSize` that counts them.
+        // A set is refused, since its members would go and leave a `setSize` that counts them.
         if self.store.entry(key).is_set {
             let why = format!("{:?} holds a set, which cannot be merged", key.text());
             return Err(Code::Conflict.because(why));
@@ -50,10 +50,10 @@ impl Txn<'_> {
         let (value, lease) = self.read(key, |entry| {
             (json::merged(entry.value, patch.as_bytes()), entry.lease)
         })?;
-        self.put(key, &value, lease).map(Outcome::Entry)
+        self.put(key, &value, lease).map(OpOutcome::Entry)
     }
 
-    pub(super) fn add(&mut self, key: &Key, by: i64) -> Result<Outcome> {
+    pub(super) fn add(&mut self, key: &Key, by: i64) -> Result<OpOutcome> {
         self.check_write(key.topic())?;
         let integer = |value: &[u8]| str::from_utf8(value).ok()?.parse::<i64>().ok();
         let (number, lease) = self.read(key, |entry| {
@@ -65,18 +65,18 @@ impl Txn<'_> {
             .checked_add(by)
             .ok_or_else(|| conflict("would overflow a 64-bit integer"))?;
         self.put(key, sum.to_string().as_bytes(), lease)
-            .map(Outcome::Entry)
+            .map(OpOutcome::Entry)
     }
 
-    pub(super) fn delete_key(&mut self, key: &Key, if_version: Option<u64>) -> Result<Outcome> {
+    pub(super) fn delete_key(&mut self, key: &Key, if_version: Option<u64>) -> Result<OpOutcome> {
         self.check_version(key, if_version)?;
         self.delete(key)?;
-        Ok(Outcome::Entry(self.store.entry(key).to_json().into()))
+        Ok(OpOutcome::Entry(self.store.entry(key).to_json().into()))
     }
 
-    pub(super) fn list_keys(&mut self, prefix: &str, paging: &Paging) -> Result<Outcome> {
+    pub(super) fn list_keys(&mut self, prefix: &str, paging: &Paging) -> Result<OpOutcome> {
         let page = self.page_under(KEYS, prefix, paging)?;
-        Ok(Outcome::Entries {
+        Ok(OpOutcome::Entries {
             page,
             revision: self.revision(),
         })
@@ -87,8 +87,8 @@ impl Txn<'_> {
         conditions: &[Condition],
         then: &[Op],
         otherwise: &[Op],
-    ) -> Result<Outcome> {
-        // No short cut: whether a condition is allowed must not depend on those before it.
+    ) -> Result<OpOutcome> {
+        // Every condition is evaluated, so that the rights needed do not depend on earlier results.
         let mut succeeded = true;
         for Condition { key, test } in conditions {
             succeeded &= self.read(key, |entry| test.holds_for(&entry))?;
@@ -108,16 +108,16 @@ impl Txn<'_> {
         }
         // A list that came before a change must not have its revision, or a wait would miss it.
         for (index, changes_seen) in lists {
-            if let Outcome::Entries { revision, .. } = &mut results[index]
+            if let OpOutcome::Entries { revision, .. } = &mut results[index]
                 && changes_seen < self.count_changes()
             {
                 *revision = self.store.revision;
             }
         }
-        Ok(Outcome::Branch { succeeded, results })
+        Ok(OpOutcome::Branch { succeeded, results })
     }
 
-    /// The right to write comes first, or a conflict would tell anyone a key's version.
+    /// Checks the right to write and then the version, so a conflict tells no stranger the version.
     fn check_version(&self, key: &Key, expected: Option<u64>) -> Result<()> {
         let Some(expected) = expected else {
             return Ok(());
@@ -136,7 +136,7 @@ impl Txn<'_> {
 }
 
 impl Test {
-    fn holds_for(&self, entry: &Entry<'_>) -> bool {
+    fn holds_for(&self, entry: &KeyEntry<'_>) -> bool {
         match self {
             Self::Version(version) => entry.is_at(*version),
             Self::Exists(exists) => entry.value.is_some() == *exists,
@@ -145,12 +145,13 @@ impl Test {
                 to,
                 is_equal,
             } => {
-                let value = entry.value.map(Node::parse);
+                let value = entry.value.map(JsonNode::parse);
                 let compared = match field {
                     Some(field) => value.as_ref().and_then(|value| value.member(field)),
                     None => value.as_ref(),
                 };
-                compared.is_some_and(|value| value.equals(&Node::parse(to.as_bytes()))) == *is_equal
+                compared.is_some_and(|value| value.equals(&JsonNode::parse(to.as_bytes())))
+                    == *is_equal
             }
         }
     }

@@ -13,7 +13,7 @@ use crate::log::Journal;
 /// do not stall every client.
 const BATCH: usize = 1024;
 
-/// A deadline that has always passed. It is not 0, which a driver keeps for its own use.
+/// A deadline that has always passed. It is not 0, which the runtime keeps for its own use.
 const OVERDUE: u64 = 1;
 
 impl Store {
@@ -22,7 +22,7 @@ impl Store {
         if self.members.dropped_bytes() > 0 {
             return Some(OVERDUE);
         }
-        [&self.table.deadlines, &self.table.graves]
+        [&self.table.deadlines, &self.table.tombstones]
             .into_iter()
             .filter_map(|timers| Some(timers.first()?.0))
             .min()
@@ -44,12 +44,17 @@ impl Store {
         self.remove_all(due, now, journal)
     }
 
-    /// Starts the grace of an owner's keys. Those with none are deleted at once.
-    pub fn owner_left(&mut self, owner: &Owner, now: Now, journal: &mut Journal) -> Vec<Effect> {
+    /// Starts the grace of an owner's keys. Keys with no grace are deleted at once.
+    pub fn owner_disconnected(
+        &mut self,
+        owner: &Owner,
+        now: Now,
+        journal: &mut Journal,
+    ) -> Vec<Effect> {
         if self.table.owned.count(owner) > 0 && !self.table.is_absent(owner) {
             let absence = Some(Absence {
                 since: now.clock,
-                excused_until: 0,
+                extended_until: 0,
             });
             self.table.set_absence(owner, absence);
             rows::write_absence(journal, owner, absence);
@@ -58,7 +63,7 @@ impl Store {
     }
 
     /// Keeps those of an owner's keys whose grace has not run out.
-    pub fn owner_returned(
+    pub fn owner_reconnected(
         &mut self,
         owner: &Owner,
         now: Now,
@@ -71,7 +76,7 @@ impl Store {
 
     /// Gives the owners who have neither left nor are online `grace_ms` to return. It is logged only
     /// if there is a `journal`.
-    pub fn await_owners(
+    pub fn start_grace_of_owners(
         &mut self,
         now: Now,
         grace_ms: u64,
@@ -80,7 +85,7 @@ impl Store {
     ) {
         let absence = Absence {
             since: now.clock,
-            excused_until: now.after(grace_ms).clock,
+            extended_until: now.after(grace_ms).clock,
         };
         let connected = self
             .table
@@ -95,14 +100,14 @@ impl Store {
         }
     }
 
-    /// Undoes `await_owners`, so that its next call gives those owners the whole time again.
-    pub fn forget_excuses(&mut self, journal: &mut Journal) {
-        for owner in self.table.excused() {
+    /// Undoes `start_grace_of_owners`, so that its next call gives the whole time again.
+    pub fn forget_extensions(&mut self, journal: &mut Journal) {
+        for owner in self.table.owners_with_extension() {
             self.end_absence(&owner, journal);
         }
     }
 
-    /// When the first of an absent owner's keys goes for that absence.
+    /// When the first key of an absent owner will be deleted because of that absence.
     pub fn owner_deadline(&self, owner: &Owner) -> Option<u64> {
         self.graces(owner).map(|(end, _)| end).min()
     }
@@ -112,12 +117,12 @@ impl Store {
         self.table.owned.of(owner).map_while(|key| {
             let mut lease = self.table.entry(key).lease;
             lease.expiry = None;
-            Some((self.table.deadline(&lease)?, lease.tie?.grace_ms))
+            Some((self.table.deadline(&lease)?, lease.ownership?.grace_ms))
         })
     }
 
     /// Keeps an absent owner's keys at least `until` then. It is logged only if there is a `journal`.
-    pub fn excuse_owner(&mut self, owner: &Owner, until: u64, journal: Option<&mut Journal>) {
+    pub fn extend_grace(&mut self, owner: &Owner, until: u64, journal: Option<&mut Journal>) {
         if self.owner_deadline(owner).is_none_or(|due| due >= until) {
             return;
         }
@@ -125,7 +130,7 @@ impl Store {
         let starts = self.graces(owner).map(|(end, ms)| end.saturating_sub(ms));
         let absence = starts.min().map(|since| Absence {
             since,
-            excused_until: until,
+            extended_until: until,
         });
         self.table.set_absence(owner, absence);
         if let Some(journal) = journal {
@@ -140,8 +145,8 @@ impl Store {
         }
     }
 
-    /// Deleted keys get as much room as live ones. Past that the oldest are forgotten early, which
-    /// is better than refusing writes for a day, and still never reuses a version.
+    /// Forgets the oldest tombstones once they take more space than live keys may. That is better
+    /// than refusing writes for a day, and still never reuses a version.
     pub(super) fn forget_excess(&mut self, journal: &mut Journal) {
         self.forget_while(journal, |store, _| {
             store.table.dead.len() > store.limit.keys
@@ -155,7 +160,7 @@ impl Store {
         mut should_forget: impl FnMut(&Self, u64) -> bool,
     ) {
         let before = (self.forgotten_version, self.forgotten_revision);
-        while let Some((due, key)) = self.table.graves.first()
+        while let Some((due, key)) = self.table.tombstones.first()
             && should_forget(self, *due)
         {
             let key = key.clone();

@@ -1,9 +1,9 @@
 //! Lists, a page at a time.
 
-use super::record::Record;
+use super::record::KeyRecord;
 use super::{Code, Result, Txn};
 
-/// A page stops before the item that would take it past this, unless that item is its first.
+/// The most bytes in a page. Only a page's first item may take it past this.
 pub const MAX_PAGE_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -15,13 +15,13 @@ pub struct Paging {
 
 /// A JSON array that stops growing at a number of items or of bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Page {
+pub struct ListPage {
     array: Vec<u8>,
     room: usize,
     has_more: bool,
 }
 
-impl Page {
+impl ListPage {
     pub fn new(limit: usize) -> Self {
         Self {
             array: b"[]".to_vec(),
@@ -64,11 +64,11 @@ impl Txn<'_> {
     /// A page of the retained payloads of those of `records` that the caller may read.
     pub(super) fn page<'s>(
         &self,
-        records: impl Iterator<Item = &'s Record>,
+        records: impl Iterator<Item = &'s KeyRecord>,
         limit: usize,
     ) -> Listed {
         let mut listed = Listed {
-            page: Page::new(limit),
+            page: ListPage::new(limit),
             skipped: 0,
         };
         for record in records {
@@ -82,17 +82,22 @@ impl Txn<'_> {
     }
 
     /// A page of what lies in one of the store's trees under `prefix`.
-    pub(super) fn page_under(&mut self, tree: &str, prefix: &str, paging: &Paging) -> Result<Page> {
+    pub(super) fn page_under(
+        &mut self,
+        tree: &str,
+        prefix: &str,
+        paging: &Paging,
+    ) -> Result<ListPage> {
         let prefix = [tree, prefix].concat();
         let after = paging.after.as_ref().map(|after| [tree, after].concat());
         let parts = self.caller.rights.narrow(&prefix).into_iter();
         let records = parts.flat_map(|part| self.store.table.live.under(part, after.as_deref()));
         let listed = self.page(records, paging.limit);
-        self.pay_for(listed)
+        self.charge_for(listed)
     }
 
-    /// One list may walk a full store. The many lists of a transaction may not each do so.
-    pub(super) fn pay_for(&mut self, listed: Listed) -> Result<Page> {
+    /// Charges for the keys that a list skipped, lest a transaction walk the store many times.
+    pub(super) fn charge_for(&mut self, listed: Listed) -> Result<ListPage> {
         self.skipped += listed.skipped;
         if self.skipped > self.store.usage().keys.max(self.store.limit.keys) {
             return Err(Code::TooLarge
@@ -104,6 +109,6 @@ impl Txn<'_> {
 }
 
 pub(super) struct Listed {
-    page: Page,
+    page: ListPage,
     skipped: usize,
 }

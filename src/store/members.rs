@@ -11,44 +11,44 @@ use super::key::Key;
 use super::{Store, rows};
 use crate::log::Journal;
 
-pub type Set = BTreeSet<Box<[u8]>>;
+pub type MemberSet = BTreeSet<Box<[u8]>>;
 
-/// What a member takes beyond its bytes, counted so that tiny members are bounded too.
+/// The memory that a member takes beyond its bytes, counted so that tiny members are bounded too.
 const OVERHEAD: usize = 48;
 
 /// How many bytes of members one sweep deletes.
 const SWEEP_BYTES: usize = 256 << 10;
 
-/// Where a set was created, which no other ever shares.
+/// A set's unique id, which is the revision and step that created it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct SetId {
     pub revision: u64,
-    /// Tells apart the sets of one transaction.
+    /// A number that tells apart the sets of one transaction.
     pub step: u64,
 }
 
 #[derive(Default)]
-struct Weighed {
-    /// Shared with the snapshots of running scripts.
-    members: Arc<Set>,
+struct SizedSet {
+    /// The members, which are shared with the snapshots of running scripts.
+    members: Arc<MemberSet>,
     bytes: usize,
 }
 
 /// Sets, and the bytes that they take.
 #[derive(Default)]
-struct Shelf {
-    sets: BTreeMap<SetId, Weighed>,
+struct Sets {
+    sets: BTreeMap<SetId, SizedSet>,
     bytes: usize,
 }
 
-impl Shelf {
-    fn take(&mut self, id: SetId) -> Weighed {
+impl Sets {
+    fn take(&mut self, id: SetId) -> SizedSet {
         let set = self.sets.remove(&id).unwrap_or_default();
         self.bytes -= set.bytes;
         set
     }
 
-    fn put(&mut self, id: SetId, set: Weighed) {
+    fn put(&mut self, id: SetId, set: SizedSet) {
         self.bytes += set.bytes;
         self.bytes -= self.sets.insert(id, set).map_or(0, |old| old.bytes);
     }
@@ -57,10 +57,10 @@ impl Shelf {
 #[derive(Default)]
 pub(super) struct Members {
     ids: BTreeMap<Key, SetId>,
-    live: Shelf,
+    live: Sets,
     /// Sets that no key points to, none of them empty. While they take more than
     /// `limits.max_key_bytes`, no set may grow.
-    dropped: Shelf,
+    dropped: Sets,
 }
 
 impl Members {
@@ -68,7 +68,7 @@ impl Members {
         self.ids.get(key).copied()
     }
 
-    pub fn of(&self, key: &Key) -> Option<&Arc<Set>> {
+    pub fn of(&self, key: &Key) -> Option<&Arc<MemberSet>> {
         Some(&self.live.sets.get(self.ids.get(key)?)?.members)
     }
 
@@ -114,7 +114,7 @@ impl Members {
         is_change
     }
 
-    fn leave_for_sweep(&mut self, id: SetId, set: Weighed) {
+    fn leave_for_sweep(&mut self, id: SetId, set: SizedSet) {
         if !set.members.is_empty() {
             self.dropped.put(id, set);
         }

@@ -25,26 +25,28 @@ mod watch;
 pub use error::{Code, Error, Result};
 pub use json::Json;
 pub use key::{Key, KeyError, MAX_KEY_LEN, Name, check_prefix};
-pub use list::{Page, Paging};
-pub use ops::{Condition, Host, Liveness, NewRoom, Op, Outcome, Publish, RoomState, Set, Test};
-pub use record::{Entry, Owner};
+pub use list::{ListPage, Paging};
+pub use ops::{
+    Condition, Liveness, NewRoom, Op, OpOutcome, PublishOp, RoomHost, RoomState, SetOp, Test,
+};
+pub use record::{KeyEntry, Owner};
 pub use txn::{Caller, Draft, Effect, Txn};
 pub use watch::Watch;
 
 use crate::config::Limits;
 
 use members::Members;
-use record::Record;
-use table::Table;
+use record::KeyRecord;
+use table::KeyTable;
 use watch::RecentChanges;
 
-/// What passing over a key counts as in [`Store::effort`].
+/// How many bytes it counts as in [`Store::effort`] to skip a key.
 const SKIP_EFFORT: usize = 32;
 
 /// A moment on both of the broker's clocks, in milliseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Now {
-    /// Monotonic, and continues across restarts, downtime included. Deadlines use it.
+    /// A monotonic clock for deadlines. It continues across restarts, and counts the downtime.
     pub clock: u64,
     /// Unix time, which is only ever shown.
     pub wall: u64,
@@ -67,10 +69,10 @@ pub struct Usage {
 }
 
 pub struct Store {
-    table: Table,
+    table: KeyTable,
     members: Members,
     scripts: script::Library,
-    /// Counts the transactions that changed something.
+    /// The number of transactions that have changed something.
     revision: u64,
     /// New keys start above this, so that no version of a key ever names two values.
     forgotten_version: u64,
@@ -79,7 +81,7 @@ pub struct Store {
     /// Deletions up to this revision may have left no trace.
     forgotten_revision: u64,
     recent: RecentChanges,
-    /// See [`Self::effort`].
+    /// The count that [`Self::effort`] returns.
     effort: usize,
     limit: Usage,
 }
@@ -87,7 +89,7 @@ pub struct Store {
 impl Store {
     pub fn new(limits: &Limits) -> Self {
         Self {
-            table: Table::default(),
+            table: KeyTable::default(),
             members: Members::default(),
             scripts: script::Library::default(),
             revision: 0,
@@ -131,8 +133,8 @@ impl Store {
         }
     }
 
-    /// What is known of a key, whoever asks.
-    pub fn entry<'a>(&'a self, key: &'a Key) -> Entry<'a> {
+    /// What is known of a key, with no check of rights.
+    pub fn entry<'a>(&'a self, key: &'a Key) -> KeyEntry<'a> {
         self.table.entry(key)
     }
 
@@ -142,7 +144,7 @@ impl Store {
         &'a self,
         prefix: &str,
         after: Option<&str>,
-    ) -> impl Iterator<Item = Entry<'a>> {
-        self.table.live.under(prefix, after).map(Record::entry)
+    ) -> impl Iterator<Item = KeyEntry<'a>> {
+        self.table.live.under(prefix, after).map(KeyRecord::entry)
     }
 }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::json::Json;
 use super::key::{Key, Name};
-use super::list::{Page, Paging};
+use super::list::{ListPage, Paging};
 use super::{Result, Txn};
 use crate::mqtt::QoS;
 
@@ -15,7 +15,7 @@ pub enum Op {
     Get {
         key: Key,
     },
-    Set(Set),
+    Set(SetOp),
     Merge {
         key: Key,
         patch: Json,
@@ -38,7 +38,7 @@ pub enum Op {
         then: Vec<Op>,
         otherwise: Vec<Op>,
     },
-    Publish(Publish),
+    Publish(PublishOp),
     Register {
         service: Name,
         instance: Option<Name>,
@@ -72,12 +72,12 @@ pub enum Op {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Set {
+pub struct SetOp {
     pub key: Key,
     pub value: Json,
     pub if_version: Option<u64>,
     pub expire: Option<u64>,
-    /// Makes the key ephemeral, with this grace.
+    /// The grace of an ephemeral key, or `None` for a key that has no owner.
     pub grace: Option<u64>,
 }
 
@@ -100,7 +100,7 @@ pub enum Test {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Publish {
+pub struct PublishOp {
     /// A valid topic that clients may publish to.
     pub topic: Arc<str>,
     pub payload: Bytes,
@@ -108,7 +108,7 @@ pub struct Publish {
     pub retain: bool,
 }
 
-/// What keeps a registration alive.
+/// What keeps a service's registration alive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Liveness {
     Connection { grace: u64 },
@@ -119,14 +119,14 @@ pub enum Liveness {
 pub struct NewRoom {
     pub id: Name,
     pub serial: String,
-    pub host: Host,
+    pub host: RoomHost,
     pub meta: Option<Json>,
     pub activate_within: u64,
 }
 
-/// Where a room goes.
+/// The server on which a room is placed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Host {
+pub enum RoomHost {
     /// A server that the store knows nothing about.
     Server(String),
     /// A live instance: the one named, or else the one with the fewest rooms.
@@ -153,26 +153,26 @@ impl RoomState {
 
 /// The result of an op. Entries, instances and rooms are JSON objects.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub enum OpOutcome {
     Entry(Bytes),
     /// The entry of an absent key that was asked for.
     Absent(Bytes),
     Entries {
-        page: Page,
+        page: ListPage,
         revision: u64,
     },
     Branch {
         succeeded: bool,
-        results: Vec<Outcome>,
+        results: Vec<OpOutcome>,
     },
-    /// The message has an offset only once the transaction has committed.
+    /// A message was published. It has an offset only once the transaction has committed.
     Published,
     Registered {
         service: Name,
         instance: Name,
     },
     Instances {
-        page: Page,
+        page: ListPage,
         revision: u64,
     },
     Deleted(bool),
@@ -180,11 +180,11 @@ pub enum Outcome {
         room: Bytes,
         created: Option<bool>,
     },
-    Rooms(Page),
+    Rooms(ListPage),
 }
 
 impl Txn<'_> {
-    pub fn run(&mut self, op: &Op) -> Result<Outcome> {
+    pub fn run(&mut self, op: &Op) -> Result<OpOutcome> {
         match op {
             Op::Get { key } => self.get(key),
             Op::Set(set) => self.set(set),
@@ -201,7 +201,7 @@ impl Txn<'_> {
                 then,
                 otherwise,
             } => self.branch(conditions, then, otherwise),
-            Op::Publish(message) => self.publish(message).map(|()| Outcome::Published),
+            Op::Publish(message) => self.publish(message).map(|()| OpOutcome::Published),
             Op::Register {
                 service,
                 instance,

@@ -27,19 +27,19 @@ const IS_SET: u8 = 8;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Lease {
     pub expiry: Option<Now>,
-    pub tie: Option<Tie>,
-    /// The key goes in the same step as this one: a room with its server.
+    pub ownership: Option<Ownership>,
+    /// The key whose deletion also deletes this one, as a server's does its rooms.
     pub parent: Option<Key>,
 }
 
-/// Ties an ephemeral key to a client.
+/// The owner of an ephemeral key, and how long the key outlives the owner's connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Tie {
+pub struct Ownership {
     pub owner: Owner,
     pub grace_ms: u64,
 }
 
-/// Who must come back for ephemeral keys to stay.
+/// The client and user that must reconnect for ephemeral keys to stay.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Owner {
     client_id: Box<str>,
@@ -73,19 +73,19 @@ impl Owner {
 
 /// A key's state, unpacked.
 #[derive(Clone, Debug, Default)]
-pub struct Entry<'a> {
+pub struct KeyEntry<'a> {
     pub topic: &'a str,
-    /// The revision of the store that last changed it.
+    /// The revision of the store that last changed the key.
     pub revision: u64,
     pub version: u64,
-    /// `None` for an absent key.
+    /// The value, or `None` for an absent key.
     pub value: Option<&'a [u8]>,
     /// Whether the key has members beside its value.
     pub is_set: bool,
     pub lease: Lease,
 }
 
-impl<'a> Entry<'a> {
+impl<'a> KeyEntry<'a> {
     fn decode(topic: &'a str, row: &'a [u8]) -> Result<Self, Malformed> {
         let mut input = Decoder::new(row);
         let (revision, version, flags) = (input.varint()?, input.varint()?, input.u8()?);
@@ -97,7 +97,7 @@ impl<'a> Entry<'a> {
             });
         }
         if flags & OWNED != 0 {
-            lease.tie = Some(Tie {
+            lease.ownership = Some(Ownership {
                 owner: Owner::decode(&mut input)?,
                 grace_ms: input.varint()?,
             });
@@ -138,12 +138,12 @@ impl<'a> Entry<'a> {
         if let Some(expiry) = self.lease.expiry {
             entry.time("expiresAt", expiry.wall);
         }
-        if let Some(tie) = &self.lease.tie {
-            entry.put("owner", &tie.owner.client_id);
+        if let Some(ownership) = &self.lease.ownership {
+            entry.put("owner", &ownership.owner.client_id);
         }
     }
 
-    /// The payload of its retained topic: a key's entry, a room or an instance, or nothing.
+    /// The payload of the key's retained topic: an entry, a room or an instance, or nothing.
     pub fn payload(&self) -> Vec<u8> {
         match self.value {
             Some(_) if self.topic.starts_with(key::KEYS) => self.to_json(),
@@ -153,18 +153,18 @@ impl<'a> Entry<'a> {
 }
 
 /// The topic's length in two bytes, the topic, and the row. Records compare by topic alone.
-pub(super) struct Record(Box<[u8]>);
+pub(super) struct KeyRecord(Box<[u8]>);
 
-impl Record {
-    pub fn new(entry: &Entry<'_>) -> Self {
-        let Entry { lease, .. } = entry;
+impl KeyRecord {
+    pub fn new(entry: &KeyEntry<'_>) -> Self {
+        let KeyEntry { lease, .. } = entry;
         let flag = |is_on: bool, flag: u8| if is_on { flag } else { 0 };
         let mut head = Vec::with_capacity(32);
         head.put_varint(entry.revision);
         head.put_varint(entry.version);
         head.put_u8(
             flag(lease.expiry.is_some(), EXPIRES)
-                | flag(lease.tie.is_some(), OWNED)
+                | flag(lease.ownership.is_some(), OWNED)
                 | flag(lease.parent.is_some(), HAS_PARENT)
                 | flag(entry.is_set, IS_SET),
         );
@@ -172,9 +172,9 @@ impl Record {
             head.put_varint(expiry.clock);
             head.put_varint(expiry.wall);
         }
-        if let Some(tie) = &lease.tie {
-            tie.owner.encode(&mut head);
-            head.put_varint(tie.grace_ms);
+        if let Some(ownership) = &lease.ownership {
+            ownership.owner.encode(&mut head);
+            head.put_varint(ownership.grace_ms);
         }
         if let Some(parent) = &lease.parent {
             head.put_str(parent.topic());
@@ -183,7 +183,7 @@ impl Record {
     }
 
     pub fn from_row(key: &Key, row: &[u8]) -> Result<Self, Malformed> {
-        Entry::decode(key.topic(), row)?;
+        KeyEntry::decode(key.topic(), row)?;
         Ok(Self::pack(key.topic(), row, &[]))
     }
 
@@ -208,11 +208,11 @@ impl Record {
         self.split().1
     }
 
-    pub fn entry(&self) -> Entry<'_> {
-        Entry::decode(self.topic(), self.row()).expect("checked when packed")
+    pub fn entry(&self) -> KeyEntry<'_> {
+        KeyEntry::decode(self.topic(), self.row()).expect("checked when packed")
     }
 
-    /// Cheaper than unpacking the entry, for scans.
+    /// Reads only the revision, which is cheaper for scans than unpacking the entry.
     pub fn revision(&self) -> u64 {
         Decoder::new(self.row())
             .varint()
@@ -224,30 +224,30 @@ impl Record {
     }
 }
 
-impl Borrow<[u8]> for Record {
+impl Borrow<[u8]> for KeyRecord {
     #[inline]
     fn borrow(&self) -> &[u8] {
         self.split().0
     }
 }
 
-impl Ord for Record {
+impl Ord for KeyRecord {
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
         self.split().0.cmp(other.split().0)
     }
 }
 
-impl PartialOrd for Record {
+impl PartialOrd for KeyRecord {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl PartialEq for Record {
+impl PartialEq for KeyRecord {
     fn eq(&self, other: &Self) -> bool {
         self.cmp(other).is_eq()
     }
 }
 
-impl Eq for Record {}
+impl Eq for KeyRecord {}

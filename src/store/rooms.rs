@@ -2,22 +2,22 @@
 
 use bytes::Bytes;
 
-use super::json::{self, Node};
+use super::json::{self, JsonNode};
 use super::key::{Key, Name, ROOMS};
 use super::list::Paging;
-use super::ops::{Host, NewRoom, Outcome, RoomState};
+use super::ops::{NewRoom, OpOutcome, RoomHost, RoomState};
 use super::record::Lease;
 use super::{Code, Result, SKIP_EFFORT, Txn, services};
 
 /// A copy of a room that exists.
-struct Room {
+struct StoredRoom {
     json: Bytes,
     lease: Lease,
 }
 
-impl Room {
+impl StoredRoom {
     fn has(&self, member: &str, text: &str) -> bool {
-        Node::parse(&self.json).member_is(member, text)
+        JsonNode::parse(&self.json).member_is(member, text)
     }
 
     fn check(&self, member: &str, text: &str) -> Result<()> {
@@ -30,7 +30,7 @@ impl Room {
 }
 
 impl Txn<'_> {
-    pub(super) fn create_room(&mut self, new: &NewRoom) -> Result<Outcome> {
+    pub(super) fn create_room(&mut self, new: &NewRoom) -> Result<OpOutcome> {
         let key = Key::room(&new.id);
         self.check_read(&key)?;
         self.check_write(key.topic())?;
@@ -40,20 +40,22 @@ impl Txn<'_> {
                 patch.time("accessedAt", now.wall);
             });
             let room = self.put(&key, &json::merged(Some(&room.json), &patch), room.lease)?;
-            return Ok(Outcome::Room {
+            return Ok(OpOutcome::Room {
                 room,
                 created: Some(false),
             });
         }
 
         let parent = match &new.host {
-            Host::Server(_) => None,
-            Host::Instance { service, instance } => Some(self.place(service, instance.as_ref())?),
+            RoomHost::Server(_) => None,
+            RoomHost::Instance { service, instance } => {
+                Some(self.place(service, instance.as_ref())?)
+            }
         };
         let room = json::object(|room| {
             let server = match &new.host {
-                Host::Server(server) => Some(server.as_str()),
-                Host::Instance { .. } => parent
+                RoomHost::Server(server) => Some(server.as_str()),
+                RoomHost::Instance { .. } => parent
                     .as_ref()
                     .and_then(|instance| instance.topic().rsplit('/').next()),
             };
@@ -63,7 +65,7 @@ impl Txn<'_> {
             room.put("state", RoomState::Creating.as_str());
             room.time("createdAt", now.wall)
                 .time("accessedAt", now.wall);
-            if let Host::Instance { service, .. } = &new.host {
+            if let RoomHost::Instance { service, .. } = &new.host {
                 room.put("service", service.as_str());
             }
             if let Some(meta) = &new.meta {
@@ -72,16 +74,16 @@ impl Txn<'_> {
         });
         let lease = Lease {
             expiry: Some(now.after(new.activate_within)),
-            tie: None,
+            ownership: None,
             parent,
         };
-        Ok(Outcome::Room {
+        Ok(OpOutcome::Room {
             room: self.put(&key, &room, lease)?,
             created: Some(true),
         })
     }
 
-    pub(super) fn activate_room(&mut self, id: &Name, serial: &str) -> Result<Outcome> {
+    pub(super) fn activate_room(&mut self, id: &Name, serial: &str) -> Result<OpOutcome> {
         let key = Key::room(id);
         self.check_write(key.topic())?;
         let mut room = self.existing_room(id, &key)?;
@@ -96,14 +98,14 @@ impl Txn<'_> {
             };
             room.json = self.put(&key, &json::merged(Some(&room.json), &patch), lease)?;
         }
-        Ok(Outcome::Room {
+        Ok(OpOutcome::Room {
             room: room.json,
             created: None,
         })
     }
 
-    pub(super) fn get_room(&mut self, id: &Name) -> Result<Outcome> {
-        Ok(Outcome::Room {
+    pub(super) fn get_room(&mut self, id: &Name) -> Result<OpOutcome> {
+        Ok(OpOutcome::Room {
             room: self.existing_room(id, &Key::room(id))?.json,
             created: None,
         })
@@ -114,7 +116,7 @@ impl Txn<'_> {
         id: &Name,
         serial: &str,
         state: Option<RoomState>,
-    ) -> Result<Outcome> {
+    ) -> Result<OpOutcome> {
         let key = Key::room(id);
         self.check_write(key.topic())?;
         if let Some(room) = self.room(&key) {
@@ -123,16 +125,16 @@ impl Txn<'_> {
                 room.check("state", state.as_str())?;
             }
         }
-        self.delete(&key).map(Outcome::Deleted)
+        self.delete(&key).map(OpOutcome::Deleted)
     }
 
-    pub(super) fn list_rooms(&mut self, paging: &Paging) -> Result<Outcome> {
-        self.page_under(ROOMS, "", paging).map(Outcome::Rooms)
+    pub(super) fn list_rooms(&mut self, paging: &Paging) -> Result<OpOutcome> {
+        self.page_under(ROOMS, "", paging).map(OpOutcome::Rooms)
     }
 
-    fn room(&mut self, key: &Key) -> Option<Room> {
+    fn room(&mut self, key: &Key) -> Option<StoredRoom> {
         let entry = self.store.entry(key);
-        let room = Room {
+        let room = StoredRoom {
             json: Bytes::copy_from_slice(entry.value?),
             lease: entry.lease,
         };
@@ -140,7 +142,7 @@ impl Txn<'_> {
         Some(room)
     }
 
-    fn existing_room(&mut self, id: &Name, key: &Key) -> Result<Room> {
+    fn existing_room(&mut self, id: &Name, key: &Key) -> Result<StoredRoom> {
         self.check_read(key)?;
         self.room(key)
             .ok_or_else(|| Code::NotFound.because(format!("there is no room {:?}", id.as_str())))
@@ -186,5 +188,5 @@ impl Txn<'_> {
 }
 
 pub(super) fn is_active(room: &[u8]) -> bool {
-    Node::parse(room).member_is("state", RoomState::Active.as_str())
+    JsonNode::parse(room).member_is("state", RoomState::Active.as_str())
 }

@@ -3,27 +3,27 @@
 use super::Store;
 use super::key::Key;
 use super::members::SetId;
-use super::record::{Owner, Record};
+use super::record::{KeyRecord, Owner};
 use super::table::Absence;
 use crate::log::Journal;
 use crate::log::codec::{Decoder, Encode, Malformed};
 
-/// One row with an empty key: the highest version and the highest revision that were forgotten.
+/// This table has one row with an empty key: the highest version and revision that were forgotten.
 const FORGOTTEN: u8 = 32;
-/// Topic to state, as laid out in `record.rs`.
+/// This table maps a topic to its key's state, as laid out in `record.rs`.
 const RECORDS: u8 = 33;
-/// Client id and user, to the clock at which that owner of ephemeral keys left, and that until which
-/// its keys stay whatever their grace.
+/// This table maps an owner's client id and user to two clock times: when it disconnected, and
+/// until when its keys stay whatever their grace.
 const ABSENCES: u8 = 34;
-/// Topic to the id of its set.
+/// This table maps a topic to the id of its set.
 const SETS: u8 = 35;
-/// A set's id and then one member, to nothing.
+/// This table has an empty row for each member, keyed by the set's id and then the member.
 const MEMBERS: u8 = 36;
-/// One row with an empty key: every key's next version is above this number.
+/// This table has one row with an empty key: a number that every key's next version is above.
 const VERSION_FLOOR: u8 = 37;
-/// A script's SHA-1, to its source.
+/// This table maps a script's SHA-1 to its source.
 pub(super) const SCRIPTS: u8 = 60;
-/// A number, to a will whose script is yet to take effect, as the broker encodes it.
+/// This table maps a number to an encoded will whose script has yet to take effect.
 pub(super) const OWED_WILLS: u8 = 61;
 
 fn write(journal: &mut Journal, table: u8, key: &[u8], value: Option<&[u8]>) {
@@ -46,12 +46,12 @@ pub(super) fn write_version_floor(journal: &mut Journal, floor: u64) {
     write(journal, VERSION_FLOOR, &[], Some(&row));
 }
 
-pub(super) fn write_record(journal: &mut Journal, key: &Key, record: Option<&Record>) {
+pub(super) fn write_record(journal: &mut Journal, key: &Key, record: Option<&KeyRecord>) {
     write(
         journal,
         RECORDS,
         key.topic().as_bytes(),
-        record.map(Record::row),
+        record.map(KeyRecord::row),
     );
 }
 
@@ -60,7 +60,7 @@ pub(super) fn write_absence(journal: &mut Journal, owner: &Owner, absence: Optio
     owner.encode(&mut key);
     if let Some(absence) = absence {
         row.put_varint(absence.since);
-        row.put_varint(absence.excused_until);
+        row.put_varint(absence.extended_until);
     }
     write(journal, ABSENCES, &key, absence.map(|_| &row[..]));
 }
@@ -111,10 +111,12 @@ impl Store {
                     .ok()
                     .filter(|topic| u16::try_from(topic.len()).is_ok());
                 let key = Key::stored(topic.ok_or(Malformed)?);
-                let record = value.map(|row| Record::from_row(&key, row)).transpose()?;
+                let record = value
+                    .map(|row| KeyRecord::from_row(&key, row))
+                    .transpose()?;
                 self.revision = self
                     .revision
-                    .max(record.as_ref().map_or(0, Record::revision));
+                    .max(record.as_ref().map_or(0, KeyRecord::revision));
                 self.table.replace(&key, record);
             }
             (ABSENCES, _) => {
@@ -122,7 +124,7 @@ impl Store {
                 let absence = value.map(Decoder::new).map(|mut row| {
                     Ok(Absence {
                         since: row.varint()?,
-                        excused_until: row.varint()?,
+                        extended_until: row.varint()?,
                     })
                 });
                 self.table.set_absence(&owner, absence.transpose()?);

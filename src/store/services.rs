@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::json::{self, Json};
 use super::key::{Key, Name, SERVICES};
 use super::list::Paging;
-use super::ops::{Liveness, Outcome};
+use super::ops::{Liveness, OpOutcome};
 use super::record::Lease;
 use super::{Code, Result, SKIP_EFFORT, Txn};
 
@@ -16,7 +16,7 @@ impl Txn<'_> {
         instance: Option<&Name>,
         meta: &Json,
         liveness: Liveness,
-    ) -> Result<Outcome> {
+    ) -> Result<OpOutcome> {
         let instance = self.instance_or_caller(instance)?;
         let lease = match liveness {
             Liveness::Heartbeat { expire } => Lease {
@@ -27,7 +27,7 @@ impl Txn<'_> {
                 let no_connection =
                     || Code::BadRequest.because("expire is required without an MQTT connection");
                 Lease {
-                    tie: Some(self.tie(grace).ok_or_else(no_connection)?),
+                    ownership: Some(self.ownership(grace).ok_or_else(no_connection)?),
                     ..Lease::default()
                 }
             }
@@ -44,7 +44,7 @@ impl Txn<'_> {
         } else {
             self.put(&key, &value, lease)?;
         }
-        Ok(Outcome::Registered {
+        Ok(OpOutcome::Registered {
             service: service.clone(),
             instance,
         })
@@ -54,18 +54,18 @@ impl Txn<'_> {
         &mut self,
         service: &Name,
         instance: Option<&Name>,
-    ) -> Result<Outcome> {
+    ) -> Result<OpOutcome> {
         let instance = self.instance_or_caller(instance)?;
         self.delete(&Key::instance(service, &instance))
-            .map(Outcome::Deleted)
+            .map(OpOutcome::Deleted)
     }
 
-    /// `paging.after` is `<service>/<instance>`.
+    /// Lists a page of instances. `paging.after` has the form `<service>/<instance>`.
     pub(super) fn list_instances(
         &mut self,
         service: Option<&Name>,
         paging: &Paging,
-    ) -> Result<Outcome> {
+    ) -> Result<OpOutcome> {
         let after = paging
             .after
             .as_deref()
@@ -93,8 +93,8 @@ impl Txn<'_> {
                 .flat_map(|(prefix, after)| live.under(prefix, after.as_deref())),
             paging.limit,
         );
-        Ok(Outcome::Instances {
-            page: self.pay_for(listed)?,
+        Ok(OpOutcome::Instances {
+            page: self.charge_for(listed)?,
             revision: self.revision(),
         })
     }

@@ -1,22 +1,22 @@
 //! The records in topic order, and the indexes that follow from them.
 //!
-//! Writing, rolling back and recovering all go through [`Table::replace`], so an index cannot
+//! Writing, rolling back and recovering all go through [`KeyTable::replace`], so an index cannot
 //! disagree with the records.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
 use super::key::Key;
-use super::record::{Entry, Lease, Owner, Record};
+use super::record::{KeyEntry, KeyRecord, Lease, Owner};
 
 /// Records, and the bytes that they take.
 #[derive(Default)]
-pub(super) struct Shelf {
-    records: BTreeSet<Record>,
+pub(super) struct Records {
+    records: BTreeSet<KeyRecord>,
     bytes: usize,
 }
 
-impl Shelf {
+impl Records {
     pub fn len(&self) -> usize {
         self.records.len()
     }
@@ -30,7 +30,7 @@ impl Shelf {
         &'a self,
         prefix: &'p str,
         after: Option<&str>,
-    ) -> impl Iterator<Item = &'a Record> + use<'a, 'p> {
+    ) -> impl Iterator<Item = &'a KeyRecord> + use<'a, 'p> {
         let start = match after {
             Some(after) if after >= prefix => Bound::Excluded(after.as_bytes()),
             _ => Bound::Included(prefix.as_bytes()),
@@ -39,18 +39,18 @@ impl Shelf {
         records.take_while(move |record| record.topic().starts_with(prefix))
     }
 
-    fn get(&self, key: &Key) -> Option<&Record> {
+    fn get(&self, key: &Key) -> Option<&KeyRecord> {
         self.records.get(key.topic().as_bytes())
     }
 
-    fn put(&mut self, record: Record) -> Option<Record> {
+    fn put(&mut self, record: KeyRecord) -> Option<KeyRecord> {
         self.bytes += record.size();
         self.records
             .replace(record)
             .inspect(|old| self.bytes -= old.size())
     }
 
-    fn take(&mut self, key: &Key) -> Option<Record> {
+    fn take(&mut self, key: &Key) -> Option<KeyRecord> {
         self.records
             .take(key.topic().as_bytes())
             .inspect(|old| self.bytes -= old.size())
@@ -61,51 +61,51 @@ impl Shelf {
 #[derive(Clone, Copy)]
 pub(super) struct Absence {
     pub since: u64,
-    /// No key goes before this, however short its grace.
-    pub excused_until: u64,
+    /// No key of this owner is deleted before this time, however short its grace.
+    pub extended_until: u64,
 }
 
 #[derive(Default)]
-pub(super) struct Table {
-    pub live: Shelf,
+pub(super) struct KeyTable {
+    pub live: Records,
     /// Deleted keys that are still remembered. They are kept apart so that lists never walk them.
-    pub dead: Shelf,
+    pub dead: Records,
     /// When live keys are due to be deleted.
     pub deadlines: BTreeSet<(u64, Key)>,
-    /// When dead keys are due to be forgotten.
-    pub graves: BTreeSet<(u64, Key)>,
+    /// When deleted keys are due to be forgotten.
+    pub tombstones: BTreeSet<(u64, Key)>,
     pub owned: Groups<Owner>,
     pub children: Groups<Key>,
     absent: BTreeMap<Owner, Absence>,
 }
 
-impl Table {
-    pub fn record(&self, key: &Key) -> Option<&Record> {
+impl KeyTable {
+    pub fn record(&self, key: &Key) -> Option<&KeyRecord> {
         self.live.get(key).or_else(|| self.dead.get(key))
     }
 
-    pub fn entry<'a>(&'a self, key: &'a Key) -> Entry<'a> {
+    pub fn entry<'a>(&'a self, key: &'a Key) -> KeyEntry<'a> {
         self.record(key).map_or_else(
-            || Entry {
+            || KeyEntry {
                 topic: key.topic(),
-                ..Entry::default()
+                ..KeyEntry::default()
             },
-            Record::entry,
+            KeyRecord::entry,
         )
     }
 
     /// Makes `new` all that is known of `key`, and returns what was known before.
-    pub fn replace(&mut self, key: &Key, new: Option<Record>) -> Option<Record> {
+    pub fn replace(&mut self, key: &Key, new: Option<KeyRecord>) -> Option<KeyRecord> {
         let indexed = new
             .as_ref()
-            .map(Record::entry)
+            .map(KeyRecord::entry)
             .map(|entry| (entry.value.is_some(), entry.lease));
         let old = match (new, &indexed) {
             (Some(new), Some((true, _))) => self.live.put(new).or_else(|| self.dead.take(key)),
             (Some(new), _) => self.dead.put(new).or_else(|| self.live.take(key)),
             (None, _) => self.live.take(key).or_else(|| self.dead.take(key)),
         };
-        if let Some(old) = old.as_ref().map(Record::entry) {
+        if let Some(old) = old.as_ref().map(KeyRecord::entry) {
             self.index(key, old.value.is_some(), &old.lease, false);
         }
         if let Some((is_live, lease)) = indexed {
@@ -114,15 +114,15 @@ impl Table {
         old
     }
 
-    /// When a live key with this lease is deleted, as things stand.
+    /// When a live key with this lease will be deleted, unless something changes.
     pub fn deadline(&self, lease: &Lease) -> Option<u64> {
-        let abandoned = lease.tie.as_ref().and_then(|tie| {
-            let absence = self.absent.get(&tie.owner)?;
+        let abandoned = lease.ownership.as_ref().and_then(|ownership| {
+            let absence = self.absent.get(&ownership.owner)?;
             Some(
                 absence
                     .since
-                    .saturating_add(tie.grace_ms)
-                    .max(absence.excused_until),
+                    .saturating_add(ownership.grace_ms)
+                    .max(absence.extended_until),
             )
         });
         lease
@@ -134,9 +134,11 @@ impl Table {
     }
 
     /// The owners who are absent only because their node died.
-    pub fn excused(&self) -> Vec<Owner> {
-        let excused = self.absent.iter().filter(|(_, it)| it.excused_until > 0);
-        excused.map(|(owner, _)| owner.clone()).collect()
+    pub fn owners_with_extension(&self) -> Vec<Owner> {
+        let owners_with_extension = self.absent.iter().filter(|(_, it)| it.extended_until > 0);
+        owners_with_extension
+            .map(|(owner, _)| owner.clone())
+            .collect()
     }
 
     pub fn is_absent(&self, owner: &Owner) -> bool {
@@ -177,7 +179,7 @@ impl Table {
             let timers = if is_live {
                 &mut self.deadlines
             } else {
-                &mut self.graves
+                &mut self.tombstones
             };
             let timer = (deadline, key.clone());
             if is_listed {
@@ -186,8 +188,8 @@ impl Table {
                 timers.remove(&timer);
             }
         }
-        if let Some(tie) = &lease.tie {
-            self.owned.set(&tie.owner, key, is_listed);
+        if let Some(ownership) = &lease.ownership {
+            self.owned.set(&ownership.owner, key, is_listed);
         }
         if let Some(parent) = &lease.parent {
             self.children.set(parent, key, is_listed);

@@ -9,8 +9,8 @@ use bytes::Bytes;
 use super::json::MAX_VALUE_LEN;
 use super::key::Key;
 use super::members::SetId;
-use super::ops::Publish;
-use super::record::{Entry, Lease, Owner, Record, Tie};
+use super::ops::PublishOp;
+use super::record::{KeyEntry, KeyRecord, Lease, Owner, Ownership};
 use super::rows;
 use super::{Code, Now, Result, SKIP_EFFORT, Store};
 use crate::auth::Rights;
@@ -27,9 +27,9 @@ pub(super) const REMEMBER_MS: u64 = 24 * 60 * 60 * 1000;
 #[derive(Clone, Copy)]
 pub struct Caller<'a> {
     pub rights: &'a Rights,
-    /// `None` over HTTP.
+    /// The caller's client id, or `None` over HTTP.
     pub client_id: Option<&'a str>,
-    /// False over HTTP and in a will, neither of which can own a key.
+    /// Whether the caller can own a key. It cannot over HTTP or in a will.
     pub is_connected: bool,
 }
 
@@ -41,13 +41,13 @@ pub enum Effect {
         key: Key,
         payload: Bytes,
     },
-    Publish(Publish),
+    Publish(PublishOp),
 }
 
 enum Undo {
     Record {
         key: Key,
-        old: Option<Record>,
+        old: Option<KeyRecord>,
     },
     Set {
         key: Key,
@@ -75,7 +75,7 @@ impl Draft {
         &self.effects
     }
 
-    /// Whether it does more than read and delete, which is all that a full disk allows.
+    /// Whether the draft does more than read and delete, which is all that a full disk allows.
     pub fn adds_data(&self) -> bool {
         self.adds_data
     }
@@ -101,7 +101,7 @@ pub struct Txn<'a> {
     pub(super) store: &'a mut Store,
     pub(super) now: Now,
     pub(super) caller: Caller<'a>,
-    /// How many unreadable keys its lists have passed over.
+    /// How many unreadable keys the transaction's lists have skipped.
     pub(super) skipped: usize,
     spent_bytes: usize,
     draft: Draft,
@@ -150,12 +150,12 @@ impl Store {
         for undo in &draft.undo {
             match undo {
                 Undo::Record { key, old } => {
-                    let old = old.as_ref().map(Record::entry);
+                    let old = old.as_ref().map(KeyRecord::entry);
                     // A key that was written twice needs only one row.
                     if old.as_ref().is_none_or(|old| old.revision != revision) {
                         rows::write_record(journal, key, self.table.record(key));
                     }
-                    if let Some(Tie { owner, .. }) = old.and_then(|old| old.lease.tie)
+                    if let Some(Ownership { owner, .. }) = old.and_then(|old| old.lease.ownership)
                         && self.table.owned.count(&owner) == 0
                     {
                         self.end_absence(&owner, journal);
@@ -172,7 +172,7 @@ impl Store {
                 } => rows::write_member(journal, *set, member, *is_member),
             }
         }
-        // A small set thus needs no later command.
+        // Sweeping now means that a small set needs no later command.
         if has_dropped_set {
             self.sweep(journal);
         }
@@ -208,7 +208,7 @@ impl<'a> Txn<'a> {
         self.store.revision + u64::from(self.draft.changes_keys())
     }
 
-    /// How many versions of keys it has made so far.
+    /// How many versions of keys the transaction has made so far.
     pub(super) fn count_changes(&self) -> usize {
         self.draft.changed_keys().count()
     }
@@ -236,7 +236,7 @@ impl<'a> Txn<'a> {
     }
 
     /// Looks at a key on the caller's behalf.
-    pub(super) fn read<T>(&mut self, key: &Key, look: impl FnOnce(Entry<'_>) -> T) -> Result<T> {
+    pub(super) fn read<T>(&mut self, key: &Key, look: impl FnOnce(KeyEntry<'_>) -> T) -> Result<T> {
         self.check_read(key)?;
         let entry = self.store.entry(key);
         let size = entry.value.map_or(0, <[u8]>::len);
@@ -245,10 +245,10 @@ impl<'a> Txn<'a> {
         Ok(seen)
     }
 
-    /// Ties a key to the caller's connection, if there is one.
-    pub(super) fn tie(&self, grace_ms: u64) -> Option<Tie> {
+    /// Makes the caller the owner of an ephemeral key, if the caller has a connection.
+    pub(super) fn ownership(&self, grace_ms: u64) -> Option<Ownership> {
         let client_id = self.caller.client_id.filter(|_| self.caller.is_connected)?;
-        Some(Tie {
+        Some(Ownership {
             owner: Owner::new(client_id, self.caller.rights.user()),
             grace_ms,
         })
@@ -258,16 +258,16 @@ impl<'a> Txn<'a> {
     pub(super) fn put(&mut self, key: &Key, value: &[u8], lease: Lease) -> Result<Bytes> {
         self.put_entry(
             key,
-            Entry {
+            KeyEntry {
                 value: Some(value),
                 lease,
-                ..Entry::default()
+                ..KeyEntry::default()
             },
         )
     }
 
-    /// As [`Self::put`], for an entry that may be a set. Its topic, version and revision are ignored.
-    pub(super) fn put_entry(&mut self, key: &Key, entry: Entry<'_>) -> Result<Bytes> {
+    /// Puts an entry that may be a set. Its topic, version and revision are ignored.
+    pub(super) fn put_entry(&mut self, key: &Key, entry: KeyEntry<'_>) -> Result<Bytes> {
         self.check_write(key.topic())?;
         let size = entry.value.map_or(0, <[u8]>::len);
         if size > MAX_VALUE_LEN {
@@ -288,7 +288,7 @@ impl<'a> Txn<'a> {
         self.check_write(key.topic())?;
         let entry = self.store.entry(key);
         if entry.lease != lease {
-            let record = Record::new(&Entry { lease, ..entry });
+            let record = KeyRecord::new(&KeyEntry { lease, ..entry });
             self.replace(key, record);
             self.draft.adds_data = true;
         }
@@ -301,7 +301,7 @@ impl<'a> Txn<'a> {
         Ok(self.remove(key))
     }
 
-    /// As [`Self::delete`], on nobody's behalf.
+    /// Does what [`Self::delete`] does, with no check of rights.
     pub(super) fn remove(&mut self, key: &Key) -> bool {
         if self.store.entry(key).value.is_none() {
             return false;
@@ -313,9 +313,9 @@ impl<'a> Txn<'a> {
         };
         self.advance(
             key,
-            Entry {
+            KeyEntry {
                 lease,
-                ..Entry::default()
+                ..KeyEntry::default()
             },
         );
         let children: Vec<Key> = self.store.table.children.of(key).cloned().collect();
@@ -325,7 +325,7 @@ impl<'a> Txn<'a> {
         true
     }
 
-    /// The key's set, to change. The caller must also put the key with `is_set`, so that its
+    /// Opens a key's set for changes. The caller must also put the key with `is_set`, so that its
     /// version moves.
     pub(super) fn open_set(&mut self, key: &Key, starts_empty: bool) -> Result<SetId> {
         self.check_write(key.topic())?;
@@ -358,26 +358,26 @@ impl<'a> Txn<'a> {
         })
     }
 
-    pub(super) fn publish(&mut self, message: &Publish) -> Result<()> {
+    pub(super) fn publish(&mut self, message: &PublishOp) -> Result<()> {
         self.check_write(&message.topic)?;
         self.draft.adds_data |= !(message.retain && message.payload.is_empty());
         self.draft.effects.push(Effect::Publish(message.clone()));
         Ok(())
     }
 
-    fn advance(&mut self, key: &Key, entry: Entry<'_>) -> Bytes {
+    fn advance(&mut self, key: &Key, entry: KeyEntry<'_>) -> Bytes {
         let version = match self.store.entry(key).version {
             0 => self.store.forgotten_version + 1,
             version => version.max(self.store.version_floor) + 1,
         };
-        let entry = Entry {
+        let entry = KeyEntry {
             topic: key.topic(),
             version,
             revision: self.store.revision + 1,
             ..entry
         };
         let payload = Bytes::from(entry.payload());
-        self.replace(key, Record::new(&entry));
+        self.replace(key, KeyRecord::new(&entry));
         self.draft.adds_data |= entry.value.is_some();
         self.draft.effects.push(Effect::Changed {
             key: key.clone(),
@@ -386,7 +386,7 @@ impl<'a> Txn<'a> {
         payload
     }
 
-    fn replace(&mut self, key: &Key, record: Record) {
+    fn replace(&mut self, key: &Key, record: KeyRecord) {
         let old = self.store.table.replace(key, Some(record));
         self.draft.undo.push(Undo::Record {
             key: key.clone(),
@@ -403,7 +403,7 @@ impl<'a> Txn<'a> {
         }
     }
 
-    /// Only growth is refused, so a store that is over a lowered limit can still be put right.
+    /// Runs `write`, and refuses only growth past a limit, so that an overfull store can shrink.
     fn within_limits<T>(&mut self, write: impl FnOnce(&mut Self) -> T) -> Result<T> {
         let before = self.store.usage();
         let written = write(self);

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::key::{KEYS, Key, Name, SERVICES};
-use super::record::Record;
+use super::record::KeyRecord;
 use super::{SKIP_EFFORT, Store, rooms, services};
 use crate::auth::Rights;
 
@@ -20,7 +20,7 @@ pub enum Watch {
 }
 
 impl Watch {
-    /// The key or room that it is about, unless it is about a list.
+    /// The key or room that is watched, unless a list is.
     pub fn key(&self) -> Option<&Key> {
         match self {
             Self::Version { key, .. } | Self::Activation { room: key } => Some(key),
@@ -52,7 +52,7 @@ impl Watch {
 #[derive(Default)]
 pub(super) struct RecentChanges {
     changes: VecDeque<(u64, Key)>,
-    /// It has every change after this revision. `None` while it is empty.
+    /// The revision after which every change is listed, or `None` while the list is empty.
     complete_since: Option<u64>,
 }
 
@@ -65,7 +65,7 @@ impl RecentChanges {
         self.changes.push_back((revision, key));
     }
 
-    /// What changed after a revision, unless some of that is too long ago.
+    /// The keys that changed after a revision, or `None` if the list does not reach back that far.
     fn since(&self, revision: u64) -> Option<impl Iterator<Item = &str>> {
         let start = self.changes.partition_point(|(at, _)| *at <= revision);
         (revision >= self.complete_since?)
@@ -74,14 +74,14 @@ impl RecentChanges {
 }
 
 impl Store {
-    /// Whether a wait is over. One on a key that may not be read is, so that it fails at once.
+    /// Whether a wait is over. A wait on an unreadable key is over at once, so that it fails.
     pub fn has_happened(&mut self, watch: &Watch, rights: &Rights) -> bool {
         match watch {
             Watch::Version { key, above } => {
                 !rights.may_read(key.topic()) || self.entry(key).version > *above
             }
             Watch::Activation { room } => {
-                self.count_effort(self.table.record(room).map_or(0, Record::size));
+                self.count_effort(self.table.record(room).map_or(0, KeyRecord::size));
                 !rights.may_read(room.topic()) || self.is_settled(room)
             }
             Watch::Change { since, .. } if *since >= self.revision => false,
@@ -94,15 +94,15 @@ impl Store {
         }
     }
 
-    /// Adds the keys that it looks at to `seen`.
+    /// Whether a readable key under `prefix` has changed. It counts the keys it looks at in `seen`.
     fn has_changed(&self, prefix: &str, since: u64, rights: &Rights, seen: &mut usize) -> bool {
         if let Some(topics) = self.recent.since(since) {
             let mut topics = topics.inspect(|_| *seen += 1);
             return topics.any(|topic| topic.starts_with(prefix) && rights.may_read(topic));
         }
-        let shelves = [&self.table.live, &self.table.dead];
+        let tables = [&self.table.live, &self.table.dead];
         let mut records = (rights.narrow(prefix).into_iter())
-            .flat_map(|part| shelves.map(|shelf| shelf.under(part, None)))
+            .flat_map(|part| tables.map(|records| records.under(part, None)))
             .flatten()
             .inspect(|_| *seen += 1);
         // A forgotten deletion has left no trace, and a needless answer is harmless.

@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 use super::ScriptOp;
 use crate::api::Action;
 use crate::api::fields::{Fields, excerpt, invalid};
-use crate::store::script::{Call, Script, require_interpreter};
+use crate::store::script::{Script, ScriptCall, require_interpreter};
 use crate::store::{Code, Error, Key, Result};
 
 const MAX_KEYS: usize = 10_000;
@@ -16,7 +16,7 @@ const MAX_ARGS: usize = 100_000;
 #[derive(Debug)]
 pub enum LuaOp {
     Load(Script),
-    Run(Arc<Call>),
+    Run(Arc<ScriptCall>),
 }
 
 pub(in crate::api) fn load(fields: &mut Fields<'_>) -> Result<Action> {
@@ -29,7 +29,7 @@ pub(in crate::api) fn run(fields: &mut Fields<'_>) -> Result<Action> {
     require_interpreter()?;
     let sha = fields.need("sha", Fields::word)?;
     let key = |text: String| Key::plain(&text).map_err(|why| why.to_string());
-    let call = Call {
+    let call = ScriptCall {
         keys: words(fields, "keys", MAX_KEYS, key)?,
         args: words(fields, "args", MAX_ARGS, Ok)?,
         sha: sha.parse().map_err(|()| unknown_script(&sha))?,
@@ -42,7 +42,7 @@ pub fn unknown_script(sha: &str) -> Error {
     Code::NotFound.because(format!("no script has the sha {sha:?}: see script/load"))
 }
 
-/// A list of strings, in which a number stands for its digits.
+/// Reads a list of strings, in which a number stands for its digits.
 fn words<T>(
     fields: &mut Fields<'_>,
     name: &str,

@@ -13,11 +13,11 @@ use crate::store::script::{HAS_INTERPRETER, Sha};
 pub enum ScriptOp {
     Lua(lua::LuaOp),
     List,
-    /// `None` for text that is no sha, and so names no script.
+    /// Deletes a script. It holds `None` if the text is not a sha, and so names no script.
     Delete(Option<Sha>),
 }
 
-/// Whether an op is answered only after the interpreter has had it.
+/// Whether an op needs the interpreter before it can be answered.
 #[inline]
 pub fn needs_lua(op: &str) -> bool {
     HAS_INTERPRETER && matches!(op, "script/run" | "script/load")

@@ -1,4 +1,4 @@
-//! A small request that makes the store work must count for it, or its sender never yields.
+//! Tests that the store counts the work of small requests, so that their senders yield.
 
 use serde_json::json;
 

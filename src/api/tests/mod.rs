@@ -1,4 +1,4 @@
-//! The store through its JSON requests, on virtual time.
+//! Tests of the store through its JSON requests, on virtual time.
 
 mod access;
 mod discovery;
@@ -17,7 +17,7 @@ use crate::config::Limits;
 use crate::log::{Journal, Recovered};
 use crate::store::{Caller, Effect, Now, Owner, Result, Store, Watch};
 
-/// 2026-12-25T10:00:00Z.
+/// The tests start at 2026-12-25T10:00:00Z.
 const START: Now = Now {
     clock: 5_000,
     wall: 1_798_192_800_000,
@@ -31,7 +31,7 @@ struct Rig {
     journal: Journal,
     now: Now,
     rights: Rights,
-    /// `None` is a caller over HTTP.
+    /// The caller's client id, or `None` for a caller over HTTP.
     client_id: Option<&'static str>,
     /// Topics and payloads not yet taken by [`Rig::messages`].
     published: Vec<(String, String)>,
@@ -54,7 +54,7 @@ impl Rig {
         }
     }
 
-    /// The reply as it is sent.
+    /// Runs a request, and returns the reply as it is sent.
     fn ask_text(&mut self, op: &str, request: &str) -> String {
         let request = Request::parse(op, request.as_bytes());
         let reply = request
@@ -113,7 +113,7 @@ impl Rig {
     }
 
     fn leave(&mut self, client_id: &str) {
-        let effects = self.store.owner_left(
+        let effects = self.store.owner_disconnected(
             &Owner::new(client_id, self.rights.user()),
             self.now,
             &mut self.journal,
@@ -122,7 +122,7 @@ impl Rig {
     }
 
     fn come_back(&mut self, client_id: &str) {
-        let effects = self.store.owner_returned(
+        let effects = self.store.owner_reconnected(
             &Owner::new(client_id, self.rights.user()),
             self.now,
             &mut self.journal,
@@ -130,11 +130,11 @@ impl Rig {
         self.record(effects);
     }
 
-    /// Carries on with what the log holds. It can be done once.
+    /// Restarts the store from what the log holds. A test can do this only once.
     fn restart(&mut self, restart_grace_ms: u64) {
         std::mem::swap(&mut self.store, &mut self.twin);
         self.store
-            .await_owners(self.now, restart_grace_ms, |_| false, None);
+            .start_grace_of_owners(self.now, restart_grace_ms, |_| false, None);
     }
 
     fn messages(&mut self) -> Vec<(String, String)> {
@@ -189,7 +189,7 @@ fn watch(op: &str, request: &Value) -> Watch {
     }
 }
 
-/// One member of each object in a list.
+/// Picks one member out of each object in a list.
 fn column(list: &Value, name: &str) -> Value {
     list.as_array()
         .unwrap()

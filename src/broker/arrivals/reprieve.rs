@@ -169,7 +169,7 @@ impl Core {
         }
         // A lone broker that restarts again gives the whole grace again, so it stores none.
         let journal = self.replica.is_some().then_some(&mut self.journal);
-        (self.store).excuse_owner(&Owner::new(client_id, user), until, journal);
+        (self.store).extend_grace(&Owner::new(client_id, user), until, journal);
 
         let allowances = &mut self.arrivals.allowances;
         allowances.entry(client_id.clone()).or_insert_with(|| {

@@ -74,7 +74,7 @@ impl Core {
             (will.due, will.awaits_return) = (None, false);
             (self.journal).put(rows::WILLS, client_id.as_bytes(), &will.encode());
         }
-        self.store.forget_excuses(&mut self.journal);
+        self.store.forget_extensions(&mut self.journal);
         // The binding held the last number.
         let last_number = self.durability.last_number.to_be_bytes();
         (self.journal).put(rows::BROKER, rows::RESERVED_NUMBERS, &last_number);

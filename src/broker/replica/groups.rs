@@ -369,7 +369,7 @@ impl Core {
         let floor = if is_owed {
             0
         } else {
-            self.journal.history_floor()
+            self.journal.history_start()
         };
         let mut after_gap = assignment.after_gap;
         for &(offset, borrower) in &assignment.picks {

@@ -50,7 +50,7 @@ fn shared_limits(limits: &mut Limits) -> [(&'static str, &mut usize); 7] {
 
 /// Whether the policy is that of a broker with an `[auth]` table.
 pub fn has_auth(policy: &Policy) -> bool {
-    policy.nameless() != Some(Identity::Open)
+    policy.anonymous_identity() != Some(Identity::Open)
 }
 
 fn millis(duration: Duration) -> u64 {

@@ -163,7 +163,7 @@ impl Core {
             }
             Command::TrimHistory(trim) => {
                 out.put_u8(kind::TRIM_HISTORY);
-                out.put_varint(trim.floor);
+                out.put_varint(trim.start_offset);
                 out.put_varint(trim.time);
             }
             Command::Assign(assignment) => {
@@ -277,7 +277,10 @@ impl Core {
                 } else {
                     UNKNOWN_TIME
                 };
-                self.apply(Command::TrimHistory(Trim { floor, time }));
+                self.apply(Command::TrimHistory(Trim {
+                    start_offset: floor,
+                    time,
+                }));
             }
             kind::LAPSE => self.apply(Command::Lapse(&Lapse::decode(input)?)),
             kind::SEEK => self.apply(Command::Seek(&SeekStep::decode(input)?)),

@@ -14,7 +14,7 @@ use crate::broker::view::HistoryView;
 use crate::log::{self, Message, Query, Reader, Ticket};
 use crate::mqtt::Reason;
 use crate::mqtt::position::Position;
-use crate::store::{Code, Page, Result, json};
+use crate::store::{Code, ListPage, Result, json};
 
 /// One request takes at most this many steps of this size, so that a filter which matches little
 /// does not keep a reader thread from subscribers. Its reply then says that there is more.
@@ -121,7 +121,7 @@ impl HistoryRead {
                 && view.is_deliverable(message, readers)
         };
         let (mut page, mut next, mut gap) = (
-            Page::new(limit),
+            ListPage::new(limit),
             start.offset.max(view.floor),
             start.after_gap,
         );

@@ -243,12 +243,12 @@ impl Core {
     pub(super) fn client_connected(&mut self, key: SessionKey) {
         let session = &self.sessions[key];
         let owner = Owner::new(&session.client_id, session.identity.user());
-        self.change_store(|store, now, journal| store.owner_returned(&owner, now, journal));
+        self.change_store(|store, now, journal| store.owner_reconnected(&owner, now, journal));
     }
 
     /// Runs inside the command, after the will, which may have ended the session.
     pub(super) fn client_left(&mut self, owner: &Owner) {
-        self.change_store(|store, now, journal| store.owner_left(owner, now, journal));
+        self.change_store(|store, now, journal| store.owner_disconnected(owner, now, journal));
     }
 
     /// A connection's waits and unsent replies end with it.
@@ -271,7 +271,7 @@ impl Core {
         // A lone broker that restarts again gives them the whole time again.
         let journal = self.replica.is_some().then_some(&mut self.journal);
         self.store
-            .await_owners(self.now, grace_ms, is_online, journal);
+            .start_grace_of_owners(self.now, grace_ms, is_online, journal);
     }
 
     /// Tells callers who still wait. MQTT clients are told by their DISCONNECT.

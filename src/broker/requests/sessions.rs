@@ -11,7 +11,7 @@ use crate::broker::keys::{FeedKey, SessionKey};
 use crate::broker::terms::Wishes;
 use crate::mqtt::{QoS, Reason};
 
-use crate::store::{Code, Page, Paging, Result};
+use crate::store::{Code, ListPage, Paging, Result};
 
 impl Core {
     pub(super) fn ask_sessions(&mut self, asker: Asker, op: SessionOp) {
@@ -67,7 +67,7 @@ impl Core {
             .after
             .as_deref()
             .map_or(Bound::Unbounded, Bound::Excluded);
-        let mut page = Page::new(paging.limit);
+        let mut page = ListPage::new(paging.limit);
         for (_, &key) in self.clients.range::<str, _>((start, Bound::Unbounded)) {
             if !page.push(&self.describe(key).to_json(|_, _| {})) {
                 break;

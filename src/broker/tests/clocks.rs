@@ -52,7 +52,7 @@ impl Rig {
             session,
             core.store.usage().keys > 0,
             retained,
-            core.journal.history_floor() == 1,
+            core.journal.history_start() == 1,
         ]
     }
 

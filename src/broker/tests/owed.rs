@@ -327,7 +327,7 @@ fn history_yields_only_to_a_majority_that_is_short_of_room() {
             advance_all(&mut rigs, 1000);
             rigs.iter_mut().for_each(Rig::checkpoint);
         }
-        assert_eq!(rigs[2].core().journal.history_floor() > 1, short == 2);
+        assert_eq!(rigs[2].core().journal.history_start() > 1, short == 2);
     }
 }
 

@@ -16,7 +16,7 @@ use crate::broker::fetch::{Answer, Read};
 use crate::broker::{Commit, ConnectionKey, Core, Recovery};
 use crate::config::Config;
 use crate::log::sim::SimDisk;
-use crate::log::{self, Keeper, Message, Offset, Reader, Recovered, Ticket, Writer};
+use crate::log::{self, Compactor, Message, Offset, Reader, Recovered, Ticket, Writer};
 
 use crate::store::Now;
 
@@ -78,7 +78,7 @@ pub struct Process {
     pub core: Core,
     writer: Writer,
     reader: Reader,
-    keeper: Keeper,
+    compactor: Compactor,
     pub tasks: BTreeMap<ConnectionKey, Task>,
     commit: Option<(Commit, Stage)>,
     last_commit: u64,
@@ -158,7 +158,7 @@ impl Rig {
             core,
             writer: log.writer,
             reader: log.reader,
-            keeper: log.keeper,
+            compactor: log.compactor,
             tasks: BTreeMap::new(),
             commit: None,
             unsynced_history: Vec::new(),
@@ -311,15 +311,15 @@ impl Rig {
     pub fn begin_checkpoint(&mut self) {
         let Process {
             core,
-            keeper,
+            compactor,
             checkpoint,
             ..
         } = self.process();
         if checkpoint.is_none() {
-            if let Some(trim) = keeper.next_trim(core.log_time(), core.retention()) {
+            if let Some(trim) = compactor.next_trim(core.log_time(), core.retention()) {
                 core.trim_history(trim);
             }
-            if let Some(trim) = keeper.next_yield() {
+            if let Some(trim) = compactor.next_yield() {
                 core.yield_history(trim);
             }
             *checkpoint = Some(core.checkpoint());
@@ -327,10 +327,10 @@ impl Rig {
     }
 
     /// Runs the checkpoint that is under way, once it is synced.
-    pub fn step_keeper(&mut self) -> Option<log::Stats> {
+    pub fn step_keeper(&mut self) -> Option<log::CheckpointStats> {
         let process = self.process.as_mut().filter(|_| self.failure.is_none())?;
         let pending = (process.checkpoint).take_if(|it| it.ticket() <= process.on_disk)?;
-        let outcome = process.keeper.checkpoint(pending.finish());
+        let outcome = process.compactor.checkpoint(pending.finish());
         outcome.map_err(|error| self.failure = Some(error)).ok()
     }
 

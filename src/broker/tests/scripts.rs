@@ -19,7 +19,7 @@ use crate::log::Journal;
 use crate::mqtt::client::{self, Incoming};
 use crate::mqtt::{self, AckKind, Connect, Packet, Publish, Reason, Version, Will};
 use crate::store::Key;
-use crate::store::script::{Budget, Sandbox, Sha};
+use crate::store::script::{Sandbox, ScriptBudget, Sha};
 
 const RUN: &str = "$request/script/run";
 const APPEND: &str = "local text = redis.call('HGET', 'k', 'log') or ''
@@ -42,9 +42,9 @@ fn with_will<'a>(client_id: &'a str, request: &'a str) -> Connect<'a> {
 }
 
 fn sandbox() -> Sandbox {
-    Sandbox::new(Budget {
+    Sandbox::new(ScriptBudget {
         time: Duration::from_secs(60),
-        ..Budget::default()
+        ..ScriptBudget::default()
     })
 }
 

@@ -259,7 +259,7 @@ impl Rig {
 
 /// What must be the same on every node that has applied the same entries.
 fn shared_state(core: &mut Core) -> String {
-    let (head, floor) = (core.journal.next_offset(), core.journal.history_floor());
+    let (head, floor) = (core.journal.next_offset(), core.journal.history_start());
     let counters = (core.durability.last_number, core.retained.serial);
     let clocks = (core.membership.clock, core.journal.time());
     let mut state = format!("{head} {floor} {counters:?} {clocks:?}\n");

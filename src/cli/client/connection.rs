@@ -1,4 +1,4 @@
-//! One MQTT 5 connection to a broker. Sending only queues; [`Connection::next`] moves the bytes.
+//! One MQTT 5 connection to a broker. Sending only queues; [`ClientConnection::next`] moves the bytes.
 
 use std::convert::Infallible;
 use std::fmt::Display;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::time::{Instant, Interval, MissedTickBehavior, timeout};
 
-use super::dial::{Address, Dialer, Socket};
+use super::connector::{Address, Connector, Socket};
 use super::{Error, Result};
 use crate::mqtt::client::{self, Incoming};
 use crate::mqtt::{
@@ -16,7 +16,7 @@ use crate::mqtt::{
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const READ_SIZE: usize = 64 * 1024;
 /// Publishing pauses while this much is still to be written.
 const MAX_QUEUED_BYTES: usize = 256 * 1024;
@@ -28,13 +28,13 @@ pub(super) enum Event {
     Published,
     /// The broker refused a message or a subscription. The text explains the reason.
     Refused(Reason, String),
-    /// Its acknowledgement is queued, and goes out when the connection next waits or closes.
-    Message(Message),
+    /// A message has arrived. Its acknowledgement goes out at the next wait or disconnect.
+    Message(ReceivedMessage),
     /// Everything queued has been written.
     Drained,
 }
 
-pub(super) struct Message {
+pub(super) struct ReceivedMessage {
     pub topic: String,
     pub qos: QoS,
     pub retain: bool,
@@ -42,7 +42,7 @@ pub(super) struct Message {
     pub payload: Vec<u8>,
 }
 
-pub(super) struct Connection {
+pub(super) struct ClientConnection {
     address: Address,
     reader: ReadHalf<Box<dyn Socket>>,
     writer: WriteHalf<Box<dyn Socket>>,
@@ -62,22 +62,25 @@ pub(super) struct Connection {
     maximum_packet_size: usize,
 }
 
-impl Connection {
-    /// A durable connection resumes its session, and leaves it for the next.
-    pub(super) async fn open(dialer: &Dialer, is_durable: bool) -> Result<Self> {
+impl ClientConnection {
+    /// Connects to the broker. A durable connection resumes its session, and leaves it behind.
+    pub(super) async fn connect(connector: &Connector, is_durable: bool) -> Result<Self> {
         let unreachable = |why: &dyn Display| {
-            Error::Unreachable(format!("cannot connect to {}: {why}", dialer.address))
+            Error::Unreachable(format!("cannot connect to {}: {why}", connector.address))
         };
         let handshake = async {
-            let socket = dialer.dial().await.map_err(|error| unreachable(&error))?;
-            let mut connection = Self::new(socket, dialer);
+            let socket = connector
+                .connect()
+                .await
+                .map_err(|error| unreachable(&error))?;
+            let mut connection = Self::new(socket, connector);
             let connect = Connect {
                 clean_start: !is_durable,
                 session_expiry: if is_durable { u32::MAX } else { 0 },
-                keep_alive: dialer.keepalive,
-                user_name: dialer.user.as_deref(),
-                password: dialer.password.as_deref().map(str::as_bytes),
-                ..Connect::new(Version::V5, &dialer.client_id)
+                keep_alive: connector.keepalive,
+                user_name: connector.user.as_deref(),
+                password: connector.password.as_deref().map(str::as_bytes),
+                ..Connect::new(Version::V5, &connector.client_id)
             };
             client::connect(&mut connection.output, &connect);
             while !matches!(connection.next().await?, Event::Accepted) {}
@@ -87,13 +90,13 @@ impl Connection {
         outcome.map_err(|_| unreachable(&format_args!("no answer in {CONNECT_TIMEOUT:?}")))?
     }
 
-    fn new(socket: Box<dyn Socket>, dialer: &Dialer) -> Self {
+    fn new(socket: Box<dyn Socket>, connector: &Connector) -> Self {
         let (reader, writer) = tokio::io::split(socket);
-        let period = Duration::from_secs(dialer.keepalive.into());
+        let period = Duration::from_secs(connector.keepalive.into());
         let mut pings = tokio::time::interval_at(Instant::now() + period, period);
         pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
-            address: dialer.address.clone(),
+            address: connector.address.clone(),
             reader,
             writer,
             input: Vec::new(),
@@ -152,7 +155,7 @@ impl Connection {
         self.in_flight == 0 && self.output.is_empty()
     }
 
-    /// The next event. Cancelling it loses nothing.
+    /// Waits for the next event. Cancelling the wait loses nothing.
     pub(super) async fn next(&mut self) -> Result<Event> {
         loop {
             if let Some(event) = self.next_received()? {
@@ -180,7 +183,7 @@ impl Connection {
         event
     }
 
-    /// Only pings, while the caller is busy with its messages. Cancelling it loses nothing.
+    /// Sends only pings, while the caller is busy with its messages. Cancelling it loses nothing.
     pub(super) async fn stay_alive(&mut self) -> Infallible {
         loop {
             self.pings.tick().await;
@@ -190,8 +193,8 @@ impl Connection {
         }
     }
 
-    /// Says goodbye, and waits for the broker to hang up, by when it has read everything.
-    pub(super) async fn close(mut self) {
+    /// Sends DISCONNECT, and waits for the broker to close, by when it has read everything.
+    pub(super) async fn disconnect(mut self) {
         self.output.append(&mut self.receipts);
         self.queue(&Packet::Disconnect(Disconnect::default()));
         let until_closed = async {
@@ -200,7 +203,7 @@ impl Connection {
             }
         };
         // The work is done, so a broker that lingers is no failure.
-        let _ = timeout(CLOSE_TIMEOUT, until_closed).await;
+        let _ = timeout(DISCONNECT_TIMEOUT, until_closed).await;
     }
 
     fn decode(&mut self, input: &[u8]) -> Result<Option<Event>> {
@@ -242,7 +245,7 @@ impl Connection {
         })
     }
 
-    fn accept(&mut self, publish: Publish<'_>) -> Message {
+    fn accept(&mut self, publish: Publish<'_>) -> ReceivedMessage {
         let ack = success(publish.packet_id);
         let mut hold = |packet| client::encode(&mut self.receipts, Version::V5, &packet);
         match publish.qos {
@@ -250,7 +253,7 @@ impl Connection {
             QoS::AtLeastOnce => hold(Packet::PubAck(ack)),
             QoS::ExactlyOnce => hold(Packet::PubRec(ack)),
         }
-        Message {
+        ReceivedMessage {
             topic: publish.topic.to_owned(),
             qos: publish.qos,
             retain: publish.retain,

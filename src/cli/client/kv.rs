@@ -1,11 +1,11 @@
-//! `caddis kv`.
+//! `caddis kv`: reads, writes and waits for keys.
 
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::dial::Options;
-use super::output::{self, Row};
-use super::request::{Listed, Requester, put_some, with_requester};
+use super::connector::ConnectOptions;
+use super::output::{self, TableRow};
+use super::request::{ListItem, RequestClient, put_some, with_requester};
 use super::{Error, Result, parse_json, parse_seconds, text_argument};
 
 /// The longest that the broker lets one request wait.
@@ -20,13 +20,13 @@ const MAX_WAIT_SECONDS: f64 = 3600.0;
   caddis kv list config/"#)]
 pub(in crate::cli) struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: KvCommand,
     #[command(flatten)]
-    options: Options,
+    options: ConnectOptions,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum KvCommand {
     /// Show a key. Fails if it does not exist
     #[command(after_help = "Example:\n  caddis kv get config/limits --json | jq .value")]
     Get { key: String },
@@ -78,7 +78,7 @@ enum Command {
 
 pub(super) async fn run(Args { command, options }: Args) -> Result {
     match command {
-        Command::Get { key } => {
+        KvCommand::Get { key } => {
             with_requester(&options, async |requester| {
                 let entry = get(requester, &key).await?;
                 if entry.value.is_none() {
@@ -88,7 +88,7 @@ pub(super) async fn run(Args { command, options }: Args) -> Result {
             })
             .await
         }
-        Command::Set {
+        KvCommand::Set {
             key,
             value,
             text,
@@ -107,17 +107,17 @@ pub(super) async fn run(Args { command, options }: Args) -> Result {
             })
             .await
         }
-        Command::Delete { key, if_version } => {
+        KvCommand::Delete { key, if_version } => {
             with_requester(&options, async |requester| {
                 let request = requester.ask("kv/delete", |fields| {
                     put_some(fields.put("key", key), "ifVersion", if_version)
                 });
-                let entry: Entry = request.await?;
+                let entry: KeyRow = request.await?;
                 requester.show(&[entry])
             })
             .await
         }
-        Command::List { prefix } => {
+        KvCommand::List { prefix } => {
             with_requester(&options, async |requester| {
                 requester
                     .list::<Abridged>("kv/list", "entries", |fields| {
@@ -127,7 +127,7 @@ pub(super) async fn run(Args { command, options }: Args) -> Result {
             })
             .await
         }
-        Command::Wait {
+        KvCommand::Wait {
             key,
             version,
             timeout,
@@ -154,14 +154,14 @@ fn read_value(argument: String, is_text: bool) -> Result<Box<RawValue>> {
     })
 }
 
-async fn get(requester: &mut Requester, key: &str) -> Result<Entry> {
+async fn get(requester: &mut RequestClient, key: &str) -> Result<KeyRow> {
     requester
         .ask("kv/get", |fields| _ = fields.put("key", key))
         .await
 }
 
 async fn wait(
-    requester: &mut Requester,
+    requester: &mut RequestClient,
     key: &str,
     version: Option<u64>,
     timeout: Option<f64>,
@@ -184,7 +184,7 @@ async fn wait(
                 .put("waitVersion", version)
                 .put("waitTimeout", seconds);
         });
-        let entry: Entry = request.await?;
+        let entry: KeyRow = request.await?;
         if entry.version > version {
             return requester.show(&[entry]);
         }
@@ -200,7 +200,7 @@ async fn wait(
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Entry {
+struct KeyRow {
     key: String,
     version: u64,
     #[serde(default, deserialize_with = "even_null")]
@@ -209,14 +209,14 @@ struct Entry {
     owner: Option<String>,
 }
 
-/// `null` is a value like any other.
+/// Reads a value that is present, even if it is `null`.
 fn even_null<'de, D: Deserializer<'de>>(
     input: D,
 ) -> std::result::Result<Option<Box<RawValue>>, D::Error> {
     Box::deserialize(input).map(Some)
 }
 
-impl Entry {
+impl KeyRow {
     fn cells_with(&self, show_value: fn(&str) -> String) -> Vec<String> {
         let lifetime = match (&self.value, &self.owner, &self.expires_at) {
             (None, ..) => "absent".into(),
@@ -229,7 +229,7 @@ impl Entry {
     }
 }
 
-impl Row for Entry {
+impl TableRow for KeyRow {
     const TITLES: &[&str] = &["KEY", "VERSION", "LIFETIME", "VALUE"];
 
     fn cells(&self) -> Vec<String> {
@@ -239,17 +239,17 @@ impl Row for Entry {
 
 /// An entry that is shown with only the start of its value.
 #[derive(Deserialize)]
-struct Abridged(Entry);
+struct Abridged(KeyRow);
 
-impl Row for Abridged {
-    const TITLES: &[&str] = Entry::TITLES;
+impl TableRow for Abridged {
+    const TITLES: &[&str] = KeyRow::TITLES;
 
     fn cells(&self) -> Vec<String> {
         self.0.cells_with(output::excerpt)
     }
 }
 
-impl Listed for Abridged {
+impl ListItem for Abridged {
     fn position(&self) -> String {
         self.0.key.clone()
     }

@@ -1,7 +1,7 @@
 //! The commands that talk to a running broker, over MQTT 5.
 
 mod connection;
-mod dial;
+mod connector;
 mod kv;
 mod output;
 mod publish;
@@ -17,11 +17,11 @@ use clap::error::ErrorKind;
 use serde_json::value::RawValue;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Failure, Outcome};
+use super::{CliError, CliResult};
 use crate::mqtt::{QoS, topic};
 
 #[derive(clap::Subcommand)]
-pub(super) enum Command {
+pub(super) enum ClientCommand {
     /// Publish a message
     Pub(publish::Args),
     /// Print messages as they arrive, or replay history
@@ -38,8 +38,8 @@ pub(super) enum Command {
     Request(request::Args),
 }
 
-impl Command {
-    pub(super) fn run(self) -> Outcome {
+impl ClientCommand {
+    pub(super) fn run(self) -> CliResult {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
@@ -59,7 +59,7 @@ impl Command {
         match result {
             Ok(()) | Err(Error::OutputClosed) => Ok(()),
             Err(Error::Usage(why)) => clap::Error::raw(ErrorKind::InvalidValue, why + "\n").exit(),
-            Err(error) => Err(Failure::new(output::escape(error.to_string().as_bytes()))),
+            Err(error) => Err(CliError::new(output::escape(error.to_string().as_bytes()))),
         }
     }
 }
@@ -68,13 +68,13 @@ impl Command {
 enum Error {
     #[error("{0}")]
     Usage(String),
-    /// Trying again would not help.
+    /// The command failed, and trying again would not help.
     #[error("{0}")]
     Failed(String),
     /// The broker is away, and may come back.
     #[error("{0}")]
     Unreachable(String),
-    /// Whoever read the output, such as `head`, has had enough.
+    /// The reader of the output, such as `head`, has closed it.
     #[error("standard output is closed")]
     OutputClosed,
 }
@@ -109,7 +109,7 @@ fn parse_seconds(text: &str) -> std::result::Result<f64, &'static str> {
     seconds.ok_or("expected a number of seconds, such as 10 or 0.5")
 }
 
-/// Standard input, up to one byte more than MQTT can carry.
+/// Reads standard input, up to one byte more than MQTT can carry.
 fn read_standard_input() -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let mut input = io::stdin().take(crate::mqtt::MAX_PACKET_SIZE as u64 + 1);

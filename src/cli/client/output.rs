@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use super::{Error, Result};
 
-/// Longer cells do not widen their column for everyone.
+/// A cell that is longer than this does not widen its column.
 const MAX_COLUMN_WIDTH: usize = 48;
 
 pub(super) fn write(bytes: &[u8]) -> Result {
@@ -55,7 +55,7 @@ pub(super) fn excerpt(text: &str) -> String {
 }
 
 /// Something that is shown as a row of a table.
-pub(super) trait Row {
+pub(super) trait TableRow {
     const TITLES: &[&str];
 
     fn cells(&self) -> Vec<String>;
@@ -63,17 +63,17 @@ pub(super) trait Row {
 
 /// Prints rows a page at a time, so a long list needs little memory. A later page may widen a column.
 #[derive(Default)]
-pub(super) struct Table {
-    /// Empty until the titles have been printed.
+pub(super) struct TablePrinter {
+    /// The width of each column. It is empty until the titles have been printed.
     widths: Vec<usize>,
 }
 
-impl Table {
-    pub(super) fn print<R: Row>(&mut self, rows: &[R]) -> Result {
+impl TablePrinter {
+    pub(super) fn print<R: TableRow>(&mut self, rows: &[R]) -> Result {
         write(self.render(rows).as_bytes())
     }
 
-    fn render<R: Row>(&mut self, rows: &[R]) -> String {
+    fn render<R: TableRow>(&mut self, rows: &[R]) -> String {
         let titles = self
             .widths
             .is_empty()
@@ -123,7 +123,7 @@ mod tests {
         assert_eq!(serde_json::from_str::<String>(&json).unwrap(), text);
     }
 
-    impl Row for (&str, &str) {
+    impl TableRow for (&str, &str) {
         const TITLES: &'static [&'static str] = &["NAME", "NOTE"];
 
         fn cells(&self) -> Vec<String> {
@@ -133,7 +133,7 @@ mod tests {
 
     #[test]
     fn a_table_has_its_titles_once_and_its_columns_aligned() {
-        let mut table = Table::default();
+        let mut table = TablePrinter::default();
         assert_eq!(
             table.render(&[("café-1", "a\nb"), ("b", "")]),
             "NAME    NOTE\ncafé-1  a\\nb\nb\n"

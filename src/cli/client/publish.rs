@@ -1,4 +1,4 @@
-//! `caddis pub`.
+//! `caddis pub`: publishes messages.
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, Read};
@@ -8,9 +8,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::de::IgnoredAny;
 use tokio::sync::mpsc;
 
-use super::connection::{Connection, Event};
-use super::dial::{Dialer, Options};
-use super::request::{Requester, with_requester};
+use super::connection::{ClientConnection, Event};
+use super::connector::{ConnectOptions, Connector};
+use super::request::{RequestClient, with_requester};
 use super::{Error, Result, input_failed, parse_qos, parse_topic, read_standard_input};
 use crate::mqtt::{MAX_PACKET_SIZE, Publish, QoS};
 
@@ -40,7 +40,7 @@ pub(in crate::cli) struct Args {
     #[arg(short, long, conflicts_with = "message")]
     lines: bool,
     #[command(flatten)]
-    options: Options,
+    options: ConnectOptions,
 }
 
 type Payloads = mpsc::Receiver<Result<Vec<u8>>>;
@@ -53,7 +53,7 @@ pub(super) async fn run(mut args: Args) -> Result {
         })
         .await;
     }
-    let mut connection = Connection::open(&Dialer::new(&args.options)?, false).await?;
+    let mut connection = ClientConnection::connect(&Connector::new(&args.options)?, false).await?;
     let mut payloads = payloads(message, args.lines);
     let mut has_input = true;
     while has_input || !connection.is_settled() {
@@ -74,12 +74,12 @@ pub(super) async fn run(mut args: Args) -> Result {
             },
         }
     }
-    connection.close().await;
+    connection.disconnect().await;
     Ok(())
 }
 
 /// Publishes through the `publish` op, as only its reply has the offset.
-async fn by_request(requester: &mut Requester, args: &Args, mut payloads: Payloads) -> Result {
+async fn by_request(requester: &mut RequestClient, args: &Args, mut payloads: Payloads) -> Result {
     loop {
         let payload = tokio::select! {
             payload = payloads.recv() => payload,

@@ -1,4 +1,4 @@
-//! `caddis request`, and the requester that the other commands are built on.
+//! `caddis request`, and the request client that the other commands are built on.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -7,9 +7,9 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
-use super::connection::{Connection, Event};
-use super::dial::{Dialer, Options};
-use super::output::{self, Row, Table};
+use super::connection::{ClientConnection, Event};
+use super::connector::{ConnectOptions, Connector};
+use super::output::{self, TablePrinter, TableRow};
 use super::{Error, Result, parse_topic, text_argument};
 use crate::api::{self, Action};
 use crate::mqtt::{Publish, QoS, Reason, properties, topic};
@@ -28,7 +28,7 @@ pub(in crate::cli) struct Args {
     #[arg(value_name = "JSON", default_value = "{}")]
     fields: String,
     #[command(flatten)]
-    options: Options,
+    options: ConnectOptions,
 }
 
 fn help() -> String {
@@ -70,42 +70,42 @@ pub(super) async fn run(args: Args) -> Result {
 
 /// Connects, does the work, and disconnects whatever came of it.
 pub(super) async fn with_requester(
-    options: &Options,
-    work: impl AsyncFnOnce(&mut Requester) -> Result,
+    options: &ConnectOptions,
+    work: impl AsyncFnOnce(&mut RequestClient) -> Result,
 ) -> Result {
-    let mut requester = Requester::open(&Dialer::new(options)?, options.json).await?;
+    let mut requester = RequestClient::open(&Connector::new(options)?, options.json).await?;
     let outcome = work(&mut requester).await;
     if !matches!(outcome, Err(Error::Unreachable(_))) {
-        requester.connection.close().await;
+        requester.connection.disconnect().await;
     }
     outcome
 }
 
 /// Sends one request at a time. With `--json` it prints each reply, and nothing for people.
-pub(super) struct Requester {
-    pub connection: Connection,
+pub(super) struct RequestClient {
+    pub connection: ClientConnection,
     reply_topic: String,
-    /// Tells our replies from those of others who share the reply topic.
+    /// The correlation data, which tells our replies from others on the same reply topic.
     correlation: String,
     prints_json: bool,
 }
 
-impl Requester {
-    pub(super) async fn open(dialer: &Dialer, prints_json: bool) -> Result<Self> {
-        let reply_topic = dialer.reply_topic.clone();
+impl RequestClient {
+    pub(super) async fn open(connector: &Connector, prints_json: bool) -> Result<Self> {
+        let reply_topic = connector.reply_topic.clone();
         topic::validate_name(&reply_topic)
             .map_err(|why| Error::Usage(format!("this client id needs a --reply-topic: {why}")))?;
-        let mut connection = Connection::open(dialer, false).await?;
+        let mut connection = ClientConnection::connect(connector, false).await?;
         connection.subscribe(&reply_topic, QoS::AtLeastOnce, None);
         Ok(Self {
             connection,
             reply_topic,
-            correlation: dialer.client_id.clone(),
+            correlation: connector.client_id.clone(),
             prints_json,
         })
     }
 
-    /// Asks, and reads the reply as a `T`. A failure is an error.
+    /// Sends a request, and reads the reply as a `T`. A reply that reports failure is an error.
     pub(super) async fn ask<T: DeserializeOwned>(
         &mut self,
         op: &str,
@@ -115,13 +115,13 @@ impl Requester {
     }
 
     /// Prints every page of a list, whose items are in the reply's `member`.
-    pub(super) async fn list<T: Listed>(
+    pub(super) async fn list<T: ListItem>(
         &mut self,
         op: &str,
         member: &str,
         fill: impl Fn(&mut Object<'_>),
     ) -> Result {
-        let mut table = Table::default();
+        let mut table = TablePrinter::default();
         let mut after = None;
         loop {
             let fill_page = |fields: &mut Object<'_>| {
@@ -141,11 +141,11 @@ impl Requester {
         }
     }
 
-    pub(super) fn show(&self, rows: &[impl Row]) -> Result {
+    pub(super) fn show(&self, rows: &[impl TableRow]) -> Result {
         if self.prints_json {
             Ok(())
         } else {
-            Table::default().print(rows)
+            TablePrinter::default().print(rows)
         }
     }
 
@@ -178,13 +178,13 @@ impl Requester {
             payload: fields,
             ..Publish::default()
         })?;
-        let patience = match api::Request::parse(op, fields).action {
+        let max_wait = match api::Request::parse(op, fields).action {
             Ok(Action::Wait { timeout, .. }) => REPLY_TIMEOUT + Duration::from_millis(timeout),
             _ => REPLY_TIMEOUT,
         };
-        let Ok(reply) = tokio::time::timeout(patience, self.reply()).await else {
+        let Ok(reply) = tokio::time::timeout(max_wait, self.reply()).await else {
             return Err(Error::Failed(format!(
-                "no reply in {patience:?}, though the request may have run; {}",
+                "no reply in {max_wait:?}, though the request may have run; {}",
                 self.advice()
             )));
         };
@@ -192,8 +192,8 @@ impl Requester {
         if self.prints_json {
             output::line(&reply)?;
         }
-        match read::<Verdict>(&reply)?.error {
-            Some(Refusal { code, message }) => Err(Error::Failed(format!("{code}: {message}"))),
+        match read::<ReplyStatus>(&reply)?.error {
+            Some(ReplyError { code, message }) => Err(Error::Failed(format!("{code}: {message}"))),
             None => Ok(reply),
         }
     }
@@ -225,7 +225,7 @@ impl Requester {
 }
 
 /// An item of a list.
-pub(super) trait Listed: Row + DeserializeOwned {
+pub(super) trait ListItem: TableRow + DeserializeOwned {
     /// The `after` that continues the list behind this item.
     fn position(&self) -> String;
 }
@@ -242,12 +242,12 @@ pub(super) fn put_some(
 }
 
 #[derive(Deserialize)]
-struct Verdict {
-    error: Option<Refusal>,
+struct ReplyStatus {
+    error: Option<ReplyError>,
 }
 
 #[derive(Deserialize)]
-struct Refusal {
+struct ReplyError {
     code: String,
     message: String,
 }

@@ -1,11 +1,11 @@
-//! `caddis room`.
+//! `caddis room`: lists rooms.
 
 use serde::Deserialize;
 
 use super::Result;
-use super::dial::Options;
-use super::output::Row;
-use super::request::{Listed, with_requester};
+use super::connector::ConnectOptions;
+use super::output::TableRow;
+use super::request::{ListItem, with_requester};
 
 #[derive(clap::Args)]
 #[command(after_help = r#"Examples:
@@ -13,13 +13,13 @@ use super::request::{Listed, with_requester};
   caddis request room/create '{"id":"1004","serial":"a1","service":"chat"}'"#)]
 pub(in crate::cli) struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: RoomCommand,
     #[command(flatten)]
-    options: Options,
+    options: ConnectOptions,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum RoomCommand {
     /// List rooms in id order
     #[command(after_help = "Example:\n  caddis room list --json | jq '.rooms[].server'")]
     List,
@@ -27,19 +27,21 @@ enum Command {
 
 pub(super) async fn run(
     Args {
-        command: Command::List,
+        command: RoomCommand::List,
         options,
     }: Args,
 ) -> Result {
     with_requester(&options, async |requester| {
-        requester.list::<Room>("room/list", "rooms", |_| {}).await
+        requester
+            .list::<RoomRow>("room/list", "rooms", |_| {})
+            .await
     })
     .await
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Room {
+struct RoomRow {
     id: String,
     state: String,
     service: Option<String>,
@@ -48,7 +50,7 @@ struct Room {
     created_at: String,
 }
 
-impl Row for Room {
+impl TableRow for RoomRow {
     const TITLES: &[&str] = &["ID", "STATE", "SERVICE", "SERVER", "SERIAL", "CREATED"];
 
     fn cells(&self) -> Vec<String> {
@@ -66,7 +68,7 @@ impl Row for Room {
     }
 }
 
-impl Listed for Room {
+impl ListItem for RoomRow {
     fn position(&self) -> String {
         self.id.clone()
     }

@@ -1,4 +1,4 @@
-//! `caddis service`.
+//! `caddis service`: registers and lists service instances.
 
 use std::convert::Infallible;
 use std::pin::pin;
@@ -7,9 +7,9 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::dial::{Dialer, Options};
-use super::output::{self, Row};
-use super::request::{Listed, Requester, put_some, with_requester};
+use super::connector::{ConnectOptions, Connector};
+use super::output::{self, TableRow};
+use super::request::{ListItem, RequestClient, put_some, with_requester};
 use super::{Error, Result, parse_json, stop_signal};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -20,13 +20,13 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
   caddis service list chat"#)]
 pub(in crate::cli) struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: ServiceCommand,
     #[command(flatten)]
-    options: Options,
+    options: ConnectOptions,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum ServiceCommand {
     /// Register an instance until this command is stopped, reconnecting if the broker goes away
     #[command(
         after_help = "Example:\n  caddis service register chat chat-1 --meta '{\"port\":7001}' --keepalive 5"
@@ -52,8 +52,8 @@ struct Registration {
 
 pub(super) async fn run(Args { command, options }: Args) -> Result {
     match command {
-        Command::Register(registration) => register(&registration, &options).await,
-        Command::List { service } => {
+        ServiceCommand::Register(registration) => register(&registration, &options).await,
+        ServiceCommand::List { service } => {
             with_requester(&options, async |requester| {
                 requester
                     .list::<Instance>("service/list", "instances", |fields| {
@@ -66,9 +66,9 @@ pub(super) async fn run(Args { command, options }: Args) -> Result {
     }
 }
 
-async fn register(registration: &Registration, options: &Options) -> Result {
-    let dialer = Dialer::new(options)?;
-    let mut requester = Requester::open(&dialer, options.json).await?;
+async fn register(registration: &Registration, options: &ConnectOptions) -> Result {
+    let connector = Connector::new(options)?;
+    let mut requester = RequestClient::open(&connector, options.json).await?;
     let mut stop = pin!(stop_signal()?);
     loop {
         let Err(error) = tokio::select! {
@@ -80,16 +80,16 @@ async fn register(registration: &Registration, options: &Options) -> Result {
         };
         eprintln!("warning: {}; reconnecting", output::escape(why.as_bytes()));
         requester = tokio::select! {
-            requester = reconnect(&dialer, options.json) => requester?,
+            requester = reconnect(&connector, options.json) => requester?,
             () = &mut stop => return Ok(()),
         };
     }
     // The registration is ephemeral, so it goes with the connection.
-    requester.connection.close().await;
+    requester.connection.disconnect().await;
     Ok(())
 }
 
-async fn hold(requester: &mut Requester, registration: &Registration) -> Result<Infallible> {
+async fn hold(requester: &mut RequestClient, registration: &Registration) -> Result<Infallible> {
     let request = requester.ask("service/register", |fields| {
         fields.put("service", &registration.service);
         put_some(fields, "instance", registration.instance.as_ref());
@@ -105,9 +105,9 @@ async fn hold(requester: &mut Requester, registration: &Registration) -> Result<
     }
 }
 
-async fn reconnect(dialer: &Dialer, prints_json: bool) -> Result<Requester> {
+async fn reconnect(connector: &Connector, prints_json: bool) -> Result<RequestClient> {
     loop {
-        match Requester::open(dialer, prints_json).await {
+        match RequestClient::open(connector, prints_json).await {
             Err(Error::Unreachable(_)) => tokio::time::sleep(RETRY_INTERVAL).await,
             outcome => return outcome,
         }
@@ -121,7 +121,7 @@ struct Instance {
     meta: Option<Box<RawValue>>,
 }
 
-impl Row for Instance {
+impl TableRow for Instance {
     const TITLES: &[&str] = &["SERVICE", "INSTANCE", "META"];
 
     fn cells(&self) -> Vec<String> {
@@ -130,7 +130,7 @@ impl Row for Instance {
     }
 }
 
-impl Listed for Instance {
+impl ListItem for Instance {
     fn position(&self) -> String {
         format!("{}/{}", self.service, self.instance)
     }

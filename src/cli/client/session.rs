@@ -1,11 +1,11 @@
-//! `caddis session`.
+//! `caddis session`: inspects, rewinds and ends sessions.
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::dial::Options;
-use super::output::Row;
-use super::request::{Listed, Requester, with_requester};
+use super::connector::ConnectOptions;
+use super::output::TableRow;
+use super::request::{ListItem, RequestClient, with_requester};
 use super::{Error, Result, parse_filter, parse_position, parse_qos};
 use crate::mqtt::QoS;
 
@@ -18,13 +18,13 @@ Examples:
   caddis session seek billing 'orders/#' 2h")]
 pub(in crate::cli) struct Args {
     #[command(subcommand)]
-    command: Command,
+    command: SessionCommand,
     #[command(flatten)]
-    options: Options,
+    options: ConnectOptions,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum SessionCommand {
     /// List sessions, connected or not
     #[command(
         after_help = "Example:\n  caddis session list --json | jq '.sessions[] | select(.backlog > 0)'"
@@ -63,13 +63,13 @@ enum Command {
 
 pub(super) async fn run(Args { command, options }: Args) -> Result {
     with_requester(&options, async |requester| match command {
-        Command::List => {
+        SessionCommand::List => {
             requester
-                .list::<Session>("session/list", "sessions", |_| {})
+                .list::<SessionRow>("session/list", "sessions", |_| {})
                 .await
         }
-        Command::Get { client } => get(requester, &client).await,
-        Command::Seek {
+        SessionCommand::Get { client } => get(requester, &client).await,
+        SessionCommand::Seek {
             client,
             filter,
             from,
@@ -85,15 +85,15 @@ pub(super) async fn run(Args { command, options }: Args) -> Result {
             request.await?;
             requester.say(&format!("{client} now reads {filter} from {from}"))
         }
-        Command::Delete { client } => delete(requester, &client).await,
+        SessionCommand::Delete { client } => delete(requester, &client).await,
     })
     .await
 }
 
-async fn get(requester: &mut Requester, client: &str) -> Result {
+async fn get(requester: &mut RequestClient, client: &str) -> Result {
     #[derive(Deserialize)]
     struct Reply {
-        session: Session,
+        session: SessionRow,
     }
     let Reply { session } = requester
         .ask("session/get", |fields| _ = fields.put("clientId", client))
@@ -103,7 +103,7 @@ async fn get(requester: &mut Requester, client: &str) -> Result {
     requester.show(&session.subscriptions)
 }
 
-async fn delete(requester: &mut Requester, client: &str) -> Result {
+async fn delete(requester: &mut RequestClient, client: &str) -> Result {
     #[derive(Deserialize)]
     struct Reply {
         deleted: bool,
@@ -121,15 +121,15 @@ async fn delete(requester: &mut Requester, client: &str) -> Result {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Session {
+struct SessionRow {
     client_id: String,
     online: bool,
-    subscriptions: Vec<Subscription>,
+    subscriptions: Vec<SubscriptionRow>,
     backlog: u64,
     dropped: u64,
 }
 
-impl Row for Session {
+impl TableRow for SessionRow {
     const TITLES: &[&str] = &["CLIENT", "STATE", "SUBSCRIPTIONS", "BACKLOG", "DROPPED"];
 
     fn cells(&self) -> Vec<String> {
@@ -143,20 +143,20 @@ impl Row for Session {
     }
 }
 
-impl Listed for Session {
+impl ListItem for SessionRow {
     fn position(&self) -> String {
         self.client_id.clone()
     }
 }
 
 #[derive(Deserialize)]
-struct Subscription {
+struct SubscriptionRow {
     filter: String,
     qos: u8,
     cursor: Option<u64>,
 }
 
-impl Row for Subscription {
+impl TableRow for SubscriptionRow {
     const TITLES: &[&str] = &["FILTER", "QOS", "CURSOR"];
 
     fn cells(&self) -> Vec<String> {

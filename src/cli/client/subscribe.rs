@@ -1,4 +1,4 @@
-//! `caddis sub`.
+//! `caddis sub`: prints messages as they arrive.
 
 use std::io::{self, IsTerminal};
 use std::pin::pin;
@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::connection::{Connection, Event, Message};
-use super::dial::{Dialer, Options};
+use super::connection::{ClientConnection, Event, ReceivedMessage};
+use super::connector::{ConnectOptions, Connector};
 use super::request::put_some;
 use super::{Error, Result, output, parse_filter, parse_position, parse_qos, stop_signal};
 use crate::mqtt::{QoS, properties};
@@ -47,11 +47,12 @@ pub(in crate::cli) struct Args {
     #[arg(long, conflicts_with = "json")]
     raw: bool,
     #[command(flatten)]
-    options: Options,
+    options: ConnectOptions,
 }
 
 pub(super) async fn run(args: Args) -> Result {
-    let connection = Connection::open(&Dialer::new(&args.options)?, args.durable).await?;
+    let connection =
+        ClientConnection::connect(&Connector::new(&args.options)?, args.durable).await?;
     let stop = stop_signal()?;
     let overdue = async {
         stop.await;
@@ -63,7 +64,7 @@ pub(super) async fn run(args: Args) -> Result {
     }
 }
 
-async fn print_messages(mut connection: Connection, args: &Args) -> Result {
+async fn print_messages(mut connection: ClientConnection, args: &Args) -> Result {
     let printer = Printer {
         is_replay: args.from.is_some() || is_replay_filter(&args.filter),
         is_terminal: io::stdout().is_terminal(),
@@ -108,12 +109,12 @@ async fn print_messages(mut connection: Connection, args: &Args) -> Result {
         }
     }
     write(printed, &mut connection).await?;
-    connection.close().await;
+    connection.disconnect().await;
     Ok(())
 }
 
 /// Writes on another thread, as a pager or a slow job may take nothing for longer than the keepalive.
-async fn write(bytes: Vec<u8>, connection: &mut Connection) -> Result {
+async fn write(bytes: Vec<u8>, connection: &mut ClientConnection) -> Result {
     if bytes.is_empty() {
         return Ok(());
     }
@@ -141,13 +142,13 @@ enum Style {
 
 struct Printer {
     style: Style,
-    /// On a plain subscription, properties with a replay's names are only the publisher's word.
+    /// Whether this is a replay. Otherwise a publisher could have forged a replay's properties.
     is_replay: bool,
     is_terminal: bool,
 }
 
 impl Printer {
-    fn print(&self, message: &Message, out: &mut Vec<u8>) {
+    fn print(&self, message: &ReceivedMessage, out: &mut Vec<u8>) {
         let property =
             |name| properties::user_property(&message.properties, name).filter(|_| self.is_replay);
         let offset = property("replay-offset").and_then(|text| text.parse::<u64>().ok());
@@ -177,7 +178,7 @@ impl Printer {
 }
 
 /// A message as `history/read` gives it, with `retain` and `gap` where they are true.
-fn to_json(message: &Message, offset: Option<u64>, time: &str, has_gap: bool) -> Vec<u8> {
+fn to_json(message: &ReceivedMessage, offset: Option<u64>, time: &str, has_gap: bool) -> Vec<u8> {
     json::object(|object| {
         put_some(object, "offset", offset);
         object
@@ -198,7 +199,7 @@ mod tests {
     use super::*;
 
     fn print(printer: &Printer) -> String {
-        let mut message = Message {
+        let mut message = ReceivedMessage {
             topic: "t".into(),
             qos: QoS::AtMostOnce,
             retain: false,

@@ -3,31 +3,31 @@
 use std::path::{Path, PathBuf};
 
 use super::directives::{Directive, Scope};
-use super::listeners::Listener;
+use super::listeners::ImportedListener;
 use super::toml::{self, Document};
 use crate::config::FileError;
 
-/// What `per_listener_settings` makes a matter for each listener.
+/// The directives that `per_listener_settings` applies to each listener separately.
 pub const DIRECTIVES: [&str; 3] = ["allow_anonymous", "password_file", "acl_file"];
 
 #[derive(Clone, Default)]
-pub struct Access<'a> {
-    rules: Rules,
-    /// Something that decides on access, and that Caddis cannot ask.
-    gatekeeper: Option<&'a Directive>,
-    /// The directives that say all this.
+pub struct ListenerAccess<'a> {
+    rules: LoginRules,
+    /// A directive for an outside authority on access, which Caddis cannot consult.
+    external_auth: Option<&'a Directive>,
+    /// The directives that these settings come from.
     sources: Vec<&'a Directive>,
 }
 
-/// By default nobody can log in.
+/// Who may log in, and under which ACL. By default nobody can.
 #[derive(Clone, Default, PartialEq, Eq)]
-struct Rules {
+struct LoginRules {
     allow_anonymous: bool,
     password_file: Option<PathBuf>,
     acl_file: Option<PathBuf>,
 }
 
-impl<'a> Access<'a> {
+impl<'a> ListenerAccess<'a> {
     pub fn read(
         all: &Scope<'a>,
         listener: &Scope<'a>,
@@ -44,17 +44,17 @@ impl<'a> Access<'a> {
             let why = "use_username_as_clientid refuses a client that gives no name, \
                        and Caddis believes no name without a password";
             if let Some(directive) = anonymous.take() {
-                directive.excuse(why);
+                directive.drop_reason(why);
             }
         }
         let sources = [anonymous, scope.get("password_file"), scope.get("acl_file")];
         Ok(Self {
-            rules: Rules {
+            rules: LoginRules {
                 allow_anonymous,
                 password_file,
                 acl_file: scope.path("acl_file")?,
             },
-            gatekeeper: scope
+            external_auth: scope
                 .every("plugin")
                 .chain(scope.every("auth_plugin"))
                 .chain(listener.every("plugin_use"))
@@ -65,12 +65,12 @@ impl<'a> Access<'a> {
         })
     }
 
-    /// The rules of the listener under which the most listeners can stay. The rest are removed.
-    pub fn choose(listeners: &mut Vec<Listener<'a>>) -> Self {
+    /// Picks the rules under which the most listeners can stay, and removes the other listeners.
+    pub fn choose(listeners: &mut Vec<ImportedListener<'a>>) -> Self {
         let candidates = listeners.iter().map(|listener| &listener.access);
         let best = candidates
-            .filter(|access| access.gatekeeper.is_none())
-            .rev() // So that the first wins a tie.
+            .filter(|access| access.external_auth.is_none())
+            .rev() // Reversing makes the first win a tie.
             .max_by_key(|access| {
                 let kept = listeners.iter().filter(|l| access.is_within(l));
                 let usable = kept.filter(|l| access.admits_anyone() || l.wants_certificate());
@@ -79,14 +79,16 @@ impl<'a> Access<'a> {
         let chosen = best.cloned().unwrap_or_default();
         listeners.retain(|listener| {
             let is_safe = chosen.is_within(listener);
-            match listener.access.gatekeeper {
-                Some(gatekeeper) => {
-                    let name = &gatekeeper.name;
-                    gatekeeper.excuse(
+            match listener.access.external_auth {
+                Some(external_auth) => {
+                    let name = &external_auth.name;
+                    external_auth.drop_reason(
                         "Caddis cannot ask it, so nobody gets in by the listeners that it guards; \
                          to go without it, remove this line and import again",
                     );
-                    listener.access.excuse(&format!("{name} had a say too"));
+                    listener
+                        .access
+                        .drop_reason(&format!("{name} had a say too"));
                     if !is_safe {
                         listener.leave_out(&format!("it would be open without {name}"));
                     }
@@ -110,13 +112,15 @@ impl<'a> Access<'a> {
         self.rules.allow_anonymous && (self.rules.password_file.is_none() || !self.has_acl())
     }
 
-    pub fn excuse(&self, excuse: &str) {
-        self.sources.iter().for_each(|source| source.excuse(excuse));
+    pub fn drop_reason(&self, drop_reason: &str) {
+        self.sources
+            .iter()
+            .for_each(|source| source.drop_reason(drop_reason));
     }
 
     /// Writes `[auth]`, even if it lets everyone in: without it they would all be admins.
-    pub fn write(&self, listeners: &[Listener], out: &mut Document) {
-        let Rules {
+    pub fn write(&self, listeners: &[ImportedListener], out: &mut Document) {
+        let LoginRules {
             allow_anonymous,
             password_file,
             acl_file,
@@ -126,7 +130,7 @@ impl<'a> Access<'a> {
         if let Some(password_file) = password_file {
             out.set("password_file", toml::path(password_file));
         } else if !allow_anonymous
-            && (listeners.is_empty() || !listeners.iter().all(Listener::wants_certificate))
+            && (listeners.is_empty() || !listeners.iter().all(ImportedListener::wants_certificate))
         {
             out.comment("No password works until this names a file made by `caddis passwd`.");
             out.set("password_file", toml::path(Path::new("/dev/null")));
@@ -141,9 +145,9 @@ impl<'a> Access<'a> {
         }
     }
 
-    fn report(&self, listener: &Listener) {
+    fn report(&self, listener: &ImportedListener) {
         let (ours, theirs) = (&self.rules, &listener.access.rules);
-        let is_guarded = listener.access.gatekeeper.is_some();
+        let is_guarded = listener.access.external_auth.is_some();
         for source in listener.access.sources.iter().filter(|_| !is_guarded) {
             let is_same = match source.name.as_str() {
                 "password_file" => ours.password_file == theirs.password_file,
@@ -160,7 +164,7 @@ impl<'a> Access<'a> {
                      so `user` sections and %u grant nothing",
                 );
             }
-            source.excuse("Caddis has one set of access rules for all listeners");
+            source.drop_reason("Caddis has one set of access rules for all listeners");
         }
         if let Some(head) = listener
             .scope
@@ -179,7 +183,7 @@ impl<'a> Access<'a> {
     }
 
     /// Whether these rules give nobody more on `listener` than its own did.
-    fn is_within(&self, listener: &Listener) -> bool {
+    fn is_within(&self, listener: &ImportedListener) -> bool {
         let (ours, theirs) = (&self.rules, &listener.access.rules);
         if !self.admits_anyone() && !listener.wants_certificate() {
             return true;
@@ -189,7 +193,7 @@ impl<'a> Access<'a> {
         let same_users = ours.password_file.is_none()
             || ours.password_file == theirs.password_file
             || listener.access.trusts_any_name();
-        listener.access.gatekeeper.is_none()
+        listener.access.external_auth.is_none()
             && same_acl
             && (listener.wants_certificate() || (same_anonymous && same_users))
     }

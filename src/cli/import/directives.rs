@@ -14,7 +14,7 @@ pub struct Directives(Vec<Directive>);
 
 pub struct Directive {
     pub name: String,
-    /// Never shown unless the directive is known to hold no secret.
+    /// The value, which is never shown unless the directive is known to hold no secret.
     pub value: String,
     /// The index of the `listener` that it follows in its own file.
     pub listener: Option<usize>,
@@ -22,14 +22,14 @@ pub struct Directive {
     line: usize,
     /// What a relative path is taken to start from.
     base: PathBuf,
-    fate: RefCell<Fate>,
+    disposition: RefCell<Disposition>,
 }
 
 #[derive(Default)]
-struct Fate {
+struct Disposition {
     is_carried: bool,
     remarks: Vec<String>,
-    excuse: Option<String>,
+    drop_reason: Option<String>,
 }
 
 impl Directives {
@@ -61,7 +61,7 @@ impl Directives {
                 file: file.to_owned(),
                 line,
                 base: base.to_owned(),
-                fate: RefCell::default(),
+                disposition: RefCell::default(),
             };
             let mut included = Vec::new();
             if is_main && directive.name == "include_dir" {
@@ -80,7 +80,7 @@ impl Directives {
         Scope(self.0.iter().collect())
     }
 
-    /// A `listener` with what follows it, or for `None` what follows no listener.
+    /// The directives of one `listener`, or for `None` those that follow no listener.
     pub fn of_listener(&self, listener: Option<usize>) -> Scope<'_> {
         Scope(self.0.iter().filter(|d| d.listener == listener).collect())
     }
@@ -100,10 +100,10 @@ impl<'a> Scope<'a> {
         self.0.iter().copied().filter(move |d| d.name == name)
     }
 
-    /// The one that counts.
+    /// The directive with this name that takes effect.
     pub fn get(&self, name: &str) -> Option<&'a Directive> {
         self.every(name).reduce(|earlier, later| {
-            earlier.excuse("a later line replaces it");
+            earlier.drop_reason("a later line replaces it");
             later
         })
     }
@@ -132,24 +132,26 @@ impl<'a> Scope<'a> {
 
 impl Directive {
     pub fn carry(&self) {
-        self.fate.borrow_mut().is_carried = true;
+        self.disposition.borrow_mut().is_carried = true;
     }
 
-    /// What differs, should it be carried over.
+    /// Notes how the directive will differ if it is carried over.
     pub fn remark(&self, remark: impl Into<String>) {
-        let (remarks, remark) = (&mut self.fate.borrow_mut().remarks, remark.into());
+        let (remarks, remark) = (&mut self.disposition.borrow_mut().remarks, remark.into());
         if !remarks.contains(&remark) {
             remarks.push(remark);
         }
     }
 
-    /// Why it was dropped, should nothing carry it. The first excuse stands.
-    pub fn excuse(&self, excuse: &str) {
-        let mut fate = self.fate.borrow_mut();
-        fate.excuse.get_or_insert_with(|| excuse.to_owned());
+    /// Notes why the directive is dropped, if nothing carries it over. The first reason stands.
+    pub fn drop_reason(&self, drop_reason: &str) {
+        let mut disposition = self.disposition.borrow_mut();
+        disposition
+            .drop_reason
+            .get_or_insert_with(|| drop_reason.to_owned());
     }
 
-    /// For a value that Mosquitto would not start with either.
+    /// The error for a value that Mosquitto would not start with either.
     pub fn invalid(&self, expected: impl Display) -> FileError {
         self.error(format_args!("needs {expected}, not {:?}", self.value))
     }
@@ -190,7 +192,7 @@ impl Directive {
             let paths = entries.map(|entry| entry.map(|entry| entry.path()));
             paths.collect::<Result<Vec<_>, _>>()
         });
-        // Going on without them could leave out the passwords or the ACL.
+        // Skipping an unreadable folder could leave out the passwords or the ACL.
         let mut files = listing.map_err(|error| {
             let (line, folder) = (self.line, shown(&folder));
             FileError::new(
@@ -209,11 +211,11 @@ impl Directive {
     }
 
     fn note(&self) -> Option<String> {
-        let fate = self.fate.borrow();
-        let (verdict, why) = match (fate.is_carried, &fate.excuse) {
-            (true, _) if fate.remarks.is_empty() => return None,
-            (true, _) => ("kept", fate.remarks.join("; ")),
-            (false, Some(excuse)) => ("dropped", excuse.clone()),
+        let disposition = self.disposition.borrow();
+        let (verdict, why) = match (disposition.is_carried, &disposition.drop_reason) {
+            (true, _) if disposition.remarks.is_empty() => return None,
+            (true, _) => ("kept", disposition.remarks.join("; ")),
+            (false, Some(drop_reason)) => ("dropped", drop_reason.clone()),
             (false, None) => ("dropped", dropped::reason(&self.name).to_owned()),
         };
         let (file, line, name) = (shown(&self.file), self.line, &self.name);

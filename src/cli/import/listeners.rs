@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 
-use super::access::{self, Access};
+use super::access::{self, ListenerAccess};
 use super::directives::{Directive, Directives, Scope};
 use super::toml::{self, Document};
 use crate::config::{Bind, FileError};
@@ -11,7 +11,7 @@ use crate::net::tls::{certificates, entry_without_root};
 
 const DEFAULT_PORT: u16 = 1883;
 
-/// What belongs to a listener, and is carried over or dropped with it.
+/// The directives that belong to a listener, and are carried over or dropped with it.
 const OWN_DIRECTIVES: &[&str] = &[
     "listener",
     "port",
@@ -33,15 +33,15 @@ const IRREPLACEABLE: &[&str] = &[
     "enable_proxy_protocol",
 ];
 
-pub struct Listener<'a> {
+pub struct ImportedListener<'a> {
     pub scope: Scope<'a>,
-    pub access: Access<'a>,
+    pub access: ListenerAccess<'a>,
     bind: Bind,
     is_websocket: bool,
-    tls: Option<Tls>,
+    tls: Option<ImportedTls>,
 }
 
-struct Tls {
+struct ImportedTls {
     cert: PathBuf,
     key: PathBuf,
     client_ca: Option<PathBuf>,
@@ -51,7 +51,7 @@ struct Tls {
 type Obstacle = String;
 
 /// The listeners that can be carried over. The others are reported.
-pub fn read(directives: &Directives) -> Result<Vec<Listener<'_>>, FileError> {
+pub fn read(directives: &Directives) -> Result<Vec<ImportedListener<'_>>, FileError> {
     let all = directives.all();
     let explicit = all.every("listener").map(|listener| listener.listener);
     let mut scopes: Vec<_> = explicit.map(|at| directives.of_listener(at)).collect();
@@ -74,13 +74,13 @@ pub fn read(directives: &Directives) -> Result<Vec<Listener<'_>>, FileError> {
             strays.extend(access::DIRECTIVES);
         }
         let strays = strays.iter().flat_map(|name| default.every(name));
-        strays.for_each(|stray| stray.excuse("no listener comes before it in its file"));
+        strays.for_each(|stray| stray.drop_reason("no listener comes before it in its file"));
     }
 
     let mut listeners = Vec::new();
     for scope in scopes {
-        let access = Access::read(&all, &scope, is_local_only)?;
-        match Listener::new(&scope, access.clone(), is_local_only)? {
+        let access = ListenerAccess::read(&all, &scope, is_local_only)?;
+        match ImportedListener::new(&scope, access.clone(), is_local_only)? {
             Ok(listener) => listeners.push(listener),
             Err(obstacle) => leave_out(&scope, &access, &obstacle),
         }
@@ -88,7 +88,7 @@ pub fn read(directives: &Directives) -> Result<Vec<Listener<'_>>, FileError> {
     Ok(listeners)
 }
 
-/// These two describe the default listener wherever they stand.
+/// Whether this is one of the two directives that always describe the default listener.
 fn is_default(directive: &&Directive) -> bool {
     ["port", "bind_address"].contains(&&*directive.name)
 }
@@ -117,10 +117,10 @@ fn check_owner_is_clear(scope: &Scope, is_per_listener: bool) -> Result<(), File
     }
 }
 
-impl<'a> Listener<'a> {
+impl<'a> ImportedListener<'a> {
     fn new(
         scope: &Scope<'a>,
-        access: Access<'a>,
+        access: ListenerAccess<'a>,
         is_local_only: bool,
     ) -> Result<Result<Self, Obstacle>, FileError> {
         let is_websocket = match scope.get("protocol") {
@@ -177,9 +177,10 @@ impl<'a> Listener<'a> {
         }
     }
 
-    /// OpenSSL completes a lone certificate's chain from the CAs that it trusts, and rustls does not.
+    /// Whether the chain may be incomplete. OpenSSL would complete it, and rustls does not.
     fn may_lack_chain(&self) -> bool {
-        let has_chain = |tls: &Tls| certificates(&tls.cert).is_ok_and(|chain| chain.len() > 1);
+        let has_chain =
+            |tls: &ImportedTls| certificates(&tls.cert).is_ok_and(|chain| chain.len() > 1);
         self.scope.first_of(&["cafile", "capath"]).is_some()
             && !self.tls.as_ref().is_none_or(has_chain)
     }
@@ -207,14 +208,14 @@ impl<'a> Listener<'a> {
     }
 }
 
-pub fn write(listeners: &[Listener], out: &mut Document) {
+pub fn write(listeners: &[ImportedListener], out: &mut Document) {
     for listener in listeners {
         listener.write(listener.bind, out);
         listener.report();
         let Bind::Address(address) = listener.bind else {
             continue;
         };
-        let is_ipv4_twin = |other: &Listener| matches!(other.bind, Bind::Address(SocketAddr::V4(v4)) if v4.port() == address.port());
+        let is_ipv4_twin = |other: &ImportedListener| matches!(other.bind, Bind::Address(SocketAddr::V4(v4)) if v4.port() == address.port());
         if address.ip() == Ipv6Addr::UNSPECIFIED && !listeners.iter().any(is_ipv4_twin) {
             let loopback = SocketAddr::new(Ipv4Addr::LOCALHOST.into(), address.port());
             listener.write(Bind::Address(loopback), out);
@@ -236,16 +237,16 @@ pub fn write(listeners: &[Listener], out: &mut Document) {
     }
 }
 
-fn leave_out(scope: &Scope, access: &Access, obstacle: &str) {
+fn leave_out(scope: &Scope, access: &ListenerAccess, obstacle: &str) {
     let names = [OWN_DIRECTIVES, CLIENT_CERTIFICATE_DIRECTIVES, IRREPLACEABLE].concat();
     let names = names
         .iter()
         .chain(&["crlfile", "capath", "max_connections"]);
-    let excuse = format!("the listener is left out, because {obstacle}");
+    let drop_reason = format!("the listener is left out, because {obstacle}");
     for directive in names.flat_map(|name| scope.every(name)) {
-        directive.excuse(&excuse);
+        directive.drop_reason(&drop_reason);
     }
-    access.excuse(&excuse);
+    access.drop_reason(&drop_reason);
 }
 
 fn bind(scope: &Scope, is_local_only: bool) -> Result<Result<Bind, Obstacle>, FileError> {
@@ -290,7 +291,10 @@ fn bind(scope: &Scope, is_local_only: bool) -> Result<Result<Bind, Obstacle>, Fi
     Ok(Ok(Bind::Address(SocketAddr::new(ip, port))))
 }
 
-fn tls(scope: &Scope, access: &Access) -> Result<Result<Option<Tls>, Obstacle>, FileError> {
+fn tls(
+    scope: &Scope,
+    access: &ListenerAccess,
+) -> Result<Result<Option<ImportedTls>, Obstacle>, FileError> {
     let wants_certificate = scope.is_on("require_certificate")?;
     let (cert, key) = match (scope.path("certfile")?, scope.path("keyfile")?) {
         (Some(cert), Some(key)) => (cert, key),
@@ -324,17 +328,17 @@ fn tls(scope: &Scope, access: &Access) -> Result<Result<Option<Tls>, Obstacle>, 
             )));
         }
         if let Some(capath) = scope.get("capath") {
-            capath.excuse("only cafile is trusted: add these certificates to it");
+            capath.drop_reason("only cafile is trusted: add these certificates to it");
         }
         if let Some(subject) = scope.get("use_subject_as_username") {
-            subject.excuse("the user name is always the certificate's common name");
+            subject.drop_reason("the user name is always the certificate's common name");
         }
     } else if access::names_users_by_certificate(scope)? {
         let why = "Mosquitto refuses everyone where users are named by their certificates and \
                    require_certificate is off";
         return Ok(Err(why.into()));
     }
-    Ok(Ok(Some(Tls {
+    Ok(Ok(Some(ImportedTls {
         cert,
         key,
         client_ca,

@@ -15,9 +15,9 @@ mod toml;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::Outcome;
+use super::CliResult;
 use crate::config::FileError;
-use access::Access;
+use access::ListenerAccess;
 use directives::Directives;
 
 #[derive(clap::Args)]
@@ -30,7 +30,7 @@ pub(super) struct Args {
     file: PathBuf,
 }
 
-pub(super) fn run(args: Args) -> Outcome {
+pub(super) fn run(args: Args) -> CliResult {
     let directives = Directives::read(&args.file)?;
     io::stdout().write_all(convert(&directives)?.as_bytes())?;
     for note in directives.notes() {
@@ -41,7 +41,7 @@ pub(super) fn run(args: Args) -> Outcome {
 
 fn convert(directives: &Directives) -> Result<String, FileError> {
     let mut listeners = listeners::read(directives)?;
-    let access = Access::choose(&mut listeners);
+    let access = ListenerAccess::choose(&mut listeners);
 
     let mut out = toml::Document::default();
     out.comment("Converted from a Mosquitto configuration by `caddis import`.");

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use super::directives::{Directive, Directives, Scope};
-use super::listeners::Listener;
+use super::listeners::ImportedListener;
 use super::toml::{self, Document};
 use crate::config::{Config, FileError};
 
@@ -55,7 +55,7 @@ pub fn write_data_dir(directives: &Directives, out: &mut Document) -> Result<(),
 
 pub fn write_tables(
     directives: &Directives,
-    listeners: &[Listener],
+    listeners: &[ImportedListener],
     out: &mut Document,
 ) -> Result<(), FileError> {
     out.gap();
@@ -88,7 +88,7 @@ pub fn write_tables(
     Ok(())
 }
 
-/// Carries a number over, if it is there.
+/// Carries over a directive whose value is a number, if the file has it.
 fn number<T: FromStr>(all: &Scope, name: &str) -> Result<Option<T>, FileError> {
     all.carry(&[name]);
     all.get(name).map(Directive::number).transpose()
@@ -156,8 +156,8 @@ fn size_limits(all: &Scope) -> Result<(Option<u32>, Option<u32>), FileError> {
     Ok((packet, payload.filter(|size| *size > 0)))
 }
 
-/// Mosquitto limits each listener and Caddis the broker, so this is their sum if all have a limit.
-fn max_connections(all: &Scope, listeners: &[Listener]) -> Result<Option<u64>, FileError> {
+/// The sum of Mosquitto's limits for each listener, if all have one. Caddis has a single limit.
+fn max_connections(all: &Scope, listeners: &[ImportedListener]) -> Result<Option<u64>, FileError> {
     if let Some(global) = all.get("global_max_connections") {
         global.carry();
         if let Ok(limit @ 1..) = u64::try_from(global.number::<i32>()?) {
@@ -175,7 +175,7 @@ fn max_connections(all: &Scope, listeners: &[Listener]) -> Result<Option<u64>, F
         }
     }
     for directive in all.every("max_connections") {
-        directive.excuse("limits.max_connections would apply to all listeners");
+        directive.drop_reason("limits.max_connections would apply to all listeners");
     }
     if limits.is_empty() || limits.len() < listeners.len() {
         return Ok(None);

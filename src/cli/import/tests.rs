@@ -10,7 +10,7 @@ struct Imported {
     notes: Vec<String>,
 }
 
-/// The first file is the main one.
+/// Imports these files, of which the first is the main one.
 fn try_import(files: &[(&str, &str)]) -> Result<Imported, String> {
     let folder = tempfile::tempdir().unwrap();
     for (name, text) in files {
@@ -36,13 +36,13 @@ fn try_import(files: &[(&str, &str)]) -> Result<Imported, String> {
     })
 }
 
-/// Takes `;` for a line end.
+/// Imports one file, in which `;` stands for a line end.
 fn import(lines: &str) -> Imported {
     try_import(&[("m.conf", &lines.replace(';', "\n"))]).unwrap()
 }
 
 impl Imported {
-    /// Each listener, and then each way to log in without a certificate.
+    /// Describes each listener, and then each way to log in without a certificate.
     fn access(&self) -> String {
         let listeners = self.config.listeners.iter().map(|listener| {
             let mutual = if listener.wants_client_certificate() {

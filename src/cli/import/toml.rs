@@ -22,12 +22,12 @@ impl Document {
         self.lines.push(header.to_owned());
     }
 
-    /// `value` is TOML already: a number, a boolean, or the result of [`string`].
+    /// Writes a key. `value` is TOML already: a number, a boolean, or the result of [`string`].
     pub fn set(&mut self, key: &str, value: impl Display) {
         self.lines.push(format!("{key} = {value}"));
     }
 
-    /// A table of the keys that have values, or nothing if none has.
+    /// Writes a table of the keys that have values, or nothing if none has.
     pub fn table_if_any(&mut self, header: &str, keys: &[(&str, Option<impl Display>)]) {
         if keys.iter().any(|(_, value)| value.is_some()) {
             self.table(header);
@@ -42,7 +42,7 @@ impl Document {
     }
 }
 
-/// TOML's basic strings are JSON's, except that they forbid DEL.
+/// Quotes text for TOML, whose basic strings are JSON's except that they forbid DEL.
 pub fn string(text: &str) -> String {
     let json = serde_json::Value::from(text).to_string();
     json.replace('\x7f', "\\u007f")

@@ -17,10 +17,10 @@ pub(super) fn start(log: &Log) {
     queue::start();
     panic::set_hook(Box::new(report_panic));
     let stream = tracing_subscriber::fmt()
-        .with_writer(|| queue::Writer)
+        .with_writer(|| queue::QueueWriter)
         .with_max_level(log.level)
         .with_target(false)
-        // These would go straight to standard error, past the queue.
+        // Internal errors would go straight to standard error, past the queue.
         .log_internal_errors(false);
     let wants_colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     // The NATS client's own lines repeat ours, and its traces show credentials.
@@ -38,7 +38,7 @@ pub(super) fn print_fatal(message: &str) {
     flush();
 }
 
-/// The standard hook writes to standard error itself, while the thread still holds its locks.
+/// Queues a panic's report. The standard hook would write it while the thread holds its locks.
 fn report_panic(panic: &PanicHookInfo) {
     let thread = thread::current();
     let name = thread.name().unwrap_or("<unnamed>");

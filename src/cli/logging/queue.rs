@@ -26,8 +26,8 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 struct Queue {
     lines: VecDeque<Vec<u8>>,
     bytes: usize,
-    /// A queue that has filled takes no line until it is empty, so that the log has one gap, with
-    /// the count in its place.
+    /// Whether the queue has filled. It then takes no line until it is empty, so that the log has
+    /// one gap, with the count of dropped lines in its place.
     has_overflowed: bool,
     /// Whether the thread has anything left to do.
     is_busy: bool,
@@ -62,9 +62,9 @@ pub fn start() {
 }
 
 /// Queues each write as one line. The subscriber writes a whole event at a time.
-pub struct Writer;
+pub struct QueueWriter;
 
-impl Write for Writer {
+impl Write for QueueWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let mut queue = QUEUE.lock();
         queue.has_overflowed |= queue.bytes >= MAX_BYTES;

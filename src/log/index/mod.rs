@@ -26,10 +26,10 @@ const RECENT_TOPICS: usize = 512;
 pub struct Block {
     pub position: u64,
     pub first: Offset,
-    /// That of its first record.
+    /// The time of the block's first record.
     pub time: u64,
     pub has_rows: bool,
-    /// It may have held anything, so every look-up must run into it.
+    /// Whether the block is damaged. It may have held any topic, so every look-up includes it.
     pub is_damaged: bool,
 }
 
@@ -45,14 +45,14 @@ enum Slices {
 }
 
 struct GrowingSlices {
-    /// Word `i` of every slice, for blocks `64 * i` and on.
+    /// Element `i` holds word `i` of every slice, which covers blocks `64 * i` and on.
     words: Vec<Box<[u64; BITS]>>,
     /// Hashes of topics that the last block has, which spare a repeated topic all other work.
     recent: Box<[u64; RECENT_TOPICS]>,
     topics_in_block: usize,
 }
 
-/// Some of a segment's blocks.
+/// A set of a segment's blocks, with one bit for each.
 pub struct Candidates(Vec<u64>);
 
 impl Candidates {
@@ -60,7 +60,7 @@ impl Candidates {
         (self.0.get(block / 64)).is_none_or(|word| word >> (block % 64) & 1 == 1)
     }
 
-    /// The first that is not before `block`, which may be past the last block.
+    /// The first candidate at or after `block`. The result may be past the last block.
     pub fn first_from(&self, mut block: usize) -> usize {
         while let Some(word) = self.0.get(block / 64) {
             match word >> (block % 64) {
@@ -94,11 +94,11 @@ impl Index {
     }
 
     /// Adds the next record, or damaged bytes, and returns where to add its contents.
-    pub fn add(&mut self, bytes: &Range<u64>, first: Offset, time: u64) -> Entry<'_> {
+    pub fn add(&mut self, bytes: &Range<u64>, first: Offset, time: u64) -> BlockBuilder<'_> {
         let Slices::Growing(slices) = &mut self.slices else {
             unreachable!("an index is stored only once its segment is complete");
         };
-        // A large record gets a block of its own, lest its small neighbours cost as much to read.
+        // A large record gets its own block, so that its small neighbours stay cheap to read.
         let is_large = bytes.end - bytes.start > 2 * BLOCK_BYTES;
         if self.blocks.last().is_none_or(|last| {
             is_large
@@ -120,7 +120,7 @@ impl Index {
             });
         }
         let number = self.blocks.len() - 1;
-        Entry {
+        BlockBuilder {
             salt: self.salt,
             block: &mut self.blocks[number],
             words: &mut slices.words[number / 64],
@@ -160,7 +160,7 @@ impl Index {
 }
 
 /// The last block of an index that is being built.
-pub struct Entry<'a> {
+pub struct BlockBuilder<'a> {
     pub block: &'a mut Block,
     salt: u64,
     words: &'a mut [u64; BITS],
@@ -169,7 +169,7 @@ pub struct Entry<'a> {
     topics_in_block: &'a mut usize,
 }
 
-impl Entry<'_> {
+impl BlockBuilder<'_> {
     #[inline]
     pub fn add_topic(&mut self, topic: &[u8]) {
         let hash = signature::hash(self.salt, topic);

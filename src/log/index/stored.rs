@@ -4,7 +4,7 @@ use super::signature::BITS;
 use super::{Block, Index, Slices};
 use crate::log::error::Result;
 use crate::log::files::Handle;
-use crate::log::format::{HEADER_LEN, Header, Start, append_checksum, checked, u64_at};
+use crate::log::format::{FileHeader, FileStart, HEADER_LEN, append_checksum, checked, u64_at};
 
 const BLOCK_LEN: usize = 25;
 const CHECKSUM_LEN: usize = 4;
@@ -39,16 +39,16 @@ impl StoredSlices {
     }
 }
 
-/// What became of reading an index file.
+/// The result of reading an index file.
 pub enum Loaded {
     Sound(Index),
-    /// There is none, or it is of the segment as it was before being rewritten.
+    /// There is no index file, or it describes the segment as it was before a rewrite.
     Absent,
     Damaged,
 }
 
 impl Index {
-    /// The file for a segment of this number and length.
+    /// Encodes the index file for a segment of this number and length.
     pub fn encode(&self, segment: u64, segment_len: u64) -> Vec<u8> {
         let Slices::Growing(slices) = &self.slices else {
             unreachable!("a stored index is not stored again");
@@ -61,7 +61,7 @@ impl Index {
         }
         let fields = [segment, segment_len, self.blocks.len() as u64, 0];
         let salt = self.salt;
-        let mut out = Header { salt, fields }.encode();
+        let mut out = FileHeader { salt, fields }.encode();
         for block in &self.blocks {
             let numbers = [block.position, block.first, block.time];
             out.extend(numbers.map(u64::to_le_bytes).as_flattened());
@@ -82,7 +82,7 @@ impl Index {
     }
 
     pub fn load(file: Handle, salt: u64, segment: u64, segment_len: u64) -> Result<Loaded> {
-        let count = match Start::read(&file)?.header() {
+        let count = match FileStart::read(&file)?.header() {
             Some(header) if header.salt == salt && header.fields[..2] == [segment, segment_len] => {
                 header.fields[2] as usize
             }
@@ -114,7 +114,7 @@ impl Index {
         }))
     }
 
-    /// Checks the slices, which loading does not.
+    /// Whether the slices pass their checksums, which loading does not check.
     pub fn is_sound(&self) -> Result<bool> {
         let (mut found, mut buffer) = (vec![0; self.blocks.len().div_ceil(64)], Vec::new());
         if let Slices::Stored(slices) = &self.slices {

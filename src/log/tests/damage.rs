@@ -1,4 +1,4 @@
-//! The decision table of `docs/storage.md`, a test for each row.
+//! A test for each row of the decision table in `docs/storage.md`.
 
 use std::io;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ impl io::Write for Lines {
     }
 }
 
-/// Also returns what was logged.
+/// Runs `run`, and also returns what it logged.
 fn logged<T>(run: impl FnOnce() -> T) -> (T, String) {
     // With only one subscriber, tracing caches its verdict for threads that have none.
     let _other = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());
@@ -54,7 +54,7 @@ fn flip(disk: &SimDisk, name: &str, part: &[u8]) {
     });
 }
 
-/// 1,000 messages in four segments.
+/// Makes a log of 1,000 messages in four segments.
 fn filled() -> Log {
     let mut log = Log::new(history_of(HISTORY));
     log.fill("t", 1000);
@@ -207,7 +207,7 @@ fn a_damaged_header_or_format_file_loses_nothing() {
     log.checkpoint([]);
     let state = files_ending(&log.disk, ".state").remove(0);
     let names = ["format", FIRST, "0000000004.log", &state];
-    // The version, which must not pass for a newer one.
+    // This damages the version, which must not pass for a newer one.
     let meddle = |disk: &SimDisk| names.iter().for_each(|it| disk.edit(it, |it| it[8] = 9));
     let (log, said) = logged(|| log.restart(meddle));
     (names.iter()).for_each(|name| assert_says(&said, &["WARN", name, "header"]));
@@ -260,7 +260,7 @@ fn damaged_rows_are_reported_and_the_next_checkpoint_leaves_the_file_behind() {
     }
 }
 
-/// With two state files, of which the older has "old" and the newer "new".
+/// Makes a log with two state files, of which the older has "old" and the newer "new".
 fn with_two_checkpoints() -> (Log, Vec<String>) {
     let mut log = Log::new(history_of(8 * MIB));
     log.put("old", &[1; 50_000]);

@@ -1,4 +1,4 @@
-//! The log through its public parts, on the simulated disk.
+//! Tests of the log through its public parts, on the simulated disk.
 
 mod damage;
 mod power;
@@ -85,8 +85,8 @@ struct Log {
     journal: Journal,
     writer: Writer,
     reader: Reader,
-    keeper: Keeper,
-    /// As recovery gave them.
+    compactor: Compactor,
+    /// The rows that recovery returned.
     rows: Rows,
     replayed: Vec<Offset>,
 }
@@ -115,20 +115,20 @@ impl Log {
             journal: opened.journal,
             writer: opened.writer,
             reader: opened.reader,
-            keeper: opened.keeper,
+            compactor: opened.compactor,
             rows,
             replayed,
         })
     }
 
-    /// Cuts the power, lets `meddle` at the disk, and starts again.
+    /// Cuts the power, lets `meddle` change the disk, and starts again.
     fn crash(self, meddle: impl FnOnce(&SimDisk)) -> Self {
         self.disk.power_cycle();
         meddle(&self.disk);
         Self::open(&self.disk, self.options, self.now).unwrap()
     }
 
-    /// The same after a clean stop.
+    /// Stops cleanly, lets `meddle` change the disk, and starts again.
     fn restart(mut self, meddle: impl FnOnce(&SimDisk)) -> Self {
         self.commit().unwrap();
         self.writer.close().unwrap();
@@ -180,31 +180,31 @@ impl Log {
             oldest_time: self.now - self.options.history_max_age.as_millis() as u64,
         };
         for trim in [
-            self.keeper.next_trim(self.now, retention),
-            self.keeper.next_yield(),
+            self.compactor.next_trim(self.now, retention),
+            self.compactor.next_yield(),
         ]
         .into_iter()
         .flatten()
         {
-            self.journal.set_history_floor(trim.floor);
+            self.journal.set_history_start(trim.start_offset);
         }
     }
 
-    fn checkpoint(&mut self, kept: impl IntoIterator<Item = Offset>) -> Stats {
+    fn checkpoint(&mut self, pinned: impl IntoIterator<Item = Offset>) -> CheckpointStats {
         self.trim();
         let mut checkpoint = self.journal.checkpoint();
-        kept.into_iter().for_each(|it| checkpoint.keep(it..it + 1));
+        pinned.into_iter().for_each(|it| checkpoint.pin(it..it + 1));
         self.commit().unwrap();
-        self.keeper.checkpoint(checkpoint).unwrap()
+        self.compactor.checkpoint(checkpoint).unwrap()
     }
 
     /// Lets time pass, and does the background work that the log asks for.
-    fn idle(&mut self, duration: Duration, kept: impl IntoIterator<Item = Offset>) {
+    fn idle(&mut self, duration: Duration, pinned: impl IntoIterator<Item = Offset>) {
         self.now += duration.as_millis() as u64;
         self.writer.tick(self.now).unwrap();
         self.trim();
-        if self.keeper.checkpoint_due() {
-            self.checkpoint(kept);
+        if self.compactor.checkpoint_due() {
+            self.checkpoint(pinned);
         }
     }
 
@@ -238,7 +238,7 @@ impl Log {
         replay
     }
 
-    fn verify(&self) -> Report {
+    fn verify(&self) -> Verification {
         let snapshot = Snapshot::take(self.disk.disk()).unwrap();
         snapshot.verify(|_| {}).unwrap()
     }

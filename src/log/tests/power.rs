@@ -17,7 +17,7 @@ const SERIAL: &[u8] = b"serial";
 #[derive(Clone, Default)]
 struct State {
     rows: Rows,
-    /// How many of the model's messages there are.
+    /// How many of the model's messages exist at this point.
     messages: usize,
     owed: BTreeSet<Offset>,
 }
@@ -32,14 +32,14 @@ struct Sent {
 struct Model {
     rng: fastrand::Rng,
     messages: Vec<Sent>,
-    /// From the last that was acknowledged to the newest.
+    /// The states from the last that was acknowledged to the newest.
     states: Vec<State>,
     /// How many of `states` the files have, which outlive `kill -9`.
     written: usize,
     serial: u64,
     /// No offset below this may be handed out again.
     offsets_seen: Offset,
-    highest_floor: Offset,
+    highest_start: Offset,
 }
 
 impl Model {
@@ -72,7 +72,7 @@ impl Model {
         }
         state.messages = self.messages.len();
         if rng.u8(..6) == 0 {
-            // Some are never acknowledged, and leave small segments to be joined.
+            // Some messages are never acknowledged, and leave small segments to be joined.
             state
                 .owed
                 .retain(|offset| offset % 8 == 0 || rng.u8(..3) > 0);
@@ -82,7 +82,7 @@ impl Model {
             log.journal.delete(TABLE, &key);
             state.rows.remove(&key);
         } else if rng.bool() {
-            // Large ones make state files that are too big to merge at once.
+            // Large values make state files that are too big to merge at once.
             let value = vec![self.serial as u8; if rng.u8(..6) == 0 { 9000 } else { 9 }];
             log.journal.put(TABLE, &key, &value);
             state.rows.insert(key, value);
@@ -119,17 +119,17 @@ impl Model {
 
     fn checkpoint(&mut self, log: &mut Log) -> Result<()> {
         log.trim();
-        self.highest_floor = self.highest_floor.max(log.journal.history_floor());
+        self.highest_start = self.highest_start.max(log.journal.history_start());
         let mut checkpoint = log.journal.checkpoint();
         for &offset in &self.states.last().unwrap().owed {
-            checkpoint.keep(offset..offset + 1);
+            checkpoint.pin(offset..offset + 1);
         }
-        // The core goes on while the keeper works.
+        // The core goes on while the compactor works.
         (0..self.rng.usize(..3)).for_each(|_| self.command(log));
         self.commit(log)?;
         (0..self.rng.usize(..3)).for_each(|_| self.command(log));
         self.write(log)?;
-        match log.keeper.checkpoint(checkpoint) {
+        match log.compactor.checkpoint(checkpoint) {
             Err(error) if !error.is_full() => Err(error),
             _ => Ok(()),
         }
@@ -164,13 +164,16 @@ impl Model {
         assert!(log.rows == state.rows, "the rows are those of no command");
         self.messages.truncate(state.messages);
 
-        let floor = log.journal.history_floor();
-        assert!(floor <= self.highest_floor);
+        let start_offset = log.journal.history_start();
+        assert!(start_offset <= self.highest_start);
         for (filter, topics) in [("#", &TOPICS[..]), ("+/b", &["a/b", "d/b"][..])] {
             let expected = self.expect(|sent| {
-                sent.in_history && sent.offset >= floor && topics.contains(&sent.topic)
+                sent.in_history && sent.offset >= start_offset && topics.contains(&sent.topic)
             });
-            assert!(log.replay(filter, floor) == expected, "{filter} differs");
+            assert!(
+                log.replay(filter, start_offset) == expected,
+                "{filter} differs"
+            );
         }
         let expected = self.expect(|sent| state.owed.contains(&sent.offset));
         assert!(log.fetch(state.owed.iter().copied()) == expected);
@@ -198,7 +201,7 @@ fn simulate(seed: u64, skip: Option<Skip>) {
         written: 1,
         serial: 0,
         offsets_seen: 1,
-        highest_floor: 1,
+        highest_start: 1,
     };
     let options = Options {
         history_max_age: Duration::from_secs(model.rng.u64(5..100)),

@@ -13,10 +13,10 @@ fn owed_only<'a>(topic: &'a str, payload: &'a [u8]) -> Message<'a> {
     }
 }
 
-fn flood(log: &mut Log, kept: &[Offset]) {
+fn flood(log: &mut Log, pinned: &[Offset]) {
     for _ in 0..60 {
         log.fill("flood", 100);
-        log.idle(SECOND, kept.iter().copied());
+        log.idle(SECOND, pinned.iter().copied());
     }
 }
 
@@ -27,18 +27,18 @@ fn a_flood_stays_close_to_the_size_limit_and_a_passed_reader_is_told() {
     assert!((HISTORY * 3 / 4..HISTORY * 9 / 8).contains(&log.disk.used()));
     assert!((HISTORY * 3 / 4..=HISTORY).contains(&log.reader.usage().history_bytes));
 
-    let (floor, head) = (log.journal.history_floor(), log.journal.next_offset());
+    let (start_offset, head) = (log.journal.history_start(), log.journal.next_offset());
     let log = log.crash(|_| {});
-    let replay = log.replay("#", floor - 1);
-    assert_eq!(replay.offsets(), Vec::from_iter(floor..head));
-    assert_eq!(replay.gaps, [floor]);
-    assert!(log.replay("#", floor).gaps.is_empty());
-    assert_eq!(log.reader.offset_at(0, floor).unwrap(), floor);
+    let replay = log.replay("#", start_offset - 1);
+    assert_eq!(replay.offsets(), Vec::from_iter(start_offset..head));
+    assert_eq!(replay.gaps, [start_offset]);
+    assert!(log.replay("#", start_offset).gaps.is_empty());
+    assert_eq!(log.reader.offset_at(0, start_offset).unwrap(), start_offset);
     assert_eq!(
         log.reader
-            .offset_of_last("#", head - floor, floor..head, |_| true)
+            .offset_of_last("#", head - start_offset, start_offset..head, |_| true)
             .unwrap(),
-        Some(floor)
+        Some(start_offset)
     );
 }
 
@@ -51,9 +51,9 @@ fn a_quiet_log_drops_old_history_and_then_rests() {
     log.idle(2 * DAY, []);
     assert_eq!(log.replay("#", 1).messages.len(), 20);
     log.idle(2 * DAY, []);
-    assert_eq!(log.journal.history_floor(), old.end);
+    assert_eq!(log.journal.history_start(), old.end);
     log.idle(4 * DAY, []);
-    assert_eq!(log.journal.history_floor(), new.end);
+    assert_eq!(log.journal.history_start(), new.end);
     assert_eq!(files_ending(&log.disk, ".log").len(), 1);
 
     log.idle(DAY, []);
@@ -67,7 +67,7 @@ fn owed_messages_outlive_history_without_pinning_their_segments() {
     let mut log = Log::new(history_of(HISTORY));
     let owed: Vec<_> = (1..3000).step_by(20).collect();
     flood(&mut log, &owed);
-    assert!(log.journal.history_floor() > 3000);
+    assert!(log.journal.history_start() > 3000);
     assert!(log.disk.used() < HISTORY * 9 / 8 + 300 * owed.len() as u64);
 
     let mut log = log.crash(|_| {});
@@ -79,7 +79,7 @@ fn owed_messages_outlive_history_without_pinning_their_segments() {
             .iter()
             .all(|(at, it)| *it == payload_of(*at))
     );
-    assert_eq!(log.replay("#", 1).gaps, [log.journal.history_floor()]);
+    assert_eq!(log.replay("#", 1).gaps, [log.journal.history_start()]);
 
     let fewer = &owed[..5];
     let stats = log.checkpoint(fewer.iter().copied());

@@ -1,4 +1,4 @@
-//! Backups, and the real folder.
+//! Tests of backups, and of the real folder.
 
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ fn a_backup_holds_its_moment_however_the_log_moves_on() {
     log.fill("t", 1000);
     log.put("key", b"before");
     log.checkpoint([3]);
-    let floor = log.journal.history_floor();
+    let start_offset = log.journal.history_start();
     let end = log.fill("t", 25).end;
     let snapshot = Snapshot::take(log.disk.disk()).unwrap();
     log.fill("t", 1000);
@@ -27,8 +27,8 @@ fn a_backup_holds_its_moment_however_the_log_moves_on() {
     let restored = Log::open(&copy, log.options, log.now).unwrap();
     assert_eq!(restored.rows[&b"key"[..]], b"before");
     assert_eq!(restored.fetch([3]).offsets(), [3]);
-    let replay = restored.replay("#", floor);
-    assert_eq!(replay.offsets(), Vec::from_iter(floor..end));
+    let replay = restored.replay("#", start_offset);
+    assert_eq!(replay.offsets(), Vec::from_iter(start_offset..end));
     assert_eq!(restored.verify().damage, []);
 }
 

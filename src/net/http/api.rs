@@ -16,21 +16,21 @@ use percent_encoding::percent_decode_str;
 
 use crate::api::{self, Reply};
 use crate::auth::Identity;
-use crate::net::door::Visitor;
-use crate::net::hub::Hub;
+use crate::net::acceptor::Accepted;
 use crate::net::timeout::TimeLimit;
+use crate::runtime::Runtime;
 use crate::store::{Code, Json, Result};
 
 const OPS_PATH: &str = "/v1/";
 const KEYS_PATH: &str = "/v1/kv/keys/";
 
-pub(super) fn routes() -> Router<Hub> {
+pub(super) fn routes() -> Router<Runtime> {
     Router::new().route("/v1/{*op}", any(serve))
 }
 
 async fn serve(
-    State(hub): State<Hub>,
-    Extension(visitor): Extension<Arc<Visitor>>,
+    State(runtime): State<Runtime>,
+    Extension(accepted): Extension<Arc<Accepted>>,
     Extension(identity): Extension<Identity>,
     method: Method,
     uri: Uri,
@@ -38,8 +38,8 @@ async fn serve(
 ) -> Response {
     let body = read_body(
         body,
-        visitor.lobby().limits.max_packet_size,
-        visitor.patience(),
+        accepted.context().limits.max_packet_size,
+        accepted.max_wait(),
     )
     .await;
     let request = body.and_then(|body| match uri.path().strip_prefix(KEYS_PATH) {
@@ -47,9 +47,9 @@ async fn serve(
         None => op_request(&method, &uri, body),
     });
     let (reply, request_id) = match request {
-        Ok((op, payload)) => hub.request(&identity, op, &payload).await,
+        Ok((op, payload)) => runtime.request(&identity, op, &payload).await,
         Err(error) => {
-            visitor.log_refusal(None, identity.user(), &error.message);
+            accepted.log_refusal(None, identity.user(), &error.message);
             (error.into(), None)
         }
     };
@@ -102,8 +102,8 @@ fn key_request(
     Ok((op, api::compose(&fields, value)?))
 }
 
-/// A slow upload is fine for as long as it never pauses for `patience`.
-async fn read_body(mut body: Body, max_len: usize, patience: Duration) -> Result<Vec<u8>> {
+/// Reads a request's body. A slow upload is fine as long as it never pauses for `max_wait`.
+async fn read_body(mut body: Body, max_len: usize, max_wait: Duration) -> Result<Vec<u8>> {
     let too_large = || {
         Code::TooLarge.because(format!(
             "the body is larger than limits.max_packet_size ({max_len} bytes)"
@@ -115,7 +115,7 @@ async fn read_body(mut body: Body, max_len: usize, patience: Duration) -> Result
     let mut bytes = Vec::new();
     while !body.is_end_stream() {
         let frame = pin!(poll_fn(|cx| Pin::new(&mut body).poll_frame(cx)));
-        let frame = match TimeLimit::new(patience).run(frame).await {
+        let frame = match TimeLimit::new(max_wait).run(frame).await {
             Some(None) => break,
             Some(Some(Ok(frame))) => frame,
             Some(Some(Err(_))) => {

@@ -28,7 +28,7 @@ pub(super) fn is_rebound<B>(request: &Request<B>) -> bool {
 }
 
 /// On whose behalf a request is made.
-pub(super) enum Caller {
+pub(super) enum Initiator {
     /// A program, or one of the broker's own pages.
     Own,
     /// A page whose origin, given here, the listener allows.
@@ -37,7 +37,7 @@ pub(super) enum Caller {
     Foreign(String),
 }
 
-impl Caller {
+impl Initiator {
     pub(super) fn of<B>(request: &Request<B>, listener: &Listener) -> Self {
         let headers = request.headers();
         let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
@@ -63,7 +63,7 @@ impl Caller {
         }
     }
 
-    /// Lets an allowed page read the response.
+    /// Adds the CORS headers that let an allowed page read the response.
     pub(super) fn share(self, headers: &mut HeaderMap) {
         headers.append(header::VARY, HeaderValue::from_static("origin"));
         if let Self::Allowed(origin) = self {
@@ -72,7 +72,7 @@ impl Caller {
     }
 }
 
-/// A plain listener may be behind a proxy that ends TLS, so its own pages have either scheme.
+/// Whether an origin is the broker's own. Behind a proxy that ends TLS, it may have either scheme.
 fn is_own(origin: &str, host: &str, is_tls: bool) -> bool {
     let (authority, default_port) = match origin.split_once("://") {
         Some(("https" | "wss", authority)) => (authority, ":443"),

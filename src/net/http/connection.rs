@@ -14,53 +14,53 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use parking_lot::Mutex;
 
-use super::browser::{self, Caller};
+use super::browser::{self, Initiator};
 use super::failure;
-use super::impatient::Impatient;
 use super::upgrade::{self, Upgrade};
-use crate::net::door::Visitor;
-use crate::net::gate::Permit;
-use crate::net::stream::{Stream, part};
+use super::write_timeout::WriteTimeout;
+use crate::net::acceptor::Accepted;
+use crate::net::limiter::Permit;
+use crate::net::stream::{ClientStream, disconnect};
 use crate::store::Code;
 
-/// For the request line and headers. Cookies of other services on the same host count.
+/// The most bytes of request line and headers. Cookies of other services on the host count too.
 const MAX_HEAD_SIZE: usize = 64 * 1024;
 
-pub(in crate::net) async fn serve(visitor: Visitor, stream: Stream, permit: Permit) {
-    let visitor = Arc::new(visitor);
+pub(in crate::net) async fn serve(accepted: Accepted, stream: ClientStream, permit: Permit) {
+    let accepted = Arc::new(accepted);
     let upgrade = Mutex::new(None);
-    match converse(&visitor, stream, &upgrade).await {
+    match serve_requests(&accepted, stream, &upgrade).await {
         Some(stream) if stream.has_given_up() => {
             let cause = "the client stopped reading its response (limits.connect_timeout)";
-            visitor.log_refusal(None, None, cause);
+            accepted.log_refusal(None, None, cause);
         }
         // The client may still be sending a request that has been refused.
-        Some(stream) => part(stream, &[]).await,
+        Some(stream) => disconnect(stream, &[]).await,
         None => {
             if let Some(upgrade) = upgrade.into_inner() {
-                upgrade.carry_mqtt(&visitor, permit).await;
+                upgrade.carry_mqtt(&accepted, permit).await;
             }
         }
     }
 }
 
 /// Answers requests until the connection ends. Gives the stream back, unless it went to `upgrade`.
-async fn converse(
-    visitor: &Arc<Visitor>,
-    stream: Stream,
+async fn serve_requests(
+    accepted: &Arc<Accepted>,
+    stream: ClientStream,
     upgrade: &Mutex<Option<Upgrade>>,
-) -> Option<Impatient> {
+) -> Option<WriteTimeout> {
     let service = service_fn(|request| async move {
-        Ok::<_, Infallible>(respond(visitor, request, upgrade).await)
+        Ok::<_, Infallible>(respond(accepted, request, upgrade).await)
     });
-    let stream = Impatient::new(stream, visitor.patience());
+    let stream = WriteTimeout::new(stream, accepted.max_wait());
     let mut connection = http1::Builder::new()
         .timer(TokioTimer::new())
-        .header_read_timeout(visitor.patience())
+        .header_read_timeout(accepted.max_wait())
         .max_header_size(MAX_HEAD_SIZE)
         .serve_connection(TokioIo::new(stream), service)
         .with_upgrades();
-    let mut stopping = visitor.lobby().stopping.subscribe();
+    let mut stopping = accepted.context().stopping.subscribe();
     let mut serving = Pin::new(&mut connection);
     let outcome = tokio::select! {
         outcome = serving.as_mut() => outcome,
@@ -72,49 +72,49 @@ async fn converse(
     match outcome {
         Err(error) if error.is_parse_too_large() => {
             let cause = "the request's headers are too many, or larger than 64 KiB";
-            visitor.log_refusal(None, None, cause);
+            accepted.log_refusal(None, None, cause);
         }
         Err(error) if error.is_parse() => {
             let cause = format!("{error}; is the client speaking TLS, or MQTT without WebSocket?");
-            visitor.log_refusal(None, None, &cause);
+            accepted.log_refusal(None, None, &cause);
         }
-        Err(error) => visitor.log_departure(&error),
+        Err(error) => accepted.log_disconnect(&error),
         Ok(()) => {}
     }
     connection.into_parts().map(|parts| parts.io.into_inner())
 }
 
 async fn respond(
-    visitor: &Arc<Visitor>,
+    accepted: &Arc<Accepted>,
     mut request: Request<Incoming>,
     upgrade: &Mutex<Option<Upgrade>>,
 ) -> Response {
     let refuse = |code: Code, cause: &str| {
-        visitor.log_refusal(None, None, cause);
+        accepted.log_refusal(None, None, cause);
         let mut response = failure(code.because(cause));
         let close = HeaderValue::from_static("close");
         response.headers_mut().insert(CONNECTION, close);
         response
     };
-    if let Some(limit) = visitor.over_limit {
+    if let Some(limit) = accepted.over_limit {
         return refuse(Code::Limit, limit);
     }
-    let door = &visitor.door;
-    let policy = visitor.lobby().authenticator.policy();
+    let acceptor = &accepted.acceptor;
+    let policy = accepted.context().authenticator.policy();
     let trusts_the_network =
-        !door.listener.wants_client_certificate() && policy.nameless().is_some();
-    if trusts_the_network && door.listener.bind.is_loopback() && browser::is_rebound(&request) {
+        !acceptor.listener.wants_client_certificate() && policy.anonymous_identity().is_some();
+    if trusts_the_network && acceptor.listener.bind.is_loopback() && browser::is_rebound(&request) {
         return refuse(Code::Forbidden, browser::REBOUND);
     }
 
-    let caller = Caller::of(&request, &door.listener);
+    let caller = Initiator::of(&request, &acceptor.listener);
     if upgrade::is_asked_for(&request) {
-        let is_foreign = matches!(caller, Caller::Foreign(_));
-        let can_log_in = policy.checks_passwords() && !door.listener.wants_client_certificate();
+        let is_foreign = matches!(caller, Initiator::Foreign(_));
+        let can_log_in = policy.checks_passwords() && !acceptor.listener.wants_client_certificate();
         if !is_foreign || can_log_in {
             return match Upgrade::accept(&mut request, is_foreign) {
-                Ok((response, accepted)) => {
-                    *upgrade.lock() = Some(accepted);
+                Ok((response, agreed)) => {
+                    *upgrade.lock() = Some(agreed);
                     response
                 }
                 Err(cause) => upgrade::with_version(refuse(Code::BadRequest, cause)),
@@ -123,11 +123,11 @@ async fn respond(
     }
 
     let mut response = match &caller {
-        Caller::Foreign(cause) => return refuse(Code::Forbidden, cause),
-        Caller::Allowed(_) if browser::is_preflight(&request) => browser::preflight(&request),
-        Caller::Allowed(_) | Caller::Own => {
-            request.extensions_mut().insert(Arc::clone(visitor));
-            let router = TowerToHyperService::new(visitor.lobby().router.clone());
+        Initiator::Foreign(cause) => return refuse(Code::Forbidden, cause),
+        Initiator::Allowed(_) if browser::is_preflight(&request) => browser::preflight(&request),
+        Initiator::Allowed(_) | Initiator::Own => {
+            request.extensions_mut().insert(Arc::clone(accepted));
+            let router = TowerToHyperService::new(accepted.context().router.clone());
             let Ok(response) = router.call(request).await;
             response
         }

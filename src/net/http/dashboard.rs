@@ -8,7 +8,7 @@ use axum::http::header;
 use axum::response::IntoResponse;
 use axum::routing::get;
 
-/// Nothing inline, nothing from elsewhere, no string ever parsed as HTML, and no framing.
+/// The policy forbids inline code, other origins, parsing strings as HTML, and framing.
 const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
     img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; \
     frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
@@ -71,7 +71,7 @@ fn respond(name: &str, text: &'static str) -> impl IntoResponse + use<> {
         (header::CONTENT_TYPE, content_type),
         (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-        // So that an upgrade never mixes old modules with new ones.
+        // Browsers must revalidate, so that an upgrade never mixes old modules with new ones.
         (header::CACHE_CONTROL, "no-cache"),
     ];
     (headers, text)

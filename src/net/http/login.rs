@@ -12,12 +12,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::failure;
 use crate::auth::Credentials;
-use crate::net::door::{Unproven, Visitor};
+use crate::net::acceptor::{Accepted, AuthFailure};
 use crate::store::Code;
 
 /// Passes the request on with its caller's `Identity` attached, or refuses it.
 pub(super) async fn require(
-    Extension(visitor): Extension<Arc<Visitor>>,
+    Extension(accepted): Extension<Arc<Accepted>>,
     mut request: Request,
     next: Next,
 ) -> Response {
@@ -26,18 +26,18 @@ pub(super) async fn require(
         user: &user,
         password: &password,
     };
-    let unproven = match visitor.identify(presented).await {
+    let error = match accepted.identify(presented).await {
         Ok(identity) => {
             request.extensions_mut().insert(identity);
             return next.run(request).await;
         }
-        Err(unproven) => unproven,
+        Err(error) => error,
     };
-    let cause = unproven.as_str();
-    visitor.log_refusal(None, Some(&*user).filter(|name| !name.is_empty()), cause);
-    match unproven {
-        Unproven::Busy => failure(Code::Unavailable.because(cause)),
-        Unproven::Login(_) => {
+    let cause = error.as_str();
+    accepted.log_refusal(None, Some(&*user).filter(|name| !name.is_empty()), cause);
+    match error {
+        AuthFailure::Busy => failure(Code::Unavailable.because(cause)),
+        AuthFailure::Login(_) => {
             let mut response = failure(Code::Unauthenticated.because(cause));
             let challenge = HeaderValue::from_static(r#"Basic realm="caddis", charset="UTF-8""#);
             response.headers_mut().insert(WWW_AUTHENTICATE, challenge);

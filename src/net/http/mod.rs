@@ -4,9 +4,9 @@ mod api;
 mod browser;
 mod connection;
 mod dashboard;
-mod impatient;
 mod login;
 mod upgrade;
+mod write_timeout;
 
 use axum::Router;
 use axum::extract::State;
@@ -17,30 +17,30 @@ use axum::routing::get;
 
 pub(super) use connection::serve;
 
-use super::hub::Hub;
-use super::monitor::prometheus;
+use crate::monitor::prometheus;
+use crate::runtime::Runtime;
 use crate::store::{Code, Error};
 
-pub(super) fn router(hub: &Hub) -> Router {
+pub(super) fn router(runtime: &Runtime) -> Router {
     // Handlers here find the caller in `Extension<Identity>`.
     let for_users = api::routes()
         .route("/metrics", get(metrics))
         .fallback(async || failure(Code::NotFound.because("there is no such route")))
         .layer(middleware::from_fn(login::require));
     let for_anyone = dashboard::routes().route("/healthz", get(health));
-    for_anyone.merge(for_users).with_state(hub.clone())
+    for_anyone.merge(for_users).with_state(runtime.clone())
 }
 
-async fn health(State(hub): State<Hub>) -> Response {
-    if hub.is_healthy() {
+async fn health(State(runtime): State<Runtime>) -> Response {
+    if runtime.is_healthy() {
         "ok\n".into_response()
     } else {
         failure(Code::Unavailable.because("the broker is not ready"))
     }
 }
 
-async fn metrics(State(hub): State<Hub>) -> Response {
-    match hub.reading() {
+async fn metrics(State(runtime): State<Runtime>) -> Response {
+    match runtime.reading() {
         Some(reading) => (
             [(CONTENT_TYPE, prometheus::CONTENT_TYPE)],
             prometheus::encode(&reading),
@@ -50,7 +50,7 @@ async fn metrics(State(hub): State<Hub>) -> Response {
     }
 }
 
-/// An error as the API words it.
+/// The response for an error, in the API's JSON form.
 fn failure(error: Error) -> Response {
     api::response(&error.into(), None)
 }

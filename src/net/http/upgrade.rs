@@ -9,10 +9,10 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 
-use super::impatient::Impatient;
-use crate::net::door::Visitor;
-use crate::net::gate::Permit;
-use crate::net::handshake::{self, Opening};
+use super::write_timeout::WriteTimeout;
+use crate::net::acceptor::Accepted;
+use crate::net::handshake::{self, Handshake};
+use crate::net::limiter::Permit;
 use crate::net::websocket::WebSocket;
 
 const VERSION: &str = "13";
@@ -35,7 +35,7 @@ pub(super) fn is_asked_for(request: &Request<Incoming>) -> bool {
     }
 }
 
-/// A refusal must say which version would do.
+/// Adds the supported WebSocket version, which a refusal must state.
 pub(super) fn with_version(mut refusal: Response) -> Response {
     let version = HeaderValue::from_static(VERSION);
     let headers = refusal.headers_mut();
@@ -82,23 +82,23 @@ impl Upgrade {
         Ok((response, upgrade))
     }
 
-    pub(super) async fn carry_mqtt(self, visitor: &Visitor, permit: Permit) {
-        let position = visitor.lobby().order.join();
+    pub(super) async fn carry_mqtt(self, accepted: &Accepted, permit: Permit) {
+        let position = accepted.context().order.join();
         // Taking the bare socket back frees HTTP's buffers.
         let upgraded = self.socket.await;
-        let (stream, mut input) = match upgraded.map(|it| it.downcast::<TokioIo<Impatient>>()) {
+        let (stream, mut input) = match upgraded.map(|it| it.downcast::<TokioIo<WriteTimeout>>()) {
             Ok(Ok(parts)) => (parts.io.into_inner().stream, parts.read_buf.to_vec()),
-            Ok(Err(_)) => unreachable!("every HTTP connection is served on an Impatient"),
-            Err(error) => return visitor.log_departure(&error),
+            Ok(Err(_)) => unreachable!("every HTTP connection is served on a WriteTimeout"),
+            Err(error) => return accepted.log_disconnect(&error),
         };
         let socket = WebSocket::new(stream, &mut input);
-        let opening = Opening {
+        let handshake = Handshake {
             input,
             is_from_foreign_page: self.is_from_foreign_page,
-            time: visitor.time_limit(),
+            time: accepted.time_limit(),
             position,
         };
-        handshake::resume(visitor, socket, permit, opening).await;
+        handshake::resume(accepted, socket, permit, handshake).await;
     }
 }
 

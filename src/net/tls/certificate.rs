@@ -13,11 +13,11 @@ pub(super) struct Certificate {
     pub subject: Vec<u8>,
     pub issuer: Vec<u8>,
     pub validity: Validity,
-    /// Whether it may sign clients' certificates.
+    /// Whether the certificate may sign clients' certificates.
     pub is_ca: bool,
-    /// Whether its own holder may log in with it.
+    /// Whether the certificate's own holder may log in with it.
     pub is_for_clients: bool,
-    /// How many intermediates may stand between it and a client's certificate.
+    /// How many intermediates may stand between this certificate and a client's.
     pub max_path_len: usize,
 }
 
@@ -69,7 +69,7 @@ impl Certificate {
     }
 }
 
-/// A critical extension may be a restriction, so one that is unknown makes a certificate useless.
+/// Whether an extension is known or harmless. An unknown critical one may be a restriction.
 fn is_understood(extension: &X509Extension) -> bool {
     use ParsedExtension as Parsed;
     !extension.critical

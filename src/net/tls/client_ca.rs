@@ -29,13 +29,13 @@ const MAX_CHAINS: usize = 32;
 /// The most bytes of CAs' names that a handshake lists. TLS has room for 64 KiB, and devices less.
 const MAX_HINT_BYTES: usize = 16 * 1024;
 
-/// A reason to refuse a certificate for which rustls has no words.
+/// A reason to refuse a certificate for which rustls has no error of its own.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub(super) struct Refusal(String);
+pub(super) struct CertificateRefusal(String);
 
 fn refusal(cause: String) -> Error {
-    CertificateError::Other(OtherError(Arc::new(Refusal(cause)))).into()
+    CertificateError::Other(OtherError(Arc::new(CertificateRefusal(cause)))).into()
 }
 
 pub(super) struct ClientCa {

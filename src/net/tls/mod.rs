@@ -20,7 +20,7 @@ use crate::auth::Identity;
 use crate::config::{FileError, Tls, read_pem};
 use crate::mqtt::topic::is_clean_text;
 pub(crate) use client_ca::entry_without_root;
-use client_ca::{ClientCa, Refusal};
+use client_ca::{CertificateRefusal, ClientCa};
 
 /// The most that encryption adds to a record, which rustls leaves out of its own limit.
 const CIPHER_OVERHEAD: usize = 24;
@@ -74,7 +74,7 @@ fn certified_key(tls: &Tls, provider: &CryptoProvider) -> Result<CertifiedKey, F
     Ok(CertifiedKey::new(chain, key))
 }
 
-/// At least one.
+/// Reads a file's certificates, and fails unless there is at least one.
 pub(crate) fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, FileError> {
     let found: Result<Vec<_>, _> =
         CertificateDer::pem_slice_iter(read_pem(path)?.as_bytes()).collect();
@@ -89,7 +89,7 @@ fn no_pem(wanted: &str) -> String {
     format!("holds no PEM {wanted}, which is UTF-8 text with a -----BEGIN line")
 }
 
-/// The parser's own errors quote the file, which must not happen to a key.
+/// This replaces the parser's own errors, which quote the file and so could reveal a key.
 const DAMAGED_PEM: &str = "a PEM block is cut short or damaged";
 
 fn signing_key(path: &Path, provider: &CryptoProvider) -> Result<Arc<dyn SigningKey>, FileError> {
@@ -133,7 +133,7 @@ pub(super) fn certified_user(session: &ServerConnection) -> io::Result<Option<Id
 pub(super) fn explain(error: &io::Error) -> String {
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         Some(rustls::Error::InvalidCertificate(CertificateError::Other(cause)))
-            if cause.0.is::<Refusal>() =>
+            if cause.0.is::<CertificateRefusal>() =>
         {
             format!("invalid peer certificate: {cause}")
         }

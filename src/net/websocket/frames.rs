@@ -15,12 +15,12 @@ const PING: u8 = 0x9;
 pub(super) const PONG: u8 = 0xA;
 
 /// The header of a whole, unmasked frame.
-pub(super) struct Header {
+pub(super) struct FrameHeader {
     bytes: [u8; 4],
     len: usize,
 }
 
-impl Header {
+impl FrameHeader {
     pub(super) fn new(opcode: u8, payload_len: u16) -> Self {
         let (bytes, len) = match payload_len.to_be_bytes() {
             [0, short @ ..=125] => ([FINAL | opcode, short, 0, 0], 2),
@@ -47,10 +47,10 @@ pub(super) enum End {
 pub(super) struct Deframer {
     header: [u8; 14],
     header_len: usize,
-    /// The rest describes the frame whose payload is arriving.
+    /// This field and the next ones describe the frame whose payload is arriving.
     opcode: u8,
     remaining: u64,
-    /// Rotated, so that its first byte always goes with the next byte of the payload.
+    /// The mask, rotated so that its first byte always goes with the next byte of the payload.
     mask: [u8; 4],
     is_mid_message: bool,
     ping: Vec<u8>,

@@ -12,13 +12,13 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::tcp::Transport;
-use frames::{BINARY, CLOSE, Deframer, End, Header, PONG};
+use crate::runtime::Transport;
+use frames::{BINARY, CLOSE, Deframer, End, FrameHeader, PONG};
 
 const NORMAL_CLOSURE: u16 = 1000;
 const PROTOCOL_ERROR: u16 = 1002;
 
-/// Reading may write, to answer a ping, so one task must drive both directions.
+/// A WebSocket stream. Reading may write, to answer a ping, so one task must drive both ways.
 pub(super) struct WebSocket<S> {
     inner: S,
     deframer: Deframer,
@@ -29,7 +29,7 @@ pub(super) struct WebSocket<S> {
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> WebSocket<S> {
-    /// `early` is what came along with the upgrade request. It is left holding its data alone.
+    /// Wraps a stream, and deframes in place the `early` bytes that came with the upgrade.
     pub(super) fn new(inner: S, early: &mut Vec<u8>) -> Self {
         let mut deframer = Deframer::default();
         let kept = deframer.deframe(early);
@@ -60,7 +60,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> WebSocket<S> {
     }
 
     fn queue_control(&mut self, opcode: u8, payload: &[u8]) {
-        let header = Header::new(opcode, payload.len() as u16);
+        let header = FrameHeader::new(opcode, payload.len() as u16);
         self.unsent.extend_from_slice(header.as_bytes());
         self.unsent.extend_from_slice(payload);
     }
@@ -137,7 +137,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for WebSocket<S> {
         }
         ready!(this.poll_unsent(cx))?;
         let len = u16::try_from(bytes.len()).unwrap_or(u16::MAX);
-        let header = Header::new(BINARY, len);
+        let header = FrameHeader::new(BINARY, len);
         let frame = [header.as_bytes(), &bytes[..len.into()]].map(IoSlice::new);
         let mut sent = ready!(Pin::new(&mut this.inner).poll_write_vectored(cx, &frame))?;
         for part in frame {

@@ -8,25 +8,25 @@ use crate::store::{Code, Error};
 
 /// The limits of one run. A script that passes one is stopped, whatever `pcall` surrounds it.
 #[derive(Debug, Clone, Copy)]
-pub struct Budget {
-    /// Wall-clock time.
+pub struct ScriptBudget {
+    /// The longest run, in wall-clock time.
     pub time: Duration,
-    /// Bytes in the Lua heap.
+    /// The most bytes in the Lua heap.
     pub memory: usize,
-    /// Bytes given to commands that write or publish, plus [`Self::ITEM_COST`] for each argument.
+    /// The most bytes written or published, counting [`Self::ITEM_COST`] for each argument.
     pub written: usize,
-    /// Messages published.
+    /// The most messages published.
     pub messages: usize,
-    /// Bytes of the result as JSON.
+    /// The most bytes of the result as JSON.
     pub result: usize,
 }
 
-impl Budget {
+impl ScriptBudget {
     /// What an argument costs beyond its bytes, so that empty ones are not free.
     pub const ITEM_COST: usize = 8;
 }
 
-impl Default for Budget {
+impl Default for ScriptBudget {
     fn default() -> Self {
         Self {
             time: Duration::from_secs(1),
@@ -40,7 +40,7 @@ impl Default for Budget {
 
 /// Why a run changed nothing.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum Failure {
+pub enum ScriptFailure {
     /// The script raised or returned an error.
     #[error("{0}")]
     Raised(String),
@@ -58,10 +58,10 @@ pub enum Failure {
     Result(usize),
 }
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
+impl From<ScriptFailure> for Error {
+    fn from(failure: ScriptFailure) -> Self {
         let code = match failure {
-            Failure::Forbidden { .. } => Code::Forbidden,
+            ScriptFailure::Forbidden { .. } => Code::Forbidden,
             _ => Code::ScriptError,
         };
         code.because(failure.to_string())

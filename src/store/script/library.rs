@@ -20,7 +20,7 @@ impl fmt::Display for Sha {
     }
 }
 
-/// Takes either case, as Redis does.
+/// Parses hexadecimal in either case, as Redis does.
 impl FromStr for Sha {
     type Err = ();
 
@@ -37,25 +37,25 @@ impl FromStr for Sha {
 
 #[derive(Default)]
 pub(in crate::store) struct Library {
-    pub(super) sources: Shelf<Sha, str>,
-    pub(super) wills: Shelf<u64, [u8]>,
+    pub(super) sources: SizedRows<Sha, str>,
+    pub(super) wills: SizedRows<u64, [u8]>,
 }
 
 /// Rows, and the bytes that they take.
-pub(super) struct Shelf<K, V: ?Sized> {
+pub(super) struct SizedRows<K, V: ?Sized> {
     pub rows: BTreeMap<K, Arc<V>>,
     pub bytes: usize,
 }
 
-impl<K, V: ?Sized> Default for Shelf<K, V> {
+impl<K, V: ?Sized> Default for SizedRows<K, V> {
     fn default() -> Self {
         let rows = BTreeMap::new();
         Self { rows, bytes: 0 }
     }
 }
 
-impl<K: Ord, V: ?Sized> Shelf<K, V> {
-    /// Says whether there was such a row before.
+impl<K: Ord, V: ?Sized> SizedRows<K, V> {
+    /// Puts or removes a row, and returns whether there was one before.
     pub fn replace(&mut self, key: K, value: Option<Arc<V>>) -> bool {
         let old = self.rows.remove(&key);
         self.bytes -= old.as_deref().map_or(0, size_of_val);
@@ -83,12 +83,12 @@ impl Library {
 }
 
 impl Store {
-    /// In order.
+    /// The names of the loaded scripts, in order.
     pub fn script_shas(&self) -> impl Iterator<Item = Sha> {
         self.scripts.sources.rows.keys().copied()
     }
 
-    /// Says whether there was such a script.
+    /// Deletes a script, and returns whether it existed.
     pub fn delete_script(&mut self, sha: Sha, journal: &mut Journal) -> bool {
         let existed = self.scripts.sources.replace(sha, None);
         if existed {
@@ -104,7 +104,7 @@ mod tests {
     use crate::config::Limits;
     use crate::store::Key;
 
-    /// Also runs without the `scripts` feature, which must not change what opens.
+    /// This also runs without the `scripts` feature, which must not change which folders open.
     #[test]
     fn stored_scripts_sets_and_wills_are_read_whole() {
         let mut store = Store::new(&Limits::default());

@@ -1,4 +1,4 @@
-//! What only a broker that can run scripts does with the library.
+//! Loading scripts and keeping their wills, which only a build with the interpreter does.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use crate::store::{Code, Key, Result, Store};
 /// The longest source, in bytes.
 const MAX_SOURCE_LEN: usize = 1 << 20;
 const MAX_SCRIPTS: usize = 10_000;
-/// For the sources, and as much again for owed wills.
+/// The most bytes of all sources together. Owed wills may take as much again.
 const MAX_BYTES: usize = 64 << 20;
 
 impl Sha {
@@ -30,9 +30,9 @@ pub struct Script {
     source: Arc<str>,
 }
 
-/// What a script is run with.
+/// The script, keys and arguments of one run.
 #[derive(Clone, Debug)]
-pub struct Call {
+pub struct ScriptCall {
     pub sha: Sha,
     pub keys: Vec<Key>,
     pub args: Vec<String>,
@@ -76,8 +76,8 @@ impl Store {
         Ok(())
     }
 
-    /// Keeps a will whose script is yet to take effect, under a number that only grows. False if
-    /// there is no room.
+    /// Keeps a will whose script is yet to take effect, under a number that only grows. Returns
+    /// false if there is no room.
     pub fn owe_will(&mut self, number: u64, will: &[u8], journal: &mut Journal) -> bool {
         let has_room = self.scripts.wills.bytes + will.len() <= MAX_BYTES;
         if has_room {

@@ -2,12 +2,12 @@
 //!
 //! A run has three steps, of which only the first and the last need the store. [`Store::snapshot`]
 //! copies the declared keys. A [`Sandbox`] runs the script against that copy, and returns a
-//! [`Plan`]. Unless the plan is stale by then, [`Txn::carry_out`] makes it one transaction.
+//! [`Plan`]. Unless the plan is stale by then, [`Txn::apply_plan`] makes it one transaction.
 //!
 //! Without the `scripts` feature nothing can be run, but loaded scripts and sets are still kept.
 //!
 //! [`Store::snapshot`]: super::Store::snapshot
-//! [`Txn::carry_out`]: super::Txn::carry_out
+//! [`Txn::apply_plan`]: super::Txn::carry_out
 
 // What only the interpreter uses is left unused without it.
 #![cfg_attr(not(feature = "scripts"), allow(dead_code))]
@@ -23,12 +23,12 @@ mod redis;
 #[cfg(all(test, feature = "scripts"))]
 mod tests;
 
-pub use budget::Budget;
+pub use budget::ScriptBudget;
 pub(super) use library::Library;
 pub use library::Sha;
-pub use loading::{Call, Script};
+pub use loading::{Script, ScriptCall};
 pub use lua::{STACK_SIZE, Sandbox};
-pub use plan::{Plan, Snapshot, may_use};
+pub use plan::{KeySnapshot, Plan, may_use};
 
 use super::{Code, Result};
 

@@ -2,7 +2,7 @@
 //!
 //! Requests that need it are refused as they are parsed, so nothing gets this far.
 
-use super::{Budget, Call, Script, Snapshot, Success, missing_interpreter};
+use super::{KeySnapshot, Script, ScriptBudget, ScriptCall, Success, missing_interpreter};
 use crate::auth::Rights;
 use crate::store::Result;
 
@@ -11,7 +11,7 @@ pub const STACK_SIZE: usize = 64 << 10;
 pub struct Sandbox;
 
 impl Sandbox {
-    pub fn new(_: Budget) -> Self {
+    pub fn new(_: ScriptBudget) -> Self {
         Self
     }
 
@@ -19,7 +19,13 @@ impl Sandbox {
         Err(missing_interpreter())
     }
 
-    pub fn run(&mut self, _: &Script, _: &Call, _: Snapshot, _: Rights) -> Result<Success> {
+    pub fn run(
+        &mut self,
+        _: &Script,
+        _: &ScriptCall,
+        _: KeySnapshot,
+        _: Rights,
+    ) -> Result<Success> {
         Err(missing_interpreter())
     }
 }

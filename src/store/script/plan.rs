@@ -3,36 +3,36 @@
 use std::sync::Arc;
 
 use crate::auth::Rights;
-use crate::store::members::Set;
-use crate::store::record::{Entry, Lease};
+use crate::store::members::MemberSet;
+use crate::store::record::{KeyEntry, Lease};
 use crate::store::txn::MAX_TXN_BYTES;
-use crate::store::{Code, Key, Now, Publish, Result, Store, Txn};
+use crate::store::{Code, Key, Now, PublishOp, Result, Store, Txn};
 
 /// A script's keys at one moment.
 #[derive(Debug, Default)]
-pub struct Snapshot {
+pub struct KeySnapshot {
     pub(super) clock: u64,
-    /// In key order, without repeats.
-    pub(super) keys: Vec<Stored>,
+    /// The keys in order, without repeats.
+    pub(super) keys: Vec<SnapshotKey>,
 }
 
 #[derive(Debug)]
-pub(super) struct Stored {
+pub(super) struct SnapshotKey {
     pub key: Key,
     pub version: u64,
     pub value: Option<Box<[u8]>>,
-    /// Shared with the store, which would copy the set if it changed it while this is held.
-    pub members: Option<Arc<Set>>,
+    /// A set's members. They are shared with the store, which copies them if it must change them.
+    pub members: Option<Arc<MemberSet>>,
     pub deadline: Option<u64>,
 }
 
-/// What a script would change, provided that what it saw is still so.
+/// The changes that a script would make, provided that what it read has not changed.
 #[derive(Debug, Default)]
 pub struct Plan {
     /// The keys that the script may use, with the version of each that it depends on.
     pub(super) declared: Vec<(Key, Option<u64>)>,
     pub(super) writes: Vec<Write>,
-    pub(super) messages: Vec<Publish>,
+    pub(super) messages: Vec<PublishOp>,
 }
 
 /// All of a script's changes to one key, which make one new version.
@@ -55,18 +55,18 @@ pub(super) enum Content {
 #[derive(Debug)]
 pub(super) struct SetChange {
     pub starts_empty: bool,
-    pub added: Set,
-    pub removed: Set,
+    pub added: MemberSet,
+    pub removed: MemberSet,
 }
 
-/// Whether a declared key is any use to the caller. If not, the script must hold up nobody on it.
+/// Whether the caller may read or write a key. If not, its script must not delay others on it.
 pub fn may_use(rights: &Rights, key: &Key) -> bool {
     rights.may_read(key.topic()) || rights.may_write(key.topic())
 }
 
 impl Store {
     /// Copies what the caller may read. Of another key it notes only whether it exists, for `DEL`.
-    pub fn snapshot(&self, keys: &[Key], rights: &Rights, now: Now) -> Result<Snapshot> {
+    pub fn snapshot(&self, keys: &[Key], rights: &Rights, now: Now) -> Result<KeySnapshot> {
         let mut keys: Vec<&Key> = keys.iter().collect();
         keys.sort_unstable();
         keys.dedup();
@@ -81,7 +81,7 @@ impl Store {
             if bytes > MAX_TXN_BYTES {
                 return Err(Code::TooLarge.because("the keys hold more than 16 MiB of values"));
             }
-            Ok(Stored {
+            Ok(SnapshotKey {
                 key: key.clone(),
                 version: entry.version,
                 value: entry.value.map(Box::from),
@@ -89,7 +89,7 @@ impl Store {
                 deadline: entry.lease.expiry.map(|expiry| expiry.clock),
             })
         };
-        Ok(Snapshot {
+        Ok(KeySnapshot {
             clock: now.clock,
             keys: keys.into_iter().map(copy).collect::<Result<_>>()?,
         })
@@ -112,8 +112,8 @@ impl Plan {
 }
 
 impl Txn<'_> {
-    /// Carries out a plan that is not stale.
-    pub fn carry_out(&mut self, plan: &Plan) -> Result<()> {
+    /// Applies a plan that is not stale.
+    pub fn apply_plan(&mut self, plan: &Plan) -> Result<()> {
         for write in &plan.writes {
             self.write(write)?;
         }
@@ -131,7 +131,7 @@ impl Txn<'_> {
         };
         let lease = Lease {
             expiry: write.deadline.map(expiry),
-            tie: old.tie.filter(|_| write.keeps_owner),
+            ownership: old.ownership.filter(|_| write.keeps_owner),
             parent: None,
         };
         match &write.content {
@@ -150,11 +150,11 @@ impl Txn<'_> {
         }
         let size = self.store.members.of(key).map_or(0, |set| set.len());
         let value = format!(r#"{{"setSize":{size}}}"#);
-        let entry = Entry {
+        let entry = KeyEntry {
             value: Some(value.as_bytes()),
             is_set: true,
             lease,
-            ..Entry::default()
+            ..KeyEntry::default()
         };
         self.put_entry(key, entry).map(drop)
     }

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::plan::{Content, Plan, SetChange, Write};
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::mqtt::QoS;
-use crate::store::{Key, Publish};
+use crate::store::{Key, PublishOp};
 
 const ABSENT: u8 = 0;
 const JSON: u8 = 1;
@@ -30,7 +30,7 @@ impl Plan {
             declared: list(input, |input| Ok((key(input)?, optional(input)?)))?,
             writes: list(input, Write::decode)?,
             messages: list(input, |input| {
-                Ok(Publish {
+                Ok(PublishOp {
                     topic: input.str()?.into(),
                     payload: Bytes::copy_from_slice(input.bytes()?),
                     qos: QoS::AtLeastOnce,
@@ -97,7 +97,7 @@ fn list<T, List: FromIterator<T>>(
     (0..input.varint()?).map(|_| item(input)).collect()
 }
 
-/// One more than the number, since a version can be 0.
+/// Appends 0 for `None`, or else one more than the number, since a version can be 0.
 fn put_optional(out: &mut Vec<u8>, number: Option<u64>) {
     out.put_varint(number.map_or(0, |number| number + 1));
 }

@@ -1,10 +1,9 @@
-//! The sandbox and the commit. What scripts share with Redis is compared with a real one in
-//! `tests/scripts`.
+//! Tests of the sandbox and the commit. `tests/scripts` compares scripts with a real Redis.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Budget, Call, STACK_SIZE, Sandbox, Script, Sha, Success};
+use super::{STACK_SIZE, Sandbox, Script, ScriptBudget, ScriptCall, Sha, Success};
 use crate::auth::{Identity, Policy, Rights};
 use crate::config::Limits;
 use crate::log::{Journal, Recovered};
@@ -21,13 +20,13 @@ struct World {
 
 impl World {
     fn new() -> Self {
-        Self::with(Budget {
+        Self::with(ScriptBudget {
             time: Duration::from_secs(60),
-            ..Budget::default()
+            ..ScriptBudget::default()
         })
     }
 
-    fn with(budget: Budget) -> Self {
+    fn with(budget: ScriptBudget) -> Self {
         Self {
             store: Store::new(&Limits::default()),
             journal: Journal::default(),
@@ -39,7 +38,7 @@ impl World {
 
     fn evaluate(&mut self, source: &str) -> Result<Success> {
         let script = Script::new(source)?;
-        let call = Call {
+        let call = ScriptCall {
             sha: script.sha(),
             keys: vec![key("a"), key("b")],
             args: vec!["x".to_owned()],
@@ -75,7 +74,7 @@ impl World {
         let mut bytes = Vec::new();
         plan.encode(&mut bytes);
         let plan = super::Plan::decode(&mut crate::log::codec::Decoder::new(&bytes)).unwrap();
-        self.commit(|txn| txn.carry_out(&plan));
+        self.commit(|txn| txn.apply_plan(&plan));
         result
     }
 
@@ -185,7 +184,7 @@ fn sets_wait_to_grow_while_too_much_is_left_to_sweep() {
     world.store.limit.bytes = 1000;
     let add = "redis.call('SADD', 'b', 1)";
     let plan = world.evaluate(add).unwrap().plan;
-    assert_eq!(world.refusal(|txn| txn.carry_out(&plan)), Code::Limit);
+    assert_eq!(world.refusal(|txn| txn.apply_plan(&plan)), Code::Limit);
     while world.store.members.dropped_bytes() > 0 {
         world.store.expire(world.now, &mut world.journal);
     }
@@ -211,7 +210,7 @@ fn a_write_that_fails_neither_copies_nor_rebuilds_a_set() {
         world.rights = rights;
         for Success { plan, .. } in &plans {
             let refusal = world.refusal(|txn| {
-                txn.carry_out(plan)?;
+                txn.apply_plan(plan)?;
                 Err(Code::Conflict.because("a later step fails"))
             });
             assert_eq!((refusal, world.store.usage()), (code, usage));
@@ -362,9 +361,9 @@ fn nothing_is_left_for_the_next_run() {
 
 #[test]
 fn no_runaway_escapes_the_time_budget() {
-    let mut world = World::with(Budget {
+    let mut world = World::with(ScriptBudget {
         time: Duration::from_millis(20),
-        ..Budget::default()
+        ..ScriptBudget::default()
     });
     for runaway in [
         "while true do end",
@@ -384,7 +383,7 @@ fn no_runaway_escapes_the_time_budget() {
 
 #[test]
 fn pcall_escapes_no_other_budget() {
-    let mut world = World::with(Budget {
+    let mut world = World::with(ScriptBudget {
         time: Duration::from_secs(60),
         memory: 2 << 20,
         written: 1000,

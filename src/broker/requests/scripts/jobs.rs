@@ -22,7 +22,7 @@ use crate::broker::command::Command;
 use crate::broker::keys::{ConnectionKey, SessionKey};
 use crate::broker::requests::Asker;
 use crate::mqtt::QoS;
-use crate::store::script::{Call, Sandbox, Script, Snapshot, Success, may_use};
+use crate::store::script::{KeySnapshot, Sandbox, Script, ScriptCall, Success, may_use};
 use crate::store::{Code, Result};
 
 /// For all unfinished jobs together. Callers who hang up could pile up any number.
@@ -66,7 +66,7 @@ pub struct Task {
 
 enum Work {
     Check(Script),
-    Run(Script, Arc<Call>, Snapshot, Rights),
+    Run(Script, Arc<ScriptCall>, KeySnapshot, Rights),
 }
 
 pub struct Finished {

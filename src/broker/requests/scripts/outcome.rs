@@ -137,7 +137,7 @@ impl Core {
                 Ok(Reply::success(|reply| _ = reply.put("sha", sha)).after_writing(true))
             }
             Outcome::Ran(plan) => {
-                let committed = self.transact(asker, |txn| txn.carry_out(plan))?;
+                let committed = self.transact(asker, |txn| txn.apply_plan(plan))?;
                 let reply = Reply::success(|reply| _ = reply.raw("result", result.as_bytes()));
                 Ok(reply.after_writing(committed.has_written))
             }

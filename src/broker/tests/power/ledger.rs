@@ -172,7 +172,7 @@ impl Ledger {
         self.check_retained(KEY_TOPIC, &retained);
 
         let history = self.look(rig, ["$replay/earliest/#", "$replay/earliest/$kv/#"]);
-        let floor = rig.core().journal.history_floor();
+        let floor = rig.core().journal.history_start();
         let offsets: BTreeSet<_> = history.iter().filter_map(|it| it.offset).collect();
         assert_eq!(offsets.len(), history.len(), "history repeats an offset");
         assert!(history.iter().all(|it| !it.after_gap), "history has a hole");
@@ -291,7 +291,7 @@ impl Ledger {
     }
 
     fn judge_replay(filter: &Filter<'_>, owed_from: Offset, seen: &[&Received], rig: &mut Rig) {
-        let (inner, floor) = (filter.inner, rig.core().journal.history_floor());
+        let (inner, floor) = (filter.inner, rig.core().journal.history_start());
         let mut gaps: BTreeMap<Offset, bool> = BTreeMap::new();
         for message in seen {
             let offset = message.offset.unwrap();

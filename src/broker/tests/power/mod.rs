@@ -258,7 +258,7 @@ impl World {
 
     fn observe(&mut self, node: usize) {
         let core = self.rigs[node].core();
-        self.ledger.floor = self.ledger.floor.max(core.journal.history_floor());
+        self.ledger.floor = self.ledger.floor.max(core.journal.history_start());
         self.coverage.parked += u64::from(core.feeds.values().any(|it| !it.parked.is_empty()));
     }
 

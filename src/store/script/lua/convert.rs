@@ -7,8 +7,8 @@ use mlua::{BorrowedBytes, Lua, LuaString, Table, Value};
 
 use super::meter::Meter;
 use super::number;
-use crate::store::script::budget::Failure;
-use crate::store::script::redis::Reply;
+use crate::store::script::budget::ScriptFailure;
+use crate::store::script::redis::RedisReply;
 
 /// Enough significant digits to name any double.
 const EXACT_DIGITS: usize = 17;
@@ -23,7 +23,7 @@ pub enum Word {
 }
 
 impl Word {
-    /// `None` for anything but a string or a number.
+    /// Returns `None` for anything but a string or a number.
     pub fn new(value: &Value) -> Option<Self> {
         Some(match value {
             Value::String(text) => Self::Text(text.as_bytes()),
@@ -41,13 +41,13 @@ impl Word {
     }
 }
 
-pub fn reply_to_lua(lua: &Lua, reply: Reply) -> mlua::Result<Value> {
+pub fn reply_to_lua(lua: &Lua, reply: RedisReply) -> mlua::Result<Value> {
     Ok(match reply {
-        Reply::Nil => Value::Boolean(false),
-        Reply::Ok => Value::Table(lua.create_table_from([("ok", "OK")])?),
-        Reply::Integer(integer) => Value::Number(integer as f64),
-        Reply::Text(text) => Value::String(lua.create_string(text)?),
-        Reply::List(items) => {
+        RedisReply::Nil => Value::Boolean(false),
+        RedisReply::Ok => Value::Table(lua.create_table_from([("ok", "OK")])?),
+        RedisReply::Integer(integer) => Value::Number(integer as f64),
+        RedisReply::Text(text) => Value::String(lua.create_string(text)?),
+        RedisReply::List(items) => {
             let table = lua.create_table_with_capacity(items.len(), 0)?;
             for (index, item) in (1..).zip(items) {
                 table.raw_seti(index, reply_to_lua(lua, item)?)?;
@@ -145,14 +145,14 @@ impl ResultWriter<'_> {
     fn check_room(&self, more: usize) -> mlua::Result<()> {
         let limit = self.meter.budget.result;
         if self.json.len() + more > limit {
-            return Err(self.meter.stop(Failure::Result(limit)));
+            return Err(self.meter.stop(ScriptFailure::Result(limit)));
         }
         Ok(())
     }
 
     fn refuse(&self, fault: String) -> mlua::Error {
         let message = format!("ERR the script's result {fault}");
-        self.meter.stop(Failure::Raised(message))
+        self.meter.stop(ScriptFailure::Raised(message))
     }
 }
 

@@ -10,23 +10,23 @@ use super::convert::{Word, reply_to_lua};
 use super::meter::Meter;
 use super::{cjson, excerpt};
 use crate::store::script::Sha;
-use crate::store::script::redis::{self, Refusal, Workspace};
+use crate::store::script::redis::{self, CommandError, Workspace};
 
 /// How many of a run's `redis.log` calls reach the log.
 const MAX_LOG_LINES: usize = 16;
 
 /// A result, or an error for the prelude to raise. One raised from Rust would reach the script as
 /// an opaque object, where Redis gives it a string.
-type Answer = mlua::Result<(Value, Option<String>)>;
+type HostResult = mlua::Result<(Value, Option<String>)>;
 
 /// The state that outside code shares with the VM's callbacks.
 pub struct Host {
     pub meter: Meter,
-    pub run: RefCell<Option<Run>>,
+    pub run: RefCell<Option<ActiveRun>>,
 }
 
 /// The run in progress.
-pub struct Run {
+pub struct ActiveRun {
     pub sha: Sha,
     pub workspace: Workspace,
     pub log_lines: usize,
@@ -55,13 +55,13 @@ impl Host {
     ) -> mlua::Result<mlua::Function> {
         let host = Rc::clone(self);
         lua.create_function(move |lua, arguments| {
-            // Converted here, so that an allocation that fails on the way out is seen too.
+            // Results are converted here, so that a failure to allocate them is seen too.
             let results = body(&host, lua, arguments).and_then(|r| r.into_lua_multi(lua));
             host.meter.watch(results)
         })
     }
 
-    fn command(&self, lua: &Lua, values: MultiValue) -> Answer {
+    fn command(&self, lua: &Lua, values: MultiValue) -> HostResult {
         let words: Option<SmallVec<[Word; 8]>> = values.iter().map(Word::new).collect();
         let outcome = match (&words, &mut *self.run.borrow_mut()) {
             (Some(words), Some(run)) => {
@@ -72,17 +72,17 @@ impl Host {
         };
         match outcome {
             Ok(reply) => Ok((reply_to_lua(lua, reply)?, None)),
-            Err(Refusal::Reply(error)) => Ok((Value::Nil, Some(error))),
-            Err(Refusal::Fatal(failure)) => Err(self.meter.stop(failure)),
+            Err(CommandError::Reply(error)) => Ok((Value::Nil, Some(error))),
+            Err(CommandError::Fatal(failure)) => Err(self.meter.stop(failure)),
         }
     }
 
-    fn encode(&self, lua: &Lua, value: Value) -> Answer {
+    fn encode(&self, lua: &Lua, value: Value) -> HostResult {
         let json = cjson::encode(&value, &self.meter);
         answer(json.and_then(|json| Ok(Value::String(lua.create_string(json)?))))
     }
 
-    fn decode(&self, lua: &Lua, json: LuaString) -> Answer {
+    fn decode(&self, lua: &Lua, json: LuaString) -> HostResult {
         answer(cjson::decode(lua, &json.as_bytes(), &self.meter))
     }
 
@@ -102,7 +102,7 @@ impl Host {
     }
 }
 
-fn answer(result: Result<Value, cjson::Error>) -> Answer {
+fn answer(result: Result<Value, cjson::Error>) -> HostResult {
     match result {
         Ok(value) => Ok((value, None)),
         Err(cjson::Error::Invalid(error)) => Ok((Value::Nil, Some(error))),

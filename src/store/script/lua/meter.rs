@@ -3,18 +3,18 @@
 use std::cell::{Cell, RefCell};
 use std::time::Instant;
 
-use crate::store::script::budget::{Budget, Failure};
+use crate::store::script::budget::{ScriptBudget, ScriptFailure};
 
-/// Once a run is stopped, every later check fails too. The VM checks at each call, return and loop,
-/// so a script that catches the error is stopped again before it can do anything else.
+/// The meter of one run. Once it is stopped, every later check fails too. The VM checks at each
+/// call, return and loop, so a script that catches the error is stopped again at once.
 pub struct Meter {
-    pub budget: Budget,
+    pub budget: ScriptBudget,
     deadline: Cell<Option<Instant>>,
-    stopped: RefCell<Option<Failure>>,
+    stopped: RefCell<Option<ScriptFailure>>,
 }
 
 impl Meter {
-    pub fn new(budget: Budget) -> Self {
+    pub fn new(budget: ScriptBudget) -> Self {
         Self {
             budget,
             deadline: Cell::new(None),
@@ -27,7 +27,7 @@ impl Meter {
     }
 
     /// Ends the run, and returns what stopped it.
-    pub fn finish(&self) -> Option<Failure> {
+    pub fn finish(&self) -> Option<ScriptFailure> {
         self.deadline.set(None);
         self.stopped.take()
     }
@@ -35,18 +35,18 @@ impl Meter {
     pub fn check(&self) -> mlua::Result<()> {
         let is_late = |deadline| Instant::now() >= deadline;
         if self.stopped.borrow().is_some() || self.deadline.get().is_some_and(is_late) {
-            return Err(self.stop(Failure::Time(self.budget.time)));
+            return Err(self.stop(ScriptFailure::Time(self.budget.time)));
         }
         Ok(())
     }
 
     /// Returns the error with which to unwind the script. Only the first cause is kept.
-    pub fn stop(&self, cause: Failure) -> mlua::Error {
+    pub fn stop(&self, cause: ScriptFailure) -> mlua::Error {
         mlua::Error::runtime(self.stopped.borrow_mut().get_or_insert(cause))
     }
 
     pub fn out_of_memory(&self) -> mlua::Error {
-        self.stop(Failure::Memory(self.budget.memory))
+        self.stop(ScriptFailure::Memory(self.budget.memory))
     }
 
     /// Stops the run if `result` is a failed allocation.

@@ -14,16 +14,16 @@ use std::rc::Rc;
 use mlua::chunk::{ChunkMode, Compiler};
 use mlua::{Function, Lua, LuaOptions, LuaString, StdLib, Table, Value, VmState};
 
-use super::budget::{Budget, Failure};
+use super::budget::{ScriptBudget, ScriptFailure};
 use super::redis::Workspace;
-use super::{Call, Script, Sha, Snapshot, Success};
+use super::{KeySnapshot, Script, ScriptCall, Sha, Success};
 use crate::auth::Rights;
 use crate::store::{Code, Result};
-use host::{Host, Run};
+use host::{ActiveRun, Host};
 use meter::Meter;
 
-/// The stack of a thread that uses a [`Sandbox`]. The compiler, the VM and `cjson` all recurse, each
-/// to a fixed depth.
+/// The stack size of a thread that uses a [`Sandbox`]. The compiler, the VM and `cjson` all
+/// recurse, each to a fixed depth.
 pub const STACK_SIZE: usize = 32 << 20;
 
 /// The longest error or log message of a script's own, in bytes.
@@ -34,12 +34,12 @@ const CHUNK_NAME: &str = "user_script";
 
 /// Runs scripts one after another, in a VM that it keeps between them.
 pub struct Sandbox {
-    budget: Budget,
+    budget: ScriptBudget,
     vm: Option<Vm>,
 }
 
 impl Sandbox {
-    pub fn new(budget: Budget) -> Self {
+    pub fn new(budget: ScriptBudget) -> Self {
         Self { budget, vm: None }
     }
 
@@ -48,12 +48,12 @@ impl Sandbox {
         compile(script).map(drop)
     }
 
-    /// Touches nothing outside itself: what the script did is in the plan.
+    /// Runs a script. It changes nothing outside the sandbox: what the script did is in the plan.
     pub fn run(
         &mut self,
         script: &Script,
-        call: &Call,
-        snapshot: Snapshot,
+        call: &ScriptCall,
+        snapshot: KeySnapshot,
         rights: Rights,
     ) -> Result<Success> {
         let mut vm = match self.vm.take() {
@@ -61,7 +61,7 @@ impl Sandbox {
             None => Vm::new(self.budget).map_err(internal)?,
         };
         let function = vm.function(script)?;
-        vm.host.run.replace(Some(Run {
+        vm.host.run.replace(Some(ActiveRun {
             sha: script.sha(),
             workspace: Workspace::new(snapshot, rights, self.budget),
             log_lines: 0,
@@ -89,7 +89,7 @@ impl Sandbox {
 struct Vm {
     lua: Lua,
     host: Rc<Host>,
-    /// The globals of every script. Read-only, like all that they lead to.
+    /// The globals of every script. They are read-only, like all that they lead to.
     env: Table,
     /// The prelude's `run`.
     run: Function,
@@ -98,7 +98,7 @@ struct Vm {
 }
 
 impl Vm {
-    fn new(budget: Budget) -> mlua::Result<Self> {
+    fn new(budget: ScriptBudget) -> mlua::Result<Self> {
         let libraries = StdLib::STRING | StdLib::TABLE | StdLib::MATH | StdLib::BIT | StdLib::DEBUG;
         let lua = Lua::new_with(libraries, LuaOptions::default())?;
         let host = Rc::new(Host {
@@ -125,7 +125,7 @@ impl Vm {
         })
     }
 
-    /// `KEYS` and `ARGV` must be nil here, or their present values would be bound for good.
+    /// Loads a script. `KEYS` and `ARGV` must be nil here, or their values would be bound for good.
     fn function(&mut self, script: &Script) -> Result<Function> {
         if let Some(function) = self.compiled.get(&script.sha()) {
             return Ok(function.clone());
@@ -138,7 +138,7 @@ impl Vm {
         Ok(function)
     }
 
-    fn call(&self, function: Function, call: &Call) -> mlua::Result<String> {
+    fn call(&self, function: Function, call: &ScriptCall) -> mlua::Result<String> {
         let keys = call.keys.iter().map(|key| key.text());
         let args = call.args.iter().map(String::as_str);
         self.bind(
@@ -163,7 +163,7 @@ impl Vm {
     }
 }
 
-/// Source is only ever compiled, so bytecode passed off as a script is a syntax error.
+/// Compiles source. Bytecode that is passed off as a script is a syntax error.
 fn compile(script: &Script) -> Result<Vec<u8>> {
     let source = script.source();
     let source = source.strip_prefix('\u{feff}').unwrap_or(source);
@@ -184,8 +184,8 @@ fn compile(script: &Script) -> Result<Vec<u8>> {
     })
 }
 
-fn raised(error: &LuaString) -> Failure {
-    Failure::Raised(excerpt(error))
+fn raised(error: &LuaString) -> ScriptFailure {
+    ScriptFailure::Raised(excerpt(error))
 }
 
 fn excerpt(text: &LuaString) -> String {

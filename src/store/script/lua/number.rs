@@ -21,7 +21,7 @@ pub fn format(number: f64, digits: usize) -> String {
     }
 }
 
-/// [`format`] for a whole number, which is by far the commonest kind.
+/// Does what [`format`] does for a whole number, which is by far the commonest kind.
 pub fn format_integer(number: i64, digits: usize) -> String {
     if number.unsigned_abs() < 10_u64.pow(digits as u32) {
         number.to_string()

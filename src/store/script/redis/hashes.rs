@@ -2,19 +2,19 @@
 
 use serde_json::Value;
 
-use super::workspace::{Access, Data, Fields, Slot};
-use super::{Arguments, Outcome, Refusal, Reply, WRONG_TYPE, Workspace};
+use super::workspace::{Data, DeclaredKey, HashFields, KeyAccess};
+use super::{Arguments, CommandError, CommandResult, RedisReply, WRONG_TYPE, Workspace};
 use super::{add, integer, parse_integer, text};
 
-pub fn hget(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
-    let hash = hash(workspace.open(arguments[0], Access::Read)?)?;
-    Ok(Reply::text_or_nil(field(hash, arguments[1])))
+pub fn hget(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+    let hash = hash(workspace.open(arguments[0], KeyAccess::Read)?)?;
+    Ok(RedisReply::text_or_nil(field(hash, arguments[1])))
 }
 
-pub fn hmget(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
-    // One large field can be asked for any number of times.
+pub fn hmget(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+    // The reply is bounded, since one large field can be asked for any number of times.
     let (mut room, exceeded) = workspace.reply_budget();
-    let hash = hash(workspace.open(arguments[0], Access::Read)?)?;
+    let hash = hash(workspace.open(arguments[0], KeyAccess::Read)?)?;
     let mut values = Vec::new();
     for name in &arguments[1..] {
         let value = field(hash, name);
@@ -22,82 +22,84 @@ pub fn hmget(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
             return Err(exceeded.into());
         };
         room = left;
-        values.push(Reply::text_or_nil(value));
+        values.push(RedisReply::text_or_nil(value));
     }
-    Ok(Reply::List(values))
+    Ok(RedisReply::List(values))
 }
 
-pub fn hgetall(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
-    let hash = hash(workspace.open(arguments[0], Access::Read)?)?;
+pub fn hgetall(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+    let hash = hash(workspace.open(arguments[0], KeyAccess::Read)?)?;
     let pairs = hash.into_iter().flatten();
     let words = pairs.flat_map(|(name, value)| [Some(name.as_str()), value.as_str()]);
-    Ok(Reply::List(words.map(Reply::text_or_nil).collect()))
+    Ok(RedisReply::List(
+        words.map(RedisReply::text_or_nil).collect(),
+    ))
 }
 
-pub fn hexists(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
-    let hash = hash(workspace.open(arguments[0], Access::Read)?)?;
-    Ok(Reply::flag(field(hash, arguments[1]).is_some()))
+pub fn hexists(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+    let hash = hash(workspace.open(arguments[0], KeyAccess::Read)?)?;
+    Ok(RedisReply::flag(field(hash, arguments[1]).is_some()))
 }
 
-pub fn hset(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
-    set_fields(workspace, arguments, "hset").map(Reply::count)
+pub fn hset(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+    set_fields(workspace, arguments, "hset").map(RedisReply::count)
 }
 
-pub fn hmset(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
-    set_fields(workspace, arguments, "hmset").map(|_| Reply::Ok)
+pub fn hmset(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+    set_fields(workspace, arguments, "hmset").map(|_| RedisReply::Ok)
 }
 
-pub fn hsetnx(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
+pub fn hsetnx(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
     let (name, value) = (text(arguments[1])?, text(arguments[2])?);
-    let slot = workspace.open(arguments[0], Access::Update)?;
+    let slot = workspace.open(arguments[0], KeyAccess::Update)?;
     let is_new = field(hash(slot)?, arguments[1]).is_none();
     if is_new {
         edit(slot)?.insert(name.to_owned(), value.into());
     }
-    Ok(Reply::flag(is_new))
+    Ok(RedisReply::flag(is_new))
 }
 
-pub fn hincrby(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
+pub fn hincrby(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
     let (name, increment) = (text(arguments[1])?, integer(arguments[2])?);
-    let slot = workspace.open(arguments[0], Access::Update)?;
+    let slot = workspace.open(arguments[0], KeyAccess::Update)?;
     let value = field(hash(slot)?, arguments[1]).unwrap_or("0");
     let value = parse_integer(value.as_bytes()).ok_or("ERR hash value is not an integer")?;
     let sum = add(value, increment)?;
     edit(slot)?.insert(name.to_owned(), sum.to_string().into());
-    Ok(Reply::Integer(sum))
+    Ok(RedisReply::Integer(sum))
 }
 
-pub fn hdel(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
-    let slot = workspace.open(arguments[0], Access::Update)?;
+pub fn hdel(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+    let slot = workspace.open(arguments[0], KeyAccess::Update)?;
     let hash = hash(slot)?;
     let mut doomed = arguments[1..].to_vec();
     doomed.retain(|name| field(hash, name).is_some());
     doomed.sort_unstable();
     doomed.dedup();
     if !doomed.is_empty() {
-        // One pass, since each removal on its own would shift all the later fields.
+        // This takes one pass, since each removal on its own would shift all the later fields.
         let fields = edit(slot)?;
         fields.retain(|name, _| doomed.binary_search(&name.as_bytes()).is_err());
         if fields.is_empty() {
             slot.replace(Data::Absent, None);
         }
     }
-    Ok(Reply::count(doomed.len()))
+    Ok(RedisReply::count(doomed.len()))
 }
 
-/// Returns how many fields are new.
+/// Sets fields, and returns how many of them are new.
 fn set_fields(
     workspace: &mut Workspace,
     arguments: Arguments,
     command: &str,
-) -> Result<usize, Refusal> {
+) -> Result<usize, CommandError> {
     let words = arguments[1..].iter().map(|word| text(word));
     let words = words.collect::<Result<Vec<_>, _>>()?;
     let (pairs, []) = words.as_chunks() else {
         let reply = format!("ERR wrong number of arguments for '{command}' command");
-        return Err(Refusal::Reply(reply));
+        return Err(CommandError::Reply(reply));
     };
-    let fields = edit(workspace.open(arguments[0], Access::Update)?)?;
+    let fields = edit(workspace.open(arguments[0], KeyAccess::Update)?)?;
     let before = fields.len();
     for &[name, value] in pairs {
         fields.insert(name.to_owned(), value.into());
@@ -105,7 +107,7 @@ fn set_fields(
     Ok(fields.len() - before)
 }
 
-fn hash(slot: &Slot) -> Result<Option<&Fields>, Refusal> {
+fn hash(slot: &DeclaredKey) -> Result<Option<&HashFields>, CommandError> {
     match slot.data() {
         Data::Absent => Ok(None),
         Data::Hash(fields) => Ok(Some(fields)),
@@ -114,9 +116,9 @@ fn hash(slot: &Slot) -> Result<Option<&Fields>, Refusal> {
 }
 
 /// The hash to change, which is created if the key is absent.
-fn edit(slot: &mut Slot) -> Result<&mut Fields, Refusal> {
+fn edit(slot: &mut DeclaredKey) -> Result<&mut HashFields, CommandError> {
     if hash(slot)?.is_none() {
-        slot.replace(Data::Hash(Fields::new()), None);
+        slot.replace(Data::Hash(HashFields::new()), None);
     }
     match slot.edit() {
         Data::Hash(fields) => Ok(fields),
@@ -124,7 +126,7 @@ fn edit(slot: &mut Slot) -> Result<&mut Fields, Refusal> {
     }
 }
 
-fn field<'a>(hash: Option<&'a Fields>, name: &[u8]) -> Option<&'a str> {
+fn field<'a>(hash: Option<&'a HashFields>, name: &[u8]) -> Option<&'a str> {
     hash?
         .get(str::from_utf8(name).ok()?)
         .and_then(Value::as_str)

@@ -8,20 +8,20 @@ mod workspace;
 
 pub use workspace::Workspace;
 
-use super::budget::Failure;
+use super::budget::ScriptFailure;
 
 /// A reply in Redis's terms.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Reply {
+pub enum RedisReply {
     Nil,
     /// The status `OK`.
     Ok,
     Integer(i64),
     Text(Vec<u8>),
-    List(Vec<Reply>),
+    List(Vec<RedisReply>),
 }
 
-impl Reply {
+impl RedisReply {
     fn count(count: usize) -> Self {
         Self::Integer(count as i64)
     }
@@ -37,48 +37,48 @@ impl Reply {
 
 /// Why a command did nothing.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Refusal {
+pub enum CommandError {
     /// An error reply, which the script may catch.
     Reply(String),
-    /// The end of the script.
-    Fatal(Failure),
+    /// A failure that ends the script.
+    Fatal(ScriptFailure),
 }
 
-impl From<&str> for Refusal {
+impl From<&str> for CommandError {
     fn from(reply: &str) -> Self {
         Self::Reply(reply.to_owned())
     }
 }
 
-impl From<Failure> for Refusal {
-    fn from(failure: Failure) -> Self {
+impl From<ScriptFailure> for CommandError {
+    fn from(failure: ScriptFailure) -> Self {
         Self::Fatal(failure)
     }
 }
 
-type Outcome = Result<Reply, Refusal>;
+type CommandResult = Result<RedisReply, CommandError>;
 
 /// A command's arguments, after its name.
 type Arguments<'a> = &'a [&'a [u8]];
 
 const WRONG_TYPE: &str = "WRONGTYPE Operation against a key holding the wrong kind of value";
 
-struct Command {
+struct RedisCommand {
     name: &'static str,
     min_arguments: usize,
     max_arguments: usize,
-    /// Whether its arguments count against the write budget.
+    /// Whether the command's arguments count against the write budget.
     writes: bool,
-    run: fn(&mut Workspace, Arguments) -> Outcome,
+    run: fn(&mut Workspace, Arguments) -> CommandResult,
 }
 
 const fn command(
     name: &'static str,
     (min_arguments, max_arguments): (usize, usize),
     writes: bool,
-    run: fn(&mut Workspace, Arguments) -> Outcome,
-) -> Command {
-    Command {
+    run: fn(&mut Workspace, Arguments) -> CommandResult,
+) -> RedisCommand {
+    RedisCommand {
         name,
         min_arguments,
         max_arguments,
@@ -91,7 +91,7 @@ const ANY: usize = usize::MAX;
 const READS: bool = false;
 const WRITES: bool = true;
 
-const COMMANDS: &[Command] = &[
+const COMMANDS: &[RedisCommand] = &[
     command("GET", (1, 1), READS, strings::get),
     command("SET", (2, ANY), WRITES, strings::set),
     command("INCR", (1, 1), WRITES, strings::incr),
@@ -119,18 +119,18 @@ const COMMANDS: &[Command] = &[
 ];
 
 /// Runs one command: its name, then its arguments.
-pub fn execute(workspace: &mut Workspace, words: &[&[u8]]) -> Outcome {
+pub fn execute(workspace: &mut Workspace, words: &[&[u8]]) -> CommandResult {
     let (name, arguments) = words
         .split_first()
         .ok_or("ERR Please specify at least one argument for this redis lib call")?;
     let Some(command) = COMMANDS.iter().find(|command| is(name, command.name)) else {
-        return Err(Refusal::Reply(format!(
+        return Err(CommandError::Reply(format!(
             "ERR Unknown Redis command called from script: {} is not supported",
             quoted(name)
         )));
     };
     if !(command.min_arguments..=command.max_arguments).contains(&arguments.len()) {
-        return Err(Refusal::Reply(format!(
+        return Err(CommandError::Reply(format!(
             "ERR Wrong number of args calling Redis command from script: {}",
             command.name
         )));
@@ -141,10 +141,10 @@ pub fn execute(workspace: &mut Workspace, words: &[&[u8]]) -> Outcome {
     (command.run)(workspace, arguments)
 }
 
-/// Redis replies with the number of receivers, which is unknown until the script has committed.
-fn publish(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
+/// Runs PUBLISH. Redis replies with the number of receivers, which is unknown before the commit.
+fn publish(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
     workspace.publish(text(arguments[0])?, arguments[1])?;
-    Ok(Reply::Integer(0))
+    Ok(RedisReply::Integer(0))
 }
 
 fn is(word: &[u8], keyword: &str) -> bool {
@@ -159,12 +159,13 @@ fn quoted(word: &[u8]) -> String {
     )
 }
 
-/// Strings and hashes are stored as JSON, which has no binary strings.
-fn text(word: &[u8]) -> Result<&str, Refusal> {
-    str::from_utf8(word).map_err(|_| Refusal::Reply(format!("ERR {} is not UTF-8", quoted(word))))
+/// Checks that a word is UTF-8. Strings and hashes are stored as JSON, which has no binary.
+fn text(word: &[u8]) -> Result<&str, CommandError> {
+    str::from_utf8(word)
+        .map_err(|_| CommandError::Reply(format!("ERR {} is not UTF-8", quoted(word))))
 }
 
-/// Redis reads an integer only as it would print it: no `+`, no leading zero and no `-0`.
+/// Parses an integer only as Redis would print it: no `+`, no leading zero and no `-0`.
 fn parse_integer(word: &[u8]) -> Option<i64> {
     match word {
         [b'0'] | [b'1'..=b'9', ..] | [b'-', b'1'..=b'9', ..] => {
@@ -174,11 +175,11 @@ fn parse_integer(word: &[u8]) -> Option<i64> {
     }
 }
 
-fn integer(word: &[u8]) -> Result<i64, Refusal> {
+fn integer(word: &[u8]) -> Result<i64, CommandError> {
     parse_integer(word).ok_or_else(|| "ERR value is not an integer or out of range".into())
 }
 
-fn add(value: i64, increment: i64) -> Result<i64, Refusal> {
+fn add(value: i64, increment: i64) -> Result<i64, CommandError> {
     let sum = value.checked_add(increment);
     sum.ok_or_else(|| "ERR increment or decrement would overflow".into())
 }

@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
-use super::workspace::{Access, Data, Slot};
-use super::{Arguments, Outcome, Refusal, Reply, WRONG_TYPE, Workspace, parse_integer};
-use crate::store::members::Set as Members;
+use super::workspace::{Data, DeclaredKey, KeyAccess};
+use super::{
+    Arguments, CommandError, CommandResult, RedisReply, WRONG_TYPE, Workspace, parse_integer,
+};
+use crate::store::members::MemberSet as Members;
 use crate::store::script::plan::SetChange;
 
-pub fn sadd(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
-    let slot = workspace.open(arguments[0], Access::Update)?;
+pub fn sadd(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+    let slot = workspace.open(arguments[0], KeyAccess::Update)?;
     if !slot.exists() {
-        slot.replace(Data::Set(Set::default()), None);
+        slot.replace(Data::Set(SetOverlay::default()), None);
     }
     let mut added = 0;
     for member in &arguments[1..] {
@@ -19,11 +21,11 @@ pub fn sadd(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
             added += 1;
         }
     }
-    Ok(Reply::Integer(added))
+    Ok(RedisReply::Integer(added))
 }
 
-pub fn srem(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
-    let slot = workspace.open(arguments[0], Access::Update)?;
+pub fn srem(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+    let slot = workspace.open(arguments[0], KeyAccess::Update)?;
     let mut removed = 0;
     for member in &arguments[1..] {
         if contains(set(slot)?, member) {
@@ -34,25 +36,25 @@ pub fn srem(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
     if set(slot)?.is_some_and(|set| set.size() == 0) {
         slot.replace(Data::Absent, None);
     }
-    Ok(Reply::Integer(removed))
+    Ok(RedisReply::Integer(removed))
 }
 
-pub fn sismember(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
-    let set = set(workspace.open(arguments[0], Access::Read)?)?;
-    Ok(Reply::flag(contains(set, arguments[1])))
+pub fn sismember(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+    let set = set(workspace.open(arguments[0], KeyAccess::Read)?)?;
+    Ok(RedisReply::flag(contains(set, arguments[1])))
 }
 
-pub fn scard(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
-    let set = set(workspace.open(arguments[0], Access::Read)?)?;
-    Ok(Reply::count(set.map_or(0, Set::size)))
+pub fn scard(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+    let set = set(workspace.open(arguments[0], KeyAccess::Read)?)?;
+    Ok(RedisReply::count(set.map_or(0, SetOverlay::size)))
 }
 
 /// Redis promises no order, but lists a small set of integers in theirs, and scripts rely on it.
-pub fn smembers(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
+pub fn smembers(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
     let (room, exceeded) = workspace.reply_budget();
-    let set = set(workspace.open(arguments[0], Access::Read)?)?;
-    let members = || set.into_iter().flat_map(Set::members);
-    let size = |member: &[u8]| member.len() + size_of::<Reply>();
+    let set = set(workspace.open(arguments[0], KeyAccess::Read)?)?;
+    let members = || set.into_iter().flat_map(SetOverlay::members);
+    let size = |member: &[u8]| member.len() + size_of::<RedisReply>();
     if members().map(size).sum::<usize>() > room {
         return Err(exceeded.into());
     }
@@ -61,21 +63,21 @@ pub fn smembers(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
         .collect();
     members.sort_unstable();
     let members = members.iter().map(|&(_, member)| member.to_owned());
-    Ok(Reply::List(members.map(Reply::Text).collect()))
+    Ok(RedisReply::List(members.map(RedisReply::Text).collect()))
 }
 
 /// The stored members, which are shared and never copied, under the script's changes.
 #[derive(Debug, Default)]
-pub struct Set {
-    /// `None` for a set that the script has created.
+pub struct SetOverlay {
+    /// The stored members, or `None` for a set that the script has created.
     stored: Option<Arc<Members>>,
-    /// Disjoint from `stored`.
+    /// The members that the script added, none of which is in `stored`.
     added: Members,
-    /// A subset of `stored`.
+    /// The members that the script removed, all of which are in `stored`.
     removed: Members,
 }
 
-impl Set {
+impl SetOverlay {
     pub fn over(stored: Arc<Members>) -> Self {
         Self {
             stored: Some(stored),
@@ -108,14 +110,14 @@ impl Set {
         kept.chain(&self.added).map(|member| &**member)
     }
 
-    /// `member` must be absent.
+    /// Adds a member, which must be absent.
     fn insert(&mut self, member: &[u8]) {
         if !self.removed.remove(member) {
             self.added.insert(member.into());
         }
     }
 
-    /// `member` must be present.
+    /// Removes a member, which must be present.
     fn remove(&mut self, member: &[u8]) {
         if !self.added.remove(member) {
             self.removed.insert(member.into());
@@ -123,7 +125,7 @@ impl Set {
     }
 }
 
-fn set(slot: &Slot) -> Result<Option<&Set>, Refusal> {
+fn set(slot: &DeclaredKey) -> Result<Option<&SetOverlay>, CommandError> {
     match slot.data() {
         Data::Absent => Ok(None),
         Data::Set(set) => Ok(Some(set)),
@@ -131,13 +133,13 @@ fn set(slot: &Slot) -> Result<Option<&Set>, Refusal> {
     }
 }
 
-fn edit(slot: &mut Slot) -> Result<&mut Set, Refusal> {
+fn edit(slot: &mut DeclaredKey) -> Result<&mut SetOverlay, CommandError> {
     match slot.edit() {
         Data::Set(set) => Ok(set),
         _ => Err(WRONG_TYPE.into()),
     }
 }
 
-fn contains(set: Option<&Set>, member: &[u8]) -> bool {
+fn contains(set: Option<&SetOverlay>, member: &[u8]) -> bool {
     set.is_some_and(|set| set.contains(member))
 }

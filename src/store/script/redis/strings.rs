@@ -1,15 +1,15 @@
 //! Commands on strings, which are stored as JSON strings.
 
-use super::workspace::{Access, Data, Slot};
-use super::{Arguments, Outcome, Refusal, Reply, WRONG_TYPE, Workspace};
+use super::workspace::{Data, DeclaredKey, KeyAccess};
+use super::{Arguments, CommandError, CommandResult, RedisReply, WRONG_TYPE, Workspace};
 use super::{add, integer, is, quoted, text};
 
-pub fn get(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
-    let slot = workspace.open(arguments[0], Access::Read)?;
-    Ok(Reply::text_or_nil(string(slot)?))
+pub fn get(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+    let slot = workspace.open(arguments[0], KeyAccess::Read)?;
+    Ok(RedisReply::text_or_nil(string(slot)?))
 }
 
-pub fn set(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
+pub fn set(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
     let options = SetOptions::parse(&arguments[2..])?;
     let deadline = match options.lifetime {
         Some((amount, unit_ms)) => {
@@ -21,38 +21,38 @@ pub fn set(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
     };
     let value = text(arguments[1])?;
     let access = match options.if_exists {
-        Some(_) => Access::Update,
-        None => Access::Overwrite,
+        Some(_) => KeyAccess::Update,
+        None => KeyAccess::Overwrite,
     };
     let slot = workspace.open(arguments[0], access)?;
     if options.if_exists == Some(!slot.exists()) {
-        return Ok(Reply::Nil);
+        return Ok(RedisReply::Nil);
     }
     slot.replace(Data::Text(value.to_owned()), deadline);
-    Ok(Reply::Ok)
+    Ok(RedisReply::Ok)
 }
 
-pub fn incr(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
+pub fn incr(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
     increase(workspace, arguments[0], 1)
 }
 
-pub fn decr(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
+pub fn decr(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
     increase(workspace, arguments[0], -1)
 }
 
-pub fn incrby(workspace: &mut Workspace, arguments: Arguments) -> Outcome {
+pub fn incrby(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
     increase(workspace, arguments[0], integer(arguments[1])?)
 }
 
-fn increase(workspace: &mut Workspace, key: &[u8], increment: i64) -> Outcome {
-    let slot = workspace.open(key, Access::Update)?;
+fn increase(workspace: &mut Workspace, key: &[u8], increment: i64) -> CommandResult {
+    let slot = workspace.open(key, KeyAccess::Update)?;
     let value = string(slot)?.map_or(Ok(0), |value| integer(value.as_bytes()))?;
     let sum = add(value, increment)?;
     *slot.edit() = Data::Text(sum.to_string());
-    Ok(Reply::Integer(sum))
+    Ok(RedisReply::Integer(sum))
 }
 
-fn string(slot: &Slot) -> Result<Option<&str>, Refusal> {
+fn string(slot: &DeclaredKey) -> Result<Option<&str>, CommandError> {
     match slot.data() {
         Data::Absent => Ok(None),
         Data::Text(text) => Ok(Some(text)),
@@ -62,7 +62,7 @@ fn string(slot: &Slot) -> Result<Option<&str>, Refusal> {
 
 #[derive(Default)]
 struct SetOptions<'a> {
-    /// `XX` is true and `NX` is false.
+    /// Whether the key must exist (`XX`) or must not (`NX`).
     if_exists: Option<bool>,
     /// The amount of `EX` or `PX`, and its unit in milliseconds.
     lifetime: Option<(&'a [u8], i64)>,
@@ -70,7 +70,7 @@ struct SetOptions<'a> {
 
 impl<'a> SetOptions<'a> {
     /// As in Redis, an option may be repeated but not contradicted.
-    fn parse(words: Arguments<'a>) -> Result<Self, Refusal> {
+    fn parse(words: Arguments<'a>) -> Result<Self, CommandError> {
         const SYNTAX: &str = "ERR syntax error";
         const UNSUPPORTED: [&str; 4] = ["GET", "KEEPTTL", "EXAT", "PXAT"];
 
@@ -87,7 +87,7 @@ impl<'a> SetOptions<'a> {
                 earlier.is_some_and(|(_, unit)| unit != unit_ms)
             } else if UNSUPPORTED.iter().any(|option| is(word, option)) {
                 let reply = format!("ERR the SET option {} is not supported", quoted(word));
-                return Err(Refusal::Reply(reply));
+                return Err(CommandError::Reply(reply));
             } else {
                 true
             };

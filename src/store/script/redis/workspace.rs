@@ -3,57 +3,57 @@
 use bytes::Bytes;
 use serde_json::Value;
 
-use super::sets::Set;
-use super::{Arguments, Refusal, quoted};
+use super::sets::SetOverlay;
+use super::{Arguments, CommandError, quoted};
 use crate::auth::{self, Rights};
 use crate::mqtt::{QoS, topic};
-use crate::store::Publish;
-use crate::store::script::budget::{Budget, Failure};
-use crate::store::script::plan::{Content, Plan, Snapshot, Stored, Write, may_use};
+use crate::store::PublishOp;
+use crate::store::script::budget::{ScriptBudget, ScriptFailure};
+use crate::store::script::plan::{Content, KeySnapshot, Plan, SnapshotKey, Write, may_use};
 
-/// A century. Much later deadlines could not be written as RFC 3339 times.
+/// The longest lifetime is a century. Much later deadlines could not be written as RFC 3339 times.
 const MAX_LIFETIME_MS: i64 = 100 * 366 * 24 * 60 * 60 * 1000;
 
 /// A hash. Every value is a string.
-pub type Fields = serde_json::Map<String, Value>;
+pub type HashFields = serde_json::Map<String, Value>;
 
 #[derive(Debug)]
 pub enum Data {
     Absent,
     Text(String),
-    Hash(Fields),
-    Set(Set),
+    Hash(HashFields),
+    Set(SetOverlay),
     /// JSON that is none of Redis's types, such as a number.
     Other(Box<[u8]>),
 }
 
 /// What a command does with a key. It decides the rights that the caller needs.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Access {
+pub enum KeyAccess {
     Read,
-    /// Writes, and replies with something about what was stored.
+    /// The command writes, and replies with something about what was stored.
     Update,
-    /// Writes whatever was stored.
+    /// The command writes without regard to what was stored.
     Overwrite,
-    /// Writes, and tells only whether the key existed, as `kv/delete` does.
+    /// The command writes, and tells only whether the key existed, as `kv/delete` does.
     Delete,
 }
 
 pub struct Workspace {
     clock: u64,
-    /// In key order.
-    slots: Vec<Slot>,
-    messages: Vec<Publish>,
+    /// The declared keys, in order.
+    slots: Vec<DeclaredKey>,
+    messages: Vec<PublishOp>,
     rights: Rights,
-    budget: Budget,
+    budget: ScriptBudget,
     written: usize,
 }
 
 /// One declared key.
-pub struct Slot {
-    stored: Stored,
+pub struct DeclaredKey {
+    stored: SnapshotKey,
     data: Data,
-    /// Values are parsed only once a command uses them.
+    /// Whether the value has been parsed, which happens only once a command uses it.
     is_open: bool,
     /// Whether the script's course may depend on what was stored.
     is_seen: bool,
@@ -62,10 +62,10 @@ pub struct Slot {
 }
 
 impl Workspace {
-    pub fn new(snapshot: Snapshot, rights: Rights, budget: Budget) -> Self {
+    pub fn new(snapshot: KeySnapshot, rights: Rights, budget: ScriptBudget) -> Self {
         Self {
             clock: snapshot.clock,
-            slots: snapshot.keys.into_iter().map(Slot::new).collect(),
+            slots: snapshot.keys.into_iter().map(DeclaredKey::new).collect(),
             messages: Vec::new(),
             rights,
             budget,
@@ -79,7 +79,7 @@ impl Workspace {
             messages: self.messages,
             ..Plan::default()
         };
-        let is_usable = |slot: &Slot| may_use(&self.rights, &slot.stored.key);
+        let is_usable = |slot: &DeclaredKey| may_use(&self.rights, &slot.stored.key);
         for slot in self.slots.into_iter().filter(is_usable) {
             let seen = slot.is_seen.then_some(slot.stored.version);
             plan.declared.push((slot.stored.key.clone(), seen));
@@ -90,67 +90,74 @@ impl Workspace {
         plan
     }
 
-    pub(super) fn open(&mut self, key: &[u8], access: Access) -> Result<&mut Slot, Refusal> {
-        let by_name = |slot: &Slot| slot.stored.key.text().as_bytes().cmp(key);
+    pub(super) fn open(
+        &mut self,
+        key: &[u8],
+        access: KeyAccess,
+    ) -> Result<&mut DeclaredKey, CommandError> {
+        let by_name = |slot: &DeclaredKey| slot.stored.key.text().as_bytes().cmp(key);
         let Ok(index) = self.slots.binary_search_by(by_name) else {
             let reply = format!("ERR the key {} is not declared in KEYS", quoted(key));
-            return Err(Refusal::Reply(reply));
+            return Err(CommandError::Reply(reply));
         };
         let slot = &mut self.slots[index];
         let topic = slot.stored.key.topic();
-        if matches!(access, Access::Read | Access::Update) {
+        if matches!(access, KeyAccess::Read | KeyAccess::Update) {
             permit(self.rights.may_read(topic), "read", topic)?;
         }
-        if access != Access::Read {
+        if access != KeyAccess::Read {
             permit(self.rights.may_write(topic), "write", topic)?;
         }
         if !slot.is_open {
             slot.is_open = true;
-            if access != Access::Overwrite {
+            if access != KeyAccess::Overwrite {
                 slot.load();
             }
         }
         Ok(slot)
     }
 
-    /// As in Redis, time stands still while a script runs.
+    /// The time of the snapshot. As in Redis, time stands still while a script runs.
     pub(super) fn clock(&self) -> u64 {
         self.clock
     }
 
-    /// `None` if that is too far off.
+    /// The deadline that is `ms` from now, or `None` if that is too far off.
     pub(super) fn deadline_after(&self, ms: i64) -> Option<u64> {
         (ms <= MAX_LIFETIME_MS).then(|| self.clock.saturating_add_signed(ms))
     }
 
-    /// How large one command's reply may be, and what a larger one amounts to.
-    pub(super) fn reply_budget(&self) -> (usize, Failure) {
-        (self.budget.memory, Failure::Memory(self.budget.memory))
+    /// How large one command's reply may be, and the failure for a larger one.
+    pub(super) fn reply_budget(&self) -> (usize, ScriptFailure) {
+        (
+            self.budget.memory,
+            ScriptFailure::Memory(self.budget.memory),
+        )
     }
 
     /// Counts the arguments of a command that writes.
-    pub(super) fn charge(&mut self, arguments: Arguments) -> Result<(), Failure> {
-        let cost = |argument: &&[u8]| argument.len() + Budget::ITEM_COST;
+    pub(super) fn charge(&mut self, arguments: Arguments) -> Result<(), ScriptFailure> {
+        let cost = |argument: &&[u8]| argument.len() + ScriptBudget::ITEM_COST;
         self.written += arguments.iter().map(cost).sum::<usize>();
         if self.written > self.budget.written {
-            return Err(Failure::Written(self.budget.written));
+            return Err(ScriptFailure::Written(self.budget.written));
         }
         Ok(())
     }
 
-    pub(super) fn publish(&mut self, topic: &str, payload: &[u8]) -> Result<(), Refusal> {
+    pub(super) fn publish(&mut self, topic: &str, payload: &[u8]) -> Result<(), CommandError> {
         if let Err(fault) = topic::validate_name(topic) {
             let topic = quoted(topic.as_bytes());
-            return Err(Refusal::Reply(format!(
+            return Err(CommandError::Reply(format!(
                 "ERR cannot publish to {topic}: {fault}"
             )));
         }
         let is_ordinary = !auth::is_reserved(topic) && !topic.starts_with("$request/");
         permit(is_ordinary && self.rights.may_write(topic), "write", topic)?;
         if self.messages.len() == self.budget.messages {
-            return Err(Failure::Messages(self.budget.messages).into());
+            return Err(ScriptFailure::Messages(self.budget.messages).into());
         }
-        self.messages.push(Publish {
+        self.messages.push(PublishOp {
             topic: topic.into(),
             payload: Bytes::copy_from_slice(payload),
             qos: QoS::AtLeastOnce,
@@ -160,8 +167,8 @@ impl Workspace {
     }
 }
 
-impl Slot {
-    fn new(stored: Stored) -> Self {
+impl DeclaredKey {
+    fn new(stored: SnapshotKey) -> Self {
         Self {
             stored,
             data: Data::Absent,
@@ -184,7 +191,7 @@ impl Slot {
         self.stored.deadline
     }
 
-    /// For a change that keeps the key's deadline and owner.
+    /// Gives access to the data, for a change that keeps the key's deadline and owner.
     pub fn edit(&mut self) -> &mut Data {
         self.is_changed = true;
         &mut self.data
@@ -205,7 +212,7 @@ impl Slot {
     fn load(&mut self) {
         self.is_seen = true;
         self.data = match (self.stored.members.take(), self.stored.value.take()) {
-            (Some(members), _) => Data::Set(Set::over(members)),
+            (Some(members), _) => Data::Set(SetOverlay::over(members)),
             (None, Some(json)) => Data::parse(json),
             (None, None) => {
                 // A deleted key's deadline is when it will be forgotten.
@@ -238,7 +245,7 @@ impl Data {
             Some(b'"') => serde_json::from_slice(&json).ok().map(Self::Text),
             Some(b'{') => serde_json::from_slice(&json)
                 .ok()
-                .filter(|fields: &Fields| fields.values().all(Value::is_string))
+                .filter(|fields: &HashFields| fields.values().all(Value::is_string))
                 .map(Self::Hash),
             _ => None,
         };
@@ -246,10 +253,10 @@ impl Data {
     }
 }
 
-fn permit(is_allowed: bool, right: &'static str, topic: &str) -> Result<(), Failure> {
+fn permit(is_allowed: bool, right: &'static str, topic: &str) -> Result<(), ScriptFailure> {
     if is_allowed {
         return Ok(());
     }
     let topic = topic.to_owned();
-    Err(Failure::Forbidden { right, topic })
+    Err(ScriptFailure::Forbidden { right, topic })
 }

@@ -1,4 +1,4 @@
-//! JSON text to Lua values.
+//! Decoding JSON text into Lua values.
 
 use mlua::{Lua, Value};
 
@@ -6,7 +6,7 @@ use super::{Error, MAX_DEPTH};
 use crate::store::script::lua::meter::Meter;
 
 pub fn decode(lua: &Lua, json: &[u8], meter: &Meter) -> Result<Value, Error> {
-    let mut decoder = Decoder {
+    let mut decoder = JsonDecoder {
         lua,
         meter,
         json,
@@ -50,7 +50,7 @@ impl Token {
     }
 }
 
-struct Decoder<'a> {
+struct JsonDecoder<'a> {
     lua: &'a Lua,
     meter: &'a Meter,
     json: &'a [u8],
@@ -59,7 +59,7 @@ struct Decoder<'a> {
     token_start: usize,
 }
 
-impl Decoder<'_> {
+impl JsonDecoder<'_> {
     fn value(&mut self, token: Token, depth: usize) -> Result<Value, Error> {
         self.meter.check()?;
         match token {
@@ -146,7 +146,7 @@ impl Decoder<'_> {
         }
     }
 
-    /// Like cjson, takes more than JSON allows: `+1`, `01`, `0x10`, `inf` and `nan`.
+    /// Reads a number. Like cjson, it also takes `+1`, `01`, `0x10`, `inf` and `nan`.
     fn number(&mut self) -> Token {
         let word = self.take_while(|byte| byte.is_ascii_alphanumeric() || b"+-.".contains(&byte));
         let word = String::from_utf8_lossy(word);
@@ -162,7 +162,7 @@ impl Decoder<'_> {
         }
     }
 
-    /// The rest of a string, after its opening quote.
+    /// Reads the rest of a string, after its opening quote.
     fn text(&mut self) -> Result<Vec<u8>, &'static str> {
         let start = self.token_start;
         let mut text = Vec::new();
@@ -192,7 +192,7 @@ impl Decoder<'_> {
         }
     }
 
-    /// The character after `\u`, which may be a surrogate pair.
+    /// Reads the character after `\u`, which may be a surrogate pair.
     fn unicode(&mut self) -> Option<char> {
         let first = self.code_unit()?;
         char::from_u32(first.into()).or_else(|| {

@@ -1,4 +1,4 @@
-//! Lua values to JSON text.
+//! Encoding Lua values as JSON text.
 
 use mlua::{Table, Value};
 
@@ -10,7 +10,7 @@ use crate::store::script::lua::number;
 const DIGITS: usize = 14;
 
 pub fn encode(value: &Value, meter: &Meter) -> Result<Vec<u8>, Error> {
-    let mut encoder = Encoder {
+    let mut encoder = JsonEncoder {
         json: Vec::new(),
         meter,
     };
@@ -18,12 +18,12 @@ pub fn encode(value: &Value, meter: &Meter) -> Result<Vec<u8>, Error> {
     Ok(encoder.json)
 }
 
-struct Encoder<'a> {
+struct JsonEncoder<'a> {
     json: Vec<u8>,
     meter: &'a Meter,
 }
 
-impl Encoder<'_> {
+impl JsonEncoder<'_> {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         self.check_size()?;
         match value {
@@ -107,7 +107,7 @@ impl Encoder<'_> {
         self.json.extend(text.as_bytes());
     }
 
-    /// The text is built outside the Lua heap, and a table may hold one value many times over.
+    /// Bounds the text, which is built outside the Lua heap and may repeat one value many times.
     fn check_size(&self) -> Result<(), Error> {
         if self.json.len() > self.meter.budget.memory {
             return Err(self.meter.out_of_memory().into());

@@ -11,7 +11,7 @@ pub use encode::encode;
 const MAX_DEPTH: usize = 1000;
 
 pub enum Error {
-    /// Raised in the script, which may catch it.
+    /// An error that is raised in the script, which may catch it.
     Invalid(String),
     Vm(mlua::Error),
 }

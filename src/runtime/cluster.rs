@@ -10,37 +10,37 @@ use std::time::{Duration, Instant};
 use tokio::task::JoinHandle;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
-use super::lock::{State, wall_ms};
-use super::{FailOnPanic, Hub};
+use super::lock::{LockedState, wall_ms};
+use super::{FailOnPanic, Runtime};
 use crate::Error;
 use crate::auth::Policy;
 use crate::broker::{Core, Lineage};
-use crate::cluster::{self, Appender, DataFolder, Engine, Fault, Relation, Stream, Tail};
+use crate::cluster::{self, Appender, Continuity, DataFolder, EntryStream, Fault, Nats, Tail};
 use crate::config::{Cluster, Config, SyncMode};
 
-/// Of full entries, that is: see `wants_append`.
+/// The most full entries that may be unconfirmed at once. See `wants_append`.
 const MAX_UNCONFIRMED: usize = 4;
 const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
 const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 const TRIM_RETRY: Duration = Duration::from_secs(10);
-/// How long a node that stops waits for the stream to have its last words.
-const LEAVING: Duration = Duration::from_secs(2);
+/// How long a node that stops waits for the stream to confirm its last entries.
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(2);
 
 pub(super) enum Role {
     Lone,
-    Starting(Box<Node>),
+    Starting(Box<NodeSetup>),
     Running(JoinHandle<()>),
 }
 
-pub(super) struct Node {
+pub(super) struct NodeSetup {
     settings: Cluster,
     folder: Arc<DataFolder>,
     sync_mode: SyncMode,
 }
 
-impl State {
-    /// Each entry costs every replica two syncs, so one that can still grow waits for the last.
+impl LockedState {
+    /// Whether to append now. An entry costs two syncs, so a small one waits for the last.
     #[inline]
     pub(super) fn wants_append(&self) -> bool {
         self.is_appender_idle
@@ -51,8 +51,8 @@ impl State {
     }
 }
 
-impl Hub {
-    /// Only locks the data folder. What it holds is read once NATS has been reached.
+impl Runtime {
+    /// Locks a node's data folder. What it holds is read only once NATS has been reached.
     pub(super) fn open_node(
         config: &Config,
         settings: &Cluster,
@@ -60,78 +60,80 @@ impl Hub {
     ) -> Result<Self, Error> {
         let folder = DataFolder::lock(config, &settings.node, policy, wall_ms);
         let folder = Arc::new(folder.map_err(Error::new)?);
-        // At 0, the driver's clock is behind that of any core to come.
-        let mut core = folder.stand_in();
+        // The runtime's clock starts at 0, so that it is behind that of any later core.
+        let mut core = folder.placeholder_core();
         core.lead_clock(0);
-        let hub = Self::new(core, 0);
-        *hub.0.role.lock() = Role::Starting(Box::new(Node {
+        let runtime = Self::new(core, 0);
+        *runtime.0.role.lock() = Role::Starting(Box::new(NodeSetup {
             settings: settings.clone(),
             sync_mode: config.storage.sync,
             folder,
         }));
-        Ok(hub)
+        Ok(runtime)
     }
 
     pub(super) fn start_node(&self) {
         let mut role = self.0.role.lock();
         if let Role::Starting(node) = std::mem::replace(&mut *role, Role::Lone) {
-            let hub = self.clone();
+            let runtime = self.clone();
             *role = Role::Running(tokio::spawn(async move {
-                let _fails_on_panic = FailOnPanic(&hub);
+                let _fails_on_panic = FailOnPanic(&runtime);
                 tokio::select! {
                     biased;
                     // After a failure the core cannot be trusted to speak for this node.
-                    _ = hub.failed() => {}
-                    Err(fault) = hub.run_node(&node) => hub.fail(fault.to_string()),
+                    _ = runtime.failed() => {}
+                    Err(fault) = runtime.run_node(&node) => runtime.fail(fault.to_string()),
                 }
             }));
         }
     }
 
-    /// Tells the others that this node is going, if they can be told soon.
+    /// Tells the other nodes that this one is leaving, if they can be told soon.
     pub(super) async fn stop_node(&self) {
         let Role::Running(task) = std::mem::replace(&mut *self.0.role.lock(), Role::Lone) else {
             return;
         };
         let is_member = self.is_healthy();
         self.lock().core.stop();
-        let has_more_to_say = || {
+        let has_unconfirmed = || {
             let core = &self.lock().core;
             core.wants_entry() || core.unconfirmed_count() > 0
         };
-        let deadline = Instant::now() + LEAVING;
-        while is_member && has_more_to_say() && Instant::now() < deadline {
+        let deadline = Instant::now() + LEAVE_TIMEOUT;
+        while is_member && has_unconfirmed() && Instant::now() < deadline {
             sleep(POLL).await;
         }
         task.abort();
         let _cancelled = task.await;
     }
 
-    async fn run_node(&self, node: &Node) -> Result<Infallible, Fault> {
-        let engine = Engine::connect(&node.settings).await?;
+    async fn run_node(&self, node: &NodeSetup) -> Result<Infallible, Fault> {
+        let nats = Nats::connect(&node.settings).await?;
         loop {
-            let (stream, head) = cluster::join(&engine, &node.folder).await?;
-            let (mut core, mut writer, reader, keeper) = node.folder.with(DataFolder::open).await?;
+            let (stream, head) = cluster::join(&nats, &node.folder).await?;
+            let (mut core, mut writer, reader, compactor) =
+                node.folder.with(DataFolder::open).await?;
             core.set_space(writer.space());
             let applied = core.binding().map_or(0, |binding| binding.sequence);
             self.replace_core(core).await;
-            (self.start_threads(writer, reader, keeper, node.sync_mode)).map_err(Fault::fatal)?;
+            (self.start_threads(writer, reader, compactor, node.sync_mode))
+                .map_err(Fault::fatal)?;
 
             let tail = Tail::after(&stream, applied);
             let appender = Appender::new(&stream).await?;
             let catching_up = head.saturating_sub(applied);
             tokio::select! {
-                ended = self.apply_entries(&stream, tail, catching_up, &engine) => ended?,
+                ended = self.apply_entries(&stream, tail, catching_up, &nats) => ended?,
                 ended = self.append_entries(&stream, appender) => ended?,
                 never = self.trim_stream(&stream, &node.folder) => match never {},
             }
             tracing::warn!("the stream has moved on without this node, which needs a snapshot");
             self.stop_threads().await.map_err(Fault::Final)?;
-            self.replace_core(node.folder.stand_in()).await;
+            self.replace_core(node.folder.placeholder_core()).await;
         }
     }
 
-    /// Ends every connection, since each has a key into the old core.
+    /// Swaps in another core. It disconnects every client, since each has a key into the old one.
     async fn replace_core(&self, mut core: Core) {
         {
             let mut state = self.lock();
@@ -143,7 +145,7 @@ impl Hub {
         }
         let mut state = self.lock();
         core.take_over_from(&state.core);
-        let mut fresh = State::new(core);
+        let mut fresh = LockedState::new(core);
         fresh.activity = state.activity.clone();
         fresh.callers = std::mem::take(&mut state.callers);
         fresh.generation = state.generation + 1;
@@ -153,18 +155,18 @@ impl Hub {
         tokio::task::spawn_blocking(|| drop(old));
     }
 
-    /// Waits until this node's past is known to be the stream's, and fails if it is not. Returns
-    /// false if the stream has been trimmed too far to tell.
-    async fn is_in_step(&self, stream: &Stream) -> Result<bool, Fault> {
-        let past = || self.lock().core.fingerprint(u64::MAX);
-        Ok(stream.clear_doubts(past).await? == Relation::Continued)
+    /// Waits until the entries applied here are known to be the stream's, and fails if they are
+    /// not. Returns false if the stream has been trimmed too far to tell.
+    async fn is_in_step(&self, stream: &EntryStream) -> Result<bool, Fault> {
+        let prefix = || self.lock().core.fingerprint(u64::MAX);
+        Ok(stream.check_continuity(prefix).await? == Continuity::Continued)
     }
 
-    /// Another node's past differs from this one's by entry `fork`. Fails if the stream has theirs.
-    async fn judge_fork(&self, stream: &Stream, fork: u64) -> Result<(), Fault> {
-        stream.doubt();
-        let past = self.lock().core.fingerprint(fork);
-        stream.confirm(&past).await?;
+    /// Handles a node whose entries differ from ours by `fork`. Fails if the stream has theirs.
+    async fn resolve_fork(&self, stream: &EntryStream, fork: u64) -> Result<(), Fault> {
+        stream.request_check();
+        let prefix = self.lock().core.fingerprint(fork);
+        stream.confirm(&prefix).await?;
         tracing::error!(
             sequence = fork,
             "discarded an entry from a node whose past is not the stream's: NATS has lost \
@@ -173,19 +175,19 @@ impl Hub {
         Ok(())
     }
 
-    /// Joins after the first `catching_up` entries, as a Join that waited behind them would be stale.
-    /// Returns if the stream no longer has the next entry.
+    /// Applies entries until the stream no longer has the next one. The node asks to join only
+    /// after the first `catching_up` entries, as a Join that waited behind them would be stale.
     async fn apply_entries(
         &self,
-        stream: &Stream,
+        stream: &EntryStream,
         mut tail: Tail,
         catching_up: u64,
-        engine: &Engine,
+        nats: &Nats,
     ) -> Result<(), Fault> {
         let mut was_member = false;
         for count in 0.. {
             if count == catching_up {
-                let started = self.lock().core.start_proposing(engine.max_entry_bytes());
+                let started = self.lock().core.start_proposing(nats.max_entry_bytes());
                 started.map_err(Fault::fatal)?;
             }
             let Some((sequence, entry)) = tail.next().await? else {
@@ -200,7 +202,7 @@ impl Hub {
                 (lineage, core.is_member(), core.is_disk_behind())
             };
             if let Lineage::Forked(fork) = lineage {
-                self.judge_fork(stream, fork).await?;
+                self.resolve_fork(stream, fork).await?;
             }
             if !std::mem::replace(&mut was_member, is_member) && is_member {
                 tracing::info!(sequence, "joined the cluster");
@@ -215,8 +217,12 @@ impl Hub {
         Ok(())
     }
 
-    /// Returns if the stream no longer has this node's last entry.
-    async fn append_entries(&self, stream: &Stream, mut appender: Appender) -> Result<(), Fault> {
+    /// Appends the core's entries. Returns if the stream no longer has this node's last entry.
+    async fn append_entries(
+        &self,
+        stream: &EntryStream,
+        mut appender: Appender,
+    ) -> Result<(), Fault> {
         let mut reviews = interval(REVIEW_INTERVAL);
         reviews.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -226,7 +232,7 @@ impl Hub {
                     let oldest = self.lock().core.oldest_unconfirmed();
                     if appender.is_resend_due(oldest) {
                         // Whatever lost these entries may have lost earlier ones too.
-                        stream.doubt();
+                        stream.request_check();
                         if !self.is_in_step(stream).await? {
                             return Ok(());
                         }
@@ -252,8 +258,8 @@ impl Hub {
         }
     }
 
-    async fn trim_stream(&self, stream: &Stream, folder: &Arc<DataFolder>) -> Infallible {
-        // The doubts that had been raised when the snapshot was last compared with the stream.
+    async fn trim_stream(&self, stream: &EntryStream, folder: &Arc<DataFolder>) -> Infallible {
+        // How many checks had been requested when the snapshot was last compared with the stream.
         let mut compared_at = None;
         loop {
             sleep(TRIM_INTERVAL).await;
@@ -261,13 +267,13 @@ impl Hub {
                 continue;
             };
             let tended = async {
-                let doubts = Some(stream.doubts_so_far());
-                if stream.is_in_doubt() {
+                let checks = Some(stream.checks_requested());
+                if stream.needs_check() {
                     return Ok(());
                 }
-                if compared_at != doubts {
-                    stream.mend_snapshot(folder).await?;
-                    compared_at = doubts;
+                if compared_at != checks {
+                    stream.repair_snapshot(folder).await?;
+                    compared_at = checks;
                 }
                 stream.trim(rank as u64, folder).await
             };

@@ -1,35 +1,36 @@
-//! Which messages a checkpoint needs: history, those that backlogs name, and those ahead of cursors.
+//! The messages that compaction must keep: history, pinned offsets, and those ahead of cursors.
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
 use super::Offset;
-use super::catalog::Shared;
+use super::catalog::SharedLog;
 use super::codec::Malformed;
 use super::entry::{Entry, Note, RawMessage, Record};
 use super::error::Result;
-use super::format::Name;
-use super::kept::Kept;
+use super::format::FileName;
+use super::pinned::PinnedOffsets;
 use super::reader::{Blocks, Piece};
 use super::segment::Summary;
 
-/// One checkpoint reads about this much at most to learn what cursors hold.
+/// One checkpoint reads at most about this many bytes to learn what cursors hold.
 const COUNTED_BYTES: u64 = 256 << 20;
 /// While there is room, a segment is counted again no sooner than this.
 const RECOUNT_AFTER_MS: u64 = 60 * 1000;
 
 /// The readers that are owed all history which matches their filters, from where they are.
 pub trait Cursors: Send {
-    /// Whether one of them has yet to read this message.
+    /// Whether one of the cursors has yet to read this message.
     fn hold(&self, offset: Offset, topic: &str) -> bool;
-    /// A number that changes if what they hold of these offsets may have, or `None` if all are past.
+    /// A number that changes whenever the cursors' hold on these offsets may have changed. It is
+    /// `None` if all cursors are past them.
     fn fingerprint(&self, offsets: Range<Offset>) -> Option<u64>;
 }
 
 /// How many messages cursors held in a trimmed segment when it was last read. That never grows.
 #[derive(Clone, Copy)]
-pub struct Count {
+pub struct HeldCount {
     messages: u64,
     fingerprint: u64,
     time: u64,
@@ -37,38 +38,38 @@ pub struct Count {
 }
 
 /// The counts, by segment number.
-pub type Counts = HashMap<u64, Count>;
+pub type HeldCounts = HashMap<u64, HeldCount>;
 
-pub struct Needed {
-    floor: Offset,
-    /// These ranges ascend and do not touch.
-    kept: Vec<Range<Offset>>,
+pub struct LiveSet {
+    start_offset: Offset,
+    /// The pinned offsets, as ranges that ascend and do not touch.
+    pinned: Vec<Range<Offset>>,
     cursors: Option<Box<dyn Cursors>>,
-    pub counts: Counts,
+    pub counts: HeldCounts,
 }
 
-impl Needed {
+impl LiveSet {
     pub fn new(
-        floor: Offset,
-        kept: Kept,
+        start_offset: Offset,
+        pinned: PinnedOffsets,
         cursors: Option<Box<dyn Cursors>>,
-        counts: Counts,
+        counts: HeldCounts,
     ) -> Self {
         Self {
-            floor,
-            kept: kept.into_ranges(),
+            start_offset,
+            pinned: pinned.into_ranges(),
             cursors,
             counts,
         }
     }
 
     /// Brings the counts of trimmed segments up to date, and returns whether any is left stale.
-    pub fn count(&mut self, shared: &Shared, segments: &[Summary]) -> Result<bool> {
+    pub fn count(&mut self, shared: &SharedLog, segments: &[Summary]) -> Result<bool> {
         let (now, is_pressing) = (
             shared.now.load(Ordering::Relaxed),
-            shared.headroom() < shared.room.low(),
+            shared.headroom() < shared.disk_space.low(),
         );
-        let (mut stale, mut counts) = (Vec::new(), Counts::new());
+        let (mut stale, mut counts) = (Vec::new(), HeldCounts::new());
         for segment in segments.iter().rev().filter(|it| !self.has_history(it)) {
             let Some(fingerprint) = self.fingerprint(segment) else {
                 continue;
@@ -89,7 +90,7 @@ impl Needed {
             }
             budget = budget.saturating_sub(segment.len);
             let messages = self.count_in(shared, segment)?;
-            let count = Count {
+            let count = HeldCount {
                 messages,
                 fingerprint,
                 time: now,
@@ -100,9 +101,9 @@ impl Needed {
         Ok(false)
     }
 
-    /// Damage counts as a message, so that a cursor still finds the hole.
-    fn count_in(&self, shared: &Shared, segment: &Summary) -> Result<u64> {
-        let (file, mut count) = (shared.files.open(Name::Segment(segment.number))?, 0);
+    /// Counts what cursors hold in a segment. Damage counts, so that a cursor still finds the hole.
+    fn count_in(&self, shared: &SharedLog, segment: &Summary) -> Result<u64> {
+        let (file, mut count) = (shared.files.open(FileName::Segment(segment.number))?, 0);
         Blocks::new(shared, &file).read(&segment.span(), |piece| {
             let Piece::Record(record, _) = piece else {
                 count += 1;
@@ -118,13 +119,13 @@ impl Needed {
         Ok(count)
     }
 
-    /// A segment that has been joined with its neighbours is another than the one counted.
-    fn count_of(&self, segment: &Summary) -> Option<Count> {
+    /// The segment's last count, unless it has since been joined with its neighbours.
+    fn count_of(&self, segment: &Summary) -> Option<HeldCount> {
         (self.counts.get(&segment.number).copied()).filter(|count| count.end == segment.end)
     }
 
     fn fingerprint(&self, segment: &Summary) -> Option<u64> {
-        let trimmed = segment.first..segment.end.min(self.floor);
+        let trimmed = segment.first..segment.end.min(self.start_offset);
         let cursors = self
             .cursors
             .as_ref()
@@ -139,17 +140,17 @@ impl Needed {
         message.in_history && self.cursors.as_deref().is_some_and(is_held)
     }
 
-    fn kept_from(&self, offset: Offset) -> &[Range<Offset>] {
-        &self.kept[self.kept.partition_point(|range| range.end <= offset)..]
+    fn pinned_from(&self, offset: Offset) -> &[Range<Offset>] {
+        &self.pinned[self.pinned.partition_point(|range| range.end <= offset)..]
     }
 
-    fn is_kept(&self, offset: Offset) -> bool {
-        (self.kept_from(offset).first()).is_some_and(|range| range.start <= offset)
+    fn is_pinned(&self, offset: Offset) -> bool {
+        (self.pinned_from(offset).first()).is_some_and(|range| range.start <= offset)
     }
 
-    /// At most this many of a segment's messages are owed.
-    pub fn kept_in(&self, segment: &Summary) -> u64 {
-        let ranges = self.kept_from(segment.first).iter();
+    /// An upper bound on how many of a segment's messages are owed.
+    pub fn pinned_in(&self, segment: &Summary) -> u64 {
+        let ranges = self.pinned_from(segment.first).iter();
         let named: u64 = ranges
             .take_while(|range| range.start < segment.end)
             .map(|range| range.end.min(segment.end) - range.start.max(segment.first))
@@ -164,7 +165,7 @@ impl Needed {
     }
 
     pub fn has_history(&self, segment: &Summary) -> bool {
-        segment.history_size(self.floor) > 0
+        segment.history_size(self.start_offset) > 0
     }
 
     /// Whether a replay may yet pass through the segment.
@@ -173,12 +174,13 @@ impl Needed {
     }
 
     pub fn needs(&self, segment: &Summary) -> bool {
-        self.has_history(segment) || self.kept_in(segment) > 0
+        self.has_history(segment) || self.pinned_in(segment) > 0
     }
 
     /// Whether acknowledgements could free much of a segment.
     pub fn is_held_by_subscribers(&self, segment: &Summary) -> bool {
-        segment.history_size(self.floor) < segment.disk_bytes() && self.kept_in(segment) > 0
+        segment.history_size(self.start_offset) < segment.disk_bytes()
+            && self.pinned_in(segment) > 0
     }
 
     /// Copies what is needed of a record, and returns the offset of the first message copied.
@@ -194,8 +196,8 @@ impl Needed {
                 continue;
             };
             let offset = message.offset;
-            if message.in_history && offset >= self.floor
-                || self.is_kept(offset)
+            if message.in_history && offset >= self.start_offset
+                || self.is_pinned(offset)
                 || self.is_ahead_of_cursor(&message)
             {
                 let copied = copied.get_or_insert(offset..offset);

@@ -1,12 +1,12 @@
 //! The core behind its lock, with the tasks and threads that drive it.
 //!
 //! Each connection has a task (`pump`), and one more task keeps time (`dispatcher`). Threads do
-//! what blocks on the disk (`writer`, `keeper`, `readers`) and run `scripts`. None does either
+//! what blocks on the disk (`writer`, `compactor`, `readers`) and run `scripts`. None does either
 //! while it holds the lock. In a `cluster`, a further task talks to NATS.
 
 mod cluster;
+mod compactor;
 mod dispatcher;
-mod keeper;
 mod lock;
 mod monitoring;
 mod pump;
@@ -14,6 +14,8 @@ mod readers;
 mod requests;
 mod scheduling;
 mod scripts;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 use std::hash::{BuildHasher, RandomState};
@@ -26,71 +28,75 @@ use parking_lot::{Condvar, Mutex};
 use prometheus_client::metrics::histogram::Histogram;
 use tokio::sync::{Notify, watch};
 
-use super::tcp::Transport;
 use crate::Error;
 use crate::auth::{Identity, Policy};
 use crate::broker::{Binding, Core, Recovery};
 use crate::config::{Config, SyncMode};
-use crate::log::{self, Folder, Keeper, Reader, Writer};
+use crate::log::{self, Compactor, Disk, Folder, Reader, Writer};
 use crate::mqtt::Connect;
 use cluster::Role;
-use lock::{Clock, State, wall_ms};
+use lock::{Clock, LockedState, wall_ms};
 use pump::Pump;
+pub use pump::Transport;
 
 const READER_THREADS: usize = 2;
 /// How long clients have, at shutdown, to take their last acknowledgements.
-const FAREWELL: Duration = Duration::from_millis(500);
+const DISCONNECT_GRACE: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
-pub struct Hub(Arc<Shared>);
+pub struct Runtime(Arc<Inner>);
 
-struct Shared {
-    state: Mutex<State>,
+struct Inner {
+    state: Mutex<LockedState>,
     clock: Clock,
     syncs: Histogram,
     wake_dispatcher: Notify,
     wake_appender: Notify,
-    // Each of these goes with `state`.
+    // Each of these condition variables is used with the lock of `state`.
     wake_writer: Condvar,
-    wake_keeper: Condvar,
+    wake_compactor: Condvar,
     wake_reader: Condvar,
     wake_scripts: Condvar,
-    /// Taken at shutdown, since it keeps the data folder locked.
+    /// The log's reader. It is dropped at shutdown, since it keeps the data folder locked.
     reader: Mutex<Option<Reader>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
     role: Mutex<Role>,
-    /// During shutdown: the last connection's task has ended.
+    /// This is notified during shutdown, when the last connection's task has ended.
     all_closed: Notify,
     failure: watch::Sender<Option<String>>,
 }
 
 /// A client whose CONNECT has been read, and whose login has been checked.
-pub struct Arrival<'a> {
+pub struct NewConnection<'a> {
     pub connect: &'a Connect<'a>,
     pub identity: Identity,
     pub peer: SocketAddr,
-    /// What it sent after CONNECT.
+    /// The bytes that the client sent after CONNECT.
     pub rest: &'a [u8],
 }
 
-impl Hub {
+impl Runtime {
     /// A lone broker recovers its data folder here, which blocks, and starts the disk's threads.
     pub fn open(config: &Config, policy: Arc<Policy>) -> Result<Self, Error> {
         if let Some(settings) = &config.cluster {
             return Self::open_node(config, settings, policy);
         }
         let folder = Arc::new(Folder::open(&config.data_dir).map_err(Error::new)?);
+        Self::open_on(folder, config, policy)
+    }
+
+    fn open_on(disk: Arc<dyn Disk>, config: &Config, policy: Arc<Policy>) -> Result<Self, Error> {
         let mut recovery = Recovery::new(config, policy, RandomState::new().hash_one(()));
-        let mut is_a_nodes = false;
-        let opened = log::open(folder, log::Options::new(config), wall_ms(), |it| {
+        let mut is_node_folder = false;
+        let opened = log::open(disk, log::Options::new(config), wall_ms(), |it| {
             // Stopping here keeps the log from starting a segment that the stream knows nothing of.
-            is_a_nodes = Binding::of(&it).is_some();
-            match is_a_nodes {
+            is_node_folder = Binding::of(&it).is_some();
+            match is_node_folder {
                 true => Err(log::codec::Malformed),
                 false => recovery.visit(it),
             }
         });
-        if is_a_nodes {
+        if is_node_folder {
             return Err(Error::new(format_args!(
                 "the data folder {:?} belongs to a cluster: put the [cluster] table back, or \
                  choose another folder",
@@ -101,20 +107,20 @@ impl Hub {
         let mut core = recovery.finish(log.journal, wall_ms());
         core.set_space(log.writer.space());
         let clock = core.now().clock;
-        let hub = Self::new(core, clock);
-        hub.start_threads(log.writer, log.reader, log.keeper, config.storage.sync)?;
-        Ok(hub)
+        let runtime = Self::new(core, clock);
+        runtime.start_threads(log.writer, log.reader, log.compactor, config.storage.sync)?;
+        Ok(runtime)
     }
 
     fn new(core: Core, clock: u64) -> Self {
-        Self(Arc::new(Shared {
+        Self(Arc::new(Inner {
             clock: Clock::starting_at(clock),
-            state: Mutex::new(State::new(core)),
-            syncs: super::monitor::sync_histogram(),
+            state: Mutex::new(LockedState::new(core)),
+            syncs: crate::monitor::sync_histogram(),
             wake_dispatcher: Notify::new(),
             wake_appender: Notify::new(),
             wake_writer: Condvar::new(),
-            wake_keeper: Condvar::new(),
+            wake_compactor: Condvar::new(),
             wake_reader: Condvar::new(),
             wake_scripts: Condvar::new(),
             reader: Mutex::default(),
@@ -129,14 +135,16 @@ impl Hub {
         &self,
         writer: Writer,
         reader: Reader,
-        keeper: Keeper,
+        compactor: Compactor,
         sync_mode: SyncMode,
     ) -> Result<(), Error> {
-        self.spawn("writer", move |hub| hub.run_writer(writer, sync_mode))?;
-        self.spawn("keeper", move |hub| hub.run_keeper(keeper))?;
+        self.spawn("writer", move |runtime| {
+            runtime.run_writer(writer, sync_mode)
+        })?;
+        self.spawn("keeper", move |runtime| runtime.run_compactor(compactor))?;
         for _ in 0..READER_THREADS {
             let reader = reader.clone();
-            self.spawn("reader", move |hub| hub.run_reader(&reader))?;
+            self.spawn("reader", move |runtime| runtime.run_reader(&reader))?;
         }
         *self.0.reader.lock() = Some(reader);
         self.spawn_script_threads()?;
@@ -157,27 +165,31 @@ impl Hub {
         name: &str,
         work: impl FnOnce(&Self) -> Result<(), log::Error> + Send + 'static,
     ) -> Result<(), Error> {
-        let hub = self.clone();
+        let runtime = self.clone();
         let thread = builder.name(format!("caddis-{name}")).spawn(move || {
-            let _fails_on_panic = FailOnPanic(&hub);
-            if let Err(error) = work(&hub) {
-                hub.fail(error.to_string());
+            let _fails_on_panic = FailOnPanic(&runtime);
+            if let Err(error) = work(&runtime) {
+                runtime.fail(error.to_string());
             }
         });
         self.0.threads.lock().push(thread.map_err(Error::new)?);
         Ok(())
     }
 
-    /// Must be called inside the runtime.
-    pub fn start_timers(&self) {
+    /// Starts the dispatcher and the other tasks. It must be called inside a tokio runtime.
+    pub fn start_tasks(&self) {
         tokio::spawn(self.clone().run_dispatcher());
         self.start_sys_topics();
         self.start_node();
     }
 
-    /// Spawns the connection's task, which holds `permit` for as long as it runs.
-    pub fn serve<S>(&self, stream: S, arrival: Arrival<'_>, permit: impl Send + Unpin + 'static)
-    where
+    /// Connects a client to the core and spawns its task, which holds `permit` while it runs.
+    pub fn connect<S>(
+        &self,
+        stream: S,
+        connection: NewConnection<'_>,
+        permit: impl Send + Unpin + 'static,
+    ) where
         S: Transport + Send + 'static,
     {
         let mut state = self.lock();
@@ -185,16 +197,22 @@ impl Hub {
             return;
         }
         state.core.pulse();
-        let key = (state.core).connect(arrival.connect, arrival.identity, arrival.peer);
+        let key = (state.core).connect(connection.connect, connection.identity, connection.peer);
         drop(state);
-        tokio::spawn(Pump::new(self.clone(), key, stream, arrival.rest, permit));
+        tokio::spawn(Pump::new(
+            self.clone(),
+            key,
+            stream,
+            connection.rest,
+            permit,
+        ));
     }
 
     pub fn set_policy(&self, policy: Arc<Policy>) {
         self.lock().core.set_policy(policy);
     }
 
-    /// For reads of the log, which block. `None` while the data folder is closed.
+    /// A reader of the log, whose calls block. It is `None` while the data folder is closed.
     pub fn reader(&self) -> Option<Reader> {
         self.0.reader.lock().clone()
     }
@@ -208,7 +226,7 @@ impl Hub {
         self.0.failure.borrow().is_some()
     }
 
-    /// From now on nothing is written or acknowledged. The first cause is the one reported.
+    /// Fails the broker, so that nothing more is written or acknowledged. The first cause is kept.
     fn fail(&self, cause: String) {
         (self.0.failure).send_modify(|failure| _ = failure.get_or_insert(cause));
     }
@@ -226,7 +244,8 @@ impl Hub {
         self.stop_threads().await?;
         self.lock().has_ended = true;
         if self.lock().core.has_connections() {
-            let _stragglers = tokio::time::timeout(FAREWELL, self.0.all_closed.notified()).await;
+            let _stragglers =
+                tokio::time::timeout(DISCONNECT_GRACE, self.0.all_closed.notified()).await;
         }
         self.lock().core.drop_connections();
         self.0.wake_dispatcher.notify_one();
@@ -241,14 +260,14 @@ impl Hub {
         }
         for thread in [
             &self.0.wake_writer,
-            &self.0.wake_keeper,
+            &self.0.wake_compactor,
             &self.0.wake_reader,
             &self.0.wake_scripts,
         ] {
             thread.notify_all();
         }
         let threads = std::mem::take(&mut *self.0.threads.lock());
-        // A panic in one of them has been reported as the failure.
+        // A panic in one of the threads has already been reported as the failure.
         let join = move || threads.into_iter().for_each(|thread| drop(thread.join()));
         (tokio::task::spawn_blocking(join).await).map_err(|error| error.to_string())?;
         self.0.reader.lock().take();
@@ -256,8 +275,8 @@ impl Hub {
     }
 }
 
-/// A panic may have left a command half applied, which must never reach the disk.
-struct FailOnPanic<'a>(&'a Hub);
+/// Fails the broker on a panic, since a half-applied command must never reach the disk.
+struct FailOnPanic<'a>(&'a Runtime);
 
 impl Drop for FailOnPanic<'_> {
     #[inline]

@@ -13,7 +13,7 @@
 )]
 pub fn prefer_short_turns() {
     const SLICE_NS: u64 = 100_000;
-    // On Linux this is the calling thread's.
+    // On Linux this gives the priority of the calling thread.
     let Ok(nice) = rustix::process::getpriority_process(None) else {
         return;
     };
@@ -28,8 +28,8 @@ pub fn prefer_short_turns() {
         sched_period: 0,
     };
     let (this_thread, no_flags): (libc::pid_t, libc::c_uint) = (0, 0);
-    // SAFETY: the kernel reads `size` bytes at the pointer, which is all of `attributes`, and writes
-    // nothing there unless it does not know a size, which this first one it always does.
+    // SAFETY: the kernel reads `size` bytes at the pointer, which is all of `attributes`. It writes
+    // there only if it does not know the size, and every kernel knows this first version's.
     let _only_a_hint = unsafe {
         libc::syscall(
             libc::SYS_sched_setattr,

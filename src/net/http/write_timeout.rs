@@ -1,4 +1,4 @@
-//! A stream that gives up on a client who has stopped reading.
+//! A stream whose writes time out when the client has stopped reading.
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::pin::Pin;
@@ -8,26 +8,26 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Sleep, sleep};
 
-use crate::net::stream::Stream;
+use crate::net::stream::ClientStream;
 
 /// HTTP has no keepalive timer, so without this a client could hold a response for ever.
-pub(super) struct Impatient {
-    pub stream: Stream,
-    patience: Duration,
-    /// Runs while a write makes no progress.
+pub(super) struct WriteTimeout {
+    pub stream: ClientStream,
+    max_wait: Duration,
+    /// The timer that runs while a write makes no progress.
     stall: Option<Pin<Box<Sleep>>>,
 }
 
-impl Impatient {
-    pub(super) fn new(stream: Stream, patience: Duration) -> Self {
+impl WriteTimeout {
+    pub(super) fn new(stream: ClientStream, max_wait: Duration) -> Self {
         Self {
             stream,
-            patience,
+            max_wait,
             stall: None,
         }
     }
 
-    /// Whether the client was given up on.
+    /// Whether a write has timed out.
     pub(super) fn has_given_up(&self) -> bool {
         self.stall.as_ref().is_some_and(|stall| stall.is_elapsed())
     }
@@ -35,19 +35,19 @@ impl Impatient {
     fn in_time<T>(
         &mut self,
         cx: &mut Context<'_>,
-        write: impl FnOnce(Pin<&mut Stream>, &mut Context<'_>) -> Poll<io::Result<T>>,
+        write: impl FnOnce(Pin<&mut ClientStream>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
         if let outcome @ Poll::Ready(_) = write(Pin::new(&mut self.stream), cx) {
             self.stall = None;
             return outcome;
         }
-        let start = || Box::pin(sleep(self.patience));
+        let start = || Box::pin(sleep(self.max_wait));
         ready!(self.stall.get_or_insert_with(start).as_mut().poll(cx));
         Poll::Ready(Err(ErrorKind::TimedOut.into()))
     }
 }
 
-impl AsyncRead for Impatient {
+impl AsyncRead for WriteTimeout {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -57,7 +57,7 @@ impl AsyncRead for Impatient {
     }
 }
 
-impl AsyncWrite for Impatient {
+impl AsyncWrite for WriteTimeout {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

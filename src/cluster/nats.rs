@@ -14,16 +14,16 @@ use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::fault::{Fault, Patience};
+use super::fault::{Fault, Retry};
 use crate::config::{Cluster, FileError, read_pem, read_text};
 
 /// A request that reaches a server with no leader may never be answered.
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
-/// The client gives a server up after three of these, which is well within a node's lease.
+/// The client drops a server after three missed pings, which is well within a node's lease.
 const PING_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
-pub struct Engine {
+pub struct Nats {
     pub(super) client: Client,
     pub(super) statistics: Arc<Statistics>,
     pub(super) jetstream: jetstream::Context,
@@ -40,7 +40,7 @@ pub fn connect_options(settings: &Cluster) -> Result<ConnectOptions, FileError> 
         .client_capacity(64)
         .event_callback(async |event| report(event));
 
-    // The client itself passes over a login in a URL.
+    // The NATS client itself ignores a login in a URL.
     let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let mut addresses = settings.servers.iter().map(|server| &server.0);
     options = match addresses.find_map(|it| Some((it.username()?, it.password()))) {
@@ -57,7 +57,7 @@ pub fn connect_options(settings: &Cluster) -> Result<ConnectOptions, FileError> 
         })?;
     }
     if let Some(tls) = &settings.tls {
-        // The client reads them at each handshake, and so picks up renewed ones.
+        // The client reads these files at each handshake, and so picks up renewed ones.
         for path in [&tls.ca, &tls.cert, &tls.key].into_iter().flatten() {
             read_text(path)?;
         }
@@ -81,14 +81,14 @@ fn report(event: Event) {
     }
 }
 
-impl Engine {
-    /// Waits for as long as no server can be reached. From then on the client reconnects by itself.
+impl Nats {
+    /// Connects, waiting as long as no server can be reached. The client then reconnects by itself.
     pub async fn connect(settings: &Cluster) -> Result<Self, Fault> {
-        let mut patience = Patience::default();
+        let mut retry = Retry::default();
         loop {
             match Self::try_connect(settings).await {
-                Ok(engine) => return Ok(engine),
-                Err(fault) => patience.bear(fault).await?,
+                Ok(nats) => return Ok(nats),
+                Err(fault) => retry.back_off(fault).await?,
             }
         }
     }
@@ -104,10 +104,10 @@ impl Engine {
                      cluster.credentials, or the login in cluster.servers"
                 ))
             }
-            ConnectErrorKind::Tls => Fault::Passing(format!(
+            ConnectErrorKind::Tls => Fault::Transient(format!(
                 "TLS with NATS at {servers:?} fails ({error}): check cluster.tls"
             )),
-            _ => Fault::Passing(format!("NATS at {servers:?} cannot be reached ({error})")),
+            _ => Fault::Transient(format!("NATS at {servers:?} cannot be reached ({error})")),
         })?;
         if !client.is_server_compatible(2, 10, 27) {
             return Err(Fault::Final(format!(
@@ -137,7 +137,7 @@ impl Engine {
         format!("{}.entries", self.settings.stream)
     }
 
-    /// Gives `None` if JetStream answers with the error `expected`.
+    /// Calls JetStream's API. Returns `None` if it answers with the error `expected`.
     pub(super) async fn try_call<T: DeserializeOwned>(
         &self,
         subject: String,
@@ -145,7 +145,7 @@ impl Engine {
         expected: Option<ErrorCode>,
     ) -> Result<Option<T>, Fault> {
         if !self.is_connected() {
-            return Err(Fault::passing("NATS cannot be reached"));
+            return Err(Fault::transient("NATS cannot be reached"));
         }
         match self.jetstream.request(subject, body).await {
             Ok(Response::Ok(answer)) => Ok(Some(answer)),
@@ -160,7 +160,7 @@ impl Engine {
                     "NATS has no JetStream: start nats-server with a jetstream block".to_owned(),
                 ))
             }
-            Err(error) => Err(Fault::Passing(format!(
+            Err(error) => Err(Fault::Transient(format!(
                 "JetStream does not answer ({error})"
             ))),
         }
@@ -171,15 +171,15 @@ impl Engine {
         answer.await.map(drop)
     }
 
-    /// What its leader says of a stream, if there is such a stream.
+    /// Asks a stream's leader to describe it. Returns `None` if there is no such stream.
     pub(super) async fn describe(&self, stream: &str) -> Result<Option<Info>, Fault> {
         let absent = Some(ErrorCode::STREAM_NOT_FOUND);
         let info: Option<Info> =
             (self.try_call(format!("STREAM.INFO.{stream}"), &(), absent)).await?;
         match info.as_ref().and_then(|info| info.cluster.as_ref()) {
-            Some(group) if group.leader.as_ref().is_none_or(String::is_empty) => {
-                Err(Fault::Passing(format!("the stream {stream} has no leader")))
-            }
+            Some(group) if group.leader.as_ref().is_none_or(String::is_empty) => Err(
+                Fault::Transient(format!("the stream {stream} has no leader")),
+            ),
             _ => Ok(info),
         }
     }
@@ -226,7 +226,7 @@ impl Engine {
             return Ok(None);
         };
         let data = BASE64_STANDARD.decode(message.data);
-        let data = data.map_err(|_| Fault::passing("JetStream's answer is not in base64"))?;
+        let data = data.map_err(|_| Fault::transient("JetStream's answer is not in base64"))?;
         Ok(Some((message.seq, data)))
     }
 
@@ -240,7 +240,7 @@ impl Engine {
         let answer: Option<Dated> = self.try_call(subject, &(), None).await?;
         let time = answer.and_then(|it| it.ts.parse::<jiff::Timestamp>().ok());
         let millis = time.and_then(|time| time.as_millisecond().try_into().ok());
-        millis.ok_or_else(|| Fault::passing("JetStream does not say what time it is"))
+        millis.ok_or_else(|| Fault::transient("JetStream does not say what time it is"))
     }
 
     /// Removes the messages before `sequence`.

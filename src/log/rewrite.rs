@@ -1,43 +1,43 @@
-//! Gives back the room of messages that are neither in history nor owed.
+//! Rewriting segments, to free the space of messages that are neither in history nor pinned.
 
 use std::collections::HashMap;
 
 use std::sync::atomic::Ordering;
 
-use super::catalog::Shared;
+use super::catalog::SharedLog;
 
 use super::entry::Record;
 use super::error::Result;
-use super::files::{Draft, Files};
-use super::format::{HEADER_LEN, Name};
-use super::frame::Key;
-use super::needed::Needed;
+use super::files::{Files, TempFile};
+use super::format::{FileName, HEADER_LEN};
+use super::frame::FrameKey;
+use super::live_set::LiveSet;
 use super::reader::{Blocks, Piece};
-use super::segment::{Contents, Making, SegmentHeader, Summary};
+use super::segment::{SegmentContents, SegmentHeader, SegmentOrigin, Summary};
 
 const WRITE_BYTES: usize = 256 * 1024;
 
-/// A segment that has lost under a quarter of its kept messages waits this long to be rewritten
+/// A segment that has lost under a quarter of its pinned messages waits this long to be rewritten
 /// again. It is rewritten at all because those few may have been the large ones.
-const PATIENCE_MS: u64 = 60 * 60 * 1000;
+const REWRITE_DELAY_MS: u64 = 60 * 60 * 1000;
 
 /// Small segments are left until this many are next to each other.
 const JOINED_AT_ONCE: usize = 8;
 
 /// The circumstances in which a segment was last rewritten.
 struct Rewrite {
-    kept: u64,
+    pinned: u64,
     had_history: bool,
     time: u64,
 }
 
-pub struct Compactor {
+pub struct SegmentRewriter {
     rewrites: HashMap<u64, Rewrite>,
-    /// Earlier runs have had their turn at the segments before this one.
+    /// The first segment that no earlier run of the broker has considered rewriting.
     first_new: u64,
 }
 
-impl Compactor {
+impl SegmentRewriter {
     pub fn new(first_new: u64) -> Self {
         let rewrites = HashMap::new();
         Self {
@@ -46,7 +46,7 @@ impl Compactor {
         }
     }
 
-    pub fn remove(&mut self, shared: &Shared, number: u64) -> Result<()> {
+    pub fn remove(&mut self, shared: &SharedLog, number: u64) -> Result<()> {
         self.rewrites.remove(&number);
         let naming = shared.naming.lock();
         let _closed = shared.catalog.lock().replace(number, None);
@@ -54,12 +54,17 @@ impl Compactor {
         remove_files(&shared.files, number)
     }
 
-    /// Joins small neighbours below the floor. Otherwise a session that is owed one message of every
-    /// segment, and never returns, would leave two files for each. Returns how many files it wrote.
-    pub fn join(&mut self, shared: &Shared, segments: &[Summary], needed: &Needed) -> Result<u64> {
-        let enough = shared.room.segment_size / 4;
+    /// Joins small neighbours below the start offset, and returns how many files it wrote.
+    /// Otherwise a session owed one message of each segment could leave two files for each.
+    pub fn join(
+        &mut self,
+        shared: &SharedLog,
+        segments: &[Summary],
+        live_set: &LiveSet,
+    ) -> Result<u64> {
+        let enough = shared.disk_space.segment_size / 4;
         let (mut start, mut len, mut written) = (0, 0, 0);
-        let is_small = |it: &Summary| it.len < enough && !needed.has_history(it);
+        let is_small = |it: &Summary| it.len < enough && !live_set.has_history(it);
         for (at, segment) in segments.iter().enumerate() {
             if !is_small(segment) {
                 (start, len) = (at + 1, 0);
@@ -68,7 +73,7 @@ impl Compactor {
             len += segment.len;
             let group = &segments[start..=at];
             if len >= enough || group.len() >= JOINED_AT_ONCE {
-                if rewrite(shared, group, needed)? {
+                if rewrite(shared, group, live_set)? {
                     group
                         .iter()
                         .for_each(|it| _ = self.rewrites.remove(&it.number));
@@ -81,61 +86,67 @@ impl Compactor {
     }
 
     /// Rewrites a segment with only what is needed, if that is worth it. Returns whether it did.
-    pub fn shrink(&mut self, shared: &Shared, segment: Summary, needed: &Needed) -> Result<bool> {
+    pub fn shrink(
+        &mut self,
+        shared: &SharedLog,
+        segment: Summary,
+        live_set: &LiveSet,
+    ) -> Result<bool> {
         let now = Rewrite {
-            kept: needed.kept_in(&segment),
-            had_history: needed.has_history(&segment),
+            pinned: live_set.pinned_in(&segment),
+            had_history: live_set.has_history(&segment),
             time: shared.now.load(Ordering::Relaxed),
         };
         let has_waste = if now.had_history {
-            // Only a first pass tells a few large messages that are not kept from many small ones.
+            // Only a first pass can tell a few large dead messages from many small ones.
             let is_first_pass = segment.number >= self.first_new
                 && !self.rewrites.contains_key(&segment.number)
-                && now.kept < segment.messages;
-            let kept = if is_first_pass {
+                && now.pinned < segment.messages;
+            let pinned = if is_first_pass {
                 0
             } else {
-                now.kept.min(segment.messages)
+                now.pinned.min(segment.messages)
             };
-            let needed_bytes = segment.history_bytes + segment.len * kept / segment.messages.max(1);
+            let needed_bytes =
+                segment.history_bytes + segment.len * pinned / segment.messages.max(1);
             segment.len > Summary::SLACK * needed_bytes
-                && segment.len >= shared.room.segment_size / 16
+                && segment.len >= shared.disk_space.segment_size / 16
         } else {
-            now.kept < segment.messages || segment.row_bytes > segment.len / 4
+            now.pinned < segment.messages || segment.row_bytes > segment.len / 4
         };
         let is_time = self.rewrites.get(&segment.number).is_none_or(|last| {
-            let is_pressing = shared.is_tight() || now.time.abs_diff(last.time) >= PATIENCE_MS;
+            let is_pressing = shared.is_tight() || now.time.abs_diff(last.time) >= REWRITE_DELAY_MS;
             now.had_history != last.had_history
-                || now.kept < last.kept && (is_pressing || now.kept * 4 <= last.kept * 3)
+                || now.pinned < last.pinned && (is_pressing || now.pinned * 4 <= last.pinned * 3)
         });
         if !has_waste || !is_time {
             return Ok(false);
         }
-        let is_rewritten = rewrite(shared, &[segment], needed)?;
+        let is_rewritten = rewrite(shared, &[segment], live_set)?;
         self.rewrites.insert(segment.number, now);
         Ok(is_rewritten)
     }
 }
 
 /// Replaces neighbouring segments with one file, named as the first, of only what is needed.
-fn rewrite(shared: &Shared, old: &[Summary], needed: &Needed) -> Result<bool> {
-    let Shared { files, salt, .. } = shared;
+fn rewrite(shared: &SharedLog, old: &[Summary], live_set: &LiveSet) -> Result<bool> {
+    let SharedLog { files, salt, .. } = shared;
     let (first, last) = (old[0], old[old.len() - 1]);
-    let name = Name::Segment(first.number);
+    let name = FileName::Segment(first.number);
     let mut copy = Replacement {
-        key: Key::new(*salt, &name),
-        draft: files.draft(name)?,
-        contents: Contents::new(*salt, first),
+        key: FrameKey::new(*salt, &name),
+        temp_file: files.temp_file(name)?,
+        contents: SegmentContents::new(*salt, first),
         unwritten: vec![0; HEADER_LEN as usize],
     };
     for segment in old {
         // Replay must still find the hole that damage made in history.
-        if !copy.take(shared, segment, needed)? && needed.is_replayed(segment) {
+        if !copy.take(shared, segment, live_set)? && live_set.is_replayed(segment) {
             return Ok(false);
         }
     }
     let Replacement {
-        mut draft,
+        mut temp_file,
         contents,
         unwritten,
         ..
@@ -148,19 +159,19 @@ fn rewrite(shared: &Shared, old: &[Summary], needed: &Needed) -> Result<bool> {
     let header = SegmentHeader {
         number: first.number,
         first: first.first,
-        making: Making::Rewritten {
+        origin: SegmentOrigin::Rewritten {
             len,
             last: last.number,
         },
     };
-    draft.append(&unwritten)?;
-    draft.file().write(0, &header.encode(*salt))?;
+    temp_file.append(&unwritten)?;
+    temp_file.file().write(0, &header.encode(*salt))?;
     // Publishing syncs too, but readers should not wait for that.
-    draft.file().sync()?;
+    temp_file.file().sync()?;
 
     let naming = shared.naming.lock();
-    files.remove(&Name::Index(first.number))?;
-    draft.publish()?;
+    files.remove(&FileName::Index(first.number))?;
+    temp_file.publish()?;
     let index_len = contents.store_index(files);
     let new = Summary {
         end: last.end,
@@ -181,22 +192,22 @@ fn rewrite(shared: &Shared, old: &[Summary], needed: &Needed) -> Result<bool> {
 }
 
 fn remove_files(files: &Files, segment: u64) -> Result<()> {
-    files.remove(&Name::Index(segment))?;
-    files.remove(&Name::Segment(segment))
+    files.remove(&FileName::Index(segment))?;
+    files.remove(&FileName::Segment(segment))
 }
 
 /// A segment's replacement, as it is written.
 struct Replacement {
-    draft: Draft,
-    key: Key,
-    contents: Contents,
+    temp_file: TempFile,
+    key: FrameKey,
+    contents: SegmentContents,
     unwritten: Vec<u8>,
 }
 
 impl Replacement {
     /// Adds what is needed of a segment, and returns whether that was free of damage.
-    fn take(&mut self, shared: &Shared, segment: &Summary, needed: &Needed) -> Result<bool> {
-        let source = shared.files.open(Name::Segment(segment.number))?;
+    fn take(&mut self, shared: &SharedLog, segment: &Summary, live_set: &LiveSet) -> Result<bool> {
+        let source = shared.files.open(FileName::Segment(segment.number))?;
         let mut blocks = Blocks::new(shared, &source);
 
         let (mut is_sound, mut body) = (true, Vec::new());
@@ -206,7 +217,7 @@ impl Replacement {
                 return Ok(());
             };
             body.clear();
-            let first = needed.copy(record, &mut body);
+            let first = live_set.copy(record, &mut body);
             if let Some(first) = first.map_err(|_| source.unreadable())? {
                 let (time, body) = (record.time, &body[..]);
                 self.add(Record { first, time, body })?;
@@ -217,10 +228,10 @@ impl Replacement {
     }
 
     fn add(&mut self, record: Record<&[u8]>) -> Result<()> {
-        (self.key).frame(record, 0, self.draft.size(), &mut self.unwritten);
+        (self.key).frame(record, 0, self.temp_file.size(), &mut self.unwritten);
         (self.contents.add(record)).expect("this record was just encoded");
         if self.unwritten.len() >= WRITE_BYTES {
-            self.draft.append(&self.unwritten)?;
+            self.temp_file.append(&self.unwritten)?;
             self.unwritten.clear();
         }
         Ok(())

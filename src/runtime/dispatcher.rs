@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use super::Hub;
+use super::Runtime;
 
 /// The dispatcher runs at least this often, so a much longer gap shows that the broker stood still.
-const PULSE: Duration = Duration::from_millis(250);
+const MAX_SLEEP: Duration = Duration::from_millis(250);
 
-impl Hub {
+impl Runtime {
     pub(super) async fn run_dispatcher(self) {
         let timer = tokio::time::sleep(Duration::ZERO);
         let mut timer = std::pin::pin!(timer);
@@ -16,7 +16,7 @@ impl Hub {
                 .0
                 .clock
                 .instant_of(deadline)
-                .min(Instant::now() + PULSE)
+                .min(Instant::now() + MAX_SLEEP)
                 .into();
             if timer.is_elapsed() || deadline < timer.deadline() {
                 timer.as_mut().reset(deadline);
@@ -37,8 +37,8 @@ impl Hub {
         core.has_just_stalled()
     }
 
-    /// Returns when it is next needed, or `None` once the broker has shut down.
-    fn dispatch(&self) -> Option<u64> {
+    /// Does what is due. Returns when to run next, or `None` once the broker has shut down.
+    pub(super) fn dispatch(&self) -> Option<u64> {
         let mut state = self.lock();
         state.core.pulse();
         if (state.core.next_deadline()).is_some_and(|at| at <= state.core.now().clock) {

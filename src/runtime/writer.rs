@@ -2,17 +2,17 @@
 
 use std::time::{Duration, Instant};
 
-use super::Hub;
+use super::Runtime;
 
 use crate::broker::{Commit, SyncPoint};
 use crate::config::SyncMode;
 use crate::log::{Batch, Error, Space, Writer};
 
-/// How often what nobody waits for is written, and with `sync = "always"`, synced.
+/// How often records that nobody waits for are written, and with `sync = "always"`, synced.
 const LAZY_INTERVAL: Duration = Duration::from_millis(200);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
-impl Hub {
+impl Runtime {
     pub(super) fn run_writer(&self, mut writer: Writer, mode: SyncMode) -> Result<(), Error> {
         super::scheduling::prefer_short_turns();
         let sync_interval = match mode {
@@ -26,7 +26,7 @@ impl Hub {
                 return Ok(());
             };
             if let Some(batch) = &mut commit.batch {
-                self.write_patiently(&mut writer, batch)?;
+                self.write_or_wait_for_space(&mut writer, batch)?;
                 has_written = true;
             }
             let is_promised = commit.is_awaited && mode == SyncMode::Always;
@@ -34,7 +34,7 @@ impl Hub {
             if syncs {
                 last_sync = Instant::now();
                 writer.sync()?;
-                // A sync with nothing to do would flatter the disk.
+                // A sync with nothing to write is not timed, as it would make the disk look faster.
                 if std::mem::take(&mut has_written) {
                     self.0.syncs.observe(last_sync.elapsed().as_secs_f64());
                 }
@@ -73,8 +73,8 @@ impl Hub {
         (!self.has_failed()).then(|| (state.core.seal(), must_sync, state.is_stopping))
     }
 
-    /// What the core has accepted cannot be refused any more, so on a full disk it waits for room.
-    fn write_patiently(&self, writer: &mut Writer, batch: &mut Batch) -> Result<(), Error> {
+    /// Writes a batch. The core has already accepted it, so on a full disk this waits for space.
+    fn write_or_wait_for_space(&self, writer: &mut Writer, batch: &mut Batch) -> Result<(), Error> {
         let mut is_reported = false;
         loop {
             match writer.write(batch) {
@@ -104,7 +104,7 @@ impl Hub {
         let mut state = self.lock_from_thread();
         state.core.set_space(space);
         if state.core.awaits_room() {
-            self.0.wake_keeper.notify_one();
+            self.0.wake_compactor.notify_one();
         }
         if let Some(batch) = batch {
             state.core.written(batch);
@@ -113,7 +113,7 @@ impl Hub {
         state.core.synced(point);
         if is_synced {
             if state.wanted_on_disk > state.on_disk {
-                self.0.wake_keeper.notify_one();
+                self.0.wake_compactor.notify_one();
             }
             state.on_disk = point.ticket;
         }

@@ -19,7 +19,7 @@ use crate::net::tls::{certificates, private_key};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
-pub(super) struct Options {
+pub(super) struct ConnectOptions {
     /// The broker: mqtt://HOST[:PORT], or mqtts://HOST[:PORT] for TLS
     #[arg(
         long,
@@ -75,7 +75,7 @@ pub(super) trait Socket: AsyncRead + AsyncWrite + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Unpin> Socket for S {}
 
 /// Everything needed to connect, with files read and questions asked.
-pub(super) struct Dialer {
+pub(super) struct Connector {
     pub address: Address,
     pub client_id: String,
     pub reply_topic: String,
@@ -85,9 +85,9 @@ pub(super) struct Dialer {
     tls: Option<(TlsConnector, ServerName<'static>)>,
 }
 
-impl Dialer {
-    pub(super) fn new(options: &Options) -> Result<Self> {
-        // Not a clap value parser, whose message would repeat a password in the URL.
+impl Connector {
+    pub(super) fn new(options: &ConnectOptions) -> Result<Self> {
+        // This is not a clap value parser, whose message would repeat a password in the URL.
         let address: Address = options
             .url
             .parse()
@@ -121,7 +121,7 @@ impl Dialer {
         })
     }
 
-    pub(super) async fn dial(&self) -> io::Result<Box<dyn Socket>> {
+    pub(super) async fn connect(&self) -> io::Result<Box<dyn Socket>> {
         let socket = TcpStream::connect((self.address.host.as_str(), self.address.port)).await?;
         socket.set_nodelay(true)?;
         Ok(match &self.tls {
@@ -141,7 +141,7 @@ fn random_client_id() -> Result<String> {
     ))
 }
 
-fn password(options: &Options) -> Result<Option<String>> {
+fn password(options: &ConnectOptions) -> Result<Option<String>> {
     let password = match (&options.user, &options.password) {
         (Some(user), None) if io::stdin().is_terminal() => {
             let typed = rpassword::prompt_password(format!("Password for {user}: "));
@@ -166,7 +166,7 @@ impl From<FileError> for Error {
     }
 }
 
-fn tls_connector(options: &Options) -> Result<TlsConnector> {
+fn tls_connector(options: &ConnectOptions) -> Result<TlsConnector> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match &options.ca {
         Some(path) => certificates(path)?,

@@ -16,16 +16,16 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 use tracing::{debug, error, warn};
 
-use super::gate::{self, Gate, OverLimit, Permit};
-use super::hub::Hub;
-use super::order::{AcceptOrder, Position};
-use super::stream::Stream;
+use super::limiter::{self, ConnectionLimiter, OverLimit, Permit};
+use super::order::{AcceptOrder, AcceptPosition};
+use super::stream::ClientStream;
 use super::tcp::Tcp;
 use super::throttle::Throttle;
 use super::timeout::TimeLimit;
 use super::{handshake, http, tls};
 use crate::auth::{Authenticator, Credentials, Identity, LoginError};
 use crate::config::{Limits, Listener, Protocol};
+use crate::runtime::Runtime;
 
 /// How long a connection that is over a limit is kept, to be told so.
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
@@ -34,57 +34,60 @@ const REFUSAL_TIME: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY: Duration = Duration::from_millis(250);
 
 /// What all listeners share.
-pub(crate) struct Lobby {
-    pub hub: Hub,
+pub(crate) struct ServerContext {
+    pub runtime: Runtime,
     pub(super) authenticator: Authenticator,
     pub(super) limits: Limits,
     pub(super) router: Router,
-    /// Turns true at shutdown. Each HTTP connection holds a receiver until it ends.
+    /// Whether the broker is shutting down. Each HTTP connection holds a receiver until it ends.
     pub stopping: watch::Sender<bool>,
     pub(super) order: Arc<AcceptOrder>,
-    gate: Arc<Gate>,
+    limiter: Arc<ConnectionLimiter>,
     refusals: Throttle,
 }
 
-impl Lobby {
-    pub(crate) fn new(hub: Hub, authenticator: Authenticator, limits: Limits) -> Self {
+impl ServerContext {
+    pub(crate) fn new(runtime: Runtime, authenticator: Authenticator, limits: Limits) -> Self {
         let max_open_files = getrlimit(Resource::Nofile).current;
         let max_open_files = max_open_files.and_then(|limit| usize::try_from(limit).ok());
         Self {
-            router: http::router(&hub),
-            gate: Arc::new(Gate::new(&limits, max_open_files.unwrap_or(usize::MAX))),
+            router: http::router(&runtime),
+            limiter: Arc::new(ConnectionLimiter::new(
+                &limits,
+                max_open_files.unwrap_or(usize::MAX),
+            )),
             order: Arc::default(),
             refusals: Throttle::new(),
             stopping: watch::Sender::new(false),
-            hub,
+            runtime,
             authenticator,
             limits,
         }
     }
 }
 
-/// One listener.
-pub(crate) struct Door {
-    pub(super) lobby: Arc<Lobby>,
+/// Accepts the connections of one configured listener.
+pub(crate) struct Acceptor {
+    pub(super) context: Arc<ServerContext>,
     pub listener: Listener,
-    /// Replaced when the listener's files change.
+    /// The TLS settings, which are replaced when the listener's files change.
     pub(super) tls: Option<RwLock<Arc<ServerConfig>>>,
 }
 
-impl Door {
+impl Acceptor {
     pub(crate) fn new(
-        lobby: Arc<Lobby>,
+        context: Arc<ServerContext>,
         listener: Listener,
         tls: Option<Arc<ServerConfig>>,
     ) -> Self {
         Self {
-            lobby,
+            context,
             listener,
             tls: tls.map(RwLock::new),
         }
     }
 
-    /// Runs until it is cancelled.
+    /// Accepts connections until it is cancelled.
     pub(crate) async fn accept_all(self: Arc<Self>, socket: TcpListener) {
         let mut is_starved = false;
         loop {
@@ -93,7 +96,7 @@ impl Door {
                     is_starved = false;
                     self.admit(Tcp::new(stream), address);
                 }
-                Err(error) if has_left(&error) => {}
+                Err(error) if is_disconnect(&error) => {}
                 Err(cause) => {
                     if !std::mem::replace(&mut is_starved, true) {
                         error!(listener = %self.listener.bind, %cause, "cannot accept connections");
@@ -105,52 +108,53 @@ impl Door {
     }
 
     fn admit(self: &Arc<Self>, stream: Tcp, address: SocketAddr) {
-        let mut visitor = Visitor {
-            door: Arc::clone(self),
+        let mut accepted = Accepted {
+            acceptor: Arc::clone(self),
             address: SocketAddr::new(address.ip().to_canonical(), address.port()),
             certified: None,
             over_limit: None,
         };
-        let permit = match self.lobby.gate.admit(address.ip()) {
+        let permit = match self.context.limiter.admit(address.ip()) {
             Ok(permit) => permit,
             Err(OverLimit { cause, permit }) => {
                 let Some(permit) = permit else {
-                    return visitor.log_refusal(None, None, cause);
+                    return accepted.log_refusal(None, None, cause);
                 };
-                visitor.over_limit = Some(cause);
+                accepted.over_limit = Some(cause);
                 permit
             }
         };
-        let position = (self.listener.protocol == Protocol::Mqtt).then(|| self.lobby.order.join());
+        let position =
+            (self.listener.protocol == Protocol::Mqtt).then(|| self.context.order.join());
         match position {
-            // A task of its own kind, which does not carry the size of TLS and HTTP.
+            // Plain MQTT has its own kind of task, which is smaller than that for TLS and HTTP.
             Some(position) if self.tls.is_none() => {
-                let (stream, time) = (Stream::Plain(stream), visitor.time_limit());
-                tokio::spawn(handshake::run(visitor, stream, permit, time, position));
+                let (stream, time) = (ClientStream::Plain(stream), accepted.time_limit());
+                tokio::spawn(handshake::run(accepted, stream, permit, time, position));
             }
-            _ => drop(tokio::spawn(visitor.enter(stream, permit, position))),
+            _ => drop(tokio::spawn(accepted.enter(stream, permit, position))),
         }
     }
 }
 
-/// A connection that has not proved who it is.
-pub(super) struct Visitor {
-    pub door: Arc<Door>,
+/// A connection that has been accepted, and has not proved who it is.
+pub(super) struct Accepted {
+    pub acceptor: Arc<Acceptor>,
     pub address: SocketAddr,
-    /// The user that its certificate names.
+    /// The user that the client's certificate names.
     certified: Option<Identity>,
-    /// The limit that it must be told it is over.
+    /// The limit that this connection exceeds, which its refusal will name.
     pub over_limit: Option<&'static str>,
 }
 
-/// Why a visitor has no identity.
-pub(super) enum Unproven {
+/// Why a client could not be authenticated.
+pub(super) enum AuthFailure {
     Login(LoginError),
-    /// A passing fault, which must not be reported as a wrong password.
+    /// Too many logins are waiting. This must not be reported as a wrong password.
     Busy,
 }
 
-impl Unproven {
+impl AuthFailure {
     pub(super) fn as_str(&self) -> &'static str {
         match self {
             Self::Login(error) => error.as_str(),
@@ -159,25 +163,25 @@ impl Unproven {
     }
 }
 
-impl Visitor {
-    pub(super) fn lobby(&self) -> &Lobby {
-        &self.door.lobby
+impl Accepted {
+    pub(super) fn context(&self) -> &ServerContext {
+        &self.acceptor.context
     }
 
-    /// How long the visitor has to say what it wants.
-    pub(super) fn patience(&self) -> Duration {
-        match (self.over_limit, self.lobby().limits.connect_timeout) {
+    /// How long the broker waits for the client at each step.
+    pub(super) fn max_wait(&self) -> Duration {
+        match (self.over_limit, self.context().limits.connect_timeout) {
             (Some(_), timeout) => timeout.min(REFUSAL_TIME),
             (None, timeout) => timeout,
         }
     }
 
     pub(super) fn time_limit(&self) -> TimeLimit {
-        TimeLimit::new(self.patience())
+        TimeLimit::new(self.max_wait())
     }
 
-    /// Only a connection to an MQTT listener has a `position`.
-    async fn enter(mut self, stream: Tcp, permit: Permit, position: Option<Position>) {
+    /// Runs TLS, and then MQTT or HTTP. Only a connection to an MQTT listener has a `position`.
+    async fn enter(mut self, stream: Tcp, permit: Permit, position: Option<AcceptPosition>) {
         let mut time = self.time_limit();
         let secured = {
             let securing = pin!(self.secure(stream));
@@ -188,7 +192,7 @@ impl Visitor {
         };
         let stream = match secured {
             Some(Ok(stream)) => stream,
-            Some(Err(error)) if has_left(&error) => return self.log_departure(&error),
+            Some(Err(error)) if is_disconnect(&error) => return self.log_disconnect(&error),
             Some(Err(error)) => {
                 let cause = format!("TLS failed: {}", tls::explain(&error));
                 return self.log_refusal(None, None, &cause);
@@ -204,48 +208,56 @@ impl Visitor {
         }
     }
 
-    async fn secure(&mut self, stream: Tcp) -> io::Result<Stream> {
-        let Some(config) = self.door.tls.as_ref().map(|tls| Arc::clone(&tls.read())) else {
-            return Ok(Stream::Plain(stream));
+    async fn secure(&mut self, stream: Tcp) -> io::Result<ClientStream> {
+        let Some(config) = self
+            .acceptor
+            .tls
+            .as_ref()
+            .map(|tls| Arc::clone(&tls.read()))
+        else {
+            return Ok(ClientStream::Plain(stream));
         };
         let stream = Box::new(TlsAcceptor::from(config).accept(stream).await?);
         self.certified = tls::certified_user(stream.get_ref().1)?;
-        Ok(Stream::Tls(stream))
+        Ok(ClientStream::Tls(stream))
     }
 
-    /// A certificate settles who a client is, whatever else it presents.
-    pub(super) async fn identify(&self, presented: Credentials<'_>) -> Result<Identity, Unproven> {
+    /// Authenticates the client. A certificate settles who it is, whatever else it presents.
+    pub(super) async fn identify(
+        &self,
+        presented: Credentials<'_>,
+    ) -> Result<Identity, AuthFailure> {
         if let Some(identity) = &self.certified {
             return Ok(identity.clone());
         }
-        let from = gate::source(self.address.ip());
-        let login = self.lobby().authenticator.log_in(presented, from);
+        let from = limiter::source(self.address.ip());
+        let login = self.context().authenticator.log_in(presented, from);
         match self.time_limit().run(pin!(login)).await {
-            Some(outcome) => outcome.map_err(Unproven::Login),
-            None => Err(Unproven::Busy),
+            Some(outcome) => outcome.map_err(AuthFailure::Login),
+            None => Err(AuthFailure::Busy),
         }
     }
 
     pub(super) fn log_refusal(&self, client: Option<&str>, user: Option<&str>, cause: &str) {
-        if self.lobby().refusals.allows_line() {
+        if self.context().refusals.allows_line() {
             let user = self.certified.as_ref().and_then(Identity::user).or(user);
             let [client, user] = [client, user].map(|name| name.map(shorten));
             warn!(peer = %self.address, client, user, cause, "refused a client");
         }
     }
 
-    /// Health checks and port scans connect and leave all day, which is not worth a warning.
-    pub(super) fn log_departure(&self, cause: &dyn std::error::Error) {
+    /// Logs a client that left before its login. Health checks do so all day, so it is no warning.
+    pub(super) fn log_disconnect(&self, cause: &dyn std::error::Error) {
         debug!(peer = %self.address, %cause, "a client left before it had logged in");
     }
 }
 
-/// A stranger's names can be 64 KiB long.
+/// Shortens a name for the log, since a client can send one of 64 KiB.
 fn shorten(name: &str) -> &str {
     &name[..name.floor_char_boundary(256)]
 }
 
-pub(super) fn has_left(error: &io::Error) -> bool {
+pub(super) fn is_disconnect(error: &io::Error) -> bool {
     matches!(
         error.kind(),
         ErrorKind::UnexpectedEof

@@ -8,40 +8,39 @@ use parking_lot::{Condvar, MutexGuard};
 use smallvec::SmallVec;
 use tokio::sync::{Notify, oneshot};
 
-use super::requests::{Answer, Callers};
-use super::{FailOnPanic, Hub};
+use super::requests::{CallReply, Callers};
+use super::{FailOnPanic, Runtime};
 use crate::broker::{ConnectionKey, Core, Key};
 use crate::log::Ticket;
-use crate::net::monitor::Activity;
+use crate::monitor::Activity;
 use crate::store::Now;
 
-pub struct State {
+pub struct LockedState {
     pub core: Core,
-    /// By `ConnectionKey::index`.
-    wakers: Vec<Option<Waker>>,
+    pub(super) wakers: Wakers,
     pub callers: Callers,
     pub is_stopping: bool,
     pub has_ended: bool,
     pub is_replacing_core: bool,
-    /// How often the core has been replaced.
+    /// How many times the core has been replaced.
     pub generation: u64,
     pub is_appender_idle: bool,
-    /// When the dispatcher will wake by itself. 0 if it has been told to already.
+    /// When the dispatcher will wake by itself, or 0 if it has already been notified.
     pub dispatch_at: u64,
     pub is_writer_idle: bool,
     pub is_script_thread_called: bool,
-    /// What is really synced, and what the keeper needs to be. With a `sync` interval, the core is
-    /// told of a sync before there is one.
+    /// The last ticket that is really synced, and the one that the compactor waits for. With a
+    /// `sync` interval, the core is told of a sync before there is one.
     pub on_disk: Ticket,
     pub wanted_on_disk: Ticket,
     pub activity: Activity,
 }
 
-impl State {
+impl LockedState {
     pub fn new(core: Core) -> Self {
         Self {
             core,
-            wakers: Vec::new(),
+            wakers: Wakers::default(),
             callers: Callers::default(),
             is_stopping: false,
             has_ended: false,
@@ -56,15 +55,29 @@ impl State {
             activity: Activity::default(),
         }
     }
+}
 
-    pub fn set_waker(&mut self, key: ConnectionKey, waker: Option<&Waker>) {
-        if self.wakers.len() <= key.index() {
-            self.wakers.resize(key.index() + 1, None);
+/// The waker of each connection's task.
+#[derive(Default)]
+pub(super) struct Wakers(Vec<Option<Waker>>);
+
+impl Wakers {
+    pub fn set(&mut self, key: ConnectionKey, waker: &Waker) {
+        if self.0.len() <= key.index() {
+            self.0.resize(key.index() + 1, None);
         }
-        match (&mut self.wakers[key.index()], waker) {
-            (Some(known), Some(waker)) => known.clone_from(waker),
-            (known, _) => *known = waker.cloned(),
+        match &mut self.0[key.index()] {
+            Some(known) => known.clone_from(waker),
+            unknown => *unknown = Some(waker.clone()),
         }
+    }
+
+    pub fn remove(&mut self, key: ConnectionKey) {
+        self.0.get_mut(key.index()).map(Option::take);
+    }
+
+    fn get(&self, key: ConnectionKey) -> Option<&Waker> {
+        self.0.get(key.index())?.as_ref()
     }
 }
 
@@ -92,7 +105,7 @@ impl Clock {
         self.start_ms + (instant - self.start).as_millis() as u64
     }
 
-    /// When the clock reads `ms`, or some time before that if it is far off.
+    /// The instant at which the clock reads `ms`, or an earlier one if that is far off.
     pub fn instant_of(&self, ms: u64) -> Instant {
         let at_the_latest = self.start.elapsed() + Duration::from_hours(1);
         self.start + Duration::from_millis(ms.saturating_sub(self.start_ms)).min(at_the_latest)
@@ -106,9 +119,9 @@ pub fn wall_ms() -> u64 {
 pub struct Locked<'a> {
     // Fields drop in this order: a panic is noted, the lock is let go, and then tasks are woken.
     _fails_on_panic: FailOnPanic<'a>,
-    state: MutexGuard<'a, State>,
+    state: MutexGuard<'a, LockedState>,
     woken: Woken<'a>,
-    hub: &'a Hub,
+    runtime: &'a Runtime,
     since: Instant,
     wakes_tasks: bool,
     wakes_dispatcher: bool,
@@ -117,18 +130,18 @@ pub struct Locked<'a> {
 #[derive(Default)]
 struct Woken<'a> {
     connections: SmallVec<[Waker; 4]>,
-    callers: Vec<(oneshot::Sender<Answer>, Answer)>,
+    callers: Vec<(oneshot::Sender<CallReply>, CallReply)>,
     dispatcher: Option<&'a Notify>,
 }
 
-impl Hub {
+impl Runtime {
     #[inline]
     pub fn lock(&self) -> Locked<'_> {
         self.lock_with(true)
     }
 
-    /// Waking a task from outside the runtime costs a system call, so a thread wakes only the
-    /// dispatcher, which wakes the rest.
+    /// Takes the lock from a thread outside tokio. Waking a task from there costs a system call, so
+    /// the thread wakes only the dispatcher, which wakes the rest.
     pub fn lock_from_thread(&self) -> Locked<'_> {
         self.lock_with(false)
     }
@@ -139,7 +152,7 @@ impl Hub {
             _fails_on_panic: FailOnPanic(self),
             state: self.0.state.lock(),
             woken: Woken::default(),
-            hub: self,
+            runtime: self,
             since: self.0.clock.start,
             wakes_tasks,
             wakes_dispatcher: true,
@@ -153,7 +166,7 @@ impl Locked<'_> {
     #[inline]
     fn begin(&mut self) {
         self.since = Instant::now();
-        let clock = self.hub.0.clock.at(self.since);
+        let clock = self.runtime.0.clock.at(self.since);
         self.state.core.set_time(Now {
             clock,
             wall: wall_ms(),
@@ -162,12 +175,12 @@ impl Locked<'_> {
 
     #[inline]
     fn end(&mut self) {
-        let (shared, state) = (&self.hub.0, &mut *self.state);
+        let (shared, state) = (&self.runtime.0, &mut *self.state);
         while self.wakes_tasks
             && let Some(key) = state.core.next_woken()
         {
             // A task that has not run yet has no waker, and needs none.
-            let waker = state.wakers.get(key.index()).cloned().flatten();
+            let waker = state.wakers.get(key).cloned();
             self.woken.connections.extend(waker);
         }
         while self.wakes_tasks
@@ -196,7 +209,7 @@ impl Locked<'_> {
         state.activity.busy += self.since.elapsed();
     }
 
-    /// For a thread that knows that the dispatcher will look soon anyway.
+    /// Unlocks without waking the dispatcher, for a thread that knows it will run soon anyway.
     pub fn unlock_quietly(mut self) {
         self.wakes_dispatcher = false;
     }
@@ -228,7 +241,7 @@ impl Drop for Woken<'_> {
         while let Some((caller, answer)) = self.callers.pop() {
             let _caller_has_gone = caller.send(answer);
         }
-        // Last, so that it runs after them, and one commit covers all that they do.
+        // The dispatcher is woken last, so that one commit covers all that the other tasks do.
         if let Some(dispatcher) = self.dispatcher {
             dispatcher.notify_one();
         }
@@ -236,17 +249,17 @@ impl Drop for Woken<'_> {
 }
 
 impl Deref for Locked<'_> {
-    type Target = State;
+    type Target = LockedState;
 
     #[inline]
-    fn deref(&self) -> &State {
+    fn deref(&self) -> &LockedState {
         &self.state
     }
 }
 
 impl DerefMut for Locked<'_> {
     #[inline]
-    fn deref_mut(&mut self) -> &mut State {
+    fn deref_mut(&mut self) -> &mut LockedState {
         &mut self.state
     }
 }

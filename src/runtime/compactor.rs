@@ -2,21 +2,21 @@
 
 use std::time::Duration;
 
-use super::Hub;
+use super::Runtime;
 use crate::broker::Census;
-use crate::log::{Error, Keeper, Reader};
+use crate::log::{Compactor, Error, Reader};
 
-/// History overshoots its size by what arrives in this time, so it is short while much is written.
+/// History overshoots its size by what arrives in one interval, so that is short under load.
 const BUSY_INTERVAL: Duration = Duration::from_millis(10);
 const QUIET_INTERVAL: Duration = Duration::from_millis(100);
 
-impl Hub {
-    pub(super) fn run_keeper(&self, mut keeper: Keeper) -> Result<(), Error> {
+impl Runtime {
+    pub(super) fn run_compactor(&self, mut compactor: Compactor) -> Result<(), Error> {
         let mut interval = BUSY_INTERVAL;
         loop {
             let mut state = self.lock_from_thread();
             if !state.is_stopping {
-                state.wait(&self.0.wake_keeper, interval);
+                state.wait(&self.0.wake_compactor, interval);
             }
             if state.is_stopping || self.has_failed() {
                 return Ok(());
@@ -25,33 +25,33 @@ impl Hub {
             let census = state.core.is_census_due().then(|| state.core.census());
             drop(state);
             if let Some(census) = census {
-                self.run_census(census, keeper.reader());
+                self.run_census(census, compactor.reader());
             }
             interval = (interval + Duration::from_millis(1)).min(QUIET_INTERVAL);
-            if let Some(trim) = keeper.next_trim(now, retention) {
+            if let Some(trim) = compactor.next_trim(now, retention) {
                 self.lock_from_thread().core.trim_history(trim);
             }
-            if let Some(trim) = keeper.next_yield() {
+            if let Some(trim) = compactor.next_yield() {
                 self.lock_from_thread().core.yield_history(trim);
             }
-            if keeper.checkpoint_due() {
-                self.checkpoint(&mut keeper)?;
+            if compactor.checkpoint_due() {
+                self.checkpoint(&mut compactor)?;
                 interval = BUSY_INTERVAL;
-                // Writes may be waiting for the room that it has made.
+                // Writes may be waiting for the space that the checkpoint has freed.
                 self.lock_from_thread().core.measure_again();
             }
         }
     }
 
     fn run_census(&self, mut census: Census, reader: Reader) {
-        // What it has found so far still holds, and the next one tries again.
+        // What the census has found so far still holds, and the next one tries again.
         if let Err(error) = census.run(&reader) {
             tracing::error!("cannot find out what subscribers hold: {error}");
         }
         self.lock_from_thread().core.finish_census(census);
     }
 
-    fn checkpoint(&self, keeper: &mut Keeper) -> Result<(), Error> {
+    fn checkpoint(&self, compactor: &mut Compactor) -> Result<(), Error> {
         let mut state = self.lock_from_thread();
         if state.is_stopping {
             return Ok(());
@@ -62,10 +62,10 @@ impl Hub {
             if state.is_stopping || self.has_failed() {
                 return Ok(());
             }
-            state.wait(&self.0.wake_keeper, QUIET_INTERVAL);
+            state.wait(&self.0.wake_compactor, QUIET_INTERVAL);
         }
         drop(state);
-        match keeper.checkpoint(pending.finish()) {
+        match compactor.checkpoint(pending.finish()) {
             Ok(stats) => {
                 let activity = &mut self.lock_from_thread().activity;
                 activity.checkpoints += 1;

@@ -8,28 +8,28 @@
 use std::thread::Builder;
 use std::time::Duration;
 
-use super::Hub;
-use super::lock::State;
+use super::Runtime;
+use super::lock::LockedState;
 use crate::Error;
-use crate::store::script::{Budget, STACK_SIZE, Sandbox};
+use crate::store::script::{STACK_SIZE, Sandbox, ScriptBudget};
 
-/// So many runaways must run at once to delay a script that shares no key with them.
+/// This many runaway scripts must run at once to delay a script that shares no key with them.
 const THREADS: usize = 4;
 /// How long a script runs before it counts as slow.
-const PATIENCE_MS: u64 = 2;
+const SLOW_SCRIPT_MS: u64 = 2;
 
-impl Hub {
+impl Runtime {
     pub(super) fn spawn_script_threads(&self) -> Result<(), Error> {
         (0..THREADS).try_for_each(|_| {
-            self.spawn_as(Builder::new().stack_size(STACK_SIZE), "script", |hub| {
-                hub.run_scripts();
+            self.spawn_as(Builder::new().stack_size(STACK_SIZE), "script", |runtime| {
+                runtime.run_scripts();
                 Ok(())
             })
         })
     }
 
     fn run_scripts(&self) {
-        let mut sandbox = Sandbox::new(Budget::default());
+        let mut sandbox = Sandbox::new(ScriptBudget::default());
         let mut state = self.lock_from_thread();
         while !state.is_stopping {
             state.is_script_thread_called = false;
@@ -45,19 +45,20 @@ impl Hub {
     }
 }
 
-impl State {
-    /// Whether scripts are waiting while no thread is at work, or on its way.
+impl LockedState {
+    /// Whether scripts are waiting while no thread is running them or has been called to.
     #[inline]
     pub(super) fn has_unattended_scripts(&self) -> bool {
         self.core.is_script_kept_waiting(u64::MAX) && !self.is_script_thread_called
     }
 
-    /// The dispatcher's part. Returns whether it is to wake a thread.
+    /// Sets the dispatcher's timer for running scripts. Returns whether to wake another thread.
     pub(super) fn attend_to_scripts(&mut self) -> bool {
         if self.core.has_scripts() {
-            self.dispatch_at = self.dispatch_at.min(self.core.now().clock + PATIENCE_MS);
+            self.dispatch_at = self.dispatch_at.min(self.core.now().clock + SLOW_SCRIPT_MS);
         }
-        let calls = self.core.is_script_kept_waiting(PATIENCE_MS) && !self.is_script_thread_called;
+        let calls =
+            self.core.is_script_kept_waiting(SLOW_SCRIPT_MS) && !self.is_script_thread_called;
         self.is_script_thread_called |= calls;
         calls
     }

@@ -12,10 +12,9 @@ use super::{Memory, Reading};
 use crate::broker::stats::DropCause;
 use crate::broker::{ClusterStatus, NodeStatus};
 
-pub(in crate::net) const CONTENT_TYPE: &str =
-    "application/openmetrics-text; version=1.0.0; charset=utf-8";
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub(in crate::net) fn encode(reading: &Reading) -> String {
+pub fn encode(reading: &Reading) -> String {
     let mut registry = Registry::default();
     let own = registry.sub_registry_with_prefix("caddis");
     register_counters(own, reading);

@@ -1,21 +1,21 @@
-//! Background work: retention, checkpoints and giving room back.
+//! The compactor, which applies retention, writes checkpoints and reclaims space.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::catalog::Shared;
-use super::compact::Compactor;
+use super::catalog::SharedLog;
 use super::entry::Entry;
 use super::error::Result;
 use super::journal::Checkpoint;
-use super::needed::{Counts, Needed};
+use super::live_set::{HeldCounts, LiveSet};
 use super::reader::{Blocks, Piece, Reader};
+use super::rewrite::SegmentRewriter;
 use super::segment::Summary;
-use super::state::{self, Changes, Cursor, Manifest, StateFile, StateWriter};
-use super::{Offset, Position};
+use super::state::{self, Changes, Manifest, RowReader, StateFile, StateWriter};
+use super::{DiskPosition, Offset};
 
-/// How soon after the last one a checkpoint is due that might free room: if there is none left,
-/// if anything was written, and otherwise.
+/// The least time between checkpoints that might free space: when the disk is full, when anything
+/// was written, and otherwise.
 const WHEN_FULL_MS: u64 = 500;
 const WHEN_CHANGED_MS: u64 = 5_000;
 const WHEN_QUIET_MS: u64 = 10 * 60 * 1000;
@@ -30,7 +30,7 @@ const FEW_DELETIONS: u64 = 1024;
 
 /// What a checkpoint did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stats {
+pub struct CheckpointStats {
     pub state_bytes_written: u64,
     pub segments_removed: u64,
     pub segments_rewritten: u64,
@@ -40,55 +40,55 @@ pub struct Stats {
 #[derive(Clone, Copy, Debug)]
 pub struct Retention {
     pub max_size: u64,
-    /// A segment goes once all of it is from before this time.
+    /// A segment is trimmed once all of it is older than this time.
     pub oldest_time: u64,
 }
 
-/// A new start for history.
+/// A new start offset for history.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Trim {
-    pub floor: Offset,
-    /// No message below the floor is later than this time.
+    pub start_offset: Offset,
+    /// No message below the start offset is later than this time.
     pub time: u64,
 }
 
-pub struct Keeper {
-    shared: Arc<Shared>,
-    /// Oldest first.
+pub struct Compactor {
+    shared: Arc<SharedLog>,
+    /// The state files, oldest first.
     state: Vec<StateFile>,
-    /// Whether the next checkpoint must merge them all, to leave a damaged one behind.
+    /// Whether a state file is damaged, so that the next checkpoint must merge them all.
     is_state_damaged: bool,
     /// The rows before this position are in `state` or `changes`.
-    folded: Position,
+    folded: DiskPosition,
     changes: Changes,
-    compactor: Compactor,
-    counts: Counts,
-    last: Attempt,
+    rewriter: SegmentRewriter,
+    counts: HeldCounts,
+    last: LastCheckpoint,
 }
 
 /// How things stood at the last checkpoint.
-struct Attempt {
+struct LastCheckpoint {
     written: u64,
-    floor: Offset,
+    start_offset: Offset,
     time: u64,
     segment: u64,
     state_bytes: u64,
-    /// Whether another could free room without the floor moving.
+    /// Whether another checkpoint could free space even if the start offset does not move.
     left_work: bool,
     has_failed: bool,
 }
 
-impl Keeper {
+impl Compactor {
     pub(super) fn new(
-        shared: Arc<Shared>,
+        shared: Arc<SharedLog>,
         manifest: &Manifest,
         state: Vec<StateFile>,
         is_state_damaged: bool,
     ) -> Self {
         Self {
-            last: Attempt {
+            last: LastCheckpoint {
                 written: 0,
-                floor: manifest.floor,
+                start_offset: manifest.start_offset,
                 time: shared.now.load(Ordering::Relaxed),
                 segment: manifest.position.segment,
                 state_bytes: 0,
@@ -100,8 +100,8 @@ impl Keeper {
             is_state_damaged,
             folded: manifest.position,
             changes: Changes::default(),
-            counts: Counts::new(),
-            compactor: Compactor::new(manifest.position.segment),
+            counts: HeldCounts::new(),
+            rewriter: SegmentRewriter::new(manifest.position.segment),
         }
     }
 
@@ -112,7 +112,7 @@ impl Keeper {
     /// Where history should start by its size and age, unless it starts there already.
     pub fn next_trim(&self, now: u64, retention: Retention) -> Option<Trim> {
         self.shared.now.store(now, Ordering::Relaxed);
-        let mut left = self.shared.history_size(self.shared.floor());
+        let mut left = self.shared.history_size(self.shared.start_offset());
         self.trim_while(|segment, size| {
             // The newest history stays whatever its size, or a large message would never be read.
             let is_over = left > size && left > retention.max_size;
@@ -124,11 +124,11 @@ impl Keeper {
     /// Where history should start so that there is room again, if room is short.
     pub fn next_yield(&self) -> Option<Trim> {
         let shared = &self.shared;
-        // What is trimmed and awaits its checkpoint may be all the room that is needed.
-        if shared.floor() > shared.reclaimed_floor.load(Ordering::Relaxed) {
+        // History that is trimmed but awaits its checkpoint may free all the space needed.
+        if shared.start_offset() > shared.reclaimed_until.load(Ordering::Relaxed) {
             return None;
         }
-        let mut wanted = shared.room.low().saturating_sub(shared.headroom());
+        let mut wanted = shared.disk_space.low().saturating_sub(shared.headroom());
         self.trim_while(|_, size| {
             let is_wanted = wanted > 0;
             wanted = wanted.saturating_sub(size);
@@ -136,18 +136,18 @@ impl Keeper {
         })
     }
 
-    /// History is trimmed by whole segments, oldest first. `goes` is also given each one's size.
+    /// Trims whole segments, oldest first, while `goes` accepts a segment and its size.
     fn trim_while(&self, mut goes: impl FnMut(&Summary, u64) -> bool) -> Option<Trim> {
-        let (floor, catalog) = (self.shared.floor(), self.shared.catalog.lock());
+        let (start_offset, catalog) = (self.shared.start_offset(), self.shared.catalog.lock());
         let history = catalog
             .finished()
             .iter()
-            .filter(|it| it.history_size(floor) > 0);
+            .filter(|it| it.history_size(start_offset) > 0);
         let last = history
-            .take_while(|it| goes(it, it.history_size(floor)))
+            .take_while(|it| goes(it, it.history_size(start_offset)))
             .last()?;
         Some(Trim {
-            floor: last.end,
+            start_offset: last.end,
             time: last.time,
         })
     }
@@ -160,7 +160,9 @@ impl Keeper {
         if last.has_failed {
             return waited >= WHEN_CHANGED_MS;
         }
-        if shared.floor() > last.floor || written >= 2 * shared.room.segment_size {
+        if shared.start_offset() > last.start_offset
+            || written >= 2 * shared.disk_space.segment_size
+        {
             return true;
         }
         if shared.is_tight() && written > 0 {
@@ -175,12 +177,12 @@ impl Keeper {
 
     /// Commits a checkpoint whose ticket is synced, then removes or rewrites the segments that it
     /// no longer needs. If the disk is full, a later checkpoint makes up for it.
-    pub fn checkpoint(&mut self, checkpoint: Checkpoint) -> Result<Stats> {
+    pub fn checkpoint(&mut self, checkpoint: Checkpoint) -> Result<CheckpointStats> {
         let mark = checkpoint.mark.get();
         let &(position, written) = mark.expect("a checkpoint is run only once it is synced");
-        self.last = Attempt {
+        self.last = LastCheckpoint {
             written,
-            floor: checkpoint.floor,
+            start_offset: checkpoint.start_offset,
             time: self.shared.now.load(Ordering::Relaxed),
             segment: position.segment,
             state_bytes: 0,
@@ -190,19 +192,19 @@ impl Keeper {
         self.fold_until(position)?;
 
         let counts = std::mem::take(&mut self.counts);
-        let mut needed = Needed::new(
-            checkpoint.floor,
-            checkpoint.kept,
+        let mut live_set = LiveSet::new(
+            checkpoint.start_offset,
+            checkpoint.pinned,
             checkpoint.cursors,
             counts,
         );
         let mut segments = self.shared.catalog.lock().finished().to_vec();
         segments.retain(|segment| segment.number < position.segment);
-        self.last.left_work = needed.count(&self.shared, &segments)?;
-        let (segments, unneeded) = segments.iter().partition(|it| needed.needs(it));
+        self.last.left_work = live_set.count(&self.shared, &segments)?;
+        let (segments, unneeded) = segments.iter().partition(|it| live_set.needs(it));
         let manifest = Manifest {
             position,
-            floor: checkpoint.floor,
+            start_offset: checkpoint.start_offset,
             next_offset: checkpoint.next_offset,
             time: checkpoint.time,
             segments,
@@ -210,24 +212,24 @@ impl Keeper {
         let state_bytes_written = self.commit(&manifest)?;
         self.last.has_failed = false;
         self.last.state_bytes = state_bytes_written;
-        let stats = self.reclaim(unneeded, manifest.segments, &needed)?;
-        self.counts = needed.counts;
-        self.shared.room.measure();
-        (self.shared.reclaimed_floor).store(checkpoint.floor, Ordering::Relaxed);
-        Ok(Stats {
+        let stats = self.reclaim(unneeded, manifest.segments, &live_set)?;
+        self.counts = live_set.counts;
+        self.shared.disk_space.measure();
+        (self.shared.reclaimed_until).store(checkpoint.start_offset, Ordering::Relaxed);
+        Ok(CheckpointStats {
             state_bytes_written,
             ..stats
         })
     }
 
     /// Gathers the rows that were logged since the last checkpoint. The indexes say where they are.
-    fn fold_until(&mut self, end: Position) -> Result<()> {
+    fn fold_until(&mut self, end: DiskPosition) -> Result<()> {
         while self.folded < end {
             let start = self.folded;
             let segment = self.shared.segment(|it| it.number < start.segment)?;
             let contents = segment.contents.read();
             let number = contents.summary.number;
-            let at = |byte| Position {
+            let at = |byte| DiskPosition {
                 segment: number,
                 byte,
             };
@@ -254,7 +256,7 @@ impl Keeper {
                     Ok(())
                 })?;
             }
-            self.folded = end.min(Position {
+            self.folded = end.min(DiskPosition {
                 segment: number + 1,
                 byte: 0,
             });
@@ -268,13 +270,13 @@ impl Keeper {
         let mut unmerged = self.files_to_leave(changes, manifest);
         // A merge that filled the disk on its way to failing would stall the writer too.
         let merged_len: u64 = self.state[unmerged..].iter().map(|it| it.len).sum();
-        if !self.shared.room.fits(changes.len + merged_len) {
+        if !self.shared.disk_space.fits(changes.len + merged_len) {
             unmerged = self.state.len();
         }
         let file = match self.write_state(unmerged, manifest) {
             Err(error) if error.is_full() => {
                 unmerged = self.state.len();
-                (self.shared.room).with_reserve(|| self.write_state(unmerged, manifest))?
+                (self.shared.disk_space).with_reserve(|| self.write_state(unmerged, manifest))?
             }
             other => other?,
         };
@@ -310,11 +312,11 @@ impl Keeper {
     }
 
     fn write_state(&self, unmerged: usize, manifest: &Manifest) -> Result<StateFile> {
-        let Shared { files, salt, .. } = &*self.shared;
+        let SharedLog { files, salt, .. } = &*self.shared;
         let after = |files: &[StateFile]| files.last().map_or(1, |file| file.last + 1);
         let (first, last) = (after(&self.state[..unmerged]), after(&self.state));
         let mut cursors = (self.state[unmerged..].iter())
-            .map(|&file| Cursor::open(files, *salt, file))
+            .map(|&file| RowReader::open(files, *salt, file))
             .collect::<Result<Vec<_>>>()?;
         let mut writer = StateWriter::new(files, *salt, first, last, manifest)?;
         state::merge(
@@ -330,29 +332,29 @@ impl Keeper {
         &mut self,
         unneeded: Vec<Summary>,
         mut rest: Vec<Summary>,
-        needed: &Needed,
-    ) -> Result<Stats> {
-        let mut stats = Stats::default();
+        live_set: &LiveSet,
+    ) -> Result<CheckpointStats> {
+        let mut stats = CheckpointStats::default();
         for segment in unneeded {
-            self.compactor.remove(&self.shared, segment.number)?;
+            self.rewriter.remove(&self.shared, segment.number)?;
             stats.segments_removed += 1;
         }
-        self.last.left_work |= rest.iter().any(|it| needed.is_held_by_subscribers(it));
+        self.last.left_work |= rest.iter().any(|it| live_set.is_held_by_subscribers(it));
         let last = rest.last().map_or(0, |segment| segment.number);
         // On a full disk, each small rewrite makes room for a larger one.
         rest.sort_by_key(|segment| segment.len);
         for segment in rest {
-            let shrunk = self.compactor.shrink(&self.shared, segment, needed);
+            let shrunk = self.rewriter.shrink(&self.shared, segment, live_set);
             stats.segments_rewritten += self.unless_full(shrunk.map(u64::from))?;
         }
         let mut rest = self.shared.catalog.lock().finished().to_vec();
         rest.retain(|segment| segment.number <= last);
-        let joined = self.compactor.join(&self.shared, &rest, needed);
+        let joined = self.rewriter.join(&self.shared, &rest, live_set);
         stats.segments_rewritten += self.unless_full(joined)?;
         Ok(stats)
     }
 
-    /// Leaves for a later checkpoint what there is no room to rewrite now.
+    /// Turns a rewrite that failed for lack of space into work for a later checkpoint.
     fn unless_full(&mut self, rewritten: Result<u64>) -> Result<u64> {
         match rewritten {
             Err(error) if error.is_full() => {

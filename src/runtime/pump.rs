@@ -8,14 +8,13 @@ use std::io;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 
-use tokio::io::ReadBuf;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::task::coop;
 
-use super::Hub;
+use super::Runtime;
 use crate::broker::{ConnectionKey, Flow};
-use crate::net::tcp::Transport;
 
-/// The most that one turn reads, and so handles under the lock.
+/// The most bytes that one turn reads, and so handles under the lock.
 const READ_BYTES: usize = 64 << 10;
 /// How many times one turn writes before others get theirs.
 const WRITES_PER_TURN: usize = 2;
@@ -26,11 +25,18 @@ thread_local! {
     static SPENT: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
+/// A client's byte stream, such as TCP, TLS or WebSocket.
+pub trait Transport: AsyncRead + AsyncWrite + Unpin {
+    /// Sets whether to ask the kernel before returning `Pending`, which costs a system call. It
+    /// starts on. A task that has used up its tokio budget gets `Pending` either way.
+    fn set_exact(&mut self, is_exact: bool);
+}
+
 pub struct Pump<S, Permit> {
-    hub: Hub,
+    runtime: Runtime,
     key: ConnectionKey,
     stream: S,
-    /// What the core has not taken yet.
+    /// The bytes that have been read, and that the core has not taken yet.
     input: Vec<u8>,
     output: Vec<u8>,
     written: usize,
@@ -46,20 +52,26 @@ enum Writing {
     Flushed,
     /// TLS or WebSocket may be holding bytes back.
     Unflushed,
-    /// It failed or was shut down. Reading goes on, as the client's last packets may be on the way.
+    /// Writing failed or was shut down. Reading goes on, as the client's last packets may yet come.
     Ended,
 }
 
 impl<S: Transport, Permit> Pump<S, Permit> {
-    pub fn new(hub: Hub, key: ConnectionKey, stream: S, input: &[u8], permit: Permit) -> Self {
+    pub fn new(
+        runtime: Runtime,
+        key: ConnectionKey,
+        stream: S,
+        input: &[u8],
+        permit: Permit,
+    ) -> Self {
         Self {
-            hub,
+            runtime,
             key,
             stream,
             input: input.to_vec(),
             output: Vec::new(),
             written: 0,
-            // So that `input` is offered before anything is read.
+            // Starting paused makes the first turn offer `input` before anything is read.
             flow: Flow::Paused,
             may_have_more: true,
             has_read_all: false,
@@ -99,8 +111,8 @@ impl<S: Transport, Permit> Pump<S, Permit> {
         }
         let input = if is_continued { &self.input } else { fresh };
 
-        let mut state = self.hub.lock();
-        state.set_waker(self.key, Some(context.waker()));
+        let mut state = self.runtime.lock();
+        state.wakers.set(self.key, context.waker());
         let core = &mut state.core;
         let has_news = !fresh.is_empty() || self.flow == Flow::Paused;
         let taken = if has_news {
@@ -121,7 +133,7 @@ impl<S: Transport, Permit> Pump<S, Permit> {
             self.may_have_more = core.may_have_more(self.key);
             flow
         } else {
-            // It may be woken for output that it cannot take yet, and is not woken for it again.
+            // The task is woken only once for output, even if it cannot take it yet.
             self.may_have_more = true;
             core.flow(self.key)
         };
@@ -151,7 +163,7 @@ impl<S: Transport, Permit> Pump<S, Permit> {
         stream.poll_flush(context)
     }
 
-    /// Sends the output. True if there was some and it has all gone, so that there may be more.
+    /// Sends the output. Returns true if there was some and it has all gone, so there may be more.
     fn send(&mut self, context: &mut Context<'_>) -> bool {
         if self.output.is_empty() {
             return false;
@@ -228,12 +240,12 @@ impl<S: Transport, Permit: Unpin> Future for Pump<S, Permit> {
 
 impl<S, Permit> Drop for Pump<S, Permit> {
     fn drop(&mut self) {
-        if !self.hub.has_failed() {
-            let mut state = self.hub.lock();
-            state.set_waker(self.key, None);
+        if !self.runtime.has_failed() {
+            let mut state = self.runtime.lock();
+            state.wakers.remove(self.key);
             state.core.release(self.key);
             if state.has_ended && !state.core.has_connections() {
-                self.hub.0.all_closed.notify_one();
+                self.runtime.0.all_closed.notify_one();
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Counting connections, in all and for each address.
+//! The limits on connections, in all and for each address.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -12,38 +12,38 @@ use crate::config::Limits;
 /// Descriptors that connections may not have, so that the log can always open its files.
 const RESERVED_DESCRIPTORS: usize = 256;
 
-pub(super) struct Gate {
+pub(super) struct ConnectionLimiter {
     max_connections: usize,
-    /// The limit that sets `max_connections`.
+    /// The cause to give when `max_connections` is reached, which names the limit that set it.
     full: &'static str,
     max_per_address: usize,
     max_refusing: usize,
-    counts: Mutex<Counts>,
+    counts: Mutex<ConnectionCounts>,
 }
 
 #[derive(Default)]
-struct Counts {
+struct ConnectionCounts {
     admitted: usize,
     by_address: HashMap<IpAddr, usize>,
     refusing: usize,
 }
 
-/// Leave to hold a socket open. Dropping it makes room for another.
+/// The right to hold a socket open. Dropping it makes room for another connection.
 pub(super) struct Permit {
-    gate: Arc<Gate>,
-    /// `None` for a connection that is kept only to be told why it is refused.
+    limiter: Arc<ConnectionLimiter>,
+    /// The address that it counts against, or `None` if the connection is only to be refused.
     address: Option<IpAddr>,
 }
 
-/// A connection that is one too many.
+/// The refusal of a connection that exceeds a limit.
 pub(super) struct OverLimit {
-    /// Names the limit.
+    /// A message that names the limit.
     pub cause: &'static str,
-    /// `None` if so many are being refused that this one must be closed without a word.
+    /// A permit to send the refusal, or `None` if too many connections are being refused already.
     pub permit: Option<Permit>,
 }
 
-impl Gate {
+impl ConnectionLimiter {
     pub(super) fn new(limits: &Limits, max_open_files: usize) -> Self {
         let reserved = RESERVED_DESCRIPTORS.min(max_open_files / 2);
         let (max_connections, full) = match max_open_files - reserved {
@@ -66,7 +66,7 @@ impl Gate {
 
     pub(super) fn admit(self: &Arc<Self>, address: IpAddr) -> Result<Permit, OverLimit> {
         let permit = |address| Permit {
-            gate: Arc::clone(self),
+            limiter: Arc::clone(self),
             address,
         };
         let address = source(address);
@@ -92,7 +92,7 @@ impl Gate {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let counts = &mut *self.gate.counts.lock();
+        let counts = &mut *self.limiter.counts.lock();
         let Some(address) = self.address else {
             counts.refusing -= 1;
             return;
@@ -107,7 +107,7 @@ impl Drop for Permit {
     }
 }
 
-/// What counts as one address. An IPv6 host can choose among a whole /64.
+/// The address that limits count a client under. For IPv6 it is the /64, which one host may own.
 pub(super) fn source(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(v6) => Ipv6Addr::from_bits(v6.to_bits() >> 64 << 64).into(),
@@ -119,8 +119,8 @@ pub(super) fn source(address: IpAddr) -> IpAddr {
 mod tests {
     use super::*;
 
-    fn admit(gate: &Arc<Gate>, address: &str) -> Result<Permit, OverLimit> {
-        gate.admit(address.parse().unwrap())
+    fn admit(limiter: &Arc<ConnectionLimiter>, address: &str) -> Result<Permit, OverLimit> {
+        limiter.admit(address.parse().unwrap())
     }
 
     #[test]
@@ -129,19 +129,19 @@ mod tests {
             max_connections_per_address: 1,
             ..Limits::default()
         };
-        let gate = Arc::new(Gate::new(&limits, 1024));
-        let held = ["2001:db8::1", "2001:db8:0:1::1", "192.0.2.1"].map(|a| admit(&gate, a));
+        let limiter = Arc::new(ConnectionLimiter::new(&limits, 1024));
+        let held = ["2001:db8::1", "2001:db8:0:1::1", "192.0.2.1"].map(|a| admit(&limiter, a));
         assert!(held.iter().all(Result::is_ok));
-        assert!(admit(&gate, "2001:db8::2").is_err());
-        assert!(admit(&gate, "::ffff:192.0.2.1").is_err());
+        assert!(admit(&limiter, "2001:db8::2").is_err());
+        assert!(admit(&limiter, "::ffff:192.0.2.1").is_err());
         drop(held);
-        assert!(gate.counts.lock().by_address.is_empty());
+        assert!(limiter.counts.lock().by_address.is_empty());
     }
 
     #[test]
     fn refusals_cannot_use_up_the_reserved_descriptors() {
-        let gate = Arc::new(Gate::new(&Limits::default(), 1024));
-        let tried: Vec<_> = (0..2000).map(|_| admit(&gate, "192.0.2.1")).collect();
+        let limiter = Arc::new(ConnectionLimiter::new(&Limits::default(), 1024));
+        let tried: Vec<_> = (0..2000).map(|_| admit(&limiter, "192.0.2.1")).collect();
         let refused = tried.iter().filter_map(|outcome| outcome.as_ref().err());
         assert_eq!(refused.clone().count(), 2000 - 768);
         assert_eq!(refused.filter(|over| over.permit.is_some()).count(), 64);

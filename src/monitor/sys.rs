@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use super::{Memory, Reading};
 
-pub(in crate::net) const INTERVAL: Duration = Duration::from_secs(10);
+pub const INTERVAL: Duration = Duration::from_secs(10);
 const LOAD_MINUTES: [u8; 3] = [1, 5, 15];
 
 #[derive(Default)]
-pub(in crate::net) struct SysTopics {
+pub struct SysTopics {
     generation: u64,
     uptime: Duration,
     loads: HashMap<&'static str, Load>,
@@ -18,7 +18,7 @@ pub(in crate::net) struct SysTopics {
 
 impl SysTopics {
     /// The topics whose payloads have changed since the last reading, with those payloads.
-    pub(in crate::net) fn update(&mut self, reading: &Reading) -> Vec<(String, String)> {
+    pub fn update(&mut self, reading: &Reading) -> Vec<(String, String)> {
         if std::mem::replace(&mut self.generation, reading.generation) != reading.generation {
             self.loads.clear();
             self.published.clear();
@@ -144,7 +144,7 @@ mod tests {
         for step in 1..=30 {
             load.advance(step * 100, INTERVAL);
         }
-        // 600 a minute for five minutes: 600 × (1 − e^(−5 / window)).
+        // At 600 a minute for five minutes, each average is 600 × (1 − e^(−5 / window)).
         assert_eq!(load.averages.map(f64::round), [596.0, 379.0, 170.0]);
         load.advance(3000, Duration::from_secs(86_400));
         assert_eq!(load.averages.map(f64::round), [0.0; 3]);

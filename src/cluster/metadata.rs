@@ -1,42 +1,42 @@
-//! The one record that says which cluster this is, and which snapshot is current.
+//! The cluster metadata: one record of which cluster this is, and which snapshot is current.
 //!
-//! It changes only by compare-and-set. Objects have none, so it is a plain message in the object
+//! It changes only by compare-and-set. Objects lack that, so it is a plain message in the object
 //! store's own stream.
 
 use async_nats::header::{HeaderMap, NATS_EXPECTED_LAST_SUBJECT_SEQUENCE};
 use serde::{Deserialize, Serialize};
 
 use super::joining::random;
-use super::{Engine, Fault};
+use super::{Fault, Nats};
 use crate::broker::Fingerprint;
 
 const FORMAT: u32 = 1;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Charter {
+pub(super) struct ClusterMetadata {
     format: u32,
-    /// Random, and kept by the stream of entries and by every node's folder.
+    /// The cluster's random id, which the stream of entries and every node's folder also keep.
     pub id: [u64; 2],
     /// The node whose folder the cluster starts from.
     pub founder: String,
-    /// Which folder that is, unless it is an empty one.
+    /// The id of the founder's folder, unless that folder is empty.
     pub seed: Option<u64>,
-    /// `None` until the founder has finished.
-    pub snapshot: Option<Stored>,
-    /// Its own sequence in the store.
+    /// The current snapshot, or `None` until the founder has finished.
+    pub snapshot: Option<StoredSnapshot>,
+    /// The sequence of this record in the object store's stream.
     #[serde(skip)]
     pub revision: u64,
 }
 
 /// A snapshot in the object store.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Stored {
+pub(super) struct StoredSnapshot {
     pub object: String,
-    /// What the subject of its chunks ends in.
+    /// The last token of the subject that holds the snapshot's chunks.
     pub chunks: String,
     /// The sequence of the last entry that it includes.
     pub sequence: u64,
-    /// `None` if a node of format 1 stored it.
+    /// The fingerprint of its entries, or `None` if a node of format 1 stored the snapshot.
     pub fingerprint: Option<Fingerprint>,
     pub bytes: u64,
     /// Whatever the store's stream has before this sequence is obsolete.
@@ -48,13 +48,13 @@ struct Versioned {
     format: u32,
 }
 
-impl Stored {
-    pub fn past(&self) -> Fingerprint {
+impl StoredSnapshot {
+    pub fn prefix(&self) -> Fingerprint {
         (self.fingerprint.clone()).unwrap_or_else(|| Fingerprint::of_length(self.sequence))
     }
 }
 
-impl Charter {
+impl ClusterMetadata {
     pub fn new(founder: &str, seed: Option<u64>) -> Self {
         Self {
             format: FORMAT,
@@ -81,20 +81,20 @@ impl Charter {
     }
 }
 
-impl Engine {
-    pub(super) fn charter_subject(&self) -> String {
+impl Nats {
+    pub(super) fn metadata_subject(&self) -> String {
         format!("$O.{}.C.charter", self.settings.stream)
     }
 
-    pub(super) async fn read_charter(&self) -> Result<Option<Charter>, Fault> {
+    pub(super) async fn read_metadata(&self) -> Result<Option<ClusterMetadata>, Fault> {
         let store = self.store_stream();
         if self.describe(&store).await?.is_none() {
             return Ok(None);
         }
-        let Some((revision, json)) = self.read_last(&store, &self.charter_subject()).await? else {
+        let Some((revision, json)) = self.read_last(&store, &self.metadata_subject()).await? else {
             return Ok(None);
         };
-        Charter::decode(revision, &json).map(Some).ok_or_else(|| {
+        ClusterMetadata::decode(revision, &json).map(Some).ok_or_else(|| {
             Fault::Final(format!(
                 "the stream {store} was not written by Caddis, or by a newer version: upgrade this \
                  node, or choose another cluster.stream"
@@ -102,17 +102,18 @@ impl Engine {
         })
     }
 
-    /// Fails if the charter has changed since this one was read. A failure may hide a success.
-    pub(super) async fn write_charter(&self, charter: &mut Charter) -> Result<(), Fault> {
+    /// Writes the metadata, unless it has changed since it was read. A failure may hide a success.
+    pub(super) async fn write_metadata(&self, metadata: &mut ClusterMetadata) -> Result<(), Fault> {
         let mut headers = HeaderMap::new();
-        let revision = charter.revision.to_string();
+        let revision = metadata.revision.to_string();
         headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, revision);
-        let json = serde_json::to_vec(charter).expect("it is plain data");
+        let json = serde_json::to_vec(metadata).expect("it is plain data");
         let sent =
-            (self.jetstream).publish_with_headers(self.charter_subject(), headers, json.into());
+            (self.jetstream).publish_with_headers(self.metadata_subject(), headers, json.into());
         let stored = async { sent.await?.await };
-        let not_written = |error| Fault::Passing(format!("the charter was not written ({error})"));
-        charter.revision = stored.await.map_err(not_written)?.sequence;
+        let not_written =
+            |error| Fault::Transient(format!("the charter was not written ({error})"));
+        metadata.revision = stored.await.map_err(not_written)?.sequence;
         Ok(())
     }
 }

@@ -1,9 +1,9 @@
 //! What the broker tells its operators: Prometheus metrics, and Mosquitto's `$SYS/broker/` topics.
 //!
-//! Both are views of one [`Reading`], which the hub takes on demand.
+//! Both are views of one [`Reading`], which the runtime takes on demand.
 
-pub(super) mod prometheus;
-pub(super) mod sys;
+pub mod prometheus;
+pub mod sys;
 
 use std::time::Duration;
 
@@ -14,29 +14,29 @@ use crate::broker::stats::{Gauges, Stats};
 use crate::log;
 
 /// The broker's figures at one moment.
-pub(super) struct Reading {
+pub struct Reading {
     pub stats: Stats,
     pub gauges: Gauges,
     pub activity: Activity,
     pub uptime: Duration,
     pub syncs: Histogram,
-    pub disk: log::Usage,
+    pub disk: log::DiskUsage,
     pub cluster: Option<ClusterStatus>,
-    /// Changes when another core takes over, which has none of the `$SYS` topics.
+    /// A number that changes when another core takes over, which has none of the `$SYS` topics.
     pub generation: u64,
 }
 
 /// Totals since the start, of work that the core does not see.
 #[derive(Clone, Default)]
 pub struct Activity {
-    /// Time spent under the lock.
+    /// The time spent holding the lock.
     pub busy: Duration,
     pub checkpoints: u64,
     pub compactions: u64,
 }
 
-/// In seconds, from 125 µs to 8 s: a fast SSD to a worn SD card.
-pub(super) fn sync_histogram() -> Histogram {
+/// A histogram of sync times in seconds, from a fast SSD's 125 µs to a worn SD card's 8 s.
+pub fn sync_histogram() -> Histogram {
     Histogram::new(exponential_buckets(0.000_125, 2.0, 17))
 }
 
@@ -47,7 +47,7 @@ struct Memory {
 }
 
 impl Memory {
-    /// `None` on a system without Linux's `/proc`.
+    /// Returns `None` on a system without Linux's `/proc`.
     fn read() -> Option<Self> {
         let status = std::fs::read_to_string("/proc/self/status").ok()?;
         let bytes = |name| {

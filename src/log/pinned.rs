@@ -1,4 +1,4 @@
-//! The offsets that are still owed, as ranges.
+//! The pinned offsets: those of messages that are still owed, which compaction must keep.
 
 use std::ops::Range;
 
@@ -9,12 +9,12 @@ use super::Offset;
 const UNMERGED: usize = 4096;
 
 #[derive(Debug, Default)]
-pub struct Kept {
+pub struct PinnedOffsets {
     ranges: Vec<Range<Offset>>,
     merged: usize,
 }
 
-impl Kept {
+impl PinnedOffsets {
     pub fn add(&mut self, offsets: Range<Offset>) {
         if !offsets.is_empty() {
             self.ranges.push(offsets);
@@ -24,7 +24,7 @@ impl Kept {
         }
     }
 
-    /// Ascending and apart.
+    /// Returns the ranges in ascending order. No two of them touch.
     pub fn into_ranges(mut self) -> Vec<Range<Offset>> {
         self.merge();
         self.ranges
@@ -50,13 +50,13 @@ mod tests {
 
     #[test]
     fn overlapping_backlogs_merge_as_they_are_added() {
-        let mut kept = Kept::default();
+        let mut pinned = PinnedOffsets::default();
         for backlog in 0..100 {
-            (0..1000).for_each(|i| kept.add(10 * i + backlog % 3..10 * i + 5 - backlog % 2));
-            kept.add(7..7);
-            assert!(kept.ranges.len() < 2 * UNMERGED);
+            (0..1000).for_each(|i| pinned.add(10 * i + backlog % 3..10 * i + 5 - backlog % 2));
+            pinned.add(7..7);
+            assert!(pinned.ranges.len() < 2 * UNMERGED);
         }
         let expected = (0..1000).map(|i| 10 * i..10 * i + 5);
-        assert_eq!(kept.into_ranges(), Vec::from_iter(expected));
+        assert_eq!(pinned.into_ranges(), Vec::from_iter(expected));
     }
 }

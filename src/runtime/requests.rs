@@ -5,34 +5,34 @@ use std::time::Duration;
 use foldhash::HashMap;
 use tokio::sync::oneshot;
 
-use super::Hub;
+use super::Runtime;
 use crate::api::Reply;
 use crate::auth::Identity;
 use crate::broker::CallId;
 use crate::store::{Code, Json};
 
-/// How often a caller looks again while the writer is too far behind, or a script needs its key.
+/// How often a caller retries while the writer is too far behind, or a script needs its key.
 const RETRY: Duration = Duration::from_millis(5);
 
 /// A reply, and the `requestId` that goes with it.
-pub type Answer = (Reply, Option<Json>);
+pub type CallReply = (Reply, Option<Json>);
 
-/// Those who await the core's answer: at most one for each HTTP connection.
+/// The callers that await the core's reply. There is at most one for each HTTP connection.
 #[derive(Default)]
 pub struct Callers {
     last: u64,
-    waiting: HashMap<CallId, oneshot::Sender<Answer>>,
+    waiting: HashMap<CallId, oneshot::Sender<CallReply>>,
 }
 
 impl Callers {
-    pub fn take(&mut self, call: CallId) -> Option<oneshot::Sender<Answer>> {
+    pub fn take(&mut self, call: CallId) -> Option<oneshot::Sender<CallReply>> {
         self.waiting.remove(&call)
     }
 }
 
-impl Hub {
-    /// Resolves once all that the reply reveals is on disk. Dropping the future frees a wait.
-    pub async fn request(&self, identity: &Identity, op: &str, payload: &[u8]) -> Answer {
+impl Runtime {
+    /// Runs a request, until all that its reply reveals is on disk. Dropping it ends a wait.
+    pub async fn request(&self, identity: &Identity, op: &str, payload: &[u8]) -> CallReply {
         let answer = async {
             loop {
                 match self.try_call(identity, op, payload) {
@@ -59,7 +59,7 @@ impl Hub {
         })
     }
 
-    fn try_call(&self, identity: &Identity, op: &str, payload: &[u8]) -> Option<Call<'_>> {
+    fn try_call(&self, identity: &Identity, op: &str, payload: &[u8]) -> Option<PendingCall<'_>> {
         let (sender, receiver) = oneshot::channel();
         let mut state = self.lock();
         if (state.core.is_backed_up() || state.core.is_fenced_off(op, payload))
@@ -71,30 +71,30 @@ impl Hub {
         let id = CallId(state.callers.last);
         state.callers.waiting.insert(id, sender);
         state.core.call(id, identity, op, payload);
-        Some(Call {
-            hub: self,
+        Some(PendingCall {
+            runtime: self,
             id,
             receiver,
         })
     }
 }
 
-struct Call<'a> {
-    hub: &'a Hub,
+struct PendingCall<'a> {
+    runtime: &'a Runtime,
     id: CallId,
-    receiver: oneshot::Receiver<Answer>,
+    receiver: oneshot::Receiver<CallReply>,
 }
 
-impl Call<'_> {
-    async fn answer(mut self) -> Option<Answer> {
+impl PendingCall<'_> {
+    async fn answer(mut self) -> Option<CallReply> {
         (&mut self.receiver).await.ok()
     }
 }
 
-impl Drop for Call<'_> {
+impl Drop for PendingCall<'_> {
     fn drop(&mut self) {
-        if !self.receiver.is_terminated() && !self.hub.has_failed() {
-            let mut state = self.hub.lock();
+        if !self.receiver.is_terminated() && !self.runtime.has_failed() {
+            let mut state = self.runtime.lock();
             state.callers.take(self.id);
             state.core.abandon_call(self.id);
         }

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::Hub;
-use crate::net::monitor::Reading;
-use crate::net::monitor::sys::{self, SysTopics};
+use super::Runtime;
+use crate::monitor::Reading;
+use crate::monitor::sys::{self, SysTopics};
 
-impl Hub {
-    /// `None` after shutdown.
-    pub(in crate::net) fn reading(&self) -> Option<Reading> {
+impl Runtime {
+    /// Takes a reading of the broker's figures. Returns `None` after shutdown.
+    pub fn reading(&self) -> Option<Reading> {
         let disk = self.reader().map(|it| it.usage()).unwrap_or_default();
         let state = self.lock();
         (!state.has_ended).then(|| Reading {
@@ -23,11 +23,11 @@ impl Hub {
         })
     }
 
-    /// The first round is published before this returns, so the first client finds them all.
+    /// Starts the `$SYS` task, and publishes at once so that the first client finds them.
     pub(super) fn start_sys_topics(&self) {
         let mut topics = SysTopics::default();
         self.refresh(&mut topics);
-        // Weak, so that a broker that has shut down is freed without waiting for this task.
+        // The task holds a weak reference, so that a broker that has shut down is freed at once.
         let shared = Arc::downgrade(&self.0);
         tokio::spawn(async move {
             loop {

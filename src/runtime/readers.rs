@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::Hub;
+use super::Runtime;
 use crate::log::{Error, Reader};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
-impl Hub {
+impl Runtime {
     pub(super) fn run_reader(&self, reader: &Reader) -> Result<(), Error> {
         loop {
             let mut state = self.lock_from_thread();
@@ -23,7 +23,7 @@ impl Hub {
             drop(state);
             match read.run(reader) {
                 Ok(answer) => self.lock_from_thread().core.finish_read(read, answer),
-                // Damage is not an error, so this may pass, as a lack of descriptors does.
+                // This is not damage, so it may pass, like a lack of descriptors.
                 Err(error) => {
                     tracing::error!("a subscriber waits for a read that failed: {error}");
                     std::thread::sleep(RETRY_AFTER);
