@@ -207,10 +207,8 @@ fn messages_pass_each_door_only_with_the_right() {
     broker.wait_for_log(&["\"reader\"", "t/reader11/secret"]);
 }
 
-#[cfg(feature = "scripts")]
 const ANY_COMMAND: &str = "return redis.call(unpack(ARGV))";
 
-#[cfg(feature = "scripts")]
 fn script(command: &[&str]) -> Value {
     let sha = "3c44b7a40779a5c68a6e3920550ff76660a813aa";
     json!({"sha": sha, "keys": ["ID"], "args": command})
@@ -291,17 +289,11 @@ fn request_doors() -> Vec<(&'static str, Need, Value)> {
         ),
         ("session/list", Admin, json!({})),
         ("session/delete", Admin, json!({"clientId": "ID"})),
-        #[cfg(feature = "scripts")]
         ("script/load", Admin, json!({"source": "return 1"})),
-        #[cfg(feature = "scripts")]
         ("script/list", Admin, json!({})),
-        #[cfg(feature = "scripts")]
         ("script/delete", Admin, json!({"sha": "0".repeat(40)})),
-        #[cfg(feature = "scripts")]
         ("script/run", Read, script(&["EXISTS", "ID"])),
-        #[cfg(feature = "scripts")]
         ("script/run", Write, script(&["SET", "ID", "2"])),
-        #[cfg(feature = "scripts")]
         (
             "script/run",
             Write,
@@ -344,9 +336,11 @@ fn is_granted(reply: &Value) -> bool {
 fn try_every_request(mut ask: impl FnMut(&Broker, &str, &str, Value) -> Value) {
     let broker = start();
     let mut admin = broker.connect(&login("admin", "judge"));
-    #[cfg(feature = "scripts")]
     admin.request("script/load", json!({"source": ANY_COMMAND}));
     for (number, (op, need, fields)) in request_doors().into_iter().enumerate() {
+        if op.starts_with("script/") && !cfg!(feature = "scripts") {
+            continue;
+        }
         for user in USERS {
             let id = format!("{number}{user}");
             furnish(&broker, &mut admin, &id);

@@ -12,6 +12,7 @@ mod keys;
 mod lifetimes;
 mod linearizability;
 mod model;
+mod no_scripts;
 mod pending;
 mod replies;
 mod seeks;

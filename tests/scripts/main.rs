@@ -1,15 +1,13 @@
 //! Scripts, through the real binary.
 
+#![cfg(feature = "scripts")]
+
 #[path = "../support/mod.rs"]
 mod support;
 
-#[cfg(feature = "scripts")]
 mod concurrency;
-#[cfg(feature = "scripts")]
 mod differential;
-#[cfg(feature = "scripts")]
 mod redis;
-#[cfg(feature = "scripts")]
 mod running;
 mod stored;
 
@@ -17,7 +15,6 @@ use serde_json::{Value, json};
 use support::Client;
 
 /// The `script/*` ops, as a test uses them.
-#[cfg_attr(not(feature = "scripts"), allow(dead_code))]
 trait Scripting {
     /// Returns the sha.
     fn load(&mut self, source: &str) -> Value;

@@ -2,14 +2,11 @@
 
 use serde_json::json;
 
-use crate::assert_error;
 use crate::support::Broker;
+use crate::{Scripting, assert_error};
 
-#[cfg(feature = "scripts")]
 #[test]
 fn scripts_and_sets_survive_a_crash_and_a_stop() {
-    use crate::Scripting;
-
     let mut broker = Broker::start();
     let mut client = broker.client("client");
     let gone = client.load("return 1");
@@ -43,25 +40,5 @@ fn scripts_and_sets_survive_a_crash_and_a_stop() {
         &broker.http().request("script/run", json!({ "sha": gone })),
         "not-found",
         "script/load",
-    );
-}
-
-#[cfg(not(feature = "scripts"))]
-#[test]
-fn a_build_without_scripts_says_so() {
-    let broker = Broker::start();
-    for (op, fields) in [
-        ("script/load", json!({ "source": "return 1" })),
-        ("script/run", json!({ "sha": "0".repeat(40) })),
-    ] {
-        assert_error(
-            &broker.http().request(op, fields),
-            "script-error",
-            "built without",
-        );
-    }
-    assert_eq!(
-        broker.http().request("script/list", json!({}))["scripts"],
-        json!([])
     );
 }
