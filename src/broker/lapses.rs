@@ -41,7 +41,7 @@ pub struct LapseSearch {
 }
 
 enum Source {
-    Backlog(Backlog),
+    Backlog(Box<Backlog>),
     Cursor(Unread),
 }
 
@@ -128,7 +128,7 @@ impl Core {
                 && let Some((start, _)) = backlog.front()
             {
                 consider(session.number, None, start, &|| {
-                    Source::Backlog(backlog.clone())
+                    Source::Backlog(Box::new(backlog.clone()))
                 });
             }
         }
@@ -141,7 +141,7 @@ impl Core {
             let feed = &self.feeds[key];
             if let Some((start, _)) = feed.backlog.front() {
                 consider(feed.number, None, start, &|| {
-                    Source::Backlog(feed.backlog.clone())
+                    Source::Backlog(Box::new(feed.backlog.clone()))
                 });
             }
             let cursor = feed
