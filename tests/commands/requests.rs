@@ -139,17 +139,20 @@ fn sessions_are_shown_rewound_and_deleted() {
     let broker = Broker::start();
     let mut billing = broker.connect(&durable(V5, "billing"));
     billing.subscribe("orders/#", 1);
+    billing.subscribe("refunds/#", 1);
     billing.disconnect();
     broker.client("shop").publish("orders/1", "paid", 1);
     assert!(
         run(&broker, &["session", "list"])
             .table()
-            .contains(&"billing offline 1 1 0".to_owned())
+            .contains(&"billing offline 2 1 0".to_owned())
     );
-    assert_eq!(
-        run(&broker, &["session", "get", "billing"]).table()[3..],
-        ["FILTER QOS CURSOR", "orders/# 1 -"]
-    );
+    let mut table = run(&broker, &["session", "get", "billing"]).table();
+    assert_eq!(table[3], "FILTER QOS CURSOR PENDING LAG");
+    table[4..].sort();
+    let lag = table[4].strip_prefix("orders/# 1 - 1 ").expect(&table[4]);
+    assert!(lag.strip_suffix('s').unwrap().parse::<u64>().unwrap() >= 1);
+    assert_eq!(table[5..], ["refunds/# 1 - 0 0s"]);
 
     let mut audit = broker.client("audit");
     run(&broker, &["session", "seek", "audit", "orders/#", "1h"]).ok();

@@ -154,13 +154,23 @@ struct Subscription {
     filter: String,
     qos: u8,
     cursor: Option<u64>,
+    /// `session/list` leaves this and `lag` out.
+    pending: Option<u64>,
+    lag: Option<u64>,
 }
 
 impl Row for Subscription {
-    const TITLES: &[&str] = &["FILTER", "QOS", "CURSOR"];
+    const TITLES: &[&str] = &["FILTER", "QOS", "CURSOR", "PENDING", "LAG"];
 
     fn cells(&self) -> Vec<String> {
-        let cursor = self.cursor.map_or("-".into(), |offset| offset.to_string());
-        vec![self.filter.clone(), self.qos.to_string(), cursor]
+        let cell =
+            |number: Option<u64>, unit| number.map_or("-".into(), |it| format!("{it}{unit}"));
+        vec![
+            self.filter.clone(),
+            self.qos.to_string(),
+            cell(self.cursor, ""),
+            cell(self.pending, ""),
+            cell(self.lag, "s"),
+        ]
     }
 }
