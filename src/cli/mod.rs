@@ -51,10 +51,11 @@ enum Command {
     Cert(cert::Args),
     /// Convert a mosquitto.conf, and name what does not carry over
     Import(import::Args),
-    /// Verify or back up a data folder
+    /// Verify or back up a data folder, or detach it from its cluster
     #[command(after_help = "Examples:
   caddis data verify --data-dir caddis-data
-  caddis data backup --data-dir caddis-data /mnt/backups/monday")]
+  caddis data backup --data-dir caddis-data /mnt/backups/monday
+  caddis data detach --data-dir /mnt/backups/monday")]
     Data(data::Args),
     /// Print a shell's completion script
     #[command(after_help = "Example:
