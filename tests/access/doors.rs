@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::fixtures::*;
+use crate::fixtures::{PASSWORD, *};
 use crate::support::*;
 use Need::{Admin, Both, Read, Write};
 

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::fixtures::*;
+use crate::fixtures::{AUTH, PASSWORD, *};
 use crate::support::*;
 
 #[test]

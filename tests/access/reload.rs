@@ -6,7 +6,7 @@ use std::thread;
 
 use serde_json::json;
 
-use crate::fixtures::*;
+use crate::fixtures::{AUTH, PASSWORD, *};
 use crate::support::*;
 
 const EVERYONE: &str = "pattern readwrite $marker/#\npattern readwrite reply/%c\n";

@@ -8,7 +8,7 @@ use std::path::Path;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::fixtures::*;
+use crate::fixtures::{AUTH, PASSWORD, *};
 use crate::support::*;
 
 #[test]

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use serde_json::json;
 use tokio_rustls::rustls::version::{TLS12, TLS13};
 
-use crate::fixtures::*;
+use crate::fixtures::{AUTH, *};
 use crate::support::*;
 
 fn with_certificates(config: &str) -> Setup {

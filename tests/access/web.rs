@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use serde_json::json;
 
-use crate::fixtures::*;
+use crate::fixtures::{PASSWORD, *};
 use crate::support::*;
 
 type Socket = WebSocket<TcpStream>;
