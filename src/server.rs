@@ -120,12 +120,9 @@ impl Prepared {
         let sockets = listeners.iter().map(|l| socket::reserve(l.bind, listeners));
         let sockets = sockets.collect::<Result<_, _>>().map_err(Error::new)?;
         let runtime = Runtime::open(&config, Arc::clone(&files.policy)).map_err(Error::new)?;
+        let context = ServerContext::new(runtime, authenticator, config.limits.clone());
         Ok(Self {
-            context: Arc::new(ServerContext::new(
-                runtime,
-                authenticator,
-                config.limits.clone(),
-            )),
+            context: Arc::new(context),
             config,
             files,
             reloader,

@@ -77,7 +77,7 @@ fn argon2id_agrees_with_the_reference_implementation() {
 
 #[test]
 fn a_salt_may_have_64_bytes() {
-    // From Python: hashlib.pbkdf2_hmac("sha512", b"secret", b"s" * 64, 1000)
+    // This is from Python: hashlib.pbkdf2_hmac("sha512", b"secret", b"s" * 64, 1000)
     let text = "$7$1000$c3Nzc3Nzc3Nzc3Nzc3Nzc3Nzc3Nzc3Nzc3Nzc3Nzc3Nzc3Nzc3Nzc3Nzc3Nz\
                 c3Nzc3Nzc3Nzc3Nzc3Nzc3Nzcw==$OQjF8qx06V1DGi8FTiF1+hhwlZgO7I/+HorHvTOnd\
                 905FCZm6IzLrM+WCkChiVVHeV86yUGK9vGs+CrfIPUv6Q==";

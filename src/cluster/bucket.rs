@@ -10,7 +10,7 @@ use base64::prelude::{BASE64_URL_SAFE, Engine as _};
 use serde_json::{Value, json};
 
 use super::joining::random;
-use super::metadata::{ClusterMetadata, StoredSnapshot};
+use super::metadata::{Metadata, StoredSnapshot};
 use super::{Fault, Nats};
 
 const DESCRIPTION: &str = "Snapshots of a Caddis cluster";
@@ -76,7 +76,7 @@ impl Nats {
     pub(super) async fn remove_old_snapshots(&self, current: &StoredSnapshot) -> Result<(), Fault> {
         let (store, descriptions) = (self.store_stream(), self.subjects("M").await?);
         if descriptions.iter().all(|it| describes_snapshot(it)) {
-            return self.purge(&store, current.starts_at).await;
+            return self.purge(&store, None, current.starts_at).await;
         }
         tracing::warn!(
             ?store,
@@ -88,18 +88,15 @@ impl Nats {
             if let Some(info) = info.filter(|info| info.name != current.object) {
                 // The description goes last, since only it says which chunks are ours.
                 for subject in [&self.chunks_subject(&info.nuid), subject] {
-                    self.purge_subject(subject, current.starts_at).await?;
+                    self.purge(&store, Some(subject), current.starts_at).await?;
                 }
             }
         }
-        (self.purge_subject(&self.metadata_subject(), current.starts_at)).await
+        (self.purge(&store, Some(&self.metadata_subject()), current.starts_at)).await
     }
 
     /// Removes the chunks of uploads that broke off, which may leave no room for the next.
-    pub(super) async fn remove_stray_chunks(
-        &self,
-        mut metadata: ClusterMetadata,
-    ) -> Result<(), Fault> {
+    pub(super) async fn remove_stray_chunks(&self, mut metadata: Metadata) -> Result<(), Fault> {
         // Chunks with no description cannot be told from those of someone else's objects.
         if !(self.subjects("M").await?.iter()).all(|it| describes_snapshot(it)) {
             return Ok(());
@@ -107,9 +104,11 @@ impl Nats {
         // After this, no upload that is under way can become current, so its chunks may go too.
         self.write_metadata(&mut metadata).await?;
         let current = (metadata.snapshot.as_ref()).map(|it| self.chunks_subject(&it.chunks));
+        let store = self.store_stream();
         for subject in self.subjects("C").await? {
             if Some(&subject) != current.as_ref() && subject != self.metadata_subject() {
-                self.purge_subject(&subject, metadata.revision).await?;
+                self.purge(&store, Some(&subject), metadata.revision)
+                    .await?;
             }
         }
         Ok(())
@@ -128,15 +127,5 @@ impl Nats {
         let info = info.unwrap_or_default();
         let subjects = info["state"]["subjects"].as_object().into_iter().flatten();
         Ok(subjects.map(|(subject, _)| subject.clone()).collect())
-    }
-
-    /// Removes a subject's messages before `sequence`.
-    async fn purge_subject(&self, subject: &str, sequence: u64) -> Result<(), Fault> {
-        // To JetStream, 0 means everything.
-        if sequence <= 1 {
-            return Ok(());
-        }
-        let request = json!({ "filter": subject, "seq": sequence });
-        (self.call(format!("STREAM.PURGE.{}", self.store_stream()), &request)).await
     }
 }

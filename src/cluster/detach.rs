@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use super::folder::{FolderContents, commit};
+use super::folder::{Contents, commit};
 use super::joining::random;
 use crate::auth::Policy;
 use crate::broker::{Binding, Recovery};
@@ -24,9 +24,9 @@ pub struct Detached {
 
 /// Returns `None`, and changes nothing, if the folder is not a node's. `disk` must be locked.
 pub fn detach(disk: Arc<dyn Disk>, wall_ms: u64) -> Result<Option<Detached>, log::Error> {
-    let is_damaged = match FolderContents::of(&Snapshot::take(disk.clone())?)? {
-        FolderContents::Node(..) | FolderContents::HalfDetached => false,
-        FolderContents::Damaged(_) => true,
+    let is_damaged = match Contents::of(&Snapshot::take(disk.clone())?)? {
+        Contents::Node(..) | Contents::HalfDetached => false,
+        Contents::Damaged(_) => true,
         _ => return Ok(None),
     };
     // The folder holds the cluster's settings, and recovery goes by those.

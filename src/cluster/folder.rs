@@ -19,7 +19,7 @@ pub struct DataFolder {
 }
 
 #[derive(Clone)]
-pub(super) enum FolderContents {
+pub(super) enum Contents {
     Empty,
     /// A restore was interrupted.
     Unfinished,
@@ -34,7 +34,7 @@ pub(super) enum FolderContents {
     Damaged(Binding),
 }
 
-impl FolderContents {
+impl Contents {
     pub fn of(snapshot: &Snapshot) -> Result<Self, log::Error> {
         let (mut binding, mut is_empty) = (None, !snapshot.has_checkpoint());
         let (mut chain, mut is_readable, mut is_undone) = (Chain::default(), true, false);
@@ -85,11 +85,11 @@ impl DataFolder {
     }
 
     /// Finds out what the folder holds, and changes nothing.
-    pub(super) fn inspect(&self) -> Result<FolderContents, Fault> {
+    pub(super) fn inspect(&self) -> Result<Contents, Fault> {
         match Snapshot::take(self.disk.clone()) {
-            Ok(snapshot) => Ok(FolderContents::of(&snapshot)?),
-            Err(log::Error::NotADataFolder(_)) => Ok(FolderContents::Empty),
-            Err(log::Error::UnfinishedBackup(_)) => Ok(FolderContents::Unfinished),
+            Ok(snapshot) => Ok(Contents::of(&snapshot)?),
+            Err(log::Error::NotADataFolder(_)) => Ok(Contents::Empty),
+            Err(log::Error::UnfinishedBackup(_)) => Ok(Contents::Unfinished),
             Err(error) => Err(error.into()),
         }
     }

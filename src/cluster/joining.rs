@@ -12,8 +12,8 @@ use async_nats::jetstream::stream;
 
 use super::continuity::{Continuity, ContinuityChecks};
 use super::fault::Retry;
-use super::folder::FolderContents;
-use super::metadata::ClusterMetadata;
+use super::folder::Contents;
+use super::metadata::Metadata;
 use super::monitor::check_syncs;
 use super::{DataFolder, Fault, Nats};
 
@@ -113,7 +113,7 @@ struct Joining<'a> {
     nats: &'a Nats,
     folder: &'a Arc<DataFolder>,
     /// What the folder holds, or `None` if it may have changed.
-    contents: Option<FolderContents>,
+    contents: Option<Contents>,
     /// When JetStream was first found ready, and without a cluster.
     vacant_since: Option<Instant>,
     has_checked_syncs: bool,
@@ -126,7 +126,7 @@ impl Joining<'_> {
             None => (self.contents).insert(self.folder.with(DataFolder::inspect).await?),
         };
         let contents = &contents.clone();
-        if let FolderContents::HalfDetached = contents {
+        if let Contents::HalfDetached = contents {
             return Err(Fault::Final(format!(
                 "the data folder {:?} is half detached: run `caddis data detach` on it again",
                 self.folder.disk.path()
@@ -152,7 +152,7 @@ impl Joining<'_> {
             return self.found(contents, metadata, &stream).await.map(|()| None);
         };
         let extent = stream.extent().await?;
-        if let FolderContents::Node(_, prefix) = contents
+        if let Contents::Node(_, prefix) = contents
             && stream.compare(&extent, prefix).await? == Continuity::Continued
         {
             return Ok(Some((stream, extent.sequences.end - 1)));
@@ -163,33 +163,26 @@ impl Joining<'_> {
                  If no node can run, {DETACH}"
             )));
         }
-        if let FolderContents::Damaged(_) = contents {
+        if let Contents::Damaged(_) = contents {
             tracing::error!("the data folder is damaged, and a snapshot replaces it");
         }
         self.contents = None;
         stream.restore(snapshot, self.folder).await.map(|()| None)
     }
 
-    fn check_same_cluster(
-        &self,
-        contents: &FolderContents,
-        metadata: &ClusterMetadata,
-    ) -> Result<(), Fault> {
+    fn check_same_cluster(&self, contents: &Contents, metadata: &Metadata) -> Result<(), Fault> {
         // A backup has its folder's id, so the id alone does not say which copy is the seed.
         let is_founding =
             metadata.snapshot.is_none() && metadata.founder == self.nats.settings.node;
         match contents {
-            FolderContents::Lone(id) if !is_founding || metadata.seed != Some(*id) => Err(self
-                .mismatch(
-                    "holds a lone broker's data, which can seed only a new cluster, and this one \
+            Contents::Lone(id) if !is_founding || metadata.seed != Some(*id) => Err(self.mismatch(
+                "holds a lone broker's data, which can seed only a new cluster, and this one \
                  exists already",
-                )),
-            FolderContents::Node(it, _) | FolderContents::Damaged(it)
-                if it.stream != metadata.id() =>
-            {
+            )),
+            Contents::Node(it, _) | Contents::Damaged(it) if it.stream != metadata.id() => {
                 Err(self.mismatch("belongs to another cluster"))
             }
-            FolderContents::DamagedLone => Err(self.mismatch(DAMAGED)),
+            Contents::DamagedLone => Err(self.mismatch(DAMAGED)),
             _ => Ok(()),
         }
     }
@@ -207,16 +200,14 @@ impl Joining<'_> {
     }
 
     /// Tries to become the founder of a cluster that has none.
-    async fn claim(&mut self, contents: &FolderContents) -> Result<(), Fault> {
+    async fn claim(&mut self, contents: &Contents) -> Result<(), Fault> {
         let Nats { settings, .. } = self.nats;
         let seed = match contents {
-            FolderContents::Empty => None,
-            FolderContents::Lone(id) => Some(*id),
-            FolderContents::Unfinished => return Err(self.mismatch("holds an unfinished copy")),
-            FolderContents::DamagedLone => return Err(self.mismatch(DAMAGED)),
-            FolderContents::Node(..)
-            | FolderContents::Damaged(_)
-            | FolderContents::HalfDetached => {
+            Contents::Empty => None,
+            Contents::Lone(id) => Some(*id),
+            Contents::Unfinished => return Err(self.mismatch("holds an unfinished copy")),
+            Contents::DamagedLone => return Err(self.mismatch(DAMAGED)),
+            Contents::Node(..) | Contents::Damaged(_) | Contents::HalfDetached => {
                 return Err(self.mismatch(
                     "belongs to a cluster that NATS does not have (if that is lost for good, \
                      `caddis data detach` lets the folder found a new one)",
@@ -243,27 +234,27 @@ impl Joining<'_> {
         }
         (self
             .nats
-            .write_metadata(&mut ClusterMetadata::new(&settings.node, seed)))
+            .write_metadata(&mut Metadata::new(&settings.node, seed)))
         .await
     }
 
     /// Takes the next step of founding, if that falls to this node.
     async fn found(
         &mut self,
-        contents: &FolderContents,
-        metadata: ClusterMetadata,
+        contents: &Contents,
+        metadata: Metadata,
         stream: &EntryStream,
     ) -> Result<(), Fault> {
         let is_founder = metadata.founder == self.nats.settings.node;
         match contents {
-            FolderContents::Node(..) => {
+            Contents::Node(..) => {
                 stream.create().await?;
                 stream.store_snapshot(metadata, self.folder).await?;
                 tracing::info!(stream = stream.name(), "founded the cluster");
                 return Ok(());
             }
-            FolderContents::Lone(_) => self.folder.with(DataFolder::checkpoint).await?,
-            FolderContents::Empty if is_founder && metadata.seed.is_none() => {}
+            Contents::Lone(_) => self.folder.with(DataFolder::checkpoint).await?,
+            Contents::Empty if is_founder && metadata.seed.is_none() => {}
             _ => {
                 return Err(Fault::Transient(format!(
                     "node {} has yet to finish founding it",

@@ -13,7 +13,7 @@ use crate::broker::Fingerprint;
 const FORMAT: u32 = 1;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct ClusterMetadata {
+pub(super) struct Metadata {
     format: u32,
     /// The cluster's random id, which the stream of entries and every node's folder also keep.
     pub id: [u64; 2],
@@ -54,7 +54,7 @@ impl StoredSnapshot {
     }
 }
 
-impl ClusterMetadata {
+impl Metadata {
     pub fn new(founder: &str, seed: Option<u64>) -> Self {
         Self {
             format: FORMAT,
@@ -86,7 +86,7 @@ impl Nats {
         format!("$O.{}.C.charter", self.settings.stream)
     }
 
-    pub(super) async fn read_metadata(&self) -> Result<Option<ClusterMetadata>, Fault> {
+    pub(super) async fn read_metadata(&self) -> Result<Option<Metadata>, Fault> {
         let store = self.store_stream();
         if self.describe(&store).await?.is_none() {
             return Ok(None);
@@ -94,7 +94,7 @@ impl Nats {
         let Some((revision, json)) = self.read_last(&store, &self.metadata_subject()).await? else {
             return Ok(None);
         };
-        ClusterMetadata::decode(revision, &json).map(Some).ok_or_else(|| {
+        Metadata::decode(revision, &json).map(Some).ok_or_else(|| {
             Fault::Final(format!(
                 "the stream {store} was not written by Caddis, or by a newer version: upgrade this \
                  node, or choose another cluster.stream"
@@ -103,7 +103,7 @@ impl Nats {
     }
 
     /// Writes the metadata, unless it has changed since it was read. A failure may hide a success.
-    pub(super) async fn write_metadata(&self, metadata: &mut ClusterMetadata) -> Result<(), Fault> {
+    pub(super) async fn write_metadata(&self, metadata: &mut Metadata) -> Result<(), Fault> {
         let mut headers = HeaderMap::new();
         let revision = metadata.revision.to_string();
         headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, revision);

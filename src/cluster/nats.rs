@@ -13,6 +13,7 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use super::fault::{Fault, Retry};
 use crate::config::{Cluster, FileError, read_pem, read_text};
@@ -190,9 +191,7 @@ impl Nats {
         stream: &str,
         sequence: u64,
     ) -> Result<Option<Vec<u8>>, Fault> {
-        let found = self
-            .read(stream, serde_json::json!({ "seq": sequence }))
-            .await?;
+        let found = self.read(stream, json!({ "seq": sequence })).await?;
         Ok(found.map(|(_, data)| data))
     }
 
@@ -202,14 +201,10 @@ impl Nats {
         stream: &str,
         subject: &str,
     ) -> Result<Option<(u64, Vec<u8>)>, Fault> {
-        (self.read(stream, serde_json::json!({ "last_by_subj": subject }))).await
+        (self.read(stream, json!({ "last_by_subj": subject }))).await
     }
 
-    async fn read(
-        &self,
-        stream: &str,
-        request: serde_json::Value,
-    ) -> Result<Option<(u64, Vec<u8>)>, Fault> {
+    async fn read(&self, stream: &str, request: Value) -> Result<Option<(u64, Vec<u8>)>, Fault> {
         #[derive(Deserialize)]
         struct Fetched {
             message: RawMessage,
@@ -243,13 +238,21 @@ impl Nats {
         millis.ok_or_else(|| Fault::transient("JetStream does not say what time it is"))
     }
 
-    /// Removes the messages before `sequence`.
-    pub(super) async fn purge(&self, stream: &str, sequence: u64) -> Result<(), Fault> {
+    /// Removes the messages before `sequence`, on one subject or on all.
+    pub(super) async fn purge(
+        &self,
+        stream: &str,
+        subject: Option<&str>,
+        sequence: u64,
+    ) -> Result<(), Fault> {
         // To JetStream, 0 means everything.
         if sequence <= 1 {
             return Ok(());
         }
-        let request = serde_json::json!({ "seq": sequence });
+        let request = match subject {
+            Some(subject) => json!({ "filter": subject, "seq": sequence }),
+            None => json!({ "seq": sequence }),
+        };
         self.call(format!("STREAM.PURGE.{stream}"), &request).await
     }
 }

@@ -10,9 +10,9 @@ use tokio::runtime::Handle;
 use tokio::time::timeout;
 
 use super::bucket::snapshot_name;
-use super::folder::FolderContents;
+use super::folder::Contents;
 use super::joining::Extent;
-use super::metadata::{ClusterMetadata, StoredSnapshot};
+use super::metadata::{Metadata, StoredSnapshot};
 use super::{Continuity, DataFolder, EntryStream, Fault};
 use crate::broker::Fingerprint;
 use crate::log::{self, Snapshot, TransferError};
@@ -44,7 +44,10 @@ impl EntryStream {
         }
         self.nats.remove_old_snapshots(&snapshot).await?;
         // The snapshot's last entry stays too, to be compared with it.
-        (self.nats.purge(self.name(), middle.min(snapshot.sequence))).await
+        (self
+            .nats
+            .purge(self.name(), None, middle.min(snapshot.sequence)))
+        .await
     }
 
     /// Replaces a snapshot whose entries the stream has lost, since no node could start from it.
@@ -57,7 +60,7 @@ impl EntryStream {
         Ok(())
     }
 
-    async fn current_snapshot(&self) -> Result<(StoredSnapshot, ClusterMetadata), Fault> {
+    async fn current_snapshot(&self) -> Result<(StoredSnapshot, Metadata), Fault> {
         let metadata = self.nats.read_metadata().await?;
         let metadata = metadata.filter(|metadata| metadata.id() == self.id);
         let found = metadata.and_then(|it| Some((it.snapshot.clone()?, it)));
@@ -80,7 +83,7 @@ impl EntryStream {
     /// Makes a copy of the folder the current snapshot, unless `metadata` is out of date by then.
     pub(super) async fn store_snapshot(
         &self,
-        mut metadata: ClusterMetadata,
+        mut metadata: Metadata,
         folder: &Arc<DataFolder>,
     ) -> Result<StoredSnapshot, Fault> {
         let (snapshot, prefix) = folder.with(take_snapshot).await?;
@@ -180,8 +183,8 @@ impl EntryStream {
 
 fn take_snapshot(folder: &DataFolder) -> Result<(Snapshot, Fingerprint), Fault> {
     let snapshot = Snapshot::take(folder.disk.clone())?;
-    match FolderContents::of(&snapshot)? {
-        FolderContents::Node(_, prefix) => Ok((snapshot, prefix)),
+    match Contents::of(&snapshot)? {
+        Contents::Node(_, prefix) => Ok((snapshot, prefix)),
         _ => Err(Fault::transient(
             "the data folder is damaged: restart this node, which then restores it",
         )),

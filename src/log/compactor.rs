@@ -192,7 +192,7 @@ impl Compactor {
         self.fold_until(position)?;
 
         let counts = std::mem::take(&mut self.counts);
-        let mut live_set = LiveSet::new(
+        let mut live = LiveSet::new(
             checkpoint.start_offset,
             checkpoint.pinned,
             checkpoint.cursors,
@@ -200,8 +200,8 @@ impl Compactor {
         );
         let mut segments = self.shared.catalog.lock().finished().to_vec();
         segments.retain(|segment| segment.number < position.segment);
-        self.last.left_work = live_set.count(&self.shared, &segments)?;
-        let (segments, unneeded) = segments.iter().partition(|it| live_set.needs(it));
+        self.last.left_work = live.count(&self.shared, &segments)?;
+        let (segments, unneeded) = segments.iter().partition(|it| live.needs(it));
         let manifest = Manifest {
             position,
             start_offset: checkpoint.start_offset,
@@ -212,8 +212,8 @@ impl Compactor {
         let state_bytes_written = self.commit(&manifest)?;
         self.last.has_failed = false;
         self.last.state_bytes = state_bytes_written;
-        let stats = self.reclaim(unneeded, manifest.segments, &live_set)?;
-        self.counts = live_set.counts;
+        let stats = self.reclaim(unneeded, manifest.segments, &live)?;
+        self.counts = live.counts;
         self.shared.disk_space.measure();
         (self.shared.reclaimed_until).store(checkpoint.start_offset, Ordering::Relaxed);
         Ok(CheckpointStats {
@@ -332,24 +332,24 @@ impl Compactor {
         &mut self,
         unneeded: Vec<Summary>,
         mut rest: Vec<Summary>,
-        live_set: &LiveSet,
+        live: &LiveSet,
     ) -> Result<CheckpointStats> {
         let mut stats = CheckpointStats::default();
         for segment in unneeded {
             self.rewriter.remove(&self.shared, segment.number)?;
             stats.segments_removed += 1;
         }
-        self.last.left_work |= rest.iter().any(|it| live_set.is_held_by_subscribers(it));
+        self.last.left_work |= rest.iter().any(|it| live.is_held_by_subscribers(it));
         let last = rest.last().map_or(0, |segment| segment.number);
         // On a full disk, each small rewrite makes room for a larger one.
         rest.sort_by_key(|segment| segment.len);
         for segment in rest {
-            let shrunk = self.rewriter.shrink(&self.shared, segment, live_set);
+            let shrunk = self.rewriter.shrink(&self.shared, segment, live);
             stats.segments_rewritten += self.unless_full(shrunk.map(u64::from))?;
         }
         let mut rest = self.shared.catalog.lock().finished().to_vec();
         rest.retain(|segment| segment.number <= last);
-        let joined = self.rewriter.join(&self.shared, &rest, live_set);
+        let joined = self.rewriter.join(&self.shared, &rest, live);
         stats.segments_rewritten += self.unless_full(joined)?;
         Ok(stats)
     }

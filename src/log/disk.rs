@@ -128,7 +128,7 @@ impl LockFile {
         options.write(true).create(true).truncate(false).mode(0o600);
         let file = options.open(&path).map_err(fs::TryLockError::Error)?;
         file.try_lock()?;
-        // Its last holder may have removed it since it was opened, and then it excludes nobody.
+        // The last holder may have removed the file since it was opened, which voids the lock.
         let inode = file.metadata().map_err(fs::TryLockError::Error)?.ino();
         if !fs::metadata(&path).is_ok_and(|named| named.ino() == inode) {
             return Err(fs::TryLockError::WouldBlock);

@@ -82,9 +82,7 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> LogRecovery<Visit> {
     /// Syncs the files that recovery relies on, which a killed process may not have done, and
     /// removes the others.
     fn tidy(&mut self) -> Result<()> {
-        let Self {
-            files, inventory, ..
-        } = self;
+        let (files, inventory) = (&self.files, &self.inventory);
         files.sync()?;
         files.remove(&FileName::Reserve)?;
         for damage in &inventory.damage {
@@ -195,9 +193,7 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> LogRecovery<Visit> {
         let mut entries = record.entries();
         while let Some(entry) = entries.read()? {
             match entry {
-                Entry::Note(Note::StartOffset(start_offset)) => {
-                    self.start_offset = self.start_offset.max(start_offset)
-                }
+                Entry::Note(Note::StartOffset(at)) => self.start_offset = self.start_offset.max(at),
                 Entry::Note(Note::Closed) => self.is_closed = true,
                 entry => entry.recovered()?.map_or(Ok(()), &mut self.visit)?,
             }
@@ -240,9 +236,7 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> LogRecovery<Visit> {
                 "the data folder is a restored copy, so its offsets and versions jump ahead"
             );
         }
-        let Self {
-            files, inventory, ..
-        } = self;
+        let (files, inventory) = (self.files, self.inventory);
         let previous_len = self.finished.last().map_or(0, |last| last.len);
         let active = start_segment(&files, inventory.salt, next, previous_len)?;
         let state_bytes = inventory.state.iter().map(|file| file.len).sum();

@@ -60,11 +60,11 @@ impl SegmentRewriter {
         &mut self,
         shared: &SharedLog,
         segments: &[Summary],
-        live_set: &LiveSet,
+        live: &LiveSet,
     ) -> Result<u64> {
         let enough = shared.disk_space.segment_size / 4;
         let (mut start, mut len, mut written) = (0, 0, 0);
-        let is_small = |it: &Summary| it.len < enough && !live_set.has_history(it);
+        let is_small = |it: &Summary| it.len < enough && !live.has_history(it);
         for (at, segment) in segments.iter().enumerate() {
             if !is_small(segment) {
                 (start, len) = (at + 1, 0);
@@ -73,7 +73,7 @@ impl SegmentRewriter {
             len += segment.len;
             let group = &segments[start..=at];
             if len >= enough || group.len() >= JOINED_AT_ONCE {
-                if rewrite(shared, group, live_set)? {
+                if rewrite(shared, group, live)? {
                     group
                         .iter()
                         .for_each(|it| _ = self.rewrites.remove(&it.number));
@@ -86,15 +86,10 @@ impl SegmentRewriter {
     }
 
     /// Rewrites a segment with only what is needed, if that is worth it. Returns whether it did.
-    pub fn shrink(
-        &mut self,
-        shared: &SharedLog,
-        segment: Summary,
-        live_set: &LiveSet,
-    ) -> Result<bool> {
+    pub fn shrink(&mut self, shared: &SharedLog, segment: Summary, live: &LiveSet) -> Result<bool> {
         let now = Rewrite {
-            pinned: live_set.pinned_in(&segment),
-            had_history: live_set.has_history(&segment),
+            pinned: live.pinned_in(&segment),
+            had_history: live.has_history(&segment),
             time: shared.now.load(Ordering::Relaxed),
         };
         let has_waste = if now.had_history {
@@ -122,14 +117,14 @@ impl SegmentRewriter {
         if !has_waste || !is_time {
             return Ok(false);
         }
-        let is_rewritten = rewrite(shared, &[segment], live_set)?;
+        let is_rewritten = rewrite(shared, &[segment], live)?;
         self.rewrites.insert(segment.number, now);
         Ok(is_rewritten)
     }
 }
 
 /// Replaces neighbouring segments with one file, named as the first, of only what is needed.
-fn rewrite(shared: &SharedLog, old: &[Summary], live_set: &LiveSet) -> Result<bool> {
+fn rewrite(shared: &SharedLog, old: &[Summary], live: &LiveSet) -> Result<bool> {
     let SharedLog { files, salt, .. } = shared;
     let (first, last) = (old[0], old[old.len() - 1]);
     let name = FileName::Segment(first.number);
@@ -141,7 +136,7 @@ fn rewrite(shared: &SharedLog, old: &[Summary], live_set: &LiveSet) -> Result<bo
     };
     for segment in old {
         // Replay must still find the hole that damage made in history.
-        if !copy.take(shared, segment, live_set)? && live_set.is_replayed(segment) {
+        if !copy.take(shared, segment, live)? && live.is_replayed(segment) {
             return Ok(false);
         }
     }
@@ -206,7 +201,7 @@ struct Replacement {
 
 impl Replacement {
     /// Adds what is needed of a segment, and returns whether that was free of damage.
-    fn take(&mut self, shared: &SharedLog, segment: &Summary, live_set: &LiveSet) -> Result<bool> {
+    fn take(&mut self, shared: &SharedLog, segment: &Summary, live: &LiveSet) -> Result<bool> {
         let source = shared.files.open(FileName::Segment(segment.number))?;
         let mut blocks = Blocks::new(shared, &source);
 
@@ -217,7 +212,7 @@ impl Replacement {
                 return Ok(());
             };
             body.clear();
-            let first = live_set.copy(record, &mut body);
+            let first = live.copy(record, &mut body);
             if let Some(first) = first.map_err(|_| source.unreadable())? {
                 let (time, body) = (record.time, &body[..]);
                 self.add(Record { first, time, body })?;

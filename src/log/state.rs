@@ -62,13 +62,8 @@ impl Manifest {
     fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
         let DiskPosition { segment, byte } = self.position;
-        for field in [
-            segment,
-            byte,
-            self.start_offset,
-            self.next_offset,
-            self.time,
-        ] {
+        let (start, next) = (self.start_offset, self.next_offset);
+        for field in [segment, byte, start, next, self.time] {
             out.put_varint(field);
         }
         self.segments.iter().for_each(|it| it.encode(&mut out));

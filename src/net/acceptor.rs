@@ -50,12 +50,10 @@ impl ServerContext {
     pub(crate) fn new(runtime: Runtime, authenticator: Authenticator, limits: Limits) -> Self {
         let max_open_files = getrlimit(Resource::Nofile).current;
         let max_open_files = max_open_files.and_then(|limit| usize::try_from(limit).ok());
+        let max_open_files = max_open_files.unwrap_or(usize::MAX);
         Self {
             router: http::router(&runtime),
-            limiter: Arc::new(ConnectionLimiter::new(
-                &limits,
-                max_open_files.unwrap_or(usize::MAX),
-            )),
+            limiter: Arc::new(ConnectionLimiter::new(&limits, max_open_files)),
             order: Arc::default(),
             refusals: Throttle::new(),
             stopping: watch::Sender::new(false),
@@ -209,14 +207,10 @@ impl Accepted {
     }
 
     async fn secure(&mut self, stream: Tcp) -> io::Result<ClientStream> {
-        let Some(config) = self
-            .acceptor
-            .tls
-            .as_ref()
-            .map(|tls| Arc::clone(&tls.read()))
-        else {
+        let Some(tls) = &self.acceptor.tls else {
             return Ok(ClientStream::Plain(stream));
         };
+        let config = Arc::clone(&tls.read());
         let stream = Box::new(TlsAcceptor::from(config).accept(stream).await?);
         self.certified = tls::certified_user(stream.get_ref().1)?;
         Ok(ClientStream::Tls(stream))

@@ -68,6 +68,7 @@ pub(super) async fn resume<S>(
         mut position,
     } = handshake;
     let max_size = MAX_CONNECT_SIZE.min(accepted.context().limits.max_packet_size);
+    let runtime = &accepted.context().runtime;
     let refuse = |cause: &str| accepted.log_refusal(None, None, cause);
     let outcome = {
         let reading = pin!(read_packet(&mut stream, &mut input, max_size));
@@ -103,10 +104,7 @@ pub(super) async fn resume<S>(
                         peer: accepted.address,
                         rest: &rest,
                     };
-                    return accepted
-                        .context()
-                        .runtime
-                        .connect(stream, connection, permit);
+                    return runtime.connect(stream, connection, permit);
                 }
                 Some(Err(Violation { reason, cause })) => {
                     accepted.log_refusal(Some(connect.client_id), connect.user_name, cause);
@@ -135,11 +133,8 @@ async fn await_login(
     stream: &mut impl Transport,
     rest: &mut Vec<u8>,
 ) -> Option<Result<Identity, Violation>> {
-    let (runtime, client_id, user) = (
-        &accepted.context().runtime,
-        connect.client_id,
-        connect.user_name,
-    );
+    let runtime = &accepted.context().runtime;
+    let (client_id, user) = (connect.client_id, connect.user_name);
     let mut outcome = login.as_mut().now_or_never();
     let is_hashed = outcome.is_none();
     let mut was_kept_waiting = connect.will.is_some() && runtime.has_just_stalled();

@@ -21,7 +21,7 @@ mod writer;
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::{self, Builder, JoinHandle};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
@@ -138,30 +138,20 @@ impl Runtime {
         compactor: Compactor,
         sync_mode: SyncMode,
     ) -> Result<(), Error> {
-        self.spawn("writer", move |runtime| {
-            runtime.run_writer(writer, sync_mode)
-        })?;
-        self.spawn("keeper", move |runtime| runtime.run_compactor(compactor))?;
+        let write = move |it: &Self| it.run_writer(writer, sync_mode);
+        self.spawn(Builder::new(), "writer", write)?;
+        self.spawn(Builder::new(), "keeper", |it| it.run_compactor(compactor))?;
         for _ in 0..READER_THREADS {
             let reader = reader.clone();
-            self.spawn("reader", move |runtime| runtime.run_reader(&reader))?;
+            self.spawn(Builder::new(), "reader", move |it| it.run_reader(&reader))?;
         }
         *self.0.reader.lock() = Some(reader);
-        self.spawn_script_threads()?;
-        Ok(())
+        self.spawn_script_threads()
     }
 
     fn spawn(
         &self,
-        name: &str,
-        work: impl FnOnce(&Self) -> Result<(), log::Error> + Send + 'static,
-    ) -> Result<(), Error> {
-        self.spawn_as(thread::Builder::new(), name, work)
-    }
-
-    fn spawn_as(
-        &self,
-        builder: thread::Builder,
+        builder: Builder,
         name: &str,
         work: impl FnOnce(&Self) -> Result<(), log::Error> + Send + 'static,
     ) -> Result<(), Error> {
@@ -184,12 +174,8 @@ impl Runtime {
     }
 
     /// Connects a client to the core and spawns its task, which holds `permit` while it runs.
-    pub fn connect<S>(
-        &self,
-        stream: S,
-        connection: NewConnection<'_>,
-        permit: impl Send + Unpin + 'static,
-    ) where
+    pub fn connect<S>(&self, stream: S, new: NewConnection<'_>, permit: impl Send + Unpin + 'static)
+    where
         S: Transport + Send + 'static,
     {
         let mut state = self.lock();
@@ -197,15 +183,9 @@ impl Runtime {
             return;
         }
         state.core.pulse();
-        let key = (state.core).connect(connection.connect, connection.identity, connection.peer);
+        let key = (state.core).connect(new.connect, new.identity, new.peer);
         drop(state);
-        tokio::spawn(Pump::new(
-            self.clone(),
-            key,
-            stream,
-            connection.rest,
-            permit,
-        ));
+        tokio::spawn(Pump::new(self.clone(), key, stream, new.rest, permit));
     }
 
     pub fn set_policy(&self, policy: Arc<Policy>) {

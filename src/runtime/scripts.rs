@@ -21,7 +21,8 @@ const SLOW_SCRIPT_MS: u64 = 2;
 impl Runtime {
     pub(super) fn spawn_script_threads(&self) -> Result<(), Error> {
         (0..THREADS).try_for_each(|_| {
-            self.spawn_as(Builder::new().stack_size(STACK_SIZE), "script", |runtime| {
+            let builder = Builder::new().stack_size(STACK_SIZE);
+            self.spawn(builder, "script", |runtime| {
                 runtime.run_scripts();
                 Ok(())
             })

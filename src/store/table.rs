@@ -135,10 +135,8 @@ impl KeyTable {
 
     /// The owners who are absent only because their node died.
     pub fn owners_with_extension(&self) -> Vec<Owner> {
-        let owners_with_extension = self.absent.iter().filter(|(_, it)| it.extended_until > 0);
-        owners_with_extension
-            .map(|(owner, _)| owner.clone())
-            .collect()
+        let extended = self.absent.iter().filter(|(_, it)| it.extended_until > 0);
+        extended.map(|(owner, _)| owner.clone()).collect()
     }
 
     pub fn is_absent(&self, owner: &Owner) -> bool {

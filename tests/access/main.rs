@@ -5,7 +5,6 @@ mod support;
 
 mod client_ca;
 mod disk_failure;
-mod doors;
 mod fixtures;
 mod folder_lock;
 #[cfg(target_os = "linux")]
@@ -15,6 +14,7 @@ mod login;
 mod mosquitto;
 mod passwd;
 mod reload;
+mod rights;
 mod start;
 mod tls;
 mod web;

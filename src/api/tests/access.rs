@@ -153,9 +153,9 @@ fn another_user_with_the_same_client_id_does_not_keep_a_key() {
         "kv/set",
         json!({"key": "k", "value": 1, "ephemeral": true, "grace": 1}),
     );
-    rig.leave("me");
+    rig.disconnect("me");
     rig.rights = Rights::unrestricted();
-    rig.come_back("me");
+    rig.reconnect("me");
     rig.pass(1000);
     assert!(!rig.exists("k"));
 }

@@ -72,7 +72,7 @@ fn a_heartbeat_keeps_a_registration_and_tells_nobody() {
     let wait = json!({"service": "db", "waitRevision": rig.store.revision()});
     rig.pass(9000);
     rig.ok("service/register", register(1));
-    rig.leave("me");
+    rig.disconnect("me");
     rig.restart(0);
     rig.pass(9999);
     assert!(rig.messages().is_empty() && !rig.is_ready("service/list", wait.clone()));
@@ -209,11 +209,11 @@ fn rooms_go_with_their_instance_in_one_step() {
         json!({"service": "chat", "instance": 2, "meta": "changed"}),
     );
     rig.restart(30_000);
-    rig.come_back("1");
+    rig.reconnect("1");
     rig.messages();
 
     let revision = rig.store.revision();
-    rig.leave("1");
+    rig.disconnect("1");
     assert_eq!(rig.topics(), ["$services/chat/1", "$rooms/1", "$rooms/3"]);
     assert_eq!(rig.store.revision(), revision + 1);
     assert_eq!(place(&mut rig, 1), "2");

@@ -50,7 +50,7 @@ fn set_replaces_expiry_and_owner_while_merge_and_add_keep_them() {
         );
     }
     rig.set("k", json!(1));
-    rig.leave("me");
+    rig.disconnect("me");
     rig.pass(10_000);
     assert_eq!(
         rig.get("k"),
@@ -61,9 +61,9 @@ fn set_replaces_expiry_and_owner_while_merge_and_add_keep_them() {
 #[test]
 fn each_ephemeral_key_goes_after_its_own_grace() {
     let mut rig = with_ephemeral_keys();
-    rig.leave("other");
+    rig.disconnect("other");
     assert!(rig.exists("now"));
-    rig.leave("me");
+    rig.disconnect("me");
     assert!(!rig.exists("now"));
     rig.pass(59_999);
     assert!(rig.exists("later"));
@@ -74,15 +74,15 @@ fn each_ephemeral_key_goes_after_its_own_grace() {
 #[test]
 fn coming_back_within_the_grace_keeps_a_key_and_leaving_starts_it_afresh() {
     let mut rig = with_ephemeral_keys();
-    rig.leave("me");
+    rig.disconnect("me");
     rig.pass(59_000);
-    rig.come_back("me");
+    rig.reconnect("me");
     rig.pass(100_000);
-    rig.leave("me");
+    rig.disconnect("me");
     rig.pass(59_000);
     assert_eq!(rig.get("later")["version"], 1);
     rig.now = rig.now.after(1000);
-    rig.come_back("me");
+    rig.reconnect("me");
     assert!(
         !rig.exists("later"),
         "a late timer does not lengthen the grace"
@@ -99,7 +99,7 @@ fn after_a_restart_owners_who_were_connected_have_the_restart_grace() {
     );
     rig.restart(30_000);
     rig.pass(29_999);
-    rig.come_back("returns");
+    rig.reconnect("returns");
     assert!(rig.exists("now"));
     rig.pass(1);
     assert!(!rig.exists("now") && rig.exists("later"));
@@ -110,7 +110,7 @@ fn after_a_restart_owners_who_were_connected_have_the_restart_grace() {
 #[test]
 fn a_restart_does_not_lengthen_a_grace_that_had_begun() {
     let mut rig = with_ephemeral_keys();
-    rig.leave("me");
+    rig.disconnect("me");
     rig.pass(59_000);
     rig.restart(30_000);
     rig.pass(1000);

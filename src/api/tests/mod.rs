@@ -112,21 +112,15 @@ impl Rig {
         }
     }
 
-    fn leave(&mut self, client_id: &str) {
-        let effects = self.store.owner_disconnected(
-            &Owner::new(client_id, self.rights.user()),
-            self.now,
-            &mut self.journal,
-        );
+    fn disconnect(&mut self, client_id: &str) {
+        let owner = Owner::new(client_id, self.rights.user());
+        let effects = (self.store).owner_disconnected(&owner, self.now, &mut self.journal);
         self.record(effects);
     }
 
-    fn come_back(&mut self, client_id: &str) {
-        let effects = self.store.owner_reconnected(
-            &Owner::new(client_id, self.rights.user()),
-            self.now,
-            &mut self.journal,
-        );
+    fn reconnect(&mut self, client_id: &str) {
+        let owner = Owner::new(client_id, self.rights.user());
+        let effects = (self.store).owner_reconnected(&owner, self.now, &mut self.journal);
         self.record(effects);
     }
 

@@ -91,9 +91,9 @@ fn the_rows_rebuild_the_store_after_any_history() {
             match rng.u8(..40) {
                 0 => rig.pass(DAY_MS),
                 1..=4 => rig.pass(rng.u64(..2000)),
-                5..=8 => rig.leave(client_id),
+                5..=8 => rig.disconnect(client_id),
                 _ => {
-                    rig.come_back(client_id);
+                    rig.reconnect(client_id);
                     rig.client_id = Some(client_id);
                     let before = dump(&rig.store);
                     let (op, request) = request(&mut rng);

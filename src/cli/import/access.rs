@@ -44,7 +44,7 @@ impl<'a> ListenerAccess<'a> {
             let why = "use_username_as_clientid refuses a client that gives no name, \
                        and Caddis believes no name without a password";
             if let Some(directive) = anonymous.take() {
-                directive.drop_reason(why);
+                directive.drop_because(why);
             }
         }
         let sources = [anonymous, scope.get("password_file"), scope.get("acl_file")];
@@ -82,13 +82,13 @@ impl<'a> ListenerAccess<'a> {
             match listener.access.external_auth {
                 Some(external_auth) => {
                     let name = &external_auth.name;
-                    external_auth.drop_reason(
+                    external_auth.drop_because(
                         "Caddis cannot ask it, so nobody gets in by the listeners that it guards; \
                          to go without it, remove this line and import again",
                     );
                     listener
                         .access
-                        .drop_reason(&format!("{name} had a say too"));
+                        .drop_because(&format!("{name} had a say too"));
                     if !is_safe {
                         listener.leave_out(&format!("it would be open without {name}"));
                     }
@@ -112,10 +112,10 @@ impl<'a> ListenerAccess<'a> {
         self.rules.allow_anonymous && (self.rules.password_file.is_none() || !self.has_acl())
     }
 
-    pub fn drop_reason(&self, drop_reason: &str) {
+    pub fn drop_because(&self, reason: &str) {
         self.sources
             .iter()
-            .for_each(|source| source.drop_reason(drop_reason));
+            .for_each(|source| source.drop_because(reason));
     }
 
     /// Writes `[auth]`, even if it lets everyone in: without it they would all be admins.
@@ -164,7 +164,7 @@ impl<'a> ListenerAccess<'a> {
                      so `user` sections and %u grant nothing",
                 );
             }
-            source.drop_reason("Caddis has one set of access rules for all listeners");
+            source.drop_because("Caddis has one set of access rules for all listeners");
         }
         if let Some(head) = listener
             .scope

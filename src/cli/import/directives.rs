@@ -91,7 +91,7 @@ impl Directives {
     }
 }
 
-/// Some of the directives.
+/// The directives of the whole file, or of one listener.
 #[derive(Clone)]
 pub struct Scope<'a>(pub Vec<&'a Directive>);
 
@@ -103,7 +103,7 @@ impl<'a> Scope<'a> {
     /// The directive with this name that takes effect.
     pub fn get(&self, name: &str) -> Option<&'a Directive> {
         self.every(name).reduce(|earlier, later| {
-            earlier.drop_reason("a later line replaces it");
+            earlier.drop_because("a later line replaces it");
             later
         })
     }
@@ -144,11 +144,11 @@ impl Directive {
     }
 
     /// Notes why the directive is dropped, if nothing carries it over. The first reason stands.
-    pub fn drop_reason(&self, drop_reason: &str) {
+    pub fn drop_because(&self, reason: &str) {
         let mut disposition = self.disposition.borrow_mut();
         disposition
             .drop_reason
-            .get_or_insert_with(|| drop_reason.to_owned());
+            .get_or_insert_with(|| reason.to_owned());
     }
 
     /// The error for a value that Mosquitto would not start with either.

@@ -38,10 +38,10 @@ pub struct ImportedListener<'a> {
     pub access: ListenerAccess<'a>,
     bind: Bind,
     is_websocket: bool,
-    tls: Option<ImportedTls>,
+    tls: Option<TlsFiles>,
 }
 
-struct ImportedTls {
+struct TlsFiles {
     cert: PathBuf,
     key: PathBuf,
     client_ca: Option<PathBuf>,
@@ -74,7 +74,7 @@ pub fn read(directives: &Directives) -> Result<Vec<ImportedListener<'_>>, FileEr
             strays.extend(access::DIRECTIVES);
         }
         let strays = strays.iter().flat_map(|name| default.every(name));
-        strays.for_each(|stray| stray.drop_reason("no listener comes before it in its file"));
+        strays.for_each(|stray| stray.drop_because("no listener comes before it in its file"));
     }
 
     let mut listeners = Vec::new();
@@ -179,8 +179,7 @@ impl<'a> ImportedListener<'a> {
 
     /// Whether the chain may be incomplete. OpenSSL would complete it, and rustls does not.
     fn may_lack_chain(&self) -> bool {
-        let has_chain =
-            |tls: &ImportedTls| certificates(&tls.cert).is_ok_and(|chain| chain.len() > 1);
+        let has_chain = |tls: &TlsFiles| certificates(&tls.cert).is_ok_and(|chain| chain.len() > 1);
         self.scope.first_of(&["cafile", "capath"]).is_some()
             && !self.tls.as_ref().is_none_or(has_chain)
     }
@@ -244,9 +243,9 @@ fn leave_out(scope: &Scope, access: &ListenerAccess, obstacle: &str) {
         .chain(&["crlfile", "capath", "max_connections"]);
     let drop_reason = format!("the listener is left out, because {obstacle}");
     for directive in names.flat_map(|name| scope.every(name)) {
-        directive.drop_reason(&drop_reason);
+        directive.drop_because(&drop_reason);
     }
-    access.drop_reason(&drop_reason);
+    access.drop_because(&drop_reason);
 }
 
 fn bind(scope: &Scope, is_local_only: bool) -> Result<Result<Bind, Obstacle>, FileError> {
@@ -294,7 +293,7 @@ fn bind(scope: &Scope, is_local_only: bool) -> Result<Result<Bind, Obstacle>, Fi
 fn tls(
     scope: &Scope,
     access: &ListenerAccess,
-) -> Result<Result<Option<ImportedTls>, Obstacle>, FileError> {
+) -> Result<Result<Option<TlsFiles>, Obstacle>, FileError> {
     let wants_certificate = scope.is_on("require_certificate")?;
     let (cert, key) = match (scope.path("certfile")?, scope.path("keyfile")?) {
         (Some(cert), Some(key)) => (cert, key),
@@ -328,17 +327,17 @@ fn tls(
             )));
         }
         if let Some(capath) = scope.get("capath") {
-            capath.drop_reason("only cafile is trusted: add these certificates to it");
+            capath.drop_because("only cafile is trusted: add these certificates to it");
         }
         if let Some(subject) = scope.get("use_subject_as_username") {
-            subject.drop_reason("the user name is always the certificate's common name");
+            subject.drop_because("the user name is always the certificate's common name");
         }
     } else if access::names_users_by_certificate(scope)? {
         let why = "Mosquitto refuses everyone where users are named by their certificates and \
                    require_certificate is off";
         return Ok(Err(why.into()));
     }
-    Ok(Ok(Some(ImportedTls {
+    Ok(Ok(Some(TlsFiles {
         cert,
         key,
         client_ca,

@@ -175,7 +175,7 @@ fn max_connections(all: &Scope, listeners: &[ImportedListener]) -> Result<Option
         }
     }
     for directive in all.every("max_connections") {
-        directive.drop_reason("limits.max_connections would apply to all listeners");
+        directive.drop_because("limits.max_connections would apply to all listeners");
     }
     if limits.is_empty() || limits.len() < listeners.len() {
         return Ok(None);

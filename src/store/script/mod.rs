@@ -7,7 +7,7 @@
 //! Without the `scripts` feature nothing can be run, but loaded scripts and sets are still kept.
 //!
 //! [`Store::snapshot`]: super::Store::snapshot
-//! [`Txn::apply_plan`]: super::Txn::carry_out
+//! [`Txn::apply_plan`]: super::Txn::apply_plan
 
 // What only the interpreter uses is left unused without it.
 #![cfg_attr(not(feature = "scripts"), allow(dead_code))]

@@ -10,7 +10,7 @@ use super::convert::{Word, reply_to_lua};
 use super::meter::Meter;
 use super::{cjson, excerpt};
 use crate::store::script::Sha;
-use crate::store::script::redis::{self, CommandError, Workspace};
+use crate::store::script::redis::{self, RedisError, Workspace};
 
 /// How many of a run's `redis.log` calls reach the log.
 const MAX_LOG_LINES: usize = 16;
@@ -72,8 +72,8 @@ impl Host {
         };
         match outcome {
             Ok(reply) => Ok((reply_to_lua(lua, reply)?, None)),
-            Err(CommandError::Reply(error)) => Ok((Value::Nil, Some(error))),
-            Err(CommandError::Fatal(failure)) => Err(self.meter.stop(failure)),
+            Err(RedisError::Reply(error)) => Ok((Value::Nil, Some(error))),
+            Err(RedisError::Fatal(failure)) => Err(self.meter.stop(failure)),
         }
     }
 

@@ -11,7 +11,7 @@ pub fn format(number: f64, digits: usize) -> String {
         .split_once('e')
         .map(|(mantissa, exponent)| (mantissa, exponent.parse::<i32>()))
     else {
-        return scientific; // An infinity, which Rust and C spell alike.
+        return scientific; // This is an infinity, which Rust and C spell alike.
     };
     if (-4..digits as i32).contains(&exponent) {
         let decimals = (digits as i32 - 1 - exponent) as usize;

@@ -3,15 +3,15 @@
 use serde_json::Value;
 
 use super::workspace::{Data, DeclaredKey, HashFields, KeyAccess};
-use super::{Arguments, CommandError, CommandResult, RedisReply, WRONG_TYPE, Workspace};
+use super::{Arguments, RedisError, RedisReply, RedisResult, WRONG_TYPE, Workspace};
 use super::{add, integer, parse_integer, text};
 
-pub fn hget(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn hget(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     let hash = hash(workspace.open(arguments[0], KeyAccess::Read)?)?;
     Ok(RedisReply::text_or_nil(field(hash, arguments[1])))
 }
 
-pub fn hmget(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn hmget(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     // The reply is bounded, since one large field can be asked for any number of times.
     let (mut room, exceeded) = workspace.reply_budget();
     let hash = hash(workspace.open(arguments[0], KeyAccess::Read)?)?;
@@ -27,7 +27,7 @@ pub fn hmget(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
     Ok(RedisReply::List(values))
 }
 
-pub fn hgetall(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn hgetall(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     let hash = hash(workspace.open(arguments[0], KeyAccess::Read)?)?;
     let pairs = hash.into_iter().flatten();
     let words = pairs.flat_map(|(name, value)| [Some(name.as_str()), value.as_str()]);
@@ -36,20 +36,20 @@ pub fn hgetall(workspace: &mut Workspace, arguments: Arguments) -> CommandResult
     ))
 }
 
-pub fn hexists(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn hexists(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     let hash = hash(workspace.open(arguments[0], KeyAccess::Read)?)?;
     Ok(RedisReply::flag(field(hash, arguments[1]).is_some()))
 }
 
-pub fn hset(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn hset(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     set_fields(workspace, arguments, "hset").map(RedisReply::count)
 }
 
-pub fn hmset(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn hmset(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     set_fields(workspace, arguments, "hmset").map(|_| RedisReply::Ok)
 }
 
-pub fn hsetnx(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn hsetnx(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     let (name, value) = (text(arguments[1])?, text(arguments[2])?);
     let slot = workspace.open(arguments[0], KeyAccess::Update)?;
     let is_new = field(hash(slot)?, arguments[1]).is_none();
@@ -59,7 +59,7 @@ pub fn hsetnx(workspace: &mut Workspace, arguments: Arguments) -> CommandResult 
     Ok(RedisReply::flag(is_new))
 }
 
-pub fn hincrby(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn hincrby(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     let (name, increment) = (text(arguments[1])?, integer(arguments[2])?);
     let slot = workspace.open(arguments[0], KeyAccess::Update)?;
     let value = field(hash(slot)?, arguments[1]).unwrap_or("0");
@@ -69,7 +69,7 @@ pub fn hincrby(workspace: &mut Workspace, arguments: Arguments) -> CommandResult
     Ok(RedisReply::Integer(sum))
 }
 
-pub fn hdel(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn hdel(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     let slot = workspace.open(arguments[0], KeyAccess::Update)?;
     let hash = hash(slot)?;
     let mut doomed = arguments[1..].to_vec();
@@ -92,12 +92,12 @@ fn set_fields(
     workspace: &mut Workspace,
     arguments: Arguments,
     command: &str,
-) -> Result<usize, CommandError> {
+) -> Result<usize, RedisError> {
     let words = arguments[1..].iter().map(|word| text(word));
     let words = words.collect::<Result<Vec<_>, _>>()?;
     let (pairs, []) = words.as_chunks() else {
         let reply = format!("ERR wrong number of arguments for '{command}' command");
-        return Err(CommandError::Reply(reply));
+        return Err(RedisError::Reply(reply));
     };
     let fields = edit(workspace.open(arguments[0], KeyAccess::Update)?)?;
     let before = fields.len();
@@ -107,7 +107,7 @@ fn set_fields(
     Ok(fields.len() - before)
 }
 
-fn hash(slot: &DeclaredKey) -> Result<Option<&HashFields>, CommandError> {
+fn hash(slot: &DeclaredKey) -> Result<Option<&HashFields>, RedisError> {
     match slot.data() {
         Data::Absent => Ok(None),
         Data::Hash(fields) => Ok(Some(fields)),
@@ -116,7 +116,7 @@ fn hash(slot: &DeclaredKey) -> Result<Option<&HashFields>, CommandError> {
 }
 
 /// The hash to change, which is created if the key is absent.
-fn edit(slot: &mut DeclaredKey) -> Result<&mut HashFields, CommandError> {
+fn edit(slot: &mut DeclaredKey) -> Result<&mut HashFields, RedisError> {
     if hash(slot)?.is_none() {
         slot.replace(Data::Hash(HashFields::new()), None);
     }

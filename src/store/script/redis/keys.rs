@@ -1,9 +1,9 @@
 //! Commands on keys of any type.
 
 use super::workspace::{Data, KeyAccess};
-use super::{Arguments, CommandError, CommandResult, RedisReply, Workspace, integer, is};
+use super::{Arguments, RedisError, RedisReply, RedisResult, Workspace, integer, is};
 
-pub fn del(workspace: &mut Workspace, keys: Arguments) -> CommandResult {
+pub fn del(workspace: &mut Workspace, keys: Arguments) -> RedisResult {
     // All keys are checked first, so that an undeclared one leaves the earlier ones alone.
     for key in keys {
         workspace.open(key, KeyAccess::Delete)?;
@@ -19,7 +19,7 @@ pub fn del(workspace: &mut Workspace, keys: Arguments) -> CommandResult {
     Ok(RedisReply::Integer(deleted))
 }
 
-pub fn exists(workspace: &mut Workspace, keys: Arguments) -> CommandResult {
+pub fn exists(workspace: &mut Workspace, keys: Arguments) -> RedisResult {
     let mut found = 0;
     for key in keys {
         found += i64::from(workspace.open(key, KeyAccess::Read)?.exists());
@@ -27,7 +27,7 @@ pub fn exists(workspace: &mut Workspace, keys: Arguments) -> CommandResult {
     Ok(RedisReply::Integer(found))
 }
 
-pub fn ttl(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn ttl(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     let now = workspace.clock();
     let slot = workspace.open(arguments[0], KeyAccess::Read)?;
     Ok(RedisReply::Integer(match slot.deadline() {
@@ -37,7 +37,7 @@ pub fn ttl(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
     }))
 }
 
-pub fn expire(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn expire(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     const INVALID: &str = "ERR invalid expire time in 'expire' command";
 
     let options = ExpireOptions::parse(&arguments[2..])?;
@@ -63,15 +63,13 @@ struct ExpireOptions {
 }
 
 impl ExpireOptions {
-    fn parse(words: Arguments) -> Result<Self, CommandError> {
+    fn parse(words: Arguments) -> Result<Self, RedisError> {
         const NAMES: [&str; 4] = ["NX", "XX", "GT", "LT"];
 
         let is_known = |word: &[u8]| NAMES.iter().any(|name| is(word, name));
         if let Some(word) = words.iter().find(|word| !is_known(word)) {
             let word = String::from_utf8_lossy(word);
-            return Err(CommandError::Reply(format!(
-                "ERR Unsupported option {word}"
-            )));
+            return Err(RedisError::Reply(format!("ERR Unsupported option {word}")));
         }
         let [if_none, if_some, if_later, if_sooner] =
             NAMES.map(|name| words.iter().any(|word| is(word, name)));

@@ -37,26 +37,26 @@ impl RedisReply {
 
 /// Why a command did nothing.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum CommandError {
+pub enum RedisError {
     /// An error reply, which the script may catch.
     Reply(String),
     /// A failure that ends the script.
     Fatal(ScriptFailure),
 }
 
-impl From<&str> for CommandError {
+impl From<&str> for RedisError {
     fn from(reply: &str) -> Self {
         Self::Reply(reply.to_owned())
     }
 }
 
-impl From<ScriptFailure> for CommandError {
+impl From<ScriptFailure> for RedisError {
     fn from(failure: ScriptFailure) -> Self {
         Self::Fatal(failure)
     }
 }
 
-type CommandResult = Result<RedisReply, CommandError>;
+type RedisResult = Result<RedisReply, RedisError>;
 
 /// A command's arguments, after its name.
 type Arguments<'a> = &'a [&'a [u8]];
@@ -69,14 +69,14 @@ struct RedisCommand {
     max_arguments: usize,
     /// Whether the command's arguments count against the write budget.
     writes: bool,
-    run: fn(&mut Workspace, Arguments) -> CommandResult,
+    run: fn(&mut Workspace, Arguments) -> RedisResult,
 }
 
 const fn command(
     name: &'static str,
     (min_arguments, max_arguments): (usize, usize),
     writes: bool,
-    run: fn(&mut Workspace, Arguments) -> CommandResult,
+    run: fn(&mut Workspace, Arguments) -> RedisResult,
 ) -> RedisCommand {
     RedisCommand {
         name,
@@ -119,18 +119,18 @@ const COMMANDS: &[RedisCommand] = &[
 ];
 
 /// Runs one command: its name, then its arguments.
-pub fn execute(workspace: &mut Workspace, words: &[&[u8]]) -> CommandResult {
+pub fn execute(workspace: &mut Workspace, words: &[&[u8]]) -> RedisResult {
     let (name, arguments) = words
         .split_first()
         .ok_or("ERR Please specify at least one argument for this redis lib call")?;
     let Some(command) = COMMANDS.iter().find(|command| is(name, command.name)) else {
-        return Err(CommandError::Reply(format!(
+        return Err(RedisError::Reply(format!(
             "ERR Unknown Redis command called from script: {} is not supported",
             quoted(name)
         )));
     };
     if !(command.min_arguments..=command.max_arguments).contains(&arguments.len()) {
-        return Err(CommandError::Reply(format!(
+        return Err(RedisError::Reply(format!(
             "ERR Wrong number of args calling Redis command from script: {}",
             command.name
         )));
@@ -142,7 +142,7 @@ pub fn execute(workspace: &mut Workspace, words: &[&[u8]]) -> CommandResult {
 }
 
 /// Runs PUBLISH. Redis replies with the number of receivers, which is unknown before the commit.
-fn publish(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+fn publish(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     workspace.publish(text(arguments[0])?, arguments[1])?;
     Ok(RedisReply::Integer(0))
 }
@@ -160,9 +160,9 @@ fn quoted(word: &[u8]) -> String {
 }
 
 /// Checks that a word is UTF-8. Strings and hashes are stored as JSON, which has no binary.
-fn text(word: &[u8]) -> Result<&str, CommandError> {
+fn text(word: &[u8]) -> Result<&str, RedisError> {
     str::from_utf8(word)
-        .map_err(|_| CommandError::Reply(format!("ERR {} is not UTF-8", quoted(word))))
+        .map_err(|_| RedisError::Reply(format!("ERR {} is not UTF-8", quoted(word))))
 }
 
 /// Parses an integer only as Redis would print it: no `+`, no leading zero and no `-0`.
@@ -175,11 +175,11 @@ fn parse_integer(word: &[u8]) -> Option<i64> {
     }
 }
 
-fn integer(word: &[u8]) -> Result<i64, CommandError> {
+fn integer(word: &[u8]) -> Result<i64, RedisError> {
     parse_integer(word).ok_or_else(|| "ERR value is not an integer or out of range".into())
 }
 
-fn add(value: i64, increment: i64) -> Result<i64, CommandError> {
+fn add(value: i64, increment: i64) -> Result<i64, RedisError> {
     let sum = value.checked_add(increment);
     sum.ok_or_else(|| "ERR increment or decrement would overflow".into())
 }

@@ -3,13 +3,11 @@
 use std::sync::Arc;
 
 use super::workspace::{Data, DeclaredKey, KeyAccess};
-use super::{
-    Arguments, CommandError, CommandResult, RedisReply, WRONG_TYPE, Workspace, parse_integer,
-};
+use super::{Arguments, RedisError, RedisReply, RedisResult, WRONG_TYPE, Workspace, parse_integer};
 use crate::store::members::MemberSet as Members;
 use crate::store::script::plan::SetChange;
 
-pub fn sadd(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn sadd(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     let slot = workspace.open(arguments[0], KeyAccess::Update)?;
     if !slot.exists() {
         slot.replace(Data::Set(SetOverlay::default()), None);
@@ -24,7 +22,7 @@ pub fn sadd(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
     Ok(RedisReply::Integer(added))
 }
 
-pub fn srem(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn srem(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     let slot = workspace.open(arguments[0], KeyAccess::Update)?;
     let mut removed = 0;
     for member in &arguments[1..] {
@@ -39,18 +37,18 @@ pub fn srem(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
     Ok(RedisReply::Integer(removed))
 }
 
-pub fn sismember(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn sismember(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     let set = set(workspace.open(arguments[0], KeyAccess::Read)?)?;
     Ok(RedisReply::flag(contains(set, arguments[1])))
 }
 
-pub fn scard(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn scard(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     let set = set(workspace.open(arguments[0], KeyAccess::Read)?)?;
     Ok(RedisReply::count(set.map_or(0, SetOverlay::size)))
 }
 
 /// Redis promises no order, but lists a small set of integers in theirs, and scripts rely on it.
-pub fn smembers(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn smembers(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     let (room, exceeded) = workspace.reply_budget();
     let set = set(workspace.open(arguments[0], KeyAccess::Read)?)?;
     let members = || set.into_iter().flat_map(SetOverlay::members);
@@ -125,7 +123,7 @@ impl SetOverlay {
     }
 }
 
-fn set(slot: &DeclaredKey) -> Result<Option<&SetOverlay>, CommandError> {
+fn set(slot: &DeclaredKey) -> Result<Option<&SetOverlay>, RedisError> {
     match slot.data() {
         Data::Absent => Ok(None),
         Data::Set(set) => Ok(Some(set)),
@@ -133,7 +131,7 @@ fn set(slot: &DeclaredKey) -> Result<Option<&SetOverlay>, CommandError> {
     }
 }
 
-fn edit(slot: &mut DeclaredKey) -> Result<&mut SetOverlay, CommandError> {
+fn edit(slot: &mut DeclaredKey) -> Result<&mut SetOverlay, RedisError> {
     match slot.edit() {
         Data::Set(set) => Ok(set),
         _ => Err(WRONG_TYPE.into()),

@@ -1,15 +1,15 @@
 //! Commands on strings, which are stored as JSON strings.
 
 use super::workspace::{Data, DeclaredKey, KeyAccess};
-use super::{Arguments, CommandError, CommandResult, RedisReply, WRONG_TYPE, Workspace};
+use super::{Arguments, RedisError, RedisReply, RedisResult, WRONG_TYPE, Workspace};
 use super::{add, integer, is, quoted, text};
 
-pub fn get(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn get(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     let slot = workspace.open(arguments[0], KeyAccess::Read)?;
     Ok(RedisReply::text_or_nil(string(slot)?))
 }
 
-pub fn set(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn set(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     let options = SetOptions::parse(&arguments[2..])?;
     let deadline = match options.lifetime {
         Some((amount, unit_ms)) => {
@@ -32,19 +32,19 @@ pub fn set(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
     Ok(RedisReply::Ok)
 }
 
-pub fn incr(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn incr(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     increase(workspace, arguments[0], 1)
 }
 
-pub fn decr(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn decr(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     increase(workspace, arguments[0], -1)
 }
 
-pub fn incrby(workspace: &mut Workspace, arguments: Arguments) -> CommandResult {
+pub fn incrby(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     increase(workspace, arguments[0], integer(arguments[1])?)
 }
 
-fn increase(workspace: &mut Workspace, key: &[u8], increment: i64) -> CommandResult {
+fn increase(workspace: &mut Workspace, key: &[u8], increment: i64) -> RedisResult {
     let slot = workspace.open(key, KeyAccess::Update)?;
     let value = string(slot)?.map_or(Ok(0), |value| integer(value.as_bytes()))?;
     let sum = add(value, increment)?;
@@ -52,7 +52,7 @@ fn increase(workspace: &mut Workspace, key: &[u8], increment: i64) -> CommandRes
     Ok(RedisReply::Integer(sum))
 }
 
-fn string(slot: &DeclaredKey) -> Result<Option<&str>, CommandError> {
+fn string(slot: &DeclaredKey) -> Result<Option<&str>, RedisError> {
     match slot.data() {
         Data::Absent => Ok(None),
         Data::Text(text) => Ok(Some(text)),
@@ -70,7 +70,7 @@ struct SetOptions<'a> {
 
 impl<'a> SetOptions<'a> {
     /// As in Redis, an option may be repeated but not contradicted.
-    fn parse(words: Arguments<'a>) -> Result<Self, CommandError> {
+    fn parse(words: Arguments<'a>) -> Result<Self, RedisError> {
         const SYNTAX: &str = "ERR syntax error";
         const UNSUPPORTED: [&str; 4] = ["GET", "KEEPTTL", "EXAT", "PXAT"];
 
@@ -87,7 +87,7 @@ impl<'a> SetOptions<'a> {
                 earlier.is_some_and(|(_, unit)| unit != unit_ms)
             } else if UNSUPPORTED.iter().any(|option| is(word, option)) {
                 let reply = format!("ERR the SET option {} is not supported", quoted(word));
-                return Err(CommandError::Reply(reply));
+                return Err(RedisError::Reply(reply));
             } else {
                 true
             };

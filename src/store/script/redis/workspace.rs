@@ -4,7 +4,7 @@ use bytes::Bytes;
 use serde_json::Value;
 
 use super::sets::SetOverlay;
-use super::{Arguments, CommandError, quoted};
+use super::{Arguments, RedisError, quoted};
 use crate::auth::{self, Rights};
 use crate::mqtt::{QoS, topic};
 use crate::store::PublishOp;
@@ -94,11 +94,11 @@ impl Workspace {
         &mut self,
         key: &[u8],
         access: KeyAccess,
-    ) -> Result<&mut DeclaredKey, CommandError> {
+    ) -> Result<&mut DeclaredKey, RedisError> {
         let by_name = |slot: &DeclaredKey| slot.stored.key.text().as_bytes().cmp(key);
         let Ok(index) = self.slots.binary_search_by(by_name) else {
             let reply = format!("ERR the key {} is not declared in KEYS", quoted(key));
-            return Err(CommandError::Reply(reply));
+            return Err(RedisError::Reply(reply));
         };
         let slot = &mut self.slots[index];
         let topic = slot.stored.key.topic();
@@ -145,10 +145,10 @@ impl Workspace {
         Ok(())
     }
 
-    pub(super) fn publish(&mut self, topic: &str, payload: &[u8]) -> Result<(), CommandError> {
+    pub(super) fn publish(&mut self, topic: &str, payload: &[u8]) -> Result<(), RedisError> {
         if let Err(fault) = topic::validate_name(topic) {
             let topic = quoted(topic.as_bytes());
-            return Err(CommandError::Reply(format!(
+            return Err(RedisError::Reply(format!(
                 "ERR cannot publish to {topic}: {fault}"
             )));
         }

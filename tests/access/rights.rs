@@ -1,4 +1,4 @@
-//! Every door against every right, over MQTT and HTTP.
+//! Every operation against every right, over MQTT and HTTP.
 
 use serde_json::{Value, json};
 
@@ -6,7 +6,7 @@ use crate::fixtures::{PASSWORD, *};
 use crate::support::*;
 use Need::{Admin, Both, Read, Write};
 
-/// What the table's doors guard.
+/// What the table's operations guard.
 const SECRETS: [&str; 4] = ["t/+/secret", "$kv/#", "$services/#", "$rooms/#"];
 const USERS: [&str; 6] = ["nobody", "reader", "writer", "both", "denied", "admin"];
 
@@ -43,7 +43,7 @@ fn start() -> Broker {
     guarded("[storage]\nsync = '1s'", &USERS, &acl).start()
 }
 
-/// One user at one door, with topics that no other trial uses.
+/// One user at one operation, with topics that no other trial uses.
 struct Trial<'a> {
     broker: &'a Broker,
     user: &'a str,
@@ -121,9 +121,9 @@ impl Trial<'_> {
     }
 }
 
-type MessageDoor = (&'static str, Need, fn(&mut Trial) -> bool);
+type MessageOperation = (&'static str, Need, fn(&mut Trial) -> bool);
 
-const MESSAGE_DOORS: [MessageDoor; 16] = [
+const MESSAGE_OPERATIONS: [MessageOperation; 16] = [
     ("live", Read, |trial| trial.live("")),
     ("queued", Read, |trial| trial.queued("")),
     ("group", Read, |trial| trial.live("$share/g/")),
@@ -191,9 +191,9 @@ const MESSAGE_DOORS: [MessageDoor; 16] = [
 ];
 
 #[test]
-fn messages_pass_each_door_only_with_the_right() {
+fn messages_pass_each_operation_only_with_the_right() {
     let broker = start();
-    for (number, (door, need, passes)) in MESSAGE_DOORS.into_iter().enumerate() {
+    for (number, (operation, need, passes)) in MESSAGE_OPERATIONS.into_iter().enumerate() {
         for user in USERS {
             let mut trial = Trial {
                 broker: &broker,
@@ -201,7 +201,11 @@ fn messages_pass_each_door_only_with_the_right() {
                 id: format!("{user}{number}"),
                 admin: broker.connect(&login("admin", "judge")),
             };
-            assert_eq!(passes(&mut trial), need.is_met_by(user), "{door}: {user}");
+            assert_eq!(
+                passes(&mut trial),
+                need.is_met_by(user),
+                "{operation}: {user}"
+            );
         }
     }
     broker.wait_for_log(&["\"reader\"", "t/reader11/secret"]);
@@ -215,7 +219,7 @@ fn script(command: &[&str]) -> Value {
 }
 
 /// Requests about the key, service, room, topic and session called `ID`, which all exist.
-fn request_doors() -> Vec<(&'static str, Need, Value)> {
+fn request_operations() -> Vec<(&'static str, Need, Value)> {
     let condition = |key: &str| json!({"if": [{"key": key, "exists": true}]});
     let step = |step: Value| json!({"then": [{"op": "publish", "topic": "t/ID/end", "payload": ""}, step]});
     vec![
@@ -337,7 +341,7 @@ fn try_every_request(mut ask: impl FnMut(&Broker, &str, &str, Value) -> Value) {
     let broker = start();
     let mut admin = broker.connect(&login("admin", "judge"));
     admin.request("script/load", json!({"source": ANY_COMMAND}));
-    for (number, (op, need, fields)) in request_doors().into_iter().enumerate() {
+    for (number, (op, need, fields)) in request_operations().into_iter().enumerate() {
         if op.starts_with("script/") && !cfg!(feature = "scripts") {
             continue;
         }
