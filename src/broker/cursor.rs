@@ -7,6 +7,7 @@ use super::drops::DropCause;
 use super::fetch::{Fetch, Page, Requester, query_history};
 use super::keys::FeedKey;
 use super::outbox::{Progress, SEARCH_EFFORT, TURN_EFFORT};
+use super::rows;
 use super::terms::Terms;
 use super::timers::Timer;
 use super::view::{Lookup, Start};
@@ -243,6 +244,31 @@ impl Core {
         feed.version += u64::from(is_owed);
         self.store_changed_feed(key);
         self.wake_members(key);
+    }
+
+    /// Below history's floor, checkpoints keep only what a group's readers could read at the time.
+    /// New readers may be lent other messages from there, which a checkpoint is about to remove.
+    pub(super) fn note_unkept(&mut self, key: FeedKey) {
+        let (floor, head) = (self.journal.history_floor(), self.journal.next_offset());
+        let feed = &self.feeds[key];
+        let is_behind =
+            (feed.stored_cursor()).is_some_and(|it| it.is_owed && it.position(head) < floor);
+        if is_behind
+            && feed.is_shared()
+            && self.unkept_below < floor
+            && !self.durability.is_recovering
+        {
+            self.unkept_below = floor;
+            (self.journal).put(rows::BROKER, rows::UNKEPT_BELOW, &floor.to_be_bytes());
+        }
+    }
+
+    /// Why the log no longer has a message that a group has set out to deliver.
+    pub(super) fn cause_of_absence(&self, offset: Offset, via: Via) -> DropCause {
+        match via {
+            Via::Replay { .. } if offset < self.unkept_below => DropCause::Retention,
+            _ => DropCause::Damaged,
+        }
     }
 
     /// Counts a gap if history is about to start at `floor`, past a cursor that is not owed.

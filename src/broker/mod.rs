@@ -79,7 +79,7 @@ pub use requests::CallId;
 
 use crate::auth::Policy;
 use crate::config::{Config, History, Limits, Sessions};
-use crate::log::Journal;
+use crate::log::{Journal, Offset};
 use crate::store::{Now, Store};
 use arrivals::Arrivals;
 use commit::Durability;
@@ -140,6 +140,8 @@ pub struct Core {
     timeline: Arc<Timeline>,
     /// No message below history's floor is later than this time of the log.
     trimmed_until: u64,
+    /// Below this offset, a group's cursor may have read messages that retention did not keep for it.
+    unkept_below: Offset,
     holders: Holders,
     shortages: Shortages,
     /// Counts the changes to who may read what through a feed.
@@ -195,6 +197,7 @@ impl Core {
             deadlines: BTreeSet::new(),
             timeline: Arc::default(),
             trimmed_until: view::UNKNOWN_TIME,
+            unkept_below: 0,
             holders: Holders::default(),
             shortages: Shortages::default(),
             rights_changes: 0,

@@ -228,7 +228,7 @@ impl Core {
                     .as_ref()
                     .is_some_and(|it| it.message(*offset).is_some());
                 if is_there || entry.via == Via::Plain {
-                    self.message_in(page, *offset, key)
+                    self.message_in(page, *offset, key, entry.via)
                 } else {
                     self.note_gap_in_replays(key);
                     None
@@ -288,10 +288,11 @@ impl Core {
         page: &'p Option<Box<Page>>,
         offset: Offset,
         key: SessionKey,
+        via: Via,
     ) -> Option<Message<'p>> {
         let message = page.as_ref().and_then(|page| page.message(offset));
         if message.is_none() {
-            self.drop_for_session(key, DropCause::Damaged);
+            self.drop_for_session(key, self.cause_of_absence(offset, via));
         }
         message
     }
@@ -313,7 +314,7 @@ impl Core {
         let entry = InFlight::new(Source::Log(offset), terms.clone(), Via::Plain, None);
         backlog.pop();
         self.touch_session(key);
-        match self.message_in(page, offset, key) {
+        match self.message_in(page, offset, key, Via::Plain) {
             Some(message) if self.has_expired(&message) => {
                 self.drop_for_session(key, DropCause::Expired);
             }

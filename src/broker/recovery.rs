@@ -76,6 +76,7 @@ impl Recovery {
                 rows::RESERVED_NUMBERS => self.note_number(split_key(value)?.0),
                 rows::TIMELINE => core.timeline = Arc::new(Timeline::decode(value)?),
                 rows::TRIMMED_UNTIL => core.trimmed_until = split_key(value)?.0,
+                rows::UNKEPT_BELOW => core.unkept_below = split_key(value)?.0,
                 rows::SHORTAGES => core.restore_shortages(value)?,
                 rows::BINDING => core.restore_binding(value)?,
                 rows::SETTINGS => core.adopt_settings(value)?,

@@ -42,6 +42,7 @@ pub const CLOCK_SKEW: &[u8] = b"skew";
 pub const RESERVED_NUMBERS: &[u8] = b"numbers";
 pub const TIMELINE: &[u8] = b"timeline";
 pub const TRIMMED_UNTIL: &[u8] = b"trimmed";
+pub const UNKEPT_BELOW: &[u8] = b"unkept";
 /// The rest are written only in a cluster.
 pub const SHORTAGES: &[u8] = b"shortages";
 pub const BINDING: &[u8] = b"binding";

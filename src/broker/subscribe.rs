@@ -339,5 +339,6 @@ impl Core {
     pub(super) fn readers_changed(&mut self, feed: FeedKey) {
         self.feeds[feed].forget_readers();
         self.rights_changes += u64::from(self.feeds[feed].is_shared());
+        self.note_unkept(feed);
     }
 }

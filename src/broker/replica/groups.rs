@@ -221,7 +221,7 @@ impl Core {
                 let number = self.sessions[self.feeds[key].members[index].0].number;
                 self.feeds[key].parked_seen.insert(number, seen);
             }
-            match self.pick_owed(key, message, room) {
+            match self.pick_owed(key, offset, message, room) {
                 Some(PARKED) => {}
                 Some(borrower) => picks.push((offset, borrower)),
                 None => break,
@@ -247,11 +247,12 @@ impl Core {
     fn pick_owed(
         &mut self,
         key: FeedKey,
+        offset: Offset,
         message: Option<Message<'_>>,
         room: &mut Room,
     ) -> Option<u64> {
         let cause = match &message {
-            None => DropCause::Damaged,
+            None => self.cause_of_absence(offset, self.feeds[key].via(false)),
             Some(message) if self.has_expired(message) => DropCause::Expired,
             Some(message) => return self.pick(key, message, room),
         };
@@ -272,7 +273,7 @@ impl Core {
             if !page.seek(offset) {
                 break;
             }
-            let Some(borrower) = self.pick_owed(key, page.message(offset), room) else {
+            let Some(borrower) = self.pick_owed(key, offset, page.message(offset), room) else {
                 break;
             };
             picks.push((offset, borrower));
@@ -445,7 +446,7 @@ impl Core {
             return self.turn_page(key, page);
         }
         let mut awaits_ack = false;
-        if let Some(message) = self.message_in(page, offset, key)
+        if let Some(message) = self.message_in(page, offset, key, via)
             && self.is_still_due(key, &message, via)
         {
             let terms = Terms::of(&message, wishes);

@@ -102,6 +102,36 @@ fn every_kind_of_subscription_keeps_its_messages_through_retention_and_wrong_fil
 }
 
 #[test]
+fn a_message_that_retention_passed_before_its_reader_joined_is_not_called_damaged() {
+    const GROUP: &str = "$share/g/$replay/latest/t/#";
+    // A node serves while its disk stands still, so the checkpoint can be kept waiting.
+    let [_, mut rig] = lone_and_node(|_| {});
+    rig.join_and_leave("ann", GROUP);
+    rig.publish(message("t/b", "for bob", 1));
+    let filler = "x".repeat(1000);
+    for _ in 0..30 {
+        rig.publish(message("other", &filler, 1));
+        rig.flush();
+    }
+    // The first checkpoint proposes the trim, and the second carries it out.
+    rig.checkpoint();
+    rig.holds_syncs = true;
+    rig.checkpoint();
+    let bob = rig.join("bob", GROUP);
+    assert!(matches!(rig.packets(bob)[..], [Got::Message(_)]));
+    rig.lose(bob);
+    rig.holds_syncs = false;
+    rig.flush();
+    rig.crash_for(0);
+    rig.advance(1000);
+
+    let bob = rig.come("bob");
+    assert!(rig.payloads(bob).is_empty());
+    let causes = [DropCause::Damaged, DropCause::Retention];
+    assert_eq!(causes.map(|cause| rig.dropped(cause)), [0, 1]);
+}
+
+#[test]
 fn a_subscription_holds_only_what_its_session_may_read_and_only_until_it_has() {
     for filter in KINDS {
         for mut rig in lone_and_node(|_| {}) {
