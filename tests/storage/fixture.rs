@@ -1,12 +1,13 @@
-//! A data folder that an earlier build wrote, which every later one must open.
+//! Data folders that earlier builds wrote, which every later one must open.
 //!
-//! `WRITE_FIXTURE=1 cargo test format_1` writes it if it is not there. Never write that of a
-//! released format again: add one for the new format beside it.
+//! `WRITE_FIXTURE=1 cargo test --lib --test storage format_2` writes those of format 2 again, and
+//! no others. Never write that of a released format again: add one for the new format beside it.
 //!
-//! Nothing in it expires within a century. Wills and ephemeral keys wait for `restart_grace`, which
-//! starts when the folder is opened.
+//! Nothing in them expires within a century. Wills and ephemeral keys wait for `restart_grace`,
+//! which starts when the folder is opened.
 
 use std::path::PathBuf;
+use std::sync::Once;
 
 use serde_json::{Value, json};
 
@@ -18,12 +19,53 @@ const NAMES: [&str; 2] = ["early", "late"];
 const HEADER_LEN: usize = 64;
 const RECORD_HEADER_LEN: usize = 32;
 
-fn fixture() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/storage/format-1")
+/// The folder of format 2 has users, since it stores their rights.
+const USERS: [&str; 2] = ["ann", "bob"];
+const ACL: &str = "topic readwrite #\nuser ann\ntopic read +/ann\nuser bob\ntopic read +/bob\n";
+/// The folder of format 2 was once restored from a backup, which jumped over this offset.
+const SKIPPED_OFFSET: u64 = 1_000_000;
+
+fn fixture(format: u32) -> PathBuf {
+    static WRITTEN: Once = Once::new();
+    let folder =
+        Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/storage/format-{format}"));
+    if format == 2 && std::env::var_os("WRITE_FIXTURE").is_some() {
+        WRITTEN.call_once(|| write_fixture(&folder));
+    }
+    folder
 }
 
-fn config(restart_grace: &str) -> String {
-    format!("{HISTORY}\n[sessions]\nrestart_grace = '{restart_grace}'")
+fn config(format: u32, restart_grace: &str) -> String {
+    let auth = match format {
+        1 => String::new(),
+        _ => format!("{AUTH}allow_anonymous = true"),
+    };
+    format!("{HISTORY}\n[sessions]\nrestart_grace = '{restart_grace}'\n{auth}")
+}
+
+fn setup(format: u32) -> Setup {
+    let setup = setup_on(&fixture(format), &config(format, "1h"));
+    match format {
+        1 => setup,
+        _ => setup.users(&USERS, ACL),
+    }
+}
+
+/// A broker without users ignores the name and the password.
+fn as_user<'a>(user: &'a str, connect: Connect<'a>) -> Connect<'a> {
+    Connect {
+        user_name: Some(user),
+        password: Some(PASSWORD.as_bytes()),
+        ..connect
+    }
+}
+
+fn admin(broker: &Broker) -> Client {
+    broker.connect(&as_user("ops", Connect::new(V5, "asker")))
+}
+
+fn visit(broker: &Broker, user: &str, client_id: &str) -> Client {
+    broker.connect(&as_user(user, durable(V5, client_id)))
 }
 
 #[track_caller]
@@ -33,9 +75,15 @@ fn ask(client: &mut Client, op: &str, fields: Value) -> Value {
     reply
 }
 
-fn write_fixture() {
-    let mut broker = Broker::with_config(&config("1h"));
+fn write_fixture(folder: &Path) {
+    let original = Broker::with_config(HISTORY);
+    let backup = original.path("backup");
+    assert_eq!(data("backup", &original.data_dir(), &[&backup]).0, 0);
+    let mut broker = setup_on(&backup, &config(2, "1h"))
+        .users(&USERS, ACL)
+        .start();
     leave_sessions(&broker, "early");
+    leave_what_is_owed(&broker, "early");
     let _stays = leave_store(&broker, "early");
     let mut bulk = broker.connect(&durable(V5, "bulk"));
     bulk.subscribe("bulk", 1);
@@ -51,9 +99,42 @@ fn write_fixture() {
         (broker.disk_usage() < 100_000).then_some(())
     });
     leave_sessions(&broker, "late");
+    leave_what_is_owed(&broker, "late");
     let _stays = leave_store(&broker, "late");
     broker.stop();
-    assert_eq!(data("backup", &broker.data_dir(), &[&fixture()]).0, 0);
+    if folder.exists() {
+        fs::remove_dir_all(folder).unwrap();
+    }
+    assert_eq!(data("backup", &broker.data_dir(), &[folder]).0, 0);
+    fs::remove_file(folder.join("lock")).unwrap();
+}
+
+/// Leaves what format 2 added: stored rights, a parked message and a sought subscription.
+fn leave_what_is_owed(broker: &Broker, name: &str) {
+    let topic = |leaf| format!("{name}/{leaf}");
+    let mut ops = admin(broker);
+    let [ann, mut bob] = USERS.map(|user| {
+        let mut member = visit(broker, user, &topic(user));
+        member.subscribe(&format!("$share/mixed/{name}/+"), 1);
+        member
+    });
+    ann.disconnect();
+    ops.publish(&topic("ann"), "parked", 1);
+    ops.publish(&topic("bob"), "passes", 1);
+    bob.expect(["passes"]);
+    bob.disconnect();
+
+    let mut limited = visit(broker, "ann", &topic("limited"));
+    limited.subscribe(&topic("+"), 1);
+    limited.disconnect();
+
+    let sought = topic("sought");
+    let mut client = broker.connect(&durable(V5, &sought));
+    client.subscribe(&sought, 1);
+    client.disconnect();
+    ops.publish_all(&sought, ["let go", "kept"], 1);
+    let seek = json!({ "clientId": sought, "filter": sought, "from": "last-1" });
+    ask(&mut ops, "session/seek", seek);
 }
 
 fn leave_sessions(broker: &Broker, name: &str) {
@@ -117,16 +198,19 @@ fn leave_store(broker: &Broker, name: &str) -> Client {
     };
     let mut server = broker.connect(&Connect {
         will: Some(will),
-        ..Connect::new(V5, &format!("{name}-server"))
+        ..as_user("ops", Connect::new(V5, &format!("{name}-server")))
     });
     let source = format!(
         "redis.call('SADD', KEYS[1], ARGV[1]) return {{'{name}', redis.call('SMEMBERS', KEYS[1])}}"
     );
     let sha = ask(&mut server, "script/load", json!({ "source": source }))["sha"].take();
     let room = json!({ "id": name, "serial": "s1", "service": name });
+    let first = ask(&mut server, "kv/set", json!({ "key": name, "value": 1 }))["version"].take();
     for (op, fields) in [
-        ("kv/set", json!({ "key": name, "value": 1 })),
-        ("kv/set", json!({ "key": name, "value": { "script": sha } })),
+        (
+            "kv/set",
+            json!({ "key": name, "value": { "script": sha, "first": first } }),
+        ),
         (
             "script/run",
             json!({ "sha": sha, "keys": [format!("{name}/set")], "args": ["a"] }),
@@ -169,9 +253,11 @@ fn check_sessions(broker: &Broker, name: &str) {
 }
 
 fn check_store(broker: &Broker, name: &str) {
-    let client = &mut broker.client("asker");
+    let client = &mut admin(broker);
     let entry = ask(client, "kv/get", json!({ "key": name }));
-    assert_eq!(entry["version"], 2);
+    // Versions start at 1 in the folder of format 1, which was never restored.
+    let first = entry["value"]["first"].as_u64().unwrap_or(1);
+    assert_eq!(entry["version"], first + 1);
     let (sha, set) = (&entry["value"]["script"], format!("{name}/set"));
     let scripts = ask(client, "script/list", json!({}))["scripts"].take();
     assert!(scripts.as_array().unwrap().contains(sha));
@@ -200,31 +286,73 @@ fn check_store(broker: &Broker, name: &str) {
     );
 }
 
-#[test]
-fn a_folder_of_format_1_is_opened() {
-    if std::env::var_os("WRITE_FIXTURE").is_some() && !fixture().exists() {
-        write_fixture();
-    }
-    assert_eq!(data("verify", &fixture(), &[]).0, 0);
-    let mut broker = broker_on(&fixture(), &config("1h"));
+fn check_folder(format: u32) {
+    assert_eq!(data("verify", &fixture(format), &[]).0, 0);
+    let mut broker = setup(format).start();
     for name in NAMES {
         check_sessions(&broker, name);
         check_store(&broker, name);
     }
 
     // The servers do not return, so their wills go out, and their services and rooms go.
-    broker.set_config(&config("0s"));
+    broker.set_config(&config(format, "0s"));
     broker.restart();
     for name in NAMES {
         assert_eq!(texts(&history(&broker, &format!("{name}/will"))), ["gone"]);
     }
-    let rooms = ask(&mut broker.client("asker"), "room/list", json!({}));
+    let rooms = ask(&mut admin(&broker), "room/list", json!({}));
     assert_eq!(rooms["rooms"], json!([]));
 }
 
 #[test]
-fn the_broker_starts_and_serves_whichever_record_is_lost() {
-    for entry in fixture().read_dir().unwrap().map(Result::unwrap) {
+fn a_folder_of_format_1_is_opened() {
+    check_folder(1);
+}
+
+#[test]
+fn a_folder_of_format_2_is_opened() {
+    check_folder(2);
+}
+
+#[test]
+fn what_format_2_added_is_read() {
+    // Ann is missing from the password file, so only her stored rights say what she is owed.
+    let setup = setup_on(&fixture(2), &config(2, "1h"));
+    let mut broker = setup.users(&["bob"], ACL).start();
+    let mut ops = admin(&broker);
+    for name in NAMES {
+        ops.publish(&format!("{name}/secret"), "not hers", 1);
+        ops.publish(&format!("{name}/ann"), "hers", 1);
+    }
+    let read = json!({ "filter": "early/news", "from": SKIPPED_OFFSET });
+    assert_eq!(ask(&mut ops, "history/read", read)["gap"], true);
+    broker.stop();
+
+    let setup = setup_on(&broker.data_dir(), &config(2, "1h"));
+    let acl = "topic readwrite #\nuser ann\ntopic read #";
+    let broker = setup.users(&USERS, acl).start();
+    for name in NAMES {
+        let topic = |leaf| format!("{name}/{leaf}");
+        visit(&broker, "ann", &topic("limited")).expect(["hers"]);
+        visit(&broker, "ann", &topic("ann")).expect(["parked", "hers"]);
+        let mut sought = broker.connect(&durable(V5, &topic("sought")));
+        sought.expect(["kept"]);
+        sought.expect_silence();
+    }
+}
+
+#[test]
+fn the_broker_starts_and_serves_whichever_record_of_format_1_is_lost() {
+    lose_each_record(1);
+}
+
+#[test]
+fn the_broker_starts_and_serves_whichever_record_of_format_2_is_lost() {
+    lose_each_record(2);
+}
+
+fn lose_each_record(format: u32) {
+    for entry in fixture(format).read_dir().unwrap().map(Result::unwrap) {
         let name = entry.file_name().into_string().unwrap();
         if name.ends_with(".index") {
             continue;
@@ -232,7 +360,7 @@ fn the_broker_starts_and_serves_whichever_record_is_lost() {
         let sound = fs::read(entry.path()).unwrap();
         let mut record = HEADER_LEN;
         while let Some(len) = sound.get(record + 8..record + 12) {
-            let setup = setup_on(&fixture(), HISTORY);
+            let setup = setup(format);
             let mut damaged = sound.clone();
             damaged[record] ^= 1;
             let broker = setup.file(&format!("caddis-data/{name}"), damaged).start();

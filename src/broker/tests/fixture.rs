@@ -3,24 +3,73 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Once};
 
 use serde_json::json;
 
 use super::client::{clean, durable, message, retained};
 use super::rig::Rig;
 use super::stream::{advance_all, cluster, settle_all};
+use crate::auth::{Identity, Policy};
 use crate::log::codec::{Decoder, Encode};
 use crate::log::sim::SimDisk;
 use crate::mqtt::{Connect, Will};
 
 const STREAM: &str = "stream";
+/// The same state is in a checkpoint, in the log after it, and in entries yet to be applied.
+const NAMES: [&str; 3] = ["early", "late", "unapplied"];
+const ACL: &str = "user ann\ntopic read +/ann\nuser bob\ntopic read +/bob";
 
-fn fixture() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/storage/format-1-node")
+fn fixture(format: u32) -> PathBuf {
+    static WRITTEN: Once = Once::new();
+    let name = format!("tests/storage/format-{format}-node");
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join(name);
+    if format == 2 && std::env::var_os("WRITE_FIXTURE").is_some() {
+        WRITTEN.call_once(|| write_fixture(&folder));
+    }
+    folder
+}
+
+fn user(name: &str) -> Identity {
+    Identity::Certificate(name.into())
+}
+
+/// The cluster of format 2 has users, since it stores their rights.
+fn configure_for_format_2(rig: &mut Rig) {
+    rig.config.history.max_size = 1 << 20;
+    rig.policy = Arc::new(Policy::with_acl(ACL, &["admin"]));
+    rig.identity = user("admin");
+}
+
+/// Leaves what format 2 added: stored rights, a parked message, a seek and a step of the clock.
+fn leave_what_is_owed(rigs: &mut [Rig], name: &str) {
+    let topic = |leaf| format!("{name}/{leaf}");
+    let [ann, bob] = ["ann", "bob"].map(|member| {
+        let (link, _) = rigs[0].connect_as(user(member), &durable(&topic(member)));
+        rigs[0].subscribe(link, &format!("$share/mixed/{name}/+"), 1);
+        link
+    });
+    rigs[0].disconnect(ann);
+    rigs[0].publish(message(&topic("ann"), "parked", 1));
+    rigs[0].publish(message(&topic("bob"), "passes", 1));
+    assert_eq!(rigs[0].payloads(bob), ["passes"]);
+    rigs[0].disconnect(bob);
+
+    let sought = topic("sought");
+    let link = rigs[0].subscriber(&durable(&sought), &sought, 1);
+    rigs[0].disconnect(link);
+    rigs[0].publish(message(&sought, "let go", 1));
+    rigs.iter_mut().for_each(|rig| rig.jump_wall(-10_000));
+    advance_all(rigs, 2000);
+    rigs[0].publish(message(&sought, "kept", 1));
+    let seek = json!({"clientId": sought, "filter": sought, "from": "last-1"});
+    rigs[0].request("session/seek", seek);
+    settle_all(rigs);
 }
 
 /// Its clients stay connected, with messages in flight.
 fn leave_state(rigs: &mut [Rig], name: &str) {
+    leave_what_is_owed(rigs, name);
     let topic = |leaf| format!("{name}/{leaf}");
     rigs[0].subscriber(&durable(name), &topic("news"), 2);
     let group = format!("$share/g/$replay/earliest/{name}/news");
@@ -41,11 +90,10 @@ fn leave_state(rigs: &mut [Rig], name: &str) {
     advance_all(rigs, 1000);
 }
 
-/// Puts the same state in a checkpoint, in the log after it, and in entries yet to be applied.
-fn write_fixture() {
+fn write_fixture(folder: &Path) {
     let mut rigs = cluster(2, 0);
     for rig in &mut rigs {
-        rig.config.history.max_size = 1 << 20;
+        configure_for_format_2(rig);
         rig.start().unwrap();
     }
     settle_all(&mut rigs);
@@ -61,15 +109,24 @@ fn write_fixture() {
         stream.put_bytes(entry);
     }
     files.insert(STREAM.into(), stream);
-    fs::create_dir(fixture()).unwrap();
+    if folder.exists() {
+        fs::remove_dir_all(folder).unwrap();
+    }
+    fs::create_dir(folder).unwrap();
     for (name, bytes) in files {
-        fs::write(fixture().join(name), bytes).unwrap();
+        fs::write(folder.join(name), bytes).unwrap();
     }
 }
 
-fn open_fixture(rig: &mut Rig) {
+/// A node on the fixture, a minute later. It has yet to be started.
+fn open_fixture(format: u32) -> Rig {
+    let mut rig = cluster(1, 0).remove(0);
+    if format == 2 {
+        configure_for_format_2(&mut rig);
+    }
+    rig.wall += 60_000;
     rig.disk = SimDisk::new(0);
-    for file in fixture().read_dir().unwrap().map(Result::unwrap) {
+    for file in fixture(format).read_dir().unwrap().map(Result::unwrap) {
         let (name, bytes) = (file.file_name(), fs::read(file.path()).unwrap());
         if name != STREAM {
             let copy = rig.disk.disk().create(name.to_str().unwrap()).unwrap();
@@ -82,20 +139,15 @@ fn open_fixture(rig: &mut Rig) {
             stream.borrow_mut().entries.push(entry.into());
         }
     }
+    rig
 }
 
-#[test]
-fn a_nodes_folder_and_stream_of_format_1_are_read() {
-    if std::env::var_os("WRITE_FIXTURE").is_some() && !fixture().exists() {
-        write_fixture();
-    }
-    let mut rig = cluster(1, 0).remove(0);
-    open_fixture(&mut rig);
-    rig.wall += 60_000;
+fn check_node(format: u32) -> Rig {
+    let mut rig = open_fixture(format);
     rig.start().unwrap();
     // The other node is declared dead after 18 s, and its clients' grace runs from then.
     rig.advance(50_000);
-    for name in ["early", "late", "unapplied"] {
+    for name in NAMES {
         let topic = |leaf| format!("{name}/{leaf}");
         let link = rig.resume(&durable(name));
         let resent = rig
@@ -113,13 +165,39 @@ fn a_nodes_folder_and_stream_of_format_1_are_read() {
         assert!(retained.eq(["retained", "gone"]), "{name}");
         assert_eq!(rig.request("kv/get", json!({"key": name}))["value"], 7);
     }
+    rig
+}
+
+#[test]
+fn a_nodes_folder_and_stream_of_format_1_are_read() {
+    check_node(1);
+}
+
+#[test]
+fn a_nodes_folder_and_stream_of_format_2_are_read() {
+    let mut rig = check_node(2);
+    let parked = rig.core().feeds.values().map(|feed| feed.parked.len());
+    assert_eq!(parked.sum::<usize>(), NAMES.len());
+    for name in NAMES {
+        let topic = |leaf| format!("{name}/{leaf}");
+        let (ann, _) = rig.connect_as(user("ann"), &durable(&topic("ann")));
+        assert_eq!(rig.payloads(ann), ["parked"], "{name}");
+        let link = rig.resume(&durable(&topic("sought")));
+        assert_eq!(rig.payloads(link), ["kept"], "{name}");
+
+        // The wall clock went back by 10 s between these two, which were 2 s apart.
+        let page = rig.request("history/read", json!({"filter": topic("sought")}));
+        let [before, after] = [0, 1].map(|index| {
+            let time = page["messages"][index]["time"].as_str().unwrap();
+            time.parse::<jiff::Timestamp>().unwrap().as_millisecond()
+        });
+        assert_eq!(before - after, 8000, "{name}");
+    }
 }
 
 #[test]
 fn the_first_upgraded_node_adds_only_what_settings_of_format_1_lacked() {
-    let mut rig = cluster(1, 0).remove(0);
-    open_fixture(&mut rig);
-    rig.wall += 60_000;
+    let mut rig = open_fixture(1);
     rig.config.apply_settings = false;
     rig.config.history.max_size = 5 << 30;
     rig.config.history.exclude = vec!["#".into()];
@@ -139,9 +217,17 @@ fn the_first_upgraded_node_adds_only_what_settings_of_format_1_lacked() {
 
 #[test]
 fn a_nodes_folder_of_format_1_is_detached() {
-    let mut rig = cluster(1, 0).remove(0);
-    open_fixture(&mut rig);
-    (rig.seat, rig.wall) = (None, rig.wall + 60_000);
+    check_detached(1);
+}
+
+#[test]
+fn a_nodes_folder_of_format_2_is_detached() {
+    check_detached(2);
+}
+
+fn check_detached(format: u32) {
+    let mut rig = open_fixture(format);
+    rig.seat = None;
     assert!(
         crate::cluster::detach(rig.disk.disk(), rig.wall)
             .unwrap()
