@@ -249,7 +249,7 @@ impl Core {
     /// Below history's floor, checkpoints keep only what a group's readers could read at the time.
     /// New readers may be lent other messages from there, which a checkpoint is about to remove.
     pub(super) fn note_unkept(&mut self, key: FeedKey) {
-        let (floor, head) = (self.journal.history_floor(), self.journal.next_offset());
+        let (floor, head) = (self.journal.history_start(), self.journal.next_offset());
         let feed = &self.feeds[key];
         let is_behind =
             (feed.stored_cursor()).is_some_and(|it| it.is_owed && it.position(head) < floor);
