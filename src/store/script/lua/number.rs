@@ -11,7 +11,7 @@ pub fn format(number: f64, digits: usize) -> String {
         .split_once('e')
         .map(|(mantissa, exponent)| (mantissa, exponent.parse::<i32>()))
     else {
-        return scientific; // An infinity, which Rust and C spell alike.
+        return scientific; // This is an infinity, which Rust and C spell alike.
     };
     if (-4..digits as i32).contains(&exponent) {
         let decimals = (digits as i32 - 1 - exponent) as usize;
@@ -21,7 +21,7 @@ pub fn format(number: f64, digits: usize) -> String {
     }
 }
 
-/// [`format`] for a whole number, which is by far the commonest kind.
+/// Does what [`format`] does for a whole number, which is by far the commonest kind.
 pub fn format_integer(number: i64, digits: usize) -> String {
     if number.unsigned_abs() < 10_u64.pow(digits as u32) {
         number.to_string()

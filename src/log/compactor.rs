@@ -1,0 +1,367 @@
+//! The compactor, which applies retention, writes checkpoints and reclaims space.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::catalog::SharedLog;
+use super::entry::Entry;
+use super::error::Result;
+use super::journal::Checkpoint;
+use super::live_set::{HeldCounts, LiveSet};
+use super::reader::{Blocks, Piece, Reader};
+use super::rewrite::SegmentRewriter;
+use super::segment::Summary;
+use super::state::{self, Changes, Manifest, RowReader, StateFile, StateWriter};
+use super::{DiskPosition, Offset};
+
+/// The least time between checkpoints that might free space: when the disk is full, when anything
+/// was written, and otherwise.
+const WHEN_FULL_MS: u64 = 500;
+const WHEN_CHANGED_MS: u64 = 5_000;
+const WHEN_QUIET_MS: u64 = 10 * 60 * 1000;
+
+/// While the disk is full, state files are rewritten eagerly, but no faster than this.
+const STATE_BYTES_PER_MS: u64 = 8 * 1024;
+
+/// State files under this size are always merged.
+const SMALL_STATE: u64 = 16 * 1024;
+/// Fewer deletions than this never force a merge.
+const FEW_DELETIONS: u64 = 1024;
+
+/// What a checkpoint did.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CheckpointStats {
+    pub state_bytes_written: u64,
+    pub segments_removed: u64,
+    pub segments_rewritten: u64,
+}
+
+/// How much history is kept.
+#[derive(Clone, Copy, Debug)]
+pub struct Retention {
+    pub max_size: u64,
+    /// A segment is trimmed once all of it is older than this time.
+    pub oldest_time: u64,
+}
+
+/// A new start offset for history.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Trim {
+    pub start_offset: Offset,
+    /// No message below the start offset is later than this time.
+    pub time: u64,
+}
+
+pub struct Compactor {
+    shared: Arc<SharedLog>,
+    /// The state files, oldest first.
+    state: Vec<StateFile>,
+    /// Whether a state file is damaged, so that the next checkpoint must merge them all.
+    is_state_damaged: bool,
+    /// The rows before this position are in `state` or `changes`.
+    folded: DiskPosition,
+    changes: Changes,
+    rewriter: SegmentRewriter,
+    counts: HeldCounts,
+    last: LastCheckpoint,
+}
+
+/// How things stood at the last checkpoint.
+struct LastCheckpoint {
+    written: u64,
+    start_offset: Offset,
+    time: u64,
+    segment: u64,
+    state_bytes: u64,
+    /// Whether another checkpoint could free space even if the start offset does not move.
+    left_work: bool,
+    has_failed: bool,
+}
+
+impl Compactor {
+    pub(super) fn new(
+        shared: Arc<SharedLog>,
+        manifest: &Manifest,
+        state: Vec<StateFile>,
+        is_state_damaged: bool,
+    ) -> Self {
+        Self {
+            last: LastCheckpoint {
+                written: 0,
+                start_offset: manifest.start_offset,
+                time: shared.now.load(Ordering::Relaxed),
+                segment: manifest.position.segment,
+                state_bytes: 0,
+                left_work: !manifest.segments.is_empty(),
+                has_failed: false,
+            },
+            shared,
+            state,
+            is_state_damaged,
+            folded: manifest.position,
+            changes: Changes::default(),
+            counts: HeldCounts::new(),
+            rewriter: SegmentRewriter::new(manifest.position.segment),
+        }
+    }
+
+    pub fn reader(&self) -> Reader {
+        Reader::new(self.shared.clone())
+    }
+
+    /// Where history should start by its size and age, unless it starts there already.
+    pub fn next_trim(&self, now: u64, retention: Retention) -> Option<Trim> {
+        self.shared.now.store(now, Ordering::Relaxed);
+        let mut left = self.shared.history_size(self.shared.start_offset());
+        self.trim_while(|segment, size| {
+            // The newest history stays whatever its size, or a large message would never be read.
+            let is_over = left > size && left > retention.max_size;
+            left = left.saturating_sub(size);
+            is_over || segment.time < retention.oldest_time
+        })
+    }
+
+    /// Where history should start so that there is room again, if room is short.
+    pub fn next_yield(&self) -> Option<Trim> {
+        let shared = &self.shared;
+        // History that is trimmed but awaits its checkpoint may free all the space needed.
+        if shared.start_offset() > shared.reclaimed_until.load(Ordering::Relaxed) {
+            return None;
+        }
+        let mut wanted = shared.disk_space.low().saturating_sub(shared.headroom());
+        self.trim_while(|_, size| {
+            let is_wanted = wanted > 0;
+            wanted = wanted.saturating_sub(size);
+            is_wanted
+        })
+    }
+
+    /// Trims whole segments, oldest first, while `goes` accepts a segment and its size.
+    fn trim_while(&self, mut goes: impl FnMut(&Summary, u64) -> bool) -> Option<Trim> {
+        let (start_offset, catalog) = (self.shared.start_offset(), self.shared.catalog.lock());
+        let history = catalog
+            .finished()
+            .iter()
+            .filter(|it| it.history_size(start_offset) > 0);
+        let last = history
+            .take_while(|it| goes(it, it.history_size(start_offset)))
+            .last()?;
+        Some(Trim {
+            start_offset: last.end,
+            time: last.time,
+        })
+    }
+
+    /// Whether a checkpoint would free room, or spare the next start much reading.
+    pub fn checkpoint_due(&self) -> bool {
+        let (shared, last) = (&self.shared, &self.last);
+        let waited = shared.now.load(Ordering::Relaxed).abs_diff(last.time);
+        let written = shared.written.load(Ordering::Relaxed) - last.written;
+        if last.has_failed {
+            return waited >= WHEN_CHANGED_MS;
+        }
+        if shared.start_offset() > last.start_offset
+            || written >= 2 * shared.disk_space.segment_size
+        {
+            return true;
+        }
+        if shared.is_tight() && written > 0 {
+            return waited >= WHEN_FULL_MS + last.state_bytes / STATE_BYTES_PER_MS;
+        }
+        let has_rolled = shared.catalog.lock().active().number > last.segment;
+        if has_rolled || self.is_state_damaged || last.left_work && written > 0 {
+            return waited >= WHEN_CHANGED_MS;
+        }
+        last.left_work && waited >= WHEN_QUIET_MS
+    }
+
+    /// Commits a checkpoint whose ticket is synced, then removes or rewrites the segments that it
+    /// no longer needs. If the disk is full, a later checkpoint makes up for it.
+    pub fn checkpoint(&mut self, checkpoint: Checkpoint) -> Result<CheckpointStats> {
+        let mark = checkpoint.mark.get();
+        let &(position, written) = mark.expect("a checkpoint is run only once it is synced");
+        self.last = LastCheckpoint {
+            written,
+            start_offset: checkpoint.start_offset,
+            time: self.shared.now.load(Ordering::Relaxed),
+            segment: position.segment,
+            state_bytes: 0,
+            left_work: false,
+            has_failed: true,
+        };
+        self.fold_until(position)?;
+
+        let counts = std::mem::take(&mut self.counts);
+        let mut live = LiveSet::new(
+            checkpoint.start_offset,
+            checkpoint.pinned,
+            checkpoint.cursors,
+            counts,
+        );
+        let mut segments = self.shared.catalog.lock().finished().to_vec();
+        segments.retain(|segment| segment.number < position.segment);
+        self.last.left_work = live.count(&self.shared, &segments)?;
+        let (segments, unneeded) = segments.iter().partition(|it| live.needs(it));
+        let manifest = Manifest {
+            position,
+            start_offset: checkpoint.start_offset,
+            next_offset: checkpoint.next_offset,
+            time: checkpoint.time,
+            segments,
+        };
+        let state_bytes_written = self.commit(&manifest)?;
+        self.last.has_failed = false;
+        self.last.state_bytes = state_bytes_written;
+        let stats = self.reclaim(unneeded, manifest.segments, &live)?;
+        self.counts = live.counts;
+        self.shared.disk_space.measure();
+        (self.shared.reclaimed_until).store(checkpoint.start_offset, Ordering::Relaxed);
+        Ok(CheckpointStats {
+            state_bytes_written,
+            ..stats
+        })
+    }
+
+    /// Gathers the rows that were logged since the last checkpoint. The indexes say where they are.
+    fn fold_until(&mut self, end: DiskPosition) -> Result<()> {
+        while self.folded < end {
+            let start = self.folded;
+            let segment = self.shared.segment(|it| it.number < start.segment)?;
+            let contents = segment.contents.read();
+            let number = contents.summary.number;
+            let at = |byte| DiskPosition {
+                segment: number,
+                byte,
+            };
+            let spans: Vec<_> = (contents.index.blocks().iter().enumerate())
+                .filter(|(_, block)| block.has_rows)
+                .filter_map(|(block, _)| contents.span(block))
+                .filter(|span| at(span.bytes.end) > start && at(span.bytes.start) < end)
+                .collect();
+            drop(contents);
+            let mut blocks = Blocks::new(&self.shared, &segment.file);
+            let unreadable = |_| segment.file.unreadable();
+            for span in &spans {
+                blocks.read(span, |piece| {
+                    if let Piece::Record(record, byte) = piece
+                        && (start..end).contains(&at(byte))
+                    {
+                        let mut entries = record.entries();
+                        while let Some(entry) = entries.read().map_err(unreadable)? {
+                            if let Entry::Row(row) = entry {
+                                self.changes.add(row);
+                            }
+                        }
+                    }
+                    Ok(())
+                })?;
+            }
+            self.folded = end.min(DiskPosition {
+                segment: number + 1,
+                byte: 0,
+            });
+        }
+        Ok(())
+    }
+
+    /// Writes the changes as a new state file, and returns its length.
+    fn commit(&mut self, manifest: &Manifest) -> Result<u64> {
+        let changes = self.changes.sort();
+        let mut unmerged = self.files_to_leave(changes, manifest);
+        // A merge that filled the disk on its way to failing would stall the writer too.
+        let merged_len: u64 = self.state[unmerged..].iter().map(|it| it.len).sum();
+        if !self.shared.disk_space.fits(changes.len + merged_len) {
+            unmerged = self.state.len();
+        }
+        let file = match self.write_state(unmerged, manifest) {
+            Err(error) if error.is_full() => {
+                unmerged = self.state.len();
+                (self.shared.disk_space).with_reserve(|| self.write_state(unmerged, manifest))?
+            }
+            other => other?,
+        };
+        self.shared.files.sync()?;
+        self.changes = Changes::default();
+        self.is_state_damaged &= unmerged > 0;
+        let merged = self.state.split_off(unmerged);
+        self.state.push(file);
+        self.shared.catalog.lock().state_bytes = self.state.iter().map(|it| it.len).sum();
+        for file in merged {
+            self.shared.files.remove(&file.name())?;
+        }
+        Ok(file.len)
+    }
+
+    /// How many of the oldest state files the next one does not replace.
+    fn files_to_leave(&self, changes: StateFile, manifest: &Manifest) -> usize {
+        let all = || self.state.iter().chain([&changes]);
+        let deletions: u64 = all().map(|file| file.deletions).sum();
+        let rows: u64 = all().map(|file| file.rows).sum();
+        // A deletion is small, and frees nothing until it meets the row that it deletes.
+        let frees_much = deletions >= FEW_DELETIONS.max(rows / 4);
+        if self.is_state_damaged || frees_much || deletions > 0 && self.shared.is_tight() {
+            return 0;
+        }
+        let mut len = (changes.len + manifest.stored_len()).max(SMALL_STATE / 2);
+        let too_large = self.state.iter().rposition(|file| {
+            let is_too_large = file.len > 2 * len;
+            len += file.len;
+            is_too_large
+        });
+        too_large.map_or(0, |at| at + 1)
+    }
+
+    fn write_state(&self, unmerged: usize, manifest: &Manifest) -> Result<StateFile> {
+        let SharedLog { files, salt, .. } = &*self.shared;
+        let after = |files: &[StateFile]| files.last().map_or(1, |file| file.last + 1);
+        let (first, last) = (after(&self.state[..unmerged]), after(&self.state));
+        let mut cursors = (self.state[unmerged..].iter())
+            .map(|&file| RowReader::open(files, *salt, file))
+            .collect::<Result<Vec<_>>>()?;
+        let mut writer = StateWriter::new(files, *salt, first, last, manifest)?;
+        state::merge(
+            &mut cursors,
+            &self.changes,
+            |file, damage| self.shared.damage.report(file, &damage),
+            |row| writer.add(row),
+        )?;
+        writer.publish()
+    }
+
+    fn reclaim(
+        &mut self,
+        unneeded: Vec<Summary>,
+        mut rest: Vec<Summary>,
+        live: &LiveSet,
+    ) -> Result<CheckpointStats> {
+        let mut stats = CheckpointStats::default();
+        for segment in unneeded {
+            self.rewriter.remove(&self.shared, segment.number)?;
+            stats.segments_removed += 1;
+        }
+        self.last.left_work |= rest.iter().any(|it| live.is_held_by_subscribers(it));
+        let last = rest.last().map_or(0, |segment| segment.number);
+        // On a full disk, each small rewrite makes room for a larger one.
+        rest.sort_by_key(|segment| segment.len);
+        for segment in rest {
+            let shrunk = self.rewriter.shrink(&self.shared, segment, live);
+            stats.segments_rewritten += self.unless_full(shrunk.map(u64::from))?;
+        }
+        let mut rest = self.shared.catalog.lock().finished().to_vec();
+        rest.retain(|segment| segment.number <= last);
+        let joined = self.rewriter.join(&self.shared, &rest, live);
+        stats.segments_rewritten += self.unless_full(joined)?;
+        Ok(stats)
+    }
+
+    /// Turns a rewrite that failed for lack of space into work for a later checkpoint.
+    fn unless_full(&mut self, rewritten: Result<u64>) -> Result<u64> {
+        match rewritten {
+            Err(error) if error.is_full() => {
+                self.last.left_work = true;
+                Ok(0)
+            }
+            other => other,
+        }
+    }
+}

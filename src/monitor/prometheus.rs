@@ -1,0 +1,241 @@
+//! A reading in the OpenMetrics text format. Every label's values are a fixed set, or nodes' names.
+
+use std::sync::atomic::AtomicU64;
+
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::metrics::info::Info;
+use prometheus_client::registry::Registry;
+
+use super::{Memory, Reading};
+use crate::broker::stats::DropCause;
+use crate::broker::{ClusterStatus, NodeStatus};
+
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub fn encode(reading: &Reading) -> String {
+    let mut registry = Registry::default();
+    let own = registry.sub_registry_with_prefix("caddis");
+    register_counters(own, reading);
+    register_gauges(own, reading);
+    if let Some(cluster) = &reading.cluster {
+        register_cluster(own.sub_registry_with_prefix("cluster"), cluster);
+    }
+    own.register(
+        "sync_duration_seconds",
+        "How long each sync of the log took",
+        reading.syncs.clone(),
+    );
+    own.register(
+        "build",
+        "The running release",
+        Info::new([("version", env!("CARGO_PKG_VERSION"))]),
+    );
+    if let Some(memory) = Memory::read() {
+        registry.register(
+            "process_resident_memory_bytes",
+            "Resident memory",
+            ConstGauge::new(memory.current),
+        );
+    }
+    let mut text = String::new();
+    prometheus_client::encoding::text::encode(&mut text, &registry)
+        .expect("writing to a string cannot fail");
+    text
+}
+
+fn register_counters(registry: &mut Registry, reading: &Reading) {
+    let Reading {
+        stats, activity, ..
+    } = reading;
+    for (name, help, count) in [
+        (
+            "messages_received",
+            "Messages that clients published",
+            stats.messages_received,
+        ),
+        (
+            "messages_sent",
+            "Messages delivered to clients",
+            stats.messages_sent,
+        ),
+        (
+            "messages_refused",
+            "Published messages that were refused",
+            stats.refused,
+        ),
+        (
+            "received_bytes",
+            "Bytes of MQTT received",
+            stats.bytes_received,
+        ),
+        (
+            "log_lines_dropped",
+            "Lines of the log that standard error had no room for",
+            crate::logging::dropped_lines(),
+        ),
+        ("sent_bytes", "Bytes of MQTT sent", stats.bytes_sent),
+        ("connects", "MQTT connections accepted", stats.connects),
+        ("checkpoints", "Checkpoints written", activity.checkpoints),
+        (
+            "compactions",
+            "Log segments rewritten to keep only what is owed",
+            activity.compactions,
+        ),
+    ] {
+        registry.register(name, help, ConstCounter::new(count));
+    }
+    let busy = ConstCounter::new(activity.busy.as_secs_f64());
+    registry.register(
+        "core_busy_seconds",
+        "Time spent under the core's lock",
+        busy,
+    );
+
+    let drops = Family::<_, Counter>::default();
+    for cause in DropCause::ALL {
+        drops
+            .get_or_create(&[("cause", cause.label())])
+            .inc_by(stats.dropped[cause as usize]);
+    }
+    registry.register("messages_dropped", "Messages dropped, by cause", drops);
+
+    let requests = Family::<_, Counter>::default();
+    for (&(op, outcome), &count) in &stats.requests {
+        requests
+            .get_or_create(&[("op", op), ("outcome", outcome)])
+            .inc_by(count);
+    }
+    registry.register(
+        "requests",
+        "Requests answered, over MQTT and HTTP",
+        requests,
+    );
+}
+
+fn register_cluster(registry: &mut Registry, cluster: &ClusterStatus) {
+    for (name, help, value) in [
+        (
+            "member",
+            "1 while this node serves clients",
+            cluster.is_member.into(),
+        ),
+        (
+            "settings_differ",
+            "1 while this node's files differ from the cluster's settings, which it serves by",
+            cluster.has_other_settings.into(),
+        ),
+        ("nodes", "Nodes that are alive", cluster.nodes.len() as u64),
+        (
+            "sequence",
+            "The last entry of the stream that this node has applied",
+            cluster.sequence,
+        ),
+    ] {
+        registry.register(name, help, ConstGauge::new(value));
+    }
+    let mut by_node = |name, help, value: fn(&NodeStatus) -> f64| {
+        let family = Family::<_, Gauge<f64, AtomicU64>>::default();
+        for node in &cluster.nodes {
+            (family.get_or_create(&[("node", node.name.to_string())])).set(value(node));
+        }
+        registry.register(name, help, family);
+    };
+    by_node("node_self", "1 for the node that answers", |node| {
+        node.is_self.into()
+    });
+    by_node(
+        "node_connections",
+        "A node's connected MQTT clients",
+        |node| node.clients as f64,
+    );
+    by_node(
+        "node_lag_entries",
+        "How many entries a node was behind when it wrote its last",
+        |node| node.lag as f64,
+    );
+    by_node(
+        "node_silence_seconds",
+        "Time since a node's last entry",
+        |node| node.silent_ms as f64 / 1000.0,
+    );
+}
+
+fn register_gauges(registry: &mut Registry, reading: &Reading) {
+    let Reading {
+        stats,
+        gauges,
+        disk,
+        ..
+    } = reading;
+    for (name, help, value) in [
+        (
+            "connections",
+            "Connected MQTT clients",
+            stats.connected as u64,
+        ),
+        (
+            "sessions",
+            "Sessions, connected or not",
+            gauges.sessions as u64,
+        ),
+        (
+            "subscriptions",
+            "Subscriptions of all sessions",
+            stats.subscriptions as u64,
+        ),
+        (
+            "retained_messages",
+            "Retained messages",
+            gauges.retained as u64,
+        ),
+        (
+            "keys",
+            "Keys, service instances and rooms",
+            gauges.keys as u64,
+        ),
+        (
+            "waits",
+            "Requests that wait for a change",
+            gauges.waits as u64,
+        ),
+        (
+            "backlog_messages",
+            "QoS 1 and 2 messages owed to sessions and groups",
+            gauges.backlog,
+        ),
+        (
+            "max_lag_seconds",
+            "The age of the oldest message that a subscriber has yet to acknowledge",
+            gauges.max_lag_ms.div_ceil(1000),
+        ),
+        (
+            "throttled_subscribers",
+            "Subscribers whose messages are refused because room is short",
+            gauges.throttled as u64,
+        ),
+        (
+            "history_bytes",
+            "What counts towards history.max_size",
+            disk.history_bytes,
+        ),
+        (
+            "storage_bytes",
+            "What counts towards storage.max_size",
+            disk.total_bytes,
+        ),
+        (
+            "storage_full",
+            "1 while writes are refused for lack of space",
+            gauges.is_storage_full.into(),
+        ),
+        (
+            "uptime_seconds",
+            "Time since the start",
+            reading.uptime.as_secs(),
+        ),
+    ] {
+        registry.register(name, help, ConstGauge::new(value));
+    }
+}

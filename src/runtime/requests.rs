@@ -1,0 +1,102 @@
+//! Requests from outside MQTT, as futures.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+use tokio::sync::oneshot;
+
+use super::Runtime;
+use crate::api::Reply;
+use crate::auth::Identity;
+use crate::broker::CallId;
+use crate::store::{Code, Json};
+
+/// How often a caller retries while the writer is too far behind, or a script needs its key.
+const RETRY: Duration = Duration::from_millis(5);
+
+/// A reply, and the `requestId` that goes with it.
+pub type CallReply = (Reply, Option<Json>);
+
+/// The callers that await the core's reply. There is at most one for each HTTP connection.
+#[derive(Default)]
+pub struct Callers {
+    last: u64,
+    waiting: HashMap<CallId, oneshot::Sender<CallReply>>,
+}
+
+impl Callers {
+    pub fn take(&mut self, call: CallId) -> Option<oneshot::Sender<CallReply>> {
+        self.waiting.remove(&call)
+    }
+}
+
+impl Runtime {
+    /// Runs a request, until all that its reply reveals is on disk. Dropping it ends a wait.
+    pub async fn request(&self, identity: &Identity, op: &str, payload: &[u8]) -> CallReply {
+        let answer = async {
+            loop {
+                match self.try_call(identity, op, payload) {
+                    Some(call) => return call.answer().await,
+                    None => tokio::time::sleep(RETRY).await,
+                }
+            }
+        };
+        let answer = match self.has_failed() {
+            true => None,
+            false => tokio::select! {
+                biased;
+                answer = answer => answer,
+                _ = self.failed() => None,
+            },
+        };
+        answer.unwrap_or_else(|| {
+            (
+                Code::Unavailable
+                    .because("the broker has failed: see its log")
+                    .into(),
+                None,
+            )
+        })
+    }
+
+    fn try_call(&self, identity: &Identity, op: &str, payload: &[u8]) -> Option<PendingCall<'_>> {
+        let (sender, receiver) = oneshot::channel();
+        let mut state = self.lock();
+        if (state.core.is_backed_up() || state.core.is_fenced_off(op, payload))
+            && !state.is_stopping
+        {
+            return None;
+        }
+        state.callers.last += 1;
+        let id = CallId(state.callers.last);
+        state.callers.waiting.insert(id, sender);
+        state.core.call(id, identity, op, payload);
+        Some(PendingCall {
+            runtime: self,
+            id,
+            receiver,
+        })
+    }
+}
+
+struct PendingCall<'a> {
+    runtime: &'a Runtime,
+    id: CallId,
+    receiver: oneshot::Receiver<CallReply>,
+}
+
+impl PendingCall<'_> {
+    async fn answer(mut self) -> Option<CallReply> {
+        (&mut self.receiver).await.ok()
+    }
+}
+
+impl Drop for PendingCall<'_> {
+    fn drop(&mut self) {
+        if !self.receiver.is_terminated() && !self.runtime.has_failed() {
+            let mut state = self.runtime.lock();
+            state.callers.take(self.id);
+            state.core.abandon_call(self.id);
+        }
+    }
+}
