@@ -19,6 +19,7 @@ use super::for_each_seed;
 use super::rig::Rig;
 use super::stream::{advance_all, cluster, settle_all};
 use crate::auth::Identity;
+use crate::log::Ticket;
 use crate::log::sim::Skip;
 use actor::{Actor, Role};
 use ledger::Ledger;
@@ -46,6 +47,8 @@ struct World {
     weights: [(Step, u32); 14],
     /// How wrong each node's wall clock is.
     clock_errors: Vec<i64>,
+    /// The disk may hold narrowed rights until this run has synced this ticket.
+    narrowed_until: Option<Ticket>,
     coverage: Coverage,
 }
 
@@ -136,6 +139,7 @@ impl World {
         Self {
             actors: actors.collect(),
             clock_errors: vec![0; rigs.len()],
+            narrowed_until: None,
             weights: [
                 (Step::Timers, rng.u32(10..100)),
                 (Step::Census, rng.u32(0..6)),
@@ -260,6 +264,7 @@ impl World {
         let core = self.rigs[node].core();
         self.ledger.floor = self.ledger.floor.max(core.journal.history_floor());
         self.coverage.parked += u64::from(core.feeds.values().any(|it| !it.parked.is_empty()));
+        (self.narrowed_until).take_if(|ticket| *ticket <= core.durability.synced.ticket);
     }
 
     fn step_wall_clock(&mut self, node: usize) {
@@ -349,9 +354,10 @@ impl World {
             self.rigs[node].flush();
             self.crash(node);
         }
+        // A missing user keeps its stored rights, and narrowed ones are rightly owed nothing.
         self.start_with(
             node,
-            if is_wrong && roll == 1 {
+            if is_wrong && roll == 1 && self.narrowed_until.is_none() {
                 Acl::MissingUsers
             } else {
                 Acl::Right
@@ -373,6 +379,9 @@ impl World {
             self.crash(node);
         }
         self.rigs[node].start().expect("it cannot start");
+        if acl == Acl::Narrowed || self.narrowed_until.is_some() {
+            self.narrowed_until = Some(self.rigs[node].core().journal.ticket());
+        }
     }
 
     /// With no more faults and no new messages, lets everyone finish. No time passes until they
