@@ -6,7 +6,7 @@ use crate::config::Limits;
 use crate::log::{Journal, Recovered};
 use crate::mqtt::position::{Position, format_time};
 use crate::mqtt::{self, Connect, MAX_PACKET_SIZE, Packet, Version, client, topic};
-use crate::store::{Caller, Now, Store};
+use crate::store::{Now, Principal, Store};
 use crate::{auth, log};
 
 /// Decodes a stream of packets. Whatever decodes must survive being encoded and decoded again.
@@ -66,7 +66,7 @@ pub fn requests(input: &[u8]) {
         }
         let (op, json) = line.split_at(line.iter().take_while(|&&byte| byte != b' ').count());
         let request = Request::parse(&String::from_utf8_lossy(op), json);
-        let caller = Caller {
+        let caller = Principal {
             rights: &rights,
             client_id: Some("fuzzer"),
             is_connected: true,
@@ -89,7 +89,7 @@ pub fn requests(input: &[u8]) {
 
 /// Reads the body of a log record whose checksum has passed, and gives its rows to the store.
 pub fn records(input: &[u8]) {
-    crate::broker::Core::fuzz_cluster_formats(input);
+    crate::broker::fuzz_cluster_formats(input);
     let mut store = Store::new(&Limits::default());
     for entry in log::sound_entries(input) {
         if let Recovered::Row { table, key, value } = entry {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::mqtt::client::Incoming;
-use crate::mqtt::encode::Delivery;
+use crate::mqtt::encode::OutgoingPublish;
 use crate::mqtt::{QoS, Reason, Version};
 use crate::packets::{self, Session};
 use crate::{Result, net};
@@ -50,12 +50,12 @@ impl Client {
 
     /// At QoS 1.
     pub fn publish(&mut self, topic: &str, payload: &[u8]) -> Result<()> {
-        let message = Delivery {
+        let message = OutgoingPublish {
             topic,
             qos: QoS::AtLeastOnce,
             packet_id: 1,
             payload,
-            ..Delivery::default()
+            ..OutgoingPublish::default()
         };
         self.exchange(|out| message.encode(Version::V5, out))
     }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::mqtt::client::{self, Incoming};
-use crate::mqtt::encode::Delivery;
+use crate::mqtt::encode::OutgoingPublish;
 use crate::mqtt::{self, Connect, Disconnect, Packet, QoS, Subscribe, Version, properties};
 use crate::server::PASSWORD;
 use crate::{Error, Result};
@@ -57,11 +57,11 @@ pub fn disconnect(out: &mut Vec<u8>, version: Version) {
 pub fn request(out: &mut Vec<u8>, op: &str, fields: &str, reply_topic: &str) {
     let mut properties = Vec::new();
     properties::put_response_topic(&mut properties, reply_topic);
-    let request = Delivery {
+    let request = OutgoingPublish {
         topic: &["$request/", op].concat(),
         properties: &properties,
         payload: fields.as_bytes(),
-        ..Delivery::default()
+        ..OutgoingPublish::default()
     };
     request.encode(Version::V5, out);
 }

@@ -13,7 +13,12 @@ use crate::store::{Code, Json};
 impl Core {
     /// Takes on a connection whose CONNECT has been read and whose login has been checked. The key
     /// is valid until `release`.
-    pub fn connect(&mut self, connect: &Connect<'_>, identity: Identity, address: SocketAddr) -> ConnectionKey {
+    pub fn connect(
+        &mut self,
+        connect: &Connect<'_>,
+        identity: Identity,
+        address: SocketAddr,
+    ) -> ConnectionKey {
         self.deliver(|it, view| it.connect(view, connect, identity, address))
     }
 
@@ -26,12 +31,19 @@ impl Core {
         };
         let mut rest = input;
         if let Err(Violation { reason, cause }) = self.take_packets(key, &turn, &mut rest) {
-            self.deliver(|it, view| it.disconnect_for(view, key, DisconnectCause::ProtocolError, reason, cause));
+            self.deliver(|it, view| {
+                it.disconnect_for(view, key, DisconnectCause::ProtocolError, reason, cause)
+            });
         }
         (self.delivery).end_turn(turn, self.now.clock, input.len() - rest.len(), input.len())
     }
 
-    fn take_packets(&mut self, key: ConnectionKey, turn: &Turn, input: &mut &[u8]) -> Result<(), Violation> {
+    fn take_packets(
+        &mut self,
+        key: ConnectionKey,
+        turn: &Turn,
+        input: &mut &[u8],
+    ) -> Result<(), Violation> {
         while let Some((frame, version)) = self.delivery.next_frame(turn, input)? {
             let (len, is_backed_up) = (frame.len(), self.is_backed_up());
             let mut decoded = Packet::decode(frame, version);
@@ -66,7 +78,8 @@ impl Core {
         let publication = delivery.take_publish(&view, key, publish, topic);
         let command = delivery.publish_command(key, &publication);
         let cause = "with its alias spelled out, the packet is too large";
-        (self.propose(&command).then_some(())).ok_or(Violation::new(Reason::PACKET_TOO_LARGE, cause))
+        (self.propose(&command).then_some(()))
+            .ok_or(Violation::new(Reason::PACKET_TOO_LARGE, cause))
     }
 
     /// A connection whose driver is to call `take_output` or `flow`. It may have been released.
@@ -109,7 +122,12 @@ impl Core {
     /// `is_drained` says that this turn read until there was no more, and `is_blocked` that the
     /// socket takes no more output.
     #[inline]
-    pub fn continue_probe(&mut self, key: ConnectionKey, is_drained: bool, is_blocked: bool) -> bool {
+    pub fn continue_probe(
+        &mut self,
+        key: ConnectionKey,
+        is_drained: bool,
+        is_blocked: bool,
+    ) -> bool {
         self.deliver(|it, view| it.continue_probe(view, key, is_drained, is_blocked))
     }
 
@@ -155,7 +173,14 @@ impl Core {
 
     /// Takes a request from outside MQTT. Its reply comes from `next_answered_call`.
     pub fn call(&mut self, call: CallId, identity: &Identity, op: &str, payload: &[u8]) {
-        if self.delivery.begin_call(call, identity) && !self.propose(&Command::Call { call, identity, op, payload }) {
+        if self.delivery.begin_call(call, identity)
+            && !self.propose(&Command::Call {
+                call,
+                identity,
+                op,
+                payload,
+            })
+        {
             let why = "the request is larger than NATS's max_payload";
             self.delivery.refuse_call(call, Code::TooLarge.because(why));
         }
@@ -191,7 +216,8 @@ impl Core {
     /// Whether a script could start, and every one that is running has done so for `patience_ms`.
     #[inline]
     pub fn is_script_kept_waiting(&self, patience_ms: u64) -> bool {
-        self.delivery.is_script_kept_waiting(self.now.clock, patience_ms)
+        self.delivery
+            .is_script_kept_waiting(self.now.clock, patience_ms)
     }
 
     /// A script for the driver to run outside the lock, and then to hand to `finish_script`.

@@ -26,7 +26,9 @@ impl Core {
     /// Whether the writer should call `seal` now. It must do so every fraction of a second anyway.
     #[inline]
     pub fn wants_commit(&self) -> bool {
-        self.delivery.awaits_sync() || self.journal.unsealed_bytes() >= WRITE_BYTES || self.is_disk_behind()
+        self.delivery.awaits_sync()
+            || self.journal.unsealed_bytes() >= WRITE_BYTES
+            || self.is_disk_behind()
     }
 
     #[inline]
@@ -48,7 +50,10 @@ impl Core {
 
     /// Takes all that has been logged since the last call.
     pub fn seal(&mut self) -> Commit {
-        let (takes_progress, is_last) = (self.delivery.takes_progress(self.now.clock), self.delivery.is_stopping());
+        let (takes_progress, is_last) = (
+            self.delivery.takes_progress(self.now.clock),
+            self.delivery.is_stopping(),
+        );
         if takes_progress {
             self.deliver(Delivery::report_for_log);
         }
@@ -64,8 +69,15 @@ impl Core {
         });
         self.exchange();
         let batch = self.journal.seal();
-        let point = SyncPoint { ticket: self.journal.ticket(), next_offset: self.journal.next_offset() };
-        Commit { batch, point, is_awaited: self.delivery.sealed(point.ticket) }
+        let point = SyncPoint {
+            ticket: self.journal.ticket(),
+            next_offset: self.journal.next_offset(),
+        };
+        Commit {
+            batch,
+            point,
+            is_awaited: self.delivery.sealed(point.ticket),
+        }
     }
 
     pub fn written(&mut self, batch: Batch) {
@@ -220,7 +232,8 @@ impl Core {
     }
 
     fn add_downtime(&mut self) {
-        let clock = (self.order.node()).clock_after_downtime(&self.state, &self.journal, self.now.wall);
+        let clock =
+            (self.order.node()).clock_after_downtime(&self.state, &self.journal, self.now.wall);
         self.catch_up_with(clock);
     }
 
@@ -246,7 +259,8 @@ impl Core {
     /// Whether `next_entry` may have one.
     #[inline]
     pub fn wants_entry(&self) -> bool {
-        (self.order.replica()).is_some_and(|it| it.has_unsent() || self.delivery.is_report_due(self.now.clock))
+        (self.order.replica())
+            .is_some_and(|it| it.has_unsent() || self.delivery.is_report_due(self.now.clock))
     }
 
     /// Whether the next entry would gain nothing by waiting.
@@ -259,7 +273,9 @@ impl Core {
         self.check_membership();
         self.deliver(Delivery::report_if_due);
         self.delivery.wake_paused();
-        self.order.node().next_entry(self.now, self.delivery.fullness())
+        self.order
+            .node()
+            .next_entry(self.now, self.delivery.fullness())
     }
 
     /// How many entries were taken and have not been read back.

@@ -34,7 +34,7 @@ use std::sync::Arc;
 
 pub use delivery::{Census, ConnectionKey, Flow, SyncPoint, stats};
 pub use durability::Commit;
-#[cfg(fuzzing)]
+#[cfg(any(test, fuzzing))]
 pub use order::fuzzing::fuzz_cluster_formats;
 pub use order::{Binding, Chain, ClusterStatus, Fingerprint, Lineage, NodeStatus};
 pub use recovery::Recovery;
@@ -68,7 +68,10 @@ impl Core {
     /// Borrows what `Delivery` may touch.
     #[inline]
     fn delivering(&mut self) -> (&mut Delivery, View<'_>) {
-        (&mut self.delivery, View::new(&self.state, &self.journal, self.now))
+        (
+            &mut self.delivery,
+            View::new(&self.state, &self.journal, self.now),
+        )
     }
 
     /// Borrows what `Order` may touch. `Delivery` is in the context, to hear of what happens.
@@ -93,7 +96,10 @@ impl Core {
     /// Has a command ordered. Returns false if it is too large for that.
     #[inline(always)]
     fn propose(&mut self, command: &Command<'_>) -> bool {
-        debug_assert!(!self.delivery.has_proposals(), "no command overtakes another");
+        debug_assert!(
+            !self.delivery.has_proposals(),
+            "no command overtakes another"
+        );
         let (order, state, mut cx) = self.ordering();
         let fits = order.propose(state, &mut cx, command);
         if self.delivery.has_proposals() {
@@ -139,7 +145,10 @@ impl Core {
     /// Sets the time for the calls that follow. The clock never goes back, though the wall may.
     #[inline]
     pub fn set_time(&mut self, now: Now) {
-        self.now = Now { clock: (now.clock + self.clock_lead).max(self.now.clock), wall: now.wall };
+        self.now = Now {
+            clock: (now.clock + self.clock_lead).max(self.now.clock),
+            wall: now.wall,
+        };
         self.delivery.set_role(self.order.role(self.now.clock));
     }
 
@@ -148,7 +157,10 @@ impl Core {
     pub fn next_deadline(&self) -> Option<u64> {
         let own = self.delivery.next_deadline(&self.view());
         let order = self.order.next_deadline(self.delivery.held_until());
-        own.into_iter().chain(order).min().filter(|_| !self.delivery.is_stopping())
+        own.into_iter()
+            .chain(order)
+            .min()
+            .filter(|_| !self.delivery.is_stopping())
     }
 
     pub fn tick(&mut self) {
@@ -156,7 +168,8 @@ impl Core {
             return;
         }
         self.check_membership();
-        self.order.tick(&self.state, self.now, self.delivery.held_until());
+        self.order
+            .tick(&self.state, self.now, self.delivery.held_until());
         self.exchange();
         self.deliver(Delivery::fire_timers);
         self.deliver(Delivery::answer_due_waits);
@@ -189,7 +202,12 @@ impl Core {
 
     /// Publishes a retained statistic under `$SYS/`. It describes this run of this broker alone.
     pub fn announce(&mut self, topic: &str, payload: &[u8]) {
-        let message = Message { topic, payload, retain: true, ..Message::default() };
+        let message = Message {
+            topic,
+            payload,
+            retain: true,
+            ..Message::default()
+        };
         let (order, state, mut cx) = self.ordering();
         let is_published = order.announce(state, &mut cx, &message);
         self.deliver(|delivery, view| {

@@ -1,5 +1,7 @@
 //! What `Delivery` and `Order` say to each other, through the core. Neither imports the other.
 
+use bytes::Bytes;
+
 use super::state::{Command, ConnectRequest, DeliveryOptions};
 use crate::log::Ticket;
 
@@ -17,7 +19,11 @@ pub enum Notice {
     /// Follows a round of reports, and releases the output that waited for them.
     Reported(Ticket),
     /// Has the node `holder` read a client's connection to its end, before that is taken over.
-    Probe { holder: u64, client_id: String, successor: Successor },
+    Probe {
+        holder: u64,
+        client_id: String,
+        successor: Successor,
+    },
     /// Answers a `Probe`. It follows the commands of all that was read.
     Probed(Successor),
     Forward(Box<ForwardedReply>),
@@ -32,13 +38,13 @@ pub struct Successor {
 
 /// A reply for subscribers on other nodes.
 pub struct ForwardedReply {
-    pub payload: Vec<u8>,
+    pub payload: Bytes,
     pub topic: String,
     pub properties: Vec<u8>,
     /// Each session is given by its number.
     pub recipients: Vec<(u64, DeliveryOptions)>,
     /// The payload that goes instead if this one is too large. Only the proposer has it.
-    pub fallback: Option<Vec<u8>>,
+    pub fallback: Option<Bytes>,
 }
 
 /// What `Order` has for `Delivery`.

@@ -59,14 +59,38 @@ impl Recovery {
     /// Makes the core of the cluster's node with this name. It serves clients once it has joined.
     pub fn finish_as_replica(self, mut journal: Journal, wall: u64, node: &str) -> Core {
         let (mut state, _) = self.restorer.finish(&mut journal);
-        let (now, rules) = (self.cluster.time_at_start(&state, &journal, wall), self.settings.rules.clone());
+        let (now, rules) = (
+            self.cluster.time_at_start(&state, &journal, wall),
+            self.settings.rules.clone(),
+        );
         let replica = Replica::new(&mut state, self.cluster, node, self.seed, self.settings);
-        assemble(state, Order::Replicated(replica.into()), journal, now, rules, self.seed)
+        assemble(
+            state,
+            Order::Replicated(replica.into()),
+            journal,
+            now,
+            rules,
+            self.seed,
+        )
     }
 }
 
 fn assemble(state: State, order: Order, journal: Journal, now: Now, own: Rules, seed: u64) -> Core {
     let (view, role) = (View::new(&state, &journal, now), order.role(now.clock));
-    let delivery = Delivery::new(&view, own.limits, own.policy, seed, role, order.durability());
-    Core { state, delivery, order, journal, now, clock_lead: 0 }
+    let delivery = Delivery::new(
+        &view,
+        own.limits,
+        own.policy,
+        seed,
+        role,
+        order.durability(),
+    );
+    Core {
+        state,
+        delivery,
+        order,
+        journal,
+        now,
+        clock_lead: 0,
+    }
 }

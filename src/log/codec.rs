@@ -16,18 +16,22 @@ pub trait Encode {
     #[inline]
     fn put_str(&mut self, text: &str) {
         self.put_bytes(text.as_bytes());
-}
+    }
 
-fn put_varints(&mut self, values: impl IntoIterator<Item = u64>) {
-    values.into_iter().for_each(|value| self.put_varint(value));
-}
+    fn put_varints(&mut self, values: impl IntoIterator<Item = u64>) {
+        values.into_iter().for_each(|value| self.put_varint(value));
+    }
 
-/// Appends a count, and then each item.
-fn put_list<T>(&mut self, items: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator>, mut put: impl FnMut(&mut Self, T)) {
-    let items = items.into_iter();
-    self.put_varint(items.len() as u64);
-    items.for_each(|item| put(self, item));
-}
+    /// Appends a count, and then each item.
+    fn put_list<T>(
+        &mut self,
+        items: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator>,
+        mut put: impl FnMut(&mut Self, T),
+    ) {
+        let items = items.into_iter();
+        self.put_varint(items.len() as u64);
+        items.for_each(|item| put(self, item));
+    }
 }
 
 impl Encode for Vec<u8> {
@@ -102,11 +106,14 @@ impl<'a> Decoder<'a> {
     }
 
     /// Reads what `Encode::put_list` wrote. Each item must take a byte at least.
-pub fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T, Malformed>) -> Result<Vec<T>, Malformed> {
-    (0..self.varint()?).map(|_| item(self)).collect()
-}
+    pub fn list<T>(
+        &mut self,
+        mut item: impl FnMut(&mut Self) -> Result<T, Malformed>,
+    ) -> Result<Vec<T>, Malformed> {
+        (0..self.varint()?).map(|_| item(self)).collect()
+    }
 
-/// Takes all that is left.
+    /// Takes all that is left.
     #[inline]
     pub fn rest(&mut self) -> &'a [u8] {
         std::mem::take(&mut self.0)

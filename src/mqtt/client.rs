@@ -3,7 +3,7 @@
 //! The encoders check nothing. Strings and binary fields must be within 65,535 bytes.
 
 use super::connect::{BRIDGE, flag};
-use super::encode::{ConnAck, Delivery, Peer, RETURN_CODES};
+use super::encode::{ConnAck, OutgoingPublish, Peer, RETURN_CODES};
 use super::framing::{first_byte, put_packet};
 use super::properties::{self, PropertyContext, Value};
 use super::wire::{PacketReader, Put};
@@ -114,7 +114,7 @@ pub fn encode(out: &mut Vec<u8>, version: Version, packet: &Packet) {
 fn put_publish(out: &mut Vec<u8>, version: Version, publish: &Publish) {
     let [high, low] = publish.alias.unwrap_or(0).to_be_bytes();
     let alias = [properties::TOPIC_ALIAS, high, low];
-    Delivery {
+    OutgoingPublish {
         topic: publish.topic,
         qos: publish.qos,
         retain: publish.retain,

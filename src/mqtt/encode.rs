@@ -36,7 +36,7 @@ impl Peer {
 
 /// A PUBLISH. Clients older than MQTT 5 get it without its properties.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Delivery<'a> {
+pub struct OutgoingPublish<'a> {
     pub topic: &'a str,
     pub qos: QoS,
     pub retain: bool,
@@ -53,7 +53,7 @@ pub struct Delivery<'a> {
     pub payload: &'a [u8],
 }
 
-impl Delivery<'_> {
+impl OutgoingPublish<'_> {
     /// The size of the whole packet.
     #[inline]
     pub fn len(&self, version: Version) -> usize {

@@ -142,7 +142,7 @@ async fn await_login(
         match outcome {
             Some(Err(refusal)) if refusal.reason == Reason::SERVER_BUSY => break,
             Some(Err(_)) if is_hashed => {
-                runtime.lock().core.forfeit_reprieves(client_id);
+                runtime.lock().core.forfeit_allowance(client_id);
                 return outcome;
             }
             Some(Err(_)) => return outcome,

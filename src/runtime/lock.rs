@@ -5,12 +5,13 @@ use std::task::Waker;
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::{Condvar, MutexGuard};
+use slotmap::SecondaryMap;
 use smallvec::SmallVec;
 use tokio::sync::{Notify, oneshot};
 
 use super::requests::{CallReply, Callers};
 use super::{FailOnPanic, Runtime};
-use crate::broker::{ConnectionKey, Core, Key};
+use crate::broker::{ConnectionKey, Core};
 use crate::log::Ticket;
 use crate::monitor::Activity;
 use crate::store::Now;
@@ -59,25 +60,22 @@ impl LockedState {
 
 /// The waker of each connection's task.
 #[derive(Default)]
-pub(super) struct Wakers(Vec<Option<Waker>>);
+pub(super) struct Wakers(SecondaryMap<ConnectionKey, Waker>);
 
 impl Wakers {
     pub fn set(&mut self, key: ConnectionKey, waker: &Waker) {
-        if self.0.len() <= key.index() {
-            self.0.resize(key.index() + 1, None);
-        }
-        match &mut self.0[key.index()] {
+        match self.0.get_mut(key) {
             Some(known) => known.clone_from(waker),
-            unknown => *unknown = Some(waker.clone()),
+            None => _ = self.0.insert(key, waker.clone()),
         }
     }
 
     pub fn remove(&mut self, key: ConnectionKey) {
-        self.0.get_mut(key.index()).map(Option::take);
+        self.0.remove(key);
     }
 
     fn get(&self, key: ConnectionKey) -> Option<&Waker> {
-        self.0.get(key.index())?.as_ref()
+        self.0.get(key)
     }
 }
 

@@ -12,7 +12,7 @@ impl Runtime {
         let disk = self.reader().map(|it| it.usage()).unwrap_or_default();
         let state = self.lock();
         (!state.has_ended).then(|| Reading {
-            stats: state.core.stats.clone(),
+            stats: state.core.stats(),
             gauges: state.core.gauges(),
             activity: state.activity.clone(),
             uptime: self.0.clock.uptime(),

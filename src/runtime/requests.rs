@@ -62,9 +62,7 @@ impl Runtime {
     fn try_call(&self, identity: &Identity, op: &str, payload: &[u8]) -> Option<PendingCall<'_>> {
         let (sender, receiver) = oneshot::channel();
         let mut state = self.lock();
-        if (state.core.is_backed_up() || state.core.is_fenced_off(op, payload))
-            && !state.is_stopping
-        {
+        if (state.core.is_backed_up() || state.core.is_claimed(op, payload)) && !state.is_stopping {
             return None;
         }
         state.callers.last += 1;

@@ -4,7 +4,7 @@ use super::key::Key;
 use super::record::Owner;
 use super::rows;
 use super::table::Absence;
-use super::txn::{Caller, Effect, Txn};
+use super::txn::{Effect, Principal, Txn};
 use super::{Now, Store};
 use crate::auth::Rights;
 use crate::log::Journal;
@@ -193,7 +193,7 @@ impl Store {
         let mut txn = Txn::new(
             self,
             now,
-            Caller {
+            Principal {
                 rights: &rights,
                 client_id: None,
                 is_connected: false,

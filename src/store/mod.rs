@@ -30,7 +30,7 @@ pub use ops::{
     Condition, Liveness, NewRoom, Op, OpOutcome, PublishOp, RoomHost, RoomState, SetOp, Test,
 };
 pub use record::{KeyEntry, Owner};
-pub use txn::{Caller, Draft, Effect, Txn};
+pub use txn::{Draft, Effect, Principal, Txn};
 pub use watch::Watch;
 
 use crate::config::Limits;

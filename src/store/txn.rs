@@ -25,7 +25,7 @@ pub(super) const REMEMBER_MS: u64 = 24 * 60 * 60 * 1000;
 
 /// On whose behalf a transaction runs.
 #[derive(Clone, Copy)]
-pub struct Caller<'a> {
+pub struct Principal<'a> {
     pub rights: &'a Rights,
     /// The caller's client id, or `None` over HTTP.
     pub client_id: Option<&'a str>,
@@ -100,7 +100,7 @@ impl Draft {
 pub struct Txn<'a> {
     pub(super) store: &'a mut Store,
     pub(super) now: Now,
-    pub(super) caller: Caller<'a>,
+    pub(super) caller: Principal<'a>,
     /// How many unreadable keys the transaction's lists have skipped.
     pub(super) skipped: usize,
     spent_bytes: usize,
@@ -112,7 +112,7 @@ impl Store {
     pub fn transact<T>(
         &mut self,
         now: Now,
-        caller: Caller<'_>,
+        caller: Principal<'_>,
         body: impl FnOnce(&mut Txn<'_>) -> Result<T>,
     ) -> Result<(T, Draft)> {
         let mut txn = Txn::new(self, now, caller);
@@ -188,7 +188,7 @@ impl Store {
 }
 
 impl<'a> Txn<'a> {
-    pub(super) fn new(store: &'a mut Store, now: Now, caller: Caller<'a>) -> Self {
+    pub(super) fn new(store: &'a mut Store, now: Now, caller: Principal<'a>) -> Self {
         Self {
             store,
             now,

@@ -13,7 +13,7 @@ use rumqttc::v5::mqttbytes::v5;
 
 use crate::mqtt::Version::{self, V5, V311};
 use crate::mqtt::client::{self, Incoming};
-use crate::mqtt::encode::{self, ConnAck, Delivery, Peer};
+use crate::mqtt::encode::{self, ConnAck, OutgoingPublish, Peer};
 use crate::mqtt::{AckKind, Connect, Packet, QoS, Reason, properties};
 use crate::{seeded, whole, written};
 
@@ -165,7 +165,7 @@ proptest! {
     ) {
         let bytes = write_v5(&v5::Packet::Publish(theirs.clone()));
         let Packet::Publish(ours) = decode(&bytes, V5) else { panic!("not a PUBLISH") };
-        let delivery = Delivery {
+        let delivery = OutgoingPublish {
             topic: ours.topic,
             qos: ours.qos,
             retain: ours.retain,

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 
 use crate::mqtt::Version::{self, V5, V31, V311};
 use crate::mqtt::client::{self, Incoming};
-use crate::mqtt::encode::{self, Delivery, Peer};
+use crate::mqtt::encode::{self, OutgoingPublish, Peer};
 use crate::mqtt::{self, AckKind, Connect, Packet, Publish, QoS, Reason, Will, properties};
 use crate::{seeded, whole, written};
 
@@ -39,10 +39,10 @@ fn verdict(bytes: &[u8], version: Version) -> Result<(), Reason> {
 #[test]
 fn a_frame_ends_exactly_where_its_length_says() {
     for payload_len in [0, 124, 125, 16_380, 16_381, 2_097_148, 2_097_149] {
-        let delivery = Delivery {
+        let delivery = OutgoingPublish {
             topic: "t",
             payload: &vec![7; payload_len],
-            ..Delivery::default()
+            ..OutgoingPublish::default()
         };
         let mut bytes = written(|out| delivery.encode(V311, out));
         let len = bytes.len();
@@ -163,11 +163,11 @@ fn forwarded_properties_are_copied_only_to_close_a_hole() {
 #[test]
 fn a_delivery_carries_any_number_of_subscription_identifiers() {
     let ids = [1, 127, 128, 16_384, 268_435_455];
-    let delivery = Delivery {
+    let delivery = OutgoingPublish {
         topic: "t",
         subscription_ids: &ids,
         payload: b"hi",
-        ..Delivery::default()
+        ..OutgoingPublish::default()
     };
     let bytes = written(|out| delivery.encode(V5, out));
     let expected = b"\x0B\x01\x0B\x7F\x0B\x80\x01\x0B\x80\x80\x01\x0B\xFF\xFF\xFF\x7F";

@@ -7,7 +7,7 @@ use super::Shape;
 use crate::Result;
 use crate::histogram::Histogram;
 use crate::mqtt::client::Incoming;
-use crate::mqtt::encode::{self, Delivery, Peer};
+use crate::mqtt::encode::{self, OutgoingPublish, Peer};
 use crate::mqtt::{self, AckKind, MAX_PACKET_SIZE, Publish, QoS, Reason, Version, properties};
 use crate::packets;
 
@@ -238,13 +238,13 @@ impl Topic {
     fn new(shape: &Shape, number: usize, properties: &[u8]) -> Self {
         let name = name(shape, number, 0);
         let payload: Vec<_> = (b'a'..=b'z').cycle().take(shape.payload).collect();
-        let message = Delivery {
+        let message = OutgoingPublish {
             topic: &name,
             qos: shape.qos,
             retain: shape.retain,
             properties,
             payload: &payload,
-            ..Delivery::default()
+            ..OutgoingPublish::default()
         };
         let mut packet = Vec::new();
         message.encode(shape.version, &mut packet);

@@ -15,7 +15,7 @@ use super::{Action, Reply, Request};
 use crate::auth::Rights;
 use crate::config::Limits;
 use crate::log::{Journal, Recovered};
-use crate::store::{Caller, Effect, Now, Owner, Result, Store, Watch};
+use crate::store::{Effect, Now, Owner, Principal, Result, Store, Watch};
 
 /// The tests start at 2026-12-25T10:00:00Z.
 const START: Now = Now {
@@ -146,7 +146,7 @@ impl Rig {
         let Action::Store(op) = action else {
             panic!("{action:?} needs a broker")
         };
-        let caller = Caller {
+        let caller = Principal {
             rights: &self.rights,
             client_id: self.client_id,
             is_connected: self.client_id.is_some(),

@@ -8,7 +8,9 @@ use super::fetch::{Fetch, Page, ReadFor, query_offsets};
 use super::output::Lane;
 use super::send::PACED_BYTES;
 use super::{ConnectionKey, Delivery};
-use crate::broker::state::{DeliveryOptions, DropCause, InFlight, Outbox, Scan, ScanStep, SessionKey, Source, Via, View};
+use crate::broker::state::{
+    DeliveryOptions, DropCause, InFlight, Outbox, Scan, ScanStep, SessionKey, Source, Via, View,
+};
 use crate::log::{Message, Offset};
 use crate::mqtt::{QoS, Reason};
 
@@ -52,14 +54,24 @@ impl Outgoing {
 
     #[inline]
     pub fn is_idle(&self) -> bool {
-        let Outbox { window, backlog, scans, .. } = &self.outbox;
+        let Outbox {
+            window,
+            backlog,
+            scans,
+            ..
+        } = &self.outbox;
         backlog.is_empty() && scans.is_empty() && self.assigned.is_empty() && !window.has_unsent()
     }
 
     /// Whether it holds anything that a live QoS 0 message must not overtake.
     #[inline]
     pub fn is_resuming(&self) -> bool {
-        let Outbox { window, backlog, scans, .. } = &self.outbox;
+        let Outbox {
+            window,
+            backlog,
+            scans,
+            ..
+        } = &self.outbox;
         let is_old = |(offset, _)| offset < self.resumed_below;
         window.has_unsent() || !scans.is_empty() || backlog.front().is_some_and(is_old)
     }
@@ -82,21 +94,27 @@ impl Delivery {
         let connection = &mut self.connections[key];
         if connection.output.deferred_len() > 0 && !connection.outgoing().is_resuming() {
             let (deferred, ticket) = connection.output.take_deferred();
-            self.write(key, Lane::Deferred, ticket, |out, _| out.extend_from_slice(&deferred));
+            self.write(key, Lane::Deferred, ticket, |out, _| {
+                out.extend_from_slice(&deferred)
+            });
         }
         has_more | (has_lagging_replay && self.drain_replays(view, key))
     }
 
     /// Whether the backlog may hold messages that a seek is about to let go.
     fn awaits_sweep(&self, view: &View<'_>, key: ConnectionKey) -> bool {
-        let mut consumers = (self.session_of(view, key).consumers.iter()).map(|&it| &view.consumers()[it]);
-        consumers.any(|it| !it.is_shared() && it.cursor.as_ref().is_some_and(|it| it.sweep.is_some()))
+        let mut consumers =
+            (self.session_of(view, key).consumers.iter()).map(|&it| &view.consumers()[it]);
+        consumers
+            .any(|it| !it.is_shared() && it.cursor.as_ref().is_some_and(|it| it.sweep.is_some()))
     }
 
     fn drain_outbox(&mut self, view: &View<'_>, key: ConnectionKey) -> bool {
         let (mut page, mut effort) = (self.connections[key].outgoing().fetch.page.take(), 0);
         while effort < TURN_EFFORT && self.connections[key].output.len() < PACED_BYTES {
-            let Outgoing { outbox, assigned, .. } = self.connections[key].outgoing();
+            let Outgoing {
+                outbox, assigned, ..
+            } = self.connections[key].outgoing();
             let owed = outbox.backlog.front().map(|(offset, _)| offset);
             let is_scan_next = |scan: &Scan| owed.is_none_or(|offset| offset >= scan.offset);
             let progress = if outbox.window.has_unsent() {
@@ -119,9 +137,19 @@ impl Delivery {
     }
 
     /// Replaces a page that has run out.
-    pub(super) fn turn_page(&mut self, view: &View<'_>, key: ConnectionKey, page: &mut Option<Box<Page>>) -> Progress {
+    pub(super) fn turn_page(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        page: &mut Option<Box<Page>>,
+    ) -> Progress {
         *page = None;
-        let Outgoing { outbox, assigned, fetch, .. } = self.connections[key].outgoing();
+        let Outgoing {
+            outbox,
+            assigned,
+            fetch,
+            ..
+        } = self.connections[key].outgoing();
         if !fetch.is_pending() {
             let query = if outbox.window.has_unsent() {
                 query_offsets(outbox.window.unsent().filter_map(InFlight::offset))
@@ -138,7 +166,12 @@ impl Delivery {
         }
     }
 
-    fn resend_next(&mut self, view: &View<'_>, key: ConnectionKey, page: &mut Option<Box<Page>>) -> Progress {
+    fn resend_next(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        page: &mut Option<Box<Page>>,
+    ) -> Progress {
         let connection = &mut self.connections[key];
         let most = usize::from(connection.receive_maximum);
         let window = &connection.outgoing().outbox.window;
@@ -152,7 +185,9 @@ impl Delivery {
                 if !page.as_mut().is_some_and(|page| page.seek(offset)) {
                     return self.turn_page(view, key, page);
                 }
-                if entry.via == Via::Plain || page.as_ref().is_some_and(|it| it.message(offset).is_some()) {
+                if entry.via == Via::Plain
+                    || page.as_ref().is_some_and(|it| it.message(offset).is_some())
+                {
                     self.message_in(view, key, page, offset, entry.via)
                 } else {
                     self.note_gap_in_replays(view, key);
@@ -165,7 +200,8 @@ impl Delivery {
         self.connections[key].outgoing().outbox.window.resent();
         let packet_id = entry.packet_id();
         let is_sent = message.is_some_and(|message| {
-            self.may_deliver(view, key, &message, entry.via) && self.transmit(view, key, &message, &entry, packet_id, true)
+            self.may_deliver(view, key, &message, entry.via)
+                && self.transmit(view, key, &message, &entry, packet_id, true)
         });
         if !is_sent && entry.options.qos == QoS::ExactlyOnce {
             // The client may hold this packet id, and only PUBREL frees it.
@@ -179,8 +215,15 @@ impl Delivery {
 
     /// Judges a message that was owed by the rights of now, and counts it if it is withheld.
     #[inline]
-    fn may_deliver(&mut self, view: &View<'_>, key: ConnectionKey, message: &Message<'_>, via: Via) -> bool {
-        let is_excluded = via != Via::Plain && message.in_history && !view.is_in_history(message.topic);
+    fn may_deliver(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        message: &Message<'_>,
+        via: Via,
+    ) -> bool {
+        let is_excluded =
+            via != Via::Plain && message.in_history && !view.is_in_history(message.topic);
         let may_deliver = !is_excluded && self.session_of(view, key).may_read(message.topic);
         if !may_deliver {
             self.count_drop_for(view, key, DropCause::Forbidden);
@@ -190,7 +233,14 @@ impl Delivery {
 
     /// Takes a message from a page that has been moved to it, and counts it if the log has lost it.
     #[inline]
-    fn message_in<'p>(&mut self, view: &View<'_>, key: ConnectionKey, page: &'p Option<Box<Page>>, offset: Offset, via: Via) -> Option<Message<'p>> {
+    fn message_in<'p>(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        page: &'p Option<Box<Page>>,
+        offset: Offset,
+        via: Via,
+    ) -> Option<Message<'p>> {
         let message = page.as_ref().and_then(|page| page.message(offset));
         if message.is_none() {
             self.count_drop_for(view, key, view.cause_of_absence(offset, via));
@@ -200,16 +250,29 @@ impl Delivery {
 
     /// Takes a message as `message_in` does, and also withholds one that may no longer be sent.
     #[inline]
-    pub(super) fn deliverable<'p>(&mut self, view: &View<'_>, key: ConnectionKey, page: &'p Option<Box<Page>>, offset: Offset, via: Via) -> Option<Message<'p>> {
+    pub(super) fn deliverable<'p>(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        page: &'p Option<Box<Page>>,
+        offset: Offset,
+        via: Via,
+    ) -> Option<Message<'p>> {
         let message = self.message_in(view, key, page, offset, via)?;
         if view.has_expired(&message) {
             self.count_drop_for(view, key, DropCause::Expired);
             return None;
         }
-        self.may_deliver(view, key, &message, via).then_some(message)
+        self.may_deliver(view, key, &message, via)
+            .then_some(message)
     }
 
-    fn send_next_owed(&mut self, view: &View<'_>, key: ConnectionKey, page: &mut Option<Box<Page>>) -> Progress {
+    fn send_next_owed(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        page: &mut Option<Box<Page>>,
+    ) -> Progress {
         let has_room = self.has_room(key, QoS::AtLeastOnce);
         let backlog = &mut self.connections[key].outgoing().outbox.backlog;
         let Some((offset, options)) = backlog.front().filter(|_| has_room) else {
@@ -228,8 +291,16 @@ impl Delivery {
     }
 
     /// Starts what a SUBSCRIBE sets off on its own node.
-    pub(super) fn subscribed(&mut self, view: &View<'_>, session: SessionKey, name: &Arc<str>, sends_retained: bool) {
-        let Some(&key) = self.attached.get(session) else { return };
+    pub(super) fn subscribed(
+        &mut self,
+        view: &View<'_>,
+        session: SessionKey,
+        name: &Arc<str>,
+        sends_retained: bool,
+    ) {
+        let Some(&key) = self.attached.get(session) else {
+            return;
+        };
         let subscription = view.sessions()[session].subscriptions[name];
         if let Some(consumer) = subscription.consumer {
             self.release_cursor(view, consumer);
@@ -242,7 +313,11 @@ impl Delivery {
         if matches!(scan.peek(view, &self.statistics), ScanStep::End) {
             return;
         }
-        self.connections[key].outgoing().outbox.scans.push_back(scan);
+        self.connections[key]
+            .outgoing()
+            .outbox
+            .scans
+            .push_back(scan);
         if self.connections[key].is_durable {
             // SUBACK promises the retained messages too.
             let ticket = self.report_ticket(key);
@@ -252,7 +327,8 @@ impl Delivery {
 
     pub(super) fn cancel_scan(&mut self, session: SessionKey, name: &str) {
         if let Some(&key) = self.attached.get(session)
-            && (self.connections[key].outgoing.as_mut()).is_some_and(|it| it.outbox.cancel_scan(name))
+            && (self.connections[key].outgoing.as_mut())
+                .is_some_and(|it| it.outbox.cancel_scan(name))
         {
             self.touch(key);
         }
@@ -273,18 +349,27 @@ impl Delivery {
         let (message, options) = (owned.get(), scans[0].options);
         // A subscription that has a cursor gets by it all that history keeps.
         let is_replayed = !session.consumers.is_empty()
-            && (session.subscriptions.get(&scans[0].filter)).is_some_and(|it| it.consumer.is_some())
+            && (session.subscriptions.get(&scans[0].filter))
+                .is_some_and(|it| it.consumer.is_some())
             && view.is_in_history(message.topic);
         if !is_replayed
             && session.may_read(message.topic)
             && !options.declines(&message, session.number)
             && !view.has_retained_expired(&owned)
         {
-            let options = DeliveryOptions { retain: true, ..DeliveryOptions::of(&message, options) };
+            let options = DeliveryOptions {
+                retain: true,
+                ..DeliveryOptions::of(&message, options)
+            };
             if !self.has_room(key, options.qos) {
                 return Progress::Blocked;
             }
-            self.send(view, key, &message, InFlight::new(Source::Retained(owned.clone()), options, Via::Plain));
+            self.send(
+                view,
+                key,
+                &message,
+                InFlight::new(Source::Retained(owned.clone()), options, Via::Plain),
+            );
         }
         self.connections[key].outgoing().outbox.scans[0].pass(message.topic);
         Progress::Made(4)

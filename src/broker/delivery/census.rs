@@ -9,8 +9,6 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-
-
 use super::Delivery;
 use super::consumers::Oldest;
 use super::purge::{self, FirstExpiries, PurgeSearch};
@@ -39,7 +37,7 @@ pub struct Holders {
 
     /// Whether a census has been taken since room last ran short.
     pub has_judged: bool,
-    pub is_memory_full: bool,
+
     /// The log's time of the oldest message that a subscriber has yet to acknowledge.
     pub oldest_time: Option<u64>,
     pub first_expiries: FirstExpiries,
@@ -67,7 +65,7 @@ pub struct Census {
     history: HistoryView,
     rights_changes: u64,
     oldest: Option<Offset>,
-    searches: Vec<(FeedKey, u64, Unread, Oldest)>,
+    searches: Vec<(ConsumerKey, u64, Unread, Oldest)>,
     purges: Vec<PurgeSearch>,
     /// These two are filled only while room is short.
     holders: Vec<Holder>,
@@ -121,8 +119,15 @@ impl Delivery {
         self.holders.due = view.now.clock + INTERVAL_MS + view.sessions().len() as u64 / 100;
         let mut all = Vec::from_iter(view.sessions().iter().filter_map(|(key, session)| {
             let outbox = self.outbox_of(view, key)?;
-            let (oldest, bytes, memory) = (outbox.oldest()?, outbox.bytes(), outbox.backlog.memory());
-            Some(Holder { number: session.number, name: session.client_id.clone(), oldest, bytes, memory })
+            let (oldest, bytes, memory) =
+                (outbox.oldest()?, outbox.bytes(), outbox.backlog.memory());
+            Some(Holder {
+                number: session.number,
+                name: session.client_id.clone(),
+                oldest,
+                bytes,
+                memory,
+            })
         }));
         let (mut searches, mut cursors, mut oldest_unowed) = (Vec::new(), Vec::new(), Offset::MAX);
         for (key, consumer) in view.consumers() {
@@ -135,20 +140,39 @@ impl Delivery {
             }
             match unread {
                 Oldest::From(from) if searches.len() < MAX_SEARCHES => {
-                    searches.push((key, consumer.version, Unread::new(view, key, from), Oldest::None));
+                    searches.push((
+                        key,
+                        consumer.version,
+                        Unread::new(view, key, from),
+                        Oldest::None,
+                    ));
                 }
-                Oldest::At(at) if !is_owed => oldest_unowed = oldest_unowed.min(at.max(view.history_start())),
+                Oldest::At(at) if !is_owed => {
+                    oldest_unowed = oldest_unowed.min(at.max(view.history_start()))
+                }
                 _ => {}
             }
             if let Some(from) = unread.offset().filter(|_| is_owed) {
                 // A cursor that is moving, or has yet to be searched, is only measured.
-                let known = if unread == Oldest::At(from) { from } else { Offset::MAX };
+                let known = if unread == Oldest::At(from) {
+                    from
+                } else {
+                    Offset::MAX
+                };
                 oldest = Some(oldest.map_or(known, |it| it.min(known)));
                 cursors.push((from, all.len(), key));
             }
             if let Some(oldest) = oldest {
-                let name = (consumer.owner()).map_or(&consumer.name, |it| &view.sessions()[it].client_id).clone();
-                all.push(Holder { number: consumer.number, name, oldest, bytes: consumer.bytes(), memory: consumer.memory() });
+                let name = (consumer.owner())
+                    .map_or(&consumer.name, |it| &view.sessions()[it].client_id)
+                    .clone();
+                all.push(Holder {
+                    number: consumer.number,
+                    name,
+                    oldest,
+                    bytes: consumer.bytes(),
+                    memory: consumer.memory(),
+                });
             }
         }
         self.name_old_holders(&all, view.now.clock);
@@ -164,7 +188,9 @@ impl Delivery {
         };
         cursors.sort_unstable();
         cursors.truncate(if is_disk_short { MAX_MEASURED } else { 0 });
-        let oldest = all.iter().fold(oldest_unowed, |oldest, it| oldest.min(it.oldest));
+        let oldest = all
+            .iter()
+            .fold(oldest_unowed, |oldest, it| oldest.min(it.oldest));
         all.retain(|_| is_disk_short || is_memory_short);
         let mut history = view.history();
         // The files may not have the rest yet.
@@ -176,7 +202,9 @@ impl Delivery {
             searches,
             purges: self.purge_searches(view),
             holders: all,
-            to_measure: (cursors.into_iter()).map(|(from, index, key)| (index, Unread::new(view, key, from))).collect(),
+            to_measure: (cursors.into_iter())
+                .map(|(from, index, key)| (index, Unread::new(view, key, from)))
+                .collect(),
             is_disk_short,
             is_memory_short,
             oldest_time: None,
@@ -221,10 +249,13 @@ impl Delivery {
         self.holders.day_old_below = census.day_old_below;
         self.holders.has_judged = census.is_disk_short;
         if self.may_propose() {
-            let sized = census.holders.into_iter().filter_map(|it| match census.is_memory_short {
-                true => (it.memory > 0).then_some((it.memory as u64, it)),
-                false => (it.bytes >= LEAST_HELD_BYTES).then_some((it.bytes, it)),
-            });
+            let sized = census
+                .holders
+                .into_iter()
+                .filter_map(|it| match census.is_memory_short {
+                    true => (it.memory > 0).then_some((it.memory as u64, it)),
+                    false => (it.bytes >= LEAST_HELD_BYTES).then_some((it.bytes, it)),
+                });
             self.throttle_largest(sized.collect(), census.is_memory_short);
         }
         self.wake_paused();
@@ -275,11 +306,16 @@ impl Delivery {
     /// What this node is asking for.
     fn own_shortage(&self) -> Shortage {
         let (node, shortage) = &self.holders.shortage;
-        (*node == self.role.node).then(|| shortage.clone()).unwrap_or_default()
+        (*node == self.role.node)
+            .then(|| shortage.clone())
+            .unwrap_or_default()
     }
 
     pub fn yield_history(&mut self, trim: Trim) {
-        self.report_shortage(Shortage { trim, ..self.own_shortage() });
+        self.report_shortage(Shortage {
+            trim,
+            ..self.own_shortage()
+        });
     }
 
     fn report_shortage(&mut self, shortage: Shortage) {

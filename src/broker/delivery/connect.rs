@@ -21,7 +21,13 @@ use crate::mqtt::{Connect, Reason, Version};
 const RECEIVE_MAXIMUM: u16 = 1024;
 
 impl Delivery {
-    pub fn connect(&mut self, view: &View<'_>, connect: &Connect<'_>, identity: Identity, address: SocketAddr) -> ConnectionKey {
+    pub fn connect(
+        &mut self,
+        view: &View<'_>,
+        connect: &Connect<'_>,
+        identity: Identity,
+        address: SocketAddr,
+    ) -> ConnectionKey {
         self.last_epoch += 1;
         self.stats.connects += 1;
         let connection = Connection::new(connect, address, self.last_epoch, view);
@@ -61,19 +67,35 @@ impl Delivery {
     fn assign_client_id(&self, view: &View<'_>) -> Arc<str> {
         let hasher = foldhash::quality::FixedState::with_seed(self.seed);
         (0u64..)
-            .map(|attempt| format!("auto-{:016x}", hasher.hash_one((self.stats.connects, attempt))))
+            .map(|attempt| {
+                format!(
+                    "auto-{:016x}",
+                    hasher.hash_one((self.stats.connects, attempt))
+                )
+            })
             .find(|id| view.session_of(id).is_none())
             .expect("not every id is taken")
             .into()
     }
 
-    fn authorize_login(&self, view: &View<'_>, connect: &Connect<'_>, identity: &Identity, client_id: &str) -> Result<(), Refusal> {
+    fn authorize_login(
+        &self,
+        view: &View<'_>,
+        connect: &Connect<'_>,
+        identity: &Identity,
+        client_id: &str,
+    ) -> Result<(), Refusal> {
         if let Some(why) = self.why_unavailable() {
-            return Err(Refusal { reason: Reason::SERVER_UNAVAILABLE, why });
+            return Err(Refusal {
+                reason: Reason::SERVER_UNAVAILABLE,
+                why,
+            });
         }
         (self.login_policy.rights(identity, Some(client_id))).ok_or(Refusal::NOT_LET_IN)?;
         // The right to publish a will is judged when it is due.
-        (connect.will.as_ref()).map_or(Ok(()), |will| view.check_levels(will.topic, Reason::TOPIC_NAME_INVALID))
+        (connect.will.as_ref()).map_or(Ok(()), |will| {
+            view.check_levels(will.topic, Reason::TOPIC_NAME_INVALID)
+        })
     }
 
     pub(super) fn why_unavailable(&self) -> Option<&'static str> {
@@ -98,7 +120,12 @@ impl Delivery {
     }
 
     /// Whether a new user may have the client id of one who is no longer let in.
-    fn inheritance(&self, view: &View<'_>, client_id: &str, heir: &Identity) -> Option<Inheritance> {
+    fn inheritance(
+        &self,
+        view: &View<'_>,
+        client_id: &str,
+        heir: &Identity,
+    ) -> Option<Inheritance> {
         let key = *view.clients().get(client_id)?;
         let session = &view.sessions()[key];
         if view.rules().policy.may_claim(&session.identity, heir)
@@ -107,7 +134,8 @@ impl Delivery {
         {
             return None;
         }
-        let is_other_durable = |&(other, _): &(SessionKey, _)| other != key && view.sessions()[other].is_durable;
+        let is_other_durable =
+            |&(other, _): &(SessionKey, _)| other != key && view.sessions()[other].is_durable;
         let loses_nothing = |&consumer: &_| {
             let it: &Consumer = &view.consumers()[consumer];
             let is_owed = it.cursor.as_ref().is_some_and(|cursor| cursor.is_owed);
@@ -116,7 +144,10 @@ impl Delivery {
         };
         let keeps_session = session.identity == Identity::Anonymous;
         let is_spare = || session.is_owed_nothing() && session.consumers.iter().all(loses_nothing);
-        (keeps_session || is_spare()).then_some(Inheritance { session: session.number, keeps_session })
+        (keeps_session || is_spare()).then_some(Inheritance {
+            session: session.number,
+            keeps_session,
+        })
     }
 
     /// Proposes a connect that the order has cleared, unless its connection has ended since.
@@ -142,14 +173,38 @@ impl Delivery {
         }
     }
 
-    pub(super) fn connect_refused(&mut self, view: &View<'_>, request: &ConnectRequest, refusal: Refusal) {
-        if let Some(&key) = self.opening.get(&request.link.epoch).filter(|_| self.is_own(view)) {
-            self.log_refused_connect(view, key, &request.client_id, &request.identity, None, refusal.why);
+    pub(super) fn connect_refused(
+        &mut self,
+        view: &View<'_>,
+        request: &ConnectRequest,
+        refusal: Refusal,
+    ) {
+        if let Some(&key) = self
+            .opening
+            .get(&request.link.epoch)
+            .filter(|_| self.is_own(view))
+        {
+            self.log_refused_connect(
+                view,
+                key,
+                &request.client_id,
+                &request.identity,
+                None,
+                refusal.why,
+            );
             self.refuse_connect(view, key, refusal.reason, refusal.why);
         }
     }
 
-    fn log_refused_connect(&mut self, view: &View<'_>, key: ConnectionKey, client: &str, identity: &Identity, will: Option<&str>, why: &str) {
+    fn log_refused_connect(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        client: &str,
+        identity: &Identity,
+        will: Option<&str>,
+        why: &str,
+    ) {
         if self.has_log_room(view.now.clock) {
             tracing::warn!(
                 ?client,
@@ -161,14 +216,27 @@ impl Delivery {
         }
     }
 
-    pub(super) fn refuse_connect(&mut self, view: &View<'_>, key: ConnectionKey, reason: Reason, why: &str) {
+    pub(super) fn refuse_connect(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        reason: Reason,
+        why: &str,
+    ) {
         self.write(key, Lane::Barrier, Ticket::default(), |out, peer| {
             encode::refuse_connect(out, peer, reason, why);
         });
         self.close(view, key, None);
     }
 
-    pub(super) fn connected(&mut self, view: &View<'_>, session: SessionKey, request: &ConnectRequest, is_resumed: bool, has_logged: bool) {
+    pub(super) fn connected(
+        &mut self,
+        view: &View<'_>,
+        session: SessionKey,
+        request: &ConnectRequest,
+        is_resumed: bool,
+        has_logged: bool,
+    ) {
         self.forget_allowance(&request.client_id);
         let epoch = request.link.epoch;
         if !self.is_own(view) {
@@ -183,11 +251,17 @@ impl Delivery {
             };
             // A client that left nothing in the log does not wait for others' writes.
             let ticket = has_logged.then(|| view.ticket()).unwrap_or_default();
-            self.write(key, Lane::Barrier, ticket, |out, peer| encode::connack(out, peer, &accepted));
+            self.write(key, Lane::Barrier, ticket, |out, peer| {
+                encode::connack(out, peer, &accepted)
+            });
             self.attach(view, key, session);
         } else {
             let command = ClientCommand::Disconnect(DisconnectCause::ConnectionLost);
-            self.propose(Command::Client { session, epoch, command });
+            self.propose(Command::Client {
+                session,
+                epoch,
+                command,
+            });
         }
         for &consumer in &view.sessions()[session].consumers {
             self.wake_consumer(view, consumer);

@@ -93,7 +93,9 @@ impl Connection {
             address,
             output: Output::new(),
             outgoing: None,
-            receive_maximum: connect.receive_maximum.min(view.rules().sessions.max_inflight),
+            receive_maximum: connect
+                .receive_maximum
+                .min(view.rules().sessions.max_inflight),
             is_bridge: connect.is_bridge,
             has_script: false,
             aliases: Vec::new(),
@@ -118,7 +120,11 @@ impl Connection {
     #[inline]
     pub fn command<'a>(&self, command: ClientCommand<'a>) -> Command<'a> {
         let session = self.session.expect("only an open connection has commands");
-        Command::Client { session, epoch: self.epoch, command }
+        Command::Client {
+            session,
+            epoch: self.epoch,
+            command,
+        }
     }
 
     /// Whether it is the broker that keeps the connection from going on.
@@ -137,7 +143,9 @@ impl Connection {
             Phase::WaitingForClient => is_blocked,
             Phase::Closing => is_drained || is_blocked,
             Phase::Dead => true,
-            Phase::Opening | Phase::WaitingForDisk | Phase::WaitingForScript | Phase::Yielding => false,
+            Phase::Opening | Phase::WaitingForDisk | Phase::WaitingForScript | Phase::Yielding => {
+                false
+            }
         }
     }
 
@@ -186,17 +194,31 @@ impl Delivery {
             return self.wake(key);
         }
         let why = "nothing was heard for one and a half times the keepalive";
-        self.disconnect_for(view, key, DisconnectCause::Keepalive, Reason::KEEP_ALIVE_TIMEOUT, why);
+        self.disconnect_for(
+            view,
+            key,
+            DisconnectCause::Keepalive,
+            Reason::KEEP_ALIVE_TIMEOUT,
+            why,
+        );
     }
 
     /// Keeps connections from timing out because the clock has jumped ahead by `ms`.
     pub fn excuse_jump(&mut self, ms: u64) {
-        self.connections.values_mut().for_each(|it| it.last_heard += ms);
+        self.connections
+            .values_mut()
+            .for_each(|it| it.last_heard += ms);
     }
 
     /// Appends a packet, which leaves once `ticket` is released and its lane is clear.
     #[inline]
-    pub(super) fn write(&mut self, key: ConnectionKey, lane: Lane, ticket: Ticket, encode: impl FnOnce(&mut Vec<u8>, Peer)) {
+    pub(super) fn write(
+        &mut self,
+        key: ConnectionKey,
+        lane: Lane,
+        ticket: Ticket,
+        encode: impl FnOnce(&mut Vec<u8>, Peer),
+    ) {
         let needs = self.storage.needs(ticket);
         let connection = &mut self.connections[key];
         if needs.is_some() && !connection.output.is_holding() {
@@ -212,7 +234,14 @@ impl Delivery {
     /// Answers a session's command, if the session is connected here. A promise, and any answer to a
     /// durable session, waits until all that led to it is on disk.
     #[inline]
-    pub(super) fn answer(&mut self, view: &View<'_>, session: SessionKey, lane: Lane, is_promise: bool, encode: impl FnOnce(&mut Vec<u8>, Peer)) {
+    pub(super) fn answer(
+        &mut self,
+        view: &View<'_>,
+        session: SessionKey,
+        lane: Lane,
+        is_promise: bool,
+        encode: impl FnOnce(&mut Vec<u8>, Peer),
+    ) {
         if let Some(&key) = self.attached.get(session) {
             let ticket = (is_promise || self.connections[key].is_durable).then(|| view.ticket());
             self.write(key, lane, ticket.unwrap_or_default(), encode);
@@ -238,13 +267,22 @@ impl Delivery {
     }
 
     /// A subscriber that is behind catches up here, and so at the pace at which it reads.
-    pub fn take_output(&mut self, view: &View<'_>, key: ConnectionKey, written: &mut Vec<u8>) -> Flow {
+    pub fn take_output(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        written: &mut Vec<u8>,
+    ) -> Flow {
         self.pool.recycle(std::mem::take(written));
         let connection = &mut self.connections[key];
         connection.is_woken = true;
-        let (is_open, is_probed) = (connection.session.is_some(), connection.probe != ProbeStage::Off);
+        let (is_open, is_probed) = (
+            connection.session.is_some(),
+            connection.probe != ProbeStage::Off,
+        );
         // What a session is behind with is better sent to the connection that is about to have it.
-        let has_more = is_open && !(is_probed && self.has_successor(key)) && self.catch_up(view, key);
+        let has_more =
+            is_open && !(is_probed && self.has_successor(key)) && self.catch_up(view, key);
         let connection = &mut self.connections[key];
         *written = connection.output.take_ready(&mut self.pool);
         if !connection.is_answered && !written.is_empty() {
@@ -265,7 +303,12 @@ impl Delivery {
 
     #[inline]
     pub fn may_have_more(&self, key: ConnectionKey) -> bool {
-        let Connection { phase, replies, outgoing, .. } = &self.connections[key];
+        let Connection {
+            phase,
+            replies,
+            outgoing,
+            ..
+        } = &self.connections[key];
         *phase != Phase::Open
             || replies.is_some()
             || (outgoing.as_ref()).is_some_and(|it| it.has_lagging_replay || !it.is_idle())
@@ -280,7 +323,10 @@ impl Delivery {
                 self.wake(key);
                 Flow::Paused
             }
-            Phase::Opening | Phase::WaitingForDisk | Phase::WaitingForScript | Phase::WaitingForClient => Flow::Paused,
+            Phase::Opening
+            | Phase::WaitingForDisk
+            | Phase::WaitingForScript
+            | Phase::WaitingForClient => Flow::Paused,
             Phase::Closing if connection.output.len() > 0 => Flow::Closing,
             Phase::Closing => Flow::Finished,
             Phase::Dead => Flow::Dead,

@@ -70,7 +70,9 @@ impl Delivery {
     }
 
     pub(super) fn oldest_unread(&self, view: &View<'_>, key: ConsumerKey) -> Oldest {
-        let next = self.position_of(view, key).map_or(Offset::MAX, |it| it.offset(view.head()));
+        let next = self
+            .position_of(view, key)
+            .map_or(Offset::MAX, |it| it.offset(view.head()));
         match self.readings[key].oldest {
             _ if next >= view.head() => Oldest::None,
             Oldest::None => Oldest::None,
@@ -81,7 +83,8 @@ impl Delivery {
 
     /// Whether a consumer has anything that it could send.
     pub(super) fn is_lagging(&self, view: &View<'_>, key: ConsumerKey) -> bool {
-        view.consumers()[key].has_waiting() || self.position_of(view, key).is_some_and(|it| !it.is_live)
+        view.consumers()[key].has_waiting()
+            || self.position_of(view, key).is_some_and(|it| !it.is_live)
     }
 
     pub(super) fn wake_consumer(&mut self, view: &View<'_>, key: ConsumerKey) {
@@ -95,7 +98,12 @@ impl Delivery {
         }
     }
 
-    pub(super) fn readers_changed(&mut self, view: &View<'_>, key: ConsumerKey, is_by_rights: bool) {
+    pub(super) fn readers_changed(
+        &mut self,
+        view: &View<'_>,
+        key: ConsumerKey,
+        is_by_rights: bool,
+    ) {
         let reading = &mut self.readings[key];
         reading.parked_seen.clear();
         reading.oldest = Oldest::default();
@@ -108,12 +116,19 @@ impl Delivery {
     /// Forgets all that was known of a cursor, which is now where the state has it.
     pub(super) fn restart_cursor(&mut self, view: &View<'_>, key: ConsumerKey) {
         let (consumer, reading) = (&view.consumers()[key], &mut self.readings[key]);
-        let is_here = consumer.owner().is_some_and(|it| self.attached.contains_key(it));
-        reading.position = consumer.cursor.as_ref().filter(|_| is_here).map(|cursor| CursorPosition {
-            next: cursor.position.offset(view.head()),
-            is_live: cursor.position.is_live && !reading.is_held,
-            ..cursor.position
-        });
+        let is_here = consumer
+            .owner()
+            .is_some_and(|it| self.attached.contains_key(it));
+        reading.position =
+            consumer
+                .cursor
+                .as_ref()
+                .filter(|_| is_here)
+                .map(|cursor| CursorPosition {
+                    next: cursor.position.offset(view.head()),
+                    is_live: cursor.position.is_live && !reading.is_held,
+                    ..cursor.position
+                });
         (reading.cursor_fetch, reading.oldest, reading.is_dirty) = Default::default();
     }
 
@@ -128,17 +143,31 @@ impl Delivery {
     /// No member may be connected here for years.
     fn free_pages_if_unattended(&mut self, view: &View<'_>, key: ConsumerKey) {
         let (consumer, reading) = (&view.consumers()[key], &mut self.readings[key]);
-        let mut fetches = [&mut reading.cursor_fetch, &mut reading.backlog_fetch, &mut reading.parked_fetch];
+        let mut fetches = [
+            &mut reading.cursor_fetch,
+            &mut reading.backlog_fetch,
+            &mut reading.parked_fetch,
+        ];
         if fetches.iter().any(|it| it.is_in_use())
             && !consumer.is_seeking()
-            && !consumer.members.iter().any(|&(it, _)| self.attached.contains_key(it))
+            && !consumer
+                .members
+                .iter()
+                .any(|&(it, _)| self.attached.contains_key(it))
         {
             fetches.iter_mut().for_each(|it| **it = Fetch::default());
         }
     }
 
     /// `was_live` is about the state's cursor, which a replay that is connected here may be ahead of.
-    pub(super) fn cursor_matched(&mut self, view: &View<'_>, key: ConsumerKey, message: &Message<'_>, mut was_live: bool, is_wanted: bool) {
+    pub(super) fn cursor_matched(
+        &mut self,
+        view: &View<'_>,
+        key: ConsumerKey,
+        message: &Message<'_>,
+        mut was_live: bool,
+        is_wanted: bool,
+    ) {
         if let Some(position) = self.readings[key].position {
             was_live = position.is_live;
             if was_live && self.offer_live(view, key, message) {
@@ -162,13 +191,21 @@ impl Delivery {
         for (key, consumer) in view.consumers() {
             let is_passed = |oldest: Offset| (view.history_start()..start).contains(&oldest);
             if consumer.cursor.as_ref().is_none_or(|it| it.is_owed)
-                || !self.oldest_unread(view, key).offset().is_some_and(is_passed)
+                || !self
+                    .oldest_unread(view, key)
+                    .offset()
+                    .is_some_and(is_passed)
             {
                 continue;
             }
-            match consumer.owner().map(|it| (&view.sessions()[it], self.attached.get(it))) {
+            match consumer
+                .owner()
+                .map(|it| (&view.sessions()[it], self.attached.get(it)))
+            {
                 None => self.count_drops(view, &consumer.name, DropCause::Retention, 1),
-                Some((_, Some(&connection))) => self.count_drop_for(view, connection, DropCause::Retention),
+                Some((_, Some(&connection))) => {
+                    self.count_drop_for(view, connection, DropCause::Retention)
+                }
                 Some((session, None)) if session.link.is_none() => {
                     self.readings[key].gaps += 1;
                     self.count_drops(view, &session.client_id, DropCause::Retention, 1);
@@ -181,7 +218,12 @@ impl Delivery {
 
     /// Whether history no longer has the message's topic. That is a drop if it was plainly owed.
     #[inline]
-    pub(super) fn is_excluded(&mut self, view: &View<'_>, key: ConsumerKey, message: &Message<'_>) -> bool {
+    pub(super) fn is_excluded(
+        &mut self,
+        view: &View<'_>,
+        key: ConsumerKey,
+        message: &Message<'_>,
+    ) -> bool {
         let is_excluded = !view.is_in_history(message.topic);
         if is_excluded && view.consumers()[key].is_plain() {
             self.count_drops(view, &view.consumers()[key].name, DropCause::Forbidden, 1);

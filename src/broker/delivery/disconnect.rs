@@ -7,13 +7,21 @@ use super::connection::{LINGER_MS, Phase};
 use super::output::Lane;
 use super::{ConnectionKey, Delivery};
 use crate::broker::notice::Durability;
-use crate::broker::state::{ClientCommand, DisconnectCause, DisconnectReason, Refusal, SessionKey, View};
+use crate::broker::state::{
+    ClientCommand, DisconnectCause, DisconnectReason, Refusal, SessionKey, View,
+};
 use crate::log::Ticket;
 use crate::mqtt::{Reason, encode};
 
 impl Delivery {
     /// Does nothing to a connection that has no session.
-    pub(super) fn disconnect(&mut self, view: &View<'_>, key: ConnectionKey, cause: DisconnectCause, reason: DisconnectReason<'_>) {
+    pub(super) fn disconnect(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        cause: DisconnectCause,
+        reason: DisconnectReason<'_>,
+    ) {
         if self.connections[key].session.is_some() {
             self.report(view, key, true);
             self.propose(self.connections[key].command(ClientCommand::Disconnect(cause)));
@@ -23,7 +31,14 @@ impl Delivery {
 
     /// Disconnects a client, and tells it and the broker's log why.
     #[cold]
-    pub fn disconnect_for(&mut self, view: &View<'_>, key: ConnectionKey, cause: DisconnectCause, reason: Reason, why: &str) {
+    pub fn disconnect_for(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        cause: DisconnectCause,
+        reason: Reason,
+        why: &str,
+    ) {
         self.log_disconnect(view, key, why);
         self.disconnect(view, key, cause, Some((reason, why)));
     }
@@ -32,13 +47,22 @@ impl Delivery {
         if let Some(session) = self.connections[key].session
             && self.has_log_room(view.now.clock)
         {
-            let (client, address) = (&view.sessions()[session].client_id, self.connections[key].address);
+            let (client, address) = (
+                &view.sessions()[session].client_id,
+                self.connections[key].address,
+            );
             tracing::warn!(?client, %address, "closing a connection: {why}");
         }
     }
 
     /// Closes the connection, if there is one here, of a session that a command has disconnected.
-    pub(super) fn disconnected(&mut self, view: &View<'_>, session: SessionKey, cause: DisconnectCause, reason: DisconnectReason<'_>) {
+    pub(super) fn disconnected(
+        &mut self,
+        view: &View<'_>,
+        session: SessionKey,
+        cause: DisconnectCause,
+        reason: DisconnectReason<'_>,
+    ) {
         if let Some(&key) = self.attached.get(session) {
             if let (DisconnectCause::Takeover, Some((_, why))) = (cause, reason) {
                 self.log_disconnect(view, key, why);
@@ -48,7 +72,12 @@ impl Delivery {
     }
 
     /// Also throws away the connection's copies of its outbox and cursors.
-    pub(super) fn close(&mut self, view: &View<'_>, key: ConnectionKey, reason: DisconnectReason<'_>) {
+    pub(super) fn close(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        reason: DisconnectReason<'_>,
+    ) {
         if self.durability == Durability::Order {
             // What is held waits for a report that may now be stale, and so never count.
             self.connections[key].output.discard_held();
@@ -100,16 +129,29 @@ impl Delivery {
 
     /// Disconnects whoever is no longer let in, and judges waiting requests again.
     pub fn review_rights(&mut self, view: &View<'_>) {
-        for (session, key) in Vec::from_iter(self.attached.iter().map(|(session, &key)| (session, key))) {
+        for (session, key) in
+            Vec::from_iter(self.attached.iter().map(|(session, &key)| (session, key)))
+        {
             let session = &view.sessions()[session];
-            let cause = if (view.rules().policy.rights(&session.identity, Some(&session.client_id))).is_none() {
+            let cause = if (view
+                .rules()
+                .policy
+                .rights(&session.identity, Some(&session.client_id)))
+            .is_none()
+            {
                 DisconnectCause::Kicked
             } else if self.login_policy.rights(&session.identity, None).is_none() {
                 DisconnectCause::Removed
             } else {
                 continue;
             };
-            self.disconnect_for(view, key, cause, Reason::NOT_AUTHORIZED, Refusal::NOT_LET_IN.why);
+            self.disconnect_for(
+                view,
+                key,
+                cause,
+                Reason::NOT_AUTHORIZED,
+                Refusal::NOT_LET_IN.why,
+            );
         }
         self.review_scripts(view);
         self.review_waits(view);
@@ -118,7 +160,11 @@ impl Delivery {
     /// Closes every connection as a crash would: its will and its keys wait for it to return.
     pub fn stop(&mut self, view: &View<'_>) {
         self.is_stopping = true;
-        self.close_all(view, Reason::SERVER_SHUTTING_DOWN, "the broker is shutting down");
+        self.close_all(
+            view,
+            Reason::SERVER_SHUTTING_DOWN,
+            "the broker is shutting down",
+        );
         self.end_log_interval();
         self.hurry();
         self.storage.sync_soon();
@@ -126,10 +172,16 @@ impl Delivery {
 
     /// Gives up every connection, and all that has been proposed or is about to be.
     pub fn fence(&mut self, view: &View<'_>) {
-        self.close_all(view, Reason::SERVER_BUSY, "the node has lost touch with the cluster");
+        self.close_all(
+            view,
+            Reason::SERVER_BUSY,
+            "the node has lost touch with the cluster",
+        );
         self.proposals.clear();
         self.is_expiring = false;
-        self.readings.values_mut().for_each(|it| it.is_planning = false);
+        self.readings
+            .values_mut()
+            .for_each(|it| it.is_planning = false);
         self.to_plan.extend(view.consumers().keys());
     }
 

@@ -3,12 +3,12 @@
 use foldhash::HashMap;
 
 use super::catch_up::Progress;
-use super::fetch::{Page, ReadFor, query_history, query_offsets};
+use super::fetch::{Page, ReadFor, query_history};
 use super::output::Lane;
 use super::{ConnectionKey, Delivery};
 use crate::broker::state::{
-    Assignee, Assignment, Command, ConsumerKey, CursorMove, CursorPosition, DeliveryOptions, DropCause,
-    InFlight, SessionKey, Source, SubscriptionOptions, Via, View,
+    Assignee, Assignment, Command, ConsumerKey, CursorMove, CursorPosition, DeliveryOptions,
+    DropCause, InFlight, SessionKey, Source, SubscriptionOptions, Via, View,
 };
 use crate::log::{Message, Offset};
 use crate::mqtt::QoS;
@@ -81,7 +81,9 @@ impl Delivery {
         let members = &view.consumers()[key].members;
         match members.iter().find_map(|&(it, _)| view.sessions()[it].link) {
             Some(link) => link.node == self.role.node,
-            None => !members.is_empty() && (self.role.is_first || !self.readings[key].seeks.is_empty()),
+            None => {
+                !members.is_empty() && (self.role.is_first || !self.readings[key].seeks.is_empty())
+            }
         }
     }
 
@@ -101,8 +103,18 @@ impl Delivery {
         }));
         let total_room: usize = room.iter().sum();
         let most = total_room.clamp(MIN_PICKS, MAX_PICKS);
-        let mut plan = Plan { group: key, room, total_room, turn: group.turn, most, picks: Vec::new() };
-        let unseen = plan.members_with_room().map(|it| *self.parked_seen(view, key, it)).min()?;
+        let mut plan = Plan {
+            group: key,
+            room,
+            total_room,
+            turn: group.turn,
+            most,
+            picks: Vec::new(),
+        };
+        let unseen = plan
+            .members_with_room()
+            .map(|it| *self.parked_seen(view, key, it))
+            .min()?;
         if group.parked.range(unseen..).next().is_some() {
             self.plan_from_parked(view, &mut plan, unseen)?;
         } else if group.has_waiting() {
@@ -110,7 +122,12 @@ impl Delivery {
         } else {
             return self.plan_from_cursor(view, plan);
         }
-        (!plan.picks.is_empty()).then_some(Assignment { group: group.number, picks: plan.picks, cursor: None, after_gap: false })
+        (!plan.picks.is_empty()).then_some(Assignment {
+            group: group.number,
+            picks: plan.picks,
+            cursor: None,
+            after_gap: false,
+        })
     }
 
     fn parked_seen(&mut self, view: &View<'_>, key: ConsumerKey, member: usize) -> &mut Offset {
@@ -121,7 +138,13 @@ impl Delivery {
     /// Members with room go through what is parked before they get anything newer.
     fn plan_from_parked(&mut self, view: &View<'_>, plan: &mut Plan, from: Offset) -> Option<()> {
         let key = plan.group;
-        let parked = Vec::from_iter(view.consumers()[key].parked.range(from..).copied().take(plan.most));
+        let parked = Vec::from_iter(
+            view.consumers()[key]
+                .parked
+                .range(from..)
+                .copied()
+                .take(plan.most),
+        );
         let mut page = self.page_for(view, ReadFor::Parked(key), &parked)?;
         let mut passing = Vec::from_iter(plan.members_with_room());
         for offset in parked {
@@ -152,21 +175,27 @@ impl Delivery {
         let waiting = Vec::from_iter(view.consumers()[plan.group].waiting().take(plan.most));
         let mut page = self.page_for(view, ReadFor::Group(plan.group), &waiting)?;
         for offset in waiting {
-            let picked = (page.seek(offset)).then(|| self.pick_owed(view, plan, offset, page.message(offset)));
+            let picked = (page.seek(offset))
+                .then(|| self.pick_owed(view, plan, offset, page.message(offset)));
             let Some(Some(assignee)) = picked else { break };
             plan.picks.push((offset, assignee));
         }
-        self.readings[plan.group].backlog_fetch.page = Some(page).filter(|it| it.found.peek().is_some());
+        self.readings[plan.group].backlog_fetch.page =
+            Some(page).filter(|it| it.found.peek().is_some());
         Some(())
     }
 
     fn plan_from_cursor(&mut self, view: &View<'_>, mut plan: Plan) -> Option<Assignment> {
         let (key, head) = (plan.group, view.head());
         let (group, fetch) = (&view.consumers()[key], &mut self.readings[key].cursor_fetch);
-        let cursor = group.cursor.as_ref().filter(|it| it.position.offset(head) < head && !fetch.is_pending())?;
+        let cursor = group
+            .cursor
+            .as_ref()
+            .filter(|it| it.position.offset(head) < head && !fetch.is_pending())?;
         let start = cursor.position;
         let query = || query_history(group.filter.clone(), start.next, cursor.is_owed, plan.most);
-        let Page { mut found, .. } = *(fetch.page.take()).or_else(|| self.fetch(view, ReadFor::Cursor(key), query()))?;
+        let Page { mut found, .. } =
+            *(fetch.page.take()).or_else(|| self.fetch(view, ReadFor::Cursor(key), query()))?;
         let after_gap = start.after_gap || found.lost();
         while let Some(message) = found.peek() {
             if view.timeline().wall_of(&message) >= cursor.not_before
@@ -182,17 +211,31 @@ impl Delivery {
             found.advance();
         }
         let next = found.peek().map_or(found.next(), |message| message.offset);
-        let to = CursorPosition { next, is_live: next >= head, after_gap: after_gap && plan.picks.is_empty() };
+        let to = CursorPosition {
+            next,
+            is_live: next >= head,
+            after_gap: after_gap && plan.picks.is_empty(),
+        };
         (next > start.next).then_some(Assignment {
             group: group.number,
             picks: plan.picks,
-            cursor: Some(CursorMove { consumer: group.number, version: group.version, to }),
+            cursor: Some(CursorMove {
+                consumer: group.number,
+                version: group.version,
+                to,
+            }),
             after_gap,
         })
     }
 
     /// Picks as `pick` does, for a message that the log may have lost.
-    fn pick_owed(&mut self, view: &View<'_>, plan: &mut Plan, offset: Offset, message: Option<Message<'_>>) -> Option<Assignee> {
+    fn pick_owed(
+        &mut self,
+        view: &View<'_>,
+        plan: &mut Plan,
+        offset: Offset,
+        message: Option<Message<'_>>,
+    ) -> Option<Assignee> {
         let group = &view.consumers()[plan.group];
         let cause = match &message {
             None => view.cause_of_absence(offset, group.via(false)),
@@ -204,13 +247,23 @@ impl Delivery {
     }
 
     /// Chooses who gets a message, or returns `None` if the group has to wait.
-    fn pick(&mut self, view: &View<'_>, plan: &mut Plan, message: &Message<'_>) -> Option<Assignee> {
+    fn pick(
+        &mut self,
+        view: &View<'_>,
+        plan: &mut Plan,
+        message: &Message<'_>,
+    ) -> Option<Assignee> {
         if plan.total_room == 0 {
             return None;
         }
         let mut candidates = view.candidates(plan.group, plan.turn, message).peekable();
         if candidates.peek().is_none() {
-            self.count_drops(view, &view.consumers()[plan.group].name, DropCause::Forbidden, 1);
+            self.count_drops(
+                view,
+                &view.consumers()[plan.group].name,
+                DropCause::Forbidden,
+                1,
+            );
             return Some(Assignee::Nobody);
         }
         let Some((index, session)) = candidates.find(|&(index, _)| plan.room[index] > 0) else {
@@ -221,17 +274,44 @@ impl Delivery {
         Some(Assignee::Member(session.number))
     }
 
-    pub(super) fn queue_assigned(&mut self, view: &View<'_>, group: ConsumerKey, (member, options): (SessionKey, SubscriptionOptions), offset: Offset, after_gap: bool) {
+    pub(super) fn queue_assigned(
+        &mut self,
+        view: &View<'_>,
+        group: ConsumerKey,
+        (member, options): (SessionKey, SubscriptionOptions),
+        offset: Offset,
+        after_gap: bool,
+    ) {
         if let Some(&key) = self.attached.get(member) {
             let group = &view.consumers()[group];
-            let assigned = AssignedMessage { group: group.number, offset, is_stored: group.is_stored, options, via: group.via(after_gap) };
-            self.connections[key].outgoing().assigned.push_back(assigned);
+            let assigned = AssignedMessage {
+                group: group.number,
+                offset,
+                is_stored: group.is_stored,
+                options,
+                via: group.via(after_gap),
+            };
+            self.connections[key]
+                .outgoing()
+                .assigned
+                .push_back(assigned);
             self.wake(key);
         }
     }
 
-    pub(super) fn send_next_assigned(&mut self, view: &View<'_>, key: ConnectionKey, page: &mut Option<Box<Page>>) -> Progress {
-        let AssignedMessage { group, offset, is_stored, options, via } = self.connections[key].outgoing().assigned[0];
+    pub(super) fn send_next_assigned(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        page: &mut Option<Box<Page>>,
+    ) -> Progress {
+        let AssignedMessage {
+            group,
+            offset,
+            is_stored,
+            options,
+            via,
+        } = self.connections[key].outgoing().assigned[0];
         if !page.as_mut().is_some_and(|page| page.seek(offset)) {
             return self.turn_page(view, key, page);
         }
@@ -260,7 +340,10 @@ impl Delivery {
 
     /// The group waits for this, so it is reported at once.
     pub(super) fn acknowledge_assigned(&mut self, key: ConnectionKey, group: u64, offset: Offset) {
-        self.connections[key].outgoing().acknowledged.push((group, offset));
+        self.connections[key]
+            .outgoing()
+            .acknowledged
+            .push((group, offset));
         self.report_soon(key);
     }
 }

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-
 use super::timers::Timer;
 use super::{ConnectionKey, Delivery};
 use crate::auth::Identity;
@@ -73,7 +72,13 @@ impl Delivery {
 
     /// `whose` is a client id, a group or a topic.
     #[cold]
-    pub(super) fn count_drops(&mut self, view: &View<'_>, whose: &Arc<str>, cause: DropCause, count: u64) {
+    pub(super) fn count_drops(
+        &mut self,
+        view: &View<'_>,
+        whose: &Arc<str>,
+        cause: DropCause,
+        count: u64,
+    ) {
         if count == 0 {
             return;
         }
@@ -88,7 +93,15 @@ impl Delivery {
         }
     }
 
-    pub(super) fn log_refusal(&mut self, view: &View<'_>, what: &str, client: &str, identity: &Identity, topic: &str, why: &str) {
+    pub(super) fn log_refusal(
+        &mut self,
+        view: &View<'_>,
+        what: &str,
+        client: &str,
+        identity: &Identity,
+        topic: &str,
+        why: &str,
+    ) {
         if self.has_log_room(view.now.clock) {
             let user = identity.user().unwrap_or_default();
             tracing::warn!(?client, ?user, ?topic, "refused {what}: {why}");

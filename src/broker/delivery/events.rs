@@ -13,7 +13,13 @@ impl Events for Delivery {
 
     fn handle(&mut self, view: &View<'_>, event: Event<'_>) {
         match event {
-            Event::Ack { session, kind, packet_id, reason, why } => {
+            Event::Ack {
+                session,
+                kind,
+                packet_id,
+                reason,
+                why,
+            } => {
                 // PUBACK and PUBREC promise the message, whatever kind of session sent it.
                 let is_promise = kind != AckKind::PubComp;
                 self.answer(view, session, Lane::Answer, is_promise, |out, peer| {
@@ -42,9 +48,16 @@ impl Delivery {
     #[inline(never)]
     fn handle_rare(&mut self, view: &View<'_>, event: Event<'_>) {
         match event {
-            Event::Connected { session, request, is_resumed, has_logged } => self.connected(view, session, request, is_resumed, has_logged),
+            Event::Connected {
+                session,
+                request,
+                is_resumed,
+                has_logged,
+            } => self.connected(view, session, request, is_resumed, has_logged),
             Event::ConnectRefused(request, refusal) => self.connect_refused(view, request, refusal),
-            Event::Disconnecting(session, cause, reason) => self.disconnected(view, session, cause, reason),
+            Event::Disconnecting(session, cause, reason) => {
+                self.disconnected(view, session, cause, reason)
+            }
             Event::Postponed(postponement) => self.note_allowance(postponement),
             Event::ProposerGone(node) => self.release_claims_of(node),
             Event::RulesChanged => self.review_rights(view),
@@ -52,48 +65,112 @@ impl Delivery {
             Event::Urgent => self.hurry(),
 
             Event::Ack { .. } => unreachable!("`handle` has taken it"),
-            Event::SubAck { session, packet_id, reasons, why } => {
-                self.answer(view, session, Lane::Barrier, false, |out, peer| encode::suback(out, peer, packet_id, reasons, why));
+            Event::SubAck {
+                session,
+                packet_id,
+                reasons,
+                why,
+            } => {
+                self.answer(view, session, Lane::Barrier, false, |out, peer| {
+                    encode::suback(out, peer, packet_id, reasons, why)
+                });
             }
-            Event::UnsubAck { session, packet_id, reasons } => {
-                self.answer(view, session, Lane::Barrier, false, |out, peer| encode::unsuback(out, peer, packet_id, reasons, None));
+            Event::UnsubAck {
+                session,
+                packet_id,
+                reasons,
+            } => {
+                self.answer(view, session, Lane::Barrier, false, |out, peer| {
+                    encode::unsuback(out, peer, packet_id, reasons, None)
+                });
             }
-            Event::Subscribed { session, name, sends_retained } => self.subscribed(view, session, name, sends_retained),
+            Event::Subscribed {
+                session,
+                name,
+                sends_retained,
+            } => self.subscribed(view, session, name, sends_retained),
             Event::ScanCancelled(session, name) => self.cancel_scan(session, name),
 
             Event::PublishRefused => self.stats.refused += u64::from(self.is_own(view)),
             Event::Refused(what, session, topic, why) if self.is_own(view) => {
                 let session = &view.sessions()[session];
-                self.log_refusal(view, what, &session.client_id, &session.identity, topic, why);
+                self.log_refusal(
+                    view,
+                    what,
+                    &session.client_id,
+                    &session.identity,
+                    topic,
+                    why,
+                );
             }
             Event::Refused(..) => {}
-            Event::WillRefused { client_id, identity, topic, why } => self.log_refusal(view, "a will", client_id, identity, topic, why),
-            Event::Dropped { whose, cause, count } => self.count_drops(view, whose, cause, count),
+            Event::WillRefused {
+                client_id,
+                identity,
+                topic,
+                why,
+            } => self.log_refusal(view, "a will", client_id, identity, topic, why),
+            Event::Dropped {
+                whose,
+                cause,
+                count,
+            } => self.count_drops(view, whose, cause, count),
             Event::Overflowed(session) => self.propose_end_of_overflowed(session),
             Event::EndingOverflowed(session) => self.count_overflowed(view, session),
 
-            Event::ConsumerAdded(consumer) => _ = self.readings.insert(consumer, Reading::default()),
+            Event::ConsumerAdded(consumer) => {
+                _ = self.readings.insert(consumer, Reading::default())
+            }
             Event::ConsumerRemoved(consumer) => {
                 self.answer_seeks(view, consumer);
                 self.readings.remove(consumer);
             }
             Event::ConsumerChanged(consumer) => self.wake_consumer(view, consumer),
-            Event::ReadersChanged { consumer, is_by_rights } => self.readers_changed(view, consumer, is_by_rights),
+            Event::ReadersChanged {
+                consumer,
+                is_by_rights,
+            } => self.readers_changed(view, consumer, is_by_rights),
             Event::CursorMoved(consumer) => self.restart_cursor(view, consumer),
             Event::CursorBecameOwed(consumer) => self.skip_to_history(view, consumer),
-            Event::CursorMatched { consumer, message, was_live, is_wanted } => self.cursor_matched(view, consumer, message, was_live, is_wanted),
+            Event::CursorMatched {
+                consumer,
+                message,
+                was_live,
+                is_wanted,
+            } => self.cursor_matched(view, consumer, message, was_live, is_wanted),
             Event::Trimming(start) => self.count_passed_cursors(view, start),
-            Event::SharedLive { consumer, member, message } => self.send_live_to_group(view, consumer, member, message),
-            Event::Assigned { consumer, member, offset, after_gap } => self.queue_assigned(view, consumer, member, offset, after_gap),
+            Event::SharedLive {
+                consumer,
+                member,
+                message,
+            } => self.send_live_to_group(view, consumer, member, message),
+            Event::Assigned {
+                consumer,
+                member,
+                offset,
+                after_gap,
+            } => self.queue_assigned(view, consumer, member, offset, after_gap),
             Event::Parked(consumer, offset) => self.readings[consumer].note_parked(offset),
             Event::PlanApplied(consumer) => self.plan_applied(view, consumer),
-            Event::Swept { consumer, member, by_consumer, by_backlog } => self.sweep(view, consumer, member, by_consumer, by_backlog),
+            Event::Swept {
+                consumer,
+                member,
+                by_consumer,
+                by_backlog,
+            } => self.sweep(view, consumer, member, by_consumer, by_backlog),
 
             Event::RequestOrdered(session, topic) => self.request_ordered(session, topic),
             Event::Replied(caller, reply, reveals) => self.replied(view, caller, reply, reveals),
             Event::Read(caller, action) => self.read_for(view, caller, action),
-            Event::Sought { caller, consumer, is_new } => self.sought(view, caller, consumer, is_new),
-            Event::StoreChanged { effects, has_logged } => self.store_changed(view, effects, has_logged),
+            Event::Sought {
+                caller,
+                consumer,
+                is_new,
+            } => self.sought(view, caller, consumer, is_new),
+            Event::StoreChanged {
+                effects,
+                has_logged,
+            } => self.store_changed(view, effects, has_logged),
             Event::ScriptRequested(caller, op) => self.request_script(view, caller, op),
             Event::WillScriptOwed => self.queue_will_scripts(view),
             Event::ScriptStale(end) => self.run_again(view, end),

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::requests::{HistoryRead, SessionRead};
 use super::{ConnectionKey, Delivery};
-use crate::broker::state::{ConsumerKey, HistoryView, Lookup, SeekStepKind, Start, View};
 use crate::api::Reply;
 use crate::auth::Rights;
+use crate::broker::state::{ConsumerKey, HistoryView, Lookup, SeekStepKind, Start, View};
 use crate::log::{self, Found, Message, Offset, Query, Reader, Ticket};
 use crate::store::Code;
 
@@ -19,9 +19,9 @@ const PAGE_OFFSETS: usize = 1024;
 pub enum ReadFor {
     Outbox(ConnectionKey),
     /// It is for a group's backlog and its requeued messages.
-    Group(FeedKey),
-    Parked(FeedKey),
-    Cursor(FeedKey),
+    Group(ConsumerKey),
+    Parked(ConsumerKey),
+    Cursor(ConsumerKey),
     /// It is for the request with this number.
     Request(u64),
 }
@@ -38,7 +38,6 @@ impl Fetch {
     pub fn is_pending(&self) -> bool {
         self.pending.is_some()
     }
-
 
     pub fn is_in_use(&self) -> bool {
         self.is_pending() || self.page.is_some()
@@ -157,7 +156,7 @@ impl Read {
                 bound,
                 filter,
                 readers,
-history,
+                history,
             } => Answer::Start(history.look_up(reader, *lookup, *bound, filter, readers)?),
             Question::History(read) => reply(read.run(reader)),
             Question::Session(read) => reply(read.run(reader)),
@@ -177,7 +176,12 @@ impl Delivery {
     }
 
     /// Returns a page from memory. If there is none, the reader is woken when the disk has answered.
-    pub(super) fn fetch(&mut self, view: &View<'_>, read_for: ReadFor, query: Query) -> Option<Box<Page>> {
+    pub(super) fn fetch(
+        &mut self,
+        view: &View<'_>,
+        read_for: ReadFor,
+        query: Query,
+    ) -> Option<Box<Page>> {
         match view.read(&query) {
             Some(found) => Some(Page::new(query, found)),
             None => {
@@ -188,7 +192,12 @@ impl Delivery {
     }
 
     /// Takes the reader's page if that starts at the first of `offsets`, and otherwise fetches one.
-    pub(super) fn page_for(&mut self, view: &View<'_>, read_for: ReadFor, offsets: &[Offset]) -> Option<Box<Page>> {
+    pub(super) fn page_for(
+        &mut self,
+        view: &View<'_>,
+        read_for: ReadFor,
+        offsets: &[Offset],
+    ) -> Option<Box<Page>> {
         let fetch = self.fetch_of(read_for).filter(|it| !it.is_pending())?;
         let page = (fetch.page.take()).and_then(|mut page| page.seek(offsets[0]).then_some(page));
         page.or_else(|| self.fetch(view, read_for, query_offsets(offsets.iter().copied())))
@@ -200,7 +209,12 @@ impl Delivery {
         if let Some(fetch) = self.fetch_of(read_for) {
             fetch.pending = Some(serial);
         }
-        self.queue_read(Read { read_for, serial, question, after });
+        self.queue_read(Read {
+            read_for,
+            serial,
+            question,
+            after,
+        });
     }
 
     pub fn queue_read(&mut self, read: Read) {
@@ -236,14 +250,22 @@ impl Delivery {
         };
         fetch.pending = None;
         match (read.question, answer, read.read_for) {
-            (Question::Messages(query), Answer::Messages(found), _) => fetch.page = Some(Page::new(query, found)),
-            (_, Answer::Start(start), ReadFor::Cursor(key)) => self.propose_step(view, key, SeekStepKind::Start(start)),
-            (_, Answer::Reply(reply), ReadFor::Request(read)) => self.answer_read(view, read, reply),
+            (Question::Messages(query), Answer::Messages(found), _) => {
+                fetch.page = Some(Page::new(query, found))
+            }
+            (_, Answer::Start(start), ReadFor::Cursor(key)) => {
+                self.propose_step(view, key, SeekStepKind::Start(start))
+            }
+            (_, Answer::Reply(reply), ReadFor::Request(read)) => {
+                self.answer_read(view, read, reply)
+            }
             _ => unreachable!("an answer fits its question"),
         }
         match read.read_for {
             ReadFor::Outbox(key) => self.wake(key),
-            ReadFor::Group(key) | ReadFor::Parked(key) | ReadFor::Cursor(key) => self.wake_consumer(view, key),
+            ReadFor::Group(key) | ReadFor::Parked(key) | ReadFor::Cursor(key) => {
+                self.wake_consumer(view, key)
+            }
             ReadFor::Request(_) => {}
         }
     }

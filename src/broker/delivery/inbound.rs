@@ -47,14 +47,27 @@ pub struct Turn {
 impl Delivery {
     /// The error is how many of the `len` bytes are taken from a connection that has no session.
     #[inline]
-    pub fn begin_turn(&mut self, view: &View<'_>, key: ConnectionKey, len: usize) -> Result<Turn, usize> {
+    pub fn begin_turn(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        len: usize,
+    ) -> Result<Turn, usize> {
         let connection = &mut self.connections[key];
         if connection.session.is_none() {
-            return Err(if connection.phase == Phase::Opening { 0 } else { len });
+            return Err(if connection.phase == Phase::Opening {
+                0
+            } else {
+                len
+            });
         }
         connection.is_woken = true;
         let phase_before = std::mem::replace(&mut connection.phase, Phase::Open);
-        Ok(Turn { key, phase_before, effort_before: self.effort(view) })
+        Ok(Turn {
+            key,
+            phase_before,
+            effort_before: self.effort(view),
+        })
     }
 
     /// Returns how many of the `len` bytes are taken, given that the packets took `taken`.
@@ -65,7 +78,11 @@ impl Delivery {
         if taken > 0 || turn.phase_before != Phase::WaitingForClient {
             connection.last_heard = clock;
         }
-        if connection.session.is_some() { taken } else { len }
+        if connection.session.is_some() {
+            taken
+        } else {
+            len
+        }
     }
 
     /// The unsent bytes past which a client is not read from.
@@ -76,7 +93,11 @@ impl Delivery {
 
     /// The whole packet at the start of `input`, unless the turn has ended.
     #[inline]
-    pub fn next_frame<'i>(&mut self, turn: &Turn, input: &'i [u8]) -> Result<Option<(mqtt::Frame<'i>, Version)>, Violation> {
+    pub fn next_frame<'i>(
+        &mut self,
+        turn: &Turn,
+        input: &'i [u8],
+    ) -> Result<Option<(mqtt::Frame<'i>, Version)>, Violation> {
         let output_limit = self.output_limit();
         let connection = &mut self.connections[turn.key];
         if connection.session.is_none() {
@@ -92,15 +113,32 @@ impl Delivery {
 
     /// Whether the connection's input stops before this packet. If so, it will be woken.
     #[inline]
-    pub fn pauses_at(&mut self, view: &View<'_>, turn: &Turn, packet: &Packet<'_>, is_backed_up: bool) -> bool {
+    pub fn pauses_at(
+        &mut self,
+        view: &View<'_>,
+        turn: &Turn,
+        packet: &Packet<'_>,
+        is_backed_up: bool,
+    ) -> bool {
         let key = turn.key;
         self.connections[key].phase = match packet {
-            Packet::Publish(_) | Packet::Subscribe(_) | Packet::Unsubscribe(_) | Packet::PubRel(_) if is_backed_up => {
+            Packet::Publish(_)
+            | Packet::Subscribe(_)
+            | Packet::Unsubscribe(_)
+            | Packet::PubRel(_)
+                if is_backed_up =>
+            {
                 self.storage.paused.insert(key);
                 Phase::WaitingForDisk
             }
-            Packet::Publish(_) if self.effort(view).wrapping_sub(turn.effort_before) > TURN_BYTES => Phase::Yielding,
-            Packet::Publish(publish) if self.waits_for_script(key, publish) => Phase::WaitingForScript,
+            Packet::Publish(_)
+                if self.effort(view).wrapping_sub(turn.effort_before) > TURN_BYTES =>
+            {
+                Phase::Yielding
+            }
+            Packet::Publish(publish) if self.waits_for_script(key, publish) => {
+                Phase::WaitingForScript
+            }
             Packet::Disconnect(_) if self.connections[key].has_script => Phase::WaitingForScript,
             _ => return false,
         };
@@ -109,31 +147,52 @@ impl Delivery {
 
     /// Takes any packet but a PUBLISH. Returns its command, if that borrows from the packet.
     #[inline]
-    pub fn take_packet<'p>(&mut self, view: &View<'_>, key: ConnectionKey, packet: &'p mut Packet<'_>) -> Result<Option<Command<'p>>, Violation> {
+    pub fn take_packet<'p>(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        packet: &'p mut Packet<'_>,
+    ) -> Result<Option<Command<'p>>, Violation> {
         let connection = &mut self.connections[key];
         match packet {
             Packet::Publish(_) => unreachable!("a PUBLISH goes to `take_publish`"),
             Packet::PubAck(ack) => self.take_puback(key, *ack)?,
             Packet::PubRec(ack) => self.take_pubrec(key, *ack)?,
             Packet::PubComp(ack) => self.take_pubcomp(key, *ack)?,
-            Packet::PubRel(ack) => return Ok(Some(connection.command(ClientCommand::Release(ack.packet_id)))),
+            Packet::PubRel(ack) => {
+                return Ok(Some(
+                    connection.command(ClientCommand::Release(ack.packet_id)),
+                ));
+            }
             Packet::Subscribe(request) => {
-                for (filter, options) in request.filters.iter_mut().filter(|_| connection.is_bridge) {
+                for (filter, options) in request.filters.iter_mut().filter(|_| connection.is_bridge)
+                {
                     (options.no_local, options.retain_as_published) = (!is_shared(filter), true);
                 }
                 return Ok(Some(connection.command(ClientCommand::Subscribe(request))));
             }
-            Packet::Unsubscribe(request) => return Ok(Some(connection.command(ClientCommand::Unsubscribe(request)))),
+            Packet::Unsubscribe(request) => {
+                return Ok(Some(
+                    connection.command(ClientCommand::Unsubscribe(request)),
+                ));
+            }
             Packet::PingReq => connection.output.answer_ping(&mut self.pool),
             Packet::Disconnect(disconnect) => self.take_disconnect(view, key, *disconnect)?,
         }
         Ok(None)
     }
 
-    fn take_disconnect(&mut self, view: &View<'_>, key: ConnectionKey, disconnect: Disconnect) -> Result<(), Violation> {
+    fn take_disconnect(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        disconnect: Disconnect,
+    ) -> Result<(), Violation> {
         if let Some(seconds) = disconnect.session_expiry {
             if self.session_of(view, key).expiry == 0 && seconds > 0 {
-                return Err(Violation::protocol("DISCONNECT sets a session expiry where CONNECT had none"));
+                return Err(Violation::protocol(
+                    "DISCONNECT sets a session expiry where CONNECT had none",
+                ));
             }
             self.propose(self.connections[key].command(ClientCommand::SetExpiry(seconds)));
         }
@@ -145,11 +204,18 @@ impl Delivery {
     /// The session of an open connection.
     #[inline]
     pub(super) fn session_of<'v>(&self, view: &'v View<'_>, key: ConnectionKey) -> &'v Session {
-        &view.sessions()[self.connections[key].session.expect("the connection is open")]
+        &view.sessions()[self.connections[key]
+            .session
+            .expect("the connection is open")]
     }
 
     /// Sets or looks up a topic alias.
-    pub fn resolve_alias(&mut self, key: ConnectionKey, alias: u16, topic: &str) -> Result<Arc<str>, Violation> {
+    pub fn resolve_alias(
+        &mut self,
+        key: ConnectionKey,
+        alias: u16,
+        topic: &str,
+    ) -> Result<Arc<str>, Violation> {
         if alias > TOPIC_ALIAS_MAXIMUM {
             let cause = "the topic alias is above the maximum in CONNACK";
             return Err(Violation::new(Reason::TOPIC_ALIAS_INVALID, cause));
@@ -159,36 +225,59 @@ impl Delivery {
             aliases.resize(aliases.len().max(index + 1), None);
             aliases[index] = Some(topic.into());
         }
-        (aliases.get(index).cloned().flatten()).ok_or(Violation::protocol("the topic alias has not been set"))
+        (aliases.get(index).cloned().flatten())
+            .ok_or(Violation::protocol("the topic alias has not been set"))
     }
 
     /// Takes a PUBLISH to `topic`. One that is refused is still ordered, so that its answer is.
     #[inline]
-    pub fn take_publish<'p>(&mut self, view: &View<'_>, key: ConnectionKey, publish: &'p Publish<'_>, topic: &'p str) -> Publication<'p> {
+    pub fn take_publish<'p>(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        publish: &'p Publish<'_>,
+        topic: &'p str,
+    ) -> Publication<'p> {
         self.stats.messages_received += 1;
         let session = self.session_of(view, key);
         let message = Message {
             topic,
             qos: publish.qos as u8,
             retain: publish.retain,
-            expires_at: publish.expiry.map(|seconds| seconds_after(view.now, seconds)),
+            expires_at: publish
+                .expiry
+                .map(|seconds| seconds_after(view.now, seconds)),
             origin: session.number,
             properties: &publish.properties,
             payload: publish.payload,
             ..Message::default()
         };
         let refusal = self.authorize_publish(view, key, session, &message).err();
-        Publication { message, packet_id: publish.packet_id, refusal }
+        Publication {
+            message,
+            packet_id: publish.packet_id,
+            refusal,
+        }
     }
 
     #[inline]
-    pub fn publish_command<'p>(&self, key: ConnectionKey, publication: &'p Publication<'p>) -> Command<'p> {
+    pub fn publish_command<'p>(
+        &self,
+        key: ConnectionKey,
+        publication: &'p Publication<'p>,
+    ) -> Command<'p> {
         self.connections[key].command(ClientCommand::Publish(publication))
     }
 
     /// Checks what only this node knows. The state checks the rest, in the order of commands.
     #[inline]
-    fn authorize_publish(&mut self, view: &View<'_>, key: ConnectionKey, session: &Session, message: &Message<'_>) -> Result<(), Refusal> {
+    fn authorize_publish(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        session: &Session,
+        message: &Message<'_>,
+    ) -> Result<(), Refusal> {
         if let Some(rate) = self.limits.max_publish_rate
             && !self.connections[key].rate.allows(rate, view.now.clock)
         {

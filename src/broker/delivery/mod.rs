@@ -15,6 +15,8 @@ mod drops;
 mod events;
 mod fetch;
 mod inbound;
+#[cfg(test)]
+mod inspection;
 mod output;
 mod progress;
 mod purge;
@@ -44,7 +46,7 @@ pub use storage::{PendingCheckpoint, SyncPoint};
 use super::notice::{Durability, Notice, Proposal, Role, Signal};
 use super::state::{ClientCommand, Command, ConsumerKey, Retained, SessionKey, View};
 use crate::auth::Policy;
-use crate::config::{Config, Limits};
+use crate::config::Limits;
 use arrivals::Arrivals;
 use census::Holders;
 use connection::Connection;
@@ -112,7 +114,14 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    pub fn new(view: &View<'_>, limits: Limits, login_policy: Arc<Policy>, seed: u64, role: Role, durability: Durability) -> Self {
+    pub fn new(
+        view: &View<'_>,
+        limits: Limits,
+        login_policy: Arc<Policy>,
+        seed: u64,
+        role: Role,
+        durability: Durability,
+    ) -> Self {
         Self {
             limits,
             login_policy,
@@ -127,7 +136,11 @@ impl Delivery {
             last_epoch: 0,
             woken: VecDeque::new(),
             arrivals: Arrivals::default(),
-            readings: view.consumers().keys().map(|key| (key, Reading::default())).collect(),
+            readings: view
+                .consumers()
+                .keys()
+                .map(|key| (key, Reading::default()))
+                .collect(),
             to_plan: view.consumers().keys().collect(),
             rights_changes: 0,
             reads: VecDeque::new(),
@@ -191,8 +204,14 @@ impl Delivery {
     /// Takes back a proposal that is too large to be ordered.
     pub fn refuse_proposal(&mut self, view: &View<'_>, proposal: Proposal) {
         match proposal {
-            Proposal::Command(Command::Connect(request)) => self.refuse_large_connect(view, &request),
-            Proposal::Command(Command::Client { session, command: ClientCommand::Report(_), .. }) => {
+            Proposal::Command(Command::Connect(request)) => {
+                self.refuse_large_connect(view, &request)
+            }
+            Proposal::Command(Command::Client {
+                session,
+                command: ClientCommand::Report(_),
+                ..
+            }) => {
                 self.refuse_large_report(view, session);
             }
             Proposal::Command(Command::EndScript(end)) => self.refuse_large_script(end),
@@ -205,7 +224,11 @@ impl Delivery {
         match signal {
             Signal::Cleared(request) => self.propose_connect(view, request),
             Signal::Notice(Notice::Reported(ticket)) => self.release_output(ticket),
-            Signal::Notice(Notice::Probe { client_id, successor, .. }) => self.probe_for(view, &client_id, successor),
+            Signal::Notice(Notice::Probe {
+                client_id,
+                successor,
+                ..
+            }) => self.probe_for(view, &client_id, successor),
             Signal::Notice(Notice::Forward(reply)) => self.deliver_forwarded(view, *reply),
             Signal::Notice(Notice::Probed(_)) => unreachable!("the order takes those itself"),
             Signal::Joined => self.queue_will_scripts(view),

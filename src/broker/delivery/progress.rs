@@ -53,15 +53,22 @@ impl Delivery {
     }
 
     /// Proposes all reports if it is the log that makes them durable.
-pub fn report_for_log(&mut self, view: &View<'_>) { if self.durability == Durability::Sync { self.report_all(view); } }
+    pub fn report_for_log(&mut self, view: &View<'_>) {
+        if self.durability == Durability::Sync {
+            self.report_all(view);
+        }
+    }
 
-/// Proposes a report for every connection that has made progress.
+    /// Proposes a report for every connection that has made progress.
     pub(super) fn report_all(&mut self, view: &View<'_>) {
         if self.reports.dirty.is_empty() {
             return;
         }
         for key in std::mem::take(&mut self.reports.dirty) {
-            let outgoing = self.connections.get(key).and_then(|it| it.outgoing.as_ref());
+            let outgoing = self
+                .connections
+                .get(key)
+                .and_then(|it| it.outgoing.as_ref());
             if outgoing.is_some_and(|it| it.is_dirty) {
                 self.report(view, key, false);
             }
@@ -80,7 +87,12 @@ pub fn report_for_log(&mut self, view: &View<'_>) { if self.durability == Durabi
         }
     }
 
-    pub(super) fn make_report(&mut self, view: &View<'_>, key: ConnectionKey, is_last: bool) -> Option<Report> {
+    pub(super) fn make_report(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        is_last: bool,
+    ) -> Option<Report> {
         let (session, head) = (self.session_of(view, key), view.head());
         let outgoing = self.connections[key].outgoing.as_mut()?;
         outgoing.is_dirty = false;
@@ -91,23 +103,35 @@ pub fn report_for_log(&mut self, view: &View<'_>) { if self.durability == Durabi
         };
         for &key in &session.consumers {
             let (consumer, reading) = (&view.consumers()[key], &mut self.readings[key]);
-            let is_wanted = reading.is_dirty || (is_last && report.cursors.len() < MAX_IDLE_CURSORS);
+            let is_wanted =
+                reading.is_dirty || (is_last && report.cursors.len() < MAX_IDLE_CURSORS);
             if let Some((position, cursor)) = reading.position.zip(consumer.cursor.as_ref())
                 && is_wanted
                 && cursor.is_placed()
                 && (cursor.is_owed || session.is_durable)
             {
                 reading.is_dirty = false;
-                report.cursors.push(CursorMove { consumer: consumer.number, version: consumer.version, to: position.at(head) });
+                report.cursors.push(CursorMove {
+                    consumer: consumer.number,
+                    version: consumer.version,
+                    to: position.at(head),
+                });
             }
         }
-        (session.is_durable || !report.acknowledged.is_empty() || !report.cursors.is_empty()).then_some(report)
+        (session.is_durable || !report.acknowledged.is_empty() || !report.cursors.is_empty())
+            .then_some(report)
     }
 
     pub(super) fn refuse_large_report(&mut self, view: &View<'_>, session: SessionKey) {
         if let Some(&key) = self.attached.get(session) {
             let why = "the session's progress is larger than NATS's max_payload";
-            self.disconnect_for(view, key, DisconnectCause::Kicked, Reason::QUOTA_EXCEEDED, why);
+            self.disconnect_for(
+                view,
+                key,
+                DisconnectCause::Kicked,
+                Reason::QUOTA_EXCEEDED,
+                why,
+            );
         }
     }
 }

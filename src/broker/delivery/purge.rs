@@ -43,12 +43,15 @@ pub fn search(
         while search.next_expiry.is_none() && search.purge.below < history.head && budget.spend() {
             let (from, mut first_live) = (search.purge.below, None);
             let mut visit = |message: &Message<'_>| {
-                first_live = first_live.or(history.expiry_of(message).map(|at| (message.offset, at)));
+                first_live =
+                    first_live.or(history.expiry_of(message).map(|at| (message.offset, at)));
             };
             let next = match &search.held {
                 Held::Cursor(unread) => unread.read_readable(reader, history, from, visit)?,
                 Held::Backlog(backlog) => {
-                    let offsets = backlog.offsets_from(from).take_while(|&it| it < history.head);
+                    let offsets = backlog
+                        .offsets_from(from)
+                        .take_while(|&it| it < history.head);
                     // Most first messages have not expired, so the first read is of that one alone.
                     let most = if from == search.start { 1 } else { usize::MAX };
                     let mut found = reader.read(&query_offsets(offsets.take(most)))?;
@@ -75,20 +78,39 @@ impl Delivery {
         let mut consider = |holder, version: Option<u64>, start, held: &dyn Fn() -> Held| {
             let key = (holder, version.is_some());
             match self.holders.first_expiries.get(&key) {
-                Some(&(first, at)) if first == start && at > view.now.clock => _ = known.insert(key, (first, at)),
+                Some(&(first, at)) if first == start && at > view.now.clock => {
+                    _ = known.insert(key, (first, at))
+                }
                 _ if searches.len() < MAX_SEARCHES => {
-                    let purge = Purge { holder, below: start, version };
-                    searches.push(PurgeSearch { purge, start, held: held(), next_expiry: None });
+                    let purge = Purge {
+                        holder,
+                        below: start,
+                        version,
+                    };
+                    searches.push(PurgeSearch {
+                        purge,
+                        start,
+                        held: held(),
+                        next_expiry: None,
+                    });
                 }
                 _ => {}
             }
         };
         let absent = view.sessions().values().filter(|it| it.link.is_none());
         let of_sessions = absent.filter_map(|it| Some((it.number, &it.outbox.as_ref()?.backlog)));
-        let unattended = || view.consumers().iter().filter(|&(key, _)| view.is_unattended(key));
-        for (number, backlog) in of_sessions.chain(unattended().map(|(_, it)| (it.number, &it.backlog))) {
+        let unattended = || {
+            view.consumers()
+                .iter()
+                .filter(|&(key, _)| view.is_unattended(key))
+        };
+        for (number, backlog) in
+            of_sessions.chain(unattended().map(|(_, it)| (it.number, &it.backlog)))
+        {
             if let Some((start, _)) = backlog.front() {
-                consider(number, None, start, &|| Held::Backlog(backlog.clone().into()));
+                consider(number, None, start, &|| {
+                    Held::Backlog(backlog.clone().into())
+                });
             }
         }
         for (key, consumer) in unattended() {
@@ -104,7 +126,13 @@ impl Delivery {
     }
 
     pub(super) fn finish_purge_searches(&mut self, searches: Vec<PurgeSearch>) {
-        for PurgeSearch { purge, start, next_expiry, .. } in searches {
+        for PurgeSearch {
+            purge,
+            start,
+            next_expiry,
+            ..
+        } in searches
+        {
             let key = (purge.holder, purge.version.is_some());
             (self.holders.first_expiries).extend(next_expiry.map(|at| (key, (purge.below, at))));
             if purge.below > start && self.may_propose() {

@@ -8,7 +8,9 @@ use super::fetch::{Fetch, Page, ReadFor, query_history};
 use super::send::PACED_BYTES;
 use super::timers::Timer;
 use super::{ConnectionKey, Delivery};
-use crate::broker::state::{ConsumerKey, Cursor, CursorPosition, DeliveryOptions, InFlight, Source, Via, View};
+use crate::broker::state::{
+    ConsumerKey, Cursor, CursorPosition, DeliveryOptions, InFlight, Source, Via, View,
+};
 use crate::log::Message;
 
 /// How long a subscription that `session/seek` has made waits for a SUBSCRIBE to follow.
@@ -30,10 +32,16 @@ impl Delivery {
     }
 
     /// Does nothing for a group.
-    pub(super) fn attach_replay(&mut self, view: &View<'_>, connection: ConnectionKey, key: ConsumerKey) {
+    pub(super) fn attach_replay(
+        &mut self,
+        view: &View<'_>,
+        connection: ConnectionKey,
+        key: ConsumerKey,
+    ) {
         if !view.consumers()[key].is_shared() {
             self.restart_cursor(view, key);
-            self.connections[connection].outgoing().outbox.dropped += std::mem::take(&mut self.readings[key].gaps);
+            self.connections[connection].outgoing().outbox.dropped +=
+                std::mem::take(&mut self.readings[key].gaps);
         }
     }
 
@@ -76,7 +84,11 @@ impl Delivery {
     /// heard of its delivery. Which replay it was for is not known.
     #[cold]
     pub(super) fn note_gap_in_replays(&mut self, view: &View<'_>, connection: ConnectionKey) {
-        self.connections[connection].outgoing().outbox.window.note_gap();
+        self.connections[connection]
+            .outgoing()
+            .outbox
+            .window
+            .note_gap();
         self.touch(connection);
         for &key in &self.session_of(view, connection).consumers {
             if let Some(position) = &mut self.readings[key].position {
@@ -87,7 +99,12 @@ impl Delivery {
     }
 
     /// Offers a new message to a live replay. If that returns false, the replay has fallen behind.
-    pub(super) fn offer_live(&mut self, view: &View<'_>, key: ConsumerKey, message: &Message<'_>) -> bool {
+    pub(super) fn offer_live(
+        &mut self,
+        view: &View<'_>,
+        key: ConsumerKey,
+        message: &Message<'_>,
+    ) -> bool {
         let is_taken = self.offer(view, self.connection_of_replay(view, key), key, message);
         if !is_taken {
             let position = self.position(key);
@@ -99,7 +116,13 @@ impl Delivery {
 
     /// Sends a message of a replay, or passes over it. Returns false if it has to wait.
     #[inline]
-    fn offer(&mut self, view: &View<'_>, connection: ConnectionKey, key: ConsumerKey, message: &Message<'_>) -> bool {
+    fn offer(
+        &mut self,
+        view: &View<'_>,
+        connection: ConnectionKey,
+        key: ConsumerKey,
+        message: &Message<'_>,
+    ) -> bool {
         let (consumer, not_before) = (&view.consumers()[key], cursor_of(view, key).not_before);
         let (session, options) = consumer.members[0];
         let session = &view.sessions()[session];
@@ -113,7 +136,9 @@ impl Delivery {
         if !self.has_room(connection, options.qos) {
             return false;
         }
-        let via = Via::Replay { after_gap: self.position(key).after_gap };
+        let via = Via::Replay {
+            after_gap: self.position(key).after_gap,
+        };
         let mut entry = InFlight::new(Source::Log(message.offset), options, via);
         entry.consumer = consumer.number;
         if self.send(view, connection, message, entry) {
@@ -130,8 +155,12 @@ impl Delivery {
             reading.position.is_some() && reading.cursor_fetch.is_in_use()
         };
         let mut pages = consumers.iter().filter(|&&key| has_page(self, key)).count();
-        let first = self.connections[connection].outgoing().next_replay.min(consumers.len());
-        let (mut effort, mut next_replay, mut is_lagging, mut lacks_page) = (0, first, false, false);
+        let first = self.connections[connection]
+            .outgoing()
+            .next_replay
+            .min(consumers.len());
+        let (mut effort, mut next_replay, mut is_lagging, mut lacks_page) =
+            (0, first, false, false);
         for index in (first..consumers.len()).chain(0..first) {
             let key = consumers[index];
             if self.readings[key].position.is_none_or(|it| it.is_live) {
@@ -139,7 +168,9 @@ impl Delivery {
             } else if self.has_older_backlog(view, connection, key) {
                 is_lagging = true;
                 continue;
-            } else if effort >= TURN_EFFORT || self.connections[connection].output.len() >= PACED_BYTES {
+            } else if effort >= TURN_EFFORT
+                || self.connections[connection].output.len() >= PACED_BYTES
+            {
                 (next_replay, is_lagging) = (index, true);
                 break;
             }
@@ -157,21 +188,37 @@ impl Delivery {
             is_lagging |= !self.position(key).is_live;
         }
         let outgoing = self.connections[connection].outgoing();
-        (outgoing.next_replay, outgoing.has_lagging_replay) = (next_replay, is_lagging || lacks_page);
+        (outgoing.next_replay, outgoing.has_lagging_replay) =
+            (next_replay, is_lagging || lacks_page);
         effort >= TURN_EFFORT || (lacks_page && pages < PAGES_PER_SESSION)
     }
 
     /// Whether a plain subscription that was sought is still owed messages from before its cursor.
-    fn has_older_backlog(&mut self, view: &View<'_>, connection: ConnectionKey, key: ConsumerKey) -> bool {
+    fn has_older_backlog(
+        &mut self,
+        view: &View<'_>,
+        connection: ConnectionKey,
+        key: ConsumerKey,
+    ) -> bool {
         let next = self.position(key).next;
-        let first = self.connections[connection].outgoing().outbox.backlog.front();
+        let first = self.connections[connection]
+            .outgoing()
+            .outbox
+            .backlog
+            .front();
         cursor_of(view, key).is_plain && first.is_some_and(|(first, _)| first < next)
     }
 
     /// Returns the effort that it took.
-    fn drain_replay(&mut self, view: &View<'_>, connection: ConnectionKey, key: ConsumerKey) -> usize {
+    fn drain_replay(
+        &mut self,
+        view: &View<'_>,
+        connection: ConnectionKey,
+        key: ConsumerKey,
+    ) -> usize {
         let reading = &mut self.readings[key];
-        if reading.is_held || !cursor_of(view, key).is_placed() || reading.cursor_fetch.is_pending() {
+        if reading.is_held || !cursor_of(view, key).is_placed() || reading.cursor_fetch.is_pending()
+        {
             return 0;
         }
         let (mut page, mut effort) = (reading.cursor_fetch.page.take(), 0);
@@ -188,13 +235,24 @@ impl Delivery {
     }
 
     #[inline]
-    fn advance_replay(&mut self, view: &View<'_>, connection: ConnectionKey, key: ConsumerKey, page: &mut Option<Box<Page>>) -> Progress {
+    fn advance_replay(
+        &mut self,
+        view: &View<'_>,
+        connection: ConnectionKey,
+        key: ConsumerKey,
+        page: &mut Option<Box<Page>>,
+    ) -> Progress {
         let is_owed = cursor_of(view, key).is_owed;
         let Some(Page { found, is_new, .. }) = page.as_deref_mut() else {
             let position = self.position(key);
             position.is_live = position.next >= view.head();
             if !position.is_live {
-                let query = query_history(view.consumers()[key].filter.clone(), position.next, is_owed, usize::MAX);
+                let query = query_history(
+                    view.consumers()[key].filter.clone(),
+                    position.next,
+                    is_owed,
+                    usize::MAX,
+                );
                 *page = self.fetch(view, ReadFor::Cursor(key), query);
             }
             return (page.as_ref()).map_or(Progress::Blocked, |_| Progress::Made(SEARCH_EFFORT));

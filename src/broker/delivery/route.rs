@@ -6,8 +6,8 @@ use super::output::Lane;
 use super::send::{PACED_BYTES, packet_for};
 use super::{ConnectionKey, Delivery};
 use crate::broker::state::{
-    Command, ConsumerKey, DeliveryOptions, DropCause, InFlight, Matches, Outbox, OwnedMessage, Route,
-    SessionKey, Source, Target, Via, View, is_store_topic,
+    Command, ConsumerKey, DeliveryOptions, DropCause, InFlight, Matches, Outbox, OwnedMessage,
+    Route, SessionKey, Source, Target, Via, View, is_store_topic,
 };
 use crate::config::SlowConsumer;
 use crate::log::{Message, Ticket};
@@ -59,7 +59,10 @@ impl Delivery {
         if message.owed {
             self.holders.queued += route.targets.len();
         }
-        if route.all_may_read == Some(true) && route.targets.len() >= MIN_SHARERS && message.size() <= MAX_SHARED_BYTES {
+        if route.all_may_read == Some(true)
+            && route.targets.len() >= MIN_SHARERS
+            && message.size() <= MAX_SHARED_BYTES
+        {
             return self.fan_out(view, route, message);
         }
         for (target, matches) in route.by_target() {
@@ -75,7 +78,10 @@ impl Delivery {
     /// Routes a message that all may read, copying one packet to those who get it plainly at QoS 0.
     #[inline(never)]
     fn fan_out(&mut self, view: &View<'_>, route: &Route, message: &Message<'_>) {
-        let (mut shared, defaults) = (std::mem::take(&mut self.shared_packet), DeliveryOptions::default());
+        let (mut shared, defaults) = (
+            std::mem::take(&mut self.shared_packet),
+            DeliveryOptions::default(),
+        );
         let packet = packet_for(message, &defaults, view.now.clock);
         for (version, bytes) in [Version::V311, Version::V5].into_iter().zip(&mut shared.0) {
             bytes.clear();
@@ -108,7 +114,14 @@ impl Delivery {
 
     /// The caller has checked that the session may read the message.
     #[inline]
-    fn route_to(&mut self, view: &View<'_>, key: ConnectionKey, session: SessionKey, matches: &Matches, message: &Message<'_>) {
+    fn route_to(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        session: SessionKey,
+        matches: &Matches,
+        message: &Message<'_>,
+    ) {
         let Some(options) = view.sessions()[session].options_for(matches, message) else {
             return;
         };
@@ -116,13 +129,21 @@ impl Delivery {
             return self.send_live(view, key, message, &options);
         }
         let outgoing = self.connections[key].outgoing();
-        let is_next = outgoing.is_idle() && outgoing.outbox.owed() < view.rules().sessions.backlog_limit();
+        let is_next =
+            outgoing.is_idle() && outgoing.outbox.owed() < view.rules().sessions.backlog_limit();
         if is_next && self.has_room(key, options.qos) {
-            self.send(view, key, message, InFlight::new(Source::Log(message.offset), options, Via::Plain));
+            self.send(
+                view,
+                key,
+                message,
+                InFlight::new(Source::Log(message.offset), options, Via::Plain),
+            );
             return;
         }
         let outbox = &mut self.connections[key].outgoing().outbox;
-        outbox.backlog.push(message.offset, message.size(), &options);
+        outbox
+            .backlog
+            .push(message.offset, message.size(), &options);
         if outbox.owed() <= view.backlog_limit() {
             return;
         } else if view.rules().sessions.overflow() == SlowConsumer::Disconnect {
@@ -142,8 +163,15 @@ impl Delivery {
     }
 
     pub(super) fn count_overflowed(&mut self, view: &View<'_>, session: SessionKey) {
-        let (client, dropped) = (&view.sessions()[session].client_id, self.backlog_len(view, session));
-        tracing::warn!(?client, dropped, "ending a session: the session has reached sessions.max_backlog");
+        let (client, dropped) = (
+            &view.sessions()[session].client_id,
+            self.backlog_len(view, session),
+        );
+        tracing::warn!(
+            ?client,
+            dropped,
+            "ending a session: the session has reached sessions.max_backlog"
+        );
         self.stats.dropped[DropCause::BacklogFull as usize] += dropped;
     }
 
@@ -156,7 +184,7 @@ impl Delivery {
     }
 
     /// How many messages a session is owed on plain subscriptions, those in flight included.
-    pub(super) fn backlog_len(&self, view: &View<'_>, session: SessionKey) -> u64 {
+    pub fn backlog_len(&self, view: &View<'_>, session: SessionKey) -> u64 {
         self.outbox_of(view, session).map_or(0, Outbox::owed)
     }
 
@@ -165,8 +193,13 @@ impl Delivery {
         let mut queued = BTreeMap::<Target, u64>::new();
         messages.iter().filter(|it| it.qos > 0).any(|message| {
             let route = view.route_of(message.topic);
-            let message = &Message { in_history: route.in_history, ..*message };
-            let mut owed_it = route.by_target().filter(|&(target, matches)| view.would_queue(target, matches, message));
+            let message = &Message {
+                in_history: route.in_history,
+                ..*message
+            };
+            let mut owed_it = route
+                .by_target()
+                .filter(|&(target, matches)| view.would_queue(target, matches, message));
             owed_it.any(|(target, _)| {
                 let owed = queued.entry(target).or_insert_with(|| match target {
                     Target::Session(key) => self.backlog_len(view, key),
@@ -180,28 +213,54 @@ impl Delivery {
 
     /// The node of the member whose turn it is sends the message. If that member has no room, one of
     /// the others here that has gets it instead.
-    pub(super) fn send_live_to_group(&mut self, view: &View<'_>, consumer: ConsumerKey, member: usize, message: &Message<'_>) {
+    pub(super) fn send_live_to_group(
+        &mut self,
+        view: &View<'_>,
+        consumer: ConsumerKey,
+        member: usize,
+        message: &Message<'_>,
+    ) {
         let members = &view.consumers()[consumer].members;
         let here = |index: usize| Some((index, *self.attached.get(members[index].0)?));
-        let has_room = |&(_, key): &(usize, ConnectionKey)| self.connections[key].output.len() < PACED_BYTES;
-        let Some(mut chosen) = here(member) else { return };
+        let has_room =
+            |&(_, key): &(usize, ConnectionKey)| self.connections[key].output.len() < PACED_BYTES;
+        let Some(mut chosen) = here(member) else {
+            return;
+        };
         if !has_room(&chosen) {
             let others = view.candidates(consumer, self.readings[consumer].spare_turn, message);
             chosen = (others.filter_map(|(index, _)| here(index)).find(has_room)).unwrap_or(chosen);
             self.readings[consumer].spare_turn = chosen.0 + 1;
         }
-        self.send_live(view, chosen.1, message, &DeliveryOptions::of(message, members[chosen.0].1));
+        self.send_live(
+            view,
+            chosen.1,
+            message,
+            &DeliveryOptions::of(message, members[chosen.0].1),
+        );
     }
 
     /// Sends a message at QoS 0, which is now or never.
     #[inline]
-    fn send_live(&mut self, view: &View<'_>, key: ConnectionKey, message: &Message<'_>, options: &DeliveryOptions) {
+    fn send_live(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        message: &Message<'_>,
+        options: &DeliveryOptions,
+    ) {
         let packet = packet_for(message, options, view.now.clock);
         self.send_live_packet(view, key, message.topic, &packet);
     }
 
     #[inline(always)]
-    fn send_live_packet(&mut self, view: &View<'_>, key: ConnectionKey, topic: &str, packet: &impl LivePacket) {
+    fn send_live_packet(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        topic: &str,
+        packet: &impl LivePacket,
+    ) {
         let connection = &mut self.connections[key];
         let (peer, output) = (connection.peer, &mut connection.output);
         if output.len() + output.deferred_len() >= self.limits.max_output_buffer {
@@ -215,9 +274,16 @@ impl Delivery {
             true => (Lane::Delivery, view.ticket()),
             false => (Lane::Express, Ticket::default()),
         };
-        if output.deferred_len() > 0 || connection.outgoing.as_ref().is_some_and(|it| it.is_resuming()) {
+        if output.deferred_len() > 0
+            || connection
+                .outgoing
+                .as_ref()
+                .is_some_and(|it| it.is_resuming())
+        {
             return packet.encode(peer.version, output.defer(ticket));
         }
-        self.write(key, lane, ticket, |out, peer| packet.encode(peer.version, out));
+        self.write(key, lane, ticket, |out, peer| {
+            packet.encode(peer.version, out)
+        });
     }
 }

@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
-use super::fetch::{Question, ReadFor};
 use super::Delivery;
-use crate::broker::state::{Command, ConsumerKey, SeekStep, SeekStepKind, SessionKey, Sweep, Target, View};
+use super::fetch::{Question, ReadFor};
+use crate::broker::state::{
+    Command, ConsumerKey, SeekStep, SeekStepKind, SessionKey, Sweep, Target, View,
+};
 use crate::log::{Message, Offset};
 use crate::mqtt::{QoS, topic};
 
@@ -17,7 +19,11 @@ impl Delivery {
     /// Takes the next step for a cursor that is not placed.
     pub(super) fn plan_seek(&mut self, view: &View<'_>, key: ConsumerKey) {
         let consumer = &view.consumers()[key];
-        let Some(cursor) = consumer.cursor.as_ref().filter(|_| !self.readings[key].cursor_fetch.is_pending()) else {
+        let Some(cursor) = consumer
+            .cursor
+            .as_ref()
+            .filter(|_| !self.readings[key].cursor_fetch.is_pending())
+        else {
             return;
         };
         if let Some(lookup) = cursor.lookup {
@@ -29,7 +35,9 @@ impl Delivery {
                 history: view.history(),
             };
             self.ask_disk(ReadFor::Cursor(key), question, view.ticket());
-        } else if let Some(step) = (cursor.sweep).and_then(|it| self.plan_sweep(view, key, it, cursor.position.next)) {
+        } else if let Some(step) =
+            (cursor.sweep).and_then(|it| self.plan_sweep(view, key, it, cursor.position.next))
+        {
             self.propose_step(view, key, step);
         }
     }
@@ -38,14 +46,28 @@ impl Delivery {
         if self.may_propose() {
             let consumer = &view.consumers()[key];
             self.readings[key].is_planning = true;
-            self.propose(Command::Seek(SeekStep { consumer: consumer.number, version: consumer.version, kind }));
+            self.propose(Command::Seek(SeekStep {
+                consumer: consumer.number,
+                version: consumer.version,
+                kind,
+            }));
         }
     }
 
     /// Goes through a page of what a plain subscription was owed, for a cursor that goes on from
     /// `next`. Returns `None` while it waits for the disk.
-    fn plan_sweep(&mut self, view: &View<'_>, key: ConsumerKey, sweep: Sweep, next: Offset) -> Option<SeekStepKind> {
-        let Sweep { below, position, mut swept } = sweep;
+    fn plan_sweep(
+        &mut self,
+        view: &View<'_>,
+        key: ConsumerKey,
+        sweep: Sweep,
+        next: Offset,
+    ) -> Option<SeekStepKind> {
+        let Sweep {
+            below,
+            position,
+            mut swept,
+        } = sweep;
         let mut released = Vec::new();
         if swept < position && owns_backlog(view, key) {
             released.push(0..position);
@@ -76,14 +98,22 @@ impl Delivery {
     }
 
     /// The first offsets in a range that the consumer's subscription may have been owed as a plain one.
-    fn queued_plainly(&self, view: &View<'_>, key: ConsumerKey, range: Range<Offset>) -> Vec<Offset> {
+    fn queued_plainly(
+        &self,
+        view: &View<'_>,
+        key: ConsumerKey,
+        range: Range<Offset>,
+    ) -> Vec<Offset> {
         let consumer = &view.consumers()[key];
         let (backlog, mut offsets) = match consumer.owner().map(|it| self.outbox_of(view, it)) {
             _ if !consumer.is_plain() => return Vec::new(),
             None => {
                 let parked = consumer.parked.range(range.start..).take(MAX_OFFSETS);
                 let sent = consumer.assigned.keys().chain(consumer.requeued.keys());
-                (&consumer.backlog, Vec::from_iter(sent.chain(parked).copied()))
+                (
+                    &consumer.backlog,
+                    Vec::from_iter(sent.chain(parked).copied()),
+                )
             }
             Some(Some(outbox)) => (&outbox.backlog, outbox.window.offsets_of(0).collect()),
             Some(None) => return Vec::new(),
@@ -97,9 +127,19 @@ impl Delivery {
     }
 
     /// Does to a connection's copy of its outbox what a step has done to the state's.
-    pub(super) fn sweep(&mut self, view: &View<'_>, consumer: ConsumerKey, member: SessionKey, by_consumer: &[Range<Offset>], by_backlog: &[Range<Offset>]) {
+    pub(super) fn sweep(
+        &mut self,
+        view: &View<'_>,
+        consumer: ConsumerKey,
+        member: SessionKey,
+        by_consumer: &[Range<Offset>],
+        by_backlog: &[Range<Offset>],
+    ) {
         if let Some(&key) = self.attached.get(member) {
-            let (number, outgoing) = (view.consumers()[consumer].number, self.connections[key].outgoing());
+            let (number, outgoing) = (
+                view.consumers()[consumer].number,
+                self.connections[key].outgoing(),
+            );
             outgoing.outbox.sweep(number, by_consumer, by_backlog);
             let is_swept = |offset| by_consumer.iter().any(|it| it.contains(&offset));
             (outgoing.assigned).retain(|it| it.group != number || !is_swept(it.offset));
@@ -112,9 +152,16 @@ impl Delivery {
 /// Whether all of the backlog is for the consumer's subscription, so that it need not be read.
 fn owns_backlog(view: &View<'_>, key: ConsumerKey) -> bool {
     let is_other_plain = |other: Option<ConsumerKey>| {
-        other.is_none_or(|it| it != key && view.consumers()[it].is_plain() && !view.consumers()[it].is_shared())
+        other.is_none_or(|it| {
+            it != key && view.consumers()[it].is_plain() && !view.consumers()[it].is_shared()
+        })
     };
-    let has_other_plain = |it| view.sessions()[it].subscriptions.values().any(|it| is_other_plain(it.consumer));
+    let has_other_plain = |it| {
+        view.sessions()[it]
+            .subscriptions
+            .values()
+            .any(|it| is_other_plain(it.consumer))
+    };
     let consumer = &view.consumers()[key];
     consumer.is_plain() && !consumer.owner().is_some_and(has_other_plain)
 }
@@ -122,10 +169,16 @@ fn owns_backlog(view: &View<'_>, key: ConsumerKey) -> bool {
 /// Whether a message is owed by the consumer's subscription, and by no other that shares its backlog.
 fn is_queued_only_for(view: &View<'_>, key: ConsumerKey, message: &Message<'_>) -> bool {
     let consumer = &view.consumers()[key];
-    let Some(session) = consumer.owner() else { return true };
+    let Some(session) = consumer.owner() else {
+        return true;
+    };
     let route = view.route_of(message.topic);
-    let own = route.targets.iter().filter(|(target, _)| *target == Target::Session(session));
-    let entries = Vec::from_iter(own.filter_map(|(_, it)| it.filter(|it| it.qos() > QoS::AtMostOnce)));
+    let own = route
+        .targets
+        .iter()
+        .filter(|(target, _)| *target == Target::Session(session));
+    let entries =
+        Vec::from_iter(own.filter_map(|(_, it)| it.filter(|it| it.qos() > QoS::AtMostOnce)));
     // The subscription's own entry is among those that skip history.
     entries.iter().all(|it| it.skips_history)
         && (message.in_history || entries.len() < 2)

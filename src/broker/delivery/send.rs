@@ -4,7 +4,9 @@ use std::fmt::Write;
 
 use super::output::Lane;
 use super::{ConnectionKey, Delivery};
-use crate::broker::state::{DeliveryOptions, DropCause, InFlight, Source, Via, View, is_store_topic};
+use crate::broker::state::{
+    DeliveryOptions, DropCause, InFlight, Source, Via, View, is_store_topic,
+};
 use crate::log::{Message, Ticket};
 use crate::mqtt::encode::{self, OutgoingPublish};
 use crate::mqtt::position::format_time;
@@ -42,14 +44,18 @@ impl Stamper {
 }
 
 #[inline]
-pub fn packet_for<'a>(message: &Message<'a>, terms: &'a Terms, clock: u64) -> OutgoingPublish<'a> {
+pub fn packet_for<'a>(
+    message: &Message<'a>,
+    options: &'a DeliveryOptions,
+    clock: u64,
+) -> OutgoingPublish<'a> {
     let seconds_left = |at: u64| at.saturating_sub(clock).div_ceil(1000);
     OutgoingPublish {
         topic: message.topic,
-        qos: terms.qos,
-        retain: terms.retain,
+        qos: options.qos,
+        retain: options.retain,
         expiry: (message.expires_at).map(|at| u32::try_from(seconds_left(at)).unwrap_or(u32::MAX)),
-        subscription_ids: &terms.ids,
+        subscription_ids: &options.ids,
         properties: message.properties,
         payload: message.payload,
         ..OutgoingPublish::default()
@@ -75,13 +81,23 @@ impl Delivery {
     /// Starts a delivery, for which the caller has checked that there is room. Returns false if the
     /// client cannot take a packet of its size.
     #[inline]
-    pub(super) fn send(&mut self, view: &View<'_>, key: ConnectionKey, message: &Message<'_>, entry: InFlight) -> bool {
+    pub(super) fn send(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        message: &Message<'_>,
+        entry: InFlight,
+    ) -> bool {
         debug_assert!(self.window_has_room(key, entry.options.qos));
         if entry.options.qos == QoS::AtMostOnce {
             return self.transmit(view, key, message, &entry, 0, false);
         }
         self.touch(key);
-        let packet_id = self.connections[key].outgoing().outbox.window.free_packet_id();
+        let packet_id = self.connections[key]
+            .outgoing()
+            .outbox
+            .window
+            .free_packet_id();
         let is_sent = self.transmit(view, key, message, &entry, packet_id, false);
         if is_sent {
             self.connections[key].outgoing().outbox.window.push(entry);
@@ -90,25 +106,40 @@ impl Delivery {
     }
 
     #[inline]
-    pub(super) fn transmit(&mut self, view: &View<'_>, key: ConnectionKey, message: &Message<'_>, entry: &InFlight, packet_id: u16, dup: bool) -> bool {
+    pub(super) fn transmit(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        message: &Message<'_>,
+        entry: &InFlight,
+        packet_id: u16,
+        dup: bool,
+    ) -> bool {
         let (peer, timeline) = (self.connections[key].peer, view.timeline());
         let stamp = match entry.via {
-            Via::Replay { after_gap } if peer.version == Version::V5 && message.in_history => {
-                Some(self.stamper.stamp(message, timeline.wall_of(message), after_gap))
-            }
+            Via::Replay { after_gap } if peer.version == Version::V5 && message.in_history => Some(
+                self.stamper
+                    .stamp(message, timeline.wall_of(message), after_gap),
+            ),
             _ => None,
         };
         let packet = OutgoingPublish {
             packet_id,
             dup,
             trailing_properties: stamp.as_deref().unwrap_or_default(),
-            ..packet_for(message, &entry.options, timeline.clock_for(message.offset, view.now.clock))
+            ..packet_for(
+                message,
+                &entry.options,
+                timeline.clock_for(message.offset, view.now.clock),
+            )
         };
         let fits = peer.accepts(packet.len(peer.version));
         if fits {
             self.stats.messages_sent += 1;
             let ticket = self.ticket_for(view, key, message, entry);
-            self.write(key, Lane::Delivery, ticket, |out, peer| packet.encode(peer.version, out));
+            self.write(key, Lane::Delivery, ticket, |out, peer| {
+                packet.encode(peer.version, out)
+            });
         } else {
             self.count_drop_for(view, key, DropCause::TooLarge);
         }
@@ -120,7 +151,13 @@ impl Delivery {
 
     /// What must be durable before a delivery leaves.
     #[inline]
-    fn ticket_for(&mut self, view: &View<'_>, key: ConnectionKey, message: &Message<'_>, entry: &InFlight) -> Ticket {
+    fn ticket_for(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        message: &Message<'_>,
+        entry: &InFlight,
+    ) -> Ticket {
         let is_exactly_once = entry.options.qos == QoS::ExactlyOnce;
         if is_exactly_once && self.connections[key].is_durable {
             // Its packet id must be, or after a crash the message would be sent again under another.
@@ -138,7 +175,8 @@ impl Delivery {
 
     #[inline]
     pub(super) fn take_puback(&mut self, key: ConnectionKey, ack: Ack) -> Result<(), Violation> {
-        if (self.in_flight(key, ack.packet_id)).is_some_and(|it| it.options.qos == QoS::ExactlyOnce) {
+        if (self.in_flight(key, ack.packet_id)).is_some_and(|it| it.options.qos == QoS::ExactlyOnce)
+        {
             return Err(Violation::protocol("PUBACK answers a QoS 2 message"));
         }
         self.complete(key, ack.packet_id);
@@ -147,7 +185,9 @@ impl Delivery {
 
     pub(super) fn take_pubrec(&mut self, key: ConnectionKey, ack: Ack) -> Result<(), Violation> {
         match self.in_flight(key, ack.packet_id) {
-            Some(entry) if entry.options.qos != QoS::ExactlyOnce => return Err(Violation::protocol("PUBREC answers a QoS 1 message")),
+            Some(entry) if entry.options.qos != QoS::ExactlyOnce => {
+                return Err(Violation::protocol("PUBREC answers a QoS 1 message"));
+            }
             _ if ack.reason.is_failure() => self.complete(key, ack.packet_id),
             Some(entry) => {
                 entry.is_released = true;
@@ -161,9 +201,14 @@ impl Delivery {
     /// The client forgets the packet id on PUBREL, so we must not forget having sent it.
     pub(super) fn send_pubrel(&mut self, key: ConnectionKey, packet_id: u16, reason: Reason) {
         let ticket = (self.connections[key].is_durable).then(|| self.report_ticket(key));
-        self.write(key, Lane::Answer, ticket.unwrap_or_default(), |out, peer| {
-            encode::ack(out, peer, AckKind::PubRel, packet_id, reason, None);
-        });
+        self.write(
+            key,
+            Lane::Answer,
+            ticket.unwrap_or_default(),
+            |out, peer| {
+                encode::ack(out, peer, AckKind::PubRel, packet_id, reason, None);
+            },
+        );
     }
 
     pub(super) fn take_pubcomp(&mut self, key: ConnectionKey, ack: Ack) -> Result<(), Violation> {
@@ -175,8 +220,17 @@ impl Delivery {
     }
 
     #[inline]
-    pub(super) fn in_flight(&mut self, key: ConnectionKey, packet_id: u16) -> Option<&mut InFlight> {
-        self.connections[key].outgoing.as_mut()?.outbox.window.get_mut(packet_id)
+    pub(super) fn in_flight(
+        &mut self,
+        key: ConnectionKey,
+        packet_id: u16,
+    ) -> Option<&mut InFlight> {
+        self.connections[key]
+            .outgoing
+            .as_mut()?
+            .outbox
+            .window
+            .get_mut(packet_id)
     }
 
     /// Ends a delivery. An acknowledgement of nothing is let pass, as clients repeat them.

@@ -21,7 +21,7 @@ pub struct Stats {
     pub requests: BTreeMap<(&'static str, &'static str), u64>,
     pub connected: usize,
     pub most_connected: usize,
-    pub durable_sessions: usize,
+
     pub subscriptions: usize,
 }
 
@@ -42,7 +42,7 @@ impl Delivery {
     pub fn stats(&self, view: &View<'_>) -> Stats {
         Stats {
             connected: self.attached.len(),
-            durable_sessions: view.durable_sessions(),
+
             subscriptions: view.subscriptions(),
             ..self.stats.clone()
         }

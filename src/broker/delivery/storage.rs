@@ -72,7 +72,10 @@ impl Storage {
             Durability::Order => FIRST_REPORT_TICKET,
         };
         Self {
-            synced: SyncPoint { next_offset, ..SyncPoint::default() },
+            synced: SyncPoint {
+                next_offset,
+                ..SyncPoint::default()
+            },
             released,
             next_report: Ticket(released.0 + 1),
             ..Self::default()
@@ -143,7 +146,10 @@ impl Delivery {
     }
 
     pub(super) fn release_output(&mut self, ticket: Ticket) {
-        debug_assert!(ticket >= self.storage.released, "tickets are released in order");
+        debug_assert!(
+            ticket >= self.storage.released,
+            "tickets are released in order"
+        );
         self.storage.released = ticket;
         let mut holding = std::mem::take(&mut self.storage.holding);
         holding.retain(|&key| {
@@ -184,7 +190,9 @@ impl Delivery {
 
     pub(super) fn set_memory_full(&mut self, is_full: bool) {
         if is_full && self.fullness() != Fullness::BacklogMemory {
-            tracing::error!("limits.max_backlog_memory is reached: writes are refused until subscribers catch up");
+            tracing::error!(
+                "limits.max_backlog_memory is reached: writes are refused until subscribers catch up"
+            );
         }
         self.storage.fullness = match self.storage.space {
             _ if is_full => Fullness::BacklogMemory,
@@ -194,18 +202,32 @@ impl Delivery {
     }
 
     /// Pins what the state is owed, and what this node's connections have yet to report.
-    pub fn pin(&mut self, view: &View<'_>, mut checkpoint: Checkpoint, owed: (Vec<Backlog>, Vec<Offset>)) -> PendingCheckpoint {
+    pub fn pin(
+        &mut self,
+        view: &View<'_>,
+        mut checkpoint: Checkpoint,
+        owed: (Vec<Backlog>, Vec<Offset>),
+    ) -> PendingCheckpoint {
         let (mut backlogs, mut offsets) = owed;
         for connection in self.connections.values() {
-            let Some(outgoing) = &connection.outgoing else { continue };
+            let Some(outgoing) = &connection.outgoing else {
+                continue;
+            };
             // The state's backlog of a durable session has all that this one has.
             let backlog = &outgoing.outbox.backlog;
-            backlogs.extend((!connection.is_durable && !backlog.is_empty()).then(|| backlog.clone()));
+            backlogs
+                .extend((!connection.is_durable && !backlog.is_empty()).then(|| backlog.clone()));
             offsets.extend(outgoing.outbox.window.iter().filter_map(InFlight::offset));
             offsets.extend(outgoing.assigned.iter().map(|it| it.offset));
         }
-        offsets.into_iter().for_each(|it| checkpoint.pin(it..it + 1));
+        offsets
+            .into_iter()
+            .for_each(|it| checkpoint.pin(it..it + 1));
         self.storage.sync_soon();
-        PendingCheckpoint { checkpoint, backlogs, cursors: self.owed_cursors(view) }
+        PendingCheckpoint {
+            checkpoint,
+            backlogs,
+            cursors: self.owed_cursors(view),
+        }
     }
 }

@@ -42,7 +42,8 @@ impl Delivery {
     /// A node has one `Command::Expire` under way at a time.
     #[inline]
     fn next_expiry(&self, view: &View<'_>) -> Option<u64> {
-        view.next_expiry().filter(|_| !self.is_expiring && !self.has_just_stalled())
+        view.next_expiry()
+            .filter(|_| !self.is_expiring && !self.has_just_stalled())
     }
 
     pub fn fire_timers(&mut self, view: &View<'_>) {
@@ -52,7 +53,9 @@ impl Delivery {
                 break;
             }
             match self.timers.pop_first().expect("one is due").1 {
-                Timer::Connection(key) if self.is_out_of_time(key, clock) => self.probe_before_timeout(key, clock),
+                Timer::Connection(key) if self.is_out_of_time(key, clock) => {
+                    self.probe_before_timeout(key, clock)
+                }
                 Timer::Connection(_) => {}
                 Timer::Probe(key) => self.end_probe_round(view, key),
                 Timer::Allowance(client_id) => self.forget_allowance(&client_id),

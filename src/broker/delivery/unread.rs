@@ -7,8 +7,8 @@ use foldhash::HashMap;
 use super::Delivery;
 use super::consumers::Oldest;
 use super::fetch::{query_history, query_offsets};
-use crate::broker::state::{Backlog, ConsumerKey, Cursor, HistoryView, Trie, View};
 use crate::auth::Rights;
+use crate::broker::state::{Backlog, ConsumerKey, Cursor, HistoryView, Trie, View};
 use crate::log::{self, Cursors, Message, Offset, Reader};
 
 /// Beyond this many, a count is an estimate.
@@ -71,21 +71,36 @@ impl Delivery {
             let cursor = consumer.cursor.as_ref().filter(|cursor| cursor.is_owed)?;
             let from = cursor.position.offset(view.head());
             // What is known of a replay that is connected here is about a later position.
-            let may_have_unread = self.readings[key].position.is_some() || self.oldest_unread(view, key) != Oldest::None;
-            (from < view.history_start() && may_have_unread).then(|| (consumer.number, Unread::new(view, key, from)))
+            let may_have_unread = self.readings[key].position.is_some()
+                || self.oldest_unread(view, key) != Oldest::None;
+            (from < view.history_start() && may_have_unread)
+                .then(|| (consumer.number, Unread::new(view, key, from)))
         }));
-        (!owed.is_empty()).then_some(OwedCursors { owed, rights: self.rights_changes })
+        (!owed.is_empty()).then_some(OwedCursors {
+            owed,
+            rights: self.rights_changes,
+        })
     }
 }
 
 impl Unread {
     pub fn new(view: &View<'_>, key: ConsumerKey, from: Offset) -> Self {
-    let consumer = &view.consumers()[key];
-    let &Cursor { is_owed, not_before, .. } = consumer.cursor.as_ref().expect("the consumer has a cursor");
-    Self { filter: consumer.filter.clone(), from, is_owed, not_before, readers: view.readers_of(key) }
-}
+        let consumer = &view.consumers()[key];
+        let &Cursor {
+            is_owed,
+            not_before,
+            ..
+        } = consumer.cursor.as_ref().expect("the consumer has a cursor");
+        Self {
+            filter: consumer.filter.clone(),
+            from,
+            is_owed,
+            not_before,
+            readers: view.readers_of(key),
+        }
+    }
 
-pub fn start(&self) -> Offset {
+    pub fn start(&self) -> Offset {
         self.from
     }
 
@@ -134,7 +149,11 @@ pub fn start(&self) -> Offset {
     }
 
     /// Searches one page.
-    pub fn find_oldest(&self, reader: &Reader, history: &HistoryView) -> Result<Oldest, log::Error> {
+    pub fn find_oldest(
+        &self,
+        reader: &Reader,
+        history: &HistoryView,
+    ) -> Result<Oldest, log::Error> {
         let mut first = None;
         let next = self.read_readable(reader, history, self.from, |it| {
             first = first.or(Some(it.offset))

@@ -31,7 +31,12 @@ impl Agreement {
         if self.rounds.len() == KEPT_DIGESTS {
             self.rounds.pop_front();
         }
-        self.rounds.push_back(Round { sequence, own, is_sent: false, others: BTreeMap::new() });
+        self.rounds.push_back(Round {
+            sequence,
+            own,
+            is_sent: false,
+            others: BTreeMap::new(),
+        });
     }
 
     pub fn take_unsent(&mut self) -> Vec<(u64, u32)> {
@@ -45,24 +50,47 @@ impl Agreement {
 impl Replica {
     /// Fails if more than half of the nodes agree on another digest. If all have spoken and there is a
     /// tie, the side with the node that has served longest goes on.
-    pub(super) fn compare_digest(&mut self, node: &str, sequence: u64, digest: u32) -> Result<(), ReplicaError> {
-        let round = self.agreement.rounds.iter_mut().find(|it| it.sequence == sequence);
+    pub(super) fn compare_digest(
+        &mut self,
+        node: &str,
+        sequence: u64,
+        digest: u32,
+    ) -> Result<(), ReplicaError> {
+        let round = self
+            .agreement
+            .rounds
+            .iter_mut()
+            .find(|it| it.sequence == sequence);
         let Some(round) = round.filter(|_| node != &*self.name) else {
             return Ok(());
         };
         round.others.insert(node.into(), digest);
-        let others = self.cluster.living().filter(|(name, _)| **name != self.name);
-        let own_id = self.cluster.living().find(|(name, _)| **name == self.name).map_or(u64::MAX, |(_, it)| it.id);
-        let mut votes = Vec::from_iter(others.map(|(name, it)| (it.id, round.others.get(name).copied())));
+        let others = self
+            .cluster
+            .living()
+            .filter(|(name, _)| **name != self.name);
+        let own_id = self
+            .cluster
+            .living()
+            .find(|(name, _)| **name == self.name)
+            .map_or(u64::MAX, |(_, it)| it.id);
+        let mut votes =
+            Vec::from_iter(others.map(|(name, it)| (it.id, round.others.get(name).copied())));
         votes.push((own_id, Some(round.own)));
         votes.sort_unstable();
         // A side ranks by its size, and then by its longest-serving node.
         let rank = |digest| {
             let side = || votes.iter().filter(move |(_, it)| *it == Some(digest));
-            (side().count(), side().next().map(|&(id, _)| std::cmp::Reverse(id)))
+            (
+                side().count(),
+                side().next().map(|&(id, _)| std::cmp::Reverse(id)),
+            )
         };
         let has_all = votes.iter().all(|(_, digest)| digest.is_some());
-        let wins = |other| other != round.own && (rank(other).0 > votes.len() / 2 || has_all && rank(other) > rank(round.own));
+        let wins = |other| {
+            other != round.own
+                && (rank(other).0 > votes.len() / 2 || has_all && rank(other) > rank(round.own))
+        };
         match round.others.values().copied().any(wins) {
             true => Err(ReplicaError::Diverged(sequence)),
             false => Ok(()),

@@ -22,7 +22,11 @@ impl Binding {
     #[inline]
     pub fn of(entry: &Recovered<'_>) -> Option<Self> {
         match *entry {
-            Recovered::Row { table: rows::BROKER, key: rows::BINDING, value: Some(row) } => Some(Self::decode(row).ok()?.0),
+            Recovered::Row {
+                table: rows::BROKER,
+                key: rows::BINDING,
+                value: Some(row),
+            } => Some(Self::decode(row).ok()?.0),
             _ => None,
         }
     }
@@ -37,14 +41,27 @@ impl Binding {
 
     /// Whether the entry deletes the binding's row.
     pub fn is_deleted_by(entry: &Recovered<'_>) -> bool {
-        matches!(*entry, Recovered::Row { table: rows::BROKER, key: rows::BINDING, value: None })
+        matches!(
+            *entry,
+            Recovered::Row {
+                table: rows::BROKER,
+                key: rows::BINDING,
+                value: None
+            }
+        )
     }
 
     /// Whether the entry deletes one of the rows that only a node has, as only unbinding does.
     pub fn is_undone_by(entry: &Recovered<'_>) -> bool {
         match *entry {
-            Recovered::Row { table, key, value: None } => {
-                table == rows::NODES || table == rows::BROKER && [rows::BINDING, rows::SETTINGS, rows::SHORTAGES].contains(&key)
+            Recovered::Row {
+                table,
+                key,
+                value: None,
+            } => {
+                table == rows::NODES
+                    || table == rows::BROKER
+                        && [rows::BINDING, rows::SETTINGS, rows::SHORTAGES].contains(&key)
             }
             _ => false,
         }
@@ -66,8 +83,17 @@ pub struct Cluster {
 
 impl Cluster {
     /// Returns false if what recovery has found is the state's.
-    pub fn restore(&mut self, restorer: &mut Restorer, entry: &Recovered<'_>) -> Result<bool, Malformed> {
-        let Recovered::Row { table, key, value: Some(row) } = *entry else {
+    pub fn restore(
+        &mut self,
+        restorer: &mut Restorer,
+        entry: &Recovered<'_>,
+    ) -> Result<bool, Malformed> {
+        let Recovered::Row {
+            table,
+            key,
+            value: Some(row),
+        } = *entry
+        else {
             return Ok(false);
         };
         match (table, key) {
@@ -80,7 +106,9 @@ impl Cluster {
                     state.restore_counters(counters);
                 });
             }
-            (rows::BROKER, rows::SETTINGS) => restorer.change(|state, cx| self.adopt_settings(state, cx, row))?,
+            (rows::BROKER, rows::SETTINGS) => {
+                restorer.change(|state, cx| self.adopt_settings(state, cx, row))?
+            }
             (rows::NODES, _) => {
                 let name = rows::text(key)?;
                 if !self.chain.restore(name, row)? {

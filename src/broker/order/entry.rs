@@ -33,14 +33,23 @@ pub struct Header<'a> {
 
 impl<'a> Header<'a> {
     /// Whether it is the first entry of an incarnation.
-    pub fn is_join(&self) -> bool { self.number == 1 }
+    pub fn is_join(&self) -> bool {
+        self.number == 1
+    }
 
     pub fn encode(&self, commands: &[u8]) -> Vec<u8> {
         let mut out = Vec::with_capacity(64 + self.node.len() + commands.len());
         out.extend_from_slice(&[self.version, 0, 0, 0, 0]);
         out.put_str(self.node);
         let Now { clock, wall } = self.now;
-        out.put_varints([self.process, self.incarnation, self.number, clock, wall, self.applied]);
+        out.put_varints([
+            self.process,
+            self.incarnation,
+            self.number,
+            clock,
+            wall,
+            self.applied,
+        ]);
         if self.version != FIRST_VERSION {
             out.put_varint(self.hash);
         }
@@ -81,7 +90,11 @@ impl<'a> Header<'a> {
                 FIRST_VERSION => 0,
                 _ => input.varint()?,
             },
-            fullness: match input.u8()? { 0 => Fullness::Nothing, 1 => Fullness::Disk, _ => Fullness::BacklogMemory },
+            fullness: match input.u8()? {
+                0 => Fullness::Nothing,
+                1 => Fullness::Disk,
+                _ => Fullness::BacklogMemory,
+            },
         };
         Ok((header, input.rest()))
     }

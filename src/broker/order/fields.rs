@@ -74,23 +74,39 @@ impl<'a> FieldReader<'a> {
 
     #[inline]
     pub fn number<T: TryFrom<u64>>(&mut self, tag: u64) -> Result<T, Malformed> {
-        let value = if self.find(tag << 1)? { self.input.varint()? } else { 0 };
+        let value = if self.find(tag << 1)? {
+            self.input.varint()?
+        } else {
+            0
+        };
         T::try_from(value).map_err(|_| Malformed)
     }
 
     /// Reads a number that version 1 wrote as one byte.
     pub fn byte(&mut self, tag: u64) -> Result<u8, Malformed> {
-        if self.has_tags { self.number(tag) } else { self.input.u8() }
+        if self.has_tags {
+            self.number(tag)
+        } else {
+            self.input.u8()
+        }
     }
 
     /// Reads a number that version 1 did not have.
     pub fn added(&mut self, tag: u64) -> Result<u64, Malformed> {
-        if self.has_tags { self.number(tag) } else { Ok(0) }
+        if self.has_tags {
+            self.number(tag)
+        } else {
+            Ok(0)
+        }
     }
 
     #[inline]
     pub fn bytes(&mut self, tag: u64) -> Result<&'a [u8], Malformed> {
-        if self.find(tag << 1 | 1)? { self.input.bytes() } else { Ok(&[]) }
+        if self.find(tag << 1 | 1)? {
+            self.input.bytes()
+        } else {
+            Ok(&[])
+        }
     }
 
     #[inline]
@@ -98,7 +114,11 @@ impl<'a> FieldReader<'a> {
         str::from_utf8(self.bytes(tag)?).map_err(|_| Malformed)
     }
 
-    pub fn nested<T>(&mut self, tag: u64, decode: impl FnOnce(&mut Decoder<'a>) -> Result<T, Malformed>) -> Result<T, Malformed> {
+    pub fn nested<T>(
+        &mut self,
+        tag: u64,
+        decode: impl FnOnce(&mut Decoder<'a>) -> Result<T, Malformed>,
+    ) -> Result<T, Malformed> {
         match self.has_tags {
             true => decode(&mut Decoder::new(self.bytes(tag)?)),
             false => decode(&mut self.input),
@@ -124,14 +144,28 @@ mod tests {
         let mut bytes = Vec::new();
         for kind in [7, 8] {
             let mut fields = FieldWriter::new(&mut bytes, kind);
-            fields.number(1, 5_u8).bytes(2, "new").number(3, 0_u8).number(4, 300_u16);
-            fields.bytes(5, "text").number(70, 1_u8).bytes(71, [0; 3]).end();
+            fields
+                .number(1, 5_u8)
+                .bytes(2, "new")
+                .number(3, 0_u8)
+                .number(4, 300_u16);
+            fields
+                .bytes(5, "text")
+                .number(70, 1_u8)
+                .bytes(71, [0; 3])
+                .end();
         }
-        let mut fields = FieldReader { input: Decoder::new(&bytes), has_tags: true };
+        let mut fields = FieldReader {
+            input: Decoder::new(&bytes),
+            has_tags: true,
+        };
         for kind in [7, 8] {
             assert_eq!(fields.input.u8(), Ok(kind));
             assert_eq!((fields.number(1), fields.number(3)), (Ok(5), Ok(0)));
-            assert_eq!((fields.str(5), fields.str(6), fields.end()), (Ok("text"), Ok(""), Ok(())));
+            assert_eq!(
+                (fields.str(5), fields.str(6), fields.end()),
+                (Ok("text"), Ok(""), Ok(()))
+            );
         }
         assert!(fields.input.is_empty());
     }

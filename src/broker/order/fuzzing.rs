@@ -9,31 +9,37 @@ use super::{Chain, LOCAL, Settings, wire};
 use crate::auth::Policy;
 use crate::broker::state::{Restorer, Rules};
 use crate::config::Config;
-use crate::log::codec::Decoder;
 use crate::log::Journal;
+use crate::log::codec::Decoder;
 
-    /// Takes any bytes. Whatever decodes must survive being encoded and decoded again.
-    pub fn fuzz_cluster_formats(input: &[u8]) {
-        let _ = Chain::default().restore("#0", input);
-        if let Some((&version, rest)) = input.split_first() {
-            let entry = [&[version][..], &crc32fast::hash(rest).to_le_bytes(), rest].concat();
-            if let Ok((header, commands)) = Header::decode(&entry, 1) {
-                Chain::default().lineage(&header, 1);
-                let again = header.encode(commands);
-                let (header, commands) = Header::decode(&again, 1).unwrap();
-                assert_eq!(header.encode(commands), again);
-            }
+/// Takes any bytes. Whatever decodes must survive being encoded and decoded again.
+pub fn fuzz_cluster_formats(input: &[u8]) {
+    let _ = Chain::default().restore("#0", input);
+    if let Some((&version, rest)) = input.split_first() {
+        let entry = [&[version][..], &crc32fast::hash(rest).to_le_bytes(), rest].concat();
+        if let Ok((header, commands)) = Header::decode(&entry, 1) {
+            Chain::default().lineage(&header, 1);
+            let again = header.encode(commands);
+            let (header, commands) = Header::decode(&again, 1).unwrap();
+            assert_eq!(header.encode(commands), again);
         }
-        let own = Settings::new(&Config::default(), Arc::new(Policy::open()));
-        let offered = Intent::of_offer(input).and_then(|(_, it)| own.clone().overlay(it));
-        if let Ok(offered) = offered {
-            let again = own.overlay(&offered.encode()).unwrap();
-            assert_eq!(again.differences(&offered), [""; 0]);
-        }
-    let restorer = Restorer::new(Rules::new(&Config::default(), Arc::new(Policy::open())), LOCAL);
+    }
+    let own = Settings::new(&Config::default(), Arc::new(Policy::open()));
+    let offered = Intent::of_offer(input).and_then(|(_, it)| own.clone().overlay(it));
+    if let Ok(offered) = offered {
+        let again = own.overlay(&offered.encode()).unwrap();
+        assert_eq!(again.differences(&offered), [""; 0]);
+    }
+    let restorer = Restorer::new(
+        Rules::new(&Config::default(), Arc::new(Policy::open())),
+        LOCAL,
+    );
     let (state, _) = restorer.finish(&mut Journal::default());
     for has_tags in [false, true] {
-        let mut fields = FieldReader { input: Decoder::new(input), has_tags };
+        let mut fields = FieldReader {
+            input: Decoder::new(input),
+            has_tags,
+        };
         while wire::decode(&mut fields, &state, &mut Default::default()).is_ok() {}
     }
 }

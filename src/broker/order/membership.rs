@@ -70,7 +70,13 @@ pub struct NodeStatus {
 impl Member {
     fn store(&self, name: &str, journal: &mut Journal) {
         let mut row = Vec::new();
-        row.put_varints([self.id, self.process, self.incarnation, self.number, self.seen_at]);
+        row.put_varints([
+            self.id,
+            self.process,
+            self.incarnation,
+            self.number,
+            self.seen_at,
+        ]);
         row.put_u8(self.is_alive.into());
         journal.put(rows::NODES, name.as_bytes(), &row);
     }
@@ -106,7 +112,9 @@ impl Cluster {
     }
 
     pub(super) fn mark_silent_nodes_dead(&mut self, state: &mut State, cx: &mut Context<'_>) {
-        let silent = self.living().filter(|(_, it)| it.seen_at + DEAD_AFTER_MS <= self.clock);
+        let silent = self
+            .living()
+            .filter(|(_, it)| it.seen_at + DEAD_AFTER_MS <= self.clock);
         for name in Vec::from_iter(silent.map(|(name, _)| name.clone())) {
             tracing::warn!(node = ?name, "a node is silent, and is declared dead");
             self.mark_dead(state, cx, &name);
@@ -128,13 +136,22 @@ impl Cluster {
 impl Replica {
     #[inline]
     pub(super) fn is_member(&self, clock: u64) -> bool {
-        let Incarnation { id, confirmed_at, is_out, .. } = self.incarnation;
+        let Incarnation {
+            id,
+            confirmed_at,
+            is_out,
+            ..
+        } = self.incarnation;
         id.is_some() && !is_out && clock < confirmed_at + LEASE_MS
     }
 
     #[inline]
     pub(super) fn role(&self, clock: u64) -> Role {
-        Role { node: self.incarnation.id.unwrap_or(u64::MAX), is_member: self.is_member(clock), is_first: self.rank(clock) == Some(0) }
+        Role {
+            node: self.incarnation.id.unwrap_or(u64::MAX),
+            is_member: self.is_member(clock),
+            is_first: self.rank(clock) == Some(0),
+        }
     }
 
     /// This node's place among the living, by name, while it is a member.
@@ -164,7 +181,9 @@ impl Replica {
     /// Starts a new incarnation, and gives up all that an earlier one has proposed.
     pub fn join(&mut self, clock: u64) {
         if self.incarnation.id.is_some() {
-            tracing::error!("this node has lost touch with the cluster, and closes its connections");
+            tracing::error!(
+                "this node has lost touch with the cluster, and closes its connections"
+            );
         }
         let known = (self.cluster.members.get(&self.name)).map_or(0, |it| it.incarnation);
         self.incarnation = Incarnation {
@@ -191,8 +210,17 @@ impl Replica {
 
     /// Whether an entry counts. Duplicates do not, nor those that overtook an earlier one, which
     /// their node sends again.
-    pub(super) fn admit_entry(&self, header: &Header<'_>, commands: &[u8]) -> Result<bool, ReplicaError> {
-        let known = self.cluster.members.get(header.node).copied().unwrap_or_default();
+    pub(super) fn admit_entry(
+        &self,
+        header: &Header<'_>,
+        commands: &[u8],
+    ) -> Result<bool, ReplicaError> {
+        let known = self
+            .cluster
+            .members
+            .get(header.node)
+            .copied()
+            .unwrap_or_default();
         if header.incarnation <= known.incarnation {
             let is_its = (header.incarnation, header.process) == (known.incarnation, known.process);
             return Ok(is_its && known.is_alive && header.number == known.number + 1);
@@ -209,12 +237,23 @@ impl Replica {
     }
 
     /// Notes an entry that counts, and makes its node the proposer of what follows.
-    pub(super) fn note_entry(&mut self, state: &mut State, cx: &mut Context<'_>, header: &Header<'_>) {
+    pub(super) fn note_entry(
+        &mut self,
+        state: &mut State,
+        cx: &mut Context<'_>,
+        header: &Header<'_>,
+    ) {
         let (sequence, cluster) = (self.applied(), &mut self.cluster);
         if header.is_join() {
             cx.proposer = sequence;
             cluster.mark_dead(state, cx, header.node);
-            let member = Member { id: sequence, process: header.process, incarnation: header.incarnation, is_alive: true, ..Member::default() };
+            let member = Member {
+                id: sequence,
+                process: header.process,
+                incarnation: header.incarnation,
+                is_alive: true,
+                ..Member::default()
+            };
             cluster.members.insert(header.node.into(), member);
             state.set_quorum(cluster.majority());
         }
@@ -232,7 +271,8 @@ impl Replica {
     }
 
     pub(super) fn is_own_entry(&self, header: &Header<'_>) -> bool {
-        (header.node, header.process, header.incarnation) == (&*self.name, self.process, self.incarnation.number)
+        (header.node, header.process, header.incarnation)
+            == (&*self.name, self.process, self.incarnation.number)
     }
 
     /// Finds out after each entry whether this incarnation is over.
@@ -249,9 +289,15 @@ impl Replica {
 
     pub(super) fn next_deadline(&self, held_until: u64) -> Option<u64> {
         self.incarnation.id?;
-        let wait = if self.proposals.is_idle() { HEARTBEAT_MS } else { LEASE_MS };
+        let wait = if self.proposals.is_idle() {
+            HEARTBEAT_MS
+        } else {
+            LEASE_MS
+        };
         // After a stall of this node's own, an answer may be waiting unread.
-        let inquiry = self.inquiry_deadline().map_or(u64::MAX, |at| at.max(held_until));
+        let inquiry = self
+            .inquiry_deadline()
+            .map_or(u64::MAX, |at| at.max(held_until));
         Some(inquiry.min(self.incarnation.confirmed_at + wait))
     }
 

@@ -36,7 +36,12 @@ use crate::log::Message;
 use crate::store::Now;
 
 /// The state of a lone broker.
-pub const LOCAL: Mode = Mode { logs_links: false, may_ask: true, backlog_slack: 0, max_written: usize::MAX };
+pub const LOCAL: Mode = Mode {
+    logs_links: false,
+    may_ask: true,
+    backlog_slack: 0,
+    max_written: usize::MAX,
+};
 
 /// The state of a cluster's node.
 const REPLICATED: Mode = Mode {
@@ -88,14 +93,23 @@ impl Order {
     #[inline]
     pub fn role(&self, clock: u64) -> Role {
         match self {
-            Self::Local(_) => Role { node: 0, is_member: true, is_first: true },
+            Self::Local(_) => Role {
+                node: 0,
+                is_member: true,
+                is_first: true,
+            },
             Self::Replicated(replica) => replica.role(clock),
         }
     }
 
     /// Applies a command, or queues it for the stream. Returns false if it is too large for that.
     #[inline(always)]
-    pub fn propose(&mut self, state: &mut State, cx: &mut Context<'_>, command: &Command<'_>) -> bool {
+    pub fn propose(
+        &mut self,
+        state: &mut State,
+        cx: &mut Context<'_>,
+        command: &Command<'_>,
+    ) -> bool {
         match self {
             Self::Local(_) => {
                 state.begin(cx);
@@ -107,15 +121,32 @@ impl Order {
     }
 
     /// Takes what `Delivery` has queued. Returns what it is to be told at once, or else what is too large.
-    pub fn take(&mut self, state: &mut State, cx: &mut Context<'_>, proposal: Proposal) -> Result<Option<Signal>, Proposal> {
-        let fits = match (&mut *self, proposal) {
-            (Self::Local(_), Proposal::Clear(request)) => return Ok(Some(Signal::Cleared(request))),
-            (Self::Replicated(replica), Proposal::Clear(request)) => Ok(replica.clear(state, request)),
-            (_, Proposal::Command(command)) if !self.propose(state, cx, &command) => Err(Proposal::Command(command)),
-            (Self::Replicated(replica), Proposal::Notice(notice)) if !replica.notify(&notice) => Err(Proposal::Notice(notice)),
-            _ => Ok(()),
+    pub fn take(
+        &mut self,
+        state: &mut State,
+        cx: &mut Context<'_>,
+        proposal: Proposal,
+    ) -> Result<Option<Signal>, Proposal> {
+        let fits = match (proposal, &mut *self) {
+            (Proposal::Clear(request), Self::Local(_)) => {
+                return Ok(Some(Signal::Cleared(request)));
+            }
+            (Proposal::Clear(request), Self::Replicated(replica)) => {
+                replica.clear(state, request);
+                return Ok(None);
+            }
+            (Proposal::Command(command), _) => (
+                self.propose(state, cx, &command),
+                Proposal::Command(command),
+            ),
+            (Proposal::Notice(notice), _) => {
+                (self.node().notify(&notice), Proposal::Notice(notice))
+            }
         };
-        fits.map(|()| None)
+        match fits {
+            (true, _) => Ok(None),
+            (false, proposal) => Err(proposal),
+        }
     }
 
     pub fn next_signal(&mut self) -> Option<Signal> {
@@ -133,7 +164,12 @@ impl Order {
 
     /// Calls `change` as a command of its own, if this broker decides alone what the log holds.
     /// Returns whether it did.
-    pub fn change_alone(&self, state: &mut State, cx: &mut Context<'_>, change: impl FnOnce(&mut State, &mut Context<'_>)) -> bool {
+    pub fn change_alone(
+        &self,
+        state: &mut State,
+        cx: &mut Context<'_>,
+        change: impl FnOnce(&mut State, &mut Context<'_>),
+    ) -> bool {
         let is_alone = matches!(self, Self::Local(_));
         if is_alone {
             state.begin(cx);
@@ -152,7 +188,13 @@ impl Order {
         match self {
             Self::Local(_) => {
                 state.begin(cx);
-                state.set_rules(cx, Rules { policy, ..state.rules().clone() });
+                state.set_rules(
+                    cx,
+                    Rules {
+                        policy,
+                        ..state.rules().clone()
+                    },
+                );
             }
             Self::Replicated(replica) => replica.share_policy(policy),
         }

@@ -54,7 +54,8 @@ impl Replica {
     }
 
     fn other_node_of(&self, state: &State, request: &ConnectRequest) -> Option<u64> {
-        Some(state.session_of(&request.client_id)?.link?.node).filter(|&node| Some(node) != self.incarnation.id)
+        Some(state.session_of(&request.client_id)?.link?.node)
+            .filter(|&node| Some(node) != self.incarnation.id)
     }
 
     fn ask_unless_overdue(&mut self, node: u64, request: Request) {
@@ -65,7 +66,11 @@ impl Replica {
     }
 
     fn ask(&mut self, node: u64, request: Request) {
-        self.inquiries.entry(node).or_default().asking.push_back(request);
+        self.inquiries
+            .entry(node)
+            .or_default()
+            .asking
+            .push_back(request);
         self.control(&Control::Ask(node));
     }
 
@@ -77,7 +82,11 @@ impl Replica {
         } else if let Some(inquiry) = self.inquiries.get_mut(&node).filter(|_| is_own)
             && let Some(request) = inquiry.asking.pop_front()
         {
-            inquiry.asked.push_back(Asked { request, sequence, until: 0 });
+            inquiry.asked.push_back(Asked {
+                request,
+                sequence,
+                until: 0,
+            });
         }
     }
 
@@ -90,7 +99,11 @@ impl Replica {
             }
         }
         for inquiry in self.inquiries.values_mut() {
-            let fresh = inquiry.asked.iter_mut().rev().take_while(|it| it.until == 0);
+            let fresh = inquiry
+                .asked
+                .iter_mut()
+                .rev()
+                .take_while(|it| it.until == 0);
             fresh.for_each(|it| it.until = clock + ANSWER_MS);
         }
     }
@@ -107,8 +120,15 @@ impl Replica {
     }
 
     fn have_probed(&mut self, holder: u64, request: Request, clock: u64) {
-        let successor = Successor { node: request.link.node, epoch: request.link.epoch };
-        if !self.notify(&Notice::Probe { holder, client_id: request.client_id.to_string(), successor }) {
+        let successor = Successor {
+            node: request.link.node,
+            epoch: request.link.epoch,
+        };
+        if !self.notify(&Notice::Probe {
+            holder,
+            client_id: request.client_id.to_string(),
+            successor,
+        }) {
             return self.conclude(request, None);
         }
         let inquiry = self.inquiries.entry(holder).or_default();
@@ -145,7 +165,9 @@ impl Replica {
 
     /// Gives up on answers that will not come.
     fn review_probing(&mut self, state: &State, node: u64, clock: u64) {
-        let probing = self.change_inquiry(node, |it| (it.review_at <= clock).then(|| std::mem::take(&mut it.probing)));
+        let probing = self.change_inquiry(node, |it| {
+            (it.review_at <= clock).then(|| std::mem::take(&mut it.probing))
+        });
         let silent_node = self.cluster.is_overdue(node).then_some(node);
         for (epoch, (request, until)) in probing.into_iter().flatten() {
             // A node that has restarted is not overdue, but has lost its clients and the question.
@@ -166,7 +188,11 @@ impl Replica {
     }
 
     /// Removes the inquiry if `change` leaves it empty.
-    fn change_inquiry<T>(&mut self, node: u64, change: impl FnOnce(&mut Inquiry) -> Option<T>) -> Option<T> {
+    fn change_inquiry<T>(
+        &mut self,
+        node: u64,
+        change: impl FnOnce(&mut Inquiry) -> Option<T>,
+    ) -> Option<T> {
         let inquiry = self.inquiries.get_mut(&node)?;
         let outcome = change(inquiry);
         if inquiry.asking.is_empty() && inquiry.asked.is_empty() && inquiry.probing.is_empty() {

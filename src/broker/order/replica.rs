@@ -37,7 +37,9 @@ pub enum ReplicaError {
     Diverged(u64),
     #[error("another broker has joined as node {0:?}: give each its own cluster.node")]
     NameTaken(Arc<str>),
-    #[error("the settings and the ACL take {0} bytes, which is more than NATS's max_payload allows")]
+    #[error(
+        "the settings and the ACL take {0} bytes, which is more than NATS's max_payload allows"
+    )]
     SettingsTooLarge(usize),
     #[error(
         "the cluster has [auth] and this node has none, so it would let everyone in: give it the \
@@ -74,7 +76,13 @@ pub struct Replica {
 
 impl Replica {
     /// It changes nothing that is stored, since only entries may.
-    pub fn new(state: &mut State, cluster: Cluster, name: &str, process: u64, settings: Settings) -> Self {
+    pub fn new(
+        state: &mut State,
+        cluster: Cluster,
+        name: &str,
+        process: u64,
+        settings: Settings,
+    ) -> Self {
         state.set_mode(REPLICATED);
         state.set_quorum(cluster.majority());
         Self {
@@ -127,7 +135,11 @@ impl Replica {
     }
 
     /// Returns the size of the largest packet that fits an entry.
-    pub fn set_max_entry_bytes(&mut self, state: &State, bytes: usize) -> Result<usize, ReplicaError> {
+    pub fn set_max_entry_bytes(
+        &mut self,
+        state: &State,
+        bytes: usize,
+    ) -> Result<usize, ReplicaError> {
         self.check_auth(state)?;
         self.proposals.set_max_entry_bytes(bytes);
         let most = (self.proposals.max_command_bytes).saturating_sub(COMMAND_OVERHEAD);
@@ -140,7 +152,8 @@ impl Replica {
     /// It is out of line, so that a lone broker's path stays short.
     #[inline(never)]
     pub(super) fn propose(&mut self, state: &State, command: &Command<'_>) -> bool {
-        self.proposals.push(|out| wire::put_command(out, state, command))
+        self.proposals
+            .push(|out| wire::put_command(out, state, command))
     }
 
     pub(super) fn notify(&mut self, notice: &Notice) -> bool {
@@ -175,7 +188,10 @@ impl Replica {
     }
 
     pub fn oldest_unconfirmed(&self) -> Option<(u64, u64)> {
-        Some((self.incarnation.number, self.proposals.oldest_unconfirmed_number()?))
+        Some((
+            self.incarnation.number,
+            self.proposals.oldest_unconfirmed_number()?,
+        ))
     }
 
     pub fn next_entry(&mut self, now: Now, fullness: Fullness) -> Option<Bytes> {
@@ -200,7 +216,8 @@ impl Replica {
 
     pub fn entries_to_resend(&mut self, now: Now) -> Vec<Bytes> {
         let applied = self.applied();
-        self.proposals.rebase(applied, self.cluster.chain.hash_at(applied));
+        self.proposals
+            .rebase(applied, self.cluster.chain.hash_at(applied));
         // A join starts the grace of its node's old clients, which an outage must not use up.
         if self.incarnation.id.is_none() {
             self.proposals.redate(now);
@@ -209,19 +226,30 @@ impl Replica {
     }
 
     /// Applies the stream's next entry, whoever wrote it. `cx` comes with this node's own time.
-    pub fn apply_entry(&mut self, state: &mut State, cx: &mut Context<'_>, sequence: u64, entry: &[u8]) -> Result<Lineage, ReplicaError> {
+    pub fn apply_entry(
+        &mut self,
+        state: &mut State,
+        cx: &mut Context<'_>,
+        sequence: u64,
+        entry: &[u8],
+    ) -> Result<Lineage, ReplicaError> {
         let (applied, own_clock) = (self.applied(), cx.now.clock);
         if sequence != applied + 1 {
-            return Err(ReplicaError::Gap { applied, next: sequence });
+            return Err(ReplicaError::Gap {
+                applied,
+                next: sequence,
+            });
         }
         let (header, commands) = Header::decode(entry, sequence)?;
         (self.cluster.binding.as_mut().expect("it is bound first")).sequence = sequence;
         let lineage = self.cluster.chain.lineage(&header, sequence);
         let outcome = match lineage {
-            Lineage::Same => (self.admit_entry(&header, commands)).and_then(|counts| match counts {
-                true => self.apply_commands(state, cx, &header, commands),
-                false => Ok(()),
-            }),
+            Lineage::Same => {
+                (self.admit_entry(&header, commands)).and_then(|counts| match counts {
+                    true => self.apply_commands(state, cx, &header, commands),
+                    false => Ok(()),
+                })
+            }
             Lineage::Unknown | Lineage::Forked(_) => Ok(()),
         };
         self.cluster.chain.extend(sequence, entry, cx.journal);
@@ -237,7 +265,13 @@ impl Replica {
     }
 
     /// The whole entry is one command to the log, evaluated as its proposer saw the world.
-    fn apply_commands(&mut self, state: &mut State, cx: &mut Context<'_>, header: &Header<'_>, commands: &[u8]) -> Result<(), ReplicaError> {
+    fn apply_commands(
+        &mut self,
+        state: &mut State,
+        cx: &mut Context<'_>,
+        header: &Header<'_>,
+        commands: &[u8],
+    ) -> Result<(), ReplicaError> {
         let (own_clock, second) = (cx.now.clock, self.cluster.clock / 1000);
         self.cluster.begin_entry(state, cx, header);
         cx.fullness = header.fullness;
@@ -252,26 +286,41 @@ impl Replica {
         self.cluster.mark_silent_nodes_dead(state, cx);
         state.store_consumers(cx.journal);
         if header.version != entry::FIRST_VERSION && self.cluster.clock / 1000 > second {
-            self.agreement.note_own(self.applied(), state.next_digest(cx.journal));
+            self.agreement
+                .note_own(self.applied(), state.next_digest(cx.journal));
         }
         Ok(())
     }
 
     /// Acts on one node's word to the others.
-    pub(super) fn apply_control(&mut self, state: &mut State, cx: &mut Context<'_>, header: &Header<'_>, control: Control<'_>) -> Result<(), ReplicaError> {
-        let (is_own, corrupt) = (self.is_own_entry(header), ReplicaError::Corrupt(self.applied()));
+    pub(super) fn apply_control(
+        &mut self,
+        state: &mut State,
+        cx: &mut Context<'_>,
+        header: &Header<'_>,
+        control: Control<'_>,
+    ) -> Result<(), ReplicaError> {
+        let (is_own, corrupt) = (
+            self.is_own_entry(header),
+            ReplicaError::Corrupt(self.applied()),
+        );
         match control {
             Control::Join(offer) => {
-                self.apply_settings(state, cx, header, offer).or(Err(corrupt))?;
+                self.apply_settings(state, cx, header, offer)
+                    .or(Err(corrupt))?;
                 // The first join starts those of the lone broker that the folder came from.
                 state.start_graces(cx);
                 self.signals.push_back(Signal::Joined);
             }
             Control::Rejoin => self.signals.push_back(Signal::Joined),
-            Control::Configure(offer) => self.apply_settings(state, cx, header, offer).or(Err(corrupt))?,
+            Control::Configure(offer) => self
+                .apply_settings(state, cx, header, offer)
+                .or(Err(corrupt))?,
             Control::Leave => self.cluster.mark_dead(state, cx, header.node),
             Control::Ask(node) => self.apply_question(node, is_own),
-            Control::Digest { sequence, digest } => self.compare_digest(header.node, sequence, digest)?,
+            Control::Digest { sequence, digest } => {
+                self.compare_digest(header.node, sequence, digest)?
+            }
         }
         Ok(())
     }

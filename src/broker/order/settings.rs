@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
-use crate::auth::{Identity, Policy};
 use super::Cluster;
-use crate::broker::state::{Context, Rules, State};
+use crate::auth::{Identity, Policy};
 use crate::broker::state::rows::{self, decode_number, decode_optional, put_optional};
+use crate::broker::state::{Context, Rules, State};
 use crate::config::{Config, Limits, Sessions, SlowConsumer};
 use crate::log::codec::{Decoder, Encode, Malformed};
 
@@ -48,19 +48,31 @@ fn shared_limits(limits: &mut Limits) -> [(&'static str, &mut usize); 7] {
 
 /// Whether the policy is that of a broker with an `[auth]` table.
 pub fn has_auth(policy: &Policy) -> bool {
-    policy.nameless() != Some(Identity::Open)
+    policy.anonymous_identity() != Some(Identity::Open)
 }
 
 fn millis(duration: Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
-fn decode_filters(input: &mut Decoder<'_>) -> Result<Vec<String>, Malformed> { input.list(|it| it.str().map(str::to_owned)) }
+fn decode_filters(input: &mut Decoder<'_>) -> Result<Vec<String>, Malformed> {
+    input.list(|it| it.str().map(str::to_owned))
+}
 
 impl Settings {
-pub fn new(config: &Config, policy: Arc<Policy>) -> Self { Self { rules: Rules::new(config, policy), is_imposed: config.apply_settings } }
+    pub fn new(config: &Config, policy: Arc<Policy>) -> Self {
+        Self {
+            rules: Rules::new(config, policy),
+            is_imposed: config.apply_settings,
+        }
+    }
 
-pub(super) fn in_force(state: &State) -> Self { Self { rules: state.rules().clone(), is_imposed: false } }
+    pub(super) fn in_force(state: &State) -> Self {
+        Self {
+            rules: state.rules().clone(),
+            is_imposed: false,
+        }
+    }
 
     pub fn encode(&self) -> Vec<u8> {
         let (history, sessions) = (&self.rules.history, &self.rules.sessions);
@@ -90,7 +102,11 @@ pub(super) fn in_force(state: &State) -> Self { Self { rules: state.rules().clon
     pub fn overlay(mut self, encoded: &[u8]) -> Result<Self, Malformed> {
         let format_2 = encoded.strip_prefix(&FORMAT_2);
         let input = &mut Decoder::new(format_2.unwrap_or(encoded));
-        let (history, sessions, limits) = (&mut self.rules.history, &mut self.rules.sessions, &mut self.rules.limits);
+        let (history, sessions, limits) = (
+            &mut self.rules.history,
+            &mut self.rules.sessions,
+            &mut self.rules.limits,
+        );
         history.topics = decode_filters(input)?;
         history.exclude = decode_filters(input)?;
         sessions.max_backlog = decode_optional(input)?;
@@ -129,14 +145,21 @@ pub(super) fn in_force(state: &State) -> Self { Self { rules: state.rules().clon
         let was_default = self.rules.sessions.max_backlog == Some(FORMAT_1_MAX_BACKLOG)
             && self.rules.sessions.overflow() == SlowConsumer::Drop;
         if was_default && first.rules.sessions.max_backlog.is_none() {
-            (self.rules.sessions.max_backlog, self.rules.sessions.slow_consumer) = (None, None);
+            (
+                self.rules.sessions.max_backlog,
+                self.rules.sessions.slow_consumer,
+            ) = (None, None);
         }
         self
     }
 
     /// Every shared key but those of `[auth]`, with its value as a person would read it.
     fn values(&self) -> Vec<(&'static str, String)> {
-        let (history, sessions, limits) = (&self.rules.history, &self.rules.sessions, &self.rules.limits);
+        let (history, sessions, limits) = (
+            &self.rules.history,
+            &self.rules.sessions,
+            &self.rules.limits,
+        );
         let size = |bytes: u64| format!("{} ({bytes})", ByteSize(bytes));
         let time = |duration: Duration| format!("{duration:?}");
         let optional = |value: Option<String>| value.unwrap_or_else(|| "not set".to_owned());
@@ -185,7 +208,12 @@ pub(super) fn in_force(state: &State) -> Self { Self { rules: state.rules().clon
 
 impl Cluster {
     /// Puts settings of either format in force, and stores them.
-    pub(super) fn adopt_settings(&mut self, state: &mut State, cx: &mut Context<'_>, encoded: &[u8]) -> Result<(), Malformed> {
+    pub(super) fn adopt_settings(
+        &mut self,
+        state: &mut State,
+        cx: &mut Context<'_>,
+        encoded: &[u8],
+    ) -> Result<(), Malformed> {
         let settings = Settings::in_force(state).overlay(encoded)?;
         cx.journal.put(rows::BROKER, rows::SETTINGS, encoded);
         self.settings = encoded.to_vec();

@@ -7,8 +7,8 @@
 use std::sync::Arc;
 
 use super::chain::digest;
-use super::settings::{FORMAT_2, Settings, has_auth};
 use super::entry::Header;
+use super::settings::{FORMAT_2, Settings, has_auth};
 use super::wire::Control;
 use super::{Replica, ReplicaError};
 use crate::auth::Policy;
@@ -90,12 +90,20 @@ impl Intent {
 
 impl Replica {
     pub fn found_settings(&mut self, state: &mut State, cx: &mut Context<'_>) {
-        let adopted = self.cluster.adopt_settings(state, cx, &self.settings.encode());
+        let adopted = self
+            .cluster
+            .adopt_settings(state, cx, &self.settings.encode());
         adopted.expect("they were just encoded");
     }
 
     /// Applies the offer in a join or a `Configure`.
-    pub(super) fn apply_settings(&mut self, state: &mut State, cx: &mut Context<'_>, header: &Header<'_>, offer: &[u8]) -> Result<(), Malformed> {
+    pub(super) fn apply_settings(
+        &mut self,
+        state: &mut State,
+        cx: &mut Context<'_>,
+        header: &Header<'_>,
+        offer: &[u8],
+    ) -> Result<(), Malformed> {
         let (intent, encoded) = Intent::of_offer(offer)?;
         let chosen = self.choose_settings(state, &intent, encoded)?;
         let has_changed = chosen != self.cluster.settings;
@@ -116,7 +124,12 @@ impl Replica {
     }
 
     /// The settings that are in force after an offer.
-    fn choose_settings(&self, state: &State, intent: &Intent, encoded: &[u8]) -> Result<Vec<u8>, Malformed> {
+    fn choose_settings(
+        &self,
+        state: &State,
+        intent: &Intent,
+        encoded: &[u8],
+    ) -> Result<Vec<u8>, Malformed> {
         let current = &self.cluster.settings;
         if current.is_empty() {
             return Ok(encoded.to_vec());
@@ -137,7 +150,11 @@ impl Replica {
         };
         // The node checked this before it wrote, but the cluster may have gained `[auth]` since.
         let removes_auth = has_auth(&state.rules().policy) && !has_auth(&offered.rules.policy);
-        Ok(if is_entitled && !removes_auth { encoded.to_vec() } else { current })
+        Ok(if is_entitled && !removes_auth {
+            encoded.to_vec()
+        } else {
+            current
+        })
     }
 
     /// Fails unless this node and the cluster both have `[auth]`, or both lack it.
@@ -148,7 +165,9 @@ impl Replica {
         let cluster = (!self.cluster.settings.is_empty()).then(|| has_auth(&state.rules().policy));
         match (has_auth(&self.settings.rules.policy), cluster) {
             (false, Some(true)) => Err(ReplicaError::NodeLacksAuth),
-            (true, Some(false)) if self.intent == Intent::Keep => Err(ReplicaError::ClusterLacksAuth),
+            (true, Some(false)) if self.intent == Intent::Keep => {
+                Err(ReplicaError::ClusterLacksAuth)
+            }
             _ => Ok(()),
         }
     }
@@ -179,7 +198,9 @@ impl Replica {
             return;
         }
         let intent = self.intent.after_reload(&before);
-        if self.incarnation.number == 0 || self.control(&Control::Configure(&intent.offer(&encoded))) {
+        if self.incarnation.number == 0
+            || self.control(&Control::Configure(&intent.offer(&encoded)))
+        {
             self.intent = intent;
         } else {
             tracing::error!("the ACL is larger than NATS's max_payload, so the old one stays");

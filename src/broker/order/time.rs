@@ -13,18 +13,23 @@ const FIRST_CLOCK: u64 = 1 << 40;
 
 impl Cluster {
     /// The time at which a broker starts on this log.
-pub fn time_at_start(&self, state: &State, journal: &Journal, wall: u64) -> Now {
-    let clock = match self.binding {
-        // A node adds its downtime once it has caught up, since the others may have been running.
-        Some(_) => self.clock,
-        None if journal.time() == 0 => wall,
-        None => state.last_clock(journal) + state.believed_downtime(journal, wall),
-    };
-    Now { clock, wall }
-}
+    pub fn time_at_start(&self, state: &State, journal: &Journal, wall: u64) -> Now {
+        let clock = match self.binding {
+            // A node adds its downtime once it has caught up, since the others may have been running.
+            Some(_) => self.clock,
+            None if journal.time() == 0 => wall,
+            None => state.last_clock(journal) + state.believed_downtime(journal, wall),
+        };
+        Now { clock, wall }
+    }
 
-/// Starts the command that an entry is to the log.
-    pub(super) fn begin_entry(&mut self, state: &mut State, cx: &mut Context<'_>, header: &Header<'_>) {
+    /// Starts the command that an entry is to the log.
+    pub(super) fn begin_entry(
+        &mut self,
+        state: &mut State,
+        cx: &mut Context<'_>,
+        header: &Header<'_>,
+    ) {
         if header.version != FIRST_VERSION {
             state.tie_log_to_clock(cx.journal, self.clock);
         }
@@ -40,14 +45,21 @@ pub fn time_at_start(&self, state: &State, journal: &Journal, wall: u64) -> Now 
     /// A node that joins may be the first after an outage, so it keeps time until an older one writes.
     pub(super) fn keep_time(&self, state: &mut State, cx: &mut Context<'_>, header: &Header<'_>) {
         let timekeeper = state.timeline().timekeeper;
-        let has_elder = cx.proposer > timekeeper && self.living().any(|(_, it)| it.id == timekeeper);
+        let has_elder =
+            cx.proposer > timekeeper && self.living().any(|(_, it)| it.id == timekeeper);
         if header.version == FIRST_VERSION || has_elder && !header.is_join() {
             return;
         }
         state.set_timekeeper(cx.journal, cx.proposer);
         match header.is_join() {
             // Its own clock is behind if it had yet to catch up.
-            true => state.follow_wall_from_start(cx, Now { clock: self.clock, ..header.now }),
+            true => state.follow_wall_from_start(
+                cx,
+                Now {
+                    clock: self.clock,
+                    ..header.now
+                },
+            ),
             false => state.follow_wall(cx, header.now),
         }
         cx.now.wall = wall(state, cx.journal);
@@ -55,7 +67,9 @@ pub fn time_at_start(&self, state: &State, journal: &Journal, wall: u64) -> Now 
 }
 
 fn wall(state: &State, journal: &Journal) -> u64 {
-    journal.time().saturating_add_signed(state.timeline().lead())
+    journal
+        .time()
+        .saturating_add_signed(state.timeline().lead())
 }
 
 impl Replica {

@@ -1,15 +1,15 @@
 //! The messages owed to a session or a group and not yet sent, as a compact queue of offsets.
 //!
 //! Consecutive offsets with the same options make a *run*. Runs are delta coded into chunks, which are
-//! also what a checkpoint stores. A run is a varint `gap << 2 | has_count << 1 | has_terms`, then
-//! those two where present. The gap counts from the end of the run before it, and absent terms are
+//! also what a checkpoint stores. A run is a varint `gap << 2 | has_count << 1 | has_options`, then
+//! those two where present. The gap counts from the end of the run before it, and absent options are
 //! that run's; both start afresh in each chunk.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::DeliveryOptions;
 use super::rows::MEAN_SIZE;
-use super::Terms;
 use crate::log::Offset;
 use crate::log::codec::{Decoder, Encode, Malformed};
 
@@ -42,7 +42,7 @@ pub struct Backlog {
 #[derive(Clone)]
 struct Run {
     offsets: Range<Offset>,
-    terms: Terms,
+    options: DeliveryOptions,
 }
 
 #[derive(Clone)]
@@ -58,22 +58,22 @@ struct Chunk {
 struct Coder {
     at: usize,
     end: Offset,
-    terms: Terms,
+    options: DeliveryOptions,
 }
 
 impl Coder {
     fn encode(&mut self, run: Run, out: &mut Vec<u8>) {
         let count = run.offsets.end - run.offsets.start;
-        let (has_count, has_terms) = (count > 1, run.terms != self.terms);
+        let (has_count, has_options) = (count > 1, run.options != self.options);
         let gap = run.offsets.start - self.end;
-        out.put_varint(gap << 2 | u64::from(has_count) << 1 | u64::from(has_terms));
+        out.put_varint(gap << 2 | u64::from(has_count) << 1 | u64::from(has_options));
         if has_count {
             out.put_varint(count);
         }
-        if has_terms {
-            run.terms.encode(out);
+        if has_options {
+            run.options.encode(out);
         }
-        (self.end, self.terms) = (run.offsets.end, run.terms);
+        (self.end, self.options) = (run.offsets.end, run.options);
     }
 
     fn decode(&mut self, chunk: &[u8]) -> Result<Option<Run>, Malformed> {
@@ -84,14 +84,14 @@ impl Coder {
         let header = input.varint()?;
         let count = if header & 2 == 0 { 1 } else { input.varint()? };
         if header & 1 == 1 {
-            self.terms = Terms::decode(&mut input)?;
+            self.options = DeliveryOptions::decode(&mut input)?;
         }
         let start = self.end.saturating_add(header >> 2);
         self.end = start.saturating_add(count);
         self.at = chunk.len() - input.rest().len();
         Ok(Some(Run {
             offsets: start..self.end,
-            terms: self.terms.clone(),
+            options: self.options.clone(),
         }))
     }
 
@@ -113,11 +113,11 @@ impl Backlog {
 
     /// Queues a message of `size` bytes.
     #[inline]
-    pub fn push(&mut self, offset: Offset, size: usize, terms: &Terms) {
+    pub fn push(&mut self, offset: Offset, size: usize, options: &DeliveryOptions) {
         if offset >= self.watermark {
             self.bytes += size as u64;
         }
-        self.push_run(offset..offset + 1, terms);
+        self.push_run(offset..offset + 1, options);
     }
 
     pub fn mean_size(&self) -> u64 {
@@ -151,7 +151,7 @@ impl Backlog {
     }
 
     #[inline]
-    fn push_run(&mut self, offsets: Range<Offset>, terms: &Terms) {
+    fn push_run(&mut self, offsets: Range<Offset>, options: &DeliveryOptions) {
         let offsets = offsets.start.max(self.watermark)..offsets.end;
         if offsets.is_empty() {
             return;
@@ -159,13 +159,13 @@ impl Backlog {
         self.len += offsets.end - offsets.start;
         self.watermark = offsets.end;
         match &mut self.tail {
-            Some(tail) if tail.offsets.end == offsets.start && tail.terms == *terms => {
+            Some(tail) if tail.offsets.end == offsets.start && tail.options == *options => {
                 tail.offsets.end = offsets.end;
             }
             _ => {
                 self.encode_tail();
-                let terms = terms.clone();
-                self.tail = Some(Run { offsets, terms });
+                let options = options.clone();
+                self.tail = Some(Run { offsets, options });
             }
         }
     }
@@ -204,9 +204,9 @@ impl Backlog {
     }
 
     #[inline]
-    pub fn front(&self) -> Option<(Offset, &Terms)> {
+    pub fn front(&self) -> Option<(Offset, &DeliveryOptions)> {
         let run = self.head.as_ref().or(self.tail.as_ref())?;
-        Some((run.offsets.start, &run.terms))
+        Some((run.offsets.start, &run.options))
     }
 
     pub fn pop(&mut self) {
@@ -262,7 +262,7 @@ impl Backlog {
                     encoder.encode(
                         Run {
                             offsets,
-                            terms: run.terms.clone(),
+                            options: run.options.clone(),
                         },
                         &mut bytes,
                     );
@@ -361,7 +361,7 @@ impl Backlog {
         self.retired.push(id);
         let (mut coder, len) = (Coder::default(), self.len);
         while let Some(run) = coder.decode(chunk)? {
-            self.push_run(run.offsets, &run.terms);
+            self.push_run(run.offsets, &run.options);
         }
         self.bytes = self
             .bytes
@@ -393,10 +393,10 @@ mod tests {
     use super::*;
     use crate::mqtt::QoS;
 
-    fn drain(mut backlog: Backlog) -> VecDeque<(Offset, Terms)> {
+    fn drain(mut backlog: Backlog) -> VecDeque<(Offset, DeliveryOptions)> {
         std::iter::from_fn(|| {
-            let (offset, terms) = backlog.front()?;
-            let entry = (offset, terms.clone());
+            let (offset, options) = backlog.front()?;
+            let entry = (offset, options.clone());
             backlog.pop();
             Some(entry)
         })
@@ -428,19 +428,19 @@ mod tests {
                         model.retain(|(offset, _)| !ranges.iter().any(|it| it.contains(offset)));
                     }
                     roll if roll < pops => {
-                        let front = backlog.front().map(|(at, terms)| (at, terms.clone()));
+                        let front = backlog.front().map(|(at, options)| (at, options.clone()));
                         assert_eq!(front, model.pop_front(), "seed {seed}");
                         backlog.pop();
                     }
                     _ => {
                         offset += if rng.bool() { 1 } else { rng.u64(1..500) };
-                        let terms = Terms {
+                        let options = DeliveryOptions {
                             qos: QoS::AtLeastOnce,
                             retain: rng.u8(..10) == 0,
                             ids: (0..rng.u32(..40) / 12).collect(),
                         };
-                        backlog.push(offset, 1, &terms);
-                        model.push_back((offset, terms));
+                        backlog.push(offset, 1, &options);
+                        model.push_back((offset, options));
                     }
                 }
                 assert_eq!(backlog.len(), model.len() as u64, "seed {seed}");
@@ -469,7 +469,7 @@ mod tests {
     fn consecutive_offsets_take_a_few_bytes() {
         let mut backlog = Backlog::default();
         for offset in 1..=100_000 {
-            backlog.push(offset, 1, &Terms::default());
+            backlog.push(offset, 1, &DeliveryOptions::default());
         }
         let mut bytes = 0;
         backlog.store(|_, chunk| bytes += chunk.unwrap().len());

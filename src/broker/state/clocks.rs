@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Context, State, rows};
 use super::timeline::{Doubt, Downtime, Timeline};
+use super::{Context, State, rows};
 use crate::log::Journal;
 use crate::mqtt::position::format_time;
 use crate::store::Now;
@@ -22,7 +22,7 @@ impl State {
     /// The time that the log gives to what happens now.
     #[inline]
     pub fn log_time(&self, now: Now) -> u64 {
-now.clock.saturating_add_signed(-self.skew)
+        now.clock.saturating_add_signed(-self.skew)
     }
 
     /// How far the wall clock is ahead of the log's time.
@@ -36,41 +36,42 @@ now.clock.saturating_add_signed(-self.skew)
 
     /// Whether the log has ever seen a wall clock that was set.
     fn was_wall_set(&self, now: Now) -> bool {
-self.log_time(now).saturating_add_signed(self.timeline.anchor) >= RELEASED_MS
+        self.log_time(now)
+            .saturating_add_signed(self.timeline.anchor)
+            >= RELEASED_MS
     }
 
-/// Starts a command at this machine's own time.
-#[inline]
-pub fn begin(&mut self, cx: &mut Context<'_>) {
-    cx.journal.begin(self.log_time(cx.now));
-    self.follow_wall(cx, cx.now);
-}
-
-/// The clock when the log's last record was written.
-pub fn last_clock(&self, journal: &Journal) -> u64 {
-    journal.time().saturating_add_signed(self.skew)
-}
-
-/// In format 1 the log's time could follow the wall clock. From here on it follows `clock`.
-pub fn tie_log_to_clock(&mut self, journal: &mut Journal, clock: u64) {
-    let skew = clock.wrapping_sub(journal.time()).cast_signed();
-    if skew != self.skew && journal.time() > 0 {
-        self.skew = skew;
-        journal.put(rows::BROKER, rows::CLOCK_SKEW, &skew.to_be_bytes());
+    /// Starts a command at this machine's own time.
+    #[inline]
+    pub fn begin(&mut self, cx: &mut Context<'_>) {
+        cx.journal.begin(self.log_time(cx.now));
+        self.follow_wall(cx, cx.now);
     }
-}
 
-pub fn set_timekeeper(&mut self, journal: &mut Journal, node: u64) {
-    if node != self.timeline.timekeeper {
-        self.change_timeline(journal, |timeline| timeline.timekeeper = node);
+    /// The clock when the log's last record was written.
+    pub fn last_clock(&self, journal: &Journal) -> u64 {
+        journal.time().saturating_add_signed(self.skew)
     }
-}
+
+    /// In format 1 the log's time could follow the wall clock. From here on it follows `clock`.
+    pub fn tie_log_to_clock(&mut self, journal: &mut Journal, clock: u64) {
+        let skew = clock.wrapping_sub(journal.time()).cast_signed();
+        if skew != self.skew && journal.time() > 0 {
+            self.skew = skew;
+            journal.put(rows::BROKER, rows::CLOCK_SKEW, &skew.to_be_bytes());
+        }
+    }
+
+    pub fn set_timekeeper(&mut self, journal: &mut Journal, node: u64) {
+        if node != self.timeline.timekeeper {
+            self.change_timeline(journal, |timeline| timeline.timekeeper = node);
+        }
+    }
 
     /// How far the clock goes on from the last record, at a start whose wall clock reads `wall`.
     pub fn believed_downtime(&self, journal: &Journal, wall: u64) -> u64 {
         let doubted = self.timeline.doubt.map_or(0, |doubt| doubt.downtime.ms);
-        let last = journal.time()
-            .saturating_add_signed(self.timeline.anchor);
+        let last = journal.time().saturating_add_signed(self.timeline.anchor);
         match wall.checked_sub(last.saturating_add(doubted)) {
             Some(ms @ ..=DAY_MS) if wall >= RELEASED_MS => ms,
             // The downtime must fall between two times of the log.
@@ -79,7 +80,7 @@ pub fn set_timekeeper(&mut self, journal: &mut Journal, node: u64) {
     }
 
     /// Notes the wall clock of a start. If it is far ahead, or not set, the downtime is in doubt.
-    pub fn follow_wall_from_start(&mut self, cx: &mut Context<'_>,  now: Now) {
+    pub fn follow_wall_from_start(&mut self, cx: &mut Context<'_>, now: Now) {
         let gap = self.lead_at(now).saturating_sub(self.timeline.anchor);
 
         if now.wall < RELEASED_MS {
@@ -91,7 +92,7 @@ pub fn set_timekeeper(&mut self, journal: &mut Journal, node: u64) {
         {
             let (time, offset) = (self.log_time(cx.now), cx.journal.next_offset());
             let serial = self.retained.serial;
-self.change_timeline(cx.journal, |timeline| {
+            self.change_timeline(cx.journal, |timeline| {
                 let downtime = Downtime {
                     ms: 0,
                     time,
@@ -109,7 +110,7 @@ self.change_timeline(cx.journal, |timeline| {
 
     /// Notes a reading of both clocks, inside a command.
     #[inline]
-    pub fn follow_wall(&mut self, cx: &mut Context<'_>,  now: Now) {
+    pub fn follow_wall(&mut self, cx: &mut Context<'_>, now: Now) {
         let lead = self.lead_at(now);
         if lead.abs_diff(self.timeline.lead()) > STEP_MS {
             self.note_step(cx, now.wall, lead);
@@ -120,7 +121,7 @@ self.change_timeline(cx.journal, |timeline| {
     }
 
     #[cold]
-    fn note_step(&mut self, cx: &mut Context<'_>,  wall: u64, lead: i64) {
+    fn note_step(&mut self, cx: &mut Context<'_>, wall: u64, lead: i64) {
         let step = lead.saturating_sub(self.timeline.lead());
         if step.unsigned_abs() >= LARGE_STEP_MS
             && self.timeline.doubt.is_none()
@@ -142,8 +143,11 @@ self.change_timeline(cx.journal, |timeline| {
     }
 
     #[cold]
-    fn review_doubt(&mut self, cx: &mut Context<'_>,  lead: i64) {
-        let (time, mut doubt) = (self.log_time(cx.now), self.timeline.doubt.expect("there is one"));
+    fn review_doubt(&mut self, cx: &mut Context<'_>, lead: i64) {
+        let (time, mut doubt) = (
+            self.log_time(cx.now),
+            self.timeline.doubt.expect("there is one"),
+        );
         let ms = u64::try_from(lead.saturating_sub(self.timeline.anchor)).unwrap_or(0);
         let has_held = ms.abs_diff(doubt.downtime.ms) < LARGE_STEP_MS;
         doubt.downtime.ms = ms;
@@ -160,7 +164,7 @@ self.change_timeline(cx.journal, |timeline| {
     }
 
     /// Brings forward the deadlines that were set before the downtime.
-    fn count_downtime(&mut self, cx: &mut Context<'_>,  doubt: Doubt, lead: i64) {
+    fn count_downtime(&mut self, cx: &mut Context<'_>, doubt: Doubt, lead: i64) {
         let Downtime { ms, time, .. } = doubt.downtime;
         tracing::info!(seconds = ms / 1000, "the downtime now counts");
         let (skew, anchor) = (self.skew, self.timeline.anchor);
@@ -174,12 +178,22 @@ self.change_timeline(cx.journal, |timeline| {
             let clock = time.saturating_add_signed(skew);
             self.age_sessions(cx, clock, ms);
             self.age_retained(cx, doubt.serial, ms);
-            self.store.get_mut().count_downtime(clock, anchor.saturating_sub(skew), ms, cx.journal);
+            self.store
+                .get_mut()
+                .count_downtime(clock, anchor.saturating_sub(skew), ms, cx.journal);
         }
     }
 
-pub(super) fn change_timeline(&mut self, journal: &mut Journal, change: impl FnOnce(&mut Timeline)) {
-change(Arc::make_mut(&mut self.timeline)); self.store_timeline(journal); }
+    pub(super) fn change_timeline(
+        &mut self,
+        journal: &mut Journal,
+        change: impl FnOnce(&mut Timeline),
+    ) {
+        change(Arc::make_mut(&mut self.timeline));
+        self.store_timeline(journal);
+    }
 
-pub fn store_timeline(&self, journal: &mut Journal) { journal.put(rows::BROKER, rows::TIMELINE, &self.timeline.encode()); }
+    pub fn store_timeline(&self, journal: &mut Journal) {
+        journal.put(rows::BROKER, rows::TIMELINE, &self.timeline.encode());
+    }
 }

@@ -14,9 +14,18 @@ use crate::mqtt::{Subscribe, Unsubscribe};
 pub enum Command<'a> {
     Connect(Box<ConnectRequest>),
     /// It is stale, and does nothing, unless the session still has the proposer's link of this epoch.
-    Client { session: SessionKey, epoch: u64, command: ClientCommand<'a> },
+    Client {
+        session: SessionKey,
+        epoch: u64,
+        command: ClientCommand<'a>,
+    },
     /// A request from outside MQTT. One from inside is a `Publish`.
-    Call { call: CallId, identity: &'a Identity, op: &'a str, payload: &'a [u8] },
+    Call {
+        call: CallId,
+        identity: &'a Identity,
+        op: &'a str,
+        payload: &'a [u8],
+    },
     /// A script has run outside the lock. If what it read has changed since, it runs again.
     EndScript(Box<ScriptEnd>),
     /// Ends a session that is past its backlog limit.
@@ -59,14 +68,23 @@ impl State {
     pub fn apply(&mut self, cx: &mut Context<'_>, command: &Command<'_>) {
         debug_assert!(self.follow_ups.is_empty(), "commands do not nest");
         match *command {
-            Command::Client { session, epoch, ref command } => {
+            Command::Client {
+                session,
+                epoch,
+                ref command,
+            } => {
                 let link = self.sessions.get(session).and_then(|it| it.link);
                 if link.is_some_and(|link| (link.node, link.epoch) == (cx.proposer, epoch)) {
                     self.apply_for_client(cx, session, command);
                 }
             }
             Command::Connect(ref request) => self.connect(cx, request),
-            Command::Call { call, identity, op, payload } => self.call(cx, call, identity, op, payload),
+            Command::Call {
+                call,
+                identity,
+                op,
+                payload,
+            } => self.call(cx, call, identity, op, payload),
             Command::EndScript(ref end) => self.end_script(cx, end),
             Command::EndOverflowed(session) => self.end_overflowed(cx, session),
             Command::Expire => self.expire(cx),
@@ -83,7 +101,12 @@ impl State {
     }
 
     #[inline(always)]
-    fn apply_for_client(&mut self, cx: &mut Context<'_>, key: SessionKey, command: &ClientCommand<'_>) {
+    fn apply_for_client(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: SessionKey,
+        command: &ClientCommand<'_>,
+    ) {
         match *command {
             ClientCommand::Publish(publication) => self.publish_for(cx, key, publication),
             ClientCommand::Release(packet_id) => self.release_packet_id(cx, key, packet_id),

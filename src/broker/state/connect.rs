@@ -8,7 +8,10 @@ use crate::auth::{Identity, Rights};
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::mqtt::Reason;
 
-const TAKEN_OVER: (Reason, &str) = (Reason::SESSION_TAKEN_OVER, "another connection took this client id");
+const TAKEN_OVER: (Reason, &str) = (
+    Reason::SESSION_TAKEN_OVER,
+    "another connection took this client id",
+);
 
 /// All that the state knows of a session's connection.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -66,7 +69,11 @@ pub struct Inheritance {
 
 impl State {
     /// Returns the client's rights, if it may have its client id and its session.
-    pub fn authorize_connect(&self, request: &ConnectRequest, fullness: Fullness) -> Result<Rights, Refusal> {
+    pub fn authorize_connect(
+        &self,
+        request: &ConnectRequest,
+        fullness: Fullness,
+    ) -> Result<Rights, Refusal> {
         let (existing, policy) = (self.session_of(&request.client_id), &self.rules.policy);
         let is_inherited = |session: &Session| {
             request.inheritance.is_some_and(|it| {
@@ -75,7 +82,9 @@ impl State {
                     && (it.keeps_session || session.is_owed_nothing())
             })
         };
-        if existing.is_some_and(|it| !policy.may_claim(&it.identity, &request.identity) && !is_inherited(it)) {
+        if existing.is_some_and(|it| {
+            !policy.may_claim(&it.identity, &request.identity) && !is_inherited(it)
+        }) {
             return Err(Refusal {
                 reason: Reason::CLIENT_IDENTIFIER_NOT_VALID,
                 why: "the client id belongs to another user's session, which an admin can end with session/delete",
@@ -94,7 +103,11 @@ impl State {
     }
 
     pub(super) fn connect(&mut self, cx: &mut Context<'_>, request: &ConnectRequest) {
-        let ConnectRequest { client_id, identity, .. } = request;
+        let ConnectRequest {
+            client_id,
+            identity,
+            ..
+        } = request;
         let rights = match self.authorize_connect(request, cx.fullness) {
             Ok(rights) => rights,
             Err(refusal) => return cx.emit(self, Event::ConnectRefused(request, refusal)),
@@ -110,11 +123,16 @@ impl State {
         self.follow_up(cx);
 
         let is_durable = request.session_expiry > 0;
-        let key = resumed.unwrap_or_else(|| self.add_session(number, client_id.clone(), identity.clone(), is_durable));
+        let key = resumed.unwrap_or_else(|| {
+            self.add_session(number, client_id.clone(), identity.clone(), is_durable)
+        });
         let session = &mut self.sessions[key];
         debug_assert!(session.link.is_none(), "a session has one link at a time");
         session.identity = identity.clone();
-        session.link = Some(Link { node: cx.proposer, ..request.link });
+        session.link = Some(Link {
+            node: cx.proposer,
+            ..request.link
+        });
         session.expiry = request.session_expiry;
         let owner = session.owner();
         self.set_session_end(cx, key, None);
@@ -123,14 +141,32 @@ impl State {
         if let Some(will) = &request.will {
             self.set_will(cx, client_id, will.clone());
         }
-        self.change_store(cx, |store, now, journal| store.owner_returned(&owner, now, journal));
-        let (is_resumed, has_logged) = (resumed.is_some(), cx.journal.unsealed_bytes() != logged_before);
-        cx.emit(self, Event::Connected { session: key, request, is_resumed, has_logged });
+        self.change_store(cx, |store, now, journal| {
+            store.owner_reconnected(&owner, now, journal)
+        });
+        let (is_resumed, has_logged) = (
+            resumed.is_some(),
+            cx.journal.unsealed_bytes() != logged_before,
+        );
+        cx.emit(
+            self,
+            Event::Connected {
+                session: key,
+                request,
+                is_resumed,
+                has_logged,
+            },
+        );
         self.announce_presence(cx, client_id, None);
     }
 
     /// Disconnects whoever has this client id, and returns the session if it is to go on.
-    fn take_over(&mut self, cx: &mut Context<'_>, client_id: &str, clean_start: bool) -> Option<SessionKey> {
+    fn take_over(
+        &mut self,
+        cx: &mut Context<'_>,
+        client_id: &str,
+        clean_start: bool,
+    ) -> Option<SessionKey> {
         let key = *self.clients.get(client_id)?;
         self.disconnect(cx, key, DisconnectCause::Takeover, Some(TAKEN_OVER));
         self.follow_up(cx);
@@ -144,7 +180,9 @@ impl State {
     /// Does for this one client what the death of its node would do.
     fn leave_silent_node(&mut self, cx: &mut Context<'_>, client_id: &str, node: u64) {
         if let Some(&key) = self.clients.get(client_id)
-            && self.sessions[key].link.is_some_and(|link| link.node == node)
+            && self.sessions[key]
+                .link
+                .is_some_and(|link| link.node == node)
         {
             self.unlink(cx, key, DisconnectCause::ConnectionLost, Some(TAKEN_OVER));
             self.take_will(cx, client_id);

@@ -7,7 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Backlog, Context, Cursor, CursorMove, Event, SessionKey, State, SubscriptionOptions, Target, Via, inner_of, is_shared, rows};
+use super::{
+    Backlog, Context, Cursor, CursorMove, Event, SessionKey, State, SubscriptionOptions, Target,
+    Via, inner_of, is_shared, rows,
+};
 use crate::auth::Rights;
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::log::{Journal, Offset};
@@ -77,7 +80,9 @@ impl Consumer {
 
     /// The session whose own replay this is.
     pub fn owner(&self) -> Option<SessionKey> {
-        (self.members.first()).filter(|_| !self.is_shared()).map(|&(key, _)| key)
+        (self.members.first())
+            .filter(|_| !self.is_shared())
+            .map(|&(key, _)| key)
     }
 
     pub fn backlog_len(&self) -> u64 {
@@ -95,12 +100,21 @@ impl Consumer {
 
     /// What is owed apart from the backlog and the cursor.
     pub fn unacknowledged(&self) -> impl Iterator<Item = Offset> {
-        (self.assigned.keys().chain(self.requeued.keys()).chain(&self.parked)).copied()
+        (self
+            .assigned
+            .keys()
+            .chain(self.requeued.keys())
+            .chain(&self.parked))
+        .copied()
     }
 
     /// The lowest offset that is owed apart from the cursor.
     pub fn oldest(&self) -> Option<Offset> {
-        let firsts = [self.assigned.keys().next(), self.requeued.keys().next(), self.parked.first()];
+        let firsts = [
+            self.assigned.keys().next(),
+            self.requeued.keys().next(),
+            self.parked.first(),
+        ];
         let queued = self.backlog.front().map(|(offset, _)| offset);
         firsts.into_iter().flatten().copied().chain(queued).min()
     }
@@ -127,7 +141,11 @@ impl Consumer {
 
     /// Returns false, and does nothing, if the move is stale.
     pub(super) fn move_cursor(&mut self, moved: &CursorMove, head: Offset) -> bool {
-        let Some(cursor) = self.cursor.as_mut().filter(|_| self.version == moved.version) else {
+        let Some(cursor) = self
+            .cursor
+            .as_mut()
+            .filter(|_| self.version == moved.version)
+        else {
             return false;
         };
         (cursor.position, cursor.lookup) = (moved.to, None);
@@ -139,7 +157,11 @@ impl Consumer {
 
     /// Takes a message that is requeued, parked or the first of the backlog, and returns its `after_gap`.
     pub(super) fn take_owed(&mut self, offset: Offset) -> Option<bool> {
-        if self.backlog.front().is_some_and(|(first, _)| first == offset) {
+        if self
+            .backlog
+            .front()
+            .is_some_and(|(first, _)| first == offset)
+        {
             self.backlog.pop();
             return Some(false);
         }
@@ -171,14 +193,18 @@ impl Consumer {
 
     /// It does nothing if a seek has let the message go since, and perhaps assigned it to another.
     pub(super) fn acknowledge(&mut self, offset: Offset, member: u64) {
-        (self.assigned.extract_if(offset..=offset, |_, it| it.member == member)).for_each(drop);
+        (self
+            .assigned
+            .extract_if(offset..=offset, |_, it| it.member == member))
+        .for_each(drop);
     }
 
     /// Requeues what is assigned to a member, and returns whether there was any.
     pub(super) fn requeue(&mut self, member: u64) -> bool {
         let before = self.requeued.len();
         let its = self.assigned.extract_if(.., |_, it| it.member == member);
-        self.requeued.extend(its.map(|(offset, it)| (offset, it.after_gap)));
+        self.requeued
+            .extend(its.map(|(offset, it)| (offset, it.after_gap)));
         self.requeued.len() > before
     }
 
@@ -200,13 +226,17 @@ impl Consumer {
         row.put_str(&self.name);
         row.put_varints([self.backlog.start(head), self.version, self.turn as u64]);
         let member = |it: &Assigned| if logs_links { it.member } else { NOBODY };
-        let assigned = (self.assigned.iter()).map(|(&offset, it)| (offset, (member(it), it.after_gap)));
+        let assigned =
+            (self.assigned.iter()).map(|(&offset, it)| (offset, (member(it), it.after_gap)));
         let requeued = (self.requeued.iter()).map(|(&offset, &gap)| (offset, (NOBODY, gap)));
         let mut last = 0;
-        row.put_list(BTreeMap::from_iter(assigned.chain(requeued)), |row, (offset, (member, after_gap))| {
-            row.put_varint(offset - std::mem::replace(&mut last, offset));
-            row.put_varint(member << 1 | u64::from(after_gap));
-        });
+        row.put_list(
+            BTreeMap::from_iter(assigned.chain(requeued)),
+            |row, (offset, (member, after_gap))| {
+                row.put_varint(offset - std::mem::replace(&mut last, offset));
+                row.put_varint(member << 1 | u64::from(after_gap));
+            },
+        );
         if let Some(cursor) = &self.cursor {
             cursor.encode(head, logs_links, &mut row);
         }
@@ -233,10 +263,14 @@ impl Consumer {
             let holder = input.varint()?;
             match (holder >> 1, holder & 1 == 1) {
                 (NOBODY, after_gap) => _ = self.requeued.insert(offset, after_gap),
-                (member, after_gap) => _ = self.assigned.insert(offset, Assigned { member, after_gap }),
+                (member, after_gap) => {
+                    _ = self.assigned.insert(offset, Assigned { member, after_gap })
+                }
             }
         }
-        self.cursor = (!input.is_empty()).then(|| Cursor::decode(input)).transpose()?;
+        self.cursor = (!input.is_empty())
+            .then(|| Cursor::decode(input))
+            .transpose()?;
         Ok(())
     }
 }
@@ -247,9 +281,19 @@ impl State {
         self.consumer_numbers.values().copied().collect()
     }
 
-    pub(super) fn add_consumer(&mut self, cx: &mut Context<'_>, number: u64, name: Arc<str>) -> ConsumerKey {
+    pub(super) fn add_consumer(
+        &mut self,
+        cx: &mut Context<'_>,
+        number: u64,
+        name: Arc<str>,
+    ) -> ConsumerKey {
         let filter: Arc<str> = inner_of(&name).into();
-        let key = self.consumers.insert(Consumer { number, name: name.clone(), filter: filter.clone(), ..Consumer::default() });
+        let key = self.consumers.insert(Consumer {
+            number,
+            name: name.clone(),
+            filter: filter.clone(),
+            ..Consumer::default()
+        });
         self.consumer_numbers.insert(number, key);
         self.router.add(&filter, Target::Consumer(key), None);
         if is_shared(&name) {
@@ -280,7 +324,9 @@ impl State {
     /// The rights of a consumer's members.
     pub fn readers_of(&self, key: ConsumerKey) -> Vec<Rights> {
         let members = self.consumers[key].members.iter();
-        members.map(|&(it, _)| self.sessions[it].rights.clone()).collect()
+        members
+            .map(|&(it, _)| self.sessions[it].rights.clone())
+            .collect()
     }
 
     /// Whether none of a consumer's members has a link.

@@ -61,12 +61,24 @@ impl<'a> Context<'a> {
         journal: &'a mut Journal,
         events: &'a mut dyn Events,
     ) -> Self {
-        Self { now, proposer: 0, fullness, journal, events, written: 0 }
+        Self {
+            now,
+            proposer: 0,
+            fullness,
+            journal,
+            events,
+            written: 0,
+        }
     }
 
     #[inline]
     pub(super) fn view<'s>(&'s self, state: &'s State) -> View<'s> {
-        View { state, journal: self.journal, now: self.now, proposer: self.proposer }
+        View {
+            state,
+            journal: self.journal,
+            now: self.now,
+            proposer: self.proposer,
+        }
     }
 
     /// Calls `tell` with the receiver of events and a view of the state as it is now.
@@ -77,7 +89,15 @@ impl<'a> Context<'a> {
         tell: impl FnOnce(&mut dyn Events, &View<'_>) -> T,
     ) -> T {
         let (journal, now, proposer) = (&*self.journal, self.now, self.proposer);
-        tell(self.events, &View { state, journal, now, proposer })
+        tell(
+            self.events,
+            &View {
+                state,
+                journal,
+                now,
+                proposer,
+            },
+        )
     }
 
     #[inline]
@@ -102,7 +122,12 @@ pub struct View<'a> {
 impl<'a> View<'a> {
     #[inline]
     pub fn new(state: &'a State, journal: &'a Journal, now: Now) -> Self {
-        Self { state, journal, now, proposer: 0 }
+        Self {
+            state,
+            journal,
+            now,
+            proposer: 0,
+        }
     }
 
     /// The offset that the next message will get.
@@ -113,7 +138,7 @@ impl<'a> View<'a> {
 
     #[inline]
     pub fn history_start(&self) -> Offset {
-        self.journal.history_floor()
+        self.journal.history_start()
     }
 
     /// Once this is synced, all commands so far are on disk.

@@ -70,7 +70,11 @@ impl CursorPosition {
     /// The same position, with `next` up to date, and live exactly if that is the head.
     pub fn at(self, head: Offset) -> Self {
         let next = self.offset(head);
-        Self { next, is_live: next >= head, ..self }
+        Self {
+            next,
+            is_live: next >= head,
+            ..self
+        }
     }
 
     /// Skips what retention has removed. Returns whether there was any.
@@ -134,22 +138,37 @@ impl Cursor {
         let (not_before, has) = (input.varint()?, |flag| flags & flag != 0);
         Ok(Self {
             from,
-            position: CursorPosition { next, is_live: has(IS_LIVE), after_gap: has(AFTER_GAP) },
+            position: CursorPosition {
+                next,
+                is_live: has(IS_LIVE),
+                after_gap: has(AFTER_GAP),
+            },
             is_owed: has(IS_OWED),
             is_plain: has(IS_PLAIN),
             not_before,
             lookup: match input.u8()? {
                 0 => None,
                 1 => Some(Lookup::Wall(not_before)),
-                2 => Some(Lookup::Last { count: input.varint()?, below: input.varint()? }),
+                2 => Some(Lookup::Last {
+                    count: input.varint()?,
+                    below: input.varint()?,
+                }),
                 3 => Some(Lookup::Since(input.varint()?)),
                 _ => return Err(Malformed),
             },
             sweep: match has(HAS_SWEEP) {
                 false => None,
-                true => Some(Sweep { below: input.varint()?, position: input.varint()?, swept: input.varint()? }),
+                true => Some(Sweep {
+                    below: input.varint()?,
+                    position: input.varint()?,
+                    swept: input.varint()?,
+                }),
             },
-            last_match: if has(HAS_LAST_MATCH) { input.varint()? } else { 0 },
+            last_match: if has(HAS_LAST_MATCH) {
+                input.varint()?
+            } else {
+                0
+            },
         })
     }
 }
@@ -160,7 +179,8 @@ impl State {
     pub(super) fn review_cursor(&mut self, cx: &mut Context<'_>, key: ConsumerKey) {
         let consumer = &mut self.consumers[key];
         let is_owed = consumer.members.iter().any(|&(member, options)| {
-            (self.sessions[member].is_durable || consumer.is_plain()) && options.qos() > QoS::AtMostOnce
+            (self.sessions[member].is_durable || consumer.is_plain())
+                && options.qos() > QoS::AtMostOnce
         });
         let Some(cursor) = consumer.cursor.as_mut().filter(|it| it.is_owed != is_owed) else {
             return;
@@ -168,7 +188,7 @@ impl State {
         cursor.is_owed = is_owed;
         if is_owed {
             // What retention passed while the cursor was not owed is gone.
-            cursor.position.skip_to(cx.journal.history_floor());
+            cursor.position.skip_to(cx.journal.history_start());
             consumer.version += 1;
             cx.emit(self, Event::CursorBecameOwed(key));
         }
@@ -177,28 +197,45 @@ impl State {
     }
 
     /// Before the start of history, checkpoints pin only what a group's readers could read at the time.
-/// New readers may be assigned other messages from there, which a checkpoint is about to remove.
-pub(super) fn readers_changed(&mut self, cx: &mut Context<'_>, key: ConsumerKey, is_by_rights: bool) {
-    let (start, head) = (cx.journal.history_floor(), cx.journal.next_offset());
-    let consumer = &self.consumers[key];
-    let is_behind = (consumer.cursor.as_ref()).is_some_and(|it| it.is_owed && it.position.offset(head) < start);
-    if is_behind && consumer.is_shared() && self.unpinned_below < start && !self.is_recovering {
-        self.unpinned_below = start;
-        (cx.journal).put(rows::BROKER, rows::UNPINNED_BELOW, &start.to_be_bytes());
+    /// New readers may be assigned other messages from there, which a checkpoint is about to remove.
+    pub(super) fn readers_changed(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: ConsumerKey,
+        is_by_rights: bool,
+    ) {
+        let (start, head) = (cx.journal.history_start(), cx.journal.next_offset());
+        let consumer = &self.consumers[key];
+        let is_behind = (consumer.cursor.as_ref())
+            .is_some_and(|it| it.is_owed && it.position.offset(head) < start);
+        if is_behind && consumer.is_shared() && self.unpinned_below < start && !self.is_recovering {
+            self.unpinned_below = start;
+            (cx.journal).put(rows::BROKER, rows::UNPINNED_BELOW, &start.to_be_bytes());
+        }
+        cx.emit(
+            self,
+            Event::ReadersChanged {
+                consumer: key,
+                is_by_rights,
+            },
+        );
     }
-    cx.emit(self, Event::ReadersChanged { consumer: key, is_by_rights });
-}
 
-/// Why the log no longer has a message that was about to be delivered.
-pub fn cause_of_absence(&self, offset: Offset, via: Via) -> DropCause {
-    match via {
-        Via::Replay { .. } if offset < self.unpinned_below => DropCause::Retention,
-        _ => DropCause::Damaged,
+    /// Why the log no longer has a message that was about to be delivered.
+    pub fn cause_of_absence(&self, offset: Offset, via: Via) -> DropCause {
+        match via {
+            Via::Replay { .. } if offset < self.unpinned_below => DropCause::Retention,
+            _ => DropCause::Damaged,
+        }
     }
-}
 
-/// Has a live cursor stop at a message that it must read.
-    pub(super) fn match_cursor(&mut self, cx: &mut Context<'_>, key: ConsumerKey, message: &Message<'_>) {
+    /// Has a live cursor stop at a message that it must read.
+    pub(super) fn match_cursor(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: ConsumerKey,
+        message: &Message<'_>,
+    ) {
         let is_wanted = self.candidates(key, 0, message).next().is_some();
         let consumer = &mut self.consumers[key];
         // A group also reads what no member may have, in order to count it.
@@ -212,6 +249,14 @@ pub fn cause_of_absence(&self, offset: Offset, via: Via) -> DropCause {
         if was_live {
             cursor.position.next = message.offset;
         }
-        cx.emit(self, Event::CursorMatched { consumer: key, message, was_live, is_wanted });
+        cx.emit(
+            self,
+            Event::CursorMatched {
+                consumer: key,
+                message,
+                was_live,
+                is_wanted,
+            },
+        );
     }
 }

@@ -67,7 +67,11 @@ impl State {
             self.retained.bytes,
             store.usage().keys,
         ];
-        let counters = [journal.next_offset(), journal.history_floor(), store.revision()];
+        let counters = [
+            journal.next_offset(),
+            journal.history_start(),
+            store.revision(),
+        ];
         let numbers = counters.into_iter().chain(self.counters());
         (numbers.chain(counts.map(|it| it as u64))).for_each(|it| totals.put_varint(it));
         let (hasher, after) = (&mut crc32fast::Hasher::new(), &self.audit);
@@ -75,14 +79,34 @@ impl State {
 
         let clients = (self.clients).range::<str, _>((Excluded(&*after.client_id), Unbounded));
         let audit = Audit {
-            client_id: hash_slice(hasher, clients, |(_, key), out| self.describe_session(&self.sessions[**key], out), |(id, _)| id.to_string()),
-            consumer: hash_slice(hasher, self.consumer_numbers.range(after.consumer + 1..), |(_, key), out| describe_consumer(&self.consumers[**key], out), |(&number, _)| number),
-            retained: hash_slice(hasher, self.retained.from(Excluded(after.retained.as_bytes())), |it, out| out.extend([it.topic(), it.stored()].concat()), |it| it.get().topic.to_owned()),
-            key: hash_slice(hasher, store.entries_under("", Some(&after.key)), |it, out| {
-                out.put_str(it.topic);
-                out.put_varint(it.version);
-                out.put_bytes(it.value.unwrap_or_default());
-            }, |it| it.topic.to_owned()),
+            client_id: hash_slice(
+                hasher,
+                clients,
+                |(_, key), out| self.describe_session(&self.sessions[**key], out),
+                |(id, _)| id.to_string(),
+            ),
+            consumer: hash_slice(
+                hasher,
+                self.consumer_numbers.range(after.consumer + 1..),
+                |(_, key), out| describe_consumer(&self.consumers[**key], out),
+                |(&number, _)| number,
+            ),
+            retained: hash_slice(
+                hasher,
+                self.retained.from(Excluded(after.retained.as_bytes())),
+                |it, out| out.extend([it.topic(), it.stored()].concat()),
+                |it| it.get().topic.to_owned(),
+            ),
+            key: hash_slice(
+                hasher,
+                store.entries_under("", Some(&after.key)),
+                |it, out| {
+                    out.put_str(it.topic);
+                    out.put_varint(it.version);
+                    out.put_bytes(it.value.unwrap_or_default());
+                },
+                |it| it.topic.to_owned(),
+            ),
         };
         let mut row = Vec::new();
         for name in [&audit.client_id, &audit.retained, &audit.key] {
@@ -113,7 +137,9 @@ impl State {
             session.ends_at.unwrap_or(0),
             session.received.len() as u64,
             will.map_or(0, |will| will.due.unwrap_or(1)),
-            outbox.filter(|_| self.rules.sessions.max_backlog.is_none()).map_or(0, |it| it.owed()),
+            outbox
+                .filter(|_| self.rules.sessions.max_backlog.is_none())
+                .map_or(0, |it| it.owed()),
             subscriptions.sum(),
         ] {
             out.put_varint(number);
@@ -123,7 +149,12 @@ impl State {
 
 fn describe_consumer(consumer: &Consumer, out: &mut Vec<u8>) {
     out.put_str(&consumer.name);
-    for number in [consumer.number, consumer.members.len() as u64, consumer.backlog_len(), consumer.oldest().unwrap_or(0)] {
+    for number in [
+        consumer.number,
+        consumer.members.len() as u64,
+        consumer.backlog_len(),
+        consumer.oldest().unwrap_or(0),
+    ] {
         out.put_varint(number);
     }
 }

@@ -19,7 +19,9 @@ pub type DisconnectReason<'a> = Option<(Reason, &'a str)>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DisconnectCause {
     /// The client sent DISCONNECT.
-    Client { keeps_will: bool },
+    Client {
+        keeps_will: bool,
+    },
     ConnectionLost,
     Keepalive,
     Takeover,
@@ -59,7 +61,9 @@ impl State {
             match next {
                 FollowUp::PublishWill(client_id, will) => self.publish_will(cx, &client_id, &will),
                 FollowUp::StartOwnersGrace(owner) => {
-                    self.change_store(cx, |store, now, journal| store.owner_left(&owner, now, journal));
+                    self.change_store(cx, |store, now, journal| {
+                        store.owner_disconnected(&owner, now, journal)
+                    });
                 }
                 // The will may have been a request that ended this very session.
                 FollowUp::StartSessionExpiry(key) if !self.sessions.contains_key(key) => {}
@@ -71,15 +75,25 @@ impl State {
     }
 
     /// Does nothing to a session that has no link.
-    pub(super) fn disconnect(&mut self, cx: &mut Context<'_>, key: SessionKey, cause: DisconnectCause, reason: DisconnectReason<'_>) {
+    pub(super) fn disconnect(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: SessionKey,
+        cause: DisconnectCause,
+        reason: DisconnectReason<'_>,
+    ) {
         let session = &self.sessions[key];
         if session.link.is_none() {
             return;
         }
-        let (client_id, expiry, owner) = (session.client_id.clone(), session.expiry, session.owner());
+        let (client_id, expiry, owner) =
+            (session.client_id.clone(), session.expiry, session.owner());
         self.unlink(cx, key, cause, reason);
         if let Some(will) = self.take_will(cx, &client_id)
-            && !matches!(cause, DisconnectCause::Client { keeps_will: false } | DisconnectCause::Removed)
+            && !matches!(
+                cause,
+                DisconnectCause::Client { keeps_will: false } | DisconnectCause::Removed
+            )
         {
             self.trigger_will(cx, client_id, will, expiry);
         }
@@ -88,7 +102,13 @@ impl State {
     }
 
     /// Makes a session offline. Its will, its keys and its expiry are left to the caller.
-    pub(super) fn unlink(&mut self, cx: &mut Context<'_>, key: SessionKey, cause: DisconnectCause, reason: DisconnectReason<'_>) {
+    pub(super) fn unlink(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: SessionKey,
+        cause: DisconnectCause,
+        reason: DisconnectReason<'_>,
+    ) {
         if self.mode.may_ask
             && let Some(report) = cx.with_events(self, |events, view| events.last_report(view, key))
         {
@@ -109,9 +129,15 @@ impl State {
     pub fn forget_proposer(&mut self, cx: &mut Context<'_>, node: u64) {
         self.set_shortage(cx, node, Shortage::default());
         cx.emit(self, Event::ProposerGone(node));
-        let reason = (Reason::SERVER_BUSY, "the cluster has declared this node dead");
+        let reason = (
+            Reason::SERVER_BUSY,
+            "the cluster has declared this node dead",
+        );
         for key in self.session_keys() {
-            if self.sessions[key].link.is_some_and(|link| link.node == node) {
+            if self.sessions[key]
+                .link
+                .is_some_and(|link| link.node == node)
+            {
                 self.unlink(cx, key, DisconnectCause::ConnectionLost, Some(reason));
             }
         }
@@ -128,14 +154,18 @@ impl State {
         let grace_ms = self.rules.sessions.restart_grace.as_millis() as u64;
         self.start_wills_grace(cx, grace_ms);
         let is_online = |owner: &Owner| {
-            let session = self.clients.get(owner.client_id()).map(|&key| &self.sessions[key]);
+            let session = self
+                .clients
+                .get(owner.client_id())
+                .map(|&key| &self.sessions[key]);
             session.is_some_and(|it| it.link.is_some() && *owner == it.owner())
         };
         // A grace that is not logged is given whole again after another restart.
         let journal = self.mode.logs_links.then_some(&mut *cx.journal);
-        (self.store.get_mut()).await_owners(cx.now, grace_ms, is_online, journal);
+        (self.store.get_mut()).start_grace_of_owners(cx.now, grace_ms, is_online, journal);
         for key in self.session_keys() {
-            if (self.sessions.get(key)).is_some_and(|it| it.link.is_none() && it.ends_at.is_none()) {
+            if (self.sessions.get(key)).is_some_and(|it| it.link.is_none() && it.ends_at.is_none())
+            {
                 self.start_session_expiry(cx, key);
                 self.follow_up(cx);
             }
@@ -143,7 +173,12 @@ impl State {
     }
 
     /// Publishes a client's coming, or with a `cause` its going, on `$SYS/clients/<client id>`.
-    pub(super) fn announce_presence(&mut self, cx: &mut Context<'_>, client_id: &str, cause: Option<DisconnectCause>) {
+    pub(super) fn announce_presence(
+        &mut self,
+        cx: &mut Context<'_>,
+        client_id: &str,
+        cause: Option<DisconnectCause>,
+    ) {
         with_presence(client_id, cause, |message| {
             if cause.is_some() {
                 self.remove_retained(cx, message.topic);
@@ -154,7 +189,11 @@ impl State {
 }
 
 /// Calls `then` with a client's presence message, unless its topic would be too long.
-pub(super) fn with_presence(client_id: &str, cause: Option<DisconnectCause>, then: impl FnOnce(&Message<'_>)) {
+pub(super) fn with_presence(
+    client_id: &str,
+    cause: Option<DisconnectCause>,
+    then: impl FnOnce(&Message<'_>),
+) {
     let mut topic = String::from("$SYS/clients/");
     for c in client_id.chars() {
         match c {
@@ -168,6 +207,11 @@ pub(super) fn with_presence(client_id: &str, cause: Option<DisconnectCause>, the
         Some(reason) => format!(r#"{{"clientId":{id},"online":false,"reason":"{reason}"}}"#),
     };
     if topic.len() <= topic::MAX_LEN {
-        then(&Message { topic: &topic, payload: payload.as_bytes(), retain: cause.is_none(), ..Message::default() });
+        then(&Message {
+            topic: &topic,
+            payload: payload.as_bytes(),
+            retain: cause.is_none(),
+            ..Message::default()
+        });
     }
 }

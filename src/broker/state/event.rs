@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{
-    Caller, ConnectRequest, ConsumerKey, DisconnectCause, DisconnectReason,  Postponement,
-    Refusal, Report, Route, ScriptEnd, SessionKey, SubscriptionOptions, View,
+    Caller, ConnectRequest, ConsumerKey, DisconnectCause, DisconnectReason, Postponement, Refusal,
+    Report, Route, ScriptEnd, SessionKey, SubscriptionOptions, View,
 };
 use crate::api::{Action, LuaOp, Reply};
 use crate::auth::Identity;
@@ -61,20 +61,48 @@ pub enum Event<'a> {
     Urgent,
 
     /// A PUBLISH or a PUBREL is to be answered.
-    Ack { session: SessionKey, kind: AckKind, packet_id: u16, reason: Reason, why: Option<&'a str> },
-    SubAck { session: SessionKey, packet_id: u16, reasons: &'a [Reason], why: Option<&'a str> },
-    UnsubAck { session: SessionKey, packet_id: u16, reasons: &'a [Reason] },
+    Ack {
+        session: SessionKey,
+        kind: AckKind,
+        packet_id: u16,
+        reason: Reason,
+        why: Option<&'a str>,
+    },
+    SubAck {
+        session: SessionKey,
+        packet_id: u16,
+        reasons: &'a [Reason],
+        why: Option<&'a str>,
+    },
+    UnsubAck {
+        session: SessionKey,
+        packet_id: u16,
+        reasons: &'a [Reason],
+    },
     /// One filter of a SUBSCRIBE has been granted.
-    Subscribed { session: SessionKey, name: &'a Arc<str>, sends_retained: bool },
+    Subscribed {
+        session: SessionKey,
+        name: &'a Arc<str>,
+        sends_retained: bool,
+    },
     /// The subscription with this name is owed no more retained messages.
     ScanCancelled(SessionKey, &'a str),
 
     PublishRefused,
     /// Something was refused to a session. The first field says what, for the broker's log.
     Refused(&'static str, SessionKey, &'a str, &'a str),
-    WillRefused { client_id: &'a str, identity: &'a Identity, topic: &'a str, why: &'a str },
+    WillRefused {
+        client_id: &'a str,
+        identity: &'a Identity,
+        topic: &'a str,
+        why: &'a str,
+    },
     /// `whose` is a client id, a group or a topic.
-    Dropped { whose: &'a Arc<str>, cause: DropCause, count: u64 },
+    Dropped {
+        whose: &'a Arc<str>,
+        cause: DropCause,
+        count: u64,
+    },
     /// An absent session is past `sessions.max_backlog`, and should be ended for it.
     Overflowed(SessionKey),
     EndingOverflowed(SessionKey),
@@ -84,22 +112,44 @@ pub enum Event<'a> {
     /// The consumer may have something to send that it did not have before.
     ConsumerChanged(ConsumerKey),
     /// The consumer's members have changed, or what one of them may read has.
-    ReadersChanged { consumer: ConsumerKey, is_by_rights: bool },
+    ReadersChanged {
+        consumer: ConsumerKey,
+        is_by_rights: bool,
+    },
     /// A command has put the cursor somewhere.
     CursorMoved(ConsumerKey),
     CursorBecameOwed(ConsumerKey),
     /// A message in history matches a cursor's filter. `was_live` is about the cursor before it.
-    CursorMatched { consumer: ConsumerKey, message: &'a Message<'a>, was_live: bool, is_wanted: bool },
+    CursorMatched {
+        consumer: ConsumerKey,
+        message: &'a Message<'a>,
+        was_live: bool,
+        is_wanted: bool,
+    },
     /// History is about to start at this offset.
     Trimming(Offset),
     /// It is this member's turn for a message that its group does not queue.
-    SharedLive { consumer: ConsumerKey, member: usize, message: &'a Message<'a> },
-    Assigned { consumer: ConsumerKey, member: (SessionKey, SubscriptionOptions), offset: Offset, after_gap: bool },
+    SharedLive {
+        consumer: ConsumerKey,
+        member: usize,
+        message: &'a Message<'a>,
+    },
+    Assigned {
+        consumer: ConsumerKey,
+        member: (SessionKey, SubscriptionOptions),
+        offset: Offset,
+        after_gap: bool,
+    },
     Parked(ConsumerKey, Offset),
     /// An assignment or a step of a seek has been applied, or was stale.
     PlanApplied(ConsumerKey),
     /// A seek has let go of messages that a member was owed by the consumer, or by its own backlog.
-    Swept { consumer: ConsumerKey, member: SessionKey, by_consumer: &'a [Range<Offset>], by_backlog: &'a [Range<Offset>] },
+    Swept {
+        consumer: ConsumerKey,
+        member: SessionKey,
+        by_consumer: &'a [Range<Offset>],
+        by_backlog: &'a [Range<Offset>],
+    },
 
     /// A session's request has its place in the order. The second field is its topic.
     RequestOrdered(SessionKey, &'a str),
@@ -107,15 +157,22 @@ pub enum Event<'a> {
     /// A request that changes nothing is left to whoever will send its reply.
     Read(Caller, Action),
     /// A `session/seek` has succeeded, and is to be answered once the cursor is placed.
-    Sought { caller: Caller, consumer: ConsumerKey, is_new: bool },
-    StoreChanged { effects: &'a [Effect], has_logged: bool },
+    Sought {
+        caller: Caller,
+        consumer: ConsumerKey,
+        is_new: bool,
+    },
+    StoreChanged {
+        effects: &'a [Effect],
+        has_logged: bool,
+    },
     /// A request needs the interpreter. It is acknowledged by the command that ends the script.
     ScriptRequested(Caller, LuaOp),
     WillScriptOwed,
     /// What a script read has changed since, so it must run again.
     ScriptStale(&'a ScriptEnd),
     /// The second field is `None` if the script no longer counts, and otherwise says whether it wrote.
-ScriptEnded(&'a ScriptEnd, Option<store::Result<bool>>),
+    ScriptEnded(&'a ScriptEnd, Option<store::Result<bool>>),
 }
 
 /// What a reply shows, and so what must be on disk before it leaves.
@@ -139,4 +196,3 @@ pub enum DropCause {
     Retention,
     Absence,
 }
-

@@ -48,7 +48,11 @@ impl State {
     #[inline]
     pub fn next_expiry(&self) -> Option<u64> {
         let first = self.deadlines.first().map(|(at, _)| *at);
-        let all = [first, self.retained.next_expiry(), self.store().next_deadline()];
+        let all = [
+            first,
+            self.retained.next_expiry(),
+            self.store().next_deadline(),
+        ];
         all.into_iter().flatten().min()
     }
 
@@ -86,8 +90,13 @@ impl State {
         // What has no user yet can be claimed by any.
         let may_own = |identity: &Identity| identity.user().is_none_or(|it| Some(it) == user);
         let will = self.wills.get(client_id).filter(|it| may_own(&it.identity));
-        let session = self.session_of(client_id).filter(|it| may_own(&it.identity));
-        [will.and_then(|it| it.due), session.and_then(|it| it.deadline)]
+        let session = self
+            .session_of(client_id)
+            .filter(|it| may_own(&it.identity));
+        [
+            will.and_then(|it| it.due),
+            session.and_then(|it| it.deadline),
+        ]
     }
 
     /// When an absent client first loses something: its will, its session or a key.
@@ -98,7 +107,12 @@ impl State {
     }
 
     pub(super) fn postpone(&mut self, cx: &mut Context<'_>, postponement: &Postponement) {
-        let Postponement { ref client_id, ref user, until, .. } = *postponement;
+        let Postponement {
+            ref client_id,
+            ref user,
+            until,
+            ..
+        } = *postponement;
         let [will, session] = self.deadlines_of(client_id, user.as_deref());
         if will.is_some_and(|due| due < until) {
             self.postpone_will(cx, client_id, until);
@@ -108,7 +122,11 @@ impl State {
         }
         // A grace that is not logged is given whole again after another restart.
         let journal = self.mode.logs_links.then_some(&mut *cx.journal);
-        (self.store.get_mut()).excuse_owner(&Owner::new(client_id, user.as_deref()), until, journal);
+        (self.store.get_mut()).extend_grace(
+            &Owner::new(client_id, user.as_deref()),
+            until,
+            journal,
+        );
         cx.emit(self, Event::Postponed(postponement));
     }
 
@@ -125,7 +143,14 @@ impl State {
         {
             let count = discard(&mut self.sessions[key].outbox_mut().backlog);
             let whose = &self.sessions[key].client_id;
-            cx.emit(self, Event::Dropped { whose, cause, count });
+            cx.emit(
+                self,
+                Event::Dropped {
+                    whose,
+                    cause,
+                    count,
+                },
+            );
             self.outbox_changed(cx, key);
         } else if let Some(&key) = self.consumer_numbers.get(&purge.holder)
             && self.is_unattended(key)
@@ -135,11 +160,23 @@ impl State {
                 (None, _) => {
                     let count = discard(&mut consumer.backlog);
                     let whose = &self.consumers[key].name;
-                    cx.emit(self, Event::Dropped { whose, cause, count });
+                    cx.emit(
+                        self,
+                        Event::Dropped {
+                            whose,
+                            cause,
+                            count,
+                        },
+                    );
                 }
-                (Some(version), Some(cursor)) if version == consumer.version && !cursor.position.is_live => {
+                (Some(version), Some(cursor))
+                    if version == consumer.version && !cursor.position.is_live =>
+                {
                     let next = purge.below.max(cursor.position.next);
-                    cursor.position = CursorPosition { next, ..cursor.position };
+                    cursor.position = CursorPosition {
+                        next,
+                        ..cursor.position
+                    };
                     cx.emit(self, Event::CursorMoved(key));
                 }
                 _ => return,

@@ -16,12 +16,16 @@ pub struct Filter<'a> {
 impl<'a> Filter<'a> {
     /// `text` must be a valid filter with its prefixes taken as ordinary levels.
     pub fn parse(text: &'a str) -> Result<Self, Refusal> {
-        let (group, rest) = split_prefix(text, SHARE)
-            .ok_or(Refusal::invalid_filter("a shared subscription is $share/<group>/<filter>"))?;
-        let (from, inner) =
-            split_prefix(rest, REPLAY).ok_or(Refusal::invalid_filter("a replay is $replay/<from>/<filter>"))?;
+        let (group, rest) = split_prefix(text, SHARE).ok_or(Refusal::invalid_filter(
+            "a shared subscription is $share/<group>/<filter>",
+        ))?;
+        let (from, inner) = split_prefix(rest, REPLAY).ok_or(Refusal::invalid_filter(
+            "a replay is $replay/<from>/<filter>",
+        ))?;
         if inner.starts_with(SHARE) || inner.starts_with(REPLAY) {
-            return Err(Refusal::invalid_filter("$share/ comes before $replay/, and each only once"));
+            return Err(Refusal::invalid_filter(
+                "$share/ comes before $replay/, and each only once",
+            ));
         }
         Ok(Self { group, from, inner })
     }
@@ -43,7 +47,6 @@ pub fn is_shared(name: &str) -> bool {
 pub fn inner_of(name: &str) -> &str {
     split_prefix(name, SHARE).map_or(name, |(_, inner)| inner)
 }
-
 
 /// The level after `prefix`, if `text` has that prefix, and the rest.
 fn split_prefix<'a>(text: &'a str, prefix: &str) -> Option<(Option<&'a str>, &'a str)> {

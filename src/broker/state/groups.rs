@@ -5,7 +5,9 @@
 //! acknowledges it, and is requeued if that member disconnects first.
 
 use super::consumer::Assigned;
-use super::{ConsumerKey, Context, CursorMove, DeliveryOptions, DropCause, Event, Session, SessionKey, State};
+use super::{
+    ConsumerKey, Context, CursorMove, DeliveryOptions, DropCause, Event, Session, SessionKey, State,
+};
 use crate::log::{Message, Offset};
 use crate::mqtt::QoS;
 
@@ -31,14 +33,22 @@ pub enum Assignee {
 
 impl State {
     /// The members that may have `message`, by index and starting at `turn`.
-    pub fn candidates(&self, key: ConsumerKey, turn: usize, message: &Message<'_>) -> impl Iterator<Item = (usize, &Session)> {
+    pub fn candidates(
+        &self,
+        key: ConsumerKey,
+        turn: usize,
+        message: &Message<'_>,
+    ) -> impl Iterator<Item = (usize, &Session)> {
         let members = &self.consumers[key].members;
         let turn = turn.min(members.len());
-        (turn..members.len()).chain(0..turn).filter_map(move |index| {
-            let (session, options) = members[index];
-            let session = &self.sessions[session];
-            (session.may_read(message.topic) && !options.declines(message, session.number)).then_some((index, session))
-        })
+        (turn..members.len())
+            .chain(0..turn)
+            .filter_map(move |index| {
+                let (session, options) = members[index];
+                let session = &self.sessions[session];
+                (session.may_read(message.topic) && !options.declines(message, session.number))
+                    .then_some((index, session))
+            })
     }
 
     /// Whether a message goes into the group's backlog, rather than by its cursor or at QoS 0.
@@ -52,7 +62,12 @@ impl State {
             && self.candidates(key, 0, message).any(can_wait)
     }
 
-    pub(super) fn queue_for_group(&mut self, cx: &mut Context<'_>, key: ConsumerKey, message: &Message<'_>) {
+    pub(super) fn queue_for_group(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: ConsumerKey,
+        message: &Message<'_>,
+    ) {
         let limit = self.backlog_limit();
         let group = &mut self.consumers[key];
         (group.backlog).push(message.offset, message.size(), &DeliveryOptions::default());
@@ -68,22 +83,49 @@ impl State {
         let has_dropped = self.consumers[key].drop_oldest();
         self.touch_consumer(key);
         let (whose, count) = (&self.consumers[key].name, has_dropped.into());
-        cx.emit(self, Event::Dropped { whose, cause: DropCause::BacklogFull, count });
+        cx.emit(
+            self,
+            Event::Dropped {
+                whose,
+                cause: DropCause::BacklogFull,
+                count,
+            },
+        );
         has_dropped
     }
 
     /// A message that is not queued goes to the next member that is connected.
-    pub(super) fn choose_live_member(&mut self, cx: &mut Context<'_>, key: ConsumerKey, message: &Message<'_>) {
+    pub(super) fn choose_live_member(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: ConsumerKey,
+        message: &Message<'_>,
+    ) {
         let candidates = || self.candidates(key, self.consumers[key].turn, message);
-        if let Some((member, _)) = candidates().find(|(_, it)| it.link.is_some()) {
+        let next = candidates().find(|(_, it)| it.link.is_some());
+        if let Some(member) = next.map(|(index, _)| index) {
             self.consumers[key].turn = member + 1;
             if self.mode.logs_links {
                 self.touch_consumer(key);
             }
-            cx.emit(self, Event::SharedLive { consumer: key, member, message });
+            cx.emit(
+                self,
+                Event::SharedLive {
+                    consumer: key,
+                    member,
+                    message,
+                },
+            );
         } else if message.qos > 0 && candidates().next().is_none() {
             let whose = &self.consumers[key].name;
-            cx.emit(self, Event::Dropped { whose, cause: DropCause::Forbidden, count: 1 });
+            cx.emit(
+                self,
+                Event::Dropped {
+                    whose,
+                    cause: DropCause::Forbidden,
+                    count: 1,
+                },
+            );
         }
     }
 
@@ -107,7 +149,7 @@ impl State {
         for &(offset, assignee) in &assignment.picks {
             let follows_gap = match assignment.cursor {
                 // Retention came first, and some nodes may have removed the message.
-                Some(_) if !is_owed && offset < cx.journal.history_floor() => {
+                Some(_) if !is_owed && offset < cx.journal.history_start() => {
                     after_gap = true;
                     continue;
                 }
@@ -116,7 +158,9 @@ impl State {
             };
             match (follows_gap, assignee) {
                 (None, _) => {}
-                (Some(gap), Assignee::Member(number)) => self.assign_one(cx, key, offset, number, gap),
+                (Some(gap), Assignee::Member(number)) => {
+                    self.assign_one(cx, key, offset, number, gap)
+                }
                 (Some(gap), Assignee::Nobody) => after_gap |= gap,
                 (Some(gap), Assignee::Parked) => {
                     after_gap |= gap;
@@ -130,19 +174,38 @@ impl State {
         }
     }
 
-    fn assign_one(&mut self, cx: &mut Context<'_>, key: ConsumerKey, offset: Offset, number: u64, after_gap: bool) {
+    fn assign_one(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: ConsumerKey,
+        offset: Offset,
+        number: u64,
+        after_gap: bool,
+    ) {
         let group = &mut self.consumers[key];
-        let index = (group.members).binary_search_by_key(&number, |&(it, _)| self.sessions[it].number);
+        let index =
+            (group.members).binary_search_by_key(&number, |&(it, _)| self.sessions[it].number);
         let is_connected = |&index: &usize| self.sessions[group.members[index].0].link.is_some();
         let Some(index) = index.ok().filter(is_connected) else {
             group.requeued.insert(offset, after_gap);
             return;
         };
-        let assigned = Assigned { member: number, after_gap };
+        let assigned = Assigned {
+            member: number,
+            after_gap,
+        };
         group.assigned.insert(offset, assigned);
         group.turn = index + 1;
         let member = group.members[index];
-        cx.emit(self, Event::Assigned { consumer: key, member, offset, after_gap });
+        cx.emit(
+            self,
+            Event::Assigned {
+                consumer: key,
+                member,
+                offset,
+                after_gap,
+            },
+        );
     }
 
     /// Takes back what is assigned to a session that has lost its link. A QoS 2 message is sent only

@@ -57,12 +57,12 @@ impl State {
     }
 
     pub(super) fn trim_history(&mut self, cx: &mut Context<'_>, trim: Trim) {
-        if trim.floor > cx.journal.history_floor() {
+        if trim.start_offset > cx.journal.history_start() {
             for key in self.consumer_keys() {
                 self.review_cursor(cx, key);
             }
-            cx.emit(self, Event::Trimming(trim.floor));
-            cx.journal.set_history_floor(trim.floor);
+            cx.emit(self, Event::Trimming(trim.start_offset));
+            cx.journal.set_history_start(trim.start_offset);
             self.trimmed_until = trim.time;
             (cx.journal).put(rows::BROKER, rows::TRIMMED_UNTIL, &trim.time.to_be_bytes());
         }
@@ -71,8 +71,13 @@ impl State {
 
 impl View<'_> {
     pub fn retention(&self) -> Retention {
-        let config::History { max_size, max_age, .. } = self.rules.history;
+        let config::History {
+            max_size, max_age, ..
+        } = self.rules.history;
         let (now, max_age) = (self.log_time(self.now), max_age.as_millis() as u64);
-        Retention { max_size, oldest_time: self.timeline.certainly_ago(now, max_age) }
+        Retention {
+            max_size,
+            oldest_time: self.timeline.certainly_ago(now, max_age),
+        }
     }
 }

@@ -6,16 +6,29 @@ use crate::log::Offset;
 
 impl State {
     pub(super) fn assert_invariants(&self, head: Offset) {
-        assert!(self.follow_ups.is_empty(), "a command finishes its follow-ups");
+        assert!(
+            self.follow_ups.is_empty(),
+            "a command finishes its follow-ups"
+        );
         assert_eq!(self.clients.len(), self.sessions.len());
         assert_eq!(self.consumer_numbers.len(), self.consumers.len());
+        assert!(
+            self.groups
+                .values()
+                .all(|&key| self.consumers.contains_key(key))
+        );
         self.assert_sessions();
         self.assert_consumers(head);
 
         let sessions = self.sessions.iter();
-        let sessions = sessions.filter_map(|(key, it)| Some((it.deadline?, Deadline::Session(it.number, key))));
-        let wills = (self.wills.iter()).filter_map(|(id, it)| Some((it.due?, Deadline::Will(id.clone()))));
-        assert!(self.deadlines == sessions.chain(wills).collect(), "every deadline has one owner");
+        let sessions = sessions
+            .filter_map(|(key, it)| Some((it.deadline?, Deadline::Session(it.number, key))));
+        let wills =
+            (self.wills.iter()).filter_map(|(id, it)| Some((it.due?, Deadline::Will(id.clone()))));
+        assert!(
+            self.deadlines == sessions.chain(wills).collect(),
+            "every deadline has one owner"
+        );
     }
 
     fn assert_sessions(&self) {
@@ -24,20 +37,35 @@ impl State {
             durable += usize::from(session.is_durable);
             subscriptions += session.subscriptions.len();
             assert_eq!(self.clients[&session.client_id], key);
-            assert_eq!(self.session_numbered(session.number), session.is_stored.then_some(key));
-            assert!(session.number <= self.last_number, "no number is used again");
+            assert_eq!(
+                self.session_numbered(session.number),
+                session.is_stored.then_some(key)
+            );
+            assert!(
+                session.number <= self.last_number,
+                "no number is used again"
+            );
             assert!(session.is_stored || !session.is_durable);
-            assert!(session.link.is_none() || session.deadline.is_none(), "a connected session does not end");
+            assert!(
+                session.link.is_none() || session.deadline.is_none(),
+                "a connected session does not end"
+            );
             let of_subscriptions = session.subscriptions.values().filter_map(|it| it.consumer);
             assert_eq!(of_subscriptions.count(), session.consumers.len());
         }
-        assert_eq!((durable, subscriptions), (self.durable_sessions, self.subscriptions));
+        assert_eq!(
+            (durable, subscriptions),
+            (self.durable_sessions, self.subscriptions)
+        );
     }
 
     fn assert_consumers(&self, head: Offset) {
         for (key, consumer) in &self.consumers {
             assert_eq!(self.consumer_numbers[&consumer.number], key);
-            assert!(is_shared(&consumer.name) || consumer.members.len() <= 1, "a replay has one member");
+            assert!(
+                is_shared(&consumer.name) || consumer.members.len() <= 1,
+                "a replay has one member"
+            );
             let members = consumer.members.iter().map(|&(it, _)| &self.sessions[it]);
             assert!(members.clone().map(|it| it.number).is_sorted());
             for member in members {
@@ -45,12 +73,16 @@ impl State {
                 assert!(consumer.is_stored || !member.is_stored);
             }
             for offset in consumer.assigned.keys() {
-                let is_elsewhere = consumer.requeued.contains_key(offset) || consumer.parked.contains(offset);
+                let is_elsewhere =
+                    consumer.requeued.contains_key(offset) || consumer.parked.contains(offset);
                 assert!(!is_elsewhere, "a message is with one member or with none");
             }
             if let Some(cursor) = &consumer.cursor {
                 assert!(cursor.position.offset(head) <= head);
-                assert!(cursor.is_placed() || !cursor.position.is_live, "a cursor is placed before it moves");
+                assert!(
+                    cursor.is_placed() || !cursor.position.is_live,
+                    "a cursor is placed before it moves"
+                );
             }
         }
     }

@@ -32,11 +32,11 @@ impl OwnedMessage {
     }
 
     /// Stands for the retained message with this topic and serial. Unlike any that is, it has no payload.
-pub fn reference(topic: &[u8], serial: u64) -> Result<Self, Malformed> {
-    Self::restore(topic, Self::new(&Message::default(), serial).stored())
-}
+    pub fn reference(topic: &[u8], serial: u64) -> Result<Self, Malformed> {
+        Self::restore(topic, Self::new(&Message::default(), serial).stored())
+    }
 
-pub fn restore(topic: &[u8], stored: &[u8]) -> Result<Self, Malformed> {
+    pub fn restore(topic: &[u8], stored: &[u8]) -> Result<Self, Malformed> {
         let len = u16::try_from(topic.len()).map_err(|_| Malformed)?;
         let restored = Self([&len.to_be_bytes(), topic, stored].concat().into());
         restored.decode()?;

@@ -73,8 +73,8 @@ pub use publish::check_publish_right;
 pub use recovery::Restorer;
 pub use refusal::Refusal;
 pub use requests::{
-    CallId, Caller, JobNumber, Origin, Receipt, ReplyTopic, ScriptEnd, ScriptOutcome,
-    asks_for_lua, unwritable,
+    CallId, Caller, JobNumber, Origin, Receipt, ReplyTopic, ScriptEnd, ScriptOutcome, asks_for_lua,
+    unwritable,
 };
 pub use retained::Retained;
 pub use router::{Matches, Route, Target};
@@ -157,7 +157,7 @@ pub struct State {
     dirty_consumers: Vec<ConsumerKey>,
     /// What the current command has yet to do. It is empty between commands.
     follow_ups: Vec<FollowUp>,
-        audit: Audit,
+    audit: Audit,
     /// During recovery, the numbers of sessions whose deletion was lost to damage.
     replaced_sessions: Vec<u64>,
 }
@@ -185,11 +185,13 @@ impl State {
             shortages: Shortages::default(),
             timeline: Arc::default(),
             skew: 0,
-trimmed_until: UNKNOWN_TIME, unpinned_below: 0,
+            trimmed_until: UNKNOWN_TIME,
+            unpinned_below: 0,
             dirty_sessions: Vec::new(),
             dirty_consumers: Vec::new(),
             follow_ups: Vec::new(),
-            audit: Audit::default(), replaced_sessions: Vec::new(),
+            audit: Audit::default(),
+            replaced_sessions: Vec::new(),
             rules,
         }
     }
@@ -236,10 +238,6 @@ trimmed_until: UNKNOWN_TIME, unpinned_below: 0,
     #[inline]
     pub fn timeline(&self) -> &Timeline {
         &self.timeline
-    }
-
-    pub fn durable_sessions(&self) -> usize {
-        self.durable_sessions
     }
 
     pub fn subscriptions(&self) -> usize {

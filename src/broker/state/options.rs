@@ -9,14 +9,14 @@ use crate::mqtt::{QoS, SubscribeOptions};
 
 /// What a client asked for in one subscription.
 #[derive(Clone, Copy, Debug)]
-pub struct Wishes {
+pub struct SubscriptionOptions {
     pub flags: SubscribeOptions,
     pub id: Option<u32>,
     /// Whether a cursor brings the messages that are in history, so that only the others are routed.
     pub skips_history: bool,
 }
 
-impl Wishes {
+impl SubscriptionOptions {
     pub fn new(flags: SubscribeOptions, id: Option<u32>) -> Self {
         Self {
             flags,
@@ -26,9 +26,11 @@ impl Wishes {
     }
 
     #[inline]
-pub fn qos(self) -> QoS { self.flags.qos }
+    pub fn qos(self) -> QoS {
+        self.flags.qos
+    }
 
-pub fn encode(self, out: &mut Vec<u8>) {
+    pub fn encode(self, out: &mut Vec<u8>) {
         out.put_u8(self.flags.to_byte());
         out.put_varint(self.id.unwrap_or(0).into());
     }
@@ -41,7 +43,7 @@ pub fn encode(self, out: &mut Vec<u8>) {
         })
     }
 
-    /// Whether the subscription takes `message` with the default [`Terms`], whoever published it.
+    /// Whether the subscription takes `message` with the default [`DeliveryOptions`], whoever published it.
     #[inline]
     pub fn has_default_options_for(self, message: &Message<'_>) -> bool {
         let flags = self.flags;
@@ -62,43 +64,43 @@ pub fn encode(self, out: &mut Vec<u8>) {
 
 /// The parts of a delivery that the matching subscriptions decide.
 #[derive(Clone, Debug, Default, Eq)]
-pub struct Terms {
+pub struct DeliveryOptions {
     pub qos: QoS,
     pub retain: bool,
     pub ids: SmallVec<[u32; 2]>,
 }
 
 /// This is written by hand, since the derived one calls `memcmp` for the identifiers that there hardly ever are.
-impl PartialEq for Terms {
+impl PartialEq for DeliveryOptions {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
         (self.qos, self.retain) == (other.qos, other.retain) && self.ids.iter().eq(&other.ids)
     }
 }
 
-impl Terms {
+impl DeliveryOptions {
     #[inline]
-    pub fn of(message: &Message<'_>, wishes: Wishes) -> Self {
-        Self::of_all(message, || [&wishes].into_iter()).expect("there is one")
+    pub fn of(message: &Message<'_>, options: SubscriptionOptions) -> Self {
+        Self::of_all(message, || [&options].into_iter()).expect("there is one")
     }
 
     /// Overlapping subscriptions share one copy, at the highest QoS and with every identifier.
     #[inline(always)]
-    pub fn of_all<'w, All: Iterator<Item = &'w Wishes>>(
+    pub fn of_all<'w, All: Iterator<Item = &'w SubscriptionOptions>>(
         message: &Message<'_>,
         all: impl Fn() -> All,
     ) -> Option<Self> {
         let (mut qos, mut keeps_retain, mut has_ids) = (None, false, false);
-        for wishes in all() {
-            qos = qos.max(Some(wishes.flags.qos));
-            keeps_retain |= wishes.flags.retain_as_published;
-            has_ids |= wishes.id.is_some();
+        for options in all() {
+            qos = qos.max(Some(options.flags.qos));
+            keeps_retain |= options.flags.retain_as_published;
+            has_ids |= options.id.is_some();
         }
         Some(Self {
             qos: qos?.min(qos_of(message)),
             retain: message.retain && keeps_retain,
             ids: match has_ids {
-                true => all().filter_map(|wishes| wishes.id).collect(),
+                true => all().filter_map(|options| options.id).collect(),
                 false => SmallVec::new(),
             },
         })

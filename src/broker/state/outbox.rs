@@ -68,7 +68,12 @@ impl Outbox {
     }
 
     /// Lets go of what a seek has passed, as `Event::Swept` describes it.
-    pub fn sweep(&mut self, consumer: u64, by_consumer: &[Range<Offset>], by_backlog: &[Range<Offset>]) {
+    pub fn sweep(
+        &mut self,
+        consumer: u64,
+        by_consumer: &[Range<Offset>],
+        by_backlog: &[Range<Offset>],
+    ) {
         self.window.release(consumer, by_consumer);
         self.window.release(0, by_backlog);
         self.backlog.remove(by_backlog);

@@ -23,7 +23,9 @@ pub fn check_publish_right(rights: &Rights, topic: &str) -> Result<(), Refusal> 
         if topic.starts_with(REQUEST_PREFIX) {
             return Ok(());
         } else if is_reserved(topic) {
-            return Err(Refusal::forbidden("the topic is reserved for the broker, and no user may publish to it"));
+            return Err(Refusal::forbidden(
+                "the topic is reserved for the broker, and no user may publish to it",
+            ));
         }
     }
     match rights.may_write(topic) {
@@ -41,9 +43,9 @@ impl State {
     #[inline]
     pub fn check_payload_size(&self, message: &Message<'_>) -> Result<(), Refusal> {
         match self.rules.limits.max_payload_size {
-            Some(most) if message.payload.len() as u64 > most => {
-                Err(Refusal::forbidden("the payload is larger than limits.max_payload_size"))
-            }
+            Some(most) if message.payload.len() as u64 > most => Err(Refusal::forbidden(
+                "the payload is larger than limits.max_payload_size",
+            )),
             _ => Ok(()),
         }
     }
@@ -59,15 +61,29 @@ impl State {
     }
 
     #[inline]
-    pub(super) fn publish_for(&mut self, cx: &mut Context<'_>, session: SessionKey, publication: &Publication<'_>) {
-        let Publication { ref message, packet_id, refusal } = *publication;
+    pub(super) fn publish_for(
+        &mut self,
+        cx: &mut Context<'_>,
+        session: SessionKey,
+        publication: &Publication<'_>,
+    ) {
+        let Publication {
+            ref message,
+            packet_id,
+            refusal,
+        } = *publication;
         let qos = qos_of(message);
-        let publish = Unacknowledged { session, qos, packet_id };
+        let publish = Unacknowledged {
+            session,
+            qos,
+            packet_id,
+        };
         let is_request = refusal.is_none() && message.topic.starts_with(REQUEST_PREFIX);
         if is_request {
             cx.emit(self, Event::RequestOrdered(session, message.topic));
         }
-        let is_repeat = qos == QoS::ExactlyOnce && self.sessions[session].received.contains(&packet_id);
+        let is_repeat =
+            qos == QoS::ExactlyOnce && self.sessions[session].received.contains(&packet_id);
         if !is_repeat {
             if is_request {
                 return self.request(cx, publish, message);
@@ -92,9 +108,15 @@ impl State {
 
     /// Checks as `admit` does, apart from the limits on retained messages.
     #[inline]
-    pub(super) fn admit_to_log(&mut self, cx: &Context<'_>, message: &Message<'_>) -> Result<(), Refusal> {
+    pub(super) fn admit_to_log(
+        &mut self,
+        cx: &Context<'_>,
+        message: &Message<'_>,
+    ) -> Result<(), Refusal> {
         let is_deletion = || {
-            message.retain && message.payload.is_empty() && self.retained.get(message.topic.as_bytes()).is_some()
+            message.retain
+                && message.payload.is_empty()
+                && self.retained.get(message.topic.as_bytes()).is_some()
         };
         if message.qos > 0 && !is_deletion() {
             cx.fullness.check()?;
@@ -104,7 +126,13 @@ impl State {
     }
 
     #[cold]
-    fn refuse_publish(&mut self, cx: &mut Context<'_>, publish: Unacknowledged, message: &Message<'_>, refusal: Refusal<&str>) {
+    fn refuse_publish(
+        &mut self,
+        cx: &mut Context<'_>,
+        publish: Unacknowledged,
+        message: &Message<'_>,
+        refusal: Refusal<&str>,
+    ) {
         let Refusal { reason, why } = refusal;
         cx.emit(self, Event::PublishRefused);
         if reason == Reason::QUOTA_EXCEEDED
@@ -113,14 +141,24 @@ impl State {
         {
             return;
         }
-        cx.emit(self, Event::Refused("a publish", publish.session, message.topic, why));
+        cx.emit(
+            self,
+            Event::Refused("a publish", publish.session, message.topic, why),
+        );
         self.reject(cx, publish, reason, why, reason != Reason::NOT_AUTHORIZED);
     }
 
     /// Says no in an acknowledgement, which MQTT 3 cannot do. There a client that may succeed later
     /// is disconnected, so that it tries again. Any other would try for ever, so as in Mosquitto its
     /// message is discarded.
-    pub(super) fn reject(&mut self, cx: &mut Context<'_>, publish: Unacknowledged, reason: Reason, why: &str, may_succeed_later: bool) {
+    pub(super) fn reject(
+        &mut self,
+        cx: &mut Context<'_>,
+        publish: Unacknowledged,
+        reason: Reason,
+        why: &str,
+        may_succeed_later: bool,
+    ) {
         let link = self.sessions.get(publish.session).and_then(|it| it.link);
         if publish.qos > QoS::AtMostOnce && may_succeed_later && link.is_some_and(|it| !it.is_v5) {
             return self.disconnect(cx, publish.session, DisconnectCause::Kicked, None);
@@ -130,8 +168,18 @@ impl State {
 
     /// Has PUBACK or PUBREC sent. At QoS 2 a success also binds the packet id.
     #[inline]
-    pub(super) fn acknowledge(&mut self, cx: &mut Context<'_>, publish: Unacknowledged, reason: Reason, why: Option<&str>) {
-        let Unacknowledged { session, qos, packet_id } = publish;
+    pub(super) fn acknowledge(
+        &mut self,
+        cx: &mut Context<'_>,
+        publish: Unacknowledged,
+        reason: Reason,
+        why: Option<&str>,
+    ) {
+        let Unacknowledged {
+            session,
+            qos,
+            packet_id,
+        } = publish;
         let kind = match qos {
             QoS::AtMostOnce => return,
             QoS::AtLeastOnce => AckKind::PubAck,
@@ -146,10 +194,24 @@ impl State {
             let row_key = rows::key(session.number, &packet_id.to_be_bytes());
             cx.journal.put(rows::RECEIVED, &row_key, &[]);
         }
-        cx.emit(self, Event::Ack { session, kind, packet_id, reason, why });
+        cx.emit(
+            self,
+            Event::Ack {
+                session,
+                kind,
+                packet_id,
+                reason,
+                why,
+            },
+        );
     }
 
-    pub(super) fn release_packet_id(&mut self, cx: &mut Context<'_>, key: SessionKey, packet_id: u16) {
+    pub(super) fn release_packet_id(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: SessionKey,
+        packet_id: u16,
+    ) {
         let session = &mut self.sessions[key];
         let was_bound = session.received.remove(&packet_id);
         if was_bound && session.is_stored {
@@ -160,6 +222,15 @@ impl State {
             true => Reason::SUCCESS,
             false => Reason::PACKET_IDENTIFIER_NOT_FOUND,
         };
-        cx.emit(self, Event::Ack { session: key, kind: AckKind::PubComp, packet_id, reason, why: None });
+        cx.emit(
+            self,
+            Event::Ack {
+                session: key,
+                kind: AckKind::PubComp,
+                packet_id,
+                reason,
+                why: None,
+            },
+        );
     }
 }

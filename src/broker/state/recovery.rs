@@ -8,7 +8,9 @@ use std::sync::Arc;
 use super::digest::Audit;
 use super::disconnect::with_presence;
 use super::expiry::Deadline;
-use super::rows::{self, decode_identity, decode_number, decode_optional, decode_ranges, split_key};
+use super::rows::{
+    self, decode_identity, decode_number, decode_optional, decode_ranges, split_key,
+};
 use super::session::Subscription;
 use super::{
     Backlog, Context, DisconnectCause, Fullness, Link, Mode, OutboxProgress, OwnedMessage, Rules,
@@ -33,7 +35,11 @@ pub struct Restorer {
 
 impl Restorer {
     pub fn new(rules: Rules, mode: Mode) -> Self {
-        Self { state: State::new(rules, mode), scratch: Journal::default(), orphans: BTreeSet::new() }
+        Self {
+            state: State::new(rules, mode),
+            scratch: Journal::default(),
+            orphans: BTreeSet::new(),
+        }
     }
 
     /// Calls `change` with a context in which nothing is logged and nobody listens.
@@ -42,7 +48,10 @@ impl Restorer {
             self.scratch = Journal::default();
         }
         let nobody = &mut ();
-        change(&mut self.state, &mut Context::new(Now::default(), Fullness::Nothing, &mut self.scratch, nobody))
+        change(
+            &mut self.state,
+            &mut Context::new(Now::default(), Fullness::Nothing, &mut self.scratch, nobody),
+        )
     }
 
     pub fn visit(&mut self, entry: Recovered<'_>) -> Result<(), Malformed> {
@@ -75,11 +84,21 @@ impl Restorer {
                 }
             }
         });
-        let Self { mut state, mut orphans, .. } = self;
+        let Self {
+            mut state,
+            mut orphans,
+            ..
+        } = self;
         state.is_recovering = false;
-        orphans.extend(state.replaced_sessions.drain(..).map(|it| (rows::SESSIONS, rows::key(it, &[]))));
+        orphans.extend(
+            state
+                .replaced_sessions
+                .drain(..)
+                .map(|it| (rows::SESSIONS, rows::key(it, &[]))),
+        );
         let wills = state.wills.iter();
-        (state.deadlines).extend(wills.filter_map(|(id, it)| Some((it.due?, Deadline::Will(id.clone())))));
+        (state.deadlines)
+            .extend(wills.filter_map(|(id, it)| Some((it.due?, Deadline::Will(id.clone())))));
         state.find_left_groups();
         if let Some((jump, from)) = journal.jump() {
             let skipped = from..journal.next_offset();
@@ -101,23 +120,37 @@ impl State {
     }
 
     /// Returns false if the row's owner is missing.
-    fn restore(&mut self, cx: &mut Context<'_>, table: u8, key: &[u8], value: Option<&[u8]>) -> Result<bool, Malformed> {
+    fn restore(
+        &mut self,
+        cx: &mut Context<'_>,
+        table: u8,
+        key: &[u8],
+        value: Option<&[u8]>,
+    ) -> Result<bool, Malformed> {
         match (table, value) {
             (rows::FIRST_OF_STORE.., _) => self.store.get_mut().restore(table, key, value)?,
             (rows::BROKER, Some(value)) => match key {
                 rows::CLOCK_SKEW => self.skew = split_key(value)?.0.cast_signed(),
-                rows::RESERVED_NUMBERS => self.last_number = self.last_number.max(split_key(value)?.0),
+                rows::RESERVED_NUMBERS => {
+                    self.last_number = self.last_number.max(split_key(value)?.0)
+                }
                 rows::TIMELINE => self.timeline = Arc::new(Timeline::decode(value)?),
                 rows::TRIMMED_UNTIL => self.trimmed_until = split_key(value)?.0,
-rows::UNPINNED_BELOW => self.unpinned_below = split_key(value)?.0,
+                rows::UNPINNED_BELOW => self.unpinned_below = split_key(value)?.0,
                 rows::SHORTAGES => self.shortages.restore(value)?,
                 rows::AUDIT => self.audit = Audit::decode(value)?,
                 _ => return Err(Malformed),
             },
             (rows::BROKER, None) if key == rows::SHORTAGES => self.shortages.restore(&[])?,
-            (rows::RETAINED, Some(value)) => self.retained.insert(OwnedMessage::restore(key, value)?),
+            (rows::RETAINED, Some(value)) => {
+                self.retained.insert(OwnedMessage::restore(key, value)?)
+            }
             (rows::RETAINED, None) => _ = self.retained.remove(key),
-            (rows::WILLS, Some(value)) => _ = self.wills.insert(rows::text(key)?.into(), Will::decode(value)?),
+            (rows::WILLS, Some(value)) => {
+                _ = self
+                    .wills
+                    .insert(rows::text(key)?.into(), Will::decode(value)?)
+            }
             (rows::WILLS, None) => _ = self.wills.remove(rows::text(key)?),
             (rows::SESSIONS, _) => self.restore_session(cx, split_key(key)?.0, value)?,
             (rows::CONSUMERS, _) => self.restore_consumer(cx, split_key(key)?.0, value)?,
@@ -128,7 +161,11 @@ rows::UNPINNED_BELOW => self.unpinned_below = split_key(value)?.0,
                     return Ok(false);
                 };
                 let (parked, offset) = (&mut self.consumers[key].parked, split_key(offset)?.0);
-                _ = if value.is_some() { parked.insert(offset) } else { parked.remove(&offset) };
+                _ = if value.is_some() {
+                    parked.insert(offset)
+                } else {
+                    parked.remove(&offset)
+                };
             }
             (rows::RELEASES, _) => {
                 if let (Some(backlog), Some(row)) = (self.backlog_of(split_key(key)?.0), value) {
@@ -147,11 +184,18 @@ rows::UNPINNED_BELOW => self.unpinned_below = split_key(value)?.0,
         Ok(true)
     }
 
-    fn restore_session(&mut self, cx: &mut Context<'_>, number: u64, value: Option<&[u8]>) -> Result<(), Malformed> {
+    fn restore_session(
+        &mut self,
+        cx: &mut Context<'_>,
+        number: u64,
+        value: Option<&[u8]>,
+    ) -> Result<(), Malformed> {
         self.last_number = self.last_number.max(number);
         let known = self.session_numbered(number);
         let Some(value) = value else {
-            known.into_iter().for_each(|key| self.remove_session(cx, key));
+            known
+                .into_iter()
+                .for_each(|key| self.remove_session(cx, key));
             return Ok(());
         };
         let input = &mut Decoder::new(value);
@@ -168,24 +212,34 @@ rows::UNPINNED_BELOW => self.unpinned_below = split_key(value)?.0,
             0 => ends_at.map(|at| at.saturating_sub(u64::from(expiry) * 1000)),
             _ => Some(input.varint()?),
         };
-        let key = known.unwrap_or_else(|| self.add_session(number, client_id.into(), identity.clone(), flags & 1 != 0));
+        let key = known.unwrap_or_else(|| {
+            self.add_session(number, client_id.into(), identity.clone(), flags & 1 != 0)
+        });
         let session = &mut self.sessions[key];
         // Format 1 stored no rights. Where links are logged, so are the rules. Elsewhere the files may
         // have changed since, so sessions collect everything and are judged on delivery.
         if session.stored_rights == 0
             && self.mode.logs_links
-            && let Some(rights) = (self.rules.policy).rights_while_away(&identity, client_id, &Rights::unrestricted())
+            && let Some(rights) =
+                (self.rules.policy).rights_while_away(&identity, client_id, &Rights::unrestricted())
         {
             session.rights = rights;
             self.router.forget_rights();
         }
         (session.identity, session.expiry) = (identity, expiry);
         (session.ends_at, session.left_at) = (ends_at, left_at);
-        session.link = (!input.is_empty()).then(|| Link::decode(input)).transpose()?;
+        session.link = (!input.is_empty())
+            .then(|| Link::decode(input))
+            .transpose()?;
         Ok(())
     }
 
-    fn restore_consumer(&mut self, cx: &mut Context<'_>, number: u64, value: Option<&[u8]>) -> Result<(), Malformed> {
+    fn restore_consumer(
+        &mut self,
+        cx: &mut Context<'_>,
+        number: u64,
+        value: Option<&[u8]>,
+    ) -> Result<(), Malformed> {
         self.last_number = self.last_number.max(number);
         match (self.consumer_numbers.get(&number).copied(), value) {
             (known, Some(value)) => {
@@ -228,7 +282,14 @@ rows::UNPINNED_BELOW => self.unpinned_below = split_key(value)?.0,
         Ok(true)
     }
 
-    fn restore_in_session(&mut self, cx: &mut Context<'_>, session: SessionKey, table: u8, key: &[u8], value: Option<&[u8]>) -> Result<bool, Malformed> {
+    fn restore_in_session(
+        &mut self,
+        cx: &mut Context<'_>,
+        session: SessionKey,
+        table: u8,
+        key: &[u8],
+        value: Option<&[u8]>,
+    ) -> Result<bool, Malformed> {
         match (table, value.map(Decoder::new).as_mut()) {
             (rows::SUBSCRIPTIONS, Some(input)) => {
                 let (name, options) = (rows::text(key)?, SubscriptionOptions::decode(input)?);
@@ -239,7 +300,9 @@ rows::UNPINNED_BELOW => self.unpinned_below = split_key(value)?.0,
                 }
                 self.put_subscription(cx, session, name.into(), Subscription { options, consumer });
             }
-            (rows::SUBSCRIPTIONS, None) => _ = self.remove_subscription(cx, session, rows::text(key)?),
+            (rows::SUBSCRIPTIONS, None) => {
+                _ = self.remove_subscription(cx, session, rows::text(key)?)
+            }
             (rows::RIGHTS, _) => self.restore_rights(session, value)?,
             (rows::OUTBOXES, Some(input)) => {
                 let outbox = self.sessions[session].outbox_mut();
@@ -249,7 +312,11 @@ rows::UNPINNED_BELOW => self.unpinned_below = split_key(value)?.0,
             (rows::RECEIVED, value) => {
                 let packet_id = u16::from_be_bytes(key.try_into().map_err(|_| Malformed)?);
                 let received = &mut self.sessions[session].received;
-                _ = if value.is_some() { received.insert(packet_id) } else { received.remove(&packet_id) };
+                _ = if value.is_some() {
+                    received.insert(packet_id)
+                } else {
+                    received.remove(&packet_id)
+                };
             }
             // An outbox is deleted only with its session.
             _ => {}
@@ -261,7 +328,11 @@ rows::UNPINNED_BELOW => self.unpinned_below = split_key(value)?.0,
     fn restore_link(&mut self, cx: &mut Context<'_>, key: SessionKey) {
         let session = &mut self.sessions[key];
         let client_id = session.client_id.clone();
-        if let Some(rights) = self.rules.policy.rights(&session.identity, Some(&client_id)) {
+        if let Some(rights) = self
+            .rules
+            .policy
+            .rights(&session.identity, Some(&client_id))
+        {
             session.rights = rights;
             self.router.forget_rights();
         }
@@ -285,8 +356,10 @@ rows::UNPINNED_BELOW => self.unpinned_below = split_key(value)?.0,
         cx.journal.begin(self.log_time(cx.now));
         self.follow_wall_from_start(cx, cx.now);
         self.set_rules(cx, self.rules.clone());
-        for (table, key) in orphans { cx.journal.delete(table, &key); }
-self.trim_recovered_backlogs(cx);
+        for (table, key) in orphans {
+            cx.journal.delete(table, &key);
+        }
+        self.trim_recovered_backlogs(cx);
         self.start_graces(cx);
         for key in self.consumer_keys() {
             self.review_cursor(cx, key);
@@ -302,13 +375,21 @@ self.trim_recovered_backlogs(cx);
     /// long before the backlog filled, in which case nothing was due to be dropped.
     fn trim_recovered_backlogs(&mut self, cx: &mut Context<'_>) {
         let (policy, limit) = (self.rules.sessions.overflow(), self.backlog_limit());
-        for key in self.session_keys().into_iter().filter(|_| policy == SlowConsumer::Drop) {
+        for key in self
+            .session_keys()
+            .into_iter()
+            .filter(|_| policy == SlowConsumer::Drop)
+        {
             while (self.sessions[key].outbox.as_ref()).is_some_and(|it| it.backlog.len() > limit) {
                 self.drop_oldest(cx, key);
             }
         }
         // A group drops under `disconnect` too.
-        for key in self.consumer_keys().into_iter().filter(|_| policy != SlowConsumer::Backpressure) {
+        for key in self
+            .consumer_keys()
+            .into_iter()
+            .filter(|_| policy != SlowConsumer::Backpressure)
+        {
             while self.consumers[key].backlog.len() > limit && self.drop_oldest_of_group(cx, key) {}
         }
     }
@@ -323,12 +404,15 @@ self.trim_recovered_backlogs(cx);
             }
         }
         for (client_id, will) in self.wills.iter_mut().filter(|(_, it)| it.awaits_return) {
-            let due = will.due.take().map(|at| (at, Deadline::Will(client_id.clone())));
+            let due = will
+                .due
+                .take()
+                .map(|at| (at, Deadline::Will(client_id.clone())));
             due.inspect(|it| _ = self.deadlines.remove(it));
             will.awaits_return = false;
             (cx.journal).put(rows::WILLS, client_id.as_bytes(), &will.encode());
         }
-        self.store.get_mut().forget_excuses(cx.journal);
+        self.store.get_mut().forget_extensions(cx.journal);
         let last_number = self.last_number.to_be_bytes();
         (cx.journal).put(rows::BROKER, rows::RESERVED_NUMBERS, &last_number);
     }

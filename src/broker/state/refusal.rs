@@ -15,15 +15,24 @@ impl Refusal {
     pub const BACKLOG_IS_FULL: Self = Self::quota("a subscriber has reached sessions.max_backlog");
 
     pub const fn forbidden(why: &'static str) -> Self {
-        Self { reason: Reason::NOT_AUTHORIZED, why }
+        Self {
+            reason: Reason::NOT_AUTHORIZED,
+            why,
+        }
     }
 
     pub const fn quota(why: &'static str) -> Self {
-        Self { reason: Reason::QUOTA_EXCEEDED, why }
+        Self {
+            reason: Reason::QUOTA_EXCEEDED,
+            why,
+        }
     }
 
     pub const fn invalid_filter(why: &'static str) -> Self {
-        Self { reason: Reason::TOPIC_FILTER_INVALID, why }
+        Self {
+            reason: Reason::TOPIC_FILTER_INVALID,
+            why,
+        }
     }
 }
 

@@ -27,20 +27,26 @@ impl Retained {
         self.messages.get(topic)
     }
 
-/// The messages from `start` on, in the order of their topics.
-pub fn from<'a>(&'a self, start: Bound<&[u8]>) -> impl Iterator<Item = &'a OwnedMessage> + use<'a> {
-    self.messages.range::<[u8], _>((start, Bound::Unbounded))
-}
+    /// The messages from `start` on, in the order of their topics.
+    pub fn from<'a>(
+        &'a self,
+        start: Bound<&[u8]>,
+    ) -> impl Iterator<Item = &'a OwnedMessage> + use<'a> {
+        self.messages.range::<[u8], _>((start, Bound::Unbounded))
+    }
 
-/// Makes sure that no later message passes for one that a restored outbox refers to.
-pub(super) fn reserve_serials_of(&mut self, outbox: &Outbox) {
-    let in_flight = outbox.window.iter().filter_map(|entry| match &entry.source {
-        Source::Retained(it) if !is_store_topic(it.get().topic) => Some(it.serial()),
-        _ => None,
-    });
-    let serials = in_flight.chain(outbox.scans.iter().map(|scan| scan.serial));
-    self.serial = serials.fold(self.serial, u64::max);
-}
+    /// Makes sure that no later message passes for one that a restored outbox refers to.
+    pub(super) fn reserve_serials_of(&mut self, outbox: &Outbox) {
+        let in_flight = outbox
+            .window
+            .iter()
+            .filter_map(|entry| match &entry.source {
+                Source::Retained(it) if !is_store_topic(it.get().topic) => Some(it.serial()),
+                _ => None,
+            });
+        let serials = in_flight.chain(outbox.scans.iter().map(|scan| scan.serial));
+        self.serial = serials.fold(self.serial, u64::max);
+    }
 
     pub fn insert(&mut self, message: OwnedMessage) {
         if let Some(replaced) = self.messages.replace(message.clone()) {
@@ -121,7 +127,11 @@ impl State {
             return self.remove_retained(cx, message.topic);
         }
         // Serials must be the same after a restart, so only a stored message takes one.
-        let serial = if self.is_stored(message.topic) { self.retained.serial + 1 } else { 0 };
+        let serial = if self.is_stored(message.topic) {
+            self.retained.serial + 1
+        } else {
+            0
+        };
         self.put_retained(cx, message, serial);
     }
 
@@ -141,9 +151,16 @@ impl State {
 
     /// Brings forward by `ms` the expiry of the messages up to this serial.
     pub(super) fn age_retained(&mut self, cx: &mut Context<'_>, serial: u64, ms: u64) {
-        let older = self.retained.expiries.iter().filter(|(_, it)| it.serial() <= serial);
+        let older = self
+            .retained
+            .expiries
+            .iter()
+            .filter(|(_, it)| it.serial() <= serial);
         for (at, old) in Vec::from_iter(older.cloned()) {
-            let aged = Message { expires_at: Some(at.saturating_sub(ms)), ..old.get() };
+            let aged = Message {
+                expires_at: Some(at.saturating_sub(ms)),
+                ..old.get()
+            };
             match aged.has_expired(cx.now.clock) {
                 true => self.remove_retained(cx, aged.topic),
                 false => self.put_retained(cx, &aged, old.serial()),
@@ -154,7 +171,9 @@ impl State {
     pub(super) fn expire_retained(&mut self, cx: &mut Context<'_>) {
         for _ in 0..EXPIRIES_PER_COMMAND {
             match self.retained.expiries.first() {
-                Some((at, message)) if *at <= cx.now.clock => self.remove_retained(cx, message.clone().get().topic),
+                Some((at, message)) if *at <= cx.now.clock => {
+                    self.remove_retained(cx, message.clone().get().topic)
+                }
                 _ => return,
             }
         }

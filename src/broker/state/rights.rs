@@ -14,10 +14,19 @@ impl State {
         self.store.get_mut().set_limits(&rules.limits);
         self.rules = rules;
         for key in self.session_keys() {
-            let Session { identity, client_id, rights, link, .. } = &self.sessions[key];
+            let Session {
+                identity,
+                client_id,
+                rights,
+                link,
+                ..
+            } = &self.sessions[key];
             let rights = match link {
                 Some(_) => self.rules.policy.rights(identity, Some(client_id)),
-                None => self.rules.policy.rights_while_away(identity, client_id, rights),
+                None => self
+                    .rules
+                    .policy
+                    .rights_while_away(identity, client_id, rights),
             };
             if let Some(rights) = rights {
                 self.set_rights(cx, key, rights);
@@ -47,11 +56,15 @@ impl State {
             self.router.forget_rights();
         }
         for consumer in self.sessions[key].consumers.clone() {
-self.readers_changed(cx, consumer, true);
+            self.readers_changed(cx, consumer, true);
         }
     }
 
-    pub(super) fn restore_rights(&mut self, key: SessionKey, row: Option<&[u8]>) -> Result<(), Malformed> {
+    pub(super) fn restore_rights(
+        &mut self,
+        key: SessionKey,
+        row: Option<&[u8]>,
+    ) -> Result<(), Malformed> {
         let session = &mut self.sessions[key];
         let decode = |row| Rights::decode_reading(&session.identity, row).ok_or(Malformed);
         session.rights = (row.map(decode).transpose()?).unwrap_or(Rights::unrestricted());

@@ -22,8 +22,16 @@ impl Session {
 impl State {
     /// Logs, retains and routes a message. Returns its offset if it is in history.
     #[inline]
-    pub(super) fn publish(&mut self, cx: &mut Context<'_>, message: &Message<'_>) -> Option<Offset> {
-        self.route(cx, message, message.retain && !is_store_topic(message.topic))
+    pub(super) fn publish(
+        &mut self,
+        cx: &mut Context<'_>,
+        message: &Message<'_>,
+    ) -> Option<Offset> {
+        self.route(
+            cx,
+            message,
+            message.retain && !is_store_topic(message.topic),
+        )
     }
 
     /// Publishes a message without retaining it, whatever its flag says.
@@ -32,7 +40,12 @@ impl State {
     }
 
     #[inline]
-    fn route(&mut self, cx: &mut Context<'_>, message: &Message<'_>, mut retains: bool) -> Option<Offset> {
+    fn route(
+        &mut self,
+        cx: &mut Context<'_>,
+        message: &Message<'_>,
+        mut retains: bool,
+    ) -> Option<Offset> {
         let route = self.take_route(message.topic);
         let mut message = *message;
         if message.topic.starts_with("$SYS/") {
@@ -52,7 +65,9 @@ impl State {
         if retains {
             self.retain(cx, &message);
         }
-        cx.with_events(self, |events, view| events.published(view, &route, &message));
+        cx.with_events(self, |events, view| {
+            events.published(view, &route, &message)
+        });
         if message.owed || route.has_consumers() {
             self.queue(cx, &route, &message);
         }
@@ -81,10 +96,23 @@ impl State {
 
     /// QoS 0 promises nothing, so on a full disk it still goes to those who are listening.
     #[cold]
-    fn skip_storing(&mut self, cx: &mut Context<'_>, message: &mut Message<'_>, retains: &mut bool) {
-        let needs_room = *retains && !message.payload.is_empty() && !message.topic.starts_with("$SYS/");
+    fn skip_storing(
+        &mut self,
+        cx: &mut Context<'_>,
+        message: &mut Message<'_>,
+        retains: &mut bool,
+    ) {
+        let needs_room =
+            *retains && !message.payload.is_empty() && !message.topic.starts_with("$SYS/");
         if message.in_history || needs_room {
-            cx.emit(self, Event::Dropped { whose: &message.topic.into(), cause: DropCause::StorageFull, count: 1 });
+            cx.emit(
+                self,
+                Event::Dropped {
+                    whose: &message.topic.into(),
+                    cause: DropCause::StorageFull,
+                    count: 1,
+                },
+            );
         }
         message.in_history = false;
         if needs_room {
@@ -119,7 +147,13 @@ impl State {
     }
 
     #[inline]
-    fn queue_for_session(&mut self, cx: &mut Context<'_>, key: SessionKey, message: &Message<'_>, options: &DeliveryOptions) {
+    fn queue_for_session(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: SessionKey,
+        message: &Message<'_>,
+        options: &DeliveryOptions,
+    ) {
         let limit = self.backlog_limit();
         let session = &mut self.sessions[key];
         // Only its connection knows how far behind a session with a link really is.
@@ -143,10 +177,22 @@ impl State {
         outbox.dropped += 1;
         self.touch_session(key);
         let whose = &self.sessions[key].client_id;
-        cx.emit(self, Event::Dropped { whose, cause: DropCause::BacklogFull, count: 1 });
+        cx.emit(
+            self,
+            Event::Dropped {
+                whose,
+                cause: DropCause::BacklogFull,
+                count: 1,
+            },
+        );
     }
 
-    fn queue_for_consumer(&mut self, cx: &mut Context<'_>, key: ConsumerKey, message: &Message<'_>) {
+    fn queue_for_consumer(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: ConsumerKey,
+        message: &Message<'_>,
+    ) {
         let consumer = &self.consumers[key];
         if consumer.cursor.is_some() && message.in_history {
             self.match_cursor(cx, key, message);
@@ -162,7 +208,9 @@ impl State {
     pub fn backlog_limit(&self) -> u64 {
         let rules = &self.rules.sessions;
         match rules.overflow() {
-            SlowConsumer::Backpressure => rules.backlog_limit().saturating_add(self.mode.backlog_slack),
+            SlowConsumer::Backpressure => rules
+                .backlog_limit()
+                .saturating_add(self.mode.backlog_slack),
             SlowConsumer::Drop | SlowConsumer::Disconnect => rules.backlog_limit(),
         }
     }
@@ -174,7 +222,8 @@ impl State {
             Target::Session(key) => {
                 let session = &self.sessions[key];
                 let options = session.options_for(matches, message);
-                options.is_some_and(|it| it.qos > QoS::AtMostOnce) && session.may_read(message.topic)
+                options.is_some_and(|it| it.qos > QoS::AtMostOnce)
+                    && session.may_read(message.topic)
             }
             Target::Consumer(key) => self.group_queues(key, message),
         }
@@ -185,7 +234,13 @@ impl State {
     pub(super) fn check_throttle(&self, message: &Message<'_>) -> Result<(), Refusal> {
         if !self.throttled().is_empty() {
             let route = self.route_of(message.topic);
-            if self.reaches_throttled(&route, &Message { in_history: route.in_history, ..*message }) {
+            if self.reaches_throttled(
+                &route,
+                &Message {
+                    in_history: route.in_history,
+                    ..*message
+                },
+            ) {
                 return Err(Refusal::quota(
                     "storage is nearly full, and the subscriber that holds the most would be owed this message",
                 ));
@@ -199,7 +254,8 @@ impl State {
         let throttled = self.throttled();
         let is_owed = |(target, matches): (Target, &Matches)| match target {
             Target::Session(key) => {
-                throttled.contains(&self.sessions[key].number) && self.would_queue(target, matches, message)
+                throttled.contains(&self.sessions[key].number)
+                    && self.would_queue(target, matches, message)
             }
             Target::Consumer(key) if throttled.contains(&self.consumers[key].number) => {
                 let by_cursor = (self.consumers[key].cursor.as_ref()).is_some_and(|it| it.is_owed);

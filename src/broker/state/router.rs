@@ -39,7 +39,7 @@ pub struct Route {
     pub all_may_read: Option<bool>,
     /// They are sorted, so that a session's overlapping subscriptions are neighbours. A consumer has no
     /// options of its own: its members do.
-    pub targets: SmallVec<[(Target, Option<Wishes>); 1]>,
+    pub targets: SmallVec<[(Target, Option<SubscriptionOptions>); 1]>,
 }
 
 /// One session's or one consumer's entries in a route.
@@ -72,7 +72,7 @@ struct CacheSlot {
 }
 
 pub struct Router {
-    trie: Trie<Target, Option<Wishes>>,
+    trie: Trie<Target, Option<SubscriptionOptions>>,
     pub history: HistoryTopics,
     /// It counts the changes that outdate routes.
     generation: u64,
@@ -108,8 +108,8 @@ impl Router {
         self.generation += 1;
     }
 
-    pub fn add(&mut self, filter: &str, target: Target, wishes: Option<Wishes>) {
-        self.trie.insert(filter, target, wishes);
+    pub fn add(&mut self, filter: &str, target: Target, options: Option<SubscriptionOptions>) {
+        self.trie.insert(filter, target, options);
         self.generation += 1;
         let slots = (self.trie.node_count() * SLOTS_PER_NODE).next_power_of_two();
         self.mask = self.mask.max(slots.min(MAX_SLOTS) - 1);
@@ -151,27 +151,26 @@ impl Router {
     }
 
     /// Finds a route without the cache.
-pub fn find(&self, topic: &str) -> Route {
-    let mut route = Route::default();
-    self.walk(topic, &mut route);
-    route
-}
+    pub fn find(&self, topic: &str) -> Route {
+        let mut route = Route::default();
+        self.walk(topic, &mut route);
+        route
+    }
 
-fn walk(&self, topic: &str, route: &mut Route) {
-route.generation = self.generation;
+    fn walk(&self, topic: &str, route: &mut Route) {
+        route.generation = self.generation;
         route.in_history = self.history.includes(topic);
         route.all_may_read = None;
         route.targets.clear();
         self.trie.collect(topic, &mut route.targets);
         route.targets.sort_by_key(|(target, _)| *target);
         route.may_queue = (route.targets.iter())
-            .any(|(_, wishes)| wishes.is_none_or(|wishes| wishes.qos() > QoS::AtMostOnce));
+            .any(|(_, options)| options.is_none_or(|options| options.qos() > QoS::AtMostOnce));
+    }
 
-        }
-
-fn refill(&mut self, topic: &str, mut route: Box<Route>, slot: Option<usize>) -> Box<Route> {
-self.walk(topic, &mut route);
-self.cached_bytes -= std::mem::take(&mut route.charge);
+    fn refill(&mut self, topic: &str, mut route: Box<Route>, slot: Option<usize>) -> Box<Route> {
+        self.walk(topic, &mut route);
+        self.cached_bytes -= std::mem::take(&mut route.charge);
         let bytes = size_of::<Route>() + topic.len() + size_of_val(route.targets.as_slice());
         route.slot =
             slot.filter(|_| bytes <= MAX_CACHED_BYTES && self.cached_bytes + bytes <= CACHE_BYTES);

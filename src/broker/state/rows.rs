@@ -99,10 +99,18 @@ pub fn decode_signed(input: &mut Decoder<'_>) -> Result<i64, Malformed> {
     Ok((coded >> 1).cast_signed() ^ -(coded & 1).cast_signed())
 }
 
-pub fn put_ranges(out: &mut Vec<u8>, ranges: &[Range<Offset>]) { out.put_list(ranges, |out, it| out.put_varints([it.start, it.end - it.start])); }
+pub fn put_ranges(out: &mut Vec<u8>, ranges: &[Range<Offset>]) {
+    out.put_list(ranges, |out, it| {
+        out.put_varints([it.start, it.end - it.start])
+    });
+}
 
 pub fn decode_ranges(input: &mut Decoder<'_>) -> Result<Vec<Range<Offset>>, Malformed> {
-input.list(|input| { let start = input.varint()?; Ok(start..start.checked_add(input.varint()?).ok_or(Malformed)?) }) }
+    input.list(|input| {
+        let start = input.varint()?;
+        Ok(start..start.checked_add(input.varint()?).ok_or(Malformed)?)
+    })
+}
 
 fn chunk_key(owner: u64, id: Offset) -> Vec<u8> {
     key(owner, &id.to_be_bytes())

@@ -4,11 +4,14 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use super::history::reaches_store;
-use super::{Outbox, OwnedMessage, Retained, Session, Source, State, SubscriptionOptions, View, is_store_topic};
+use super::{
+    Outbox, OwnedMessage, Retained, Session, Source, State, SubscriptionOptions, View,
+    is_store_topic,
+};
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::log::{Message, Offset};
 use crate::mqtt::topic;
-use crate::store::{Entry, Store};
+use crate::store::{KeyEntry, Store};
 
 /// How many messages one step looks at, since it runs under the lock.
 const EFFORT: usize = 256;
@@ -17,7 +20,7 @@ const EFFORT: usize = 256;
 #[derive(Clone)]
 pub struct Scan {
     pub filter: Arc<str>,
-    pub wishes: Wishes,
+    pub options: SubscriptionOptions,
     /// Messages below this offset were owed before the subscription, and go first.
     pub offset: Offset,
     /// Anything newer than these two reached the subscription live.
@@ -34,16 +37,24 @@ pub enum ScanStep {
 }
 
 impl Scan {
-    pub fn new(view: &View<'_>, filter: Arc<str>, wishes: Wishes) -> Self {
-Self { filter, wishes, offset: view.head(), serial: view.retained.serial, revision: view.store().revision(), after: None } }
+    pub fn new(view: &View<'_>, filter: Arc<str>, options: SubscriptionOptions) -> Self {
+        Self {
+            filter,
+            options,
+            offset: view.head(),
+            serial: view.retained.serial,
+            revision: view.store().revision(),
+            after: None,
+        }
+    }
 
-pub fn pass(&mut self, topic: &str) {
+    pub fn pass(&mut self, topic: &str) {
         topic.clone_into(self.after.get_or_insert_default());
     }
 
     pub fn encode(&self, out: &mut Vec<u8>) {
         out.put_str(&self.filter);
-        self.wishes.encode(out);
+        self.options.encode(out);
         out.put_varints([self.offset, self.serial, self.revision]);
         out.put_str(self.after.as_deref().unwrap_or_default());
     }
@@ -51,7 +62,7 @@ pub fn pass(&mut self, topic: &str) {
     pub fn decode(input: &mut Decoder<'_>) -> Result<Self, Malformed> {
         Ok(Self {
             filter: input.str()?.into(),
-            wishes: Wishes::decode(input)?,
+            options: SubscriptionOptions::decode(input)?,
             offset: input.varint()?,
             serial: input.varint()?,
             revision: input.varint()?,
@@ -60,7 +71,7 @@ pub fn pass(&mut self, topic: &str) {
     }
 
     /// Finds the next message, among the state's and `others`. It stays the next until it is passed.
-pub fn peek(&mut self, state: &State, others: &Retained) -> ScanStep {
+    pub fn peek(&mut self, state: &State, others: &Retained) -> ScanStep {
         if reaches_store(&self.filter) {
             return self.peek_in_store(&state.store());
         }
@@ -72,13 +83,13 @@ pub fn peek(&mut self, state: &State, others: &Retained) -> ScanStep {
             None => Bound::Included(prefix.as_bytes()),
         };
         let [mut own, mut others] = [&state.retained, others].map(|it| it.from(start).peekable());
-let merged = std::iter::from_fn(|| {
-    let is_first = |other: &&OwnedMessage| own.peek().is_none_or(|own| other < own);
-    others.next_if(is_first).or_else(|| own.next())
-});
-let candidates = merged
-        .take(if is_literal { 1 } else { usize::MAX })
-        .take_while(|message| message.topic().starts_with(prefix.as_bytes()));
+        let merged = std::iter::from_fn(|| {
+            let is_first = |other: &&OwnedMessage| own.peek().is_none_or(|own| other < own);
+            others.next_if(is_first).or_else(|| own.next())
+        });
+        let candidates = merged
+            .take(if is_literal { 1 } else { usize::MAX })
+            .take_while(|message| message.topic().starts_with(prefix.as_bytes()));
         for (seen, message) in candidates.enumerate() {
             let name = message.get().topic;
             if message.serial() <= self.serial && topic::matches(&self.filter, name) {
@@ -124,7 +135,7 @@ pub fn store_message<'a>(topic: &'a str, payload: &'a [u8]) -> Message<'a> {
 }
 
 /// Its serial is `revision`, by which it can be found again for as long as it is unchanged.
-fn message_for(entry: &Entry<'_>, revision: u64) -> OwnedMessage {
+fn message_for(entry: &KeyEntry<'_>, revision: u64) -> OwnedMessage {
     OwnedMessage::new(&store_message(entry.topic, &entry.payload()), revision)
 }
 
@@ -135,11 +146,14 @@ impl State {
         // A report can be ordered after the UNSUBSCRIBE that ended one of its scans.
         outbox.scans.retain(|scan| {
             let subscription = session.subscriptions.get(&scan.filter);
-            subscription.is_some_and(|it| it.consumer.is_none_or(|it| self.consumers[it].is_plain()))
+            subscription
+                .is_some_and(|it| it.consumer.is_none_or(|it| self.consumers[it].is_plain()))
         });
         for source in outbox.window.sources_mut() {
             if let Source::Retained(message) = source
-                && let Message { topic, payload: [], .. } = message.get()
+                && let Message {
+                    topic, payload: [], ..
+                } = message.get()
             {
                 let found = self.find_retained(topic, message.serial());
                 *source = found.map_or(Source::Gone, Source::Retained);
@@ -151,7 +165,11 @@ impl State {
     /// It finds nothing if the message has been replaced, and the new one is then owed as any other.
     fn find_retained(&self, topic: &str, serial: u64) -> Option<OwnedMessage> {
         if !is_store_topic(topic) {
-            return (self.retained.get(topic.as_bytes()).filter(|it| it.serial() == serial)).cloned();
+            return (self
+                .retained
+                .get(topic.as_bytes())
+                .filter(|it| it.serial() == serial))
+            .cloned();
         }
         let store = self.store();
         let entry = store.entries_under(topic, None).next()?;

@@ -7,7 +7,10 @@
 use std::ops::Range;
 
 use super::rows::{self, put_ranges};
-use super::{ConsumerKey, Context, Cursor, Event, Filter, Lookup, Refusal, SessionKey, Start, State, SubscriptionOptions, Sweep};
+use super::{
+    ConsumerKey, Context, Cursor, Event, Filter, Lookup, Refusal, SessionKey, Start, State,
+    SubscriptionOptions, Sweep,
+};
 use crate::log::{Journal, Offset};
 use crate::mqtt::position::{BadPosition, Position};
 
@@ -22,35 +25,58 @@ pub enum SeekStepKind {
     /// The position has been looked up.
     Start(Start),
     /// The backlog has been gone through up to `swept`, and these offsets leave it.
-    Sweep { swept: Offset, released: Vec<Range<Offset>> },
+    Sweep {
+        swept: Offset,
+        released: Vec<Range<Offset>>,
+    },
 }
 
 impl State {
     /// Puts a subscription's cursor at `filter.from`, and makes the subscription if need be. Also
     /// returns whether the consumer is a session's own and new.
-    pub(super) fn seek(&mut self, cx: &mut Context<'_>, key: SessionKey, filter: &Filter<'_>, options: SubscriptionOptions) -> Result<(ConsumerKey, bool), Refusal> {
+    pub(super) fn seek(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: SessionKey,
+        filter: &Filter<'_>,
+        options: SubscriptionOptions,
+    ) -> Result<(ConsumerKey, bool), Refusal> {
         let found = self.authorize_subscription(cx, key, filter)?;
         let from = filter.from.unwrap_or("earliest");
         let mut cursor = self.new_cursor(cx, filter.inner, from, found.consumer, found.is_plain)?;
         // The client's next SUBSCRIBE, with the `<from>` that it always sends, must not undo this.
-        if let Some(old) = found.consumer.and_then(|it| self.consumers[it].cursor.as_ref()) {
+        if let Some(old) = found
+            .consumer
+            .and_then(|it| self.consumers[it].cursor.as_ref())
+        {
             cursor.from = old.from.clone();
         }
         let options = found.existing.map_or(options, |it| it.options);
         let is_new = found.consumer.is_none() && filter.group.is_none();
-        let consumer = self.join_consumer(cx, key, found.name, options, found.consumer, Some(cursor));
+        let consumer =
+            self.join_consumer(cx, key, found.name, options, found.consumer, Some(cursor));
         Ok((consumer, is_new))
     }
 
     /// Makes a cursor at `from`. `old` is the consumer of the subscription that it moves, and
     /// `was_plain` says whether that subscription was a plain one.
-    pub(super) fn new_cursor(&self, cx: &Context<'_>, filter: &str, from: &str, old: Option<ConsumerKey>, was_plain: bool) -> Result<Cursor, Refusal> {
-        let position = (from.parse()).map_err(|BadPosition| Refusal::invalid_filter(BadPosition::TEXT))?;
+    pub(super) fn new_cursor(
+        &self,
+        cx: &Context<'_>,
+        filter: &str,
+        from: &str,
+        old: Option<ConsumerKey>,
+        was_plain: bool,
+    ) -> Result<Cursor, Refusal> {
+        let position =
+            (from.parse()).map_err(|BadPosition| Refusal::invalid_filter(BadPosition::TEXT))?;
         let history = cx.view(self).history();
         let old = old.and_then(|key| self.consumers[key].cursor.as_ref());
         let is_plain = old.map_or(was_plain, |old| old.is_plain);
         if !is_plain && !self.router.history.may_match(filter) {
-            return Err(Refusal::invalid_filter("the filter matches no topic that history keeps"));
+            return Err(Refusal::invalid_filter(
+                "the filter matches no topic that history keeps",
+            ));
         } else if matches!(position, Position::Offset(offset) if offset > history.head) {
             return Err(Refusal::invalid_filter("the offset is beyond the next one"));
         }
@@ -60,7 +86,11 @@ impl State {
             from: from.into(),
             is_owed: owed.is_some(),
             is_plain,
-            sweep: (was_plain || old.is_some()).then_some(Sweep { below: history.head, position: 0, swept: 0 }),
+            sweep: (was_plain || old.is_some()).then_some(Sweep {
+                below: history.head,
+                position: 0,
+                swept: 0,
+            }),
             ..Cursor::default()
         };
         cursor.position.next = owed.map_or(history.start, |owed| owed.min(history.start));
@@ -86,14 +116,22 @@ impl State {
                 SeekStepKind::Start(start) => consumer.cursor_mut().start_at(*start),
                 SeekStepKind::Sweep { swept, released } => self.sweep(cx, key, *swept, released),
             }
-            self.consumers[key].cursor_mut().go_live_at(cx.journal.next_offset());
+            self.consumers[key]
+                .cursor_mut()
+                .go_live_at(cx.journal.next_offset());
             self.store_consumer_now(cx, key);
             cx.emit(self, Event::CursorMoved(key));
         }
         cx.emit(self, Event::PlanApplied(key));
     }
 
-    fn sweep(&mut self, cx: &mut Context<'_>, key: ConsumerKey, swept: Offset, released: &[Range<Offset>]) {
+    fn sweep(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: ConsumerKey,
+        swept: Offset,
+        released: &[Range<Offset>],
+    ) {
         let consumer = &mut self.consumers[key];
         let cursor = consumer.cursor_mut();
         let Some(sweep) = cursor.sweep else { return };
@@ -121,7 +159,15 @@ impl State {
                 store_release(cx.journal, session.number, by_backlog);
                 self.outbox_changed(cx, member);
             }
-            cx.emit(self, Event::Swept { consumer: key, member, by_consumer, by_backlog });
+            cx.emit(
+                self,
+                Event::Swept {
+                    consumer: key,
+                    member,
+                    by_consumer,
+                    by_backlog,
+                },
+            );
         }
     }
 }

@@ -7,7 +7,10 @@ use foldhash::HashMap;
 
 use super::expiry::{Deadline, seconds_after};
 use super::rows::{self, put_identity, put_optional};
-use super::{ConsumerKey, Context, DisconnectCause, DropCause, Event, Link, Outbox, State, SubscriptionOptions};
+use super::{
+    ConsumerKey, Context, DisconnectCause, DropCause, Event, Link, Outbox, State,
+    SubscriptionOptions,
+};
 use crate::auth::{Identity, Rights};
 use crate::log::codec::Encode;
 use crate::mqtt::Reason;
@@ -91,7 +94,13 @@ impl State {
         self.clients.values().copied().collect()
     }
 
-    pub(super) fn add_session(&mut self, number: u64, client_id: Arc<str>, identity: Identity, is_durable: bool) -> SessionKey {
+    pub(super) fn add_session(
+        &mut self,
+        number: u64,
+        client_id: Arc<str>,
+        identity: Identity,
+        is_durable: bool,
+    ) -> SessionKey {
         let is_stored = is_durable || self.mode.logs_links || self.is_recovering;
         let key = self.sessions.insert(Session {
             number,
@@ -123,7 +132,12 @@ impl State {
     }
 
     /// Sets when the session ends, and writes its row.
-    pub(super) fn set_session_end(&mut self, cx: &mut Context<'_>, key: SessionKey, ends_at: Option<u64>) {
+    pub(super) fn set_session_end(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: SessionKey,
+        ends_at: Option<u64>,
+    ) {
         let session = &mut self.sessions[key];
         session.ends_at = ends_at;
         session.left_at.take_if(|_| session.link.is_some());
@@ -134,7 +148,10 @@ impl State {
             row.put_varint(session.expiry.into());
             put_optional(&mut row, ends_at);
             row.put_u8(u8::from(session.left_at.is_some()) << 1 | u8::from(session.is_durable));
-            session.left_at.into_iter().for_each(|at| row.put_varint(at));
+            session
+                .left_at
+                .into_iter()
+                .for_each(|at| row.put_varint(at));
             if let Some(link) = session.link.filter(|_| self.mode.logs_links) {
                 link.encode(&mut row);
             }
@@ -155,9 +172,18 @@ impl State {
     }
 
     /// Lets a session that is away last until then, whichever limit would end it sooner.
-    pub(super) fn postpone_session_end(&mut self, cx: &mut Context<'_>, key: SessionKey, until: u64) {
+    pub(super) fn postpone_session_end(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: SessionKey,
+        until: u64,
+    ) {
         let session = &mut self.sessions[key];
-        if let Some((left_at, most)) = session.left_at.as_mut().zip(self.rules.sessions.max_absence) {
+        if let Some((left_at, most)) = session
+            .left_at
+            .as_mut()
+            .zip(self.rules.sessions.max_absence)
+        {
             *left_at = until.saturating_sub(most.as_millis() as u64).max(*left_at);
         }
         let ends_at = session.ends_at.map(|at| at.max(until));
@@ -191,7 +217,13 @@ impl State {
     }
 
     /// Ends a session whether or not its client is connected.
-    pub(super) fn evict(&mut self, cx: &mut Context<'_>, key: SessionKey, reason: Reason, why: &str) {
+    pub(super) fn evict(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: SessionKey,
+        reason: Reason,
+        why: &str,
+    ) {
         let session = &mut self.sessions[key];
         if session.link.is_none() {
             return self.end_session(cx, key);
@@ -216,18 +248,32 @@ impl State {
                 tracing::warn!(client = ?whose, "ending a session: it was away for sessions.max_absence");
             }
             let count = session.outbox.as_ref().map_or(0, |outbox| outbox.owed());
-            cx.emit(self, Event::Dropped { whose, cause: DropCause::Absence, count });
+            cx.emit(
+                self,
+                Event::Dropped {
+                    whose,
+                    cause: DropCause::Absence,
+                    count,
+                },
+            );
         }
         self.end_session(cx, key);
     }
 
     /// Ends a session that has no link, and with it the delay of its will.
     pub(super) fn end_session(&mut self, cx: &mut Context<'_>, key: SessionKey) {
-        debug_assert!(self.sessions[key].link.is_none(), "it is disconnected first");
+        debug_assert!(
+            self.sessions[key].link.is_none(),
+            "it is disconnected first"
+        );
         let client_id = self.sessions[key].client_id.clone();
         self.remove_session(cx, key);
         // The grace after a restart is not cut short.
-        if self.wills.get(&client_id).is_some_and(|will| !will.awaits_return) {
+        if self
+            .wills
+            .get(&client_id)
+            .is_some_and(|will| !will.awaits_return)
+        {
             self.publish_will_of(cx, &client_id);
         }
     }

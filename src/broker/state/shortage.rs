@@ -38,9 +38,11 @@ impl Shortages {
         let input = &mut Decoder::new(row);
         self.by_proposer.clear();
         while !input.is_empty() {
-            let (proposer, floor, time) = (input.varint()?, input.varint()?, input.varint()?);
-            let (trim, holders) = (Trim { floor, time }, input.list(Decoder::varint)?);
-            self.by_proposer.insert(proposer, Shortage { trim, holders });
+            let (proposer, start_offset, time) =
+                (input.varint()?, input.varint()?, input.varint()?);
+            let (trim, holders) = (Trim { start_offset, time }, input.list(Decoder::varint)?);
+            self.by_proposer
+                .insert(proposer, Shortage { trim, holders });
         }
         Ok(())
     }
@@ -70,13 +72,13 @@ impl State {
         if self.mode.logs_links {
             let mut row = Vec::new();
             for (&proposer, Shortage { trim, holders }) in &*all {
-                row.put_varints([proposer, trim.floor, trim.time]);
+                row.put_varints([proposer, trim.start_offset, trim.time]);
                 row.put_list(holders.iter().copied(), Vec::put_varint);
             }
             cx.journal.put(rows::BROKER, rows::SHORTAGES, &row);
         }
         let mut trims = Vec::from_iter(all.values().map(|it| it.trim));
-        trims.sort_by_key(|trim| std::cmp::Reverse(trim.floor));
+        trims.sort_by_key(|trim| std::cmp::Reverse(trim.start_offset));
         self.shortages.count();
         if let Some(&trim) = trims.get(self.shortages.seconders) {
             self.trim_history(cx, trim);

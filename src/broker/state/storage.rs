@@ -95,7 +95,10 @@ impl State {
         }
         for key in self.consumer_keys() {
             let consumer = &self.consumers[key];
-            let is_live = consumer.cursor.as_ref().is_some_and(|it| it.position.is_live);
+            let is_live = consumer
+                .cursor
+                .as_ref()
+                .is_some_and(|it| it.position.is_live);
             if is_live || consumer.has_new_match {
                 self.touch_consumer(key);
             }

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use super::rows::{self, put_optional};
 use super::session::Subscription;
-use super::{ConsumerKey, Context, Cursor, Event, Filter, Refusal, SessionKey, State, SubscriptionOptions, Target, is_shared};
+use super::{
+    ConsumerKey, Context, Cursor, Event, Filter, Refusal, SessionKey, State, SubscriptionOptions,
+    Target, is_shared,
+};
 use crate::api::REQUEST_PREFIX;
 use crate::mqtt::{Reason, RetainHandling, Subscribe, Unsubscribe};
 
@@ -22,24 +25,50 @@ pub(super) struct Authorized {
 }
 
 impl State {
-    pub(super) fn subscribe(&mut self, cx: &mut Context<'_>, key: SessionKey, request: &Subscribe<'_>) {
+    pub(super) fn subscribe(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: SessionKey,
+        request: &Subscribe<'_>,
+    ) {
         let from = request.user_property(REPLAY_FROM);
         let (mut reasons, mut why) = (Vec::with_capacity(request.filters.len()), None);
         for &(text, flags) in &request.filters {
             let outcome = Filter::parse(text).and_then(|mut filter| {
                 filter.from = filter.from.or(from);
-                self.subscribe_to(cx, key, &filter, SubscriptionOptions::new(flags, request.identifier))
+                self.subscribe_to(
+                    cx,
+                    key,
+                    &filter,
+                    SubscriptionOptions::new(flags, request.identifier),
+                )
             });
             reasons.push(outcome.map_or_else(|refusal| refusal.reason, |()| flags.qos.into()));
             if let Err(refusal) = outcome {
                 why.get_or_insert(refusal.why);
-                cx.emit(self, Event::Refused("a subscription", key, text, refusal.why));
+                cx.emit(
+                    self,
+                    Event::Refused("a subscription", key, text, refusal.why),
+                );
             }
         }
-        cx.emit(self, Event::SubAck { session: key, packet_id: request.packet_id, reasons: &reasons, why });
+        cx.emit(
+            self,
+            Event::SubAck {
+                session: key,
+                packet_id: request.packet_id,
+                reasons: &reasons,
+                why,
+            },
+        );
     }
 
-    pub(super) fn authorize_subscription(&self, cx: &Context<'_>, key: SessionKey, filter: &Filter<'_>) -> Result<Authorized, Refusal> {
+    pub(super) fn authorize_subscription(
+        &self,
+        cx: &Context<'_>,
+        key: SessionKey,
+        filter: &Filter<'_>,
+    ) -> Result<Authorized, Refusal> {
         let session = &self.sessions[key];
         self.check_levels(filter.inner, Reason::TOPIC_FILTER_INVALID)?;
         if filter.inner.starts_with(REQUEST_PREFIX) {
@@ -52,7 +81,8 @@ impl State {
             Some((name, existing)) => (name.clone(), Some(*existing)),
             None => (name, None),
         };
-        let consumer = (existing.and_then(|it| it.consumer)).or_else(|| self.groups.get(&name).copied());
+        let consumer =
+            (existing.and_then(|it| it.consumer)).or_else(|| self.groups.get(&name).copied());
         if existing.is_none() {
             if session.subscriptions.len() >= self.rules.limits.max_subscriptions {
                 return Err(Refusal::quota("limits.max_subscriptions is reached"));
@@ -62,17 +92,34 @@ impl State {
                 cx.fullness.check()?;
             }
         }
-        let is_plain = consumer.map_or(existing.is_some(), |it| self.consumers[it].cursor.is_none());
-        Ok(Authorized { name, existing, consumer, is_plain })
+        let is_plain =
+            consumer.map_or(existing.is_some(), |it| self.consumers[it].cursor.is_none());
+        Ok(Authorized {
+            name,
+            existing,
+            consumer,
+            is_plain,
+        })
     }
 
-    fn subscribe_to(&mut self, cx: &mut Context<'_>, key: SessionKey, filter: &Filter<'_>, options: SubscriptionOptions) -> Result<(), Refusal> {
+    fn subscribe_to(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: SessionKey,
+        filter: &Filter<'_>,
+        options: SubscriptionOptions,
+    ) -> Result<(), Refusal> {
         let found = self.authorize_subscription(cx, key, filter)?;
         let was_plain = filter.group.is_none() && found.is_plain;
         let new_cursor = |from| self.new_cursor(cx, filter.inner, from, found.consumer, was_plain);
         let cursor = filter.from.map(new_cursor).transpose()?;
         let cursor = cursor.filter(|new| self.takes_cursor(key, filter, &found, new));
-        let Authorized { name, existing, consumer, .. } = found;
+        let Authorized {
+            name,
+            existing,
+            consumer,
+            ..
+        } = found;
         let asks_plainly = filter.from.is_none() && filter.group.is_none();
         if asks_plainly && consumer.is_none() {
             self.put_subscription(cx, key, name.clone(), Subscription { options, consumer });
@@ -89,16 +136,30 @@ impl State {
                 RetainHandling::IfNew => existing.is_none(),
                 RetainHandling::Never => false,
             };
-        cx.emit(self, Event::Subscribed { session: key, name: &name, sends_retained });
+        cx.emit(
+            self,
+            Event::Subscribed {
+                session: key,
+                name: &name,
+                sends_retained,
+            },
+        );
         Ok(())
     }
 
     /// Whether the `<from>` of a SUBSCRIBE takes effect.
-    fn takes_cursor(&self, key: SessionKey, filter: &Filter<'_>, found: &Authorized, new: &Cursor) -> bool {
+    fn takes_cursor(
+        &self,
+        key: SessionKey,
+        filter: &Filter<'_>,
+        found: &Authorized,
+        new: &Cursor,
+    ) -> bool {
         let consumer = found.consumer.map(|it| &self.consumers[it]);
         if filter.group.is_none() {
             // A session's own cursor moves when `<from>` changes.
-            return (consumer.and_then(|it| it.cursor.as_ref())).is_none_or(|old| old.from != new.from);
+            return (consumer.and_then(|it| it.cursor.as_ref()))
+                .is_none_or(|old| old.from != new.from);
         }
         // A group is placed by the first member who may read some of it, whoever joined earlier. What
         // it was owed before its members lost their rights is still owed.
@@ -106,7 +167,9 @@ impl State {
         found.existing.is_none()
             && may_read(key)
             && consumer.is_none_or(|group| {
-                group.cursor.is_none() && group.oldest().is_none() && !group.members.iter().any(|&(it, _)| may_read(it))
+                group.cursor.is_none()
+                    && group.oldest().is_none()
+                    && !group.members.iter().any(|&(it, _)| may_read(it))
             })
     }
 
@@ -133,7 +196,15 @@ impl State {
         // The consumer's row must come before the subscription's, which refers to it.
         self.store_consumer_now(cx, key);
         self.cancel_scan(cx, session, &name);
-        self.put_subscription(cx, session, name, Subscription { options, consumer: Some(key) });
+        self.put_subscription(
+            cx,
+            session,
+            name,
+            Subscription {
+                options,
+                consumer: Some(key),
+            },
+        );
         if is_moved {
             cx.emit(self, Event::CursorMoved(key));
         }
@@ -149,7 +220,13 @@ impl State {
         cx.emit(self, Event::ScanCancelled(key, name));
     }
 
-    pub(super) fn put_subscription(&mut self, cx: &mut Context<'_>, key: SessionKey, name: Arc<str>, new: Subscription) {
+    pub(super) fn put_subscription(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: SessionKey,
+        name: Arc<str>,
+        new: Subscription,
+    ) {
         let session = &mut self.sessions[key];
         if session.is_stored {
             let mut row = Vec::new();
@@ -164,10 +241,15 @@ impl State {
             None => self.subscriptions += 1,
         }
         let Some(consumer) = new.consumer else {
-            return self.router.add(&name, Target::Session(key), Some(new.options));
+            return self
+                .router
+                .add(&name, Target::Session(key), Some(new.options));
         };
         if self.consumers[consumer].is_plain() && !is_shared(&name) {
-            let options = SubscriptionOptions { skips_history: true, ..new.options };
+            let options = SubscriptionOptions {
+                skips_history: true,
+                ..new.options
+            };
             self.router.add(&name, Target::Session(key), Some(options));
         }
         let members = &mut self.consumers[consumer].members;
@@ -182,23 +264,43 @@ impl State {
         }
     }
 
-    pub(super) fn unsubscribe(&mut self, cx: &mut Context<'_>, key: SessionKey, request: &Unsubscribe<'_>) {
+    pub(super) fn unsubscribe(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: SessionKey,
+        request: &Unsubscribe<'_>,
+    ) {
         let unsubscribe = |text: &&str| match Filter::parse(text) {
             Ok(filter) if self.remove_subscription(cx, key, &filter.name()) => Reason::SUCCESS,
             _ => Reason::NO_SUBSCRIPTION_EXISTED,
         };
         let reasons: Vec<_> = request.filters.iter().map(unsubscribe).collect();
-        cx.emit(self, Event::UnsubAck { session: key, packet_id: request.packet_id, reasons: &reasons });
+        cx.emit(
+            self,
+            Event::UnsubAck {
+                session: key,
+                packet_id: request.packet_id,
+                reasons: &reasons,
+            },
+        );
     }
 
     /// Returns false if there was no such subscription. What is queued or in flight still arrives.
-    pub(super) fn remove_subscription(&mut self, cx: &mut Context<'_>, key: SessionKey, name: &str) -> bool {
+    pub(super) fn remove_subscription(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: SessionKey,
+        name: &str,
+    ) -> bool {
         let session = &mut self.sessions[key];
         let Some(old) = session.subscriptions.remove(name) else {
             return false;
         };
         if session.is_stored {
-            (cx.journal).delete(rows::SUBSCRIPTIONS, &rows::key(session.number, name.as_bytes()));
+            (cx.journal).delete(
+                rows::SUBSCRIPTIONS,
+                &rows::key(session.number, name.as_bytes()),
+            );
         }
         self.subscriptions -= 1;
         self.cancel_scan(cx, key, name);
@@ -224,7 +326,11 @@ impl State {
                 let (number, groups) = (session.number, &mut session.left_groups);
                 groups.retain(|&it| it != consumer);
                 groups.push(consumer);
-                groups.retain(|&it| self.consumers.get(it).is_some_and(|it| it.has_assigned_to(number)));
+                groups.retain(|&it| {
+                    self.consumers
+                        .get(it)
+                        .is_some_and(|it| it.has_assigned_to(number))
+                });
             }
             self.review_cursor(cx, consumer);
             self.readers_changed(cx, consumer, false);

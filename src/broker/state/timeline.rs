@@ -139,21 +139,21 @@ impl Timeline {
         go_back(now, ms, self.downtimes.iter())
     }
 
-    /// The first offset from `floor` on whose message may show this Unix time or a later one.
+    /// The first offset from `start` on whose message may show this Unix time or a later one.
     pub fn locate(
         &self,
         reader: &Reader,
         unix_ms: u64,
-        floor: Offset,
+        start: Offset,
     ) -> Result<Offset, log::Error> {
         let first = Step { from: 0, lead: 0 };
         let mut steps = [&first].into_iter().chain(&self.steps).peekable();
         loop {
             let step = steps.next().expect("the last step returns");
             let end = steps.peek().map_or(Offset::MAX, |next| next.from);
-            if end > floor {
+            if end > start {
                 let time = unix_ms.saturating_add_signed(step.lead.saturating_neg());
-                let offset = reader.offset_at(time, floor)?.max(step.from);
+                let offset = reader.offset_at(time, start)?.max(step.from);
                 if offset < end {
                     return Ok(offset);
                 }

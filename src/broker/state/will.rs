@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use super::disconnect::FollowUp;
 use super::expiry::{Deadline, seconds_after};
-use super::rows::{self, decode_identity, decode_number, decode_optional, put_identity, put_optional};
+use super::rows::{
+    self, decode_identity, decode_number, decode_optional, put_identity, put_optional,
+};
 use super::{Context, Event, OwnedMessage, Refusal, State, check_publish_right};
 use crate::api::REQUEST_PREFIX;
 use crate::auth::Identity;
@@ -91,7 +93,13 @@ impl State {
     }
 
     /// Publishes the will of a client that has gone without withdrawing it, or starts its delay.
-    pub(super) fn trigger_will(&mut self, cx: &mut Context<'_>, client_id: Arc<str>, mut will: Will, session_expiry: u32) {
+    pub(super) fn trigger_will(
+        &mut self,
+        cx: &mut Context<'_>,
+        client_id: Arc<str>,
+        mut will: Will,
+        session_expiry: u32,
+    ) {
         match will.delay.min(session_expiry) {
             0 => self.follow_ups.push(FollowUp::PublishWill(client_id, will)),
             delay => {
@@ -114,18 +122,27 @@ impl State {
     }
 
     /// Cancels or publishes the will that an earlier connection has left under a client id.
-    pub(super) fn end_earlier_will(&mut self, cx: &mut Context<'_>, client_id: &Arc<str>, identity: &Identity, resumes: bool) {
+    pub(super) fn end_earlier_will(
+        &mut self,
+        cx: &mut Context<'_>,
+        client_id: &Arc<str>,
+        identity: &Identity,
+        resumes: bool,
+    ) {
         if let Some(will) = self.take_will(cx, client_id) {
-            let has_returned = will.awaits_return && self.rules.policy.may_claim(&will.identity, identity);
+            let has_returned =
+                will.awaits_return && self.rules.policy.may_claim(&will.identity, identity);
             if !resumes && !has_returned {
-                self.follow_ups.push(FollowUp::PublishWill(client_id.clone(), will));
+                self.follow_ups
+                    .push(FollowUp::PublishWill(client_id.clone(), will));
             }
         }
     }
 
     pub(super) fn publish_will_of(&mut self, cx: &mut Context<'_>, client_id: &Arc<str>) {
         if let Some(will) = self.take_will(cx, client_id) {
-            self.follow_ups.push(FollowUp::PublishWill(client_id.clone(), will));
+            self.follow_ups
+                .push(FollowUp::PublishWill(client_id.clone(), will));
         }
     }
 
@@ -140,14 +157,25 @@ impl State {
         let rights = self.rules.policy.rights(identity, Some(client_id));
         let checked = match rights.filter(|rights| check_publish_right(rights, topic).is_ok()) {
             None => Err(Refusal::NOT_ALLOWED),
-            Some(rights) if topic.starts_with(REQUEST_PREFIX) => return self.request_by_will(cx, client_id, rights, &message),
+            Some(rights) if topic.starts_with(REQUEST_PREFIX) => {
+                return self.request_by_will(cx, client_id, rights, &message);
+            }
             Some(_) => self.check_payload_size(&message),
         };
         if let Err(Refusal { why, .. }) = checked {
-            return cx.emit(self, Event::WillRefused { client_id, identity, topic, why });
+            return cx.emit(
+                self,
+                Event::WillRefused {
+                    client_id,
+                    identity,
+                    topic,
+                    why,
+                },
+            );
         }
         // A will is never refused for want of room, though it may then not be retained.
-        let retain = message.retain && (self.retained.has_room_for([&message], &self.rules.limits)).is_ok();
+        let retain =
+            message.retain && (self.retained.has_room_for([&message], &self.rules.limits)).is_ok();
         if message.retain && !retain {
             // The message that it replaces must not pass for the newest.
             self.remove_retained(cx, topic);
@@ -165,7 +193,8 @@ impl State {
             let delay = will.delay.min(session.map_or(0, |it| it.expiry));
             let due = (cx.now.clock).saturating_add(grace_ms.max(u64::from(delay) * 1000));
             (will.due, will.awaits_return) = (Some(due), true);
-            self.deadlines.insert((due, Deadline::Will(client_id.clone())));
+            self.deadlines
+                .insert((due, Deadline::Will(client_id.clone())));
             if self.mode.logs_links {
                 (cx.journal).put(rows::WILLS, client_id.as_bytes(), &will.encode());
             }

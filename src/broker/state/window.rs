@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::DeliveryOptions;
 use super::message::OwnedMessage;
 use super::rows::decode_number;
-use super::Terms;
 use crate::log::Offset;
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::mqtt::QoS;
@@ -33,7 +33,7 @@ pub enum Via {
 #[derive(Clone)]
 pub struct InFlight {
     pub source: Source,
-    pub terms: Terms,
+    pub options: DeliveryOptions,
     pub via: Via,
     /// Whether its group takes the message back if this member leaves without acknowledging it.
     pub is_assigned: bool,
@@ -49,10 +49,10 @@ pub struct InFlight {
 
 impl InFlight {
     #[inline]
-    pub fn new(source: Source, terms: Terms, via: Via) -> Self {
+    pub fn new(source: Source, options: DeliveryOptions, via: Via) -> Self {
         Self {
             source,
-            terms,
+            options,
             via,
             is_assigned: false,
             consumer: 0,
@@ -106,7 +106,11 @@ impl Window {
 
     /// Never sends again the messages of this consumer, or of plain subscriptions, that are in `ranges`.
     pub fn release(&mut self, consumer: u64, ranges: &[Range<Offset>]) {
-        for entry in self.entries.iter_mut().filter(|entry| entry.consumer == consumer) {
+        for entry in self
+            .entries
+            .iter_mut()
+            .filter(|entry| entry.consumer == consumer)
+        {
             if entry
                 .offset()
                 .is_some_and(|offset| ranges.iter().any(|it| it.contains(&offset)))
@@ -119,7 +123,11 @@ impl Window {
 
     /// The unacknowledged messages of this consumer, or of plain subscriptions.
     pub fn offsets_of(&self, consumer: u64) -> impl Iterator<Item = Offset> {
-        (self.entries.iter().filter(move |entry| entry.consumer == consumer)).filter_map(InFlight::offset)
+        (self
+            .entries
+            .iter()
+            .filter(move |entry| entry.consumer == consumer))
+        .filter_map(InFlight::offset)
     }
 
     /// How many count towards `sessions.max_backlog`.
@@ -210,20 +218,30 @@ impl Window {
         Some(entry)
     }
 
-/// The window that the next connection would start with. What is assigned goes back to its group.
-pub fn to_resend(&self) -> Self {
-    let own = self.entries.iter().filter(|entry| !entry.is_assigned);
-    let entries = VecDeque::from_iter(own.map(|it| InFlight { is_unsent: true, ..it.clone() }));
-    Self { unsent: entries.len(), entries, ..*self }
-}
+    /// The window that the next connection would start with. What is assigned goes back to its group.
+    pub fn to_resend(&self) -> Self {
+        let own = self.entries.iter().filter(|entry| !entry.is_assigned);
+        let entries = VecDeque::from_iter(own.map(|it| InFlight {
+            is_unsent: true,
+            ..it.clone()
+        }));
+        Self {
+            unsent: entries.len(),
+            entries,
+            ..*self
+        }
+    }
 
     pub fn encode(&self, out: &mut Vec<u8>) {
         out.put_varint(self.next_sequence % PACKET_IDS);
         out.put_varint(self.entries.len() as u64);
         for entry in &self.entries {
-debug_assert!(!entry.is_assigned, "what is assigned is stored with its group");
+            debug_assert!(
+                !entry.is_assigned,
+                "what is assigned is stored with its group"
+            );
             out.put_varint(entry.sequence % PACKET_IDS);
-            entry.terms.encode(out);
+            entry.options.encode(out);
             let via = match entry.via {
                 Via::Plain => 0,
                 Via::Replay { after_gap } => 1 + u8::from(after_gap),
@@ -249,7 +267,7 @@ debug_assert!(!entry.is_assigned, "what is assigned is stored with its group");
     }
 
     /// A retained message comes back as a reference, which `State::resume_outbox` looks up.
-pub fn decode(input: &mut Decoder<'_>) -> Result<Self, Malformed> {
+    pub fn decode(input: &mut Decoder<'_>) -> Result<Self, Malformed> {
         let mut window = Self {
             // Two laps ahead of every restored entry, so that their ids are checked for.
             next_sequence: u64::from(decode_number::<u16>(input)?) + 2 * PACKET_IDS,
@@ -257,7 +275,7 @@ pub fn decode(input: &mut Decoder<'_>) -> Result<Self, Malformed> {
         };
         for _ in 0..input.varint()? {
             let sequence = decode_number::<u16>(input)?.into();
-            let (terms, flags) = (Terms::decode(input)?, input.u8()?);
+            let (options, flags) = (DeliveryOptions::decode(input)?, input.u8()?);
             let source = match flags & 3 {
                 0 => Source::Log(input.varint()?),
                 1 => Source::Retained(OwnedMessage::reference(input.bytes()?, input.varint()?)?),
@@ -269,7 +287,7 @@ pub fn decode(input: &mut Decoder<'_>) -> Result<Self, Malformed> {
                     after_gap: via == 2,
                 },
             };
-            if terms.qos == QoS::AtMostOnce {
+            if options.qos == QoS::AtMostOnce {
                 return Err(Malformed);
             }
             let entry = InFlight {
@@ -281,7 +299,7 @@ pub fn decode(input: &mut Decoder<'_>) -> Result<Self, Malformed> {
                 is_released: flags >> 4 & 1 == 1,
                 is_unsent: true,
                 sequence,
-                ..InFlight::new(source, terms, via)
+                ..InFlight::new(source, options, via)
             };
             window.backlog += usize::from(entry.counts_as_backlog());
             window.unsent += 1;
@@ -297,11 +315,11 @@ mod tests {
 
     fn send(window: &mut Window) -> u16 {
         let packet_id = window.free_packet_id();
-        let terms = Terms {
+        let options = DeliveryOptions {
             qos: QoS::AtLeastOnce,
-            ..Terms::default()
+            ..DeliveryOptions::default()
         };
-        window.push(InFlight::new(Source::Log(1), terms, Via::Plain));
+        window.push(InFlight::new(Source::Log(1), options, Via::Plain));
         packet_id
     }
 

@@ -89,8 +89,8 @@ fn a_takeover_does_not_wait_for_ever() {
         rig.skip(100);
         rig.step_timers();
     }
-    assert_eq!(rig.core().stats.connected, 1);
-    assert!(rig.core().wills.is_empty());
+    assert_eq!(rig.core().stats().connected, 1);
+    assert!(rig.core().state.wills().is_empty());
     assert_eq!(rig.packets(new), [ACCEPTED]);
     assert_eq!(rig.wills(), ["a"]);
 }
@@ -241,7 +241,7 @@ fn a_wrong_password_or_another_users_name_earns_no_more_time() {
     rig.crash_for(0);
     rig.advance(29 * SECOND);
     rig.core().await_login("guessed", Some("ann"));
-    rig.core().forfeit_reprieves("guessed");
+    rig.core().forfeit_allowance("guessed");
     rig.core().await_retry("guessed", Some("ann"));
     rig.core().await_retry("misnamed", Some("bob"));
     rig.advance(10 * SECOND);

@@ -22,8 +22,7 @@ impl Rig {
     }
 
     fn pages(&mut self) -> usize {
-        let feeds = self.core().feeds.values();
-        feeds.filter(|feed| feed.is_reading()).count()
+        self.core().delivery.count_pages()
     }
 
     /// Publishes enough on another topic for retention to remove all that came before.
@@ -54,7 +53,7 @@ fn retention_takes_nothing_from_under_a_durable_replay() {
         seen.eq([(2, false), (3, false), (24, false)]),
         "{messages:?}"
     );
-    assert_eq!(rig.core().stats.dropped.iter().sum::<u64>(), 0);
+    assert_eq!(rig.core().stats().dropped.iter().sum::<u64>(), 0);
 }
 
 #[test]

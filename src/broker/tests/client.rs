@@ -173,7 +173,7 @@ impl Rig {
     pub fn connect_as(&mut self, identity: Identity, connect: &Connect<'_>) -> (Link, bool) {
         let link = self.dial(connect, identity);
         self.settle();
-        if self.core().is_replica() && self.socket(link).to_client.is_empty() {
+        if self.core().order.replica().is_some() && self.socket(link).to_client.is_empty() {
             // It waits for a sign of life from the client's last node, which is not running.
             self.advance(1000);
         }

@@ -47,10 +47,13 @@ impl Rig {
     fn things(&mut self) -> [bool; 4] {
         self.checkpoint();
         let core = self.core();
-        let (session, retained) = (core.clients.contains_key("a"), core.retained.count > 0);
+        let (session, retained) = (
+            core.state.clients().contains_key("a"),
+            core.state.retained().count > 0,
+        );
         [
             session,
-            core.store.usage().keys > 0,
+            core.state.store().usage().keys > 0,
             retained,
             core.journal.history_start() == 1,
         ]
@@ -130,7 +133,7 @@ fn a_long_downtime_counts_after_an_hour_and_only_against_what_came_before_it() {
         assert_eq!(rig.things(), [false, true, true, false]);
         rig.crash_for(0);
         assert_eq!(
-            (rig.core().store.usage().keys, rig.core().retained.count),
+            (rig.core().gauges().keys, rig.core().state.retained().count),
             (1, 1)
         );
         assert_eq!(rig.look("$replay/earliest/new").len(), 1);
@@ -200,7 +203,7 @@ fn each_restore_hands_out_numbers_that_nothing_before_it_has() {
         let version = rig.request("kv/set", json!({"key": "k", "value": 1}))["version"].as_u64();
         [
             version.unwrap(),
-            rig.core().store.revision(),
+            revision_of(rig.core()),
             rig.core().journal.next_offset(),
         ]
     };
@@ -241,4 +244,8 @@ fn each_restore_hands_out_numbers_that_nothing_before_it_has() {
         rig.start().unwrap();
         assert_eq!(write(&mut rig), fresh.map(|number| number + 1));
     }
+}
+
+fn revision_of(core: &crate::broker::Core) -> u64 {
+    core.state.store().revision()
 }

@@ -11,7 +11,7 @@ use super::client::{Got, clean, durable, message, retained, subscription};
 use super::rig::Rig;
 use super::stream::{advance_all, cluster, settle_all};
 use crate::auth::Identity;
-use crate::broker::replica::ReplicaError;
+use crate::broker::order::ReplicaError;
 use crate::log::sim::SimDisk;
 use crate::mqtt::{Connect, Packet, Reason, Unsubscribe, Will};
 
@@ -50,10 +50,10 @@ fn a_node_that_is_cut_off_lets_its_clients_go_before_it_is_declared_dead() {
         [Got::Disconnect(Reason::SERVER_BUSY)]
     );
     assert!(!rigs[1].core().is_member());
-    assert_eq!(rigs[0].core().nodes().len(), 2);
+    assert_eq!(rigs[0].core().cluster_status().unwrap().nodes.len(), 2);
 
     advance_all(&mut rigs, 3_000);
-    assert_eq!(rigs[0].core().nodes().len(), 1);
+    assert_eq!(rigs[0].core().cluster_status().unwrap().nodes.len(), 1);
     advance_all(&mut rigs, 29_000);
     assert_eq!(rigs[0].packets(watcher), []);
     advance_all(&mut rigs, 1_000);
@@ -116,7 +116,10 @@ fn an_entry_written_on_a_lost_past_counts_nowhere_though_it_is_its_nodes_next() 
     settle_all(&mut rigs);
     let [sound, stale] = &mut rigs;
     let stream = sound.stream().unwrap();
-    let (fork, before) = (stream.borrow().entries.len(), sound.core().nodes().len());
+    let (fork, before) = (
+        stream.borrow().entries.len(),
+        sound.core().cluster_status().unwrap().nodes.len(),
+    );
     sound.dial(&clean("lost"), Identity::Open);
     assert!(sound.send_entry() && sound.append_entry() && stale.apply_entry());
     stream.borrow_mut().lose_tail(1);
@@ -129,7 +132,10 @@ fn an_entry_written_on_a_lost_past_counts_nowhere_though_it_is_its_nodes_next() 
     assert!(stale.has_lost_its_past());
     assert_eq!(sound.look("t").len(), 0);
     assert_eq!(
-        (stream.borrow().discarded, sound.core().nodes().len()),
+        (
+            stream.borrow().discarded,
+            sound.core().cluster_status().unwrap().nodes.len()
+        ),
         (2, before)
     );
 }
@@ -156,7 +162,7 @@ fn one_node_counts_what_a_request_publishes() {
     rigs[0].request("publish", json!({"topic": "t", "payload": "x"}));
     advance_all(&mut rigs, 1000);
     assert_eq!(rigs[1].history.len(), 1);
-    assert_eq!(rigs[1].core().stats.messages_received, 0);
+    assert_eq!(rigs[1].core().stats().messages_received, 0);
 }
 
 #[test]

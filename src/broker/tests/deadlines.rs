@@ -46,7 +46,7 @@ impl Rig {
 
     /// Looks without connecting, which would start the session's expiry again.
     pub fn has_session(&mut self, client_id: &str) -> bool {
-        self.core().clients.contains_key(client_id)
+        self.core().state.clients().contains_key(client_id)
     }
 }
 

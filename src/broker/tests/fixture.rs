@@ -176,7 +176,12 @@ fn a_nodes_folder_and_stream_of_format_1_are_read() {
 #[test]
 fn a_nodes_folder_and_stream_of_format_2_are_read() {
     let mut rig = check_node(2);
-    let parked = rig.core().feeds.values().map(|feed| feed.parked.len());
+    let parked = rig
+        .core()
+        .state
+        .consumers()
+        .values()
+        .map(|consumer| consumer.parked.len());
     assert_eq!(parked.sum::<usize>(), NAMES.len());
     for name in NAMES {
         let topic = |leaf| format!("{name}/{leaf}");
@@ -205,12 +210,15 @@ fn the_first_upgraded_node_adds_only_what_settings_of_format_1_lacked() {
     rig.start().unwrap();
     let limits = |rig: &mut Rig| {
         let core = rig.core();
-        (core.session_rules.max_backlog, core.limits.max_payload_size)
+        (
+            core.state.rules().sessions.max_backlog,
+            core.state.rules().limits.max_payload_size,
+        )
     };
     assert_eq!(limits(&mut rig), (Some(1_000_000), None));
     rig.advance(1000);
     assert_eq!(limits(&mut rig), (None, None));
-    let history = &rig.core().history;
+    let history = &rig.core().state.rules().history;
     assert_eq!((history.max_size, history.exclude.len()), (5 << 30, 0));
     assert!(rig.core().cluster_status().unwrap().has_other_settings);
 }

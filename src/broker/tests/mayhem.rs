@@ -14,11 +14,8 @@ use super::for_each_seed;
 use super::rig::{Link, Rig};
 use super::stream::{advance_all, cluster, settle_all};
 use crate::auth::{Identity, Policy};
-use crate::broker::Core;
-use crate::broker::connection::Connection;
-use crate::broker::drops::DropCause;
-use crate::broker::rows;
-use crate::broker::timers::Timer;
+use crate::broker::state::DropCause;
+use crate::broker::state::rows;
 use crate::config::{Config, SlowConsumer};
 use crate::log::{self, Recovered};
 use crate::mqtt::AckKind::{PubAck, PubComp, PubRec, PubRel};
@@ -217,7 +214,7 @@ impl Mayhem {
         let failure = &self.rig().failure;
         assert!(failure.is_none(), "{failure:?}");
         assert_eq!(
-            self.rig().core().stats.dropped[DropCause::Damaged as usize],
+            self.rig().core().stats().dropped[DropCause::Damaged as usize],
             0
         );
     }
@@ -231,59 +228,37 @@ impl Mayhem {
         while (0..USERS.len()).any(|client| self.link(client).is_some_and(|it| self.read(it))) {
             settle_all(&mut self.rigs);
         }
-        (self.rigs.iter_mut()).for_each(|rig| Self::check_nothing_waits(rig.core()));
-    }
-
-    fn check_nothing_waits(core: &Core) {
-        for session in core.sessions.values() {
-            let Some(connection) = session.connection else {
-                continue;
-            };
-            let Connection {
-                output, replies, ..
-            } = &core.connections[connection];
-            assert_eq!(output.len() + output.deferred_len(), 0);
-            assert!(replies.is_none());
-            assert!(session.outbox.as_ref().is_none_or(|it| it.is_idle()));
-        }
-        for key in core.feeds.keys() {
-            let awaits_subscribe = (core.timers.iter()).any(|(_, it)| *it == Timer::Cursor(key));
-            let feed = &core.feeds[key];
-            // The first member's node is the one that knows.
-            let mut members = feed.members.iter().map(|&(key, _)| &core.sessions[key]);
-            let has_reader = members
-                .clone()
-                .any(|it| it.rights.may_read_some_of(&feed.filter));
-            let is_stalled = feed.is_lagging()
-                && (has_reader || feed.is_seeking() || !feed.is_shared())
-                && !awaits_subscribe
-                && members.next().is_some_and(|it| it.connection.is_some())
-                && members.all(|it| it.link.is_some());
-            assert!(!is_stalled, "{} is stalled", feed.name);
+        for core in self.rigs.iter_mut().map(Rig::core) {
+            core.delivery.assert_nothing_waits(&core.view());
         }
     }
 
     /// Of the sessions that never end: all that a client could find out.
     fn describe(&mut self) -> Vec<String> {
         let core = self.rig().core();
-        let sessions = core.clients.values().map(|&key| &core.sessions[key]);
-        let mut lines = Vec::new();
-        for session in sessions.filter(|session| session.expiry == u32::MAX) {
+        let (view, mut lines) = (core.view(), Vec::new());
+        for (key, session) in view
+            .sessions()
+            .iter()
+            .filter(|(_, it)| it.expiry == u32::MAX)
+        {
             let (id, received) = (&session.client_id, &session.received);
-            let outbox = session.outbox.iter();
+            let outbox = core.delivery.outbox_of(&view, key).into_iter();
             let queued: Vec<_> = outbox
                 .clone()
                 .flat_map(|it| it.backlog.ranges().flatten())
                 .collect();
             let window = outbox
                 .flat_map(|it| it.window.iter())
-                .filter(|it| it.lender.is_none());
+                .filter(|it| !it.is_assigned);
             let sent: Vec<_> = window.map(|it| (it.packet_id(), it.offset())).collect();
             lines.push(format!("{id} {received:?} {queued:?} {sent:?}"));
             for (name, subscription) in &session.subscriptions {
-                let feed = subscription.feed.map(|feed| &core.feeds[feed]);
-                let from = feed.map(|feed| feed.cursor.as_ref().map(|it| &it.from));
-                lines.push(format!("{id} {name} {:?} {from:?}", subscription.wishes));
+                let consumer = subscription
+                    .consumer
+                    .map(|consumer| &core.state.consumers()[consumer]);
+                let from = consumer.map(|consumer| consumer.cursor.as_ref().map(|it| &it.from));
+                lines.push(format!("{id} {name} {:?} {from:?}", subscription.options));
             }
         }
         lines.sort();
@@ -293,11 +268,11 @@ impl Mayhem {
     fn check_restart(&mut self) {
         // What was in a socket, or was due, would otherwise happen after the description.
         self.rig().flush();
-        self.rig().core().durability.hurry();
+        self.rig().core().delivery.hurry();
         self.rig().settle();
 
         let before = self.describe();
-        let has_wills = !self.rig().core().wills.is_empty();
+        let has_wills = !self.rig().core().state.wills().is_empty();
         self.rig().policy = random_policy(&mut self.rng);
         self.rig().crash_for(0);
         // A restart ends some sessions, and so may publish their wills.
@@ -321,14 +296,13 @@ impl Mayhem {
         self.rig().checkpoint();
         let core = self.rig().core();
         let sizes = [
-            core.sessions.len(),
-            core.feeds.len(),
-            core.groups.len(),
-            core.wills.len(),
+            core.state.sessions().len(),
+            core.state.consumers().len(),
+            core.state.wills().len(),
         ];
-        assert_eq!(sizes, [0; 4]);
-        assert_eq!((core.connections.len(), core.timers.len()), (0, 0));
-        assert_eq!((core.stats.subscriptions, core.stats.connected), (0, 0));
+        assert_eq!(sizes, [0; 3]);
+        assert_eq!(core.delivery.table_sizes(), [0; 5]);
+        assert_eq!((core.stats().subscriptions, core.stats().connected), (0, 0));
 
         let rig = self.rig();
         rig.cut_power();

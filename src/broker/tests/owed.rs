@@ -9,7 +9,7 @@ use super::client::{Got, clean, durable, message};
 use super::rig::{Link, Rig};
 use super::stream::{advance_all, cluster, settle_all};
 use crate::auth::{Identity, Policy};
-use crate::broker::drops::DropCause;
+use crate::broker::state::DropCause;
 use crate::config::Config;
 use crate::mqtt::{AckKind, Connect, Publish, Reason};
 
@@ -58,7 +58,7 @@ impl Rig {
     }
 
     fn dropped(&mut self, cause: DropCause) -> u64 {
-        self.core().stats.dropped[cause as usize]
+        self.core().stats().dropped[cause as usize]
     }
 
     /// Publishes at QoS 1, does the keeper's work, and returns the acknowledgement's reason.
@@ -283,7 +283,7 @@ fn a_limit_on_absence_holds_for_sessions_that_are_already_away_and_can_be_lifted
             rig.config.sessions.max_absence = limit.map(Duration::from_secs);
             rig.crash_for(0);
             rig.advance(40_000);
-            assert_eq!(rig.core().clients.contains_key("ann"), survives);
+            assert_eq!(rig.core().state.clients().contains_key("ann"), survives);
         }
     }
 }

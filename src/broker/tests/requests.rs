@@ -112,7 +112,7 @@ fn a_wait_times_out_after_a_minute_and_not_before() {
     assert!(rig.answers().is_empty());
     rig.advance(1);
     assert_eq!(rig.answers()[0]["timedOut"], true);
-    assert_eq!(rig.core().count_waits(), 0);
+    assert_eq!(rig.core().delivery.count_waits(), 0);
 }
 
 #[test]
@@ -149,7 +149,7 @@ fn woken_lists_are_answered_in_turns_and_keys_at_once() {
     rig.call(6, "kv/get", &json!({"key": "k", "waitVersion": 0}));
     for call in [7, 8] {
         rig.call(call, "kv/add", &json!({"key": "k", "by": 1}));
-        assert_eq!(rig.core().count_waits(), 2);
+        assert_eq!(rig.core().delivery.count_waits(), 2);
     }
     rig.core().abandon_call(CallId(2));
     rig.skip(2000);
@@ -164,7 +164,7 @@ fn lists_time_out_in_turns() {
     rig.skip(2000);
     for left in [2, 0] {
         assert!(rig.step_timers());
-        assert_eq!(rig.core().count_waits(), left);
+        assert_eq!(rig.core().delivery.count_waits(), left);
     }
     assert!(rig.answers().iter().all(|reply| reply["timedOut"] == true));
 }
@@ -351,7 +351,7 @@ fn a_long_chain_of_wills_that_delete_sessions_runs_to_its_end() {
         );
     }
     rig.call(1, "session/delete", &json!({"clientId": 0}));
-    assert!(rig.core().clients.is_empty());
+    assert!(rig.core().state.clients().is_empty());
 }
 
 #[test]
@@ -442,6 +442,6 @@ fn wills_that_fall_due_together_write_a_bounded_amount_in_one_command() {
     rig.crash_for(0);
     rig.skip(60_000);
     rig.core().tick();
-    assert_eq!(rig.core().store.revision(), 11);
+    assert_eq!(rig.core().state.store().revision(), 11);
     assert_eq!(rig.request("kv/get", json!({"key": "k"}))["version"], 16);
 }

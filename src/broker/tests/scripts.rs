@@ -12,7 +12,7 @@ use super::client::{Got, clean, durable, message};
 use super::for_each_seed;
 use super::rig::Rig;
 use crate::auth::{Identity, Policy};
-use crate::broker::replica::Binding;
+use crate::broker::order::Binding;
 use crate::broker::{CallId, ConnectionKey, Core, Flow, Recovery};
 use crate::config::Config;
 use crate::log::Journal;
@@ -56,7 +56,7 @@ fn run_script(core: &mut Core, sandbox: &mut Sandbox) -> bool {
 
 fn value(core: &Core) -> Value {
     let key = Key::plain("k").unwrap();
-    serde_json::from_slice(core.store.entry(&key).value.unwrap_or(b"null")).unwrap()
+    serde_json::from_slice(core.state.store().entry(&key).value.unwrap_or(b"null")).unwrap()
 }
 
 fn call(core: &mut Core, op: &str, fields: &Value) {
@@ -138,7 +138,7 @@ fn an_owed_will_whose_user_has_been_removed_never_runs() {
         rig.policy = Arc::new(policy);
         rig.crash_for(0);
         while run_script(rig.core(), &mut sandbox) {}
-        assert!(rig.core().store.next_owed_will(0).is_none());
+        assert!(rig.core().state.store().next_owed_will(0).is_none());
     }
     assert_eq!(value(rig.core()), Value::Null);
 }
@@ -272,8 +272,13 @@ impl Cluster {
                 let running = (0..3).filter(|node| !self.halted.contains(node));
                 let mut states = running.map(|node| {
                     let core = &self.nodes[node];
-                    let bound =
-                        |id: &str| Some(core.sessions[*core.clients.get(id)?].received.clone());
+                    let bound = |id: &str| {
+                        Some(
+                            core.state.sessions()[*core.state.clients().get(id)?]
+                                .received
+                                .clone(),
+                        )
+                    };
                     (
                         value(core),
                         core.journal.next_offset(),

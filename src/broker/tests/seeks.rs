@@ -177,7 +177,13 @@ fn a_long_backlog_is_let_go_in_steps_that_survive_a_crash() {
     rig.put_publish(link, message("$request/session/seek", &seek, 1));
     assert!(rig.step_connection(|_| 0) && rig.step_timers());
     while rig.step_writer() {}
-    assert!(rig.core().feeds.values().any(|feed| feed.is_seeking()));
+    assert!(
+        rig.core()
+            .state
+            .consumers()
+            .values()
+            .any(|consumer| consumer.is_seeking())
+    );
     assert_eq!(rig.after_crash(), numbers);
 }
 
@@ -200,7 +206,13 @@ fn a_clean_session_stays_owed_what_its_plain_subscription_was() {
         assert_eq!(rig.payloads(link), ["1", "2", "3"]);
         rig.flush();
         rig.flood();
-        assert!(rig.core().owed_cursors().is_none());
+        assert!(
+            {
+                let core = rig.core();
+                core.delivery.owed_cursors(&core.view())
+            }
+            .is_none()
+        );
     }
 }
 

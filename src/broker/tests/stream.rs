@@ -9,7 +9,7 @@ use bytes::Bytes;
 use fastrand::Rng;
 
 use super::rig::Rig;
-use crate::broker::replica::ReplicaError;
+use crate::broker::order::ReplicaError;
 use crate::broker::{Binding, Core, Lineage};
 use crate::log::Snapshot;
 use crate::log::sim::SimDisk;
@@ -141,7 +141,7 @@ impl Rig {
     fn compare_past(&mut self) -> Option<bool> {
         let stream = self.stream()?;
         let stream = stream.borrow();
-        let occasion = Some((self.core().seed, stream.losses));
+        let occasion = Some((self.core().delivery.seed(), stream.losses));
         if self.seat.as_ref()?.compared == occasion {
             return Some(true);
         }
@@ -235,7 +235,7 @@ impl Rig {
     pub fn step_engine(&mut self) -> bool {
         let has_moved = self.apply_entry() || self.append_entry() || self.send_entry();
         // A node that has been declared dead would never read its last entry back.
-        has_moved || (!self.core().is_stopping && self.send_again())
+        has_moved || (!self.core().delivery.is_stopping() && self.send_again())
     }
 
     /// One step of an engine whose appends are delayed, lost, repeated and reordered. It
@@ -259,24 +259,22 @@ impl Rig {
 
 /// What must be the same on every node that has applied the same entries.
 fn shared_state(core: &mut Core) -> String {
-    let (head, floor) = (core.journal.next_offset(), core.journal.history_start());
-    let counters = (core.durability.last_number, core.retained.serial);
-    let clocks = (core.membership.clock, core.journal.time());
-    let mut state = format!("{head} {floor} {counters:?} {clocks:?}\n");
-    writeln!(state, "{:?}", core.fingerprint(u64::MAX)).unwrap();
-    writeln!(
-        state,
-        "{:?} {:?}",
-        core.timeline.encode(),
-        core.shortages.throttled
-    )
-    .unwrap();
+    let clocks = (core.order.node().clock(), core.journal.time());
+    let (view, mut state) = (core.view(), String::new());
     let mut line = |text: std::fmt::Arguments<'_>| writeln!(state, "{text}").unwrap();
-
-    // Backlogs that are at their limit lose their oldest a little differently.
-    let limit = core.session_rules.backlog_limit();
-    for (id, &key) in &core.clients {
-        let session = &mut core.sessions[key];
+    let (head, start) = (view.head(), view.history_start());
+    line(format_args!(
+        "{head} {start} {:?} {clocks:?}",
+        view.counters()
+    ));
+    line(format_args!("{:?}", core.fingerprint(u64::MAX)));
+    line(format_args!(
+        "{:?} {:?}",
+        view.timeline().encode(),
+        view.throttled()
+    ));
+    for (id, &key) in view.clients() {
+        let session = &view.sessions()[key];
         let (number, link, received) = (session.number, session.link, &session.received);
         let ends = (
             session.expiry,
@@ -285,47 +283,61 @@ fn shared_state(core: &mut Core) -> String {
             session.stored_rights,
         );
         line(format_args!("{id} {number} {link:?} {received:?} {ends:?}"));
-        let subscriptions = BTreeMap::from_iter(&session.subscriptions);
-        for (name, subscription) in subscriptions {
-            let feed = subscription.feed.map(|feed| &core.feeds[feed]);
-            let feed = feed.map(|feed| {
-                (
-                    feed.number,
-                    feed.version,
-                    feed.stored_cursor()
-                        .map(|it| (it.is_owed, it.is_plain, it.is_placed())),
-                )
-            });
-            line(format_args!("{name} {:?} {feed:?}", subscription.wishes));
+        for (name, subscription) in BTreeMap::from_iter(&session.subscriptions) {
+            let consumer = subscription.consumer.map(|it| view.consumers()[it].number);
+            line(format_args!(
+                "{name} {:?} {consumer:?}",
+                subscription.options
+            ));
         }
-        if session.is_durable {
-            let outbox = session.stored_outbox();
-            let owed = (limit >= 1000).then(|| outbox.backlog.len());
-            let window =
-                Vec::from_iter(outbox.window.iter().map(|it| (it.packet_id(), it.offset())));
-
-            line(format_args!("{id} owed {owed:?} {window:?} "));
-        }
-    }
-    for (name, &key) in BTreeMap::from_iter(&core.groups) {
-        let feed = &core.feeds[key];
-        let lent = Vec::from_iter(feed.lent.iter().map(|(at, lent)| (at, lent.borrower)));
+        let outbox = session.outbox.as_deref().cloned().unwrap_or_default();
         let owed = (
-            feed.backlog.len(),
-            feed.next_owed(),
-            &feed.returned,
-            &feed.parked,
+            outbox.backlog.len(),
+            outbox.backlog.start(head),
+            outbox.dropped,
         );
-        line(format_args!("{name} {} {lent:?} {owed:?}", feed.turn));
+        let window = Vec::from_iter(outbox.window.iter().map(|it| (it.packet_id(), it.offset())));
+        line(format_args!("{id} owed {owed:?} {window:?}"));
     }
-    for (id, will) in BTreeMap::from_iter(&core.wills) {
+    let consumers = view.consumers().values().map(|it| (it.number, it));
+    for it in BTreeMap::from_iter(consumers).into_values() {
+        let cursor = it.cursor.as_ref().map(|it| {
+            let position = (
+                it.position.offset(head),
+                it.position.is_live,
+                it.position.after_gap,
+            );
+            (
+                it.is_owed,
+                it.is_plain,
+                it.is_placed(),
+                position,
+                it.last_match,
+            )
+        });
+        line(format_args!(
+            "{} {} {} {cursor:?}",
+            it.name, it.version, it.turn
+        ));
+        let assigned = Vec::from_iter(it.assigned.iter().map(|(at, it)| (at, it.member)));
+        let owed = (
+            it.backlog.len(),
+            it.waiting().next(),
+            &it.requeued,
+            &it.parked,
+        );
+        line(format_args!("{} {assigned:?} {owed:?}", it.name));
+    }
+    for (id, will) in BTreeMap::from_iter(view.wills()) {
         line(format_args!("will of {id} {:?}", will.due));
     }
-    let retained = &core.retained;
+    let (retained, store) = (view.retained(), view.store());
     let sizes = (retained.count, retained.bytes, retained.next_expiry());
-    let store = (core.store.revision(), core.store.next_deadline());
-    line(format_args!("retained {sizes:?} store {store:?}"));
-    for entry in core.store.entries_under("$", None) {
+    line(format_args!(
+        "retained {sizes:?} store {:?}",
+        (store.revision(), store.next_deadline())
+    ));
+    for entry in store.entries_under("$", None) {
         line(format_args!(
             "{}",
             String::from_utf8_lossy(&entry.payload())

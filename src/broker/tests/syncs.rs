@@ -171,7 +171,7 @@ fn a_publisher_waits_for_a_disk_that_is_far_behind_and_does_not_time_out() {
         rig.put_publish(link, message("t", &large, 1));
         rig.settle();
     }
-    assert_eq!(rig.core().stats.messages_received, 9);
+    assert_eq!(rig.core().stats().messages_received, 9);
     rig.advance(10_000);
     rig.holds_syncs = false;
     let acknowledgements: Vec<_> = (1..=12).map(|id| success(PubAck, id)).collect();

@@ -7,7 +7,7 @@ use super::{STACK_SIZE, Sandbox, Script, ScriptBudget, ScriptCall, Sha, Success}
 use crate::auth::{Identity, Policy, Rights};
 use crate::config::Limits;
 use crate::log::{Journal, Recovered};
-use crate::store::{Caller, Code, Draft, Effect, Key, Now, Op, Result, Store, Txn};
+use crate::store::{Code, Draft, Effect, Key, Now, Op, Principal, Result, Store, Txn};
 
 /// A store, and a sandbox whose scripts all declare the keys `a` and `b`.
 struct World {
@@ -49,7 +49,7 @@ impl World {
     }
 
     fn transact(&mut self, body: impl FnOnce(&mut Txn) -> Result<()>) -> Result<Draft> {
-        let caller = Caller {
+        let caller = Principal {
             rights: &self.rights,
             client_id: None,
             is_connected: false,

@@ -78,29 +78,54 @@ impl Delivery {
     }
 
     /// If a deadline of the client's is due within `within_ms`, gives it `for_ms` from now.
-    fn postpone(&mut self, view: &View<'_>, client_id: &str, user: Option<&str>, within_ms: u64, for_ms: u64) {
+    fn postpone(
+        &mut self,
+        view: &View<'_>,
+        client_id: &str,
+        user: Option<&str>,
+        within_ms: u64,
+        for_ms: u64,
+    ) {
         let (allowance, clock) = (self.arrivals.allowances.get(client_id), view.now.clock);
         if allowance.is_some_and(|it| it.is_forfeited) || !self.may_propose() {
             return;
         }
-        let Some(due) = (view.first_deadline_of(client_id, user)).filter(|&due| due <= clock + within_ms) else {
+        let Some(due) =
+            (view.first_deadline_of(client_id, user)).filter(|&due| due <= clock + within_ms)
+        else {
             return;
         };
         let limit = allowance.map_or(due.max(clock) + LIMIT_MS, |it| it.limit);
         let until = limit.min(clock + for_ms);
         if until > due {
             let (client_id, user) = (client_id.into(), user.map(Arc::from));
-            self.propose(Command::Postpone(Postponement { client_id, user, until, limit }));
+            self.propose(Command::Postpone(Postponement {
+                client_id,
+                user,
+                until,
+                limit,
+            }));
         }
     }
 
     pub(in crate::broker::delivery) fn note_allowance(&mut self, postponement: &Postponement) {
-        let Postponement { ref client_id, limit, .. } = *postponement;
-        self.arrivals.allowances.entry(client_id.clone()).or_insert_with(|| {
-            let timer = Timer::Allowance(client_id.clone());
-            self.timers.insert((limit.saturating_add(REMEMBERED_MS), timer));
-            Allowance { limit, is_forfeited: false }
-        });
+        let Postponement {
+            ref client_id,
+            limit,
+            ..
+        } = *postponement;
+        self.arrivals
+            .allowances
+            .entry(client_id.clone())
+            .or_insert_with(|| {
+                let timer = Timer::Allowance(client_id.clone());
+                self.timers
+                    .insert((limit.saturating_add(REMEMBERED_MS), timer));
+                Allowance {
+                    limit,
+                    is_forfeited: false,
+                }
+            });
     }
 
     /// The client has returned, or its allowance ran out a while ago.

@@ -45,7 +45,13 @@ pub(super) struct Probe {
 
 impl Delivery {
     #[inline]
-    pub fn continue_probe(&mut self, view: &View<'_>, key: ConnectionKey, is_drained: bool, is_blocked: bool) -> bool {
+    pub fn continue_probe(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        is_drained: bool,
+        is_blocked: bool,
+    ) -> bool {
         let connection = &mut self.connections[key];
         match connection.probe {
             ProbeStage::Off => return false,
@@ -53,7 +59,9 @@ impl Delivery {
                 connection.probe = ProbeStage::Reading;
                 self.wake(key);
             }
-            ProbeStage::Reading if connection.is_caught_up(is_drained, is_blocked) => self.finish_probe(view, key),
+            ProbeStage::Reading if connection.is_caught_up(is_drained, is_blocked) => {
+                self.finish_probe(view, key)
+            }
             ProbeStage::Reading => {}
         }
         self.connections[key].probe != ProbeStage::Off
@@ -68,7 +76,10 @@ impl Delivery {
         self.arrivals.probes.entry(key).or_insert_with(|| {
             let timer_at = clock + ROUND_MS;
             self.timers.insert((timer_at, Timer::Probe(key)));
-            Probe { timer_at, ..Probe::default() }
+            Probe {
+                timer_at,
+                ..Probe::default()
+            }
         })
     }
 
@@ -77,7 +88,11 @@ impl Delivery {
     }
 
     /// The connection's timer has run out, which counts only if nothing waits in its socket.
-    pub(in crate::broker::delivery) fn probe_before_timeout(&mut self, key: ConnectionKey, clock: u64) {
+    pub(in crate::broker::delivery) fn probe_before_timeout(
+        &mut self,
+        key: ConnectionKey,
+        clock: u64,
+    ) {
         self.probe(key, clock).is_timed_out = true;
     }
 
@@ -92,7 +107,11 @@ impl Delivery {
         }
     }
 
-    pub(in crate::broker::delivery) fn end_probe_round(&mut self, view: &View<'_>, key: ConnectionKey) {
+    pub(in crate::broker::delivery) fn end_probe_round(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+    ) {
         let Some(probe) = self.arrivals.probes.get_mut(&key) else {
             return;
         };
@@ -140,17 +159,30 @@ impl Delivery {
     }
 
     /// Lets a new connection in, once every older one with its client id has been read.
-    pub(in crate::broker::delivery) fn admit_in_turn(&mut self, view: &View<'_>, key: ConnectionKey, request: Box<ConnectRequest>) {
+    pub(in crate::broker::delivery) fn admit_in_turn(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        request: Box<ConnectRequest>,
+    ) {
         let holder = self.arrivals.holders.get(&request.client_id).copied();
         let holder = holder.or_else(|| self.connection_of(view, &request.client_id));
         // Whoever may not have the client id must not delay those who may.
         match holder.filter(|_| view.authorize_connect(&request, self.fullness()).is_ok()) {
-            Some(holder) => (self.hold_client_id(view, holder, &request.client_id)).push_back((key, request)),
+            Some(holder) => {
+                (self.hold_client_id(view, holder, &request.client_id)).push_back((key, request))
+            }
             None => self.admit(view, key, request, Waiting::new()),
         }
     }
 
-    fn admit(&mut self, view: &View<'_>, key: ConnectionKey, request: Box<ConnectRequest>, successors: Waiting) {
+    fn admit(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        request: Box<ConnectRequest>,
+        successors: Waiting,
+    ) {
         // If the connect takes a while, no newer one may pass it meanwhile.
         let has_holder = self.arrivals.holders.contains_key(&request.client_id);
         if !has_holder && (self.durability == Durability::Order || !successors.is_empty()) {
@@ -161,7 +193,12 @@ impl Delivery {
     }
 
     /// Probes a connection, and returns the queue of those that wait for its client id.
-    fn hold_client_id(&mut self, view: &View<'_>, key: ConnectionKey, client_id: &Arc<str>) -> &mut Waiting {
+    fn hold_client_id(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        client_id: &Arc<str>,
+    ) -> &mut Waiting {
         self.arrivals.holders.insert(client_id.clone(), key);
         let probe = self.probe(key, view.now.clock);
         probe.client_id = Some(client_id.clone());
@@ -169,7 +206,12 @@ impl Delivery {
     }
 
     /// Reads a client's connection to its end for one that waits on another node.
-    pub(in crate::broker::delivery) fn probe_for(&mut self, view: &View<'_>, client_id: &str, successor: Successor) {
+    pub(in crate::broker::delivery) fn probe_for(
+        &mut self,
+        view: &View<'_>,
+        client_id: &str,
+        successor: Successor,
+    ) {
         match self.connection_of(view, client_id) {
             Some(key) => self.probe(key, view.now.clock).remote.push(successor),
             None => self.answer_probe(successor),

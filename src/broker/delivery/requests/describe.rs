@@ -3,10 +3,10 @@
 use std::ops::Bound;
 use std::sync::Arc;
 
+use crate::api::Reply;
 use crate::broker::delivery::Delivery;
 use crate::broker::delivery::unread::{Budget, OwedOffsets, Tally, Unread};
 use crate::broker::state::{ConsumerKey, HistoryView, InFlight, SessionKey, View, inner_of};
-use crate::api::Reply;
 use crate::log::{self, Offset, Reader};
 use crate::mqtt::QoS;
 use crate::store::json::{self, Object};
@@ -27,7 +27,7 @@ pub struct Description {
 struct Item {
     name: Arc<str>,
     qos: QoS,
-    consumer: Option<FeedKey>,
+    consumer: Option<ConsumerKey>,
     cursor: Option<Offset>,
 }
 
@@ -43,24 +43,40 @@ pub struct SessionRead {
 
 impl Delivery {
     pub(super) fn list_sessions(&self, view: &View<'_>, paging: &Paging) -> Reply {
-        let start = paging.after.as_deref().map_or(Bound::Unbounded, Bound::Excluded);
+        let start = paging
+            .after
+            .as_deref()
+            .map_or(Bound::Unbounded, Bound::Excluded);
         let mut page = ListPage::new(paging.limit);
         for (_, &key) in view.clients().range::<str, _>((start, Bound::Unbounded)) {
             if !page.push(&self.describe(view, key).to_json(|_, _| {})) {
                 break;
             }
         }
-        Reply::success(|reply| _ = reply.raw("sessions", page.as_json()).put("more", page.has_more()))
+        Reply::success(|reply| {
+            _ = reply
+                .raw("sessions", page.as_json())
+                .put("more", page.has_more())
+        })
     }
 
     fn describe(&self, view: &View<'_>, key: SessionKey) -> Description {
         let (session, outbox) = (&view.sessions()[key], self.outbox_of(view, key));
         let mut subscriptions = Vec::from_iter(session.subscriptions.iter().map(|(name, it)| {
             let position = it.consumer.and_then(|it| self.position_of(view, it));
-            Item { name: name.clone(), qos: it.options.qos(), consumer: it.consumer, cursor: position.map(|it| it.offset(view.head())) }
+            Item {
+                name: name.clone(),
+                qos: it.options.qos(),
+                consumer: it.consumer,
+                cursor: position.map(|it| it.offset(view.head())),
+            }
         }));
         subscriptions.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-        let gaps: u64 = session.consumers.iter().map(|&it| self.readings[it].gaps).sum();
+        let gaps: u64 = session
+            .consumers
+            .iter()
+            .map(|&it| self.readings[it].gaps)
+            .sum();
         Description {
             client_id: session.client_id.clone(),
             is_online: session.link.is_some(),
@@ -75,26 +91,54 @@ impl Delivery {
         let (mut plain, mut consumers) = (Vec::new(), Vec::new());
         for (index, item) in description.subscriptions.iter().enumerate() {
             let consumer = item.consumer.map(|key| (key, &view.consumers()[key]));
-            if item.qos > QoS::AtMostOnce && consumer.is_none_or(|(_, it)| it.is_plain() && !it.is_shared()) {
+            if item.qos > QoS::AtMostOnce
+                && consumer.is_none_or(|(_, it)| it.is_plain() && !it.is_shared())
+            {
                 plain.push(index);
             }
-            let Some((key, consumer)) = consumer else { continue };
-            let unread = (self.oldest_unread(view, key).offset()).map(|from| Unread::new(view, key, from));
+            let Some((key, consumer)) = consumer else {
+                continue;
+            };
+            let unread =
+                (self.oldest_unread(view, key).offset()).map(|from| Unread::new(view, key, from));
             // Only the member who was sent these can finish them.
-            let outboxes = (consumer.members.iter()).filter_map(|&(it, _)| self.outbox_of(view, it));
-            let sent = (outboxes.flat_map(|it| it.window.iter())).filter(|it| it.consumer == consumer.number && !it.is_assigned);
-            let others = Vec::from_iter(consumer.unacknowledged().chain(sent.filter_map(InFlight::offset)));
+            let outboxes =
+                (consumer.members.iter()).filter_map(|&(it, _)| self.outbox_of(view, it));
+            let sent = (outboxes.flat_map(|it| it.window.iter()))
+                .filter(|it| it.consumer == consumer.number && !it.is_assigned);
+            let others = Vec::from_iter(
+                consumer
+                    .unacknowledged()
+                    .chain(sent.filter_map(InFlight::offset)),
+            );
             if unread.is_some() || !others.is_empty() || !consumer.backlog.is_empty() {
                 let (backlog, readers) = (consumer.backlog.clone(), view.readers_of(key));
-                consumers.push((index, OwedOffsets { backlog, others, readers }, unread));
+                consumers.push((
+                    index,
+                    OwedOffsets {
+                        backlog,
+                        others,
+                        readers,
+                    },
+                    unread,
+                ));
             }
         }
         let backlog = OwedOffsets {
             backlog: outbox.map(|it| it.backlog.clone()).unwrap_or_default(),
-            others: outbox.iter().flat_map(|it| it.window.offsets_of(0)).collect(),
+            others: outbox
+                .iter()
+                .flat_map(|it| it.window.offsets_of(0))
+                .collect(),
             readers: vec![view.sessions()[key].rights.clone()],
         };
-        SessionRead { description, history: view.history(), backlog, plain, consumers }
+        SessionRead {
+            description,
+            history: view.history(),
+            backlog,
+            plain,
+            consumers,
+        }
     }
 }
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use base64::display::Base64Display;
 use base64::prelude::BASE64_STANDARD;
 
-use crate::broker::state::{HistoryView, View};
 use crate::api::{HistoryOp, Reply};
 use crate::auth::Rights;
+use crate::broker::state::{HistoryView, View};
 use crate::log::{self, Message, Query, Reader};
 use crate::mqtt::position::Position;
 use crate::store::{ListPage, json};
@@ -24,11 +24,16 @@ pub struct HistoryRead {
     history: HistoryView,
 }
 
-
 impl HistoryRead {
-    pub fn new(view: &View<'_>, op: HistoryOp, rights: Rights) -> Self { Self { op, rights, history: view.history() } }
+    pub fn new(view: &View<'_>, op: HistoryOp, rights: Rights) -> Self {
+        Self {
+            op,
+            rights,
+            history: view.history(),
+        }
+    }
 
-/// It blocks on the disk.
+    /// It blocks on the disk.
     pub fn run(&self, reader: &Reader) -> Result<Reply, log::Error> {
         match &self.op {
             HistoryOp::Info => Ok(Reply::success(|reply| {

@@ -84,7 +84,10 @@ impl Delivery {
             // Every node runs a will, and answers its own subscribers.
             Origin::Will(_) => None,
             _ if !self.is_own(view) => return None,
-            Origin::Client(_, session) => self.attached.get(session).map(|&it| Channel::Connection(it)),
+            Origin::Client(_, session) => self
+                .attached
+                .get(session)
+                .map(|&it| Channel::Connection(it)),
             Origin::Call(call) => Some(Channel::Call(self.requests.unordered.take(&call)?)),
         };
         Some(Requester { caller, channel })
@@ -96,7 +99,13 @@ impl Delivery {
         view.store().effort().wrapping_add(self.requests.effort)
     }
 
-    pub(super) fn replied(&mut self, view: &View<'_>, caller: Caller, reply: Reply, reveals: Reveals) {
+    pub(super) fn replied(
+        &mut self,
+        view: &View<'_>,
+        caller: Caller,
+        reply: Reply,
+        reveals: Reveals,
+    ) {
         if let Some(requester) = self.requester(view, caller) {
             self.reply(view, requester, reply, reveals);
         }
@@ -104,29 +113,49 @@ impl Delivery {
 
     /// Answers a request that only reads, at once or when the disk has been read.
     pub(super) fn read_for(&mut self, view: &View<'_>, caller: Caller, action: Action) {
-        let Some(requester) = self.requester(view, caller) else { return };
+        let Some(requester) = self.requester(view, caller) else {
+            return;
+        };
         let caller = &requester.caller;
         let reply = match action {
-            _ if requester.channel.is_none() && matches!(caller.origin, Origin::Client(..)) => return,
+            _ if requester.channel.is_none() && matches!(caller.origin, Origin::Client(..)) => {
+                return;
+            }
             Action::Store(op) => return self.query(view, requester, &op),
-            Action::Wait { op, watch, timeout } => return self.wait(view, requester, op, watch, timeout),
+            Action::Wait { op, watch, timeout } => {
+                return self.wait(view, requester, op, watch, timeout);
+            }
             Action::History(op) => {
-                let read = |()| HistoryRead::new(view, op.clone(), caller.rights.clone());
-                let question = view.validate_history(caller, &op).map(read);
-                return self.ask_disk_for(view, requester, question.map(|it| Question::History(it.into())));
+                let question = (view.validate_history(caller, &op))
+                    .map(|()| HistoryRead::new(view, op, caller.rights.clone()));
+                return self.ask_disk_for(
+                    view,
+                    requester,
+                    question.map(|it| Question::History(it.into())),
+                );
             }
             Action::Session(SessionOp::List(paging)) => self.list_sessions(view, &paging),
-            Action::Session(SessionOp::Get { client_id }) => match view.session_named(caller, client_id.as_deref()) {
-                Err(error) => error.into(),
-                Ok(key) => {
-                    let read = self.session_read(view, key);
-                    match read.reply_at_once() {
-                        Some(reply) => reply,
-                        None => return self.ask_disk_for(view, requester, Ok(Question::Session(read.into()))),
+            Action::Session(SessionOp::Get { client_id }) => {
+                match view.session_named(caller, client_id.as_deref()) {
+                    Err(error) => error.into(),
+                    Ok(key) => {
+                        let read = self.session_read(view, key);
+                        match read.reply_at_once() {
+                            Some(reply) => reply,
+                            None => {
+                                return self.ask_disk_for(
+                                    view,
+                                    requester,
+                                    Ok(Question::Session(read.into())),
+                                );
+                            }
+                        }
                     }
                 }
-            },
-            Action::Session(_) | Action::Script(_) => unreachable!("the state handles what may write"),
+            }
+            Action::Session(_) | Action::Script(_) => {
+                unreachable!("the state handles what may write")
+            }
         };
         self.requests.effort = self.requests.effort.wrapping_add(reply.size());
         self.reply(view, requester, reply, Reveals::Everything);
@@ -155,14 +184,27 @@ impl Delivery {
     }
 
     /// Whoever has the reply to a seek finds the cursor in its place, and what lay before it let go.
-    pub(super) fn sought(&mut self, view: &View<'_>, caller: Caller, consumer: ConsumerKey, is_new: bool) {
+    pub(super) fn sought(
+        &mut self,
+        view: &View<'_>,
+        caller: Caller,
+        consumer: ConsumerKey,
+        is_new: bool,
+    ) {
         if is_new {
             self.hold_cursor(consumer, view.now.clock);
         }
-        let Some(requester) = self.requester(view, caller) else { return };
+        let Some(requester) = self.requester(view, caller) else {
+            return;
+        };
         let pending = &mut self.requests.pending;
-        if view.consumers()[consumer].is_seeking() && requester.caller.is_listening() && pending.check_room_for_read(&requester).is_ok() {
-            self.readings[consumer].seeks.push(pending.add_read(requester));
+        if view.consumers()[consumer].is_seeking()
+            && requester.caller.is_listening()
+            && pending.check_room_for_read(&requester).is_ok()
+        {
+            self.readings[consumer]
+                .seeks
+                .push(pending.add_read(requester));
         } else {
             self.reply(view, requester, Reply::success(|_| {}), Reveals::Everything);
         }
@@ -185,7 +227,11 @@ impl Delivery {
     /// Tells callers who still wait. MQTT clients are told by their DISCONNECT.
     pub(super) fn fail_requests(&mut self, view: &View<'_>, why: &str) {
         let error = || Code::Unavailable.because(why);
-        for requester in self.abandon_scripts().into_iter().chain(self.requests.pending.take_all()) {
+        for requester in self
+            .abandon_scripts()
+            .into_iter()
+            .chain(self.requests.pending.take_all())
+        {
             self.reply(view, requester, error().into(), Reveals::Nothing);
         }
         for call in std::mem::take(&mut self.requests.unordered) {

@@ -15,10 +15,6 @@ const MAX_READS: usize = 64;
 /// This bounds their reply topics, Correlation Data and request ids.
 pub const MAX_PENDING_BYTES: usize = 16 << 20;
 
-
-
-
-
 pub struct Waiter {
     pub requester: Requester,
     /// This gives the answer, when it is due.
@@ -105,7 +101,8 @@ impl Pending {
         Self::hold(&mut self.holdings, &requester)
             .reads
             .insert(self.last_read);
-        self.reads.insert(self.last_read, (requester, Fetch::default()));
+        self.reads
+            .insert(self.last_read, (requester, Fetch::default()));
         self.last_read
     }
 
@@ -150,7 +147,10 @@ impl Pending {
         }
     }
 
-    fn hold<'h>(holdings: &'h mut HashMap<Channel, Holdings>, requester: &Requester) -> &'h mut Holdings {
+    fn hold<'h>(
+        holdings: &'h mut HashMap<Channel, Holdings>,
+        requester: &Requester,
+    ) -> &'h mut Holdings {
         let held = holdings
             .entry(requester.channel.expect("its room was checked"))
             .or_default();

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::Requester;
@@ -43,7 +44,7 @@ struct AddressedReply {
 }
 
 impl AddressedReply {
-    fn payload(&self, reply: &Reply) -> Vec<u8> {
+    fn payload(&self, reply: &Reply) -> Bytes {
         reply.encode(self.request_id.as_ref())
     }
 }
@@ -58,10 +59,17 @@ pub struct ReplyQueue {
 
 impl Delivery {
     /// Sends a reply once what it reveals is durable.
-    pub(super) fn reply(&mut self, view: &View<'_>, requester: Requester, reply: Reply, reveals: Reveals) {
+    pub(super) fn reply(
+        &mut self,
+        view: &View<'_>,
+        requester: Requester,
+        reply: Reply,
+        reveals: Reveals,
+    ) {
         let mut caller = requester.caller;
         // Every node runs a will and answers its own subscribers. Only one has a script's result.
-        let is_everywhere = matches!(caller.origin, Origin::Will(_)) && !caller.spec.is_some_and(|it| needs_lua(it.name));
+        let is_everywhere = matches!(caller.origin, Origin::Will(_))
+            && !caller.spec.is_some_and(|it| needs_lua(it.name));
         if self.role.is_first || !is_everywhere {
             self.count_request(view, &caller, reply.error());
         }
@@ -74,10 +82,23 @@ impl Delivery {
         if let Origin::Call(call) = caller.origin {
             return self.answer_call(call, reply, request_id, ticket);
         }
-        let Some(topic) = caller.reply_to.take() else { return };
-        let (reply, mut elsewhere) = (Arc::new(AddressedReply { reply, request_id, topic, ticket }), Vec::new());
+        let Some(topic) = caller.reply_to.take() else {
+            return;
+        };
+        let (reply, mut elsewhere) = (
+            Arc::new(AddressedReply {
+                reply,
+                request_id,
+                topic,
+                ticket,
+            }),
+            Vec::new(),
+        );
         for (session, options) in recipients(view, &reply.topic, &caller) {
-            let (number, link) = (view.sessions()[session].number, view.sessions()[session].link);
+            let (number, link) = (
+                view.sessions()[session].number,
+                view.sessions()[session].link,
+            );
             match link.is_some_and(|link| link.node == self.role.node) {
                 true => self.send_or_queue_reply(view, session, &reply, options),
                 false => elsewhere.push((number, options)),
@@ -95,19 +116,36 @@ impl Delivery {
         }
     }
 
-    pub(in crate::broker::delivery) fn refuse_large_reply(&mut self, mut reply: Box<ForwardedReply>) {
+    pub(in crate::broker::delivery) fn refuse_large_reply(
+        &mut self,
+        mut reply: Box<ForwardedReply>,
+    ) {
         if let Some(fallback) = reply.fallback.take() {
             reply.payload = fallback;
             self.notify(Notice::Forward(reply));
         }
     }
 
-    pub(in crate::broker::delivery) fn deliver_forwarded(&mut self, view: &View<'_>, forwarded: ForwardedReply) {
-        let ForwardedReply { payload, topic, properties, recipients, .. } = forwarded;
+    pub(in crate::broker::delivery) fn deliver_forwarded(
+        &mut self,
+        view: &View<'_>,
+        forwarded: ForwardedReply,
+    ) {
+        let ForwardedReply {
+            payload,
+            topic,
+            properties,
+            recipients,
+            ..
+        } = forwarded;
         let reply = Arc::new(AddressedReply {
             reply: Reply::relayed(&payload),
             request_id: None,
-            topic: ReplyTopic { name: topic, properties, qos: QoS::default() },
+            topic: ReplyTopic {
+                name: topic,
+                properties,
+                qos: QoS::default(),
+            },
             ticket: Ticket::default(),
         });
         for (number, options) in recipients {
@@ -125,7 +163,12 @@ impl Delivery {
         let is_told = caller.is_listening() || caller.hears_reason_code;
         self.stats.refused += u64::from(!is_told);
         // Losing a race or finding nothing is an answer and not a refusal, if anyone hears it.
-        let is_routine = is_told && caller.spec.is_some() && matches!(error.code, Code::Conflict | Code::NotFound | Code::Unavailable);
+        let is_routine = is_told
+            && caller.spec.is_some()
+            && matches!(
+                error.code,
+                Code::Conflict | Code::NotFound | Code::Unavailable
+            );
         if !is_routine && self.has_log_room(view.now.clock) {
             tracing::warn!(
                 client = caller.client_id().map(tracing::field::debug),
@@ -136,7 +179,13 @@ impl Delivery {
         }
     }
 
-    pub(super) fn answer_call(&mut self, call: CallId, reply: Reply, request_id: Option<Json>, ticket: Ticket) {
+    pub(super) fn answer_call(
+        &mut self,
+        call: CallId,
+        reply: Reply,
+        request_id: Option<Json>,
+        ticket: Ticket,
+    ) {
         self.storage.needs(ticket);
         let answered = &mut self.requests.answered;
         let place = answered.partition_point(|(earlier, ..)| *earlier <= ticket);
@@ -145,39 +194,63 @@ impl Delivery {
 
     #[inline]
     pub fn has_answered_calls(&self) -> bool {
-        (self.requests.answered.front()).is_some_and(|(ticket, ..)| *ticket <= self.storage.released)
+        (self.requests.answered.front())
+            .is_some_and(|(ticket, ..)| *ticket <= self.storage.released)
     }
 
     #[inline]
     pub fn next_answered_call(&mut self) -> Option<(CallId, Reply, Option<Json>)> {
-        let (_, call, reply, request_id) = (self.has_answered_calls()).then(|| self.requests.answered.pop_front())??;
+        let (_, call, reply, request_id) =
+            (self.has_answered_calls()).then(|| self.requests.answered.pop_front())??;
         Some((call, reply, request_id))
     }
 
     /// Does nothing unless the session is connected here.
-    fn send_or_queue_reply(&mut self, view: &View<'_>, session: SessionKey, reply: &Arc<AddressedReply>, options: DeliveryOptions) {
-        let Some(&key) = self.attached.get(session) else { return };
+    fn send_or_queue_reply(
+        &mut self,
+        view: &View<'_>,
+        session: SessionKey,
+        reply: &Arc<AddressedReply>,
+        options: DeliveryOptions,
+    ) {
+        let Some(&key) = self.attached.get(session) else {
+            return;
+        };
         let connection = &self.connections[key];
-        if connection.replies.is_none() && connection.output.len() <= self.output_limit() && self.window_has_room(key, options.qos) {
+        if connection.replies.is_none()
+            && connection.output.len() <= self.output_limit()
+            && self.window_has_room(key, options.qos)
+        {
             self.send_reply(view, key, reply, &options);
         } else {
             self.queue_reply(view, key, reply.clone(), options);
         }
     }
 
-    fn send_reply(&mut self, view: &View<'_>, key: ConnectionKey, addressed: &AddressedReply, options: &DeliveryOptions) {
+    fn send_reply(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        addressed: &AddressedReply,
+        options: &DeliveryOptions,
+    ) {
         // An empty delivery that waits for the ticket holds up the one behind it.
         if self.storage.needs(addressed.ticket).is_some() {
             self.write(key, Lane::Delivery, addressed.ticket, |_, _| {});
         }
         let mut send = |reply: &Reply| {
             let message = Message {
-                topic: &addressed.topic.name,
+                topic: addressed.topic.name.as_str(),
                 properties: &addressed.topic.properties,
                 payload: &addressed.payload(reply),
                 ..Message::default()
             };
-            self.send(view, key, &message, InFlight::new(Source::Gone, options.clone(), Via::Plain))
+            self.send(
+                view,
+                key,
+                &message,
+                InFlight::new(Source::Gone, options.clone(), Via::Plain),
+            )
         };
         if !send(&addressed.reply) {
             let why = "it is larger than the client's Maximum Packet Size";
@@ -185,39 +258,58 @@ impl Delivery {
         }
     }
 
-    pub(in crate::broker::delivery) fn check_reply_room(&self, key: ConnectionKey) -> Result<(), Refusal> {
+    pub(in crate::broker::delivery) fn check_reply_room(
+        &self,
+        key: ConnectionKey,
+    ) -> Result<(), Refusal> {
         match &self.connections[key].replies {
-            Some(queue) if queue.bytes >= self.limits.max_output_buffer => {
-                Err(Refusal::quota("the connection's unsent replies have reached limits.max_output_buffer"))
-            }
+            Some(queue) if queue.bytes >= self.limits.max_output_buffer => Err(Refusal::quota(
+                "the connection's unsent replies have reached limits.max_output_buffer",
+            )),
             _ => Ok(()),
         }
     }
 
-    fn queue_reply(&mut self, view: &View<'_>, key: ConnectionKey, mut addressed: Arc<AddressedReply>, options: DeliveryOptions) {
+    fn queue_reply(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        mut addressed: Arc<AddressedReply>,
+        options: DeliveryOptions,
+    ) {
         let queue = self.connections[key].replies.get_or_insert_default();
         let excess = queue.bytes.saturating_sub(self.limits.max_output_buffer);
         if excess >= DROP_PAST {
             return self.count_drop_for(view, key, DropCause::BufferFull);
         }
-        let is_shared = (queue.queued.back()).is_some_and(|(last, ..)| last.reply.shares_memory_with(&addressed.reply));
+        let is_shared = (queue.queued.back())
+            .is_some_and(|(last, ..)| last.reply.shares_memory_with(&addressed.reply));
         let mut body = if is_shared { 0 } else { addressed.reply.size() };
         if excess >= SHORTEN_PAST && body > SMALL_REPLY {
-            let reply = (addressed.reply).withheld(Code::Limit, "the connection has too many unsent replies");
+            let reply = (addressed.reply)
+                .withheld(Code::Limit, "the connection has too many unsent replies");
             body = reply.size();
             Arc::make_mut(&mut addressed).reply = reply;
         }
         let id = (addressed.request_id.as_ref()).map_or(0, |id| id.as_bytes().len());
-        let size = size_of::<(AddressedReply, DeliveryOptions)>() + addressed.topic.size() + id + body;
+        let size =
+            size_of::<(AddressedReply, DeliveryOptions)>() + addressed.topic.size() + id + body;
         queue.bytes += size;
         queue.queued.push_back((addressed, options, size));
     }
 
     /// Sends the queued replies that there is room for.
-    pub(in crate::broker::delivery) fn drain_replies(&mut self, view: &View<'_>, key: ConnectionKey) {
-        let Some(mut queue) = self.connections[key].replies.take() else { return };
+    pub(in crate::broker::delivery) fn drain_replies(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+    ) {
+        let Some(mut queue) = self.connections[key].replies.take() else {
+            return;
+        };
         while self.connections[key].output.len() < PACED_BYTES
-            && let Some((reply, options, size)) = (queue.queued).pop_front_if(|(_, options, _)| self.window_has_room(key, options.qos))
+            && let Some((reply, options, size)) = (queue.queued)
+                .pop_front_if(|(_, options, _)| self.window_has_room(key, options.qos))
         {
             queue.bytes -= size;
             self.send_reply(view, key, &reply, &options);
@@ -227,23 +319,37 @@ impl Delivery {
 }
 
 /// The connected subscribers of a reply topic who are the user that asked.
-fn recipients(view: &View<'_>, topic: &ReplyTopic, caller: &Caller) -> SmallVec<[(SessionKey, DeliveryOptions); 1]> {
-    let message = Message { topic: &topic.name, qos: topic.qos as u8, ..Message::default() };
+fn recipients(
+    view: &View<'_>,
+    topic: &ReplyTopic,
+    caller: &Caller,
+) -> SmallVec<[(SessionKey, DeliveryOptions); 1]> {
+    let message = Message {
+        topic: topic.name.as_str(),
+        qos: topic.qos as u8,
+        ..Message::default()
+    };
     let recipient = |key: SessionKey, matches: &[_]| {
         let session = &view.sessions()[key];
         let is_same_user = session.identity.same_user(caller.rights.identity());
-        session.link.filter(|_| is_same_user && session.may_read(&topic.name))?;
+        session
+            .link
+            .filter(|_| is_same_user && session.may_read(&topic.name))?;
         Some((key, session.options_for(matches, &message)?))
     };
     let route = view.route_of(&topic.name);
-    let recipients = route.by_target().filter_map(|(target, matches)| match target {
-        Target::Session(key) => recipient(key, matches),
-        // A replay delivers only what is in history.
-        Target::Consumer(key) if view.consumers()[key].cursor.is_some() => None,
-        // One member of a group gets it, and if the caller is a member, that one.
-        Target::Consumer(key) => (view.consumers()[key].members.iter())
-            .filter_map(|&(member, options)| recipient(member, &[(target, Some(options))]))
-            .min_by_key(|(key, _)| Some(&*view.sessions()[*key].client_id) != caller.client_id()),
-    });
+    let recipients = route
+        .by_target()
+        .filter_map(|(target, matches)| match target {
+            Target::Session(key) => recipient(key, matches),
+            // A replay delivers only what is in history.
+            Target::Consumer(key) if view.consumers()[key].cursor.is_some() => None,
+            // One member of a group gets it, and if the caller is a member, that one.
+            Target::Consumer(key) => (view.consumers()[key].members.iter())
+                .filter_map(|&(member, options)| recipient(member, &[(target, Some(options))]))
+                .min_by_key(|(key, _)| {
+                    Some(&*view.sessions()[*key].client_id) != caller.client_id()
+                }),
+        });
     recipients.collect()
 }

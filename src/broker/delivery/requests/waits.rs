@@ -24,7 +24,14 @@ impl Delivery {
         self.reply(view, requester, reply, Reveals::Store);
     }
 
-    pub(super) fn wait(&mut self, view: &View<'_>, requester: Requester, op: Op, watch: Watch, timeout: u64) {
+    pub(super) fn wait(
+        &mut self,
+        view: &View<'_>,
+        requester: Requester,
+        op: Op,
+        watch: Watch,
+        timeout: u64,
+    ) {
         if view.has_happened(&watch, &requester.caller.rights) {
             return self.query(view, requester, &op);
         } else if let Err(error) = self.requests.pending.check_room_for_wait(&requester) {
@@ -42,12 +49,21 @@ impl Delivery {
     #[inline]
     pub(in crate::broker::delivery) fn waits_deadline(&self, clock: u64) -> Option<u64> {
         let waits = self.requests.pending.waits();
-        if waits.has_woken() { Some(clock) } else { waits.next_deadline() }
+        if waits.has_woken() {
+            Some(clock)
+        } else {
+            waits.next_deadline()
+        }
     }
 
     /// Answers those who waited for what a transaction did. A list can be far larger than the
     /// change that ends the wait for it, so lists are answered in turns.
-    pub(in crate::broker::delivery) fn store_changed(&mut self, view: &View<'_>, effects: &[Effect], has_logged: bool) {
+    pub(in crate::broker::delivery) fn store_changed(
+        &mut self,
+        view: &View<'_>,
+        effects: &[Effect],
+        has_logged: bool,
+    ) {
         if has_logged {
             self.requests.store_ticket = view.ticket();
         }
@@ -97,8 +113,11 @@ impl Delivery {
         let mut ended = Vec::new();
         for (id, watch, waiter) in self.requests.pending.waiters_mut() {
             let caller = &mut waiter.requester.caller;
-            let rights_under = |it: &Policy| it.rights(caller.rights.identity(), caller.client_id());
-            let Some(rights) = rights_under(&self.login_policy).and(rights_under(&view.rules().policy)) else {
+            let rights_under =
+                |it: &Policy| it.rights(caller.rights.identity(), caller.client_id());
+            let Some(rights) =
+                rights_under(&self.login_policy).and(rights_under(&view.rules().policy))
+            else {
                 ended.push((id, false));
                 continue;
             };
@@ -109,11 +128,13 @@ impl Delivery {
             caller.rights = rights;
         }
         for (id, may_reply) in ended {
-            let Waiter { mut requester, op } = (self.requests.pending.take_wait(id)).expect("it was just seen");
+            let Waiter { mut requester, op } =
+                (self.requests.pending.take_wait(id)).expect("it was just seen");
             if may_reply {
                 self.query(view, requester, &op);
             } else {
-                let error = (requester.caller.reply_to.take()).map_or(Refusal::NOT_LET_IN.into(), |it| unwritable(&it.name));
+                let error = (requester.caller.reply_to.take())
+                    .map_or(Refusal::NOT_LET_IN.into(), |it| unwritable(&it.name));
                 self.reply(view, requester, error.into(), Reveals::Nothing);
             }
         }
@@ -134,7 +155,13 @@ impl Delivery {
         }
     }
 
-    fn answer_waiter(&mut self, view: &View<'_>, waiter: Waiter, has_timed_out: bool, shared: &mut SharedAnswers) {
+    fn answer_waiter(
+        &mut self,
+        view: &View<'_>,
+        waiter: Waiter,
+        has_timed_out: bool,
+        shared: &mut SharedAnswers,
+    ) {
         let may_share = waiter.may_share_answer();
         let Waiter { requester, op } = waiter;
         let query = |op: &Op| view.query(&requester.caller, op, has_timed_out);

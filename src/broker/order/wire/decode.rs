@@ -26,15 +26,25 @@ pub struct Parts<'a> {
 }
 
 #[inline]
-pub fn decode<'p, 'a>(fields: &mut FieldReader<'a>, state: &State, parts: &'p mut Parts<'a>) -> Result<Item<'p>, Malformed> {
+pub fn decode<'p, 'a>(
+    fields: &mut FieldReader<'a>,
+    state: &State,
+    parts: &'p mut Parts<'a>,
+) -> Result<Item<'p>, Malformed> {
     let item = match fields.input.u8()? {
-        kind @ (PUBLISH | RELEASE | SUBSCRIBE | UNSUBSCRIBE | REPORT | SET_EXPIRY | DISCONNECT | END_OVERFLOWED) => {
+        kind @ (PUBLISH | RELEASE | SUBSCRIBE | UNSUBSCRIBE | REPORT | SET_EXPIRY | DISCONNECT
+        | END_OVERFLOWED) => {
             let (number, epoch) = (fields.number(1)?, fields.number(2)?);
-            let command = (kind != END_OVERFLOWED).then(|| decode_for_client(kind, number, fields, parts));
+            let command =
+                (kind != END_OVERFLOWED).then(|| decode_for_client(kind, number, fields, parts));
             match (state.session_numbered(number), command.transpose()?) {
                 (None, _) => Item::Stale,
                 (Some(session), None) => Item::Command(Command::EndOverflowed(session)),
-                (Some(session), Some(command)) => Item::Command(Command::Client { session, epoch, command }),
+                (Some(session), Some(command)) => Item::Command(Command::Client {
+                    session,
+                    epoch,
+                    command,
+                }),
             }
         }
         CONNECT => Item::Command(Command::Connect(decode_connect(fields)?.into())),
@@ -57,18 +67,30 @@ pub fn decode<'p, 'a>(fields: &mut FieldReader<'a>, state: &State, parts: &'p mu
             below: fields.number(2)?,
             version: fields.number::<u64>(3)?.checked_sub(1),
         })),
-        TRIM_HISTORY => Item::Command(Command::TrimHistory(Trim { start_offset: fields.number(1)?, time: fields.added(2)?.wrapping_sub(1) })),
+        TRIM_HISTORY => Item::Command(Command::TrimHistory(Trim {
+            start_offset: fields.number(1)?,
+            time: fields.added(2)?.wrapping_sub(1),
+        })),
         ASSIGN => Item::Command(Command::Assign(decode_assignment(fields)?.into())),
         SEEK => Item::Command(Command::Seek(SeekStep {
             consumer: fields.number(1)?,
             version: fields.number(2)?,
             kind: match (fields.byte(3)?, fields.number(4)?) {
-                (gap @ (0 | 1), offset) => SeekStepKind::Start(Start { offset, after_gap: gap == 1 }),
-                (_, swept) => SeekStepKind::Sweep { swept, released: fields.nested(5, decode_ranges)? },
+                (gap @ (0 | 1), offset) => SeekStepKind::Start(Start {
+                    offset,
+                    after_gap: gap == 1,
+                }),
+                (_, swept) => SeekStepKind::Sweep {
+                    swept,
+                    released: fields.nested(5, decode_ranges)?,
+                },
             },
         })),
         SHORTAGE => Item::Command(Command::Shortage(Shortage {
-            trim: Trim { start_offset: fields.number(1)?, time: fields.number(2)? },
+            trim: Trim {
+                start_offset: fields.number(1)?,
+                time: fields.number(2)?,
+            },
             holders: fields.nested(3, |input| input.list(Decoder::varint))?,
         })),
 
@@ -76,14 +98,22 @@ pub fn decode<'p, 'a>(fields: &mut FieldReader<'a>, state: &State, parts: &'p mu
         PROBE => Item::Notice(Notice::Probe {
             holder: fields.number(1)?,
             client_id: fields.str(2)?.into(),
-            successor: Successor { node: fields.number(3)?, epoch: fields.number(4)? },
+            successor: Successor {
+                node: fields.number(3)?,
+                epoch: fields.number(4)?,
+            },
         }),
-        PROBED => Item::Notice(Notice::Probed(Successor { node: fields.number(1)?, epoch: fields.number(2)? })),
+        PROBED => Item::Notice(Notice::Probed(Successor {
+            node: fields.number(1)?,
+            epoch: fields.number(2)?,
+        })),
         FORWARD => Item::Notice(Notice::Forward(Box::new(ForwardedReply {
-            payload: fields.bytes(1)?.into(),
+            payload: fields.bytes(1)?.to_vec().into(),
             topic: fields.str(2)?.into(),
             properties: fields.bytes(3)?.into(),
-            recipients: fields.nested(4, |input| input.list(|it| Ok((it.varint()?, DeliveryOptions::decode(it)?))))?,
+            recipients: fields.nested(4, |input| {
+                input.list(|it| Ok((it.varint()?, DeliveryOptions::decode(it)?)))
+            })?,
             fallback: None,
         }))),
 
@@ -92,7 +122,10 @@ pub fn decode<'p, 'a>(fields: &mut FieldReader<'a>, state: &State, parts: &'p mu
         CONFIGURE => Item::Control(Control::Configure(fields.bytes(1)?)),
         LEAVE => Item::Control(Control::Leave),
         ASK => Item::Control(Control::Ask(fields.number(1)?)),
-        DIGEST => Item::Control(Control::Digest { sequence: fields.number(1)?, digest: fields.number(2)? }),
+        DIGEST => Item::Control(Control::Digest {
+            sequence: fields.number(1)?,
+            digest: fields.number(2)?,
+        }),
         _ => return Ok(Item::Unknown),
     };
     fields.end()?;
@@ -108,7 +141,12 @@ fn optional(number: u64) -> Option<u64> {
 }
 
 #[inline]
-fn decode_for_client<'p, 'a>(kind: u8, origin: u64, fields: &mut FieldReader<'a>, parts: &'p mut Parts<'a>) -> Result<ClientCommand<'p>, Malformed> {
+fn decode_for_client<'p, 'a>(
+    kind: u8,
+    origin: u64,
+    fields: &mut FieldReader<'a>,
+    parts: &'p mut Parts<'a>,
+) -> Result<ClientCommand<'p>, Malformed> {
     Ok(match kind {
         PUBLISH => {
             let flags = fields.byte(3)?;
@@ -126,7 +164,10 @@ fn decode_for_client<'p, 'a>(kind: u8, origin: u64, fields: &mut FieldReader<'a>
                 },
                 refusal: match flags & 8 {
                     0 => None,
-                    _ => Some(Refusal { reason: Reason(fields.byte(9)?), why: fields.str(10)? }),
+                    _ => Some(Refusal {
+                        reason: Reason(fields.byte(9)?),
+                        why: fields.str(10)?,
+                    }),
                 },
             }))
         }
@@ -134,8 +175,16 @@ fn decode_for_client<'p, 'a>(kind: u8, origin: u64, fields: &mut FieldReader<'a>
         SUBSCRIBE => ClientCommand::Subscribe(parts.subscribe.insert(Subscribe {
             packet_id: fields.number(3)?,
             identifier: Some(fields.number(4)?).filter(|&id| id != 0),
-            filters: fields.nested(5, |input| input.list(|it| Ok((it.str()?, SubscribeOptions::from_byte(it.u8()?).ok_or(Malformed)?))))?,
-            user_properties: fields.nested(6, |input| input.list(|it| Ok((it.str()?, it.str()?))))?,
+            filters: fields.nested(5, |input| {
+                input.list(|it| {
+                    Ok((
+                        it.str()?,
+                        SubscribeOptions::from_byte(it.u8()?).ok_or(Malformed)?,
+                    ))
+                })
+            })?,
+            user_properties:
+                fields.nested(6, |input| input.list(|it| Ok((it.str()?, it.str()?))))?,
         })),
         UNSUBSCRIBE => ClientCommand::Unsubscribe(parts.unsubscribe.insert(Unsubscribe {
             packet_id: fields.number(3)?,
@@ -147,17 +196,35 @@ fn decode_for_client<'p, 'a>(kind: u8, origin: u64, fields: &mut FieldReader<'a>
                 row => Some(OutboxProgress::decode(&mut Decoder::new(row))?),
             },
             cursors: fields.nested(4, |input| input.list(decode_move))?,
-            acknowledged: fields.nested(5, |input| input.list(|it| Ok((it.varint()?, it.varint()?))))?,
+            acknowledged: fields
+                .nested(5, |input| input.list(|it| Ok((it.varint()?, it.varint()?))))?,
         })),
         SET_EXPIRY => ClientCommand::SetExpiry(fields.number(3)?),
-        _ => ClientCommand::Disconnect(*DISCONNECT_CAUSES.get(fields.number::<usize>(3)?).ok_or(Malformed)?),
+        _ => ClientCommand::Disconnect(
+            *DISCONNECT_CAUSES
+                .get(fields.number::<usize>(3)?)
+                .ok_or(Malformed)?,
+        ),
     })
 }
 
 fn decode_move(input: &mut Decoder<'_>) -> Result<CursorMove, Malformed> {
-    let (consumer, version, next, flags) = (input.varint()?, input.varint()?, input.varint()?, input.u8()?);
-    let to = CursorPosition { next, is_live: flags & 2 != 0, after_gap: flags & 1 != 0 };
-    Ok(CursorMove { consumer, version, to })
+    let (consumer, version, next, flags) = (
+        input.varint()?,
+        input.varint()?,
+        input.varint()?,
+        input.u8()?,
+    );
+    let to = CursorPosition {
+        next,
+        is_live: flags & 2 != 0,
+        after_gap: flags & 1 != 0,
+    };
+    Ok(CursorMove {
+        consumer,
+        version,
+        to,
+    })
 }
 
 fn decode_assignment(fields: &mut FieldReader<'_>) -> Result<Assignment, Malformed> {
@@ -170,8 +237,15 @@ fn decode_assignment(fields: &mut FieldReader<'_>) -> Result<Assignment, Malform
     };
     let (group, picks) = (fields.number(1)?, fields.nested(2, |it| it.list(pick))?);
     let flags = fields.byte(3)?;
-    let cursor = (flags & 1 != 0).then(|| fields.nested(4, decode_move)).transpose()?;
-    Ok(Assignment { group, picks, cursor, after_gap: flags & 2 != 0 })
+    let cursor = (flags & 1 != 0)
+        .then(|| fields.nested(4, decode_move))
+        .transpose()?;
+    Ok(Assignment {
+        group,
+        picks,
+        cursor,
+        after_gap: flags & 2 != 0,
+    })
 }
 
 fn decode_connect(fields: &mut FieldReader<'_>) -> Result<ConnectRequest, Malformed> {
@@ -189,7 +263,10 @@ fn decode_connect(fields: &mut FieldReader<'_>) -> Result<ConnectRequest, Malfor
             [] => None,
             row => Some(Will::decode(row)?),
         },
-        inheritance: optional(fields.added(8)?).map(|session| Inheritance { session, keeps_session: flags & 4 != 0 }),
+        inheritance: optional(fields.added(8)?).map(|session| Inheritance {
+            session,
+            keeps_session: flags & 4 != 0,
+        }),
     })
 }
 
@@ -205,13 +282,20 @@ fn decode_script_end(fields: &mut FieldReader<'_>) -> Result<ScriptEnd, Malforme
                 qos: QoS::from_level(flags & 3).ok_or(Malformed)?,
                 has_reply_topic: flags & 4 != 0,
                 packet_id: fields.number(6)?,
-                link: (flags & 8 != 0).then(|| fields.nested(7, Link::decode)).transpose()?,
+                link: (flags & 8 != 0)
+                    .then(|| fields.nested(7, Link::decode))
+                    .transpose()?,
             }),
         },
         outcome: match fields.number::<usize>(8)? {
             0 => ScriptOutcome::Compiled(Script::new(fields.str(9)?).map_err(|_| Malformed)?),
             1 => ScriptOutcome::Ran(fields.nested(9, Plan::decode)?),
-            code => ScriptOutcome::Failed(SCRIPT_CODES.get(code - 2).ok_or(Malformed)?.because(fields.str(9)?)),
+            code => ScriptOutcome::Failed(
+                SCRIPT_CODES
+                    .get(code - 2)
+                    .ok_or(Malformed)?
+                    .because(fields.str(9)?),
+            ),
         },
     })
 }

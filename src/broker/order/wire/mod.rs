@@ -59,7 +59,14 @@ const DISCONNECT_CAUSES: [DisconnectCause; 8] = [
 ];
 
 /// The codes that a script can fail with, in the order that numbers them in the stream.
-const SCRIPT_CODES: [Code; 6] = [Code::ScriptError, Code::BadRequest, Code::Forbidden, Code::NotFound, Code::TooLarge, Code::Limit];
+const SCRIPT_CODES: [Code; 6] = [
+    Code::ScriptError,
+    Code::BadRequest,
+    Code::Forbidden,
+    Code::NotFound,
+    Code::TooLarge,
+    Code::Limit,
+];
 
 /// What one node's `Order` says to the others'. An offer is a node's settings, with its intent.
 pub enum Control<'a> {
@@ -71,7 +78,10 @@ pub enum Control<'a> {
     /// Asks the node with this id for a sign of life.
     Ask(u64),
     /// Gives the digest of the node's state after the entry with this sequence.
-    Digest { sequence: u64, digest: u32 },
+    Digest {
+        sequence: u64,
+        digest: u32,
+    },
 }
 
 /// One of the things that an entry holds.
@@ -86,7 +96,13 @@ pub enum Item<'a> {
 }
 
 impl Replica {
-    pub(super) fn apply_encoded(&mut self, state: &mut State, cx: &mut Context<'_>, header: &Header<'_>, commands: &[u8]) -> Result<(), ReplicaError> {
+    pub(super) fn apply_encoded(
+        &mut self,
+        state: &mut State,
+        cx: &mut Context<'_>,
+        header: &Header<'_>,
+        commands: &[u8],
+    ) -> Result<(), ReplicaError> {
         let (input, has_tags) = (Decoder::new(commands), header.version != FIRST_VERSION);
         let (mut fields, sequence) = (FieldReader { input, has_tags }, self.applied());
         while !fields.input.is_empty() {

@@ -36,7 +36,11 @@ impl ReplyTopic {
         if let Some(data) = properties::correlation_data(request.properties) {
             properties::put_correlation_data(&mut encoded, data);
         }
-        Self { name, properties: encoded, qos: qos_of(request) }
+        Self {
+            name,
+            properties: encoded,
+            qos: qos_of(request),
+        }
     }
 
     pub fn size(&self) -> usize {
@@ -58,8 +62,21 @@ pub struct Caller {
 }
 
 impl Caller {
-    pub fn new(origin: Origin, rights: Rights, spec: Option<&'static OpSpec>, request_id: Option<Json>) -> Self {
-        Self { origin, rights, spec, request_id, reply_to: None, publish: None, hears_reason_code: false }
+    pub fn new(
+        origin: Origin,
+        rights: Rights,
+        spec: Option<&'static OpSpec>,
+        request_id: Option<Json>,
+    ) -> Self {
+        Self {
+            origin,
+            rights,
+            spec,
+            request_id,
+            reply_to: None,
+            publish: None,
+            hears_reason_code: false,
+        }
     }
 
     pub fn client_id(&self) -> Option<&str> {
@@ -69,8 +86,8 @@ impl Caller {
         }
     }
 
-    pub(super) fn in_store(&self) -> store::Caller<'_> {
-        store::Caller {
+    pub(super) fn in_store(&self) -> store::Principal<'_> {
+        store::Principal {
             rights: &self.rights,
             client_id: self.client_id(),
             is_connected: matches!(self.origin, Origin::Client(..)),

@@ -23,32 +23,59 @@ use crate::store::{Code, Error, Result};
 
 impl State {
     /// Handles a PUBLISH to `$request/`.
-    pub(super) fn request(&mut self, cx: &mut Context<'_>, publish: Unacknowledged, message: &Message<'_>) {
+    pub(super) fn request(
+        &mut self,
+        cx: &mut Context<'_>,
+        publish: Unacknowledged,
+        message: &Message<'_>,
+    ) {
         let (caller, action) = self.read_publish(publish, message);
         self.handle(cx, caller, action);
     }
 
     /// Answers a request that a quota has stopped. Returns false if it has no reply topic.
-    pub(super) fn reply_with_limit(&mut self, cx: &mut Context<'_>, publish: Unacknowledged, message: &Message<'_>, why: &str) -> bool {
+    pub(super) fn reply_with_limit(
+        &mut self,
+        cx: &mut Context<'_>,
+        publish: Unacknowledged,
+        message: &Message<'_>,
+        why: &str,
+    ) -> bool {
         let (caller, _) = self.read_publish(publish, message);
         let has_reply_topic = caller.reply_to.is_some();
         if has_reply_topic {
-            self.reply(cx, caller, Code::Limit.because(why).into(), Reveals::Nothing);
+            self.reply(
+                cx,
+                caller,
+                Code::Limit.because(why).into(),
+                Reveals::Nothing,
+            );
         }
         has_reply_topic
     }
 
-    fn read_publish(&self, publish: Unacknowledged, message: &Message<'_>) -> (Caller, Result<Action>) {
+    fn read_publish(
+        &self,
+        publish: Unacknowledged,
+        message: &Message<'_>,
+    ) -> (Caller, Result<Action>) {
         let session = &self.sessions[publish.session];
         let origin = Origin::Client(session.client_id.clone(), publish.session);
         let (mut caller, action) = self.read_request(origin, session.rights.clone(), message);
         caller.publish = Some(publish);
-        caller.hears_reason_code = publish.qos > QoS::AtMostOnce && session.link.is_some_and(|it| it.is_v5);
+        caller.hears_reason_code =
+            publish.qos > QoS::AtMostOnce && session.link.is_some_and(|it| it.is_v5);
         (caller, action)
     }
 
     /// Handles a will on `$request/`.
-    pub(super) fn request_by_will(&mut self, cx: &mut Context<'_>, client_id: &str, rights: Rights, will: &Message<'_>) {
+    pub(super) fn request_by_will(
+        &mut self,
+        cx: &mut Context<'_>,
+        client_id: &str,
+        rights: Rights,
+        will: &Message<'_>,
+    ) {
         if asks_for_lua(will.topic) {
             return self.owe_will_script(cx, client_id, &rights, will);
         }
@@ -57,22 +84,45 @@ impl State {
     }
 
     /// Handles a request from outside MQTT.
-    pub(super) fn call(&mut self, cx: &mut Context<'_>, call: CallId, identity: &Identity, op: &str, payload: &[u8]) {
-        let Request { spec, id, reply_to, mut action } = Request::parse(op, payload);
+    pub(super) fn call(
+        &mut self,
+        cx: &mut Context<'_>,
+        call: CallId,
+        identity: &Identity,
+        op: &str,
+        payload: &[u8],
+    ) {
+        let Request {
+            spec,
+            id,
+            reply_to,
+            mut action,
+        } = Request::parse(op, payload);
         if reply_to.is_some() {
-            action = Err(Code::BadRequest.because("replyTo is for MQTT: over HTTP the reply is the response"));
+            action = Err(Code::BadRequest
+                .because("replyTo is for MQTT: over HTTP the reply is the response"));
         }
         let rights = self.rules.policy.rights(identity, None).unwrap_or_else(|| {
             action = Err(Refusal::NOT_LET_IN.into());
             Rights::unrestricted()
         });
-        self.handle(cx, Caller::new(Origin::Call(call), rights, spec, id), action);
+        self.handle(
+            cx,
+            Caller::new(Origin::Call(call), rights, spec, id),
+            action,
+        );
     }
 
-    fn read_request(&self, origin: Origin, rights: Rights, message: &Message<'_>) -> (Caller, Result<Action>) {
+    fn read_request(
+        &self,
+        origin: Origin,
+        rights: Rights,
+        message: &Message<'_>,
+    ) -> (Caller, Result<Action>) {
         let request = Request::parse(&message.topic[REQUEST_PREFIX.len()..], message.payload);
         let mut caller = Caller::new(origin, rights, request.spec, request.id);
-        let response_topic = properties::response_topic(message.properties).map(|topic| Ok(topic.to_owned()));
+        let response_topic =
+            properties::response_topic(message.properties).map(|topic| Ok(topic.to_owned()));
         let Some(topic) = response_topic.or(request.reply_to) else {
             return (caller, request.action);
         };
@@ -84,7 +134,8 @@ impl State {
     }
 
     fn validate_reply_topic(&self, rights: &Rights, name: String) -> Result<String> {
-        let invalid = |why: &str| Code::BadRequest.because(format!("the reply topic is refused: {why}"));
+        let invalid =
+            |why: &str| Code::BadRequest.because(format!("the reply topic is refused: {why}"));
         topic::validate_name(&name).map_err(|why| invalid(why.as_str()))?;
         (self.check_levels(&name, Reason::TOPIC_NAME_INVALID)).map_err(|it| invalid(it.why))?;
         if name.starts_with('$') {
@@ -105,22 +156,40 @@ impl State {
                 return cx.emit(self, Event::Read(caller, action));
             }
             // A read that has no reply topic is evaluated only as far as its acknowledgement shows.
-            Ok(Action::Store(op) | Action::Wait { op, .. }) => (self.execute(cx, &caller, &op), Reveals::Store),
-            Ok(Action::History(op)) => (reply_of(cx.view(self).validate_history(&caller, &op)), Reveals::Nothing),
+            Ok(Action::Store(op) | Action::Wait { op, .. }) => {
+                (self.execute(cx, &caller, &op), Reveals::Store)
+            }
+            Ok(Action::History(op)) => (
+                reply_of(cx.view(self).validate_history(&caller, &op)),
+                Reveals::Nothing,
+            ),
             Ok(Action::Session(SessionOp::List(_))) => (reply_of(Ok(())), Reveals::Nothing),
-            Ok(Action::Session(SessionOp::Get { client_id })) => {
-                (reply_of(self.session_named(&caller, client_id.as_deref())), Reveals::Nothing)
-            }
-            Ok(Action::Session(SessionOp::Seek { client_id, filter, from, qos })) => {
-                match self.seek_for(cx, &caller, client_id.as_deref(), &filter, &from, qos) {
-                    Ok((consumer, is_new)) => {
-                        self.accept(cx, &mut caller);
-                        return cx.emit(self, Event::Sought { caller, consumer, is_new });
-                    }
-                    Err(error) => (error.into(), Reveals::Everything),
+            Ok(Action::Session(SessionOp::Get { client_id })) => (
+                reply_of(self.session_named(&caller, client_id.as_deref())),
+                Reveals::Nothing,
+            ),
+            Ok(Action::Session(SessionOp::Seek {
+                client_id,
+                filter,
+                from,
+                qos,
+            })) => match self.seek_for(cx, &caller, client_id.as_deref(), &filter, &from, qos) {
+                Ok((consumer, is_new)) => {
+                    self.accept(cx, &mut caller);
+                    return cx.emit(
+                        self,
+                        Event::Sought {
+                            caller,
+                            consumer,
+                            is_new,
+                        },
+                    );
                 }
+                Err(error) => (error.into(), Reveals::Everything),
+            },
+            Ok(Action::Session(SessionOp::Delete { client_id })) => {
+                return self.delete_session(cx, caller, &client_id);
             }
-            Ok(Action::Session(SessionOp::Delete { client_id })) => return self.delete_session(cx, caller, &client_id),
             Ok(Action::Script(op)) => return self.handle_script_op(cx, caller, op),
         };
         self.reply(cx, caller, reply, reveals);
@@ -135,9 +204,21 @@ impl State {
     }
 
     /// The acknowledgement carries an error only if there is no reply topic to do so.
-    fn acknowledge_request(&mut self, cx: &mut Context<'_>, publish: Unacknowledged, has_reply_topic: bool, reply: &Reply) {
+    fn acknowledge_request(
+        &mut self,
+        cx: &mut Context<'_>,
+        publish: Unacknowledged,
+        has_reply_topic: bool,
+        reply: &Reply,
+    ) {
         match reply.error().filter(|_| !has_reply_topic) {
-            Some(error) => self.reject(cx, publish, reply.mqtt_reason(), &error.one_line(), error.code == Code::Limit),
+            Some(error) => self.reject(
+                cx,
+                publish,
+                reply.mqtt_reason(),
+                &error.one_line(),
+                error.code == Code::Limit,
+            ),
             None => self.acknowledge(cx, publish, Reason::SUCCESS, None),
         }
     }
@@ -175,5 +256,8 @@ fn reply_of<T>(outcome: Result<T>) -> Reply {
 }
 
 pub fn unwritable(reply_topic: &str) -> Error {
-    Code::Forbidden.because(format!("no right to write the reply topic {:?}", excerpt(reply_topic)))
+    Code::Forbidden.because(format!(
+        "no right to write the reply topic {:?}",
+        excerpt(reply_topic)
+    ))
 }

@@ -71,7 +71,8 @@ impl State {
                     is_deleted = sha.is_some_and(|sha| store.delete_script(sha, journal));
                     Vec::new()
                 });
-                Reply::success(|reply| _ = reply.put("deleted", is_deleted)).after_writing(is_deleted)
+                Reply::success(|reply| _ = reply.put("deleted", is_deleted))
+                    .after_writing(is_deleted)
             }
         };
         self.store.get_mut().count_effort(reply.size());
@@ -81,7 +82,8 @@ impl State {
     pub(in crate::broker::state) fn end_script(&mut self, cx: &mut Context<'_>, end: &ScriptEnd) {
         let publish = self.publish_of(end);
         // A packet id that cannot be bound would let the client's next connection run it again.
-        let is_orphan = publish.is_none() && (end.receipt.as_ref()).is_some_and(|it| it.qos == QoS::ExactlyOnce);
+        let is_orphan = publish.is_none()
+            && (end.receipt.as_ref()).is_some_and(|it| it.qos == QoS::ExactlyOnce);
         if is_orphan || end.will.is_some_and(|will| !self.store().owes_will(will)) {
             return cx.emit(self, Event::ScriptEnded(end, None));
         } else if matches!(&end.outcome, ScriptOutcome::Ran(plan) if plan.is_stale(&self.store())) {
@@ -94,7 +96,12 @@ impl State {
         if let Some((publish, receipt)) = publish.zip(end.receipt.as_ref()) {
             match &outcome {
                 Ok(_) => self.acknowledge(cx, publish, Reason::SUCCESS, None),
-                Err(error) => self.acknowledge_request(cx, publish, receipt.has_reply_topic, &error.clone().into()),
+                Err(error) => self.acknowledge_request(
+                    cx,
+                    publish,
+                    receipt.has_reply_topic,
+                    &error.clone().into(),
+                ),
             }
         }
         cx.emit(self, Event::ScriptEnded(end, Some(outcome)));
@@ -102,35 +109,63 @@ impl State {
 
     /// The PUBLISH that asked for a script, unless its connection has ended or been taken over.
     fn publish_of(&self, end: &ScriptEnd) -> Option<Unacknowledged> {
-        let Receipt { link, qos, packet_id, .. } = *end.receipt.as_ref()?;
+        let Receipt {
+            link,
+            qos,
+            packet_id,
+            ..
+        } = *end.receipt.as_ref()?;
         let &session = self.clients.get(end.client_id.as_ref()?)?;
-        (self.sessions[session].link? == link?).then_some(Unacknowledged { session, qos, packet_id })
+        (self.sessions[session].link? == link?).then_some(Unacknowledged {
+            session,
+            qos,
+            packet_id,
+        })
     }
 
     /// Returns whether the script wrote anything.
     fn carry_out(&mut self, cx: &mut Context<'_>, end: &ScriptEnd) -> Result<bool> {
         let client_id = end.client_id.as_deref();
-        let rights = &(self.rules.policy.rights(&end.identity, client_id)).ok_or(Refusal::NOT_LET_IN)?;
+        let rights =
+            &(self.rules.policy.rights(&end.identity, client_id)).ok_or(Refusal::NOT_LET_IN)?;
         match &end.outcome {
             ScriptOutcome::Compiled(script) => {
                 check_admin(rights, "script/load")?;
                 if self.store().script(script.sha()).is_none() {
                     cx.fullness.check()?;
                     self.store.get_mut().load_script(script, cx.journal)?;
-                    cx.emit(self, Event::StoreChanged { effects: &[], has_logged: true });
+                    cx.emit(
+                        self,
+                        Event::StoreChanged {
+                            effects: &[],
+                            has_logged: true,
+                        },
+                    );
                 }
                 Ok(true)
             }
             ScriptOutcome::Ran(plan) => {
                 let is_connected = client_id.is_some() && end.will.is_none();
-                let caller = store::Caller { rights, client_id, is_connected };
-                Ok(self.transact(cx, caller, |txn| txn.carry_out(plan))?.has_written)
+                let caller = store::Principal {
+                    rights,
+                    client_id,
+                    is_connected,
+                };
+                Ok(self
+                    .transact(cx, caller, |txn| txn.apply_plan(plan))?
+                    .has_written)
             }
             ScriptOutcome::Failed(error) => Err(error.clone()),
         }
     }
 
-    pub(super) fn owe_will_script(&mut self, cx: &mut Context<'_>, client_id: &str, rights: &Rights, will: &Message<'_>) {
+    pub(super) fn owe_will_script(
+        &mut self,
+        cx: &mut Context<'_>,
+        client_id: &str,
+        rights: &Rights,
+        will: &Message<'_>,
+    ) {
         let mut row = Vec::new();
         put_identity(&mut row, rights.identity());
         row.put_str(client_id);
@@ -147,11 +182,16 @@ impl State {
     }
 
     /// Reads the row of an owed will as a request. If it cannot run, the op is the error.
-    pub fn read_will_script(&self, row: &[u8]) -> std::result::Result<(Caller, Result<LuaOp>), Malformed> {
+    pub fn read_will_script(
+        &self,
+        row: &[u8],
+    ) -> std::result::Result<(Caller, Result<LuaOp>), Malformed> {
         let input = &mut Decoder::new(row);
         let (identity, id) = (decode_identity(input)?, input.str()?);
         let will = Message {
-            topic: Some(input.str()?).filter(|it| asks_for_lua(it)).ok_or(Malformed)?,
+            topic: Some(input.str()?)
+                .filter(|it| asks_for_lua(it))
+                .ok_or(Malformed)?,
             qos: input.u8()?,
             properties: input.bytes()?,
             payload: input.bytes()?,
@@ -163,10 +203,13 @@ impl State {
             return Ok((caller, Err(Refusal::NOT_LET_IN.into())));
         };
         let (caller, action) = self.read_request(origin, rights, &will);
-        let op = caller.check_op().and(action).and_then(|action| match action {
-            Action::Script(ScriptOp::Lua(op)) => Ok(op),
-            _ => Err(Code::BadRequest.because("the will is no script")),
-        });
+        let op = caller
+            .check_op()
+            .and(action)
+            .and_then(|action| match action {
+                Action::Script(ScriptOp::Lua(op)) => Ok(op),
+                _ => Err(Code::BadRequest.because("the will is no script")),
+            });
         Ok((caller, op))
     }
 }

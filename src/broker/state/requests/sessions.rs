@@ -4,7 +4,9 @@ use super::Caller;
 use super::caller::check_admin;
 use crate::api::{Reply, excerpt};
 use crate::broker::state::disconnect::FollowUp;
-use crate::broker::state::{ConsumerKey, Context, Filter, Reveals, SessionKey, State, SubscriptionOptions};
+use crate::broker::state::{
+    ConsumerKey, Context, Filter, Reveals, SessionKey, State, SubscriptionOptions,
+};
 use crate::mqtt::{QoS, Reason};
 use crate::store::{Code, Result};
 
@@ -12,23 +14,42 @@ impl State {
     /// Finds the session that a request names, or else the caller's own, if the caller may see it.
     pub fn session_named(&self, caller: &Caller, client_id: Option<&str>) -> Result<SessionKey> {
         let own = caller.client_id();
-        let client_id = (client_id.or(own)).ok_or_else(|| Code::BadRequest.because("clientId is required over HTTP"))?;
+        let client_id = (client_id.or(own))
+            .ok_or_else(|| Code::BadRequest.because("clientId is required over HTTP"))?;
         let key = self.clients.get(client_id).copied();
         // A will can outlive its session, and the client id may be another user's by then.
-        let is_foreign = |key| !(self.rules.policy).may_claim(&self.sessions[key].identity, caller.rights.identity());
+        let is_foreign = |key| {
+            !(self.rules.policy).may_claim(&self.sessions[key].identity, caller.rights.identity())
+        };
         if own != Some(client_id) || key.is_some_and(is_foreign) {
             check_admin(&caller.rights, "another client's session")?;
         }
-        key.ok_or_else(|| Code::NotFound.because(format!("there is no session {:?}", excerpt(client_id))))
+        key.ok_or_else(|| {
+            Code::NotFound.because(format!("there is no session {:?}", excerpt(client_id)))
+        })
     }
 
-    pub(super) fn seek_for(&mut self, cx: &mut Context<'_>, caller: &Caller, client_id: Option<&str>, filter: &str, from: &str, qos: QoS) -> Result<(ConsumerKey, bool)> {
-        let filter = Filter { from: Some(from), ..Filter::parse(filter)? };
+    pub(super) fn seek_for(
+        &mut self,
+        cx: &mut Context<'_>,
+        caller: &Caller,
+        client_id: Option<&str>,
+        filter: &str,
+        from: &str,
+        qos: QoS,
+    ) -> Result<(ConsumerKey, bool)> {
+        let filter = Filter {
+            from: Some(from),
+            ..Filter::parse(filter)?
+        };
         let mut member = None;
         if filter.group.is_some() {
             check_admin(&caller.rights, "seeking a group")?;
             // The cursor is the whole group's, and the admin who moves it does not mean to join.
-            let group = self.groups.get(&filter.name()).filter(|_| client_id.is_none());
+            let group = self
+                .groups
+                .get(&filter.name())
+                .filter(|_| client_id.is_none());
             member = group.and_then(|&it| Some(self.consumers[it].members.first()?.0));
             if member.is_none() && client_id.or(caller.client_id()).is_none() {
                 let why = format!("there is no group {:?}", excerpt(&filter.name()));
@@ -43,11 +64,21 @@ impl State {
         let Some(&key) = self.clients.get(client_id) else {
             return self.answer_delete(cx, caller, false);
         };
-        self.evict(cx, key, Reason::ADMINISTRATIVE_ACTION, "an admin deleted the session");
+        self.evict(
+            cx,
+            key,
+            Reason::ADMINISTRATIVE_ACTION,
+            "an admin deleted the session",
+        );
         self.follow_ups.push(FollowUp::AnswerDelete(caller.into()));
     }
 
-    pub(in crate::broker::state) fn answer_delete(&mut self, cx: &mut Context<'_>, caller: Caller, was_there: bool) {
+    pub(in crate::broker::state) fn answer_delete(
+        &mut self,
+        cx: &mut Context<'_>,
+        caller: Caller,
+        was_there: bool,
+    ) {
         let reply = Reply::success(|reply| _ = reply.put("deleted", was_there));
         self.reply(cx, caller, reply, Reveals::Everything);
     }

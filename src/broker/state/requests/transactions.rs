@@ -23,13 +23,20 @@ pub(super) struct Committed<T> {
 impl State {
     pub(super) fn execute(&mut self, cx: &mut Context<'_>, caller: &Caller, op: &Op) -> Reply {
         match self.transact(cx, caller.in_store(), |txn| txn.run(op)) {
-            Ok(done) => Reply::of(&done.outcome, &done.offsets, false).after_writing(done.has_written),
+            Ok(done) => {
+                Reply::of(&done.outcome, &done.offsets, false).after_writing(done.has_written)
+            }
             Err(error) => error.into(),
         }
     }
 
     /// Runs `body` as a transaction within the current command.
-    pub(super) fn transact<T>(&mut self, cx: &mut Context<'_>, caller: store::Caller<'_>, body: impl FnOnce(&mut Txn<'_>) -> Result<T>) -> Result<Committed<T>> {
+    pub(super) fn transact<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        caller: store::Principal<'_>,
+        body: impl FnOnce(&mut Txn<'_>) -> Result<T>,
+    ) -> Result<Committed<T>> {
         let (outcome, draft) = self.store.get_mut().transact(cx.now, caller, body)?;
         if let Err(refusal) = self.admit_draft(cx, &draft) {
             self.store.get_mut().roll_back(draft);
@@ -37,11 +44,19 @@ impl State {
         }
         let has_written = !draft.is_empty();
         let offsets = self.change_store(cx, |store, _, journal| store.commit(draft, journal));
-        Ok(Committed { outcome, offsets, has_written })
+        Ok(Committed {
+            outcome,
+            offsets,
+            has_written,
+        })
     }
 
     /// Changes the store, and publishes what that sends. Returns the offsets of `publish` steps.
-    pub(in crate::broker::state) fn change_store(&mut self, cx: &mut Context<'_>, change: impl FnOnce(&mut Store, Now, &mut Journal) -> Vec<Effect>) -> Vec<Option<Offset>> {
+    pub(in crate::broker::state) fn change_store(
+        &mut self,
+        cx: &mut Context<'_>,
+        change: impl FnOnce(&mut Store, Now, &mut Journal) -> Vec<Effect>,
+    ) -> Vec<Option<Offset>> {
         let logged_before = cx.journal.unsealed_bytes();
         let effects = change(self.store.get_mut(), cx.now, cx.journal);
         let mut offsets = Vec::new();
@@ -54,19 +69,32 @@ impl State {
             }
         }
         let has_logged = cx.journal.unsealed_bytes() != logged_before;
-        cx.emit(self, Event::StoreChanged { effects: &effects, has_logged });
+        cx.emit(
+            self,
+            Event::StoreChanged {
+                effects: &effects,
+                has_logged,
+            },
+        );
         offsets
     }
 
     /// Checks that there is room for all of a transaction. There always is for deleting a key.
-    fn admit_draft(&mut self, cx: &mut Context<'_>, draft: &Draft) -> std::result::Result<(), Refusal> {
+    fn admit_draft(
+        &mut self,
+        cx: &mut Context<'_>,
+        draft: &Draft,
+    ) -> std::result::Result<(), Refusal> {
         if draft.adds_data() {
             cx.fullness.check()?;
             if cx.written >= self.mode.max_written {
-                return Err(Refusal::quota("the requests that reached the node with this one have written 32 MiB: try again"));
+                return Err(Refusal::quota(
+                    "the requests that reached the node with this one have written 32 MiB: try again",
+                ));
             }
         }
-        let has_backpressure = self.mode.may_ask && self.rules.sessions.overflow() == SlowConsumer::Backpressure;
+        let has_backpressure =
+            self.mode.may_ask && self.rules.sessions.overflow() == SlowConsumer::Backpressure;
         let (mut queued, mut last_retained) = (Vec::new(), BTreeMap::new());
         for effect in draft.effects() {
             let message = message_of(effect);
@@ -84,7 +112,9 @@ impl State {
             }
             queued.extend(has_backpressure.then_some(message));
         }
-        if has_backpressure && cx.with_events(self, |events, view| events.would_overflow(view, &queued)) {
+        if has_backpressure
+            && cx.with_events(self, |events, view| events.would_overflow(view, &queued))
+        {
             return Err(Refusal::BACKLOG_IS_FULL);
         }
         (self.retained).has_room_for(last_retained.values(), &self.rules.limits)

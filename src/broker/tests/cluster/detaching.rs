@@ -37,7 +37,7 @@ fn expect_a_lone_broker_after_a_crash(rig: &mut Rig) {
     rig.start().unwrap();
     assert_eq!(rig.core().binding(), None);
     assert!(rig.core().journal.next_offset() > newest + 1_000_000);
-    assert!(!rig.core().clients.contains_key("borrower"));
+    assert!(!rig.core().state.clients().contains_key("borrower"));
     let watcher = rig.subscriber(&clean("watcher"), "wills", 0);
     for client_id in ["reader", "member"] {
         let link = rig.resume(&durable(client_id));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::auth::{Identity, Policy};
-use crate::broker::replica::ReplicaError;
+use crate::broker::order::ReplicaError;
 use crate::broker::tests::rig::Rig;
 use crate::broker::tests::stream::{advance_all, cluster, settle_all};
 use crate::config::{Config, SlowConsumer};
@@ -34,7 +34,7 @@ fn expect_acl(rigs: &mut [Rig], topic: &str) {
     advance_all(rigs, 1000);
     for rig in rigs {
         let ann = Identity::Password("ann".into());
-        assert!((rig.core().policy.rights(&ann, None).unwrap()).may_read(topic));
+        assert!((rig.core().state.rules().policy.rights(&ann, None).unwrap()).may_read(topic));
     }
 }
 
@@ -46,7 +46,9 @@ fn limits_in_force(rig: &mut Rig) -> String {
     let core = rig.core();
     format!(
         "{:?} {:?} {:?}",
-        core.history, core.session_rules, core.limits
+        core.state.rules().history,
+        core.state.rules().sessions,
+        core.state.rules().limits
     )
 }
 
@@ -151,6 +153,8 @@ fn a_node_without_auth_stops_and_changes_nothing_even_if_its_join_is_ordered() {
     assert!(
         rigs[0]
             .core()
+            .state
+            .rules()
             .policy
             .rights(&Identity::Open, None)
             .is_none()

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::actor::{Actor, Role};
 use super::estates::Estates;
-use crate::broker::filter::Filter;
+use crate::broker::state::Filter;
 use crate::broker::tests::client::Received;
 use crate::broker::tests::rig::{Logged, Rig};
 use crate::log::Offset;

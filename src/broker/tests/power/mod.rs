@@ -180,10 +180,14 @@ impl World {
         self.drain();
         for rig in &mut self.rigs {
             let core = rig.core();
-            let here = core.sessions.values().filter(|it| it.connection.is_some());
+            let here = core
+                .state
+                .sessions()
+                .keys()
+                .filter(|&it| core.delivery.is_attached(it));
             let owed = here
-                .map(|it| it.backlog_len())
-                .chain(core.feeds.values().map(|it| it.backlog_len()));
+                .map(|it| core.delivery.backlog_len(&core.view(), it))
+                .chain(core.state.consumers().values().map(|it| it.backlog_len()));
             assert_eq!(owed.sum::<u64>(), 0, "something is still owed");
             self.ledger.audit(rig);
         }
@@ -263,8 +267,13 @@ impl World {
     fn observe(&mut self, node: usize) {
         let core = self.rigs[node].core();
         self.ledger.floor = self.ledger.floor.max(core.journal.history_start());
-        self.coverage.parked += u64::from(core.feeds.values().any(|it| !it.parked.is_empty()));
-        (self.narrowed_until).take_if(|ticket| *ticket <= core.durability.synced.ticket);
+        self.coverage.parked += u64::from(
+            core.state
+                .consumers()
+                .values()
+                .any(|it| !it.parked.is_empty()),
+        );
+        (self.narrowed_until).take_if(|ticket| *ticket <= core.delivery.sync_point().ticket);
     }
 
     fn step_wall_clock(&mut self, node: usize) {
@@ -363,7 +372,7 @@ impl World {
                 Acl::Right
             },
         );
-        self.coverage.doubts += u64::from(self.rigs[node].core().timeline.doubt.is_some());
+        self.coverage.doubts += u64::from(self.rigs[node].core().state.timeline().doubt.is_some());
     }
 
     fn start_with(&mut self, node: usize, acl: Acl) {

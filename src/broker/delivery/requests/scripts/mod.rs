@@ -20,9 +20,12 @@ use crate::api::{LuaOp, Reply, unknown_script};
 use crate::auth::Rights;
 use crate::broker::delivery::connection::Phase;
 use crate::broker::delivery::{ConnectionKey, Delivery};
-use crate::broker::state::{Caller, Command, JobNumber, Origin, Receipt, Reveals, ScriptEnd, ScriptOutcome, SessionKey, View, asks_for_lua};
+use crate::broker::state::{
+    Caller, Command, JobNumber, Origin, Receipt, Reveals, ScriptEnd, ScriptOutcome, SessionKey,
+    View, asks_for_lua,
+};
 use crate::mqtt::QoS;
-use crate::store::script::{ScriptCall, Sandbox, Script, KeySnapshot, Success, may_use};
+use crate::store::script::{KeySnapshot, Sandbox, Script, ScriptCall, Success, may_use};
 use crate::store::{Code, Result};
 use claims::Claims;
 use turns::{JobId, Turns};
@@ -101,13 +104,23 @@ impl Task {
 
 impl Delivery {
     /// Every node applies the request, and only the caller's runs it.
-    pub(in crate::broker::delivery) fn request_script(&mut self, view: &View<'_>, caller: Caller, op: LuaOp) {
-        let Some(requester) = self.requester(view, caller).filter(|it| it.channel.is_some()) else {
+    pub(in crate::broker::delivery) fn request_script(
+        &mut self,
+        view: &View<'_>,
+        caller: Caller,
+        op: LuaOp,
+    ) {
+        let Some(requester) = self
+            .requester(view, caller)
+            .filter(|it| it.channel.is_some())
+        else {
             return;
         };
         let error = Code::Limit.because("the scripts that are waiting to run take 256 MiB already");
         match requester.caller.publish {
-            _ if self.requests.scripts.bytes < MAX_QUEUED_BYTES => self.queue_job(requester, Ok(op), None),
+            _ if self.requests.scripts.bytes < MAX_QUEUED_BYTES => {
+                self.queue_job(requester, Ok(op), None)
+            }
             Some(_) => self.queue_job(requester, Err(error), None),
             None => self.reply(view, requester, error.into(), Reveals::Nothing),
         }
@@ -116,15 +129,27 @@ impl Delivery {
     /// Gives a job to each owed will that has none yet.
     pub fn queue_will_scripts(&mut self, view: &View<'_>) {
         while self.may_propose()
-            && let Some((number, row)) = view.store().next_owed_will(self.requests.scripts.last_will)
+            && let Some((number, row)) =
+                view.store().next_owed_will(self.requests.scripts.last_will)
         {
             self.requests.scripts.last_will = number;
             // Only a command may settle a will, so one that cannot be read gets a job that fails.
             let (caller, op) = view.read_will_script(&row).unwrap_or_else(|_| {
-                let caller = Caller::new(Origin::Will("".into()), Rights::unrestricted(), None, None);
-                (caller, Err(Code::BadRequest.because("a stored will cannot be read, and is not run")))
+                let caller =
+                    Caller::new(Origin::Will("".into()), Rights::unrestricted(), None, None);
+                (
+                    caller,
+                    Err(Code::BadRequest.because("a stored will cannot be read, and is not run")),
+                )
             });
-            self.queue_job(Requester { caller, channel: None }, op, Some(number));
+            self.queue_job(
+                Requester {
+                    caller,
+                    channel: None,
+                },
+                op,
+                Some(number),
+            );
         }
     }
 
@@ -133,8 +158,12 @@ impl Delivery {
             Ok(LuaOp::Run(call)) => {
                 let keys = call.keys.iter().map(|key| key.topic().len());
                 let words = keys.chain(call.args.iter().map(String::len));
-                let usable = (call.keys.iter()).filter(|key| may_use(&requester.caller.rights, key));
-                (usable.cloned().collect(), words.map(|len| len + WORD_OVERHEAD).sum())
+                let usable =
+                    (call.keys.iter()).filter(|key| may_use(&requester.caller.rights, key));
+                (
+                    usable.cloned().collect(),
+                    words.map(|len| len + WORD_OVERHEAD).sum(),
+                )
             }
             Ok(LuaOp::Load(script)) => (Vec::new(), script.source().len()),
             Err(_) => (Vec::new(), 0),
@@ -146,11 +175,24 @@ impl Delivery {
         jobs.last_number += 1;
         let bytes = JOB_OVERHEAD + requester.caller.size() + text;
         jobs.bytes += bytes;
-        jobs.turns.join(Job { number: jobs.last_number, bytes, requester, op, will }, keys);
+        jobs.turns.join(
+            Job {
+                number: jobs.last_number,
+                bytes,
+                requester,
+                op,
+                will,
+            },
+            keys,
+        );
     }
 
     /// Ends the pause that proposing a script began. If the script becomes a job, that starts another.
-    pub(in crate::broker::delivery) fn request_ordered(&mut self, session: SessionKey, topic: &str) {
+    pub(in crate::broker::delivery) fn request_ordered(
+        &mut self,
+        session: SessionKey,
+        topic: &str,
+    ) {
         if let Some(&key) = self.attached.get(session).filter(|_| asks_for_lua(topic)) {
             self.resume_after_script(key);
         }
@@ -182,7 +224,10 @@ impl Delivery {
         loop {
             let id = jobs.turns.start()?;
             let number = jobs.turns.job(id).number;
-            let claimant = JobNumber { node: self.role.node, serial: number };
+            let claimant = JobNumber {
+                node: self.role.node,
+                serial: number,
+            };
             if !jobs.claims.let_run(claimant, jobs.turns.keys(id)) {
                 jobs.parked.push(id);
                 continue;
@@ -191,7 +236,8 @@ impl Delivery {
             let rights = &requester.caller.rights;
             let work = match op {
                 Ok(LuaOp::Run(call)) => match store.script(call.sha) {
-                    Some(script) => (store.snapshot(&call.keys, rights, view.now)).map(|keys| Work::Run(script, call.clone(), keys, rights.clone())),
+                    Some(script) => (store.snapshot(&call.keys, rights, view.now))
+                        .map(|keys| Work::Run(script, call.clone(), keys, rights.clone())),
                     None => Err(unknown_script(&call.sha.to_string())),
                 },
                 Ok(LuaOp::Load(script)) => Ok(Work::Check(script.clone())),
@@ -203,14 +249,22 @@ impl Delivery {
     }
 
     pub fn finish_script(&mut self, view: &View<'_>, finished: Finished) {
-        let Finished { number, outcome, result } = finished;
+        let Finished {
+            number,
+            outcome,
+            result,
+        } = finished;
         let jobs = &mut self.requests.scripts;
         let Some(index) = jobs.running.iter().position(|it| it.0 == number) else {
             return; // It was given up while it ran.
         };
         let (_, id, _) = jobs.running.swap_remove(index);
         jobs.proposed.insert(number, (id, result));
-        let Job { requester: Requester { caller, channel }, will, .. } = jobs.turns.job(id);
+        let Job {
+            requester: Requester { caller, channel },
+            will,
+            ..
+        } = jobs.turns.job(id);
         let session = match *channel {
             Some(Channel::Connection(key)) => self.connections.get(key).and_then(|it| it.session),
             _ => None,
@@ -219,11 +273,13 @@ impl Delivery {
             serial: number,
             identity: caller.rights.identity().clone(),
             client_id: caller.client_id().map(Arc::from),
-            receipt: (caller.publish.filter(|it| it.qos > QoS::AtMostOnce)).map(|publish| Receipt {
-                link: session.and_then(|it| view.sessions()[it].link),
-                qos: publish.qos,
-                packet_id: publish.packet_id,
-                has_reply_topic: caller.reply_to.is_some(),
+            receipt: (caller.publish.filter(|it| it.qos > QoS::AtMostOnce)).map(|publish| {
+                Receipt {
+                    link: session.and_then(|it| view.sessions()[it].link),
+                    qos: publish.qos,
+                    packet_id: publish.packet_id,
+                    has_reply_topic: caller.reply_to.is_some(),
+                }
             }),
             will: *will,
             outcome,
@@ -232,7 +288,8 @@ impl Delivery {
     }
 
     pub(in crate::broker::delivery) fn refuse_large_script(&mut self, mut end: Box<ScriptEnd>) {
-        let error = Code::TooLarge.because("what the script writes is larger than NATS's max_payload");
+        let error =
+            Code::TooLarge.because("what the script writes is larger than NATS's max_payload");
         let outcome = std::mem::replace(&mut end.outcome, ScriptOutcome::Failed(error.clone()));
         if !matches!(outcome, ScriptOutcome::Failed(earlier) if earlier.message == error.message) {
             self.propose(Command::EndScript(end));
@@ -241,12 +298,16 @@ impl Delivery {
 
     /// If the end is this node's, takes its job and the script's result.
     fn take_proposed(&mut self, view: &View<'_>, end: &ScriptEnd) -> Option<(JobId, String)> {
-        self.is_own(view).then(|| self.requests.scripts.proposed.remove(&end.serial))?
+        self.is_own(view)
+            .then(|| self.requests.scripts.proposed.remove(&end.serial))?
     }
 
     pub(in crate::broker::delivery) fn run_again(&mut self, view: &View<'_>, end: &ScriptEnd) {
         if let ScriptOutcome::Ran(plan) = &end.outcome {
-            let claimant = JobNumber { node: view.proposer, serial: end.serial };
+            let claimant = JobNumber {
+                node: view.proposer,
+                serial: end.serial,
+            };
             self.requests.scripts.claims.stake(claimant, plan.keys());
         }
         if let Some((id, _)) = self.take_proposed(view, end) {
@@ -254,12 +315,22 @@ impl Delivery {
         }
     }
 
-    pub(in crate::broker::delivery) fn script_ended(&mut self, view: &View<'_>, end: &ScriptEnd, outcome: Option<Result<bool>>) {
-        self.release_claim(JobNumber { node: view.proposer, serial: end.serial });
+    pub(in crate::broker::delivery) fn script_ended(
+        &mut self,
+        view: &View<'_>,
+        end: &ScriptEnd,
+        outcome: Option<Result<bool>>,
+    ) {
+        self.release_claim(JobNumber {
+            node: view.proposer,
+            serial: end.serial,
+        });
         let Some((id, result)) = self.take_proposed(view, end) else {
             return;
         };
-        let Job { requester, bytes, .. } = self.requests.scripts.turns.leave(id);
+        let Job {
+            requester, bytes, ..
+        } = self.requests.scripts.turns.leave(id);
         self.requests.scripts.bytes -= bytes;
         if let Some(Channel::Connection(key)) = requester.channel {
             self.resume_after_script(key);
@@ -283,7 +354,9 @@ impl Delivery {
         for job in self.requests.scripts.turns.jobs_mut() {
             let caller = &mut job.requester.caller;
             // One whose user has been removed is refused when it ends.
-            if let Some(rights) = (view.rules().policy).rights(caller.rights.identity(), caller.client_id()) {
+            if let Some(rights) =
+                (view.rules().policy).rights(caller.rights.identity(), caller.client_id())
+            {
                 caller.rights = rights;
             }
         }
@@ -293,8 +366,14 @@ impl Delivery {
     /// Gives up all jobs, and returns who waited for them. Wills are still owed, and get new ones.
     pub(super) fn abandon_scripts(&mut self) -> Vec<Requester> {
         let jobs = &mut self.requests.scripts;
-        let kept = Jobs { claims: std::mem::take(&mut jobs.claims), last_number: jobs.last_number, ..Jobs::default() };
+        let kept = Jobs {
+            claims: std::mem::take(&mut jobs.claims),
+            last_number: jobs.last_number,
+            ..Jobs::default()
+        };
         let jobs = std::mem::replace(jobs, kept).turns.into_jobs();
-        jobs.filter(|job| job.will.is_none()).map(|job| job.requester).collect()
+        jobs.filter(|job| job.will.is_none())
+            .map(|job| job.requester)
+            .collect()
     }
 }
