@@ -117,7 +117,9 @@ impl State {
     pub(super) fn accept_report(&mut self, cx: &mut Context<'_>, key: SessionKey, report: &Report) {
         if let Some(progress) = &report.outbox {
             debug_assert!(progress.backlog_start <= cx.journal.next_offset());
-            self.sessions[key].outbox_mut().follow(progress.clone());
+            let outbox = self.sessions[key].outbox_mut();
+            outbox.follow(progress.clone());
+            self.retained.resolve_references(outbox);
             self.outbox_changed(cx, key);
         }
         for moved in &report.cursors {

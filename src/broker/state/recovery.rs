@@ -307,7 +307,7 @@ impl State {
             (rows::OUTBOXES, Some(input)) => {
                 let outbox = self.sessions[session].outbox_mut();
                 outbox.follow(OutboxProgress::decode(input)?);
-                self.retained.reserve_serials_of(outbox);
+                self.retained.resolve_references(outbox);
             }
             (rows::RECEIVED, value) => {
                 let packet_id = u16::from_be_bytes(key.try_into().map_err(|_| Malformed)?);

@@ -35,17 +35,26 @@ impl Retained {
         self.messages.range::<[u8], _>((start, Bound::Unbounded))
     }
 
-    /// Makes sure that no later message passes for one that a restored outbox refers to.
-    pub(super) fn reserve_serials_of(&mut self, outbox: &Outbox) {
-        let in_flight = outbox
-            .window
-            .iter()
-            .filter_map(|entry| match &entry.source {
-                Source::Retained(it) if !is_store_topic(it.get().topic) => Some(it.serial()),
-                _ => None,
-            });
-        let serials = in_flight.chain(outbox.scans.iter().map(|scan| scan.serial));
-        self.serial = serials.fold(self.serial, u64::max);
+    /// Looks up the retained messages that an outbox has in flight and only refers to. Those of the
+    /// store are left for later, since recovery reads the store last.
+    pub(super) fn resolve_references(&mut self, outbox: &mut Outbox) {
+        for source in outbox.window.sources_mut() {
+            if let Source::Retained(reference) = source
+                && let Message {
+                    topic, payload: [], ..
+                } = reference.get()
+                && !is_store_topic(topic)
+            {
+                // No later message may pass for this one.
+                self.serial = self.serial.max(reference.serial());
+                let found = self
+                    .get(reference.topic())
+                    .filter(|it| it.serial() == reference.serial());
+                *source = found.cloned().map_or(Source::Gone, Source::Retained);
+            }
+        }
+        self.serial =
+            (outbox.scans.iter()).fold(self.serial, |serial, scan| serial.max(scan.serial));
     }
 
     pub fn insert(&mut self, message: OwnedMessage) {

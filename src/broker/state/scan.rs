@@ -4,10 +4,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use super::history::reaches_store;
-use super::{
-    Outbox, OwnedMessage, Retained, Session, Source, State, SubscriptionOptions, View,
-    is_store_topic,
-};
+use super::{Outbox, OwnedMessage, Retained, Session, Source, State, SubscriptionOptions, View};
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::log::{Message, Offset};
 use crate::mqtt::topic;
@@ -155,24 +152,17 @@ impl State {
                     topic, payload: [], ..
                 } = message.get()
             {
-                let found = self.find_retained(topic, message.serial());
+                let found = self.find_in_store(topic, message.serial());
                 *source = found.map_or(Source::Gone, Source::Retained);
             }
         }
         Some(outbox)
     }
 
-    /// It finds nothing if the message has been replaced, and the new one is then owed as any other.
-    fn find_retained(&self, topic: &str, serial: u64) -> Option<OwnedMessage> {
-        if !is_store_topic(topic) {
-            return (self
-                .retained
-                .get(topic.as_bytes())
-                .filter(|it| it.serial() == serial))
-            .cloned();
-        }
+    /// It finds nothing if the key has changed, and the new value is then owed as any other message.
+    fn find_in_store(&self, topic: &str, revision: u64) -> Option<OwnedMessage> {
         let store = self.store();
         let entry = store.entries_under(topic, None).next()?;
-        (entry.topic == topic && entry.revision <= serial).then(|| message_for(&entry, serial))
+        (entry.topic == topic && entry.revision <= revision).then(|| message_for(&entry, revision))
     }
 }

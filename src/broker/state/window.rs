@@ -266,7 +266,7 @@ impl Window {
         }
     }
 
-    /// A retained message comes back as a reference, which `State::resume_outbox` looks up.
+    /// A retained message comes back as a reference, which the state has to look up.
     pub fn decode(input: &mut Decoder<'_>) -> Result<Self, Malformed> {
         let mut window = Self {
             // Two laps ahead of every restored entry, so that their ids are checked for.

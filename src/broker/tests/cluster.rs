@@ -1,5 +1,6 @@
 //! Nodes of a cluster, in orders of events that the simulations seldom reach.
 
+mod agreement;
 mod detaching;
 mod settings;
 

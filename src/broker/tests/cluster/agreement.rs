@@ -1,0 +1,116 @@
+//! Nodes whose state differs, and entries from a later version.
+
+use serde_json::json;
+
+use super::started;
+use crate::broker::order::ReplicaError;
+use crate::broker::state::{Command, Context, State};
+use crate::broker::tests::client::{durable, retained};
+use crate::broker::tests::rig::Rig;
+use crate::broker::tests::stream::{advance_all, settle_all};
+use crate::broker::{CallId, Core};
+use crate::log::Journal;
+
+/// Changes one node's state behind the stream's back, as a fault would.
+fn corrupt(core: &mut Core, change: impl FnOnce(&mut State, &mut Context<'_>)) {
+    let (mut journal, mut nobody) = (Journal::default(), ());
+    let mut cx = Context::new(core.now, Default::default(), &mut journal, &mut nobody);
+    change(&mut core.state, &mut cx);
+}
+
+fn request_on(rig: &mut Rig, op: &str, payload: serde_json::Value) {
+    let (identity, payload) = (&rig.identity.clone(), payload.to_string());
+    let command = Command::Call {
+        call: CallId(0),
+        identity,
+        op,
+        payload: payload.as_bytes(),
+    };
+    corrupt(rig.core(), |state, cx| state.apply(cx, &command));
+}
+
+/// Lets `seconds` pass, and returns the nodes that have stopped because they differ.
+fn diverged(rigs: &mut [Rig], seconds: u64) -> Vec<usize> {
+    let mut stopped = Vec::new();
+    for _ in 0..seconds * 2 {
+        for rig in rigs.iter_mut() {
+            rig.skip(500);
+            if rig.is_running() {
+                rig.step_timers();
+                while rig.send_entry() && rig.append_entry() {}
+            }
+        }
+        for (index, rig) in rigs
+            .iter_mut()
+            .enumerate()
+            .filter(|(_, it)| it.is_running())
+        {
+            if let Err(error) = rig.read_to_the_end() {
+                assert!(matches!(error, ReplicaError::Diverged(_)), "{error}");
+                assert!(error.to_string().contains("stops serving"));
+                stopped.push(index);
+                rig.kill();
+            }
+        }
+    }
+    stopped
+}
+
+#[test]
+fn the_one_node_that_differs_stops_and_the_others_go_on() {
+    for faulty in 0..3 {
+        let mut rigs = started::<3>();
+        rigs[0].subscriber(&durable("a"), "t", 1);
+        rigs[1].publish(retained("t", "x", 1));
+        settle_all(&mut rigs);
+        assert_eq!(diverged(&mut rigs, 10), [0; 0]);
+
+        request_on(
+            &mut rigs[faulty],
+            "session/delete",
+            json!({"clientId": "a"}),
+        );
+        assert_eq!(diverged(&mut rigs, 10), [faulty]);
+        rigs[(faulty + 1) % 3].request("kv/set", json!({"key": "k", "value": 1}));
+    }
+}
+
+#[test]
+fn a_wrong_value_is_found_though_every_count_is_right() {
+    let mut rigs = started::<3>();
+    for key in 0..600 {
+        rigs[0].request(
+            "kv/set",
+            json!({"key": format!("{key:03}"), "value": "same"}),
+        );
+    }
+    advance_all(&mut rigs, 3_000);
+    for (rig, value) in rigs.iter_mut().zip(["good", "evil", "good"]) {
+        request_on(rig, "kv/set", json!({"key": "599", "value": value}));
+    }
+    assert_eq!(diverged(&mut rigs, 15), [1]);
+}
+
+#[test]
+fn of_two_nodes_that_differ_only_the_later_one_stops() {
+    let mut rigs = started::<2>();
+    request_on(&mut rigs[0], "kv/set", json!({"key": "k", "value": 1}));
+    assert_eq!(diverged(&mut rigs, 30), [1]);
+}
+
+#[test]
+fn a_command_of_an_unknown_kind_asks_for_an_upgrade() {
+    let [mut rig] = started();
+    rig.skip(2_000);
+    rig.step_timers();
+    let mut entry = rig.core().next_entry().unwrap().to_vec();
+    entry.extend([99, 0]);
+    let checksum = crc32fast::hash(&entry[5..]);
+    entry[1..5].copy_from_slice(&checksum.to_le_bytes());
+    let sequence = rig.core().binding().unwrap().sequence + 1;
+    let outcome = rig.core().apply_entry(sequence, &entry);
+    assert!(
+        matches!(outcome, Err(ReplicaError::Newer(_))),
+        "{outcome:?}"
+    );
+}
