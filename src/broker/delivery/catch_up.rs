@@ -88,9 +88,8 @@ impl Delivery {
             return false;
         };
         let has_lagging_replay = outgoing.has_lagging_replay;
-        let has_more = !outgoing.is_idle()
-            && !(has_lagging_replay && self.awaits_sweep(view, key))
-            && self.drain_outbox(view, key);
+        let must_wait = || has_lagging_replay && self.awaits_sweep(view, key);
+        let has_more = !outgoing.is_idle() && !must_wait() && self.drain_outbox(view, key);
         let connection = &mut self.connections[key];
         if connection.output.deferred_len() > 0 && !connection.outgoing().is_resuming() {
             let (deferred, ticket) = connection.output.take_deferred();

@@ -306,9 +306,10 @@ impl Delivery {
     /// What this node is asking for.
     fn own_shortage(&self) -> Shortage {
         let (node, shortage) = &self.holders.shortage;
-        (*node == self.role.node)
-            .then(|| shortage.clone())
-            .unwrap_or_default()
+        match *node == self.role.node {
+            true => shortage.clone(),
+            false => Shortage::default(),
+        }
     }
 
     pub fn yield_history(&mut self, trim: Trim) {

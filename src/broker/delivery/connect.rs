@@ -250,7 +250,11 @@ impl Delivery {
                 topic_alias_maximum: TOPIC_ALIAS_MAXIMUM,
             };
             // A client that left nothing in the log does not wait for others' writes.
-            let ticket = has_logged.then(|| view.ticket()).unwrap_or_default();
+            let ticket = if has_logged {
+                view.ticket()
+            } else {
+                Ticket::default()
+            };
             self.write(key, Lane::Barrier, ticket, |out, peer| {
                 encode::connack(out, peer, &accepted)
             });
