@@ -91,13 +91,13 @@ fn first_word(text: &str) -> (&str, &str) {
 
 /// Rules of equal rank, among which a denial beats a grant.
 #[derive(Debug, Default)]
-pub(super) struct Rules {
+pub(super) struct AclRules {
     pub deny: FilterSet,
     pub read: FilterSet,
     pub write: FilterSet,
 }
 
-impl Rules {
+impl AclRules {
     /// Makes rules that deny and grant reading. Returns `None` if a filter is not valid.
     pub(super) fn for_reading(deny: &[String], read: &[String]) -> Option<Self> {
         let set = |filters: &[String]| {
@@ -139,10 +139,10 @@ impl Rules {
 #[derive(Debug)]
 pub(super) struct Acl {
     pub source: Box<str>,
-    anonymous: Arc<Rules>,
-    users: HashMap<Box<str>, Arc<Rules>>,
+    anonymous: Arc<AclRules>,
+    users: HashMap<Box<str>, Arc<AclRules>>,
     /// The empty rules of a user whom the file does not name.
-    nothing: Arc<Rules>,
+    nothing: Arc<AclRules>,
     patterns: Vec<Rule>,
 }
 
@@ -174,7 +174,7 @@ impl Acl {
                 }
             }
         }
-        let compile = |rules: &[Rule]| Arc::new(Rules::compile(rules));
+        let compile = |rules: &[Rule]| Arc::new(AclRules::compile(rules));
         let users = topics.iter();
         Ok(Self {
             source: text.into(),
@@ -193,7 +193,7 @@ impl Acl {
     }
 
     /// The `topic` lines for a user, or for anonymous clients.
-    pub(super) fn topics(&self, user: Option<&str>) -> Arc<Rules> {
+    pub(super) fn topics(&self, user: Option<&str>) -> Arc<AclRules> {
         Arc::clone(match user {
             Some(name) => self.users.get(name).unwrap_or(&self.nothing),
             None => &self.anonymous,
@@ -201,16 +201,16 @@ impl Acl {
     }
 
     /// The `pattern` lines, filled in for one client.
-    pub(super) fn patterns(&self, user: Option<&str>, client_id: Option<&str>) -> Rules {
+    pub(super) fn patterns(&self, user: Option<&str>, client_id: Option<&str>) -> AclRules {
         // As in Mosquitto, a wildcard in either name forfeits every pattern.
         let mut names = user.iter().chain(&client_id);
         if names.any(|name| name.contains(['+', '#'])) {
-            return Rules::default();
+            return AclRules::default();
         }
         let expanded = self
             .patterns
             .iter()
             .filter_map(|p| p.expand(user, client_id));
-        Rules::compile(&expanded.collect::<Vec<_>>())
+        AclRules::compile(&expanded.collect::<Vec<_>>())
     }
 }

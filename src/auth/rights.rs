@@ -3,18 +3,18 @@
 use std::sync::Arc;
 
 use super::Identity;
-use super::acl::{PRESENCE, Rules};
+use super::acl::{AclRules, PRESENCE};
 use crate::mqtt::topic;
 
 /// The policy as it applies to one client. It is cheap to clone.
 #[derive(Clone, Debug)]
 pub(crate) struct Rights {
     /// The user and its ACL. A client of an open listener has `None`, which saves an allocation.
-    principal: Option<Arc<Principal>>,
+    user: Option<Arc<UserRights>>,
 }
 
 #[derive(Debug)]
-struct Principal {
+struct UserRights {
     identity: Identity,
     is_admin: bool,
     /// The client's part of the ACL, or `None` if every topic is allowed.
@@ -24,22 +24,22 @@ struct Principal {
 /// The lines of the ACL that concern one client. Its own `topic` lines outrank the patterns.
 #[derive(Debug)]
 pub(super) struct ClientAcl {
-    pub topics: Arc<Rules>,
-    pub patterns: Rules,
+    pub topics: Arc<AclRules>,
+    pub patterns: AclRules,
     /// Whether the ACL names the user.
     pub is_named: bool,
 }
 
 impl ClientAcl {
     #[inline]
-    fn allows(&self, topic: &str, grants: impl Fn(&Rules) -> bool) -> bool {
+    fn allows(&self, topic: &str, grants: impl Fn(&AclRules) -> bool) -> bool {
         !self.topics.deny.matches(topic)
             && (grants(&self.topics)
                 || (!self.patterns.deny.matches(topic) && grants(&self.patterns)))
     }
 
     fn grants_some_of(&self, filter: &str) -> bool {
-        let grants = |rules: &Rules, denying: &[&Rules]| {
+        let grants = |rules: &AclRules, denying: &[&AclRules]| {
             let spelled =
                 |grant: &&str| grant.starts_with(PRESENCE) || !filter.starts_with(PRESENCE);
             let mut parts = (rules.read.iter().filter(spelled))
@@ -52,7 +52,8 @@ impl ClientAcl {
     }
 
     fn denies_all_of(&self, filter: &str) -> bool {
-        let covered_by = |rules: &Rules| rules.deny.iter().any(|deny| topic::covers(deny, filter));
+        let covered_by =
+            |rules: &AclRules| rules.deny.iter().any(|deny| topic::covers(deny, filter));
         let granted_in_part = || self.topics.read.iter().any(|r| topic::overlaps(r, filter));
         covered_by(&self.topics) || (covered_by(&self.patterns) && !granted_in_part())
     }
@@ -61,23 +62,23 @@ impl ClientAcl {
 impl Rights {
     /// The rights of a client of an open listener.
     pub(crate) const fn unrestricted() -> Self {
-        Self { principal: None }
+        Self { user: None }
     }
 
     pub(super) fn new(identity: Identity, is_admin: bool, acl: Option<ClientAcl>) -> Self {
-        let principal = Principal {
+        let user = UserRights {
             identity,
             is_admin,
             acl: acl.map(Box::new),
         };
         Self {
-            principal: Some(Arc::new(principal)),
+            user: Some(Arc::new(user)),
         }
     }
 
     pub(crate) fn identity(&self) -> &Identity {
         static OPEN: Identity = Identity::Open;
-        self.principal.as_ref().map_or(&OPEN, |held| &held.identity)
+        self.user.as_ref().map_or(&OPEN, |held| &held.identity)
     }
 
     pub(crate) fn user(&self) -> Option<&str> {
@@ -85,9 +86,7 @@ impl Rights {
     }
 
     pub(crate) fn is_admin(&self) -> bool {
-        self.principal
-            .as_ref()
-            .is_none_or(|principal| principal.is_admin)
+        self.user.as_ref().is_none_or(|user| user.is_admin)
     }
 
     #[inline]
@@ -142,8 +141,8 @@ impl Rights {
     pub(crate) fn decode_reading(identity: &Identity, stored: &[u8]) -> Option<Self> {
         let (is_named, sets): (bool, [Vec<String>; 4]) = serde_json::from_slice(stored).ok()?;
         let acl = ClientAcl {
-            topics: Arc::new(Rules::for_reading(&sets[0], &sets[1])?),
-            patterns: Rules::for_reading(&sets[2], &sets[3])?,
+            topics: Arc::new(AclRules::for_reading(&sets[0], &sets[1])?),
+            patterns: AclRules::for_reading(&sets[2], &sets[3])?,
             is_named,
         };
         Some(Self::new(identity.clone(), false, Some(acl)))
@@ -169,7 +168,7 @@ impl Rights {
 
     #[inline]
     fn acl(&self) -> Option<&ClientAcl> {
-        self.principal.as_ref()?.acl.as_deref()
+        self.user.as_ref()?.acl.as_deref()
     }
 }
 

@@ -166,7 +166,7 @@ impl Core {
         self.deliver(|it, view| it.await_retry(view, client_id, user));
     }
 
-    /// The login that was awaited has turned out to be wrong.
+    /// The awaited login was wrong, so this client id's will and expiry are put off no further.
     pub fn forfeit_allowance(&mut self, client_id: &str) {
         self.delivery.forfeit_allowance(client_id);
     }

@@ -2,7 +2,7 @@
 //!
 //! It has three parts, and imports point one way: from [`delivery`] and [`order`] to [`state`].
 //!
-//! - `State` is what every node agrees on. Only commands change it.
+//! - `State` is what every node agrees on. Clients and timers change it by commands.
 //! - `Delivery` has this node's connections. It reads the state, and returns commands.
 //! - `Order` gives each command its place, alone or in a cluster, and has the state apply it.
 //!

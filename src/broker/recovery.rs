@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Core;
 use super::delivery::Delivery;
-use super::order::{self, Cluster, Order, Replica, Settings};
+use super::order::{self, ClusterState, Order, Replica, Settings};
 use super::state::{Restorer, Rules, State, View};
 use crate::auth::Policy;
 use crate::config::Config;
@@ -14,7 +14,7 @@ use crate::store::Now;
 
 pub struct Recovery {
     restorer: Restorer,
-    cluster: Cluster,
+    cluster: ClusterState,
     /// This broker's own settings, since the log may hold a cluster's.
     settings: Settings,
     seed: u64,
@@ -25,7 +25,7 @@ impl Recovery {
     pub fn new(config: &Config, policy: Arc<Policy>, seed: u64) -> Self {
         Self {
             restorer: Restorer::new(Rules::new(config, policy.clone()), order::LOCAL),
-            cluster: Cluster::default(),
+            cluster: ClusterState::default(),
             settings: Settings::new(config, policy),
             seed,
         }

@@ -27,7 +27,7 @@ const TRIM_RETRY: Duration = Duration::from_secs(10);
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(2);
 
-pub(super) enum Role {
+pub(super) enum NodeTask {
     Lone,
     Starting(Box<NodeSetup>),
     Running(JoinHandle<()>),
@@ -64,7 +64,7 @@ impl Runtime {
         let mut core = folder.placeholder_core();
         core.lead_clock(0);
         let runtime = Self::new(core, 0);
-        *runtime.0.role.lock() = Role::Starting(Box::new(NodeSetup {
+        *runtime.0.node_task.lock() = NodeTask::Starting(Box::new(NodeSetup {
             settings: settings.clone(),
             sync_mode: config.storage.sync,
             folder,
@@ -73,10 +73,10 @@ impl Runtime {
     }
 
     pub(super) fn start_node(&self) {
-        let mut role = self.0.role.lock();
-        if let Role::Starting(node) = std::mem::replace(&mut *role, Role::Lone) {
+        let mut node_task = self.0.node_task.lock();
+        if let NodeTask::Starting(node) = std::mem::replace(&mut *node_task, NodeTask::Lone) {
             let runtime = self.clone();
-            *role = Role::Running(tokio::spawn(async move {
+            *node_task = NodeTask::Running(tokio::spawn(async move {
                 let _fails_on_panic = FailOnPanic(&runtime);
                 tokio::select! {
                     biased;
@@ -90,7 +90,9 @@ impl Runtime {
 
     /// Tells the other nodes that this one is leaving, if they can be told soon.
     pub(super) async fn stop_node(&self) {
-        let Role::Running(task) = std::mem::replace(&mut *self.0.role.lock(), Role::Lone) else {
+        let NodeTask::Running(task) =
+            std::mem::replace(&mut *self.0.node_task.lock(), NodeTask::Lone)
+        else {
             return;
         };
         let is_member = self.is_healthy();

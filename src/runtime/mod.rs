@@ -34,7 +34,7 @@ use crate::broker::{Binding, Core, Recovery};
 use crate::config::{Config, SyncMode};
 use crate::log::{self, Compactor, Disk, Folder, Reader, Writer};
 use crate::mqtt::Connect;
-use cluster::Role;
+use cluster::NodeTask;
 use lock::{Clock, LockedState, wall_ms};
 use pump::Pump;
 pub use pump::Transport;
@@ -60,7 +60,7 @@ struct Inner {
     /// The log's reader. It is dropped at shutdown, since it keeps the data folder locked.
     reader: Mutex<Option<Reader>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
-    role: Mutex<Role>,
+    node_task: Mutex<NodeTask>,
     /// This is notified during shutdown, when the last connection's task has ended.
     all_closed: Notify,
     failure: watch::Sender<Option<String>>,
@@ -125,7 +125,7 @@ impl Runtime {
             wake_scripts: Condvar::new(),
             reader: Mutex::default(),
             threads: Mutex::default(),
-            role: Mutex::new(Role::Lone),
+            node_task: Mutex::new(NodeTask::Lone),
             all_closed: Notify::new(),
             failure: watch::Sender::new(None),
         }))

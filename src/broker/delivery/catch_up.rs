@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::dispatch::AssignedMessage;
 use super::fetch::{Fetch, Page, ReadFor, query_offsets};
+use super::groups::AssignedMessage;
 use super::output::Lane;
 use super::send::PACED_BYTES;
 use super::{ConnectionKey, Delivery};
@@ -309,7 +309,7 @@ impl Delivery {
         }
         self.cancel_scan(session, name);
         let mut scan = Scan::new(view, name.clone(), subscription.options);
-        if matches!(scan.peek(view, &self.statistics), ScanStep::End) {
+        if matches!(scan.peek(view, &self.sys_retained), ScanStep::End) {
             return;
         }
         self.connections[key]
@@ -337,7 +337,7 @@ impl Delivery {
         self.touch(key);
         let session = self.session_of(view, key);
         let scans = &mut self.connections[key].outgoing().outbox.scans;
-        let owned = match scans[0].peek(view, &self.statistics) {
+        let owned = match scans[0].peek(view, &self.sys_retained) {
             ScanStep::Found(message) => message,
             ScanStep::Pause => return Progress::Made(SEARCH_EFFORT / 4),
             ScanStep::End => {

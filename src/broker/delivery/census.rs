@@ -237,7 +237,7 @@ impl Delivery {
                 if let Some(cursor) = consumer.and_then(|it| it.cursor.as_ref())
                     && self.oldest_unread(view, key) == Oldest::From(unread.start())
                 {
-                    self.readings[key].oldest = match found {
+                    self.readers[key].oldest = match found {
                         Oldest::None if cursor.last_match >= searched => Oldest::From(searched),
                         found => found,
                     };

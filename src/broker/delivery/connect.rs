@@ -10,7 +10,7 @@ use super::output::Lane;
 use super::{ConnectionKey, Delivery};
 use crate::auth::{Identity, Policy};
 use crate::broker::state::{
-    ClientCommand, Command, ConnectRequest, Consumer, DisconnectCause, Inheritance, Link, Refusal,
+    Command, ConnectRequest, Consumer, DisconnectCause, Inheritance, Link, Refusal, SessionCommand,
     SessionKey, View, Will,
 };
 use crate::log::Ticket;
@@ -260,7 +260,7 @@ impl Delivery {
             });
             self.attach(view, key, session);
         } else {
-            let command = ClientCommand::Disconnect(DisconnectCause::ConnectionLost);
+            let command = SessionCommand::Disconnect(DisconnectCause::ConnectionLost);
             self.propose(Command::Client {
                 session,
                 epoch,

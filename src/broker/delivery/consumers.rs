@@ -7,9 +7,9 @@ use super::fetch::Fetch;
 use crate::broker::state::{ConsumerKey, CursorPosition, DropCause, View};
 use crate::log::{Message, Offset};
 
-/// This node's reading for one consumer.
+/// How far this node has read the log for one consumer.
 #[derive(Default)]
-pub struct Reading {
+pub struct ConsumerReader {
     /// While a replay's session is connected here, this is where its cursor really is.
     pub position: Option<CursorPosition>,
     /// Whether `position` has moved since it was last reported.
@@ -56,7 +56,7 @@ impl Oldest {
     }
 }
 
-impl Reading {
+impl ConsumerReader {
     pub fn note_parked(&mut self, offset: Offset) {
         (self.parked_seen.values_mut()).for_each(|seen| *seen = offset.min(*seen));
     }
@@ -66,14 +66,14 @@ impl Delivery {
     /// Where a consumer's cursor is, as well as this node knows.
     pub(super) fn position_of(&self, view: &View<'_>, key: ConsumerKey) -> Option<CursorPosition> {
         let agreed = view.consumers()[key].cursor.as_ref()?.position;
-        Some(self.readings[key].position.unwrap_or(agreed))
+        Some(self.readers[key].position.unwrap_or(agreed))
     }
 
     pub(super) fn oldest_unread(&self, view: &View<'_>, key: ConsumerKey) -> Oldest {
         let next = self
             .position_of(view, key)
             .map_or(Offset::MAX, |it| it.offset(view.head()));
-        match self.readings[key].oldest {
+        match self.readers[key].oldest {
             _ if next >= view.head() => Oldest::None,
             Oldest::None => Oldest::None,
             Oldest::At(offset) if offset >= next => Oldest::At(offset),
@@ -104,9 +104,9 @@ impl Delivery {
         key: ConsumerKey,
         is_by_rights: bool,
     ) {
-        let reading = &mut self.readings[key];
-        reading.parked_seen.clear();
-        reading.oldest = Oldest::default();
+        let reader = &mut self.readers[key];
+        reader.parked_seen.clear();
+        reader.oldest = Oldest::default();
         self.rights_changes += u64::from(is_by_rights || view.consumers()[key].is_shared());
         // What was parked for one member may now be for another, or for nobody.
         self.wake_consumer(view, key);
@@ -115,26 +115,26 @@ impl Delivery {
 
     /// Forgets all that was known of a cursor, which is now where the state has it.
     pub(super) fn restart_cursor(&mut self, view: &View<'_>, key: ConsumerKey) {
-        let (consumer, reading) = (&view.consumers()[key], &mut self.readings[key]);
+        let (consumer, reader) = (&view.consumers()[key], &mut self.readers[key]);
         let is_here = consumer
             .owner()
             .is_some_and(|it| self.attached.contains_key(it));
-        reading.position =
+        reader.position =
             consumer
                 .cursor
                 .as_ref()
                 .filter(|_| is_here)
                 .map(|cursor| CursorPosition {
                     next: cursor.position.offset(view.head()),
-                    is_live: cursor.position.is_live && !reading.is_held,
+                    is_live: cursor.position.is_live && !reader.is_held,
                     ..cursor.position
                 });
-        (reading.cursor_fetch, reading.oldest, reading.is_dirty) = Default::default();
+        (reader.cursor_fetch, reader.oldest, reader.is_dirty) = Default::default();
     }
 
     /// Notes that a member's connection has ended.
     pub(super) fn detach_consumer(&mut self, view: &View<'_>, key: ConsumerKey) {
-        if self.readings[key].position.is_some() {
+        if self.readers[key].position.is_some() {
             self.restart_cursor(view, key);
         }
         self.free_pages_if_unattended(view, key);
@@ -142,11 +142,11 @@ impl Delivery {
 
     /// No member may be connected here for years.
     fn free_pages_if_unattended(&mut self, view: &View<'_>, key: ConsumerKey) {
-        let (consumer, reading) = (&view.consumers()[key], &mut self.readings[key]);
+        let (consumer, reader) = (&view.consumers()[key], &mut self.readers[key]);
         let mut fetches = [
-            &mut reading.cursor_fetch,
-            &mut reading.backlog_fetch,
-            &mut reading.parked_fetch,
+            &mut reader.cursor_fetch,
+            &mut reader.backlog_fetch,
+            &mut reader.parked_fetch,
         ];
         if fetches.iter().any(|it| it.is_in_use())
             && !consumer.is_seeking()
@@ -168,18 +168,18 @@ impl Delivery {
         mut was_live: bool,
         is_wanted: bool,
     ) {
-        if let Some(position) = self.readings[key].position {
+        if let Some(position) = self.readers[key].position {
             was_live = position.is_live;
             if was_live && self.offer_live(view, key, message) {
                 return;
             }
         }
-        let reading = &mut self.readings[key];
+        let reader = &mut self.readers[key];
         if was_live {
-            reading.oldest = Oldest::None;
+            reader.oldest = Oldest::None;
         }
-        if is_wanted && reading.oldest == Oldest::None {
-            reading.oldest = Oldest::At(message.offset);
+        if is_wanted && reader.oldest == Oldest::None {
+            reader.oldest = Oldest::At(message.offset);
         }
         if was_live || view.consumers()[key].is_shared() {
             self.wake_consumer(view, key);
@@ -207,7 +207,7 @@ impl Delivery {
                     self.count_drop_for(view, connection, DropCause::Retention)
                 }
                 Some((session, None)) if session.link.is_none() => {
-                    self.readings[key].gaps += 1;
+                    self.readers[key].gaps += 1;
                     self.count_drops(view, &session.client_id, DropCause::Retention, 1);
                 }
                 // The session's own node counts it.

@@ -8,7 +8,7 @@ use super::output::Lane;
 use super::{ConnectionKey, Delivery};
 use crate::broker::notice::Durability;
 use crate::broker::state::{
-    ClientCommand, DisconnectCause, DisconnectReason, Refusal, SessionKey, View,
+    DisconnectCause, DisconnectReason, Refusal, SessionCommand, SessionKey, View,
 };
 use crate::log::Ticket;
 use crate::mqtt::{Reason, encode};
@@ -24,7 +24,7 @@ impl Delivery {
     ) {
         if self.connections[key].session.is_some() {
             self.report(view, key, true);
-            self.propose(self.connections[key].command(ClientCommand::Disconnect(cause)));
+            self.propose(self.connections[key].command(SessionCommand::Disconnect(cause)));
             self.close(view, key, reason);
         }
     }
@@ -165,6 +165,8 @@ impl Delivery {
             Reason::SERVER_SHUTTING_DOWN,
             "the broker is shutting down",
         );
+        // This ends the round of reports, so that nothing is proposed after this broker has left.
+        self.report_all(view);
         self.end_log_interval();
         self.hurry();
         self.storage.sync_soon();
@@ -179,7 +181,7 @@ impl Delivery {
         );
         self.proposals.clear();
         self.is_expiring = false;
-        self.readings
+        self.readers
             .values_mut()
             .for_each(|it| it.is_planning = false);
         self.to_plan.extend(view.consumers().keys());

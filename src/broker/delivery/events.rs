@@ -1,7 +1,7 @@
 //! What this node does about each thing that a command has done.
 
 use super::output::Lane;
-use super::{Delivery, Reading};
+use super::{ConsumerReader, Delivery};
 use crate::broker::state::{Event, Events, Report, Route, SessionKey, View};
 use crate::log::Message;
 use crate::mqtt::{AckKind, encode};
@@ -119,11 +119,11 @@ impl Delivery {
             Event::EndingOverflowed(session) => self.count_overflowed(view, session),
 
             Event::ConsumerAdded(consumer) => {
-                _ = self.readings.insert(consumer, Reading::default())
+                _ = self.readers.insert(consumer, ConsumerReader::default())
             }
             Event::ConsumerRemoved(consumer) => {
                 self.answer_seeks(view, consumer);
-                self.readings.remove(consumer);
+                self.readers.remove(consumer);
             }
             Event::ConsumerChanged(consumer) => self.wake_consumer(view, consumer),
             Event::ReadersChanged {
@@ -150,7 +150,7 @@ impl Delivery {
                 offset,
                 after_gap,
             } => self.queue_assigned(view, consumer, member, offset, after_gap),
-            Event::Parked(consumer, offset) => self.readings[consumer].note_parked(offset),
+            Event::Parked(consumer, offset) => self.readers[consumer].note_parked(offset),
             Event::PlanApplied(consumer) => self.plan_applied(view, consumer),
             Event::Swept {
                 consumer,

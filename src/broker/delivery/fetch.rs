@@ -169,9 +169,9 @@ impl Delivery {
         Some(match read_for {
             ReadFor::Outbox(key) => &mut self.connections.get_mut(key)?.outgoing.as_mut()?.fetch,
             ReadFor::Request(read) => self.request_fetch(read)?,
-            ReadFor::Group(key) => &mut self.readings.get_mut(key)?.backlog_fetch,
-            ReadFor::Parked(key) => &mut self.readings.get_mut(key)?.parked_fetch,
-            ReadFor::Cursor(key) => &mut self.readings.get_mut(key)?.cursor_fetch,
+            ReadFor::Group(key) => &mut self.readers.get_mut(key)?.backlog_fetch,
+            ReadFor::Parked(key) => &mut self.readers.get_mut(key)?.parked_fetch,
+            ReadFor::Cursor(key) => &mut self.readers.get_mut(key)?.cursor_fetch,
         })
     }
 

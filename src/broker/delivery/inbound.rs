@@ -6,7 +6,7 @@ use super::connection::Phase;
 use super::{ConnectionKey, Delivery};
 use crate::api::REQUEST_PREFIX;
 use crate::broker::state::{
-    ClientCommand, Command, DisconnectCause, Publication, Refusal, Session, View, asks_for_lua,
+    Command, DisconnectCause, Publication, Refusal, Session, SessionCommand, View, asks_for_lua,
     check_publish_right, is_shared, seconds_after,
 };
 use crate::config::SlowConsumer;
@@ -45,7 +45,8 @@ pub struct Turn {
 }
 
 impl Delivery {
-    /// The error is how many of the `len` bytes are taken from a connection that has no session.
+    /// Starts a turn. A connection that has no session gets none, and the error says how many bytes to
+    /// discard: 0 while it is opening, and otherwise all `len`.
     #[inline]
     pub fn begin_turn(
         &mut self,
@@ -161,7 +162,7 @@ impl Delivery {
             Packet::PubComp(ack) => self.take_pubcomp(key, *ack)?,
             Packet::PubRel(ack) => {
                 return Ok(Some(
-                    connection.command(ClientCommand::Release(ack.packet_id)),
+                    connection.command(SessionCommand::Release(ack.packet_id)),
                 ));
             }
             Packet::Subscribe(request) => {
@@ -169,11 +170,11 @@ impl Delivery {
                 {
                     (options.no_local, options.retain_as_published) = (!is_shared(filter), true);
                 }
-                return Ok(Some(connection.command(ClientCommand::Subscribe(request))));
+                return Ok(Some(connection.command(SessionCommand::Subscribe(request))));
             }
             Packet::Unsubscribe(request) => {
                 return Ok(Some(
-                    connection.command(ClientCommand::Unsubscribe(request)),
+                    connection.command(SessionCommand::Unsubscribe(request)),
                 ));
             }
             Packet::PingReq => connection.output.answer_ping(&mut self.pool),
@@ -194,7 +195,7 @@ impl Delivery {
                     "DISCONNECT sets a session expiry where CONNECT had none",
                 ));
             }
-            self.propose(self.connections[key].command(ClientCommand::SetExpiry(seconds)));
+            self.propose(self.connections[key].command(SessionCommand::SetExpiry(seconds)));
         }
         let keeps_will = disconnect.reason != Reason::SUCCESS;
         self.disconnect(view, key, DisconnectCause::Client { keeps_will }, None);
@@ -266,7 +267,7 @@ impl Delivery {
         key: ConnectionKey,
         publication: &'p Publication<'p>,
     ) -> Command<'p> {
-        self.connections[key].command(ClientCommand::Publish(publication))
+        self.connections[key].command(SessionCommand::Publish(publication))
     }
 
     /// Checks what only this node knows. The state checks the rest, in the order of commands.

@@ -19,7 +19,7 @@ impl Delivery {
 
     /// How many consumers hold a page, or wait for one.
     pub fn count_pages(&self) -> usize {
-        let fetches = (self.readings.values())
+        let fetches = (self.readers.values())
             .map(|it| [&it.cursor_fetch, &it.backlog_fetch, &it.parked_fetch]);
         fetches
             .filter(|all| all.iter().any(|it| it.is_in_use()))
@@ -32,7 +32,7 @@ impl Delivery {
             self.connections.len(),
             self.attached.len(),
             self.opening.len(),
-            self.readings.len(),
+            self.readers.len(),
             self.timers.len(),
         ]
     }

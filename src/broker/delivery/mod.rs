@@ -10,10 +10,10 @@ mod connect;
 mod connection;
 mod consumers;
 mod disconnect;
-mod dispatch;
 mod drops;
 mod events;
 mod fetch;
+mod groups;
 mod inbound;
 #[cfg(test)]
 mod inspection;
@@ -44,13 +44,13 @@ pub use requests::{Finished, Task};
 pub use storage::{PendingCheckpoint, SyncPoint};
 
 use super::notice::{Durability, Notice, Proposal, Role, Signal};
-use super::state::{ClientCommand, Command, ConsumerKey, Retained, SessionKey, View};
+use super::state::{Command, ConsumerKey, Retained, SessionCommand, SessionKey, View};
 use crate::auth::Policy;
 use crate::config::Limits;
 use arrivals::Arrivals;
 use census::Holders;
 use connection::Connection;
-use consumers::Reading;
+use consumers::ConsumerReader;
 use drops::LogLimiter;
 use output::Pool;
 use progress::Reports;
@@ -58,7 +58,7 @@ use requests::Requests;
 use route::SharedPacket;
 use send::Stamper;
 use stats::Stats;
-use storage::Storage;
+use storage::LocalStorage;
 use timers::Timer;
 
 pub struct Delivery {
@@ -86,7 +86,7 @@ pub struct Delivery {
     arrivals: Arrivals,
 
     /// There is one for every consumer.
-    readings: SecondaryMap<ConsumerKey, Reading>,
+    readers: SecondaryMap<ConsumerKey, ConsumerReader>,
     /// The groups that may have messages to assign, and the cursors that have yet to be placed.
     to_plan: BTreeSet<ConsumerKey>,
     /// It counts the changes to who may read what through a consumer.
@@ -98,14 +98,14 @@ pub struct Delivery {
     overflowed: BTreeSet<SessionKey>,
     reports: Reports,
     holders: Holders,
-    storage: Storage,
+    storage: LocalStorage,
     requests: Requests,
 
     timers: BTreeSet<(u64, Timer)>,
     /// Whether this node has a `Command::Expire` under way.
     is_expiring: bool,
     /// The retained messages under `$SYS/` that describe this node.
-    statistics: Retained,
+    sys_retained: Retained,
     pool: Pool,
     stamper: Stamper,
     shared_packet: SharedPacket,
@@ -136,10 +136,10 @@ impl Delivery {
             last_epoch: 0,
             woken: VecDeque::new(),
             arrivals: Arrivals::default(),
-            readings: view
+            readers: view
                 .consumers()
                 .keys()
-                .map(|key| (key, Reading::default()))
+                .map(|key| (key, ConsumerReader::default()))
                 .collect(),
             to_plan: view.consumers().keys().collect(),
             rights_changes: 0,
@@ -148,11 +148,11 @@ impl Delivery {
             overflowed: BTreeSet::new(),
             reports: Reports::default(),
             holders: Holders::default(),
-            storage: Storage::new(view.head(), durability),
+            storage: LocalStorage::new(view.head(), durability),
             requests: Requests::default(),
             timers: BTreeSet::new(),
             is_expiring: false,
-            statistics: Retained::default(),
+            sys_retained: Retained::default(),
             pool: Pool::default(),
             stamper: Stamper::default(),
             shared_packet: SharedPacket::default(),
@@ -209,7 +209,7 @@ impl Delivery {
             }
             Proposal::Command(Command::Client {
                 session,
-                command: ClientCommand::Report(_),
+                command: SessionCommand::Report(_),
                 ..
             }) => {
                 self.refuse_large_report(view, session);

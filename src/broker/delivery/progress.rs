@@ -2,7 +2,7 @@
 
 use super::{ConnectionKey, Delivery};
 use crate::broker::notice::{Durability, Notice};
-use crate::broker::state::{ClientCommand, CursorMove, DisconnectCause, Report, SessionKey, View};
+use crate::broker::state::{CursorMove, DisconnectCause, Report, SessionCommand, SessionKey, View};
 use crate::log::Ticket;
 use crate::mqtt::Reason;
 
@@ -20,7 +20,7 @@ pub struct Reports {
 }
 
 impl Delivery {
-    /// Notes that a connection's outbox has changed.
+    /// Notes that a connection's outbox has changed, which a durable session has to report.
     #[inline]
     pub(super) fn touch(&mut self, key: ConnectionKey) {
         if self.connections[key].is_durable {
@@ -83,7 +83,7 @@ impl Delivery {
     /// `is_last` says that the connection may not have another chance.
     pub(super) fn report(&mut self, view: &View<'_>, key: ConnectionKey, is_last: bool) {
         if let Some(report) = self.make_report(view, key, is_last) {
-            self.propose(self.connections[key].command(ClientCommand::Report(report.into())));
+            self.propose(self.connections[key].command(SessionCommand::Report(report.into())));
         }
     }
 
@@ -102,15 +102,14 @@ impl Delivery {
             cursors: Vec::new(),
         };
         for &key in &session.consumers {
-            let (consumer, reading) = (&view.consumers()[key], &mut self.readings[key]);
-            let is_wanted =
-                reading.is_dirty || (is_last && report.cursors.len() < MAX_IDLE_CURSORS);
-            if let Some((position, cursor)) = reading.position.zip(consumer.cursor.as_ref())
+            let (consumer, reader) = (&view.consumers()[key], &mut self.readers[key]);
+            let is_wanted = reader.is_dirty || (is_last && report.cursors.len() < MAX_IDLE_CURSORS);
+            if let Some((position, cursor)) = reader.position.zip(consumer.cursor.as_ref())
                 && is_wanted
                 && cursor.is_placed()
                 && (cursor.is_owed || session.is_durable)
             {
-                reading.is_dirty = false;
+                reader.is_dirty = false;
                 report.cursors.push(CursorMove {
                     consumer: consumer.number,
                     version: consumer.version,

@@ -22,12 +22,12 @@ pub type FirstExpiries = HashMap<(u64, bool), (Offset, u64)>;
 pub struct PurgeSearch {
     purge: Purge,
     start: Offset,
-    held: Held,
+    owed: Owed,
     /// When the message at `purge.below` expires, once the search has come to one that has not.
     next_expiry: Option<u64>,
 }
 
-enum Held {
+enum Owed {
     Backlog(Box<Backlog>),
     Cursor(Unread),
 }
@@ -46,9 +46,9 @@ pub fn search(
                 first_live =
                     first_live.or(history.expiry_of(message).map(|at| (message.offset, at)));
             };
-            let next = match &search.held {
-                Held::Cursor(unread) => unread.read_readable(reader, history, from, visit)?,
-                Held::Backlog(backlog) => {
+            let next = match &search.owed {
+                Owed::Cursor(unread) => unread.read_readable(reader, history, from, visit)?,
+                Owed::Backlog(backlog) => {
                     let offsets = backlog
                         .offsets_from(from)
                         .take_while(|&it| it < history.head);
@@ -75,7 +75,7 @@ impl Delivery {
         if view.timeline().doubt.is_some() || !self.role.is_first {
             return searches;
         }
-        let mut consider = |holder, version: Option<u64>, start, held: &dyn Fn() -> Held| {
+        let mut consider = |holder, version: Option<u64>, start, owed: &dyn Fn() -> Owed| {
             let key = (holder, version.is_some());
             match self.holders.first_expiries.get(&key) {
                 Some(&(first, at)) if first == start && at > view.now.clock => {
@@ -90,7 +90,7 @@ impl Delivery {
                     searches.push(PurgeSearch {
                         purge,
                         start,
-                        held: held(),
+                        owed: owed(),
                         next_expiry: None,
                     });
                 }
@@ -109,7 +109,7 @@ impl Delivery {
         {
             if let Some((start, _)) = backlog.front() {
                 consider(number, None, start, &|| {
-                    Held::Backlog(backlog.clone().into())
+                    Owed::Backlog(backlog.clone().into())
                 });
             }
         }
@@ -117,8 +117,8 @@ impl Delivery {
             if (consumer.cursor.as_ref()).is_some_and(|it| it.is_owed && it.is_placed())
                 && let Oldest::At(start) = self.oldest_unread(view, key)
             {
-                let held = || Held::Cursor(Unread::new(view, key, start));
-                consider(consumer.number, Some(consumer.version), start, &held);
+                let owed = || Owed::Cursor(Unread::new(view, key, start));
+                consider(consumer.number, Some(consumer.version), start, &owed);
             }
         }
         self.holders.first_expiries = known;

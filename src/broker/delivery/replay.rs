@@ -24,7 +24,7 @@ fn cursor_of<'v>(view: &'v View<'_>, key: ConsumerKey) -> &'v Cursor {
 
 impl Delivery {
     fn position(&mut self, key: ConsumerKey) -> &mut CursorPosition {
-        (self.readings[key].position.as_mut()).expect("the replay's session is connected here")
+        (self.readers[key].position.as_mut()).expect("the replay's session is connected here")
     }
 
     fn connection_of_replay(&self, view: &View<'_>, key: ConsumerKey) -> ConnectionKey {
@@ -41,14 +41,14 @@ impl Delivery {
         if !view.consumers()[key].is_shared() {
             self.restart_cursor(view, key);
             self.connections[connection].outgoing().outbox.dropped +=
-                std::mem::take(&mut self.readings[key].gaps);
+                std::mem::take(&mut self.readers[key].gaps);
         }
     }
 
     /// Has a replay's position reported, if anything depends on it.
     fn touch_replay(&mut self, view: &View<'_>, key: ConsumerKey) {
         let connection = self.connection_of_replay(view, key);
-        self.readings[key].is_dirty = true;
+        self.readers[key].is_dirty = true;
         if self.connections[connection].is_durable || cursor_of(view, key).is_owed {
             self.report_later(connection);
         }
@@ -57,24 +57,24 @@ impl Delivery {
     /// Libraries that route messages by filter learn the filter at SUBSCRIBE, and would discard what
     /// came before it.
     pub(super) fn hold_cursor(&mut self, key: ConsumerKey, clock: u64) {
-        let reading = &mut self.readings[key];
-        if let Some(position) = &mut reading.position {
-            (reading.is_held, position.is_live) = (true, false);
+        let reader = &mut self.readers[key];
+        if let Some(position) = &mut reader.position {
+            (reader.is_held, position.is_live) = (true, false);
             self.timers.insert((clock + HOLD_MS, Timer::Cursor(key)));
         }
     }
 
     pub(super) fn release_cursor(&mut self, view: &View<'_>, key: ConsumerKey) {
-        if (self.readings.get_mut(key)).is_some_and(|it| std::mem::take(&mut it.is_held)) {
+        if (self.readers.get_mut(key)).is_some_and(|it| std::mem::take(&mut it.is_held)) {
             self.wake_consumer(view, key);
         }
     }
 
     /// What retention passed while a cursor was not owed is gone, and its pages may be stale.
     pub(super) fn skip_to_history(&mut self, view: &View<'_>, key: ConsumerKey) {
-        let reading = &mut self.readings[key];
-        reading.cursor_fetch = Fetch::default();
-        if let Some(position) = &mut reading.position {
+        let reader = &mut self.readers[key];
+        reader.cursor_fetch = Fetch::default();
+        if let Some(position) = &mut reader.position {
             position.skip_to(view.history_start());
             self.touch_replay(view, key);
         }
@@ -91,7 +91,7 @@ impl Delivery {
             .note_gap();
         self.touch(connection);
         for &key in &self.session_of(view, connection).consumers {
-            if let Some(position) = &mut self.readings[key].position {
+            if let Some(position) = &mut self.readers[key].position {
                 position.after_gap = true;
                 self.touch_replay(view, key);
             }
@@ -151,8 +151,8 @@ impl Delivery {
     pub(super) fn drain_replays(&mut self, view: &View<'_>, connection: ConnectionKey) -> bool {
         let consumers = &self.session_of(view, connection).consumers;
         let has_page = |delivery: &Self, key| {
-            let reading = &delivery.readings[key];
-            reading.position.is_some() && reading.cursor_fetch.is_in_use()
+            let reader = &delivery.readers[key];
+            reader.position.is_some() && reader.cursor_fetch.is_in_use()
         };
         let mut pages = consumers.iter().filter(|&&key| has_page(self, key)).count();
         let first = self.connections[connection]
@@ -163,7 +163,7 @@ impl Delivery {
             (0, first, false, false);
         for index in (first..consumers.len()).chain(0..first) {
             let key = consumers[index];
-            if self.readings[key].position.is_none_or(|it| it.is_live) {
+            if self.readers[key].position.is_none_or(|it| it.is_live) {
                 continue;
             } else if self.has_older_backlog(view, connection, key) {
                 is_lagging = true;
@@ -216,18 +216,17 @@ impl Delivery {
         connection: ConnectionKey,
         key: ConsumerKey,
     ) -> usize {
-        let reading = &mut self.readings[key];
-        if reading.is_held || !cursor_of(view, key).is_placed() || reading.cursor_fetch.is_pending()
-        {
+        let reader = &mut self.readers[key];
+        if reader.is_held || !cursor_of(view, key).is_placed() || reader.cursor_fetch.is_pending() {
             return 0;
         }
-        let (mut page, mut effort) = (reading.cursor_fetch.page.take(), 0);
+        let (mut page, mut effort) = (reader.cursor_fetch.page.take(), 0);
         while effort < TURN_EFFORT
             && let Progress::Made(cost) = self.advance_replay(view, connection, key, &mut page)
         {
             effort += cost;
         }
-        self.readings[key].cursor_fetch.page = page;
+        self.readers[key].cursor_fetch.page = page;
         if effort > 0 {
             self.touch_replay(view, key);
         }
@@ -273,7 +272,7 @@ impl Delivery {
         }
         let is_gone = view.has_expired(&message) || self.is_excluded(view, key, &message);
         if !is_gone && !self.offer(view, connection, key, &message) {
-            self.readings[key].oldest = Oldest::At(message.offset);
+            self.readers[key].oldest = Oldest::At(message.offset);
             return Progress::Blocked;
         }
         self.position(key).next = message.offset + 1;

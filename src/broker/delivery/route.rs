@@ -104,7 +104,7 @@ impl Delivery {
 
     /// Retains a statistic for this node's subscribers.
     pub fn retain_statistic(&mut self, message: &Message<'_>) {
-        self.statistics.insert(OwnedMessage::new(message, 0));
+        self.sys_retained.insert(OwnedMessage::new(message, 0));
     }
 
     /// Sends a QoS 0 message that no command has published to this node's plain subscriptions.
@@ -228,9 +228,9 @@ impl Delivery {
             return;
         };
         if !has_room(&chosen) {
-            let others = view.candidates(consumer, self.readings[consumer].spare_turn, message);
+            let others = view.candidates(consumer, self.readers[consumer].spare_turn, message);
             chosen = (others.filter_map(|(index, _)| here(index)).find(has_room)).unwrap_or(chosen);
-            self.readings[consumer].spare_turn = chosen.0 + 1;
+            self.readers[consumer].spare_turn = chosen.0 + 1;
         }
         self.send_live(
             view,

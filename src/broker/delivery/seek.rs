@@ -22,7 +22,7 @@ impl Delivery {
         let Some(cursor) = consumer
             .cursor
             .as_ref()
-            .filter(|_| !self.readings[key].cursor_fetch.is_pending())
+            .filter(|_| !self.readers[key].cursor_fetch.is_pending())
         else {
             return;
         };
@@ -45,7 +45,7 @@ impl Delivery {
     pub(super) fn propose_step(&mut self, view: &View<'_>, key: ConsumerKey, kind: SeekStepKind) {
         if self.may_propose() {
             let consumer = &view.consumers()[key];
-            self.readings[key].is_planning = true;
+            self.readers[key].is_planning = true;
             self.propose(Command::Seek(SeekStep {
                 consumer: consumer.number,
                 version: consumer.version,

@@ -14,7 +14,7 @@ use crate::log::{Checkpoint, Offset, Space, Ticket};
 const FIRST_REPORT_TICKET: Ticket = Ticket(1 << 62);
 
 #[derive(Default)]
-pub struct Storage {
+pub struct LocalStorage {
     pub synced: SyncPoint,
     /// Output that waits for this ticket or an earlier one may leave.
     pub released: Ticket,
@@ -65,7 +65,7 @@ impl PendingCheckpoint {
     }
 }
 
-impl Storage {
+impl LocalStorage {
     pub fn new(next_offset: Offset, durability: Durability) -> Self {
         let released = match durability {
             Durability::Sync => Ticket::default(),

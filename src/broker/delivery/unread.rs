@@ -71,7 +71,7 @@ impl Delivery {
             let cursor = consumer.cursor.as_ref().filter(|cursor| cursor.is_owed)?;
             let from = cursor.position.offset(view.head());
             // What is known of a replay that is connected here is about a later position.
-            let may_have_unread = self.readings[key].position.is_some()
+            let may_have_unread = self.readers[key].position.is_some()
                 || self.oldest_unread(view, key) != Oldest::None;
             (from < view.history_start() && may_have_unread)
                 .then(|| (consumer.number, Unread::new(view, key, from)))

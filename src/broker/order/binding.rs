@@ -70,7 +70,7 @@ impl Binding {
 
 /// What every node agrees on about the cluster itself.
 #[derive(Default)]
-pub struct Cluster {
+pub struct ClusterState {
     pub binding: Option<Binding>,
     /// The time of the last entry applied.
     pub clock: u64,
@@ -81,7 +81,7 @@ pub struct Cluster {
     pub(super) members: BTreeMap<Arc<str>, Member>,
 }
 
-impl Cluster {
+impl ClusterState {
     /// Returns false if what recovery has found is the state's.
     pub fn restore(
         &mut self,

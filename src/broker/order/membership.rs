@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::entry::Header;
 use super::sharing::Intent;
 use super::wire::{self, Control};
-use super::{Cluster, Replica, ReplicaError};
+use super::{ClusterState, Replica, ReplicaError};
 use crate::broker::notice::Role;
 use crate::broker::state::{Context, State, rows};
 use crate::log::Journal;
@@ -95,7 +95,7 @@ impl Member {
     }
 }
 
-impl Cluster {
+impl ClusterState {
     /// The nodes that are alive, by name.
     pub(super) fn living(&self) -> impl Iterator<Item = (&Arc<str>, &Member)> {
         self.members.iter().filter(|(_, member)| member.is_alive)

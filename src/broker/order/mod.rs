@@ -23,7 +23,7 @@ mod wire;
 
 use std::sync::Arc;
 
-pub use binding::{Binding, Cluster};
+pub use binding::{Binding, ClusterState};
 pub use chain::{Chain, Fingerprint, Lineage};
 pub use membership::{ClusterStatus, NodeStatus};
 pub use replica::{Replica, ReplicaError};
@@ -212,7 +212,7 @@ impl Order {
         }
     }
 
-    /// Whether this broker must give up its connections and its proposals, and then `rejoin`.
+    /// Whether this broker must give up its connections and its proposals, and then join again.
     pub fn must_fence(&self, clock: u64) -> bool {
         self.replica().is_some_and(|it| it.must_fence(clock))
     }

@@ -12,7 +12,7 @@ use super::moves::Inquiries;
 use super::proposals::Proposals;
 use super::sharing::Intent;
 use super::wire::{self, Control};
-use super::{Binding, Cluster, Fingerprint, Lineage, REPLICATED, Settings};
+use super::{Binding, ClusterState, Fingerprint, Lineage, REPLICATED, Settings};
 use crate::broker::notice::{Notice, Signal};
 use crate::broker::state::{Command, Context, Fullness, State};
 use crate::log::Journal;
@@ -54,7 +54,7 @@ pub enum ReplicaError {
 }
 
 pub struct Replica {
-    pub(super) cluster: Cluster,
+    pub(super) cluster: ClusterState,
     pub(super) name: Arc<str>,
     /// It tells this process's entries from those of an earlier one.
     pub(super) process: u64,
@@ -78,7 +78,7 @@ impl Replica {
     /// It changes nothing that is stored, since only entries may.
     pub fn new(
         state: &mut State,
-        cluster: Cluster,
+        cluster: ClusterState,
         name: &str,
         process: u64,
         settings: Settings,

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
-use super::Cluster;
+use super::ClusterState;
 use crate::auth::{Identity, Policy};
 use crate::broker::state::rows::{self, decode_number, decode_optional, put_optional};
 use crate::broker::state::{Context, Rules, State};
@@ -206,7 +206,7 @@ impl Settings {
     }
 }
 
-impl Cluster {
+impl ClusterState {
     /// Puts settings of either format in force, and stores them.
     pub(super) fn adopt_settings(
         &mut self,

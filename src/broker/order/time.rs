@@ -2,7 +2,7 @@
 //! that has served longest, so that one which joins with a wrong clock moves nothing.
 
 use super::entry::{FIRST_VERSION, Header};
-use super::{Cluster, Replica};
+use super::{ClusterState, Replica};
 use crate::broker::state::{Context, State};
 use crate::log::Journal;
 use crate::store::Now;
@@ -11,7 +11,7 @@ use crate::store::Now;
 /// clock, which could be wrong.
 const FIRST_CLOCK: u64 = 1 << 40;
 
-impl Cluster {
+impl ClusterState {
     /// The time at which a broker starts on this log.
     pub fn time_at_start(&self, state: &State, journal: &Journal, wall: u64) -> Now {
         let clock = match self.binding {

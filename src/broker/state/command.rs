@@ -1,4 +1,4 @@
-//! Commands, which are the only way to change the state.
+//! Commands, which are how clients and timers change the state.
 //!
 //! A command's effects reach the log together, so a crash keeps all of them or none, and recovery
 //! never evaluates a command again.
@@ -17,7 +17,7 @@ pub enum Command<'a> {
     Client {
         session: SessionKey,
         epoch: u64,
-        command: ClientCommand<'a>,
+        command: SessionCommand<'a>,
     },
     /// A request from outside MQTT. One from inside is a `Publish`.
     Call {
@@ -42,7 +42,7 @@ pub enum Command<'a> {
 }
 
 /// A command that comes from a session's connection.
-pub enum ClientCommand<'a> {
+pub enum SessionCommand<'a> {
     Publish(&'a Publication<'a>),
     /// PUBREL has freed this packet id.
     Release(u16),
@@ -105,19 +105,19 @@ impl State {
         &mut self,
         cx: &mut Context<'_>,
         key: SessionKey,
-        command: &ClientCommand<'_>,
+        command: &SessionCommand<'_>,
     ) {
         match *command {
-            ClientCommand::Publish(publication) => self.publish_for(cx, key, publication),
-            ClientCommand::Release(packet_id) => self.release_packet_id(cx, key, packet_id),
-            ClientCommand::Subscribe(request) => self.subscribe(cx, key, request),
-            ClientCommand::Unsubscribe(request) => self.unsubscribe(cx, key, request),
-            ClientCommand::Report(ref report) => self.accept_report(cx, key, report),
-            ClientCommand::SetExpiry(seconds) => {
+            SessionCommand::Publish(publication) => self.publish_for(cx, key, publication),
+            SessionCommand::Release(packet_id) => self.release_packet_id(cx, key, packet_id),
+            SessionCommand::Subscribe(request) => self.subscribe(cx, key, request),
+            SessionCommand::Unsubscribe(request) => self.unsubscribe(cx, key, request),
+            SessionCommand::Report(ref report) => self.accept_report(cx, key, report),
+            SessionCommand::SetExpiry(seconds) => {
                 self.sessions[key].expiry = seconds;
                 self.set_session_end(cx, key, None);
             }
-            ClientCommand::Disconnect(cause) => self.disconnect(cx, key, cause, None),
+            SessionCommand::Disconnect(cause) => self.disconnect(cx, key, cause, None),
         }
     }
 }

@@ -20,7 +20,7 @@ pub trait Events {
 
     fn handle(&mut self, _: &View<'_>, _: Event<'_>) {}
 
-    /// Whether the broker's log has room for one more line about a client.
+    /// Whether the rate limit on diagnostic lines allows one more about a client.
     fn may_log(&mut self, _clock: u64) -> bool {
         false
     }

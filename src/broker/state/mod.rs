@@ -1,6 +1,7 @@
 //! What every node agrees on: sessions, subscriptions, retained messages, wills and keys.
 //!
-//! Only [`State::apply`] changes it, and what that does depends only on the commands so far and on
+//! Commands change it, through [`State::apply`]. `Order` also sets its rules, time and membership, at
+//! the same place in the order on every node. What it does depends only on the changes so far and on
 //! each one's [`Context`]. It writes what it changes to the journal, and says what happened through
 //! [`Events`]. Everything else sees it through a [`View`], which can change nothing.
 
@@ -54,7 +55,7 @@ use foldhash::HashMap;
 use slotmap::SlotMap;
 
 pub use backlog::Backlog;
-pub use command::{ClientCommand, Command, Publication};
+pub use command::{Command, Publication, SessionCommand};
 pub use connect::{ConnectRequest, Inheritance, Link};
 pub use consumer::{Consumer, ConsumerKey};
 pub use context::{Context, Fullness, Mode, View};
@@ -224,6 +225,12 @@ impl State {
     #[inline]
     pub fn session_numbered(&self, number: u64) -> Option<SessionKey> {
         self.session_numbers.get(&number).copied()
+    }
+
+    pub fn consumer_numbered(&self, number: u64) -> Option<&Consumer> {
+        self.consumer_numbers
+            .get(&number)
+            .map(|&key| &self.consumers[key])
     }
 
     pub fn retained(&self) -> &Retained {

@@ -21,7 +21,7 @@ const READ_SIZE: usize = 64 * 1024;
 /// Publishing pauses while this much is still to be written.
 const MAX_QUEUED_BYTES: usize = 256 * 1024;
 
-pub(super) enum Event {
+pub(super) enum ClientEvent {
     Accepted,
     Subscribed,
     /// A QoS 1 or 2 message has completed its exchange.
@@ -83,7 +83,7 @@ impl ClientConnection {
                 ..Connect::new(Version::V5, &connector.client_id)
             };
             client::connect(&mut connection.output, &connect);
-            while !matches!(connection.next().await?, Event::Accepted) {}
+            while !matches!(connection.next().await?, ClientEvent::Accepted) {}
             Ok(connection)
         };
         let outcome = timeout(CONNECT_TIMEOUT, handshake).await;
@@ -156,7 +156,7 @@ impl ClientConnection {
     }
 
     /// Waits for the next event. Cancelling the wait loses nothing.
-    pub(super) async fn next(&mut self) -> Result<Event> {
+    pub(super) async fn next(&mut self) -> Result<ClientEvent> {
         loop {
             if let Some(event) = self.next_received()? {
                 return Ok(event);
@@ -170,13 +170,13 @@ impl ClientConnection {
                 )));
             }
             if was_writing && self.output.is_empty() {
-                return Ok(Event::Drained);
+                return Ok(ClientEvent::Drained);
             }
         }
     }
 
     /// The next event among the bytes that have already arrived.
-    pub(super) fn next_received(&mut self) -> Result<Option<Event>> {
+    pub(super) fn next_received(&mut self) -> Result<Option<ClientEvent>> {
         let input = std::mem::take(&mut self.input);
         let event = self.decode(&input);
         self.input = input;
@@ -206,7 +206,7 @@ impl ClientConnection {
         let _ = timeout(DISCONNECT_TIMEOUT, until_closed).await;
     }
 
-    fn decode(&mut self, input: &[u8]) -> Result<Option<Event>> {
+    fn decode(&mut self, input: &[u8]) -> Result<Option<ClientEvent>> {
         let garbled = |address: &Address, why| {
             Error::Failed(format!("{address} does not speak MQTT 5: {why}"))
         };
@@ -223,22 +223,22 @@ impl ClientConnection {
         Ok(None)
     }
 
-    fn handle(&mut self, packet: Incoming<'_>) -> Result<Option<Event>> {
+    fn handle(&mut self, packet: Incoming<'_>) -> Result<Option<ClientEvent>> {
         Ok(match packet {
             Incoming::Accepted(limits) => {
                 self.receive_maximum = limits.receive_maximum;
                 self.maximum_packet_size =
                     mqtt::MAX_PACKET_SIZE.min(limits.maximum_packet_size as usize);
-                Some(Event::Accepted)
+                Some(ClientEvent::Accepted)
             }
             Incoming::Refused { reason, why } => return Err(self.ended("refused", reason, why)),
             Incoming::Disconnect { reason, why } => return Err(self.ended("closed", reason, why)),
-            Incoming::Publish { publish, .. } => Some(Event::Message(self.accept(publish))),
+            Incoming::Publish { publish, .. } => Some(ClientEvent::Message(self.accept(publish))),
             Incoming::Ack { kind, ack, why } => self.acknowledged(kind, ack, why),
             Incoming::SubAck(verdicts) => Some(
                 match verdicts.reasons.iter().find(|reason| reason.is_failure()) {
-                    Some(&reason) => Event::Refused(reason, explain(reason, verdicts.why)),
-                    None => Event::Subscribed,
+                    Some(&reason) => ClientEvent::Refused(reason, explain(reason, verdicts.why)),
+                    None => ClientEvent::Subscribed,
                 },
             ),
             Incoming::UnsubAck(_) | Incoming::PingResp => None,
@@ -262,7 +262,7 @@ impl ClientConnection {
         }
     }
 
-    fn acknowledged(&mut self, kind: AckKind, ack: Ack, why: Option<&str>) -> Option<Event> {
+    fn acknowledged(&mut self, kind: AckKind, ack: Ack, why: Option<&str>) -> Option<ClientEvent> {
         match kind {
             AckKind::PubRel => self.queue(&Packet::PubComp(success(ack.packet_id))),
             AckKind::PubRec if !ack.reason.is_failure() => {
@@ -271,9 +271,9 @@ impl ClientConnection {
             AckKind::PubAck | AckKind::PubRec | AckKind::PubComp => {
                 self.in_flight = self.in_flight.saturating_sub(1);
                 return Some(if ack.reason.is_failure() {
-                    Event::Refused(ack.reason, explain(ack.reason, why))
+                    ClientEvent::Refused(ack.reason, explain(ack.reason, why))
                 } else {
-                    Event::Published
+                    ClientEvent::Published
                 });
             }
         }

@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::de::IgnoredAny;
 use tokio::sync::mpsc;
 
-use super::connection::{ClientConnection, Event};
+use super::connection::{ClientConnection, ClientEvent};
 use super::connector::{ConnectOptions, Connector};
 use super::request::{RequestClient, with_requester};
 use super::{Error, Result, input_failed, parse_qos, parse_topic, read_standard_input};
@@ -69,7 +69,7 @@ pub(super) async fn run(mut args: Args) -> Result {
                 })?,
                 None => has_input = false,
             },
-            event = connection.next() => if let Event::Refused(_, why) = event? {
+            event = connection.next() => if let ClientEvent::Refused(_, why) = event? {
                 return Err(Error::Failed(format!("the broker refused the message: {why}")));
             },
         }

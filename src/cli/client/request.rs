@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
-use super::connection::{ClientConnection, Event};
+use super::connection::{ClientConnection, ClientEvent};
 use super::connector::{ConnectOptions, Connector};
 use super::output::{self, TablePrinter, TableRow};
 use super::{Error, Result, parse_topic, text_argument};
@@ -201,16 +201,16 @@ impl RequestClient {
     async fn reply(&mut self) -> Result<Vec<u8>> {
         loop {
             match self.connection.next().await? {
-                Event::Message(message)
+                ClientEvent::Message(message)
                     if properties::correlation_data(&message.properties)
                         == Some(self.correlation.as_bytes()) =>
                 {
                     return Ok(message.payload);
                 }
-                Event::Refused(Reason::NOT_AUTHORIZED, why) => {
+                ClientEvent::Refused(Reason::NOT_AUTHORIZED, why) => {
                     return Err(Error::Failed(format!("{why}; {}", self.advice())));
                 }
-                Event::Refused(_, why) => return Err(Error::Failed(why)),
+                ClientEvent::Refused(_, why) => return Err(Error::Failed(why)),
                 _ => {}
             }
         }

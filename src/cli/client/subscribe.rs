@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::connection::{ClientConnection, Event, ReceivedMessage};
+use super::connection::{ClientConnection, ClientEvent, ReceivedMessage};
 use super::connector::{ConnectOptions, Connector};
 use super::request::put_some;
 use super::{Error, Result, output, parse_filter, parse_position, parse_qos, stop_signal};
@@ -93,13 +93,13 @@ async fn print_messages(mut connection: ClientConnection, args: &Args) -> Result
             }
         };
         match event {
-            Event::Message(message) => {
+            ClientEvent::Message(message) => {
                 printer.print(&message, &mut printed);
                 remaining = remaining.saturating_sub(1);
                 is_subscribed = true;
             }
-            Event::Subscribed => is_subscribed = true,
-            Event::Refused(_, why) => {
+            ClientEvent::Subscribed => is_subscribed = true,
+            ClientEvent::Refused(_, why) => {
                 write(printed, &mut connection).await?;
                 return Err(Error::Failed(format!(
                     "the broker refused the subscription: {why}"

@@ -19,12 +19,12 @@ pub struct Description {
     client_id: Arc<str>,
     is_online: bool,
     /// They are in order of name.
-    subscriptions: Vec<Item>,
+    subscriptions: Vec<SubscriptionItem>,
     backlog: u64,
     dropped: u64,
 }
 
-struct Item {
+struct SubscriptionItem {
     name: Arc<str>,
     qos: QoS,
     consumer: Option<ConsumerKey>,
@@ -64,7 +64,7 @@ impl Delivery {
         let (session, outbox) = (&view.sessions()[key], self.outbox_of(view, key));
         let mut subscriptions = Vec::from_iter(session.subscriptions.iter().map(|(name, it)| {
             let position = it.consumer.and_then(|it| self.position_of(view, it));
-            Item {
+            SubscriptionItem {
                 name: name.clone(),
                 qos: it.options.qos(),
                 consumer: it.consumer,
@@ -75,7 +75,7 @@ impl Delivery {
         let gaps: u64 = session
             .consumers
             .iter()
-            .map(|&it| self.readings[it].gaps)
+            .map(|&it| self.readers[it].gaps)
             .sum();
         Description {
             client_id: session.client_id.clone(),

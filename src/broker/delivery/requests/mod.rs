@@ -153,7 +153,8 @@ impl Delivery {
                     }
                 }
             }
-            Action::Session(_) | Action::Script(_) => {
+            Action::Session(SessionOp::Seek { .. } | SessionOp::Delete { .. })
+            | Action::Script(_) => {
                 unreachable!("the state handles what may write")
             }
         };
@@ -202,7 +203,7 @@ impl Delivery {
             && requester.caller.is_listening()
             && pending.check_room_for_read(&requester).is_ok()
         {
-            self.readings[consumer]
+            self.readers[consumer]
                 .seeks
                 .push(pending.add_read(requester));
         } else {
@@ -211,7 +212,7 @@ impl Delivery {
     }
 
     pub(super) fn answer_seeks(&mut self, view: &View<'_>, consumer: ConsumerKey) {
-        for seek in std::mem::take(&mut self.readings[consumer].seeks) {
+        for seek in std::mem::take(&mut self.readers[consumer].seeks) {
             if let Some(requester) = self.requests.pending.take_read(seek) {
                 self.reply(view, requester, Reply::success(|_| {}), Reveals::Everything);
             }

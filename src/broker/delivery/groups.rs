@@ -24,13 +24,13 @@ pub struct AssignedMessage {
     /// The number of the group's consumer.
     pub group: u64,
     pub offset: Offset,
-    is_stored: bool,
+
     options: SubscriptionOptions,
     via: Via,
 }
 
 /// An assignment that is being planned.
-struct Plan {
+struct AssignmentPlan {
     group: ConsumerKey,
     /// How many more messages each member can be assigned, by index.
     room: Vec<usize>,
@@ -41,7 +41,7 @@ struct Plan {
     picks: Vec<(Offset, Assignee)>,
 }
 
-impl Plan {
+impl AssignmentPlan {
     fn members_with_room(&self) -> impl Iterator<Item = usize> {
         (0..self.room.len()).filter(|&index| self.room[index] > 0)
     }
@@ -55,11 +55,11 @@ impl Delivery {
         }
         for key in std::mem::take(&mut self.to_plan) {
             match view.consumers().get(key) {
-                Some(_) if self.readings[key].is_planning || !self.plans_for(view, key) => {}
+                Some(_) if self.readers[key].is_planning || !self.plans_for(view, key) => {}
                 Some(consumer) if consumer.is_seeking() => self.plan_seek(view, key),
                 Some(consumer) if consumer.is_shared() => {
                     if let Some(assignment) = self.plan_assignment(view, key) {
-                        self.readings[key].is_planning = true;
+                        self.readers[key].is_planning = true;
                         self.propose(Command::Assign(assignment.into()));
                     }
                 }
@@ -69,7 +69,7 @@ impl Delivery {
     }
 
     pub(super) fn plan_applied(&mut self, view: &View<'_>, key: ConsumerKey) {
-        self.readings[key].is_planning &= !self.is_own(view);
+        self.readers[key].is_planning &= !self.is_own(view);
         if !view.consumers()[key].is_seeking() {
             self.answer_seeks(view, key);
         }
@@ -82,7 +82,7 @@ impl Delivery {
         match members.iter().find_map(|&(it, _)| view.sessions()[it].link) {
             Some(link) => link.node == self.role.node,
             None => {
-                !members.is_empty() && (self.role.is_first || !self.readings[key].seeks.is_empty())
+                !members.is_empty() && (self.role.is_first || !self.readers[key].seeks.is_empty())
             }
         }
     }
@@ -103,7 +103,7 @@ impl Delivery {
         }));
         let total_room: usize = room.iter().sum();
         let most = total_room.clamp(MIN_PICKS, MAX_PICKS);
-        let mut plan = Plan {
+        let mut plan = AssignmentPlan {
             group: key,
             room,
             total_room,
@@ -132,11 +132,16 @@ impl Delivery {
 
     fn parked_seen(&mut self, view: &View<'_>, key: ConsumerKey, member: usize) -> &mut Offset {
         let number = view.sessions()[view.consumers()[key].members[member].0].number;
-        self.readings[key].parked_seen.entry(number).or_default()
+        self.readers[key].parked_seen.entry(number).or_default()
     }
 
     /// Members with room go through what is parked before they get anything newer.
-    fn plan_from_parked(&mut self, view: &View<'_>, plan: &mut Plan, from: Offset) -> Option<()> {
+    fn plan_from_parked(
+        &mut self,
+        view: &View<'_>,
+        plan: &mut AssignmentPlan,
+        from: Offset,
+    ) -> Option<()> {
         let key = plan.group;
         let parked = Vec::from_iter(
             view.consumers()[key]
@@ -171,7 +176,7 @@ impl Delivery {
         Some(())
     }
 
-    fn plan_from_backlog(&mut self, view: &View<'_>, plan: &mut Plan) -> Option<()> {
+    fn plan_from_backlog(&mut self, view: &View<'_>, plan: &mut AssignmentPlan) -> Option<()> {
         let waiting = Vec::from_iter(view.consumers()[plan.group].waiting().take(plan.most));
         let mut page = self.page_for(view, ReadFor::Group(plan.group), &waiting)?;
         for offset in waiting {
@@ -180,14 +185,18 @@ impl Delivery {
             let Some(Some(assignee)) = picked else { break };
             plan.picks.push((offset, assignee));
         }
-        self.readings[plan.group].backlog_fetch.page =
+        self.readers[plan.group].backlog_fetch.page =
             Some(page).filter(|it| it.found.peek().is_some());
         Some(())
     }
 
-    fn plan_from_cursor(&mut self, view: &View<'_>, mut plan: Plan) -> Option<Assignment> {
+    fn plan_from_cursor(
+        &mut self,
+        view: &View<'_>,
+        mut plan: AssignmentPlan,
+    ) -> Option<Assignment> {
         let (key, head) = (plan.group, view.head());
-        let (group, fetch) = (&view.consumers()[key], &mut self.readings[key].cursor_fetch);
+        let (group, fetch) = (&view.consumers()[key], &mut self.readers[key].cursor_fetch);
         let cursor = group
             .cursor
             .as_ref()
@@ -232,7 +241,7 @@ impl Delivery {
     fn pick_owed(
         &mut self,
         view: &View<'_>,
-        plan: &mut Plan,
+        plan: &mut AssignmentPlan,
         offset: Offset,
         message: Option<Message<'_>>,
     ) -> Option<Assignee> {
@@ -250,7 +259,7 @@ impl Delivery {
     fn pick(
         &mut self,
         view: &View<'_>,
-        plan: &mut Plan,
+        plan: &mut AssignmentPlan,
         message: &Message<'_>,
     ) -> Option<Assignee> {
         if plan.total_room == 0 {
@@ -287,7 +296,7 @@ impl Delivery {
             let assigned = AssignedMessage {
                 group: group.number,
                 offset,
-                is_stored: group.is_stored,
+
                 options,
                 via: group.via(after_gap),
             };
@@ -308,7 +317,6 @@ impl Delivery {
         let AssignedMessage {
             group,
             offset,
-            is_stored,
             options,
             via,
         } = self.connections[key].outgoing().assigned[0];
@@ -322,7 +330,9 @@ impl Delivery {
                 return Progress::Blocked;
             }
             // Until the group has heard of this, a crash would give the message to another member too.
-            if options.qos == QoS::ExactlyOnce && is_stored {
+            if options.qos == QoS::ExactlyOnce
+                && view.consumer_numbered(group).is_some_and(|it| it.is_stored)
+            {
                 let ticket = self.report_ticket(key);
                 self.write(key, Lane::Delivery, ticket, |_, _| {});
             }
