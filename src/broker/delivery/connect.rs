@@ -268,6 +268,8 @@ impl Delivery {
             });
         }
         for &consumer in &view.sessions()[session].consumers {
+            // The session's own node has added these to its count of drops.
+            self.readers[consumer].gaps = 0;
             self.wake_consumer(view, consumer);
         }
     }

@@ -130,6 +130,7 @@ impl Settings {
             limits.max_payload_size = None;
             limits.max_backlog_memory = usize::MAX;
         }
+        self.rules.is_format_1 = format_2.is_none();
         self.rules.policy = Arc::new(Policy::decode_rules(input.rest()).ok_or(Malformed)?);
         Ok(self)
     }

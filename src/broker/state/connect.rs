@@ -92,7 +92,7 @@ impl State {
         }
         if request.session_expiry > 0 && !existing.is_some_and(|it| it.is_durable) {
             // If there are groups, this may be a worker that has come to drain one.
-            if self.groups.is_empty() {
+            if self.groups.is_empty() || self.rules.is_format_1 {
                 fullness.check()?;
             }
             if self.durable_sessions >= self.rules.limits.max_sessions {

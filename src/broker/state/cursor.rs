@@ -182,6 +182,7 @@ impl State {
             (self.sessions[member].is_durable || consumer.is_plain())
                 && options.qos() > QoS::AtMostOnce
         });
+        let is_owed = is_owed && !self.rules.is_format_1;
         let Some(cursor) = consumer.cursor.as_mut().filter(|it| it.is_owed != is_owed) else {
             return;
         };

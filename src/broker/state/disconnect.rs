@@ -117,6 +117,7 @@ impl State {
         self.sessions[key].link = None;
         cx.emit(self, Event::Disconnecting(key, cause, reason));
         self.requeue_assigned(cx, key);
+        self.trim_backlog(cx, key);
         if self.mode.logs_links {
             self.set_session_end(cx, key, None);
         }

@@ -54,12 +54,17 @@ impl State {
     /// Whether a message goes into the group's backlog, rather than by its cursor or at QoS 0.
     pub(super) fn group_queues(&self, key: ConsumerKey, message: &Message<'_>) -> bool {
         let group = &self.consumers[key];
-        let can_wait = |(index, _): (usize, _)| group.members[index].1.qos() > QoS::AtMostOnce;
+        let can_wait = |index: usize| group.members[index].1.qos() > QoS::AtMostOnce;
         message.qos > 0
             && group.is_shared()
             && group.is_plain()
             && !(group.cursor.is_some() && message.in_history)
-            && self.candidates(key, 0, message).any(can_wait)
+            && match self.rules.is_format_1 {
+                true => (0..group.members.len()).any(can_wait),
+                false => self
+                    .candidates(key, 0, message)
+                    .any(|(index, _)| can_wait(index)),
+            }
     }
 
     pub(super) fn queue_for_group(

@@ -106,6 +106,9 @@ pub struct Rules {
     pub sessions: Sessions,
     pub limits: Limits,
     pub policy: Arc<Policy>,
+    /// Whether these were stored in format 1. Commands then do exactly what they did in that release,
+    /// since other nodes may have applied the same ones before they were upgraded.
+    pub is_format_1: bool,
 }
 
 impl Rules {
@@ -115,6 +118,7 @@ impl Rules {
             sessions: config.sessions.clone(),
             limits: config.limits.clone(),
             policy,
+            is_format_1: false,
         }
     }
 }

@@ -158,6 +158,13 @@ impl State {
         }
     }
 
+    /// Removes a message whose successor there was no room for, so that it does not pass for the newest.
+    pub(super) fn remove_outdated(&mut self, cx: &mut Context<'_>, topic: &str) {
+        if !self.rules.is_format_1 {
+            self.remove_retained(cx, topic);
+        }
+    }
+
     /// Brings forward by `ms` the expiry of the messages up to this serial.
     pub(super) fn age_retained(&mut self, cx: &mut Context<'_>, serial: u64, ms: u64) {
         let older = self

@@ -116,8 +116,7 @@ impl State {
         }
         message.in_history = false;
         if needs_room {
-            // The message that it replaces must not pass for the newest.
-            self.remove_retained(cx, message.topic);
+            self.remove_outdated(cx, message.topic);
             *retains = false;
         }
     }
@@ -160,13 +159,35 @@ impl State {
         let may_have_link = session.link.is_some() || self.is_recovering && !self.mode.logs_links;
         let outbox = session.outbox_mut();
         outbox.backlog.push(message.offset, message.size(), options);
-        if may_have_link || outbox.owed() <= limit {
+        if outbox.owed() <= limit {
             return;
         }
         match self.rules.sessions.overflow() {
+            SlowConsumer::Drop if may_have_link && self.rules.is_format_1 => outbox.backlog.pop(),
+            _ if may_have_link => {}
             SlowConsumer::Disconnect => cx.emit(self, Event::Overflowed(key)),
             // Under backpressure this is reached only by what cannot be refused, such as a will.
             SlowConsumer::Drop | SlowConsumer::Backpressure => self.drop_oldest(cx, key),
+        }
+    }
+
+    /// Drops what a session gained past its limit since its last report, now that no other will come.
+    pub(super) fn trim_backlog(&mut self, cx: &mut Context<'_>, key: SessionKey) {
+        let (drops, limit) = (
+            self.rules.sessions.overflow() == SlowConsumer::Drop,
+            self.backlog_limit(),
+        );
+        let is_over = |state: &Self| {
+            state.sessions[key]
+                .outbox
+                .as_ref()
+                .is_some_and(|it| it.owed() > limit && !it.backlog.is_empty())
+        };
+        if drops && is_over(self) {
+            while is_over(self) {
+                self.drop_oldest(cx, key);
+            }
+            self.outbox_changed(cx, key);
         }
     }
 

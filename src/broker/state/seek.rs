@@ -71,6 +71,12 @@ impl State {
         let position =
             (from.parse()).map_err(|BadPosition| Refusal::invalid_filter(BadPosition::TEXT))?;
         let history = cx.view(self).history();
+        // In format 1 a new cursor took nothing over from what its subscription had been.
+        let (old, was_plain) = if self.rules.is_format_1 {
+            (None, false)
+        } else {
+            (old, was_plain)
+        };
         let old = old.and_then(|key| self.consumers[key].cursor.as_ref());
         let is_plain = old.map_or(was_plain, |old| old.is_plain);
         if !is_plain && !self.router.history.may_match(filter) {

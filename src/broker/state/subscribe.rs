@@ -88,7 +88,7 @@ impl State {
                 return Err(Refusal::quota("limits.max_subscriptions is reached"));
             }
             // Joining a group is how its backlog is drained, so it needs no room.
-            if session.is_durable && consumer.is_none() {
+            if session.is_durable && (consumer.is_none() || self.rules.is_format_1) {
                 cx.fullness.check()?;
             }
         }
@@ -126,7 +126,7 @@ impl State {
         } else {
             // A client that sends a plain SUBSCRIBE after a seek expects every topic that matches.
             if let Some(old) = consumer.and_then(|it| self.consumers[it].cursor.as_mut()) {
-                old.is_plain |= asks_plainly;
+                old.is_plain |= asks_plainly && !self.rules.is_format_1;
             }
             self.join_consumer(cx, key, name.clone(), options, consumer, cursor);
         }
@@ -156,7 +156,9 @@ impl State {
         new: &Cursor,
     ) -> bool {
         let consumer = found.consumer.map(|it| &self.consumers[it]);
-        if filter.group.is_none() {
+        if filter.group.is_some() && self.rules.is_format_1 {
+            return consumer.is_none();
+        } else if filter.group.is_none() {
             // A session's own cursor moves when `<from>` changes.
             return (consumer.and_then(|it| it.cursor.as_ref()))
                 .is_none_or(|old| old.from != new.from);

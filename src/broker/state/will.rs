@@ -177,8 +177,7 @@ impl State {
         let retain =
             message.retain && (self.retained.has_room_for([&message], &self.rules.limits)).is_ok();
         if message.retain && !retain {
-            // The message that it replaces must not pass for the newest.
-            self.remove_retained(cx, topic);
+            self.remove_outdated(cx, topic);
         }
         self.publish(cx, &Message { retain, ..message });
     }
@@ -190,7 +189,10 @@ impl State {
             if will.due.is_some() || session.is_some_and(|it| it.link.is_some()) {
                 continue;
             }
-            let delay = will.delay.min(session.map_or(0, |it| it.expiry));
+            let delay = match self.rules.is_format_1 {
+                true => will.delay,
+                false => will.delay.min(session.map_or(0, |it| it.expiry)),
+            };
             let due = (cx.now.clock).saturating_add(grace_ms.max(u64::from(delay) * 1000));
             (will.due, will.awaits_return) = (Some(due), true);
             self.deadlines

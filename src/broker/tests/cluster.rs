@@ -302,3 +302,19 @@ fn a_session_that_recovery_changed_still_has_its_progress_reported() {
     a.publish(message("u", "x", 2));
     assert_eq!(a.payloads(link), ["x"]);
 }
+
+#[test]
+fn what_comes_while_a_sessions_node_is_silent_does_not_stay_past_max_backlog() {
+    let mut rigs = cluster(2, 0);
+    for rig in &mut rigs {
+        rig.config.sessions.max_backlog = Some(2);
+        rig.start().unwrap();
+    }
+    settle_all(&mut rigs);
+    rigs[1].subscriber(&durable("a"), "t", 1);
+    rigs[1].kill();
+    rigs[0].publish_all(["1", "2", "3", "4"].map(|it| message("t", it, 1)));
+    advance_all(&mut rigs, 20_000);
+    let link = rigs[0].resume(&durable("a"));
+    assert_eq!(rigs[0].payloads(link), ["3", "4"]);
+}

@@ -202,3 +202,31 @@ fn after_a_failed_sync_nothing_is_acknowledged_and_what_was_is_kept() {
     let payloads: Vec<_> = before.iter().map(|it| it.payload.as_str()).collect();
     assert_eq!(payloads, ["kept", "fails", "later"]);
 }
+
+#[test]
+fn a_qos_2_message_of_a_group_that_has_gone_waits_for_no_sync() {
+    let mut rig = Rig::new();
+    let founder = rig.subscriber(&durable("founder"), "$share/g/t", 2);
+    let member = Connect {
+        receive_maximum: 1,
+        ..clean("member")
+    };
+    let link = rig.subscriber(&member, "$share/g/t", 2);
+    let unsubscribe = || {
+        Packet::Unsubscribe(Unsubscribe {
+            packet_id: 1,
+            filters: vec!["$share/g/t"],
+        })
+    };
+    rig.put(founder, &unsubscribe());
+    rig.subscribe(link, "u", 1);
+    rig.publish_all([message("u", "first", 1), message("t", "assigned", 2)]);
+    rig.put(link, &unsubscribe());
+    rig.flush();
+    assert!(rig.core().state.consumers().is_empty());
+    let [Got::Message(first), _] = &rig.packets(link)[..] else {
+        panic!("the window holds one message")
+    };
+    rig.put_ack(link, PubAck, first.packet_id);
+    assert_eq!(rig.payloads(link), ["assigned"]);
+}

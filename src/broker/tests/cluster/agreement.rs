@@ -1,15 +1,16 @@
-//! Nodes whose state differs, and entries from a later version.
+//! Nodes whose state differs, and entries from another version.
 
 use serde_json::json;
 
 use super::started;
 use crate::broker::order::ReplicaError;
-use crate::broker::state::{Command, Context, State};
-use crate::broker::tests::client::{durable, retained};
+use crate::broker::state::{Command, Context, Rules, State};
+use crate::broker::tests::client::{clean, durable, retained};
 use crate::broker::tests::rig::Rig;
 use crate::broker::tests::stream::{advance_all, settle_all};
 use crate::broker::{CallId, Core};
 use crate::log::Journal;
+use crate::mqtt::{Connect, Will};
 
 /// Changes one node's state behind the stream's back, as a fault would.
 fn corrupt(core: &mut Core, change: impl FnOnce(&mut State, &mut Context<'_>)) {
@@ -113,4 +114,45 @@ fn a_command_of_an_unknown_kind_asks_for_an_upgrade() {
         matches!(outcome, Err(ReplicaError::Newer(_))),
         "{outcome:?}"
     );
+}
+
+/// The figures are those of the released format 1, on which other nodes may have applied the same.
+#[test]
+fn under_settings_of_format_1_commands_do_what_they_did_then() {
+    let [mut rig] = started();
+    corrupt(rig.core(), |state, cx| {
+        state.set_rules(
+            cx,
+            Rules {
+                is_format_1: true,
+                ..state.rules().clone()
+            },
+        )
+    });
+    let will = Will {
+        topic: "wills",
+        delay: 500,
+        ..Will::default()
+    };
+    let link = rig.subscriber(
+        &Connect {
+            will: Some(will),
+            session_expiry: 60,
+            ..clean("a")
+        },
+        "t",
+        1,
+    );
+    rig.subscribe(link, "$replay/earliest/t", 1);
+    let consumer = rig.core().state.consumers().values().next().unwrap();
+    let cursor = consumer.cursor.as_ref().unwrap();
+    assert_eq!(
+        (consumer.version, cursor.is_owed, cursor.is_plain),
+        (1, false, false)
+    );
+
+    rig.core().stop();
+    rig.settle();
+    let (clock, core) = (rig.core().now().clock, rig.core());
+    assert_eq!(core.state.wills()["a"].due, Some(clock + 500_000));
 }
