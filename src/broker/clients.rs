@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use super::delivery::{Finished, Task, Turn};
-use super::state::{Command, DisconnectCause};
+use super::state::{Command, DisconnectCause, SessionCommand};
 use super::{CallId, ConnectionKey, Core, Flow};
 use crate::api::Reply;
 use crate::auth::Identity;
@@ -24,13 +24,12 @@ impl Core {
 
     /// Handles the whole packets at the start of `input`, and returns how many bytes they took.
     pub fn receive(&mut self, key: ConnectionKey, input: &[u8]) -> usize {
-        let (delivery, view) = self.delivering();
-        let turn = match delivery.begin_turn(&view, key, input.len()) {
+        let mut turn = match self.delivery.begin_turn(key, input.len()) {
             Ok(turn) => turn,
             Err(taken) => return taken,
         };
         let mut rest = input;
-        if let Err(Violation { reason, cause }) = self.take_packets(key, &turn, &mut rest) {
+        if let Err(Violation { reason, cause }) = self.take_packets(&mut turn, &mut rest) {
             self.deliver(|it, view| {
                 it.disconnect_for(view, key, DisconnectCause::ProtocolError, reason, cause)
             });
@@ -38,12 +37,7 @@ impl Core {
         (self.delivery).end_turn(turn, self.now.clock, input.len() - rest.len(), input.len())
     }
 
-    fn take_packets(
-        &mut self,
-        key: ConnectionKey,
-        turn: &Turn,
-        input: &mut &[u8],
-    ) -> Result<(), Violation> {
+    fn take_packets(&mut self, turn: &mut Turn, input: &mut &[u8]) -> Result<(), Violation> {
         while let Some((frame, version)) = self.delivery.next_frame(turn, input)? {
             let (len, is_backed_up) = (frame.len(), self.is_backed_up());
             let mut decoded = Packet::decode(frame, version);
@@ -53,8 +47,8 @@ impl Core {
             if delivery.pauses_at(&view, turn, packet, is_backed_up) {
                 break;
             } else if let Packet::Publish(publish) = packet {
-                self.take_publish(key, publish)?;
-            } else if let Some(command) = delivery.take_packet(&view, key, packet)? {
+                self.take_publish(turn, publish)?;
+            } else if let Some(command) = delivery.take_packet(&view, turn.key, packet)? {
                 self.propose(&command);
             } else if delivery.has_proposals() {
                 self.exchange();
@@ -65,18 +59,18 @@ impl Core {
     }
 
     #[inline]
-    fn take_publish(&mut self, key: ConnectionKey, publish: &Publish<'_>) -> Result<(), Violation> {
+    fn take_publish(&mut self, turn: &mut Turn, publish: &Publish<'_>) -> Result<(), Violation> {
         let (delivery, view) = self.delivering();
         let aliased;
         let topic = match publish.alias {
             Some(alias) => {
-                aliased = delivery.resolve_alias(key, alias, publish.topic)?;
+                aliased = delivery.resolve_alias(turn.key, alias, publish.topic)?;
                 &aliased
             }
             None => publish.topic,
         };
-        let publication = delivery.take_publish(&view, key, publish, topic);
-        let command = delivery.publish_command(key, &publication);
+        let publication = delivery.take_publish(&view, turn, publish, topic);
+        let command = turn.command(SessionCommand::Publish(&publication));
         let cause = "with its alias spelled out, the packet is too large";
         (self.propose(&command).then_some(()))
             .ok_or(Violation::new(Reason::PACKET_TOO_LARGE, cause))

@@ -6,8 +6,8 @@ use super::connection::Phase;
 use super::{ConnectionKey, Delivery};
 use crate::api::REQUEST_PREFIX;
 use crate::broker::state::{
-    Command, DisconnectCause, Publication, Refusal, Session, SessionCommand, View, asks_for_lua,
-    check_publish_right, is_shared, seconds_after,
+    Command, DisconnectCause, Publication, Refusal, Session, SessionCommand, SessionKey, View,
+    asks_for_lua, check_publish_right, is_shared, seconds_after,
 };
 use crate::config::SlowConsumer;
 use crate::log::Message;
@@ -37,37 +37,48 @@ impl RateMeter {
     }
 }
 
-/// One go at a connection's input.
+/// One go at an open connection's input.
 pub struct Turn {
-    key: ConnectionKey,
+    pub key: ConnectionKey,
+    session: SessionKey,
+    epoch: u64,
     phase_before: Phase,
-    effort_before: usize,
+    /// This is `Delivery::effort` before the turn's first request, once there has been one.
+    effort_before: Option<usize>,
+}
+
+impl Turn {
+    #[inline]
+    pub fn command<'a>(&self, command: SessionCommand<'a>) -> Command<'a> {
+        Command::Client {
+            session: self.session,
+            epoch: self.epoch,
+            command,
+        }
+    }
 }
 
 impl Delivery {
     /// Starts a turn. A connection that has no session gets none, and the error says how many bytes to
     /// discard: 0 while it is opening, and otherwise all `len`.
     #[inline]
-    pub fn begin_turn(
-        &mut self,
-        view: &View<'_>,
-        key: ConnectionKey,
-        len: usize,
-    ) -> Result<Turn, usize> {
+    pub fn begin_turn(&mut self, key: ConnectionKey, len: usize) -> Result<Turn, usize> {
         let connection = &mut self.connections[key];
-        if connection.session.is_none() {
+        let Some(session) = connection.session else {
             return Err(if connection.phase == Phase::Opening {
                 0
             } else {
                 len
             });
-        }
+        };
         connection.is_woken = true;
         let phase_before = std::mem::replace(&mut connection.phase, Phase::Open);
         Ok(Turn {
             key,
+            session,
+            epoch: connection.epoch,
             phase_before,
-            effort_before: self.effort(view),
+            effort_before: None,
         })
     }
 
@@ -133,7 +144,9 @@ impl Delivery {
                 Phase::WaitingForDisk
             }
             Packet::Publish(_)
-                if self.effort(view).wrapping_sub(turn.effort_before) > TURN_BYTES =>
+                if turn
+                    .effort_before
+                    .is_some_and(|it| self.effort(view).wrapping_sub(it) > TURN_BYTES) =>
             {
                 Phase::Yielding
             }
@@ -235,12 +248,12 @@ impl Delivery {
     pub fn take_publish<'p>(
         &mut self,
         view: &View<'_>,
-        key: ConnectionKey,
+        turn: &mut Turn,
         publish: &'p Publish<'_>,
         topic: &'p str,
     ) -> Publication<'p> {
         self.stats.messages_received += 1;
-        let session = self.session_of(view, key);
+        let session = &view.sessions()[turn.session];
         let message = Message {
             topic,
             qos: publish.qos as u8,
@@ -253,7 +266,7 @@ impl Delivery {
             payload: publish.payload,
             ..Message::default()
         };
-        let refusal = self.authorize_publish(view, key, session, &message).err();
+        let refusal = self.authorize_publish(view, turn, session, &message).err();
         Publication {
             message,
             packet_id: publish.packet_id,
@@ -261,24 +274,16 @@ impl Delivery {
         }
     }
 
-    #[inline]
-    pub fn publish_command<'p>(
-        &self,
-        key: ConnectionKey,
-        publication: &'p Publication<'p>,
-    ) -> Command<'p> {
-        self.connections[key].command(SessionCommand::Publish(publication))
-    }
-
     /// Checks what only this node knows. The state checks the rest, in the order of commands.
     #[inline]
     fn authorize_publish(
         &mut self,
         view: &View<'_>,
-        key: ConnectionKey,
+        turn: &mut Turn,
         session: &Session,
         message: &Message<'_>,
     ) -> Result<(), Refusal> {
+        let key = turn.key;
         if let Some(rate) = self.limits.max_publish_rate
             && !self.connections[key].rate.allows(rate, view.now.clock)
         {
@@ -287,6 +292,7 @@ impl Delivery {
         view.check_levels(message.topic, Reason::TOPIC_NAME_INVALID)?;
         check_publish_right(&session.rights, message.topic)?;
         if message.topic.starts_with(REQUEST_PREFIX) {
+            turn.effort_before.get_or_insert_with(|| self.effort(view));
             self.check_reply_room(key)?;
             // It becomes a job only once it is ordered, and the connection must not send more meanwhile.
             self.connections[key].has_script |= asks_for_lua(message.topic);

@@ -54,23 +54,33 @@ impl LivePacket for SharedPacket {
 }
 
 impl Delivery {
-    #[inline]
+    #[inline(always)]
     pub(super) fn route(&mut self, view: &View<'_>, route: &Route, message: &Message<'_>) {
         if message.owed {
             self.holders.queued += route.targets.len();
         }
-        if route.all_may_read == Some(true)
-            && route.targets.len() >= MIN_SHARERS
-            && message.size() <= MAX_SHARED_BYTES
+        let all_may_read = route.all_may_read == Some(true);
+        if all_may_read && route.targets.len() >= MIN_SHARERS && message.size() <= MAX_SHARED_BYTES
         {
             return self.fan_out(view, route, message);
         }
         for (target, matches) in route.by_target() {
             if let Target::Session(session) = target
                 && let Some(&key) = self.attached.get(session)
-                && route.may_be_read_by(&view.sessions()[session], message.topic)
+                && (all_may_read || view.sessions()[session].may_read(message.topic))
             {
-                self.route_to(view, key, session, matches, message);
+                match matches {
+                    [(_, Some(options))] if options.has_default_options_for(message) => {
+                        let defaults = DeliveryOptions::default();
+                        self.send_live_packet(
+                            view,
+                            key,
+                            message.topic,
+                            &packet_for(message, &defaults, view.now.clock),
+                        );
+                    }
+                    _ => self.route_to(view, key, session, matches, message),
+                }
             }
         }
     }

@@ -42,8 +42,19 @@ impl State {
     }
 
     /// Starts a command at this machine's own time.
-    #[inline]
+    #[inline(always)]
     pub fn begin(&mut self, cx: &mut Context<'_>) {
+        // All the packets of one read have the same time, so it is looked at once.
+        if self.last_begun == cx.now {
+            cx.journal.begin(cx.journal.time());
+        } else {
+            self.begin_later(cx);
+        }
+    }
+
+    #[inline(never)]
+    fn begin_later(&mut self, cx: &mut Context<'_>) {
+        self.last_begun = cx.now;
         cx.journal.begin(self.log_time(cx.now));
         self.follow_wall(cx, cx.now);
     }

@@ -91,7 +91,7 @@ pub use window::{InFlight, Source, Via};
 use crate::auth::Policy;
 use crate::config::{Config, History, Limits, Sessions};
 use crate::log::Offset;
-use crate::store::Store;
+use crate::store::{Now, Store};
 use digest::Audit;
 use disconnect::FollowUp;
 use expiry::Deadline;
@@ -152,6 +152,8 @@ pub struct State {
     timeline: Arc<Timeline>,
     /// How far the clock is ahead of the log's time. It is 0 unless format 1 left another value.
     skew: i64,
+    /// The time that `begin` was last given.
+    last_begun: Now,
     /// No message before the start of history is later than this time of the log.
     trimmed_until: u64,
     /// Below this offset, a group's cursor may have read messages that no checkpoint pinned for it.
@@ -190,6 +192,7 @@ impl State {
             shortages: Shortages::default(),
             timeline: Arc::default(),
             skew: 0,
+            last_begun: Now::default(),
             trimmed_until: UNKNOWN_TIME,
             unpinned_below: 0,
             dirty_sessions: Vec::new(),

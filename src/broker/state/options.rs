@@ -1,6 +1,6 @@
 //! How a message goes to one subscriber.
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::rows::decode_number;
 use crate::log::Message;
@@ -81,11 +81,14 @@ impl PartialEq for DeliveryOptions {
 impl DeliveryOptions {
     #[inline]
     pub fn of(message: &Message<'_>, options: SubscriptionOptions) -> Self {
-        Self::of_all(message, || [&options].into_iter()).expect("there is one")
+        Self {
+            qos: options.qos().min(qos_of(message)),
+            retain: message.retain && options.flags.retain_as_published,
+            ids: options.id.map_or_else(SmallVec::new, |id| smallvec![id]),
+        }
     }
 
     /// Overlapping subscriptions share one copy, at the highest QoS and with every identifier.
-    #[inline(always)]
     pub fn of_all<'w, All: Iterator<Item = &'w SubscriptionOptions>>(
         message: &Message<'_>,
         all: impl Fn() -> All,

@@ -12,6 +12,10 @@ impl Session {
     /// How the session gets a message by these subscriptions, if it wants it. Its rights are not checked.
     #[inline(always)]
     pub fn options_for(&self, matches: &Matches, message: &Message<'_>) -> Option<DeliveryOptions> {
+        if let [(_, Some(only))] = *matches {
+            return (!only.declines(message, self.number))
+                .then(|| DeliveryOptions::of(message, only));
+        }
         DeliveryOptions::of_all(message, || {
             let all = matches.iter().filter_map(|(_, options)| options.as_ref());
             all.filter(|options| !options.declines(message, self.number))
@@ -68,7 +72,7 @@ impl State {
         cx.with_events(self, |events, view| {
             events.published(view, &route, &message)
         });
-        if message.owed || route.has_consumers() {
+        if message.owed || route.has_consumers {
             self.queue(cx, &route, &message);
         }
         self.router.put_back(route);
@@ -77,16 +81,20 @@ impl State {
 
     /// Takes a route out of the cache, with what it says about rights up to date. A topic that
     /// repeats so costs its subscribers no check of the ACL.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_route(&mut self, topic: &str) -> Box<Route> {
         let mut route = self.router.take(topic);
         if route.all_may_read.is_none() {
-            route.all_may_read = Some(route.targets.iter().all(|&(target, _)| match target {
-                Target::Session(key) => self.sessions[key].may_read(topic),
-                Target::Consumer(_) => true,
-            }));
+            route.all_may_read = Some(self.all_may_read(&route, topic));
         }
         route
+    }
+
+    fn all_may_read(&self, route: &Route, topic: &str) -> bool {
+        route.targets.iter().all(|&(target, _)| match target {
+            Target::Session(key) => self.sessions[key].may_read(topic),
+            Target::Consumer(_) => true,
+        })
     }
 
     /// Finds a route without the cache.
@@ -130,14 +138,21 @@ impl State {
         for (target, matches) in route.by_target() {
             match target {
                 Target::Session(key) => {
-                    let session = &self.sessions[key];
+                    let session = &mut self.sessions[key];
                     if message.owed
                         && session.is_durable
-                        && route.may_be_read_by(session, message.topic)
-                        && let Some(options) = session.options_for(matches, message)
+                        && (route.all_may_read == Some(true) || session.may_read(message.topic))
+                        && let Some(options) = &session.options_for(matches, message)
                         && options.qos > QoS::AtMostOnce
                     {
-                        self.queue_for_session(cx, key, message, &options);
+                        (session.outbox_mut().backlog).push(
+                            message.offset,
+                            message.size(),
+                            options,
+                        );
+                        if self.rules.sessions.max_backlog.is_some() {
+                            self.limit_backlog(cx, key);
+                        }
                     }
                 }
                 Target::Consumer(key) => self.queue_for_consumer(cx, key, message),
@@ -145,24 +160,15 @@ impl State {
         }
     }
 
-    #[inline]
-    fn queue_for_session(
-        &mut self,
-        cx: &mut Context<'_>,
-        key: SessionKey,
-        message: &Message<'_>,
-        options: &DeliveryOptions,
-    ) {
+    /// Applies `sessions.slow_consumer` to a backlog that has just grown by one.
+    fn limit_backlog(&mut self, cx: &mut Context<'_>, key: SessionKey) {
         let limit = self.backlog_limit();
         let session = &mut self.sessions[key];
         // Only its connection knows how far behind a session with a link really is.
         let may_have_link = session.link.is_some() || self.is_recovering && !self.mode.logs_links;
         let outbox = session.outbox_mut();
-        outbox.backlog.push(message.offset, message.size(), options);
-        if outbox.owed() <= limit {
-            return;
-        }
         match self.rules.sessions.overflow() {
+            _ if outbox.owed() <= limit => {}
             SlowConsumer::Drop if may_have_link && self.rules.is_format_1 => outbox.backlog.pop(),
             _ if may_have_link => {}
             SlowConsumer::Disconnect => cx.emit(self, Event::Overflowed(key)),

@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use smallvec::SmallVec;
 
 use super::history::HistoryTopics;
-use super::{ConsumerKey, Session, SessionKey, SubscriptionOptions, Trie};
+use super::{ConsumerKey, SessionKey, SubscriptionOptions, Trie};
 use crate::mqtt::QoS;
 
 /// The cache uses as many slots as suit the trie. A small trie is in the processor's cache, and is
@@ -35,6 +35,7 @@ pub struct Route {
     pub in_history: bool,
     /// Whether a target may have to queue a message of QoS 1 or 2.
     pub may_queue: bool,
+    pub has_consumers: bool,
     /// Whether every session among the targets may read the topic, once that has been asked.
     pub all_may_read: Option<bool>,
     /// They are sorted, so that a session's overlapping subscriptions are neighbours. A consumer has no
@@ -49,17 +50,6 @@ impl Route {
     #[inline]
     pub fn by_target(&self) -> impl Iterator<Item = (Target, &Matches)> {
         (self.targets.chunk_by(|a, b| a.0 == b.0)).map(|matches| (matches[0].0, matches))
-    }
-
-    /// Consumers sort after sessions.
-    #[inline]
-    pub fn has_consumers(&self) -> bool {
-        matches!(self.targets.last(), Some((Target::Consumer(_), _)))
-    }
-
-    #[inline]
-    pub fn may_be_read_by(&self, session: &Session, topic: &str) -> bool {
-        self.all_may_read == Some(true) || session.may_read(topic)
     }
 }
 
@@ -164,6 +154,8 @@ impl Router {
         route.targets.clear();
         self.trie.collect(topic, &mut route.targets);
         route.targets.sort_by_key(|(target, _)| *target);
+        route.has_consumers =
+            (route.targets.iter()).any(|(it, _)| matches!(it, Target::Consumer(_)));
         route.may_queue = (route.targets.iter())
             .any(|(_, options)| options.is_none_or(|options| options.qos() > QoS::AtMostOnce));
     }
