@@ -7,10 +7,10 @@ use super::fields::FieldReader;
 use super::sharing::Intent;
 use super::{Chain, LOCAL, Settings, wire};
 use crate::auth::Policy;
-use crate::broker::state::{Restorer, Rules};
+use crate::broker::state::{Restorer, Rules, rows};
 use crate::config::Config;
-use crate::log::Journal;
 use crate::log::codec::Decoder;
+use crate::log::{Journal, Recovered};
 
 /// Takes any bytes. Whatever decodes must survive being encoded and decoded again.
 pub fn fuzz_cluster_formats(input: &[u8]) {
@@ -30,10 +30,32 @@ pub fn fuzz_cluster_formats(input: &[u8]) {
         let again = own.overlay(&offered.encode()).unwrap();
         assert_eq!(again.differences(&offered), [""; 0]);
     }
-    let restorer = Restorer::new(
+    let mut restorer = Restorer::new(
         Rules::new(&Config::default(), Arc::new(Policy::open())),
         LOCAL,
     );
+    let number = &1_u64.to_be_bytes()[..];
+    let of_broker = [rows::TIMELINE, rows::SHORTAGES, rows::AUDIT].map(|key| (rows::BROKER, key));
+    let numbered = [
+        rows::SESSIONS,
+        rows::CONSUMERS,
+        rows::OUTBOXES,
+        rows::RIGHTS,
+        rows::RELEASES,
+    ];
+    let session = Recovered::Row {
+        table: rows::SESSIONS,
+        key: number,
+        value: Some(b"\x01a\x01\x00\x01\x00\x01"),
+    };
+    restorer.visit(session).unwrap();
+    for (table, key) in of_broker.into_iter().chain(numbered.map(|it| (it, number))) {
+        let _ = restorer.visit(Recovered::Row {
+            table,
+            key,
+            value: Some(input),
+        });
+    }
     let (state, _) = restorer.finish(&mut Journal::default());
     for has_tags in [false, true] {
         let mut fields = FieldReader {
