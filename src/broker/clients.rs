@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use super::delivery::{Finished, Task, Turn};
-use super::state::{Command, DisconnectCause, SessionCommand};
+use super::state::{ClientAction, Command, DisconnectCause};
 use super::{CallId, ConnectionKey, Core, Flow};
 use crate::api::Reply;
 use crate::auth::Identity;
@@ -70,7 +70,7 @@ impl Core {
             None => publish.topic,
         };
         let publication = delivery.take_publish(&view, turn, publish, topic);
-        let command = turn.command(SessionCommand::Publish(&publication));
+        let command = turn.command(ClientAction::Publish(&publication));
         let cause = "with its alias spelled out, the packet is too large";
         (self.propose(&command).then_some(()))
             .ok_or(Violation::new(Reason::PACKET_TOO_LARGE, cause))

@@ -10,7 +10,7 @@ use super::output::Lane;
 use super::{ConnectionKey, Delivery};
 use crate::auth::{Identity, Policy};
 use crate::broker::state::{
-    Command, ConnectRequest, Consumer, DisconnectCause, Inheritance, Link, Refusal, SessionCommand,
+    ClientAction, Command, ConnectRequest, Consumer, DisconnectCause, Inheritance, Link, Refusal,
     SessionKey, View, Will,
 };
 use crate::log::Ticket;
@@ -260,7 +260,7 @@ impl Delivery {
             });
             self.attach(view, key, session);
         } else {
-            let command = SessionCommand::Disconnect(DisconnectCause::ConnectionLost);
+            let command = ClientAction::Disconnect(DisconnectCause::ConnectionLost);
             self.propose(Command::Client {
                 session,
                 epoch,

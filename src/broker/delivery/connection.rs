@@ -10,7 +10,7 @@ use super::inbound::RateMeter;
 use super::output::{Lane, Output};
 use super::requests::ReplyQueue;
 use super::timers::Timer;
-use crate::broker::state::{Command, DisconnectCause, SessionCommand, SessionKey, View};
+use crate::broker::state::{ClientAction, Command, DisconnectCause, SessionKey, View};
 use crate::log::Ticket;
 use crate::mqtt::encode::Peer;
 use crate::mqtt::{Connect, Reason};
@@ -118,7 +118,7 @@ impl Connection {
 
     /// Makes a command of its session.
     #[inline]
-    pub fn command<'a>(&self, command: SessionCommand<'a>) -> Command<'a> {
+    pub fn command<'a>(&self, command: ClientAction<'a>) -> Command<'a> {
         let session = self.session.expect("only an open connection has commands");
         Command::Client {
             session,

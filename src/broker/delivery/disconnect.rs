@@ -8,7 +8,7 @@ use super::output::Lane;
 use super::{ConnectionKey, Delivery};
 use crate::broker::notice::Durability;
 use crate::broker::state::{
-    DisconnectCause, DisconnectReason, Refusal, SessionCommand, SessionKey, View,
+    ClientAction, DisconnectCause, DisconnectReason, Refusal, SessionKey, View,
 };
 use crate::log::Ticket;
 use crate::mqtt::{Reason, encode};
@@ -24,7 +24,7 @@ impl Delivery {
     ) {
         if self.connections[key].session.is_some() {
             self.report(view, key, true);
-            self.propose(self.connections[key].command(SessionCommand::Disconnect(cause)));
+            self.propose(self.connections[key].command(ClientAction::Disconnect(cause)));
             self.close(view, key, reason);
         }
     }

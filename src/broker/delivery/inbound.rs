@@ -6,7 +6,7 @@ use super::connection::Phase;
 use super::{ConnectionKey, Delivery};
 use crate::api::REQUEST_PREFIX;
 use crate::broker::state::{
-    Command, DisconnectCause, Publication, Refusal, Session, SessionCommand, SessionKey, View,
+    ClientAction, Command, DisconnectCause, Publication, Refusal, Session, SessionKey, View,
     asks_for_lua, check_publish_right, is_shared, seconds_after,
 };
 use crate::config::SlowConsumer;
@@ -49,7 +49,7 @@ pub struct Turn {
 
 impl Turn {
     #[inline]
-    pub fn command<'a>(&self, command: SessionCommand<'a>) -> Command<'a> {
+    pub fn command<'a>(&self, command: ClientAction<'a>) -> Command<'a> {
         Command::Client {
             session: self.session,
             epoch: self.epoch,
@@ -175,7 +175,7 @@ impl Delivery {
             Packet::PubComp(ack) => self.take_pubcomp(key, *ack)?,
             Packet::PubRel(ack) => {
                 return Ok(Some(
-                    connection.command(SessionCommand::Release(ack.packet_id)),
+                    connection.command(ClientAction::Release(ack.packet_id)),
                 ));
             }
             Packet::Subscribe(request) => {
@@ -183,12 +183,10 @@ impl Delivery {
                 {
                     (options.no_local, options.retain_as_published) = (!is_shared(filter), true);
                 }
-                return Ok(Some(connection.command(SessionCommand::Subscribe(request))));
+                return Ok(Some(connection.command(ClientAction::Subscribe(request))));
             }
             Packet::Unsubscribe(request) => {
-                return Ok(Some(
-                    connection.command(SessionCommand::Unsubscribe(request)),
-                ));
+                return Ok(Some(connection.command(ClientAction::Unsubscribe(request))));
             }
             Packet::PingReq => connection.output.answer_ping(&mut self.pool),
             Packet::Disconnect(disconnect) => self.take_disconnect(view, key, *disconnect)?,
@@ -208,7 +206,7 @@ impl Delivery {
                     "DISCONNECT sets a session expiry where CONNECT had none",
                 ));
             }
-            self.propose(self.connections[key].command(SessionCommand::SetExpiry(seconds)));
+            self.propose(self.connections[key].command(ClientAction::SetExpiry(seconds)));
         }
         let keeps_will = disconnect.reason != Reason::SUCCESS;
         self.disconnect(view, key, DisconnectCause::Client { keeps_will }, None);

@@ -44,7 +44,7 @@ pub use requests::{Finished, Task};
 pub use storage::{PendingCheckpoint, SyncPoint};
 
 use super::notice::{Durability, Notice, Proposal, Role, Signal};
-use super::state::{Command, ConsumerKey, Retained, SessionCommand, SessionKey, View};
+use super::state::{ClientAction, Command, ConsumerKey, Retained, SessionKey, View};
 use crate::auth::Policy;
 use crate::config::Limits;
 use arrivals::Arrivals;
@@ -209,7 +209,7 @@ impl Delivery {
             }
             Proposal::Command(Command::Client {
                 session,
-                command: SessionCommand::Report(_),
+                command: ClientAction::Report(_),
                 ..
             }) => {
                 self.refuse_large_report(view, session);

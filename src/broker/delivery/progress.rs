@@ -2,7 +2,7 @@
 
 use super::{ConnectionKey, Delivery};
 use crate::broker::notice::{Durability, Notice};
-use crate::broker::state::{CursorMove, DisconnectCause, Report, SessionCommand, SessionKey, View};
+use crate::broker::state::{ClientAction, CursorMove, DisconnectCause, Report, SessionKey, View};
 use crate::log::Ticket;
 use crate::mqtt::Reason;
 
@@ -83,7 +83,7 @@ impl Delivery {
     /// `is_last` says that the connection may not have another chance.
     pub(super) fn report(&mut self, view: &View<'_>, key: ConnectionKey, is_last: bool) {
         if let Some(report) = self.make_report(view, key, is_last) {
-            self.propose(self.connections[key].command(SessionCommand::Report(report.into())));
+            self.propose(self.connections[key].command(ClientAction::Report(report.into())));
         }
     }
 

@@ -17,7 +17,7 @@ pub enum Command<'a> {
     Client {
         session: SessionKey,
         epoch: u64,
-        command: SessionCommand<'a>,
+        command: ClientAction<'a>,
     },
     /// A request from outside MQTT. One from inside is a `Publish`.
     Call {
@@ -42,7 +42,7 @@ pub enum Command<'a> {
 }
 
 /// A command that comes from a session's connection.
-pub enum SessionCommand<'a> {
+pub enum ClientAction<'a> {
     Publish(&'a Publication<'a>),
     /// PUBREL has freed this packet id.
     Release(u16),
@@ -105,19 +105,19 @@ impl State {
         &mut self,
         cx: &mut Context<'_>,
         key: SessionKey,
-        command: &SessionCommand<'_>,
+        command: &ClientAction<'_>,
     ) {
         match *command {
-            SessionCommand::Publish(publication) => self.publish_for(cx, key, publication),
-            SessionCommand::Release(packet_id) => self.release_packet_id(cx, key, packet_id),
-            SessionCommand::Subscribe(request) => self.subscribe(cx, key, request),
-            SessionCommand::Unsubscribe(request) => self.unsubscribe(cx, key, request),
-            SessionCommand::Report(ref report) => self.accept_report(cx, key, report),
-            SessionCommand::SetExpiry(seconds) => {
+            ClientAction::Publish(publication) => self.publish_for(cx, key, publication),
+            ClientAction::Release(packet_id) => self.release_packet_id(cx, key, packet_id),
+            ClientAction::Subscribe(request) => self.subscribe(cx, key, request),
+            ClientAction::Unsubscribe(request) => self.unsubscribe(cx, key, request),
+            ClientAction::Report(ref report) => self.accept_report(cx, key, report),
+            ClientAction::SetExpiry(seconds) => {
                 self.sessions[key].expiry = seconds;
                 self.set_session_end(cx, key, None);
             }
-            SessionCommand::Disconnect(cause) => self.disconnect(cx, key, cause, None),
+            ClientAction::Disconnect(cause) => self.disconnect(cx, key, cause, None),
         }
     }
 }

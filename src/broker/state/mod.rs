@@ -55,7 +55,7 @@ use foldhash::HashMap;
 use slotmap::SlotMap;
 
 pub use backlog::Backlog;
-pub use command::{Command, Publication, SessionCommand};
+pub use command::{ClientAction, Command, Publication};
 pub use connect::{ConnectRequest, Inheritance, Link};
 pub use consumer::{Consumer, ConsumerKey};
 pub use context::{Context, Fullness, Mode, View};

@@ -7,9 +7,9 @@ use crate::auth::Identity;
 use crate::broker::notice::{ForwardedReply, Successor};
 use crate::broker::state::rows::{decode_identity, decode_ranges};
 use crate::broker::state::{
-    Assignee, Assignment, CallId, ConnectRequest, CursorMove, CursorPosition, DeliveryOptions,
-    Inheritance, Link, OutboxProgress, Postponement, Publication, Purge, Receipt, Refusal, Report,
-    ScriptEnd, ScriptOutcome, SeekStep, SeekStepKind, SessionCommand, Shortage, Start, Will,
+    Assignee, Assignment, CallId, ClientAction, ConnectRequest, CursorMove, CursorPosition,
+    DeliveryOptions, Inheritance, Link, OutboxProgress, Postponement, Publication, Purge, Receipt,
+    Refusal, Report, ScriptEnd, ScriptOutcome, SeekStep, SeekStepKind, Shortage, Start, Will,
 };
 use crate::log::codec::Malformed;
 use crate::log::{Message, Ticket, Trim};
@@ -146,11 +146,11 @@ fn decode_for_client<'p, 'a>(
     origin: u64,
     fields: &mut FieldReader<'a>,
     parts: &'p mut Parts<'a>,
-) -> Result<SessionCommand<'p>, Malformed> {
+) -> Result<ClientAction<'p>, Malformed> {
     Ok(match kind {
         PUBLISH => {
             let flags = fields.byte(3)?;
-            SessionCommand::Publish(parts.publication.insert(Publication {
+            ClientAction::Publish(parts.publication.insert(Publication {
                 packet_id: fields.number(4)?,
                 message: Message {
                     qos: flags & 3,
@@ -171,8 +171,8 @@ fn decode_for_client<'p, 'a>(
                 },
             }))
         }
-        RELEASE => SessionCommand::Release(fields.number(3)?),
-        SUBSCRIBE => SessionCommand::Subscribe(parts.subscribe.insert(Subscribe {
+        RELEASE => ClientAction::Release(fields.number(3)?),
+        SUBSCRIBE => ClientAction::Subscribe(parts.subscribe.insert(Subscribe {
             packet_id: fields.number(3)?,
             identifier: Some(fields.number(4)?).filter(|&id| id != 0),
             filters: fields.nested(5, |input| {
@@ -186,11 +186,11 @@ fn decode_for_client<'p, 'a>(
             user_properties:
                 fields.nested(6, |input| input.list(|it| Ok((it.str()?, it.str()?))))?,
         })),
-        UNSUBSCRIBE => SessionCommand::Unsubscribe(parts.unsubscribe.insert(Unsubscribe {
+        UNSUBSCRIBE => ClientAction::Unsubscribe(parts.unsubscribe.insert(Unsubscribe {
             packet_id: fields.number(3)?,
             filters: fields.nested(4, |input| input.list(Decoder::str))?,
         })),
-        REPORT => SessionCommand::Report(Box::new(Report {
+        REPORT => ClientAction::Report(Box::new(Report {
             outbox: match fields.bytes(3)? {
                 [] => None,
                 row => Some(OutboxProgress::decode(&mut Decoder::new(row))?),
@@ -199,8 +199,8 @@ fn decode_for_client<'p, 'a>(
             acknowledged: fields
                 .nested(5, |input| input.list(|it| Ok((it.varint()?, it.varint()?))))?,
         })),
-        SET_EXPIRY => SessionCommand::SetExpiry(fields.number(3)?),
-        _ => SessionCommand::Disconnect(
+        SET_EXPIRY => ClientAction::SetExpiry(fields.number(3)?),
+        _ => ClientAction::Disconnect(
             *DISCONNECT_CAUSES
                 .get(fields.number::<usize>(3)?)
                 .ok_or(Malformed)?,

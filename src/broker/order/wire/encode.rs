@@ -5,8 +5,8 @@ use crate::broker::notice::Successor;
 use crate::broker::order::fields::FieldWriter;
 use crate::broker::state::rows::{put_identity, put_ranges};
 use crate::broker::state::{
-    Assignee, ConnectRequest, CursorMove, Publication, ScriptEnd, ScriptOutcome, SeekStepKind,
-    SessionCommand, Will,
+    Assignee, ClientAction, ConnectRequest, CursorMove, Publication, ScriptEnd, ScriptOutcome,
+    SeekStepKind, Will,
 };
 use crate::log::codec::Encode;
 
@@ -116,22 +116,22 @@ pub fn put_command(out: &mut Vec<u8>, state: &State, command: &Command<'_>) {
 }
 
 /// A session is named by its number and its link's epoch.
-fn put_for_client(out: &mut Vec<u8>, number: u64, epoch: u64, command: &SessionCommand<'_>) {
+fn put_for_client(out: &mut Vec<u8>, number: u64, epoch: u64, command: &ClientAction<'_>) {
     let mut fields = FieldWriter::new(
         out,
         match command {
-            SessionCommand::Publish(_) => PUBLISH,
-            SessionCommand::Release(_) => RELEASE,
-            SessionCommand::Subscribe(_) => SUBSCRIBE,
-            SessionCommand::Unsubscribe(_) => UNSUBSCRIBE,
-            SessionCommand::Report(_) => REPORT,
-            SessionCommand::SetExpiry(_) => SET_EXPIRY,
-            SessionCommand::Disconnect(_) => DISCONNECT,
+            ClientAction::Publish(_) => PUBLISH,
+            ClientAction::Release(_) => RELEASE,
+            ClientAction::Subscribe(_) => SUBSCRIBE,
+            ClientAction::Unsubscribe(_) => UNSUBSCRIBE,
+            ClientAction::Report(_) => REPORT,
+            ClientAction::SetExpiry(_) => SET_EXPIRY,
+            ClientAction::Disconnect(_) => DISCONNECT,
         },
     );
     fields.number(1, number).number(2, epoch);
     match command {
-        SessionCommand::Publish(Publication {
+        ClientAction::Publish(Publication {
             message,
             packet_id,
             refusal,
@@ -147,8 +147,8 @@ fn put_for_client(out: &mut Vec<u8>, number: u64, epoch: u64, command: &SessionC
             .bytes(8, message.payload)
             .number(9, refusal.map_or(0, |it| it.reason.0))
             .bytes(10, refusal.map_or("", |it| it.why)),
-        SessionCommand::Release(packet_id) => fields.number(3, *packet_id),
-        SessionCommand::Subscribe(request) => fields
+        ClientAction::Release(packet_id) => fields.number(3, *packet_id),
+        ClientAction::Subscribe(request) => fields
             .number(3, request.packet_id)
             .number(4, request.identifier.unwrap_or(0))
             .nested(5, |out| {
@@ -163,12 +163,12 @@ fn put_for_client(out: &mut Vec<u8>, number: u64, epoch: u64, command: &SessionC
                     out.put_str(value);
                 });
             }),
-        SessionCommand::Unsubscribe(request) => {
+        ClientAction::Unsubscribe(request) => {
             fields.number(3, request.packet_id).nested(4, |out| {
                 out.put_list(request.filters.iter().copied(), Vec::put_str)
             })
         }
-        SessionCommand::Report(report) => fields
+        ClientAction::Report(report) => fields
             .nested(3, |out| report.outbox.iter().for_each(|it| it.encode(out)))
             .nested(4, |out| out.put_list(&report.cursors, put_move))
             .nested(5, |out| {
@@ -176,8 +176,8 @@ fn put_for_client(out: &mut Vec<u8>, number: u64, epoch: u64, command: &SessionC
                     out.put_varints([group, offset])
                 })
             }),
-        SessionCommand::SetExpiry(seconds) => fields.number(3, *seconds),
-        SessionCommand::Disconnect(cause) => {
+        ClientAction::SetExpiry(seconds) => fields.number(3, *seconds),
+        ClientAction::Disconnect(cause) => {
             let index = DISCONNECT_CAUSES.iter().position(|it| it == cause);
             fields.number(3, index.expect("all are listed") as u64)
         }
