@@ -147,7 +147,7 @@ impl Core {
         self.delivery.next_read()
     }
 
-    /// Takes back a read that failed, to be tried again.
+    /// Takes back a read that needs another turn, or has failed and is to be tried again.
     pub fn queue_read(&mut self, read: Read) {
         self.delivery.queue_read(read);
     }

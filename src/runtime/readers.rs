@@ -1,4 +1,4 @@
-//! The threads that read the log for subscribers who are too far behind for memory.
+//! The threads that read the log for requests, and for subscribers who are too far behind for memory.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ impl Runtime {
     pub(super) fn run_reader(&self, reader: &Reader) -> Result<(), Error> {
         loop {
             let mut state = self.lock_from_thread();
-            let read = loop {
+            let mut read = loop {
                 if state.is_stopping {
                     return Ok(());
                 }
@@ -21,8 +21,9 @@ impl Runtime {
                 }
             };
             drop(state);
-            match read.run(reader) {
-                Ok(answer) => self.lock_from_thread().core.finish_read(read, answer),
+            match read.take_turn(reader) {
+                Ok(Some(answer)) => self.lock_from_thread().core.finish_read(read, answer),
+                Ok(None) => self.lock_from_thread().core.queue_read(read),
                 // This is not damage, so it may pass, like a lack of descriptors.
                 Err(error) => {
                     tracing::error!("a subscriber waits for a read that failed: {error}");

@@ -3,13 +3,10 @@
 
 use std::sync::Arc;
 
-use super::requests::{HistoryRead, SessionRead};
+use super::reads::Question;
 use super::{ConnectionKey, Delivery};
-use crate::api::Reply;
-use crate::auth::Rights;
-use crate::broker::state::{ConsumerKey, HistoryView, Lookup, SeekStepKind, Start, View};
-use crate::log::{self, Found, Message, Offset, Query, Reader, Ticket};
-use crate::store::Code;
+use crate::broker::state::{ConsumerKey, View};
+use crate::log::{Found, Message, Offset, Query, Ticket};
 
 /// A subscriber that is behind holds one page of about this size.
 const PAGE_BYTES: usize = 256 << 10;
@@ -31,7 +28,7 @@ pub enum ReadFor {
 pub struct Fetch {
     pub page: Option<Box<Page>>,
     /// The serial of the read that is under way. The answer to any other is stale.
-    pending: Option<u64>,
+    pub pending: Option<u64>,
 }
 
 impl Fetch {
@@ -54,7 +51,7 @@ pub struct Page {
 }
 
 impl Page {
-    fn new(query: Query, found: Found) -> Box<Self> {
+    pub fn new(query: Query, found: Found) -> Box<Self> {
         let asked = match query {
             Query::Offsets { offsets, .. } => offsets,
             Query::Scan { .. } => Vec::new(),
@@ -110,62 +107,8 @@ pub fn query_history(filter: Arc<str>, from: Offset, is_owed: bool, max_messages
     }
 }
 
-pub enum Question {
-    Messages(Query),
-    /// Asks where a cursor starts that can read from `bound` on.
-    Start {
-        lookup: Lookup,
-        bound: Offset,
-        filter: Arc<str>,
-        readers: Vec<Rights>,
-        history: HistoryView,
-    },
-    History(Box<HistoryRead>),
-    Session(Box<SessionRead>),
-}
-
-pub enum Answer {
-    Messages(Found),
-    Start(Start),
-    Reply(Reply),
-}
-
-/// Work for the disk.
-pub struct Read {
-    read_for: ReadFor,
-    serial: u64,
-    question: Question,
-    /// It must see all that this ticket covers.
-    after: Ticket,
-}
-
-impl Read {
-    pub fn run(&self, reader: &Reader) -> Result<Answer, log::Error> {
-        let reply = |reply: Result<Reply, log::Error>| {
-            Answer::Reply(reply.unwrap_or_else(|error| {
-                tracing::error!("cannot read the log for a request: {error}");
-                Code::Unavailable
-                    .because("history cannot be read now: see the broker's log")
-                    .into()
-            }))
-        };
-        Ok(match &self.question {
-            Question::Messages(query) => Answer::Messages(reader.read(query)?),
-            Question::Start {
-                lookup,
-                bound,
-                filter,
-                readers,
-                history,
-            } => Answer::Start(history.look_up(reader, *lookup, *bound, filter, readers)?),
-            Question::History(read) => reply(read.run(reader)),
-            Question::Session(read) => reply(read.run(reader)),
-        })
-    }
-}
-
 impl Delivery {
-    fn fetch_of(&mut self, read_for: ReadFor) -> Option<&mut Fetch> {
+    pub(super) fn fetch_of(&mut self, read_for: ReadFor) -> Option<&mut Fetch> {
         Some(match read_for {
             ReadFor::Outbox(key) => &mut self.connections.get_mut(key)?.outgoing.as_mut()?.fetch,
             ReadFor::Request(read) => self.request_fetch(read)?,
@@ -185,7 +128,7 @@ impl Delivery {
         match view.read(&query) {
             Some(found) => Some(Page::new(query, found)),
             None => {
-                self.ask_disk(read_for, Question::Messages(query), Ticket::default());
+                self.ask_disk(view, read_for, Question::Messages(query), Ticket::default());
                 None
             }
         }
@@ -201,72 +144,5 @@ impl Delivery {
         let fetch = self.fetch_of(read_for).filter(|it| !it.is_pending())?;
         let page = (fetch.page.take()).and_then(|mut page| page.seek(offsets[0]).then_some(page));
         page.or_else(|| self.fetch(view, read_for, query_offsets(offsets.iter().copied())))
-    }
-
-    pub(super) fn ask_disk(&mut self, read_for: ReadFor, question: Question, after: Ticket) {
-        self.read_serial += 1;
-        let serial = self.read_serial;
-        if let Some(fetch) = self.fetch_of(read_for) {
-            fetch.pending = Some(serial);
-        }
-        self.queue_read(Read {
-            read_for,
-            serial,
-            question,
-            after,
-        });
-    }
-
-    pub fn queue_read(&mut self, read: Read) {
-        if read.after > self.storage.synced.ticket {
-            self.storage.sync_soon();
-            self.storage.waiting_reads.push(read);
-        } else {
-            self.reads.push_back(read);
-        }
-    }
-
-    #[inline]
-    pub fn has_reads(&self) -> bool {
-        !self.reads.is_empty()
-    }
-
-    pub fn next_read(&mut self) -> Option<Read> {
-        while let Some(read) = self.reads.pop_front() {
-            if self.awaiting(&read).is_some() {
-                return Some(read);
-            }
-        }
-        None
-    }
-
-    fn awaiting(&mut self, read: &Read) -> Option<&mut Fetch> {
-        (self.fetch_of(read.read_for)).filter(|fetch| fetch.pending == Some(read.serial))
-    }
-
-    pub fn finish_read(&mut self, view: &View<'_>, read: Read, answer: Answer) {
-        let Some(fetch) = self.awaiting(&read) else {
-            return;
-        };
-        fetch.pending = None;
-        match (read.question, answer, read.read_for) {
-            (Question::Messages(query), Answer::Messages(found), _) => {
-                fetch.page = Some(Page::new(query, found))
-            }
-            (_, Answer::Start(start), ReadFor::Cursor(key)) => {
-                self.propose_step(view, key, SeekStepKind::Start(start))
-            }
-            (_, Answer::Reply(reply), ReadFor::Request(read)) => {
-                self.answer_read(view, read, reply)
-            }
-            _ => unreachable!("an answer fits its question"),
-        }
-        match read.read_for {
-            ReadFor::Outbox(key) => self.wake(key),
-            ReadFor::Group(key) | ReadFor::Parked(key) | ReadFor::Cursor(key) => {
-                self.wake_consumer(view, key)
-            }
-            ReadFor::Request(_) => {}
-        }
     }
 }

@@ -20,6 +20,8 @@ mod inspection;
 mod output;
 mod progress;
 mod purge;
+mod read_queue;
+mod reads;
 mod replay;
 mod requests;
 mod route;
@@ -38,8 +40,8 @@ use slotmap::{SecondaryMap, SlotMap};
 
 pub use census::Census;
 pub use connection::{ConnectionKey, Flow};
-pub use fetch::{Answer, Read};
 pub use inbound::Turn;
+pub use reads::{Answer, Read};
 pub use requests::{Finished, Task};
 pub use storage::{PendingCheckpoint, SyncPoint};
 
@@ -54,6 +56,7 @@ use consumers::ConsumerReader;
 use drops::LogLimiter;
 use output::Pool;
 use progress::Reports;
+use read_queue::ReadQueue;
 use requests::Requests;
 use route::SharedPacket;
 use send::Stamper;
@@ -92,7 +95,7 @@ pub struct Delivery {
     /// It counts the changes to who may read what through a consumer.
     rights_changes: u64,
     /// There is at most one current read for each connection and request, and three for each consumer.
-    reads: VecDeque<Read>,
+    reads: ReadQueue<Read>,
     read_serial: u64,
     /// The sessions whose end for a full backlog has been proposed since proposals were last empty.
     overflowed: BTreeSet<SessionKey>,
@@ -143,7 +146,7 @@ impl Delivery {
                 .collect(),
             to_plan: view.consumers().keys().collect(),
             rights_changes: 0,
-            reads: VecDeque::new(),
+            reads: ReadQueue::default(),
             read_serial: 0,
             overflowed: BTreeSet::new(),
             reports: Reports::default(),

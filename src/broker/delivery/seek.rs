@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::Delivery;
-use super::fetch::{Question, ReadFor};
+use super::fetch::ReadFor;
+use super::reads::Question;
 use crate::broker::state::{
     Command, ConsumerKey, SeekStep, SeekStepKind, SessionKey, Sweep, Target, View,
 };
@@ -34,7 +35,7 @@ impl Delivery {
                 readers: view.readers_of(key),
                 history: view.history(),
             };
-            self.ask_disk(ReadFor::Cursor(key), question, view.ticket());
+            self.ask_disk(view, ReadFor::Cursor(key), question, view.ticket());
         } else if let Some(step) =
             (cursor.sweep).and_then(|it| self.plan_sweep(view, key, it, cursor.position.next))
         {

@@ -298,8 +298,9 @@ impl Rig {
                 process.read = process.core.next_read().map(|read| (read, None));
                 return process.read.is_some();
             }
-            Some((read, None)) => match read.run(&process.reader) {
-                Ok(answer) => process.read = Some((read, Some(answer))),
+            Some((mut read, None)) => match read.take_turn(&process.reader) {
+                Ok(Some(answer)) => process.read = Some((read, Some(answer))),
+                Ok(None) => process.core.queue_read(read),
                 Err(error) => self.failure = Some(error),
             },
             Some((read, Some(answer))) => process.core.finish_read(read, answer),

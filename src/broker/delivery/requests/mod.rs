@@ -17,7 +17,8 @@ pub use history::HistoryRead;
 pub use replies::ReplyQueue;
 pub use scripts::{Finished, Task};
 
-use super::fetch::{Fetch, Question, ReadFor};
+use super::fetch::{Fetch, ReadFor};
+use super::reads::Question;
 use super::{ConnectionKey, Delivery};
 use crate::api::{Action, Reply, SessionOp};
 use crate::auth::Identity;
@@ -50,7 +51,7 @@ struct Requester {
 
 /// What a pending request ends with.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Channel {
+pub enum Channel {
     Connection(ConnectionKey),
     Call(CallId),
 }
@@ -167,7 +168,7 @@ impl Delivery {
         match question.and_then(|it| pending.check_room_for_read(&requester).and(Ok(it))) {
             Ok(question) => {
                 let read_for = ReadFor::Request(pending.add_read(requester));
-                self.ask_disk(read_for, question, view.ticket());
+                self.ask_disk(view, read_for, question, view.ticket());
             }
             Err(error) => self.reply(view, requester, error.into(), Reveals::Nothing),
         }
@@ -175,6 +176,10 @@ impl Delivery {
 
     pub(super) fn request_fetch(&mut self, read: u64) -> Option<&mut Fetch> {
         self.requests.pending.fetch(read)
+    }
+
+    pub(super) fn request_channel(&self, read: u64) -> Option<Channel> {
+        self.requests.pending.channel_of(read)
     }
 
     /// The read began only once all that it could see was synced.

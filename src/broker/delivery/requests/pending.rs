@@ -110,6 +110,10 @@ impl Pending {
         self.reads.get_mut(&read).map(|(_, fetch)| fetch)
     }
 
+    pub fn channel_of(&self, read: u64) -> Option<Channel> {
+        self.reads.get(&read)?.0.channel
+    }
+
     pub fn wake(&mut self, id: WaitId) {
         self.waits.wake(id);
     }
