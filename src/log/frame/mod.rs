@@ -1,7 +1,12 @@
 //! Records on disk: framing them, and finding the sound ones again.
+//!
+//! A frame has one checksum. It holds one record, or in a compressed segment a block of them.
+
+pub mod compression;
 
 use std::ops::Range;
 
+use self::compression::Decompressor;
 use super::Offset;
 use super::entry::Record;
 use super::error::Result;
@@ -10,6 +15,38 @@ use super::format::{FileName, checksum, mix, u32_at, u64_at};
 
 pub const FRAME_HEADER_LEN: usize = 32;
 const READ_AHEAD: usize = 256 * 1024;
+
+/// The frame that a record is stored in.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Footprint {
+    /// The frame's length on disk, and what that would be without compression.
+    pub len: u64,
+    pub plain_len: u64,
+    /// Whether the frame is a compressed block, and whether an earlier record shares it.
+    pub is_block: bool,
+    pub is_shared: bool,
+}
+
+impl Footprint {
+    /// That of a record which is stored as it is.
+    pub fn plain(body_len: usize) -> Self {
+        let len = (FRAME_HEADER_LEN + body_len) as u64;
+        Self {
+            len,
+            plain_len: len,
+            ..Self::default()
+        }
+    }
+
+    /// The part of the frame's length that is due to this many of its plain bytes.
+    #[inline]
+    pub fn share(&self, plain_bytes: u64) -> u64 {
+        match self.len == self.plain_len {
+            true => plain_bytes,
+            false => (plain_bytes * self.len).div_ceil(self.plain_len),
+        }
+    }
+}
 
 /// Ties a record to one position of one file in one folder, so that neither stale bytes nor a
 /// payload that imitates a record can pass for one.
@@ -33,25 +70,66 @@ impl FrameKey {
 
     /// Appends a record to `out`, which will be written at `out_position`. `synced` is how much of
     /// the file is known to be on disk.
-    pub fn frame(self, record: Record<&[u8]>, synced: u64, out_position: u64, out: &mut Vec<u8>) {
+    pub fn frame(
+        self,
+        record: Record<&[u8]>,
+        synced: u64,
+        out_position: u64,
+        out: &mut Vec<u8>,
+    ) -> Footprint {
+        self.frame_with(record, synced, out_position, out, |body, out| {
+            out.extend_from_slice(body)
+        })
+    }
+
+    /// Does as [`FrameKey::frame`] does, but compresses a segment's record quickly where that pays.
+    pub fn frame_lz4(
+        self,
+        record: Record<&[u8]>,
+        synced: u64,
+        out_position: u64,
+        out: &mut Vec<u8>,
+    ) -> Footprint {
+        self.frame_with(record, synced, out_position, out, |body, out| {
+            if !compression::put_lz4(body, out) {
+                out.extend_from_slice(body);
+            }
+        })
+    }
+
+    fn frame_with(
+        self,
+        record: Record<&[u8]>,
+        synced: u64,
+        out_position: u64,
+        out: &mut Vec<u8>,
+        put_body: impl FnOnce(&[u8], &mut Vec<u8>),
+    ) -> Footprint {
         let start = out.len();
-        let len = u32::try_from(record.body.len()).expect("a command is under 4 GiB");
         out.extend(self.marker());
-        out.extend([0; 4]);
-        out.extend(len.to_le_bytes());
+        out.extend([0; 8]);
         out.extend(u32::try_from(synced).unwrap_or(u32::MAX).to_le_bytes());
         out.extend(record.first.to_le_bytes());
         out.extend(record.time.to_le_bytes());
-        out.extend_from_slice(record.body);
-        let sum = checksum(self.seed(out_position + start as u64), &out[start + 8..]);
-        out[start + 4..start + 8].copy_from_slice(&sum.to_le_bytes());
+        put_body(record.body, out);
+        let frame = &mut out[start..];
+        let len = u32::try_from(frame.len() - FRAME_HEADER_LEN).expect("a command is under 4 GiB");
+        frame[8..12].copy_from_slice(&len.to_le_bytes());
+        let sum = checksum(self.seed(out_position + start as u64), &frame[8..]);
+        frame[4..8].copy_from_slice(&sum.to_le_bytes());
+        Footprint {
+            len: frame.len() as u64,
+            ..Footprint::plain(record.body.len())
+        }
     }
 }
 
 pub enum WalkStep<'a> {
     Record {
         record: Record<&'a [u8]>,
+        /// Where its frame is.
         bytes: Range<u64>,
+        footprint: Footprint,
         synced: u64,
     },
     /// Bytes that are missing or are no sound record.
@@ -69,6 +147,10 @@ pub struct Walk {
     unread: Range<u64>,
     window: Vec<u8>,
     window_start: u64,
+    /// The last compressed frame, which ends where `unread` starts while it has records left.
+    decompressor: Decompressor,
+    footprint: Footprint,
+    synced: u64,
 }
 
 impl Walk {
@@ -79,6 +161,9 @@ impl Walk {
             unread: bytes,
             window: Vec::new(),
             window_start: 0,
+            decompressor: Decompressor::default(),
+            footprint: Footprint::default(),
+            synced: 0,
         }
     }
 
@@ -89,9 +174,14 @@ impl Walk {
     /// Moves to another range of the same file.
     pub fn seek(&mut self, bytes: Range<u64>) {
         self.unread = bytes;
+        self.decompressor.skip_rest();
     }
 
     pub fn step(&mut self) -> Result<Option<WalkStep<'_>>> {
+        if self.decompressor.has_next() {
+            self.footprint.is_shared = true;
+            return self.next_decompressed();
+        }
         let start = self.unread.start;
         if self.unread.is_empty() {
             return Ok(None);
@@ -102,15 +192,34 @@ impl Walk {
             return Ok(Some(WalkStep::Damage { bytes, resumes_at }));
         };
         self.unread.start += len as u64;
-        let frame = &self.load(start, len)?[..len];
+        let at = (start - self.window_start) as usize;
+        let frame = at..at + len;
+        self.synced = u32_at(&self.window, at + 12).into();
+        let is_segment = matches!(self.file.name(), FileName::Segment(_));
+        if is_segment && Decompressor::takes(&self.window[at + FRAME_HEADER_LEN..frame.end]) {
+            let loaded = self.decompressor.load(record_in(&self.window[frame]));
+            loaded.map_err(|_| self.file.unreadable())?;
+            self.footprint = Footprint {
+                len: len as u64,
+                is_block: self.decompressor.is_block(),
+                ..Footprint::plain(self.decompressor.plain_len())
+            };
+            return self.next_decompressed();
+        }
         Ok(Some(WalkStep::Record {
-            record: Record {
-                first: u64_at(frame, 16),
-                time: u64_at(frame, 24),
-                body: &frame[FRAME_HEADER_LEN..],
-            },
-            bytes: start..start + len as u64,
-            synced: u32_at(frame, 12).into(),
+            record: record_in(&self.window[frame]),
+            bytes: start..self.unread.start,
+            footprint: Footprint::plain(len - FRAME_HEADER_LEN),
+            synced: self.synced,
+        }))
+    }
+
+    fn next_decompressed(&mut self) -> Result<Option<WalkStep<'_>>> {
+        Ok(Some(WalkStep::Record {
+            record: (self.decompressor.next()).map_err(|_| self.file.unreadable())?,
+            bytes: self.unread.start - self.footprint.len..self.unread.start,
+            footprint: self.footprint,
+            synced: self.synced,
         }))
     }
 
@@ -164,6 +273,14 @@ impl Walk {
         }
         let bytes = &self.window[(position - self.window_start) as usize..];
         Ok(&bytes[..bytes.len().min(disk_space)])
+    }
+}
+
+fn record_in(frame: &[u8]) -> Record<&[u8]> {
+    Record {
+        first: u64_at(frame, 16),
+        time: u64_at(frame, 24),
+        body: &frame[FRAME_HEADER_LEN..],
     }
 }
 
