@@ -4,18 +4,18 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::filter_set::FilterSet;
+use super::RuleSet;
 use crate::config::{LineError, significant_lines};
 use crate::mqtt::topic;
 
-/// Bounds the depth of a [`FilterSet`]'s recursion. Mosquitto accepts no topic deeper than 200.
+/// Bounds the depth of a `FilterSet`'s recursion. Mosquitto accepts no topic deeper than 200.
 const MAX_LEVELS: usize = 1024;
 
 /// These topics name every client, so a rule grants them only if it starts this way itself.
 pub(super) const PRESENCE: &str = "$SYS/clients/";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Access {
+pub(super) enum Access {
     Read,
     Write,
     ReadWrite,
@@ -24,9 +24,9 @@ enum Access {
 
 /// One `topic` or `pattern` line.
 #[derive(Debug)]
-struct Rule {
-    access: Access,
-    filter: String,
+pub(super) struct Rule {
+    pub access: Access,
+    pub filter: String,
 }
 
 impl Rule {
@@ -44,43 +44,18 @@ impl Rule {
                 return Err(format!("{other:?} is not read, write, readwrite or deny"));
             }
         };
-        topic::validate_filter(filter).map_err(|error| format!("{filter:?}: {error}"))?;
-        if filter.split('/').count() > MAX_LEVELS {
-            return Err(format!("the filter has more than {MAX_LEVELS} levels"));
-        }
+        validate_filter(filter)?;
         let filter = filter.to_owned();
         Ok(Self { access, filter })
     }
+}
 
-    /// Fills in this pattern for one client. Returns `None` if it does not apply to that client.
-    fn expand(&self, user: Option<&str>, client_id: Option<&str>) -> Option<Self> {
-        let grants = self.access != Access::Deny;
-        let mut filter = String::new();
-        let mut rest = self.filter.as_str();
-        while let Some((before, after)) = rest.split_once('%') {
-            filter.push_str(before);
-            let (name, after) = match after.split_at_checked(1) {
-                Some(("u", after)) => (user?, after),
-                Some(("c", after)) => (client_id?, after),
-                _ => ("%", after),
-            };
-            // The user `ann/private` must not be granted a corner of the tree of the user `ann`.
-            if grants && (name.is_empty() || name.contains('/')) {
-                return None;
-            }
-            filter.push_str(name);
-            rest = after;
-        }
-        filter.push_str(rest);
-        // The client id `$kv` must not turn `%c/#` into a grant of every key.
-        let gained_dollar = filter.starts_with('$') && !self.filter.starts_with('$');
-        let is_topic = filter.split('/').count() <= MAX_LEVELS;
-        let gained_presence = filter.starts_with(PRESENCE) && !self.filter.starts_with(PRESENCE);
-        (is_topic && !(grants && (gained_dollar || gained_presence))).then_some(Self {
-            access: self.access,
-            filter,
-        })
+pub(super) fn validate_filter(filter: &str) -> Result<(), String> {
+    topic::validate_filter(filter).map_err(|error| format!("{filter:?}: {error}"))?;
+    if filter.split('/').count() > MAX_LEVELS {
+        return Err(format!("the filter has more than {MAX_LEVELS} levels"));
     }
+    Ok(())
 }
 
 /// Splits at any white space, so `deny` and a pasted no-break space are not read as a filter.
@@ -89,61 +64,15 @@ fn first_word(text: &str) -> (&str, &str) {
     (word, rest.trim_start())
 }
 
-/// Rules of equal rank, among which a denial beats a grant.
-#[derive(Debug, Default)]
-pub(super) struct AclRules {
-    pub deny: FilterSet,
-    pub read: FilterSet,
-    pub write: FilterSet,
-}
-
-impl AclRules {
-    /// Makes rules that deny and grant reading. Returns `None` if a filter is not valid.
-    pub(super) fn for_reading(deny: &[String], read: &[String]) -> Option<Self> {
-        let set = |filters: &[String]| {
-            let are_valid = filters.iter().all(|it| {
-                topic::validate_filter(it).is_ok() && it.split('/').count() <= MAX_LEVELS
-            });
-            are_valid.then(|| FilterSet::new(filters.iter().map(String::as_str)))
-        };
-        Some(Self {
-            deny: set(deny)?,
-            read: set(read)?,
-            write: FilterSet::default(),
-        })
-    }
-
-    #[inline]
-    pub(super) fn grants_reading(&self, name: &str) -> bool {
-        if name.starts_with(PRESENCE) {
-            return (self.read.iter())
-                .any(|it| it.starts_with(PRESENCE) && topic::matches(it, name));
-        }
-        self.read.matches(name)
-    }
-
-    fn compile(rules: &[Rule]) -> Self {
-        let with = |wanted: &[Access]| {
-            let chosen = rules.iter().filter(|rule| wanted.contains(&rule.access));
-            FilterSet::new(chosen.map(|rule| rule.filter.as_str()))
-        };
-        Self {
-            deny: with(&[Access::Deny]),
-            read: with(&[Access::Read, Access::ReadWrite]),
-            write: with(&[Access::Write, Access::ReadWrite]),
-        }
-    }
-}
-
 /// A whole ACL file.
 #[derive(Debug)]
 pub(super) struct Acl {
     pub source: Box<str>,
-    anonymous: Arc<AclRules>,
-    users: HashMap<Box<str>, Arc<AclRules>>,
+    anonymous: Arc<RuleSet>,
+    users: HashMap<Box<str>, Arc<RuleSet>>,
     /// The empty rules of a user whom the file does not name.
-    nothing: Arc<AclRules>,
-    patterns: Vec<Rule>,
+    nothing: Arc<RuleSet>,
+    patterns: Arc<RuleSet>,
 }
 
 impl Acl {
@@ -174,7 +103,7 @@ impl Acl {
                 }
             }
         }
-        let compile = |rules: &[Rule]| Arc::new(AclRules::compile(rules));
+        let compile = |rules: &[Rule]| Arc::new(RuleSet::compile(rules, false));
         let users = topics.iter();
         Ok(Self {
             source: text.into(),
@@ -183,7 +112,7 @@ impl Acl {
                 .filter_map(|(&name, rules)| Some((name?.into(), compile(rules))))
                 .collect(),
             nothing: Arc::default(),
-            patterns,
+            patterns: Arc::new(RuleSet::compile(&patterns, true)),
         })
     }
 
@@ -193,24 +122,20 @@ impl Acl {
     }
 
     /// The `topic` lines for a user, or for anonymous clients.
-    pub(super) fn topics(&self, user: Option<&str>) -> Arc<AclRules> {
+    pub(super) fn topics(&self, user: Option<&str>) -> Arc<RuleSet> {
         Arc::clone(match user {
             Some(name) => self.users.get(name).unwrap_or(&self.nothing),
             None => &self.anonymous,
         })
     }
 
-    /// The `pattern` lines, filled in for one client.
-    pub(super) fn patterns(&self, user: Option<&str>, client_id: Option<&str>) -> AclRules {
+    /// The `pattern` lines, if they apply to this client.
+    pub(super) fn patterns(&self, user: Option<&str>, client_id: Option<&str>) -> Arc<RuleSet> {
         // As in Mosquitto, a wildcard in either name forfeits every pattern.
         let mut names = user.iter().chain(&client_id);
-        if names.any(|name| name.contains(['+', '#'])) {
-            return AclRules::default();
-        }
-        let expanded = self
-            .patterns
-            .iter()
-            .filter_map(|p| p.expand(user, client_id));
-        AclRules::compile(&expanded.collect::<Vec<_>>())
+        Arc::clone(match names.any(|name| name.contains(['+', '#'])) {
+            true => &self.nothing,
+            false => &self.patterns,
+        })
     }
 }

@@ -9,8 +9,10 @@ mod hash;
 mod identity;
 mod login;
 mod passwords;
+mod pattern;
 mod policy;
 mod rights;
+mod rule_set;
 #[cfg(test)]
 mod tests;
 
@@ -19,3 +21,4 @@ pub(crate) use identity::Identity;
 pub(crate) use login::{Authenticator, Credentials, LoginError};
 pub(crate) use policy::Policy;
 pub(crate) use rights::{Rights, is_reserved};
+pub(crate) use rule_set::RuleSet;

@@ -161,6 +161,7 @@ impl Policy {
                 .map(|acl| ClientAcl {
                     topics: acl.topics(user),
                     patterns: acl.patterns(user, client_id),
+                    client_id: client_id.map(Box::from),
                     is_named: user.is_some_and(|name| acl.names(name)),
                 });
             Rights::new(identity.clone(), is_admin, acl)

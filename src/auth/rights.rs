@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use super::Identity;
-use super::acl::{AclRules, PRESENCE};
+use super::acl::PRESENCE;
+use super::pattern::Names;
+use super::{Identity, RuleSet};
 use crate::mqtt::topic;
 
 /// The policy as it applies to one client. It is cheap to clone.
@@ -18,43 +19,44 @@ struct UserRights {
     identity: Identity,
     is_admin: bool,
     /// The client's part of the ACL, or `None` if every topic is allowed.
-    acl: Option<Box<ClientAcl>>,
+    acl: Option<ClientAcl>,
 }
 
 /// The lines of the ACL that concern one client. Its own `topic` lines outrank the patterns.
 #[derive(Debug)]
 pub(super) struct ClientAcl {
-    pub topics: Arc<AclRules>,
-    pub patterns: AclRules,
+    pub topics: Arc<RuleSet>,
+    pub patterns: Arc<RuleSet>,
+    pub client_id: Option<Box<str>>,
     /// Whether the ACL names the user.
     pub is_named: bool,
 }
 
 impl ClientAcl {
     #[inline]
-    fn allows(&self, topic: &str, grants: impl Fn(&AclRules) -> bool) -> bool {
-        !self.topics.deny.matches(topic)
+    fn allows(&self, topic: &str, names: Names<'_>, grants: impl Fn(&RuleSet) -> bool) -> bool {
+        !self.topics.deny.matches(topic, names)
             && (grants(&self.topics)
-                || (!self.patterns.deny.matches(topic) && grants(&self.patterns)))
+                || (!self.patterns.deny.matches(topic, names) && grants(&self.patterns)))
     }
 
-    fn grants_some_of(&self, filter: &str) -> bool {
-        let grants = |rules: &AclRules, denying: &[&AclRules]| {
-            let spelled =
-                |grant: &&str| grant.starts_with(PRESENCE) || !filter.starts_with(PRESENCE);
-            let mut parts = (rules.read.iter().filter(spelled))
-                .filter_map(|grant| topic::intersection(grant, filter));
-            let denials = || denying.iter().flat_map(|rules| rules.deny.iter());
-            parts.any(|part| !denials().any(|deny| topic::covers(deny, &part)))
+    fn grants_some_of(&self, filter: &str, names: Names<'_>) -> bool {
+        let grants = |rules: &RuleSet, denying: &[&RuleSet]| {
+            let mut parts = (rules.read.expand(names))
+                .filter(|grant| grant.starts_with(PRESENCE) || !filter.starts_with(PRESENCE))
+                .filter_map(|grant| topic::intersection(&grant, filter));
+            let denials = || denying.iter().flat_map(|rules| rules.deny.expand(names));
+            parts.any(|part| !denials().any(|deny| topic::covers(&deny, &part)))
         };
         grants(&self.topics, &[&self.topics])
             || grants(&self.patterns, &[&self.topics, &self.patterns])
     }
 
-    fn denies_all_of(&self, filter: &str) -> bool {
+    fn denies_all_of(&self, filter: &str, names: Names<'_>) -> bool {
         let covered_by =
-            |rules: &AclRules| rules.deny.iter().any(|deny| topic::covers(deny, filter));
-        let granted_in_part = || self.topics.read.iter().any(|r| topic::overlaps(r, filter));
+            |rules: &RuleSet| (rules.deny.expand(names)).any(|deny| topic::covers(&deny, filter));
+        let granted_in_part =
+            || (self.topics.read.expand(names)).any(|grant| topic::overlaps(&grant, filter));
         covered_by(&self.topics) || (covered_by(&self.patterns) && !granted_in_part())
     }
 }
@@ -69,7 +71,7 @@ impl Rights {
         let user = UserRights {
             identity,
             is_admin,
-            acl: acl.map(Box::new),
+            acl,
         };
         Self {
             user: Some(Arc::new(user)),
@@ -92,60 +94,58 @@ impl Rights {
     #[inline]
     pub(crate) fn may_read(&self, topic: &str) -> bool {
         self.acl()
-            .is_none_or(|acl| acl.allows(topic, |r| r.grants_reading(topic)))
+            .is_none_or(|(acl, names)| acl.allows(topic, names, |r| r.grants_reading(topic, names)))
     }
 
     /// Prefixes that between them cover every readable topic that starts with `prefix`, so that a
     /// search can skip the rest. They are in order, and none starts with another.
-    pub(crate) fn narrow<'a>(&'a self, prefix: &'a str) -> Vec<&'a str> {
-        let Some(acl) = self.acl() else {
-            return vec![prefix];
+    pub(crate) fn narrow(&self, prefix: &str) -> Vec<String> {
+        let Some((acl, names)) = self.acl() else {
+            return vec![prefix.to_owned()];
         };
-        let grants = acl.topics.read.iter().chain(acl.patterns.read.iter());
+        let grants = (acl.topics.read.expand(names)).chain(acl.patterns.read.expand(names));
         let mut parts: Vec<_> = grants
             .filter(|filter| !(prefix.starts_with('$') && filter.starts_with(['+', '#'])))
-            .map(topic::literal_prefix)
-            .filter_map(|part| match part.starts_with(prefix) {
-                true => Some(part),
-                false => prefix.starts_with(part).then_some(prefix),
+            .filter_map(|filter| match topic::literal_prefix(&filter) {
+                part if part.starts_with(prefix) => Some(part.to_owned()),
+                part => prefix.starts_with(part).then(|| prefix.to_owned()),
             })
             .collect();
         parts.sort_unstable();
-        parts.dedup_by(|later, earlier| later.starts_with(*earlier));
+        parts.dedup_by(|later, earlier| later.starts_with(&*earlier));
         parts
     }
 
     /// Whether some topic that matches `filter` may be read.
     pub(crate) fn may_read_some_of(&self, filter: &str) -> bool {
-        self.acl().is_none_or(|acl| acl.grants_some_of(filter))
+        self.acl()
+            .is_none_or(|(acl, names)| acl.grants_some_of(filter, names))
     }
 
-    pub(super) fn is_named(&self) -> bool {
-        self.acl().is_some_and(|acl| acl.is_named)
+    /// Whether the ACL has `topic` lines for the user.
+    pub(crate) fn is_named(&self) -> bool {
+        self.acl().is_some_and(|(acl, _)| acl.is_named)
     }
 
-    /// What may be read, in the form that is stored with a session. It is `None` for everything.
-    pub(crate) fn encode_reading(&self) -> Option<Vec<u8>> {
-        let acl = self.acl()?;
-        let sets = [
-            &acl.topics.deny,
-            &acl.topics.read,
-            &acl.patterns.deny,
-            &acl.patterns.read,
-        ];
-        let stored = (acl.is_named, sets.map(|set| Vec::from_iter(set.iter())));
-        Some(serde_json::to_vec(&stored).expect("plain data always serializes"))
+    /// The client's `topic` lines and its `pattern` lines, or `None` if no ACL applies.
+    pub(crate) fn rule_sets(&self) -> Option<[&Arc<RuleSet>; 2]> {
+        self.acl().map(|(acl, _)| [&acl.topics, &acl.patterns])
     }
 
-    /// Decodes what `encode_reading` stored. The result allows nothing but reading.
-    pub(crate) fn decode_reading(identity: &Identity, stored: &[u8]) -> Option<Self> {
-        let (is_named, sets): (bool, [Vec<String>; 4]) = serde_json::from_slice(stored).ok()?;
+    /// The rights of a session that had these `rule_sets` when it was stored.
+    pub(crate) fn from_rule_sets(
+        identity: &Identity,
+        client_id: &str,
+        [topics, patterns]: [Arc<RuleSet>; 2],
+        is_named: bool,
+    ) -> Self {
         let acl = ClientAcl {
-            topics: Arc::new(AclRules::for_reading(&sets[0], &sets[1])?),
-            patterns: AclRules::for_reading(&sets[2], &sets[3])?,
+            topics,
+            patterns,
+            client_id: Some(client_id.into()),
             is_named,
         };
-        Some(Self::new(identity.clone(), false, Some(acl)))
+        Self::new(identity.clone(), false, Some(acl))
     }
 
     /// Whether no ACL applies.
@@ -157,18 +157,24 @@ impl Rights {
     #[inline]
     pub(crate) fn may_write(&self, topic: &str) -> bool {
         self.acl()
-            .is_none_or(|acl| acl.allows(topic, |r| r.write.matches(topic)))
+            .is_none_or(|(acl, names)| acl.allows(topic, names, |r| r.write.matches(topic, names)))
     }
 
     /// Whether no `deny` rule covers the whole filter. Each delivery is checked as well.
     pub(crate) fn may_subscribe(&self, inner_filter: &str) -> bool {
         self.acl()
-            .is_none_or(|acl| !acl.denies_all_of(inner_filter))
+            .is_none_or(|(acl, names)| !acl.denies_all_of(inner_filter, names))
     }
 
     #[inline]
-    fn acl(&self) -> Option<&ClientAcl> {
-        self.user.as_ref()?.acl.as_deref()
+    fn acl(&self) -> Option<(&ClientAcl, Names<'_>)> {
+        let held = self.user.as_ref()?;
+        let acl = held.acl.as_ref()?;
+        let names = Names {
+            user: held.identity.user(),
+            client_id: acl.client_id.as_deref(),
+        };
+        Some((acl, names))
     }
 }
 

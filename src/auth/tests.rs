@@ -119,8 +119,8 @@ proptest! {
         acl in "((user|topic|pattern)[ \t]{1,2}(read |deny )?[a/+#%ucé ]{0,6}\r?\n){0,4}",
         passwords in "a:\\$(6|7\\$[0-9]|argon2id\\$v=19\\$m=8,t=1,p=1)(\\$[A=é]{0,90}){1,3}",
     ) {
-        if let Ok(acl) = Acl::parse(&acl) {
-            acl.patterns(Some("é"), Some("%u")).read.matches("a/é");
+        if Acl::parse(&acl).is_ok() {
+            rights(&acl, "é", Some("%u")).may_read("a/é");
         }
         if let Ok(file) = Passwords::parse(&passwords) {
             prop_assert!(!file.get("a").unwrap().1.verify(b""));
@@ -156,4 +156,18 @@ fn some_of_a_filter_may_be_read_only_if_a_grant_reaches_it_past_every_denial() {
     assert!(may_read("topic read +/eu/#") && may_read("pattern orders/%u"));
     assert!(!may_read("topic write orders/#") && !may_read("topic read other/#"));
     assert!(!may_read("topic read +/eu/#\ntopic deny orders/eu/#"));
+}
+
+#[test]
+fn clients_under_one_acl_share_its_rules() {
+    let policy = Policy::with_acl("pattern d/%c/#\nuser ann\ntopic read all", &[]);
+    let ann = Identity::Certificate("ann".into());
+    let [a, b] = ["a", "b"].map(|id| policy.rights(&ann, Some(id)).unwrap());
+    let mut pairs = a
+        .rule_sets()
+        .unwrap()
+        .into_iter()
+        .zip(b.rule_sets().unwrap());
+    assert!(pairs.all(|(one, other)| std::sync::Arc::ptr_eq(one, other)));
+    assert!(a.may_read("d/a/x") && !a.may_read("d/b/x") && b.may_read("d/b/x"));
 }

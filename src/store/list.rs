@@ -90,8 +90,10 @@ impl Txn<'_> {
     ) -> Result<ListPage> {
         let prefix = [tree, prefix].concat();
         let after = paging.after.as_ref().map(|after| [tree, after].concat());
-        let parts = self.caller.rights.narrow(&prefix).into_iter();
-        let records = parts.flat_map(|part| self.store.table.live.under(part, after.as_deref()));
+        let parts = self.caller.rights.narrow(&prefix);
+        let records = parts
+            .iter()
+            .flat_map(|part| self.store.table.live.under(part, after.as_deref()));
         let listed = self.page(records, paging.limit);
         self.charge_for(listed)
     }

@@ -101,7 +101,9 @@ impl Store {
             return topics.any(|topic| topic.starts_with(prefix) && rights.may_read(topic));
         }
         let tables = [&self.table.live, &self.table.dead];
-        let mut records = (rights.narrow(prefix).into_iter())
+        let parts = rights.narrow(prefix);
+        let mut records = parts
+            .iter()
             .flat_map(|part| tables.map(|records| records.under(part, None)))
             .flatten()
             .inspect(|_| *seen += 1);

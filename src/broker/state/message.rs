@@ -5,8 +5,20 @@ use std::cmp::Ordering;
 use std::sync::Arc;
 
 use super::rows::{self, decode_optional, put_optional};
-use crate::log::Message;
 use crate::log::codec::{Decoder, Encode, Malformed};
+use crate::log::{Message, Offset};
+
+const RETAIN: u8 = 4;
+const HAS_STAMP: u8 = 8;
+
+/// When a retained message was published.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    /// Its offset, or the head of the log at the time if it was not logged.
+    pub offset: Offset,
+    /// The time in Unix milliseconds.
+    pub wall: u64,
+}
 
 /// It is one shared allocation: the topic's length in two bytes, the topic, then the stored form of the
 /// rest. It compares by topic alone.
@@ -16,9 +28,17 @@ pub struct OwnedMessage(Arc<[u8]>);
 impl OwnedMessage {
     /// `serial` tells it from other messages on the same topic.
     pub fn new(message: &Message<'_>, serial: u64) -> Self {
+        Self::stamped(message, serial, None)
+    }
+
+    pub fn stamped(message: &Message<'_>, serial: u64, stamp: Option<Stamp>) -> Self {
         let mut head = Vec::with_capacity(32 + message.properties.len());
         head.put_varint(serial);
-        head.put_u8(message.qos | u8::from(message.retain) << 2);
+        let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
+        head.put_u8(message.qos | flag(message.retain, RETAIN) | flag(stamp.is_some(), HAS_STAMP));
+        if let Some(Stamp { offset, wall }) = stamp {
+            head.put_varints([offset, wall]);
+        }
         put_optional(&mut head, message.expires_at);
         head.put_varint(message.origin);
         head.put_bytes(message.properties);
@@ -70,24 +90,37 @@ impl OwnedMessage {
     }
 
     pub fn get(&self) -> Message<'_> {
-        self.decode().expect("it was checked")
+        self.decode().expect("it was checked").0
     }
 
-    fn decode(&self) -> Result<Message<'_>, Malformed> {
+    /// Only a retained message that was stored in format 2 has one.
+    pub fn stamp(&self) -> Option<Stamp> {
+        self.decode().expect("it was checked").1
+    }
+
+    fn decode(&self) -> Result<(Message<'_>, Option<Stamp>), Malformed> {
         let (topic, stored) = self.parts();
         let mut input = Decoder::new(stored);
         input.varint()?;
         let flags = input.u8()?;
-        Ok(Message {
+        let stamp = match flags & HAS_STAMP {
+            0 => None,
+            _ => Some(Stamp {
+                offset: input.varint()?,
+                wall: input.varint()?,
+            }),
+        };
+        let message = Message {
             topic: rows::text(topic)?,
             qos: flags & 3,
-            retain: flags & 4 != 0,
+            retain: flags & RETAIN != 0,
             expires_at: decode_optional(&mut input)?,
             origin: input.varint()?,
             properties: input.bytes()?,
             payload: input.rest(),
             ..Message::default()
-        })
+        };
+        Ok((message, stamp))
     }
 }
 

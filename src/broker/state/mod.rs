@@ -41,6 +41,7 @@ mod seek;
 mod session;
 mod shortage;
 mod storage;
+mod stored_rights;
 mod subscribe;
 mod timeline;
 mod trie;
@@ -67,7 +68,7 @@ pub use filter::{Filter, inner_of, is_shared};
 pub use groups::{Assignee, Assignment};
 pub use history::is_store_topic;
 pub use history_view::{HistoryView, Lookup, Start, UNKNOWN_TIME};
-pub use message::OwnedMessage;
+pub use message::{OwnedMessage, Stamp};
 pub use options::{DeliveryOptions, SubscriptionOptions};
 pub use outbox::{Outbox, OutboxProgress, Report};
 pub use publish::check_publish_right;
@@ -98,6 +99,7 @@ use expiry::Deadline;
 use history::HistoryTopics;
 use router::Router;
 use shortage::Shortages;
+use stored_rights::RuleSets;
 
 /// The settings that decide what a command does.
 #[derive(Clone)]
@@ -140,6 +142,7 @@ pub struct State {
     reserved_numbers: u64,
     durable_sessions: usize,
     subscriptions: usize,
+    rule_sets: RuleSets,
     router: Router,
     retained: Retained,
     /// Wills are kept by client id, since one can outlive its session.
@@ -185,6 +188,7 @@ impl State {
             durable_sessions: 0,
             subscriptions: 0,
             router: Router::new(HistoryTopics::new(&rules.history)),
+            rule_sets: RuleSets::default(),
             retained: Retained::default(),
             wills: HashMap::default(),
             store: RefCell::new(Store::new(&rules.limits)),

@@ -129,6 +129,9 @@ impl State {
     ) -> Result<bool, Malformed> {
         match (table, value) {
             (rows::FIRST_OF_STORE.., _) => self.store.get_mut().restore(table, key, value)?,
+            (rows::BROKER, _) if key.starts_with(rows::RULE_SET) => {
+                value.map_or(Ok(()), |row| self.rule_sets.restore(row))?
+            }
             (rows::BROKER, Some(value)) => match key {
                 rows::CLOCK_SKEW => self.skew = split_key(value)?.0.cast_signed(),
                 rows::RESERVED_NUMBERS => {
@@ -218,7 +221,7 @@ impl State {
         let session = &mut self.sessions[key];
         // Format 1 stored no rights. Where links are logged, so are the rules. Elsewhere the files may
         // have changed since, so sessions collect everything and are judged on delivery.
-        if session.stored_rights == 0
+        if session.stored_rights.is_none()
             && self.mode.logs_links
             && let Some(rights) =
                 (self.rules.policy).rights_while_away(&identity, client_id, &Rights::unrestricted())
@@ -303,7 +306,7 @@ impl State {
             (rows::SUBSCRIPTIONS, None) => {
                 _ = self.remove_subscription(cx, session, rows::text(key)?)
             }
-            (rows::RIGHTS, _) => self.restore_rights(session, value)?,
+            (rows::RIGHTS, _) => self.restore_rights(cx.journal, session, value)?,
             (rows::OUTBOXES, Some(input)) => {
                 let outbox = self.sessions[session].outbox_mut();
                 outbox.follow(OutboxProgress::decode(input)?);

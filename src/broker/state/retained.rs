@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::ops::Bound;
 
-use super::{Context, Outbox, OwnedMessage, Refusal, Source, State, View, is_store_topic, rows};
+use super::{
+    Context, Outbox, OwnedMessage, Refusal, Source, Stamp, State, View, is_store_topic, rows,
+};
 use crate::auth::is_reserved;
 use crate::config::Limits;
 use crate::log::Message;
@@ -136,17 +138,25 @@ impl State {
             return self.remove_retained(cx, message.topic);
         }
         // Serials must be the same after a restart, so only a stored message takes one.
-        let serial = if self.is_stored(message.topic) {
+        let is_stored = self.is_stored(message.topic);
+        let serial = if is_stored {
             self.retained.serial + 1
         } else {
             0
         };
-        self.put_retained(cx, message, serial);
+        let stamp = (is_stored && !self.rules.is_format_1).then(|| {
+            let offset = match message.in_history || message.owed {
+                true => message.offset,
+                false => cx.journal.next_offset(),
+            };
+            let wall = self.timeline.wall(offset, cx.journal.time());
+            Stamp { offset, wall }
+        });
+        self.put_retained(cx, OwnedMessage::stamped(message, serial, stamp));
     }
 
-    fn put_retained(&mut self, cx: &mut Context<'_>, message: &Message<'_>, serial: u64) {
-        let owned = OwnedMessage::new(message, serial);
-        if self.is_stored(message.topic) {
+    fn put_retained(&mut self, cx: &mut Context<'_>, owned: OwnedMessage) {
+        if self.is_stored(owned.get().topic) {
             (cx.journal).put(rows::RETAINED, owned.topic(), owned.stored());
         }
         self.retained.insert(owned);
@@ -179,7 +189,9 @@ impl State {
             };
             match aged.has_expired(cx.now.clock) {
                 true => self.remove_retained(cx, aged.topic),
-                false => self.put_retained(cx, &aged, old.serial()),
+                false => {
+                    self.put_retained(cx, OwnedMessage::stamped(&aged, old.serial(), old.stamp()))
+                }
             }
         }
     }

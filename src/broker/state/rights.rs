@@ -1,11 +1,9 @@
 //! What each session may do under the rules in force.
 
-use std::hash::BuildHasher;
-
 use super::history::HistoryTopics;
-use super::{Context, Event, Rules, Session, SessionKey, State, rows};
+use super::stored_rights::StoredRights;
+use super::{Context, Event, Rules, Session, SessionKey, State};
 use crate::auth::Rights;
-use crate::log::codec::Malformed;
 
 impl State {
     /// Puts rules in force, and gives every session its rights and its limit on absence under them.
@@ -39,18 +37,17 @@ impl State {
     /// Stores what a session may read, since that decides what it is owed from here on.
     pub(super) fn set_rights(&mut self, cx: &mut Context<'_>, key: SessionKey, rights: Rights) {
         let session = &mut self.sessions[key];
-        let row = rights.encode_reading();
-        session.rights = rights;
-        let hash = row.as_deref().map_or(0, hash_of);
-        if std::mem::replace(&mut session.stored_rights, hash) == hash {
-            return;
+        let stored = StoredRights::of(&rights);
+        // The same patterns grant another user other topics.
+        let is_same = session.stored_rights == stored
+            && (stored.is_none() || session.rights.user() == rights.user());
+        let old = std::mem::replace(&mut session.stored_rights, stored);
+        if session.is_stored && !is_same {
+            (self.rule_sets).store(cx.journal, session.number, old, &rights);
         }
-        if session.is_stored {
-            let row_key = rows::key(session.number, &[]);
-            match row {
-                Some(row) => cx.journal.put(rows::RIGHTS, &row_key, &row),
-                None => cx.journal.delete(rows::RIGHTS, &row_key),
-            }
+        session.rights = rights;
+        if is_same {
+            return;
         }
         if !session.subscriptions.is_empty() {
             self.router.forget_rights();
@@ -59,22 +56,4 @@ impl State {
             self.readers_changed(cx, consumer, true);
         }
     }
-
-    pub(super) fn restore_rights(
-        &mut self,
-        key: SessionKey,
-        row: Option<&[u8]>,
-    ) -> Result<(), Malformed> {
-        let session = &mut self.sessions[key];
-        let decode = |row| Rights::decode_reading(&session.identity, row).ok_or(Malformed);
-        session.rights = (row.map(decode).transpose()?).unwrap_or(Rights::unrestricted());
-        session.stored_rights = row.map_or(0, hash_of);
-        self.router.forget_rights();
-        Ok(())
-    }
-}
-
-/// The hash is never 0, which stands for no row.
-fn hash_of(row: &[u8]) -> u64 {
-    foldhash::quality::FixedState::default().hash_one(row) | 1
 }

@@ -43,6 +43,8 @@ pub const RESERVED_NUMBERS: &[u8] = b"numbers";
 pub const TIMELINE: &[u8] = b"timeline";
 pub const TRIMMED_UNTIL: &[u8] = b"trimmed";
 pub const UNPINNED_BELOW: &[u8] = b"unkept";
+/// The key of a rule set's row is this, and then its id.
+pub const RULE_SET: &[u8] = b"rules";
 /// The rest are written only in a cluster.
 pub const AUDIT: &[u8] = b"audit";
 pub const SHORTAGES: &[u8] = b"shortages";

@@ -7,6 +7,7 @@ use foldhash::HashMap;
 
 use super::expiry::{Deadline, seconds_after};
 use super::rows::{self, put_identity, put_optional};
+use super::stored_rights::StoredRights;
 use super::{
     ConsumerKey, Context, DisconnectCause, DropCause, Event, Link, Outbox, State,
     SubscriptionOptions,
@@ -31,8 +32,8 @@ pub struct Session {
     pub identity: Identity,
     /// While its user is missing from the files, these are the last rights that it had.
     pub rights: Rights,
-    /// A hash of its row of rights, or 0 if it has none.
-    pub stored_rights: u64,
+    /// What its row of rights says, or would say if it were stored.
+    pub stored_rights: Option<StoredRights>,
     pub link: Option<Link>,
     /// Whether it can outlast its connection. This is decided when it is created.
     pub is_durable: bool,
@@ -107,7 +108,7 @@ impl State {
             client_id: client_id.clone(),
             identity,
             rights: Rights::unrestricted(),
-            stored_rights: 0,
+            stored_rights: None,
             link: None,
             is_durable,
             is_stored,
@@ -301,9 +302,8 @@ impl State {
         if let Some(outbox) = session.outbox {
             rows::delete_backlog(cx.journal, number, &outbox.backlog);
         }
-        if session.stored_rights != 0 {
-            cx.journal.delete(rows::RIGHTS, &rows::key(number, &[]));
-        }
+        let no_row = Rights::unrestricted();
+        (self.rule_sets).store(cx.journal, number, session.stored_rights, &no_row);
         cx.journal.delete(rows::OUTBOXES, &rows::key(number, &[]));
         cx.journal.delete(rows::SESSIONS, &rows::key(number, &[]));
         cx.emit(self, Event::Urgent);
