@@ -165,6 +165,12 @@ pub(crate) struct Limits {
     pub max_subscriptions: usize,
     #[serde(deserialize_with = "value::count")]
     pub max_sessions: usize,
+    /// The most memory that one session may take, apart from its backlog.
+    #[serde(deserialize_with = "value::size::<_, _, { 4 * KIB }, { u64::MAX }>")]
+    pub max_session_size: usize,
+    /// The most memory that all sessions and wills may take, apart from backlogs.
+    #[serde(deserialize_with = "value::size::<_, _, { 4 * KIB }, { u64::MAX }>")]
+    pub max_session_memory: usize,
     #[serde(deserialize_with = "value::count")]
     pub max_retained: usize,
     #[serde(deserialize_with = "value::size::<_, _, 1, { u64::MAX }>")]
@@ -193,6 +199,8 @@ impl Default for Limits {
             max_topic_levels: 256,
             max_subscriptions: 200_000,
             max_sessions: 1_000_000,
+            max_session_size: 96 << 20,
+            max_session_memory: 256 << 20,
             max_retained: 5_000_000,
             max_retained_bytes: 1 << 30,
             max_keys: 5_000_000,

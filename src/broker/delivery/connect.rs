@@ -4,8 +4,8 @@ use std::hash::BuildHasher;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use super::aliases::TOPIC_ALIAS_MAXIMUM;
 use super::connection::{Connection, Phase};
-use super::inbound::TOPIC_ALIAS_MAXIMUM;
 use super::output::Lane;
 use super::{ConnectionKey, Delivery};
 use crate::auth::{Identity, Policy};

@@ -1,9 +1,9 @@
 //! One network connection: what it waits for, its bytes out, and its keepalive.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 
 use super::Delivery;
+use super::aliases::Aliases;
 use super::arrivals::ProbeStage;
 use super::catch_up::Outgoing;
 use super::inbound::RateMeter;
@@ -69,7 +69,7 @@ pub struct Connection {
     pub is_bridge: bool,
     /// Whether one of its requests is a script that has not finished.
     pub has_script: bool,
-    pub aliases: Vec<Option<Arc<str>>>,
+    pub aliases: Aliases,
     pub rate: RateMeter,
     pub replies: Option<Box<ReplyQueue>>,
     pub probe: ProbeStage,
@@ -98,7 +98,7 @@ impl Connection {
                 .min(view.rules().sessions.max_inflight),
             is_bridge: connect.is_bridge,
             has_script: false,
-            aliases: Vec::new(),
+            aliases: Aliases::default(),
             rate: RateMeter::default(),
             replies: None,
             probe: ProbeStage::Off,

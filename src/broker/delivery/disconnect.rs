@@ -124,6 +124,7 @@ impl Delivery {
         self.cut_probe_short(key, view.now.clock);
         self.storage.paused.remove(&key);
         self.opening.remove(&self.connections[key].epoch);
+        self.forget_aliases(key);
         self.connections.remove(key);
     }
 

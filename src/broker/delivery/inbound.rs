@@ -1,7 +1,5 @@
 //! The packets that a connection sends: whether each may be taken now, and the command that it makes.
 
-use std::sync::Arc;
-
 use super::connection::Phase;
 use super::{ConnectionKey, Delivery};
 use crate::api::REQUEST_PREFIX;
@@ -13,7 +11,6 @@ use crate::config::SlowConsumer;
 use crate::log::Message;
 use crate::mqtt::{self, Disconnect, Packet, Publish, Reason, Version, Violation};
 
-pub const TOPIC_ALIAS_MAXIMUM: u16 = 128;
 /// A client is not read from once its unsent bytes exceed `limits.max_output_buffer` by this much.
 const ANSWER_ALLOWANCE: usize = 1 << 20;
 /// How many bytes of the store a client's requests go through before others have a turn.
@@ -219,26 +216,6 @@ impl Delivery {
         &view.sessions()[self.connections[key]
             .session
             .expect("the connection is open")]
-    }
-
-    /// Sets or looks up a topic alias.
-    pub fn resolve_alias(
-        &mut self,
-        key: ConnectionKey,
-        alias: u16,
-        topic: &str,
-    ) -> Result<Arc<str>, Violation> {
-        if alias > TOPIC_ALIAS_MAXIMUM {
-            let cause = "the topic alias is above the maximum in CONNACK";
-            return Err(Violation::new(Reason::TOPIC_ALIAS_INVALID, cause));
-        }
-        let (aliases, index) = (&mut self.connections[key].aliases, usize::from(alias));
-        if !topic.is_empty() {
-            aliases.resize(aliases.len().max(index + 1), None);
-            aliases[index] = Some(topic.into());
-        }
-        (aliases.get(index).cloned().flatten())
-            .ok_or(Violation::protocol("the topic alias has not been set"))
     }
 
     /// Takes a PUBLISH to `topic`. One that is refused is still ordered, so that its answer is.

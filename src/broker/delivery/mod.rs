@@ -3,6 +3,7 @@
 //! It reads the state and the log through a [`View`], hears of changes as events (`events.rs`), and
 //! changes neither. What it wants changed it returns, or queues as a [`Proposal`].
 
+mod aliases;
 mod arrivals;
 mod catch_up;
 mod census;
@@ -84,6 +85,8 @@ pub struct Delivery {
     /// The connections whose connect has not been applied yet, by epoch.
     opening: HashMap<u64, ConnectionKey>,
     last_epoch: u64,
+    /// What the connections' topic aliases count for together.
+    alias_bytes: usize,
     /// The connections with news for their driver. Each is here once.
     woken: VecDeque<ConnectionKey>,
     arrivals: Arrivals,
@@ -137,6 +140,7 @@ impl Delivery {
             attached: SecondaryMap::new(),
             opening: HashMap::default(),
             last_epoch: 0,
+            alias_bytes: 0,
             woken: VecDeque::new(),
             arrivals: Arrivals::default(),
             readers: view

@@ -46,6 +46,15 @@ fn shared_limits(limits: &mut Limits) -> [(&'static str, &mut usize); 7] {
     ]
 }
 
+/// The limits on memory, which format 1 did not have, in their order.
+fn memory_limits(limits: &mut Limits) -> [(&'static str, &mut usize); 3] {
+    [
+        ("limits.max_backlog_memory", &mut limits.max_backlog_memory),
+        ("limits.max_session_size", &mut limits.max_session_size),
+        ("limits.max_session_memory", &mut limits.max_session_memory),
+    ]
+}
+
 /// Whether the policy is that of a broker with an `[auth]` table.
 pub fn has_auth(policy: &Policy) -> bool {
     policy.anonymous_identity() != Some(Identity::Open)
@@ -93,7 +102,9 @@ impl Settings {
         put_optional(&mut out, sessions.max_absence.map(millis));
         out.put_varint(sessions.max_inflight.into());
         put_optional(&mut out, self.rules.limits.max_payload_size);
-        out.put_varint(self.rules.limits.max_backlog_memory as u64);
+        for (_, limit) in memory_limits(&mut self.rules.limits.clone()) {
+            out.put_varint(*limit as u64);
+        }
         self.rules.policy.encode_rules(&mut out);
         out
     }
@@ -122,13 +133,17 @@ impl Settings {
             sessions.max_absence = decode_optional(input)?.map(Duration::from_millis);
             sessions.max_inflight = decode_number(input)?;
             limits.max_payload_size = decode_optional(input)?;
-            limits.max_backlog_memory = decode_number(input)?;
+            for (_, limit) in memory_limits(limits) {
+                *limit = decode_number(input)?;
+            }
         } else {
             // Entries of that time were applied without these limits, whatever this node's files say.
             sessions.max_absence = None;
             sessions.max_inflight = Sessions::default().max_inflight;
             limits.max_payload_size = None;
-            limits.max_backlog_memory = usize::MAX;
+            for (_, limit) in memory_limits(limits) {
+                *limit = usize::MAX;
+            }
         }
         self.rules.is_format_1 = format_2.is_none();
         self.rules.policy = Arc::new(Policy::decode_rules(input.rest()).ok_or(Malformed)?);
@@ -142,7 +157,14 @@ impl Settings {
     pub(super) fn upgrade(mut self, first: &Self) -> Self {
         self.rules.history.max_size = first.rules.history.max_size;
         self.rules.history.max_age = first.rules.history.max_age;
-        self.rules.limits.max_backlog_memory = Limits::default().max_backlog_memory;
+        let (limits, defaults) = (&mut self.rules.limits, Limits::default());
+        limits.max_backlog_memory = defaults.max_backlog_memory;
+        limits.max_session_size = defaults
+            .max_session_size
+            .max(first.rules.limits.max_session_size);
+        limits.max_session_memory = defaults
+            .max_session_memory
+            .max(first.rules.limits.max_session_memory);
         let was_default = self.rules.sessions.max_backlog == Some(FORMAT_1_MAX_BACKLOG)
             && self.rules.sessions.overflow() == SlowConsumer::Drop;
         if was_default && first.rules.sessions.max_backlog.is_none() {
@@ -168,7 +190,7 @@ impl Settings {
         let slow_consumer = format!("{:?}", sessions.overflow()).to_lowercase();
         let max_absence = optional(sessions.max_absence.map(time));
         let max_payload_size = optional(limits.max_payload_size.map(size));
-        let max_backlog_memory = size(limits.max_backlog_memory as u64);
+
         let mut values = vec![
             ("history.topics", format!("{:?}", history.topics)),
             ("history.exclude", format!("{:?}", history.exclude)),
@@ -180,9 +202,9 @@ impl Settings {
             ("sessions.max_inflight", sessions.max_inflight.to_string()),
             ("sessions.restart_grace", time(sessions.restart_grace)),
             ("limits.max_payload_size", max_payload_size),
-            ("limits.max_backlog_memory", max_backlog_memory),
         ];
         let mut limits = limits.clone();
+        values.extend(memory_limits(&mut limits).map(|(key, limit)| (key, size(*limit as u64))));
         values.extend(shared_limits(&mut limits).map(|(key, limit)| (key, limit.to_string())));
         values
     }

@@ -99,6 +99,7 @@ impl State {
                 return Err(Refusal::quota("limits.max_sessions is reached"));
             }
         }
+        self.check_room_to_connect(request)?;
         (policy.rights(&request.identity, Some(&request.client_id))).ok_or(Refusal::NOT_LET_IN)
     }
 

@@ -1,6 +1,7 @@
 //! What must hold between any two commands. Debug builds check it at every checkpoint and recovery.
 
 use super::expiry::Deadline;
+use super::session_memory::subscription_size;
 use super::{State, is_shared};
 use crate::log::Offset;
 
@@ -17,6 +18,7 @@ impl State {
                 .values()
                 .all(|&key| self.consumers.contains_key(key))
         );
+        assert_eq!(self.session_memory, self.count_session_memory());
         self.assert_sessions();
         self.assert_consumers(head);
 
@@ -50,6 +52,9 @@ impl State {
                 session.link.is_none() || session.deadline.is_none(),
                 "a connected session does not end"
             );
+            let sizes = (session.subscriptions.iter())
+                .map(|(name, it)| subscription_size(name, it.consumer.is_some()));
+            assert_eq!(session.subscription_bytes, sizes.sum::<usize>());
             let of_subscriptions = session.subscriptions.values().filter_map(|it| it.consumer);
             assert_eq!(of_subscriptions.count(), session.consumers.len());
         }

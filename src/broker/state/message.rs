@@ -124,6 +124,13 @@ impl OwnedMessage {
     }
 }
 
+/// The whole allocation, so that a buffer can share it.
+impl AsRef<[u8]> for OwnedMessage {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
 impl Borrow<[u8]> for OwnedMessage {
     fn borrow(&self) -> &[u8] {
         self.topic()

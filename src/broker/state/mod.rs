@@ -39,6 +39,7 @@ pub mod rows;
 mod scan;
 mod seek;
 mod session;
+mod session_memory;
 mod shortage;
 mod storage;
 mod stored_rights;
@@ -83,6 +84,7 @@ pub use router::{Matches, Route, Target};
 pub use scan::{Scan, ScanStep};
 pub use seek::{SeekStep, SeekStepKind};
 pub use session::{Session, SessionKey};
+pub use session_memory::SMALL_SESSION_BYTES;
 pub use shortage::Shortage;
 pub use timeline::Timeline;
 pub use trie::Trie;
@@ -142,6 +144,7 @@ pub struct State {
     reserved_numbers: u64,
     durable_sessions: usize,
     subscriptions: usize,
+    session_memory: usize,
     rule_sets: RuleSets,
     router: Router,
     retained: Retained,
@@ -187,6 +190,7 @@ impl State {
             reserved_numbers: 0,
             durable_sessions: 0,
             subscriptions: 0,
+            session_memory: 0,
             router: Router::new(HistoryTopics::new(&rules.history)),
             rule_sets: RuleSets::default(),
             retained: Retained::default(),

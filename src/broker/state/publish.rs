@@ -85,7 +85,11 @@ impl State {
         let is_repeat =
             qos == QoS::ExactlyOnce && self.sessions[session].received.contains(&packet_id);
         if !is_repeat {
-            if is_request {
+            if qos == QoS::ExactlyOnce
+                && let Err(refusal) = self.check_room_for_packet_id(&self.sessions[session])
+            {
+                return self.refuse_packet_id(cx, publish, message, refusal);
+            } else if is_request {
                 return self.request(cx, publish, message);
             } else if let Some(refusal) = refusal.or_else(|| self.admit(cx, message).err()) {
                 return self.refuse_publish(cx, publish, message, refusal);
@@ -148,6 +152,23 @@ impl State {
         self.reject(cx, publish, reason, why, reason != Reason::NOT_AUTHORIZED);
     }
 
+    /// Even a request is refused in its PUBREC, since a success would bind the packet id.
+    #[cold]
+    fn refuse_packet_id(
+        &mut self,
+        cx: &mut Context<'_>,
+        publish: Unacknowledged,
+        message: &Message<'_>,
+        refusal: Refusal,
+    ) {
+        cx.emit(self, Event::PublishRefused);
+        cx.emit(
+            self,
+            Event::Refused("a publish", publish.session, message.topic, refusal.why),
+        );
+        self.reject(cx, publish, refusal.reason, refusal.why, true);
+    }
+
     /// Says no in an acknowledgement, which MQTT 3 cannot do. There a client that may succeed later
     /// is disconnected, so that it tries again. Any other would try for ever, so as in Mosquitto its
     /// message is discarded.
@@ -187,8 +208,9 @@ impl State {
         };
         if qos == QoS::ExactlyOnce
             && !reason.is_failure()
-            && let Some(session) = self.sessions.get_mut(session)
-            && session.received.insert(packet_id)
+            && self.sessions.contains_key(session)
+            && self.bind_packet_id(session, packet_id, true)
+            && let session = &self.sessions[session]
             && session.is_stored
         {
             let row_key = rows::key(session.number, &packet_id.to_be_bytes());
@@ -212,8 +234,8 @@ impl State {
         key: SessionKey,
         packet_id: u16,
     ) {
-        let session = &mut self.sessions[key];
-        let was_bound = session.received.remove(&packet_id);
+        let was_bound = self.bind_packet_id(key, packet_id, false);
+        let session = &self.sessions[key];
         if was_bound && session.is_stored {
             let row_key = rows::key(session.number, &packet_id.to_be_bytes());
             cx.journal.delete(rows::RECEIVED, &row_key);

@@ -150,11 +150,9 @@ impl State {
             }
             (rows::RETAINED, None) => _ = self.retained.remove(key),
             (rows::WILLS, Some(value)) => {
-                _ = self
-                    .wills
-                    .insert(rows::text(key)?.into(), Will::decode(value)?)
+                self.insert_will(rows::text(key)?.into(), Will::decode(value)?)
             }
-            (rows::WILLS, None) => _ = self.wills.remove(rows::text(key)?),
+            (rows::WILLS, None) => _ = self.remove_will(rows::text(key)?),
             (rows::SESSIONS, _) => self.restore_session(cx, split_key(key)?.0, value)?,
             (rows::CONSUMERS, _) => self.restore_consumer(cx, split_key(key)?.0, value)?,
             (rows::BACKLOG_CHUNKS, _) => return self.restore_chunk(key, value),
@@ -314,12 +312,7 @@ impl State {
             }
             (rows::RECEIVED, value) => {
                 let packet_id = u16::from_be_bytes(key.try_into().map_err(|_| Malformed)?);
-                let received = &mut self.sessions[session].received;
-                _ = if value.is_some() {
-                    received.insert(packet_id)
-                } else {
-                    received.remove(&packet_id)
-                };
+                self.bind_packet_id(session, packet_id, value.is_some());
             }
             // An outbox is deleted only with its session.
             _ => {}

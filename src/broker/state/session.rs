@@ -50,6 +50,8 @@ pub struct Session {
     pub(super) deadline: Option<u64>,
     /// Its subscriptions, by `Filter::name`.
     pub subscriptions: HashMap<Arc<str>, Subscription>,
+    /// What those count for in its `size`.
+    pub(super) subscription_bytes: usize,
     /// The consumers of `subscriptions`.
     pub consumers: Vec<ConsumerKey>,
     /// Groups that it has left during this connection with messages still assigned to it.
@@ -118,6 +120,7 @@ impl State {
             left_at: None,
             deadline: None,
             subscriptions: HashMap::default(),
+            subscription_bytes: 0,
             consumers: Vec::new(),
             left_groups: Vec::new(),
             outbox: None,
@@ -129,6 +132,7 @@ impl State {
             self.session_numbers.insert(number, key);
         }
         self.durable_sessions += usize::from(is_durable);
+        self.session_memory += self.sessions[key].size();
         key
     }
 
@@ -292,6 +296,7 @@ impl State {
         self.clients.remove(&session.client_id);
         self.move_deadline(Deadline::Session(number, key), session.deadline, None);
         self.durable_sessions -= usize::from(session.is_durable);
+        self.session_memory -= session.size();
         if !session.is_stored {
             return;
         }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::rows::{self, put_optional};
 use super::session::Subscription;
+use super::session_memory::subscription_size;
 use super::{
     ConsumerKey, Context, Cursor, Event, Filter, Refusal, SessionKey, State, SubscriptionOptions,
     Target, is_shared,
@@ -13,6 +14,8 @@ use crate::mqtt::{Reason, RetainHandling, Subscribe, Unsubscribe};
 
 /// The MQTT 5 user property that stands for `$replay/<from>/`.
 const REPLAY_FROM: &str = "replay-from";
+/// A cursor keeps the text of its position, which leading zeros could make any length.
+const MAX_POSITION_LEN: usize = 128;
 
 /// A subscription that a session may have, and what it has of it so far.
 pub(super) struct Authorized {
@@ -75,6 +78,12 @@ impl State {
             return Err(Refusal::forbidden("no one can subscribe to requests"));
         } else if !session.rights.may_subscribe(filter.inner) {
             return Err(Refusal::forbidden("the ACL denies the whole filter"));
+        } else if filter.from.is_some_and(|it| it.len() > MAX_POSITION_LEN)
+            && !self.rules.is_format_1
+        {
+            return Err(Refusal::invalid_filter(
+                "the replay position is longer than 128 bytes",
+            ));
         }
         let name = filter.name();
         let (name, existing) = match session.subscriptions.get_key_value(&name) {
@@ -92,6 +101,9 @@ impl State {
                 cx.fullness.check()?;
             }
         }
+        let has_consumer = consumer.is_some() || filter.from.or(filter.group).is_some();
+        let old_size = existing.map_or(0, |it| subscription_size(&name, it.consumer.is_some()));
+        self.check_room_in(session, subscription_size(&name, has_consumer) - old_size)?;
         let is_plain =
             consumer.map_or(existing.is_some(), |it| self.consumers[it].cursor.is_none());
         Ok(Authorized {
@@ -237,7 +249,12 @@ impl State {
             let row_key = rows::key(session.number, name.as_bytes());
             cx.journal.put(rows::SUBSCRIPTIONS, &row_key, &row);
         }
-        match session.subscriptions.insert(name.clone(), new) {
+        let old = session.subscriptions.insert(name.clone(), new);
+        let size_of = |it: Subscription| subscription_size(&name, it.consumer.is_some());
+        let (added, removed) = (size_of(new), old.map_or(0, size_of));
+        session.subscription_bytes = session.subscription_bytes + added - removed;
+        self.session_memory = self.session_memory + added - removed;
+        match old {
             Some(old) if old.consumer != new.consumer => self.unroute(cx, key, &name, old),
             Some(_) => {}
             None => self.subscriptions += 1,
@@ -303,6 +320,13 @@ impl State {
                 rows::SUBSCRIPTIONS,
                 &rows::key(session.number, name.as_bytes()),
             );
+        }
+        let size = subscription_size(name, old.consumer.is_some());
+        session.subscription_bytes -= size;
+        self.session_memory -= size;
+        // A session that once had many subscriptions must not keep their room uncounted.
+        if session.subscriptions.len() < session.subscriptions.capacity() / 4 {
+            session.subscriptions.shrink_to_fit();
         }
         self.subscriptions -= 1;
         self.cancel_scan(cx, key, name);

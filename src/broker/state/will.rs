@@ -7,6 +7,7 @@ use super::expiry::{Deadline, seconds_after};
 use super::rows::{
     self, decode_identity, decode_number, decode_optional, put_identity, put_optional,
 };
+use super::session_memory::will_size;
 use super::{Context, Event, OwnedMessage, Refusal, State, check_publish_right};
 use crate::api::REQUEST_PREFIX;
 use crate::auth::Identity;
@@ -48,6 +49,14 @@ impl Will {
         }
     }
 
+    pub(super) fn message_size(&self) -> usize {
+        self.message.size()
+    }
+
+    pub(super) fn is_delayed(&self) -> bool {
+        self.delay > 0
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
         put_identity(&mut out, &self.identity);
@@ -80,11 +89,24 @@ impl State {
     pub(super) fn set_will(&mut self, cx: &mut Context<'_>, client_id: &Arc<str>, will: Will) {
         (cx.journal).put(rows::WILLS, client_id.as_bytes(), &will.encode());
         self.move_deadline(Deadline::Will(client_id.clone()), None, will.due);
-        self.wills.insert(client_id.clone(), will);
+        self.insert_will(client_id.clone(), will);
+    }
+
+    /// All wills come and go through this and `remove_will`, which count their memory.
+    pub(super) fn insert_will(&mut self, client_id: Arc<str>, will: Will) {
+        self.remove_will(&client_id);
+        self.session_memory += will_size(&client_id, &will);
+        self.wills.insert(client_id, will);
+    }
+
+    pub(super) fn remove_will(&mut self, client_id: &str) -> Option<(Arc<str>, Will)> {
+        let (client_id, will) = self.wills.remove_entry(client_id)?;
+        self.session_memory -= will_size(&client_id, &will);
+        Some((client_id, will))
     }
 
     pub(super) fn take_will(&mut self, cx: &mut Context<'_>, client_id: &str) -> Option<Will> {
-        let (client_id, will) = self.wills.remove_entry(client_id)?;
+        let (client_id, will) = self.remove_will(client_id)?;
         cx.journal.delete(rows::WILLS, client_id.as_bytes());
         // A crash before this is synced would publish the will in error.
         cx.emit(self, Event::Urgent);

@@ -87,7 +87,7 @@ impl Delivery {
     fn waits_for_claim(&mut self, key: ConnectionKey, publish: &Publish<'_>) -> bool {
         let aliases = &self.connections[key].aliases;
         let topic = match publish.alias.filter(|_| publish.topic.is_empty()) {
-            Some(alias) => aliases.get(usize::from(alias)).and_then(Option::as_deref),
+            Some(alias) => aliases.get(alias).map(|topic| &**topic),
             None => Some(publish.topic),
         };
         let op = topic.and_then(|topic| topic.strip_prefix(REQUEST_PREFIX));
