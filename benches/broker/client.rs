@@ -23,7 +23,8 @@ pub struct Client {
     reply_topic: String,
     input: Vec<u8>,
     messages: VecDeque<Message>,
-    is_answered: bool,
+    /// What the broker said to the last packet that needs an answer.
+    answer: Option<Reason>,
 }
 
 impl Client {
@@ -33,7 +34,7 @@ impl Client {
             reply_topic: format!("reply/{id}"),
             input: Vec::new(),
             messages: VecDeque::new(),
-            is_answered: false,
+            answer: None,
         };
         client.exchange(|out| packets::connect(out, Version::V5, id, session, None))?;
         Ok(client)
@@ -50,14 +51,30 @@ impl Client {
 
     /// At QoS 1.
     pub fn publish(&mut self, topic: &str, payload: &[u8]) -> Result<()> {
+        self.publish_at(QoS::AtLeastOnce, topic, payload)
+    }
+
+    /// At QoS 0 or 1.
+    pub fn publish_at(&mut self, qos: QoS, topic: &str, payload: &[u8]) -> Result<()> {
         let message = OutgoingPublish {
             topic,
-            qos: QoS::AtLeastOnce,
+            qos,
             packet_id: 1,
             payload,
             ..OutgoingPublish::default()
         };
-        self.exchange(|out| message.encode(Version::V5, out))
+        match qos {
+            QoS::AtMostOnce => self.send(|out| message.encode(Version::V5, out)),
+            _ => self.exchange(|out| message.encode(Version::V5, out)),
+        }
+    }
+
+    /// Returns whether the broker accepts a message on this topic.
+    pub fn try_publish(&mut self, topic: &str) -> Result<bool> {
+        match self.publish(topic, b"") {
+            Err(_) if self.answer.is_some() => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
     }
 
     /// Returns the payload of the next message, which must be on this topic.
@@ -98,11 +115,16 @@ impl Client {
     /// Sends a packet and waits for its acknowledgement.
     fn exchange(&mut self, packet: impl FnOnce(&mut Vec<u8>)) -> Result<()> {
         self.send(packet)?;
-        self.is_answered = false;
-        while !self.is_answered {
-            self.read()?;
+        self.answer = None;
+        loop {
+            match self.answer {
+                None => self.read()?,
+                Some(reason) if reason.is_failure() => {
+                    return Err(format!("refused: {reason:?}").into());
+                }
+                Some(_) => return Ok(()),
+            }
         }
-        Ok(())
     }
 
     fn read(&mut self) -> Result<()> {
@@ -119,11 +141,9 @@ impl Client {
                     topic: publish.topic.to_owned(),
                     payload: publish.payload.to_vec(),
                 }),
-                Incoming::Accepted(_) => self.is_answered = true,
-                Incoming::Ack { ack, .. } if !ack.reason.is_failure() => self.is_answered = true,
-                Incoming::SubAck(ack) if ack.reasons == [Reason::SUCCESS] => {
-                    self.is_answered = true
-                }
+                Incoming::Accepted(_) => self.answer = Some(Reason::SUCCESS),
+                Incoming::Ack { ack, .. } => self.answer = Some(ack.reason),
+                Incoming::SubAck(ack) => self.answer = ack.reasons.first().copied(),
                 other => return Err(packets::unexpected(&other)),
             }
         }

@@ -1,6 +1,6 @@
 //! What a run measures.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::Result;
 use crate::process::Process;
@@ -18,13 +18,18 @@ pub const GENERATOR_CPU: Metric = "generator cores";
 pub const P50: Metric = "p50 µs";
 pub const P99: Metric = "p99 µs";
 pub const MEMORY: Metric = "memory MiB";
+pub const PEAK_MEMORY: Metric = "peak memory MiB";
 pub const MEMORY_GROWTH: Metric = "memory growth MiB";
 pub const DISK: Metric = "disk MiB";
 
 pub const MIB: f64 = (1 << 20) as f64;
 
-pub fn is_rate(metric: Metric) -> bool {
+pub fn is_rate(metric: &str) -> bool {
     metric.ends_with("/s")
+}
+
+pub fn milliseconds(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
 }
 
 pub fn median(mut values: Vec<f64>) -> Option<f64> {

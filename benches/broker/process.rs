@@ -2,8 +2,9 @@
 
 use std::fs;
 use std::process::{Child, Command};
+use std::time::{Duration, Instant};
 
-use rustix::process::{Resource, getrlimit, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::Result;
@@ -38,6 +39,45 @@ impl Process {
     /// The most resident bytes that it has had.
     pub fn peak_memory(self) -> Result<f64> {
         kibibytes_field(&format!("/proc/{}/status", self.0), "VmHWM")
+    }
+
+    /// The bytes that it has sent to the disk, without the file system's own journal.
+    pub fn bytes_written(self) -> Result<f64> {
+        Ok(field(&format!("/proc/{}/io", self.0), "write_bytes")?.parse()?)
+    }
+
+    /// Makes its allocations fail beyond this many bytes. That is stricter than a container's
+    /// limit: heap and stacks count in full, whether or not they have been touched.
+    pub fn cap_memory(self, bytes: u64) -> Result<()> {
+        let limit = Rlimit {
+            current: Some(bytes),
+            maximum: Some(bytes),
+        };
+        prlimit(Some(self.pid()?), Resource::Data, limit)?;
+        Ok(())
+    }
+
+    pub fn hang_up(self) -> Result<()> {
+        Ok(kill_process(self.pid()?, Signal::HUP)?)
+    }
+
+    /// Waits until it has used next to no CPU for this long.
+    pub fn wait_until_idle(self, quiet: Duration) -> Result<()> {
+        const IDLE_CORES: f64 = 0.15;
+        const LIMIT: Duration = Duration::from_secs(300);
+        let started = Instant::now();
+        while started.elapsed() < LIMIT {
+            let before = self.cpu_seconds()?;
+            std::thread::sleep(quiet);
+            if self.cpu_seconds()? - before < IDLE_CORES * quiet.as_secs_f64() {
+                return Ok(());
+            }
+        }
+        Err(format!("the server is still busy after {LIMIT:?}").into())
+    }
+
+    fn pid(self) -> Result<Pid> {
+        Ok(Pid::from_raw(self.0.try_into()?).ok_or("no process has id 0")?)
     }
 }
 

@@ -10,7 +10,7 @@ pub use self::caddis::{CaddisHttp, CaddisMqtt, Requests};
 pub use self::etcd::Etcd;
 pub use self::redis::Redis;
 use crate::figures::{Figures, Meter, Metric};
-use crate::net::{Endpoint, HANDSHAKES, Sockets, TICK, Transport, Watchdog};
+use crate::net::{Endpoint, HANDSHAKES, Sockets, TICK, Watchdog};
 use crate::process::Process;
 use crate::server::{Ports, Server};
 use crate::{Result, WARM_UP};
@@ -59,10 +59,7 @@ pub struct Callers<P> {
 impl<P: Protocol> Callers<P> {
     /// `name` keeps these connections apart from those of other callers.
     pub fn connect(server: &Server, name: &str, count: usize) -> Result<Self> {
-        let endpoint = Endpoint {
-            port: P::port(server.ports),
-            transport: Transport::Tcp,
-        };
+        let endpoint = Endpoint::tcp(P::port(server.ports));
         let mut this = Self {
             server: server.process(),
             sockets: Sockets::new(endpoint, count)?,

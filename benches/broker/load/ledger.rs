@@ -1,5 +1,5 @@
 //! Writes messages and checks their deliveries. This is the generator's hot path: a message is a
-//! copy of a prepared packet, and a delivery is known by the stamp at its end.
+//! copy of prepared bytes, and a delivery is known by the stamp at its end.
 
 use std::time::Instant;
 
@@ -10,6 +10,7 @@ use crate::mqtt::client::Incoming;
 use crate::mqtt::encode::{self, OutgoingPublish, Peer};
 use crate::mqtt::{self, AckKind, MAX_PACKET_SIZE, Publish, QoS, Reason, Version, properties};
 use crate::packets;
+use crate::payloads::Content;
 
 /// A payload ends with its topic's number (4 bytes), its sequence number (4) and its time (8).
 const STAMP: usize = 16;
@@ -21,8 +22,9 @@ const PLAIN_PUBLISH: u8 = 0x30;
 const INSPECT_EVERY: u64 = 257;
 
 struct Topic {
-    packet: Box<[u8]>,
-    /// Where the name ends in the packet, and the packet id starts.
+    /// A PUBLISH, up to its payload.
+    head: Box<[u8]>,
+    /// Where the name ends in the head, and the packet id starts.
     name_end: usize,
     sequence: u32,
 }
@@ -50,6 +52,8 @@ pub struct Ledger {
     pub delivered: u64,
     pub latency: Histogram,
     shape: Shape,
+    /// What payloads are cut from.
+    source: &'static [u8],
     epoch: Instant,
     properties: Vec<u8>,
     topics: Vec<Topic>,
@@ -79,6 +83,7 @@ impl Ledger {
             delivered: 0,
             latency: Histogram::default(),
             shape,
+            source: shape.content.source(),
             epoch: Instant::now(),
             topics: (0..shape.topics).map(topic).collect(),
             properties,
@@ -114,7 +119,8 @@ impl Ledger {
         let mut number = index + shape.publishers * (first as usize % own_topics);
         for serial in first..first + count {
             let (topic, start) = (&mut self.topics[number], out.len());
-            out.extend_from_slice(&topic.packet);
+            out.extend_from_slice(&topic.head);
+            out.extend_from_slice(filling(shape, self.source, number, topic.sequence));
             let (head, tail) = out[start..].split_at_mut(topic.name_end);
             if shape.fresh_topics {
                 head[topic.name_end - DIGITS..].copy_from_slice(&hexadecimal(topic.sequence));
@@ -123,8 +129,7 @@ impl Ledger {
                 tail[..2].copy_from_slice(&((serial % 65_535 + 1) as u16).to_be_bytes());
             }
             let stamp = number as u128 | u128::from(topic.sequence) << 32 | u128::from(now) << 64;
-            let end = tail.len();
-            tail[end - STAMP..].copy_from_slice(&stamp.to_le_bytes());
+            out.extend_from_slice(&stamp.to_le_bytes());
             topic.sequence += 1;
             number += shape.publishers;
             if number >= shape.topics {
@@ -200,13 +205,12 @@ impl Ledger {
     #[cold]
     fn inspect(&self, publish: &Publish) -> Result<()> {
         let (number, sequence, _) = read_stamp(publish.payload).ok_or("a payload is cut short")?;
-        let (sent, size) = (&self.topics[number].packet, self.shape.payload);
+        let sent = filling(&self.shape, self.source, number, sequence);
         // Brokers may change the order of properties of different kinds.
         let is_intact = publish.topic == name(&self.shape, number, sequence)
             && publish.qos == self.shape.subscriber_qos
             && publish.properties.len() == self.properties.len()
-            && publish.payload[..publish.payload.len() - STAMP]
-                == sent[sent.len() - size..sent.len() - STAMP];
+            && publish.payload[..publish.payload.len() - STAMP] == *sent;
         if is_intact {
             return Ok(());
         }
@@ -237,22 +241,23 @@ impl Ledger {
 impl Topic {
     fn new(shape: &Shape, number: usize, properties: &[u8]) -> Self {
         let name = name(shape, number, 0);
-        let payload: Vec<_> = (b'a'..=b'z').cycle().take(shape.payload).collect();
+
         let message = OutgoingPublish {
             topic: &name,
             qos: shape.qos,
             retain: shape.retain,
             properties,
-            payload: &payload,
+            payload: &shape.content.source()[..shape.payload],
             ..OutgoingPublish::default()
         };
         let mut packet = Vec::new();
         message.encode(shape.version, &mut packet);
+        packet.truncate(packet.len() - shape.payload);
         let mut candidates = packet.windows(name.len());
         let start = candidates.position(|bytes| bytes == name.as_bytes());
         Self {
             name_end: start.expect("a PUBLISH holds its topic") + name.len(),
-            packet: packet.into(),
+            head: packet.into(),
             sequence: 0,
         }
     }
@@ -264,6 +269,17 @@ fn name(shape: &Shape, number: usize, sequence: u32) -> String {
         return format!("{name}/{sequence:0DIGITS$x}");
     }
     name
+}
+
+/// What precedes the stamp in a payload. Messages take their parts of `source` in turn.
+#[inline]
+fn filling<'a>(shape: &Shape, source: &'a [u8], number: usize, sequence: u32) -> &'a [u8] {
+    let size = shape.payload - STAMP;
+    let start = match shape.content {
+        Content::Letters => 0,
+        _ => (sequence as usize * shape.topics + number) * size % (source.len() - size),
+    };
+    &source[start..start + size]
 }
 
 fn hexadecimal(number: u32) -> [u8; DIGITS] {

@@ -1,6 +1,7 @@
 //! Who talks to whom, and how.
 
 use crate::mqtt::{QoS, Version};
+use crate::payloads::Content;
 
 #[derive(Clone, Copy)]
 pub struct Shape {
@@ -19,6 +20,7 @@ pub struct Shape {
     pub qos: QoS,
     pub retain: bool,
     pub payload: usize,
+    pub content: Content,
     /// For each publisher, the messages that may be sent but not yet delivered.
     pub window: u64,
     /// For each publisher, the messages that may be sent but not yet acknowledged.
@@ -46,6 +48,7 @@ impl Shape {
         qos: QoS::AtMostOnce,
         retain: false,
         payload: 64,
+        content: Content::Letters,
         window: 256,
         unacknowledged: 20,
         subscribers: 50,
@@ -83,6 +86,31 @@ impl Shape {
         Self {
             qos,
             subscriber_qos: qos,
+            ..self
+        }
+    }
+
+    /// The same, with payloads of this many bytes of JSON.
+    pub const fn json(self, size: usize) -> Self {
+        self.carrying(Content::Json, size)
+    }
+
+    /// The same, with payloads of this many random bytes.
+    pub const fn random(self, size: usize) -> Self {
+        self.carrying(Content::Random, size)
+    }
+
+    const fn carrying(self, content: Content, payload: usize) -> Self {
+        // Brokers drop QoS 0 messages when much more than this is in flight to one subscriber.
+        let window = match ((256 << 10) / payload) as u64 {
+            ..2 => 2,
+            fitting if fitting < self.window => fitting,
+            _ => self.window,
+        };
+        Self {
+            content,
+            payload,
+            window,
             ..self
         }
     }

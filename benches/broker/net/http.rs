@@ -1,6 +1,6 @@
-//! HTTP/1.1 responses of a known length, and a blocking GET.
+//! HTTP/1.1 responses of a known length, and blocking GETs.
 
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Write};
 
 use crate::Result;
 
@@ -42,13 +42,22 @@ impl<'a> Response<'a> {
 }
 
 pub fn get(port: u16, path: &str) -> Result<String> {
+    Ok(std::io::read_to_string(stream(port, path)?)?)
+}
+
+/// The body of a response, as it comes. HTTP/1.0 has no chunks, so it ends with the connection.
+pub fn stream(port: u16, path: &str) -> Result<impl BufRead + use<>> {
     let mut socket = super::connect(port)?;
-    let request =
-        format!("GET {path} HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\nConnection: close\r\n\r\n");
-    socket.write_all(request.as_bytes())?;
-    let mut input = Vec::new();
-    socket.read_to_end(&mut input)?;
-    let response = Response::parse(&input)?.ok_or("the HTTP response is cut short")?;
-    response.expect_status(200)?;
-    Ok(str::from_utf8(response.body)?.to_owned())
+    socket
+        .write_all(format!("GET {path} HTTP/1.0\r\nHost: 127.0.0.1:{port}\r\n\r\n").as_bytes())?;
+    let (mut input, mut head) = (BufReader::with_capacity(256 << 10, socket), String::new());
+    while !head.ends_with("\r\n\r\n") {
+        if input.read_line(&mut head)? == 0 {
+            return Err("the HTTP response is cut short".into());
+        }
+    }
+    match head.split(' ').nth(1) {
+        Some("200") => Ok(input),
+        status => Err(format!("HTTP status {} for {path}", status.unwrap_or("?")).into()),
+    }
 }

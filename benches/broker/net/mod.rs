@@ -5,13 +5,14 @@ mod layer;
 mod websocket;
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, Event, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
+use socket2::{Domain, Socket, Type};
 
 use self::layer::Layer;
 pub use self::layer::Transport;
@@ -25,34 +26,65 @@ const PATIENCE: Duration = Duration::from_secs(15);
 pub const HANDSHAKES: usize = 64;
 
 const READ_SIZE: usize = 256 << 10;
+const ETHERNET_SEGMENT: u32 = 1460;
+const NARROW_BUFFER: usize = 32 << 10;
 
 #[derive(Clone)]
 pub struct Endpoint {
     pub port: u16,
     pub transport: Transport,
+    /// Whether connections hold about as little as a small device's do. Loopback's usual buffers
+    /// take megabytes each, which would hide what the server holds and run the kernel out of room.
+    pub is_narrow: bool,
+}
+
+impl Endpoint {
+    pub fn tcp(port: u16) -> Self {
+        Self {
+            port,
+            transport: Transport::Tcp,
+            is_narrow: false,
+        }
+    }
 }
 
 /// Connects to a port of this machine.
 pub fn connect(port: u16) -> Result<TcpStream> {
-    let socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
-    socket.set_nodelay(true)?;
+    open_socket(port, false)
+}
+
+fn open_socket(port: u16, is_narrow: bool) -> Result<TcpStream> {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+    if is_narrow {
+        socket.set_tcp_mss(ETHERNET_SEGMENT)?;
+        socket.set_recv_buffer_size(NARROW_BUFFER)?;
+        socket.set_send_buffer_size(NARROW_BUFFER)?;
+    }
+    socket.connect(&SocketAddr::from((Ipv4Addr::LOCALHOST, port)).into())?;
+    socket.set_tcp_nodelay(true)?;
     socket.set_read_timeout(Some(PATIENCE))?;
     // Close by reset, so that no sockets in TIME_WAIT slow down the next run.
-    rustix::net::sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
-    Ok(socket)
+    socket.set_linger(Some(Duration::ZERO))?;
+    Ok(socket.into())
 }
 
 /// Ends a wait in which a count has stopped moving.
 pub struct Watchdog {
     activity: &'static str,
+    patience: Duration,
     count: u64,
     moved: Instant,
 }
 
 impl Watchdog {
     pub fn new(activity: &'static str) -> Self {
+        Self::with_patience(activity, PATIENCE)
+    }
+
+    pub fn with_patience(activity: &'static str, patience: Duration) -> Self {
         Self {
             activity,
+            patience,
             count: 0,
             moved: Instant::now(),
         }
@@ -61,8 +93,11 @@ impl Watchdog {
     pub fn check(&mut self, count: u64) -> Result<()> {
         if count != self.count {
             (self.count, self.moved) = (count, Instant::now());
-        } else if self.moved.elapsed() > PATIENCE {
-            return Err(format!("{}: stuck at {count} for {PATIENCE:?}", self.activity).into());
+        } else if self.moved.elapsed() > self.patience {
+            let Self {
+                activity, patience, ..
+            } = self;
+            return Err(format!("{activity}: stuck at {count} for {patience:?}").into());
         }
         Ok(())
     }
@@ -120,7 +155,8 @@ impl Sockets {
     }
 
     pub fn open(&mut self, index: usize) -> Result<()> {
-        let socket = connect(self.ports[index % self.ports.len()])?;
+        let port = self.ports[index % self.ports.len()];
+        let socket = open_socket(port, self.endpoint.is_narrow)?;
         socket.set_nonblocking(true)?;
         epoll::add(&self.epoll, &socket, token(index), EventFlags::IN)?;
         self.links[index] = Some(Link {
@@ -146,6 +182,12 @@ impl Sockets {
     /// What is added to this buffer leaves with the next flush.
     pub fn output(&mut self, index: usize) -> &mut Vec<u8> {
         &mut self.touch(index).output
+    }
+
+    /// Whether all of this connection's output has been written.
+    pub fn is_flushed(&self, index: usize) -> bool {
+        let link = self.links[index].as_ref();
+        link.is_some_and(|link| link.output.is_empty() && link.wire.is_empty())
     }
 
     /// From now on it is no fault if the server closes this connection.

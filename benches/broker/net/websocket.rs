@@ -14,8 +14,10 @@ pub struct WebSocket {
     /// The upgrade request, until it is sent.
     request: Vec<u8>,
     is_upgraded: bool,
-    /// A response or a frame whose end has not arrived.
+    /// A response or a frame's header whose end has not arrived.
     pending: Vec<u8>,
+    /// How much of the present frame's payload has yet to come.
+    remaining: usize,
 }
 
 impl WebSocket {
@@ -29,6 +31,7 @@ impl WebSocket {
             request: request.into_bytes(),
             is_upgraded: false,
             pending: Vec::new(),
+            remaining: 0,
         }
     }
 
@@ -71,28 +74,33 @@ impl WebSocket {
             rest = &rest[response.length..];
             self.is_upgraded = true;
         }
-        while let Some((payload, after)) = split_frame(rest) {
+        loop {
+            let payload;
+            (payload, rest) = rest.split_at(self.remaining.min(rest.len()));
+            plain.extend_from_slice(payload);
+            self.remaining -= payload.len();
+            let Some((length, after)) = split_header(rest) else {
+                break;
+            };
             match rest[0] & 0x0f {
-                BINARY | CONTINUATION => plain.extend_from_slice(payload),
+                BINARY | CONTINUATION => (self.remaining, rest) = (length, after),
                 opcode => return Err(format!("unexpected WebSocket opcode {opcode}").into()),
             }
-            rest = after;
         }
         self.pending.drain(..self.pending.len() - rest.len());
         Ok(())
     }
 }
 
-/// The payload of the first frame, if it is whole, and what follows it.
-fn split_frame(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
-    let (length, rest) = match bytes {
-        [_, 126, high, low, rest @ ..] => (u16::from_be_bytes([*high, *low]).into(), rest),
+/// The length of the first frame's payload, if its header is whole, and what follows the header.
+fn split_header(bytes: &[u8]) -> Option<(usize, &[u8])> {
+    match bytes {
+        [_, 126, high, low, rest @ ..] => Some((u16::from_be_bytes([*high, *low]).into(), rest)),
         [_, 127, rest @ ..] => {
             let (length, rest) = rest.split_first_chunk()?;
-            (u64::from_be_bytes(*length) as usize, rest)
+            Some((u64::from_be_bytes(*length) as usize, rest))
         }
-        [_, length @ ..=125, rest @ ..] => (usize::from(*length), rest),
-        _ => return None,
-    };
-    rest.split_at_checked(length)
+        [_, length @ ..=125, rest @ ..] => Some((usize::from(*length), rest)),
+        _ => None,
+    }
 }

@@ -1,7 +1,8 @@
 //! An SVG bar chart of the rates in which Caddis is compared with a peer.
 
-use super::{Outcome, rounded};
-use crate::figures::is_rate;
+use super::Measured;
+use super::table::rounded;
+use crate::scenarios::BROKERS;
 use crate::server::Program;
 
 const COLUMNS: usize = 3;
@@ -13,14 +14,14 @@ const LABEL_WIDTH: usize = 72;
 const LONGEST_BAR: f64 = 140.0;
 
 /// One panel for each scenario, on a scale of its own.
-pub fn draw(outcomes: &[Outcome]) -> String {
-    let panels: Vec<_> = outcomes.iter().filter_map(panel).collect();
+pub fn draw(measured: &[Measured]) -> String {
+    let panels: Vec<_> = measured.iter().map(panel).collect();
     let width = COLUMNS * PANEL_WIDTH + MARGIN;
     let height = panels.len().div_ceil(COLUMNS) * PANEL_HEIGHT + MARGIN;
     let mut svg = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {width} {height}' width='{width}' \
          height='{height}' font-family='sans-serif' font-size='12' fill='#1f2328'>\n\
-         <title>Rates of Caddis and its peers. Longer is better.</title>\n\
+         <title>Messages a second of Caddis and its peers. Longer is better.</title>\n\
          <rect width='100%' height='100%' fill='#fff'/>\n"
     );
     for (index, panel) in panels.iter().enumerate() {
@@ -31,20 +32,14 @@ pub fn draw(outcomes: &[Outcome]) -> String {
     svg + "</svg>\n"
 }
 
-fn panel(outcome: &Outcome) -> Option<String> {
-    let metric = *outcome.metrics().first()?;
-    let cases = outcome.scenario.cases.iter().zip(&outcome.runs);
-    let bars: Vec<_> = cases
-        .filter(|(case, _)| case.label == case.program.name())
-        .filter_map(|(case, runs)| Some((case.program, runs.median(metric)?)))
-        .collect();
-    if bars.len() < 2 || !is_rate(metric) {
-        return None;
-    }
+fn panel((scenario, record): &Measured) -> String {
+    let bar = |program| Some((program, record.row(program)?.headline()?.1));
+    let bars: Vec<_> = BROKERS.into_iter().filter_map(bar).collect();
     let highest = bars.iter().map(|&(_, rate)| rate).fold(0.0, f64::max);
-    let name = outcome.scenario.name;
-    let mut svg =
-        format!("<text y='12'><tspan font-weight='bold'>{name}</tspan>, {metric}</text>\n");
+    let mut svg = format!(
+        "<text y='12' font-weight='bold'>{}</text>\n",
+        scenario.title
+    );
     for (row, (program, rate)) in bars.into_iter().enumerate() {
         let (top, length) = (22 + row * ROW_HEIGHT, LONGEST_BAR * rate / highest);
         let (baseline, end) = (top + 11, LABEL_WIDTH as f64 + length + 5.0);
@@ -60,5 +55,5 @@ fn panel(outcome: &Outcome) -> Option<String> {
             rounded(rate),
         );
     }
-    Some(svg)
+    svg
 }

@@ -1,19 +1,27 @@
-//! Results as tables for a terminal or a Markdown page, and as a chart.
+//! Results: summed up, kept in a file, and shown in a terminal, on the page and in its chart.
 
-pub mod chart;
-pub mod page;
+mod chart;
+mod page;
+mod record;
+mod table;
 
-use crate::figures::{Figures, GENERATOR_CPU, Metric, is_rate, median};
+use std::fs;
+
+pub use self::record::{Origin, Record};
+pub use self::table::grouped;
+use self::table::rounded;
+use crate::Result;
+use crate::figures::{Figures, Metric, median};
 use crate::scenarios::{Bound, Scenario, Target};
 
-/// A generator that is this busy may have held the server back.
-const BUSY_GENERATOR: f64 = 0.9;
+/// One record a line. The page, its chart and the README's table are drawn from this alone.
+const RESULTS: &str = "benches/results.jsonl";
 
 /// The runs of one case.
 #[derive(Default)]
 pub struct Runs {
     pub figures: Vec<Figures>,
-    pub faults: Vec<String>,
+    pub fault: Option<String>,
 }
 
 impl Runs {
@@ -29,146 +37,99 @@ impl Runs {
 
     /// The distance between the lowest and the highest run, as a percentage of the median.
     fn spread(&self, metric: Metric) -> Option<f64> {
-        let values = self.values(metric);
+        let values = Some(self.values(metric)).filter(|values| values.len() > 1)?;
         let lowest = values.iter().copied().reduce(f64::min)?;
         let highest = values.iter().copied().reduce(f64::max)?;
         Some(100.0 * (highest - lowest) / median(values)?)
     }
+
+    /// The median of the ratios of runs that took turns, which a drift in the machine's speed
+    /// touches less than it does the ratio of their medians.
+    fn ratio_to(&self, other: &Self, metric: Metric) -> Option<f64> {
+        let pairs = self.values(metric).into_iter().zip(other.values(metric));
+        median(pairs.map(|(ours, theirs)| ours / theirs).collect())
+    }
 }
 
 /// A scenario, with the runs of each of its cases. A case that was left out has none.
-pub struct Outcome {
-    pub scenario: Scenario,
+pub struct Outcome<'a> {
+    pub scenario: &'a Scenario,
     pub runs: Vec<Runs>,
 }
 
-impl Outcome {
-    fn cases(&self) -> impl Iterator<Item = (&str, &Runs)> {
-        let labels = self.scenario.cases.iter().map(|case| case.label.as_str());
-        labels.zip(&self.runs)
-    }
-
-    /// The headline comes first.
-    fn metrics(&self) -> Vec<Metric> {
-        let mut metrics = Vec::new();
-        for (metric, _) in self.runs.iter().flat_map(|runs| &runs.figures).flatten() {
-            if !metrics.contains(metric) {
-                metrics.push(*metric);
-            }
-        }
-        metrics
-    }
-
-    /// A table and a list of remarks: Markdown that reads well in a terminal too.
-    pub fn markdown(&self) -> String {
-        let Scenario { name, about, .. } = self.scenario;
-        let mut parts = vec![format!("**`{name}`**: {about}.\n")];
-        parts.extend(self.table());
-        let remarks = self.remarks();
-        if !remarks.is_empty() {
-            parts.push(remarks.iter().map(|text| format!("- {text}\n")).collect());
-        }
-        parts.join("\n")
-    }
-
-    fn table(&self) -> Option<String> {
-        let metrics = self.metrics();
-        let headline = metrics.first()?;
-        let mut headings = vec![""];
-        headings.extend(&metrics);
-        headings.insert(2, "spread");
-        let mut rows = vec![headings.into_iter().map(String::from).collect()];
-        for (label, runs) in self.cases().filter(|(_, runs)| !runs.figures.is_empty()) {
-            let mut row = vec![label.to_owned()];
-            let cell = |metric: &Metric| runs.median(metric).map(rounded).unwrap_or_default();
-            row.extend(metrics.iter().map(cell));
-            let spread = runs.spread(headline).filter(|_| runs.figures.len() > 1);
-            row.insert(2, spread.map(|it| format!("{it:.0}%")).unwrap_or_default());
-            rows.push(row);
-        }
-        Some(aligned(rows))
-    }
-
-    fn remarks(&self) -> Vec<String> {
-        let mut remarks: Vec<_> = self.verdicts().map(|(_, text)| text).collect();
-        let is_rate = self.metrics().first().is_some_and(|&it| is_rate(it));
-        for (label, runs) in self.cases() {
-            if is_rate && runs.median(GENERATOR_CPU) > Some(BUSY_GENERATOR) {
-                remarks.push(format!("The generator is the limit for {label}."));
-            }
-            for fault in &runs.faults {
-                let summary = fault.lines().next().unwrap_or_default();
-                remarks.push(format!("**Failed**: {label}: {summary}"));
-            }
-        }
-        remarks
-    }
-
+impl Outcome<'_> {
     /// For each target that was measured, whether it was met, and a sentence that says so.
-    pub fn verdicts(&self) -> impl Iterator<Item = (bool, String)> {
-        let targets = self.scenario.targets.iter();
-        targets.filter_map(|target| self.verdict(target))
+    pub fn verdicts(&self) -> Vec<(bool, String)> {
+        let mut verdicts = Vec::new();
+        for target in &self.scenario.targets {
+            let cases = if target.is_for_all {
+                self.runs.len()
+            } else {
+                1
+            };
+            verdicts.extend((0..cases).filter_map(|case| self.verdict(target, case)));
+        }
+        verdicts
     }
 
-    fn verdict(&self, target: &Target) -> Option<(bool, String)> {
-        let mut value = self.runs[0].median(target.metric)?;
-        let mut relation = String::new();
-        if let Some(baseline) = target.baseline {
-            value /= self.runs[baseline].median(target.metric)?;
-            relation = format!(" times that of {}", self.scenario.cases[baseline].label);
-        }
+    fn verdict(&self, target: &Target, case: usize) -> Option<(bool, String)> {
+        let (runs, cases) = (&self.runs[case], &self.scenario.cases);
+        let (value, relation) = match target.baseline {
+            None => (runs.median(target.metric)?, String::new()),
+            Some(baseline) => (
+                runs.ratio_to(&self.runs[baseline], target.metric)?,
+                format!(" times that of {}", cases[baseline].label),
+            ),
+        };
         let (is_met, side, bound) = match target.bound {
             Bound::AtLeast(bound) => (value >= bound, "least", bound),
             Bound::AtMost(bound) => (value <= bound, "most", bound),
         };
-        let verdict = if is_met { "Met" } else { "**Missed**" };
-        let (metric, value, bound) = (target.metric, rounded(value), rounded(bound));
-        let text = format!("{verdict}: {metric} is {value}{relation} (target: at {side} {bound}).");
+        let (name, label, metric) = (self.scenario.name, &cases[case].label, target.metric);
+        let (value, bound) = (rounded(value), rounded(bound));
+        let text = format!("{name}: {label}: {metric} is {value}{relation} (at {side} {bound})");
         Some((is_met, text))
     }
 }
 
-/// A Markdown table whose first column is text and whose others are numbers.
-fn aligned(mut rows: Vec<Vec<String>>) -> String {
-    let mut rule = Vec::new();
-    for column in 0..rows[0].len() {
-        let lengths = rows.iter().map(|row| row[column].chars().count());
-        let width = lengths.fold(3, usize::max);
-        for cell in rows.iter_mut().map(|row| &mut row[column]) {
-            *cell = match column {
-                0 => format!("{cell:width$}"),
-                _ => format!("{cell:>width$}"),
-            };
-        }
-        rule.push(format!("{:->width$}", if column == 0 { "" } else { ":" }));
-    }
-    rows.insert(1, rule);
-    let lines = rows.iter().map(|row| format!("| {} |\n", row.join(" | ")));
-    lines.collect()
+/// A record as Markdown, which reads well in a terminal too.
+pub fn show(scenario: &Scenario, record: &Record) -> String {
+    table::section(&[(scenario, record)])
 }
 
-/// To three or four significant digits, which is more than two runs agree on.
-fn rounded(value: f64) -> String {
-    if value < 999.5 {
-        let decimals = [9.995, 99.95].iter().filter(|&&edge| value < edge).count();
-        let text = format!("{value:.decimals$}");
-        // Parsing drops the trailing zeros.
-        return text.parse().unwrap_or(value).to_string();
-    }
-    let step = match value {
-        ..10_000.0 => 1.0,
-        _ => 10_f64.powf(value.log10().floor() - 2.0),
-    };
-    match (value / step).round() * step {
-        whole if whole.is_finite() => grouped(whole as u64),
-        _ => "?".to_owned(),
-    }
+/// Puts a record in the place of its scenario's last, and keeps those of all other scenarios.
+pub fn save(record: Record) -> Result<()> {
+    let mut records = load()?;
+    records.retain(|old| old.scenario != record.scenario);
+    records.push(record);
+    records.sort_by(|one, other| one.scenario.cmp(&other.scenario));
+    let line = |record| Ok(serde_json::to_string(record)? + "\n");
+    let lines = records.iter().map(line).collect::<Result<String>>()?;
+    write(RESULTS, &lines)
 }
 
-/// With commas between the thousands.
-pub fn grouped(number: u64) -> String {
-    match number {
-        ..1000 => number.to_string(),
-        _ => format!("{},{:03}", grouped(number / 1000), number % 1000),
-    }
+/// Draws the page's tables, its chart and the README's table from the saved records.
+pub fn draw(scenarios: &[Scenario]) -> Result<()> {
+    let records = load()?;
+    let measured = scenarios.iter().filter_map(|scenario| {
+        let record = records.iter().find(|it| it.scenario == scenario.name)?;
+        Some((scenario, record))
+    });
+    page::draw(&measured.collect::<Vec<_>>())
+}
+
+/// A scenario and its figures.
+type Measured<'a> = (&'a Scenario, &'a Record);
+
+fn load() -> Result<Vec<Record>> {
+    let parse = |line| serde_json::from_str(line).map_err(|it| format!("{RESULTS}: {it}").into());
+    read(RESULTS)?.lines().map(parse).collect()
+}
+
+fn read(path: &str) -> Result<String> {
+    Ok(fs::read_to_string(path).map_err(|error| format!("{path}: {error}"))?)
+}
+
+fn write(path: &str, text: &str) -> Result<()> {
+    Ok(fs::write(path, text).map_err(|error| format!("{path}: {error}"))?)
 }

@@ -28,13 +28,14 @@ pub fn scenarios() -> Vec<Scenario> {
     };
     let scenario = Scenario::new(
         "churn",
+        "A long run",
         "Ten minutes of 20,000 durable messages and 200 new clients a second, in 64 MiB of history",
         [Case::new(Program::Caddis, churn).with(setup)],
     );
     vec![Scenario {
         time: Duration::from_secs(600),
-        is_long: true,
         ..scenario
+            .long()
             .expect(MEMORY_TREND, AtMost(1.1))
             .expect(DISK_TREND, AtMost(1.1))
     }]

@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use super::Bound::{AtLeast, AtMost};
-use super::{Case, Scenario, milliseconds};
+use super::{Case, Scenario};
 use crate::Result;
 use crate::client::Client;
-use crate::figures::{Figures, MESSAGE_RATE, Metric};
+use crate::figures::{Figures, MESSAGE_RATE, Metric, milliseconds};
 use crate::load::{Load, Shape};
 use crate::mqtt::QoS;
 use crate::packets::Session;
@@ -34,12 +34,14 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::new(
             "cluster",
+            "A cluster's rate",
             "50 pairs at QoS 1, each across two of three nodes. The server figures are one node's",
             cases,
         )
         .expect(MESSAGE_RATE, AtLeast(50_000.0)),
         Scenario::new(
             "failover",
+            "Failing over",
             "From a kill -9 until a client's next QoS 1 message is acknowledged",
             [Case::new(Program::Caddis, |server, _| fail_over(server)).with(CLUSTER)],
         )

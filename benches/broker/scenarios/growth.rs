@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use super::Bound::AtMost;
+use super::Scenario;
 use super::history::{FILLER, RESTART};
-use super::{Scenario, milliseconds};
 use crate::Result;
-use crate::figures::{DISK, Figures, MEMORY, MEMORY_GROWTH, MESSAGE_RATE, MIB, Meter};
+use crate::figures::{
+    DISK, Figures, MEMORY, MEMORY_GROWTH, MESSAGE_RATE, MIB, Meter, milliseconds,
+};
 use crate::load::{Load, Shape};
 use crate::server::Server;
 
@@ -14,12 +16,14 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::at_two_sizes(
             "restart",
+            "Restarting",
             "A restart after `kill -9`, with one durable session for every ten retained messages",
             (1_000_000, "retained"),
             restart,
         ),
         Scenario::at_two_sizes(
             "stalled",
+            "A subscriber that stops reading",
             "A QoS 1 subscriber stops reading while messages of 1 KiB arrive, then reads them all",
             (300, "MiB"),
             stalled,
@@ -27,6 +31,7 @@ pub fn scenarios() -> Vec<Scenario> {
         .expect(MEMORY_GROWTH, AtMost(32.0)),
         Scenario::at_two_sizes(
             "backlog",
+            "A shared backlog",
             "1,000 offline sessions are owed the same messages, then return and drain them",
             (10_000, "messages"),
             backlog,
@@ -77,9 +82,8 @@ fn restart(server: &mut Server, messages: u64, _: Duration) -> Result<Figures> {
 
 fn stalled(server: &mut Server, mebibytes: u64, _: Duration) -> Result<Figures> {
     let shape = Shape {
-        payload: 1 << 10,
         unacknowledged: 1000,
-        ..Shape::fan_out(1).durable()
+        ..Shape::fan_out(1).durable().json(1 << 10)
     };
     let mut load = Load::connected(shape, server)?;
     load.set_reading(false);

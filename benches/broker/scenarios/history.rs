@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use super::Bound::AtLeast;
-use super::{ABOUT_THE_SAME, SMALLER, Scenario, milliseconds};
+use super::{ABOUT_THE_SAME, SMALLER, Scenario};
 use crate::Result;
 use crate::client::Client;
-use crate::figures::{Figures, MEMORY, MESSAGE_RATE, MIB, Meter, Metric, median};
+use crate::figures::{Figures, MEMORY, MESSAGE_RATE, MIB, Meter, Metric, median, milliseconds};
 use crate::load::{Load, Shape};
 use crate::mqtt::QoS;
 use crate::packets::Session;
@@ -23,6 +23,9 @@ pub const FILLER: Shape = Shape {
     ..Shape::FAN_IN
 };
 
+/// The same with small messages of JSON, which history compresses as it would those of sensors.
+const READINGS: Shape = FILLER.json(128);
+
 pub const RESTART: Metric = "restart ms";
 const CACHED_RATE: Metric = "from the page cache, messages/s";
 const ONE_TOPIC: Metric = "one topic, ms";
@@ -33,14 +36,16 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::at_two_sizes(
             "replay",
-            "One subscriber replays all of history after a restart, with an empty page cache",
+            "Replaying history",
+            "One subscriber replays 128-byte messages of JSON after a restart, with an empty page cache",
             (5_000_000, "messages"),
             replay,
         )
-        .expect(MESSAGE_RATE, AtLeast(2e6)),
+        .expect(MESSAGE_RATE, AtLeast(1.5e6)),
         Scenario::at_two_sizes(
             "lookup",
-            "A restart after `kill -9`, then finding 50 messages in a history of 10,000 topics",
+            "Finding a few messages",
+            "A restart after `kill -9`, then finding 50 messages among 128-byte ones of JSON on 10,000 topics",
             (5_000_000, "messages"),
             lookup,
         )
@@ -58,12 +63,13 @@ pub fn fill_and_restart(server: &mut Server, shape: Shape, messages: u64) -> Res
     load.connect(load.publishers())?;
     load.publish(messages)?;
     load.abandon_connections();
+    server.settle()?;
     server.crash_and_restart()?;
     Ok(load)
 }
 
 fn replay(server: &mut Server, messages: u64, _: Duration) -> Result<Figures> {
-    let mut load = fill_and_restart(server, FILLER, messages)?;
+    let mut load = fill_and_restart(server, READINGS, messages)?;
     server.evict_page_cache()?;
     let mut read_all = || {
         let meter = Meter::start(server.process())?;
@@ -85,7 +91,7 @@ fn lookup(server: &mut Server, messages: u64, _: Duration) -> Result<Figures> {
     /// Each kind of lookup is timed this often, and never twice for the same thing.
     const SAMPLES: usize = 21;
 
-    let mut load = Load::new(FILLER, server)?;
+    let mut load = Load::new(READINGS, server)?;
     load.connect(load.publishers())?;
     let mut client = Client::connect(server.ports.plain, "finder", Session::Clean)?;
     let mut times = Vec::new();
@@ -96,6 +102,7 @@ fn lookup(server: &mut Server, messages: u64, _: Duration) -> Result<Figures> {
         }
         load.publish(messages / FOUND)?;
     }
+    server.settle()?;
     let restart = server.crash_and_restart()?;
     let memory = server.process().memory()?;
 
@@ -126,7 +133,7 @@ fn lookup(server: &mut Server, messages: u64, _: Duration) -> Result<Figures> {
     ])
 }
 
-fn median_time(samples: usize, mut work: impl FnMut(usize) -> Result<()>) -> Result<f64> {
+pub fn median_time(samples: usize, mut work: impl FnMut(usize) -> Result<()>) -> Result<f64> {
     let mut times = Vec::new();
     for sample in 0..samples {
         let started = Instant::now();

@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use super::Bound::{AtLeast, AtMost};
-use super::{Case, Scenario, milliseconds};
+use super::{Case, Scenario};
 use crate::Result;
 use crate::calls::{CaddisHttp, CaddisMqtt, Callers, Etcd, Redis, Requests, SetsKeys};
-use crate::figures::{CPU_EACH, Figures, MEMORY_GROWTH, MIB, Metric};
+use crate::figures::{CPU_EACH, Figures, MEMORY_GROWTH, MIB, Metric, milliseconds};
 use crate::server::{Program, Server};
 
 pub const CONNECTIONS: usize = 64;
@@ -20,6 +20,7 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::new(
             "keys",
+            "Writing keys",
             "Synced writes to 10,000 keys from 64 connections, one in flight on each",
             [
                 Case::new(Program::Caddis, writes::<CaddisMqtt>),
@@ -32,6 +33,7 @@ pub fn scenarios() -> Vec<Scenario> {
         .expect_ratio(WRITE_RATE, AtLeast(5.0), 2),
         Scenario::at_two_sizes(
             "waiters",
+            "Waking waiters",
             "One write to a key for which many clients wait, each on a connection of its own",
             (10_000, "waiters"),
             waiters::<1>,
@@ -39,22 +41,25 @@ pub fn scenarios() -> Vec<Scenario> {
         .expect(ALL_ANSWERED, AtMost(100.0)),
         Scenario::at_two_sizes(
             "shared-waiters",
-            "The same, with a hundred waits on each connection",
+            "Waking waiters that share connections",
+            "One write to a key for which many wait, a hundred on each connection",
             (10_000, "waiters"),
             waiters::<100>,
         )
         .expect(ALL_ANSWERED, AtMost(100.0)),
         Scenario::new(
-            "bystanders",
+            "idle-waiters",
+            "Writing beside waiters",
             "Synced writes from 64 connections while other clients wait for other keys",
             [
-                Case::new(Program::Caddis, bystanders).variant("10,000 waits"),
+                Case::new(Program::Caddis, beside_waiters).variant("10,000 waits"),
                 Case::new(Program::Caddis, writes::<CaddisMqtt>).variant("none"),
             ],
         )
         .expect_ratio(CPU_EACH, AtMost(1.1), 1),
         Scenario::new(
             "key-memory",
+            "The memory of keys",
             "A million keys with values of 64 bytes",
             [
                 Case::new(Program::Caddis, memory::<CaddisMqtt>),
@@ -112,7 +117,7 @@ fn waiters<const EACH: usize>(server: &mut Server, count: u64, _: Duration) -> R
     Ok(vec![(ALL_ANSWERED, milliseconds(started.elapsed()))])
 }
 
-fn bystanders(server: &mut Server, time: Duration) -> Result<Figures> {
+fn beside_waiters(server: &mut Server, time: Duration) -> Result<Figures> {
     let mut waiters = start_waiting(server, 1000, 10, |n| format!("devices/{n}/command"))?;
     let figures = writes::<CaddisMqtt>(server, time)?;
     // Waits that had ended, or lost their connections, would have cost nothing.

@@ -2,26 +2,36 @@
 
 mod churn;
 mod cluster;
+mod disk;
 mod growth;
 mod history;
 mod keys;
+mod live;
+mod memory;
 mod messages;
+mod queries;
 mod scripts;
-mod stalls;
+mod turns;
 
 use std::time::Duration;
 
-use crate::Result;
 use crate::figures::{Figures, Metric};
 use crate::report::grouped;
 use crate::server::{Program, Server, Setup};
+use crate::{Result, bystanders};
+
+pub const BROKERS: [Program; 3] = [Program::Caddis, Program::FlashMq, Program::Mosquitto];
 
 pub fn all() -> Vec<Scenario> {
     let groups = [
         messages::scenarios,
+        disk::scenarios,
         history::scenarios,
+        queries::scenarios,
         growth::scenarios,
-        stalls::scenarios,
+        live::scenarios,
+        memory::scenarios,
+        turns::scenarios,
         keys::scenarios,
         scripts::scenarios,
         cluster::scenarios,
@@ -31,12 +41,21 @@ pub fn all() -> Vec<Scenario> {
 }
 
 pub struct Scenario {
+    /// What the command line calls it.
     pub name: &'static str,
+    /// What the page calls it.
+    pub title: &'static str,
     pub about: &'static str,
+    /// The place on the page that it has, alone or with others.
+    pub section: &'static str,
+    /// How often each case runs by default.
+    pub runs: u32,
     /// The measured time of a run, where the load is not a fixed amount of work.
     pub time: Duration,
-    /// It runs only when named, and by default once.
+    /// Whether it runs only when named.
     pub is_long: bool,
+    /// Whether the cases do the same work, so that their ratios mean something.
+    pub has_rivals: bool,
     pub cases: Vec<Case>,
     pub targets: Vec<Target>,
 }
@@ -69,6 +88,10 @@ impl Case {
         self
     }
 
+    fn sized(self, size: u64, unit: &str) -> Self {
+        self.variant(&format!("{} {unit}", grouped(size)))
+    }
+
     fn with(self, setup: Setup) -> Self {
         Self { setup, ..self }
     }
@@ -79,6 +102,8 @@ pub struct Target {
     pub metric: Metric,
     pub baseline: Option<usize>,
     pub bound: Bound,
+    /// Whether it holds for every case.
+    pub is_for_all: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -88,12 +113,21 @@ pub enum Bound {
 }
 
 impl Scenario {
-    fn new(name: &'static str, about: &'static str, cases: impl Into<Vec<Case>>) -> Self {
+    fn new(
+        name: &'static str,
+        title: &'static str,
+        about: &'static str,
+        cases: impl Into<Vec<Case>>,
+    ) -> Self {
         Self {
             name,
+            title,
             about,
-            time: Duration::from_millis(1500),
+            section: name,
+            runs: 5,
+            time: Duration::from_secs(1),
             is_long: false,
+            has_rivals: true,
             cases: cases.into(),
             targets: Vec::new(),
         }
@@ -102,42 +136,104 @@ impl Scenario {
     /// Caddis at a size and at a tenth of it, in that order.
     fn at_two_sizes(
         name: &'static str,
+        title: &'static str,
         about: &'static str,
         (size, unit): (u64, &str),
         run: fn(&mut Server, u64, Duration) -> Result<Figures>,
     ) -> Self {
         let cases = [size, size / 10].map(|size| {
             Case::new(Program::Caddis, move |server, time| run(server, size, time))
-                .variant(&format!("{} {unit}", grouped(size)))
+                .sized(size, unit)
         });
-        Self::new(name, about, cases)
+        Self {
+            has_rivals: false,
+            ..Self::new(name, title, about, cases).with_runs(3)
+        }
+    }
+
+    /// Caddis with its memory capped, at each size of a load that must not hold bystanders up.
+    fn under_watch<const N: usize>(
+        name: &'static str,
+        title: &'static str,
+        (sizes, unit): ([usize; N], &str),
+        run: fn(&mut Server, usize) -> Result<Figures>,
+    ) -> Self {
+        let cases = sizes.map(|size| {
+            let case = Case::new(Program::Caddis, move |server, _| run(server, size));
+            case.sized(size as u64, unit).with(CAPPED)
+        });
+        Self::new(name, title, title, cases)
+            .in_section("hard-loads")
+            .with_runs(1)
+            .expect_of_all(bystanders::WORST, Bound::AtMost(100.0))
+    }
+
+    /// Puts its cases in one table with those of other scenarios.
+    fn in_section(self, section: &'static str) -> Self {
+        Self {
+            section,
+            has_rivals: false,
+            ..self
+        }
+    }
+
+    fn with_runs(self, runs: u32) -> Self {
+        Self { runs, ..self }
+    }
+
+    /// Makes it run only when named, and by default once.
+    fn long(self) -> Self {
+        Self {
+            is_long: true,
+            ..self.with_runs(1)
+        }
+    }
+
+    /// Changes the setup of every case.
+    fn with_each(mut self, change: impl Fn(&mut Setup)) -> Self {
+        self.cases.iter_mut().for_each(|it| change(&mut it.setup));
+        self
     }
 
     /// Bounds a figure of the first case.
     fn expect(self, metric: Metric, bound: Bound) -> Self {
-        self.target(metric, bound, None)
+        self.target(metric, bound, None, false)
+    }
+
+    /// Bounds a figure of every case.
+    fn expect_of_all(self, metric: Metric, bound: Bound) -> Self {
+        self.target(metric, bound, None, true)
     }
 
     /// Bounds the ratio of a figure of the first case to that of the case at `baseline`.
     fn expect_ratio(self, metric: Metric, bound: Bound, baseline: usize) -> Self {
-        self.target(metric, bound, Some(baseline))
+        self.target(metric, bound, Some(baseline), false)
     }
 
-    fn target(mut self, metric: Metric, bound: Bound, baseline: Option<usize>) -> Self {
+    fn target(
+        mut self,
+        metric: Metric,
+        bound: Bound,
+        baseline: Option<usize>,
+        is_for_all: bool,
+    ) -> Self {
         self.targets.push(Target {
             metric,
             baseline,
             bound,
+            is_for_all,
         });
         self
     }
 }
 
+/// A small machine's memory.
+const CAPPED: Setup = Setup {
+    memory_cap: Some(512),
+    ..Setup::USUAL
+};
+
 /// Where [`Scenario::at_two_sizes`] puts the smaller case.
 const SMALLER: usize = 1;
 /// What "about the same cost" allows when the size grows tenfold.
 const ABOUT_THE_SAME: Bound = Bound::AtMost(2.0);
-
-fn milliseconds(time: Duration) -> f64 {
-    time.as_secs_f64() * 1e3
-}

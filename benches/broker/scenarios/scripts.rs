@@ -36,6 +36,7 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::new(
             "scripts",
+            "Running scripts",
             "64 connections create rooms by a script that adds to one shared set and fills a hash",
             [
                 Case::new(Program::Caddis, create_rooms::<CaddisMqtt>),
@@ -45,6 +46,7 @@ pub fn scenarios() -> Vec<Scenario> {
         .expect_ratio(RUN_RATE, AtLeast(0.5), 1),
         Scenario::new(
             "script-sets",
+            "Scripts on a large set",
             "64 connections run SADD, SISMEMBER and SREM on one set",
             [
                 Case::new(Program::Caddis, set_of(100_000)).variant("100,000 members"),

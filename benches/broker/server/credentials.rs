@@ -59,3 +59,12 @@ pub fn write_users(folder: &Path) -> Result<()> {
     fs::write(folder.join(PASSWORDS), passwords)?;
     Ok(fs::write(folder.join(ACL), acl)?)
 }
+
+/// An ACL of 11 patterns, after `more`. Anonymous clients may send commands and be bystanders.
+pub fn fleet_acl(more: &str) -> String {
+    let mut acl = format!("{more}topic write fleet/command\ntopic readwrite bystanders/#\n");
+    for part in "status telemetry events logs config jobs shadow update alarms reply".split(' ') {
+        acl += &format!("pattern readwrite fleet/%u/%c/{part}/#\n");
+    }
+    acl + "pattern read fleet/command\n"
+}

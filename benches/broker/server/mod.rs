@@ -2,21 +2,21 @@
 
 mod cluster;
 mod credentials;
+mod disk;
 mod program;
 mod settings;
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use rustix::fs::{Advice, fadvise};
 use tempfile::TempDir;
 
-pub use self::credentials::{PASSWORD, user_name};
+pub use self::credentials::{PASSWORD, fleet_acl, user_name};
+pub use self::disk::SLOW_SYNC;
 pub use self::program::Program;
 pub use self::settings::{Access, Listener, Setup};
 use crate::Result;
@@ -63,7 +63,7 @@ pub struct Server<'a> {
     pub engines: Vec<Server<'a>>,
     program: Program,
     cores: &'a Cores,
-    core_count: usize,
+    setup: Setup,
     command: Command,
     child: Child,
     folder: TempDir,
@@ -103,12 +103,15 @@ impl<'a> Server<'a> {
         command.stdout(log.try_clone()?).stderr(log);
         let mut server = Self {
             ports,
-            endpoint: Endpoint { port, transport },
+            endpoint: Endpoint {
+                transport,
+                ..Endpoint::tcp(port)
+            },
             other_nodes: Vec::new(),
             engines: Vec::new(),
             program,
             cores,
-            core_count: setup.cores,
+            setup: *setup,
             child: cores.spawn(&mut command, setup.cores)?,
             command,
             folder,
@@ -122,12 +125,29 @@ impl<'a> Server<'a> {
         Process(self.child.id())
     }
 
+    pub fn is_caddis(&self) -> bool {
+        self.program == Program::Caddis
+    }
+
+    /// Plain TCP, whatever the load uses.
+    pub fn plain_endpoint(&self) -> Endpoint {
+        Endpoint::tcp(self.ports.plain)
+    }
+
+    /// Replaces the ACL file, and tells the server so.
+    pub fn reload_acl(&self, acl: &str) -> Result<()> {
+        let new = self.folder.path().join("acl.new");
+        fs::write(&new, acl)?;
+        fs::rename(new, self.folder.path().join(credentials::ACL))?;
+        self.process().hang_up()
+    }
+
     /// Kills the server and starts it again. Returns how long it then took to let a client in.
     pub fn crash_and_restart(&mut self) -> Result<Duration> {
         self.child.kill()?;
         self.child.wait()?;
         let started = Instant::now();
-        self.child = self.cores.spawn(&mut self.command, self.core_count)?;
+        self.child = self.cores.spawn(&mut self.command, self.setup.cores)?;
         self.wait_until_ready()?;
         Ok(started.elapsed())
     }
@@ -140,39 +160,29 @@ impl<'a> Server<'a> {
         Ok(value.ok_or(format!("no metric {name}"))?.parse()?)
     }
 
-    /// The bytes that its data takes on disk.
-    pub fn disk_usage(&self) -> Result<f64> {
-        let mut blocks = 0;
-        visit_files(&self.folder.path().join(DATA), &mut |file| {
-            blocks += file.metadata()?.blocks();
-            Ok(())
-        })?;
-        Ok(blocks as f64 * 512.0)
-    }
-
-    /// Makes the next reads of its data come from the disk.
-    pub fn evict_page_cache(&self) -> Result<()> {
-        visit_files(&self.folder.path().join(DATA), &mut |file| {
-            file.sync_data()?;
-            Ok(fadvise(file, 0, None, Advice::DontNeed)?)
-        })
-    }
-
     fn log(&self) -> String {
         let log = fs::read(self.folder.path().join(LOG)).unwrap_or_default();
         String::from_utf8_lossy(&log).into_owned()
     }
 
     /// A fault, with the server's last words.
-    pub fn explain(&self, fault: &str) -> String {
+    pub fn explain(&mut self, fault: &str) -> String {
+        // A server that aborts closes its connections a moment before it can be waited for.
+        std::thread::sleep(Duration::from_millis(200));
+        let fault = match self.child.try_wait() {
+            Ok(Some(status)) => format!("the server ended ({status})\n{fault}"),
+            _ => fault.to_owned(),
+        };
         let log = self.log();
         let lines: Vec<_> = log.lines().collect();
         let last = &lines[lines.len().saturating_sub(4)..];
-        last.iter()
-            .fold(fault.to_owned(), |text, line| format!("{text}\n{line:?}"))
+        (last.iter()).fold(fault, |text, line| format!("{text}\n{line:?}"))
     }
 
     fn wait_until_ready(&mut self) -> Result<()> {
+        if let Some(mebibytes) = self.setup.memory_cap {
+            self.process().cap_memory(mebibytes << 20)?;
+        }
         let started = Instant::now();
         loop {
             let probe = match self.program {
@@ -182,9 +192,7 @@ impl<'a> Server<'a> {
                     .and_then(Client::leave),
             };
             let Err(error) = probe else { return Ok(()) };
-            if let Some(status) = self.child.try_wait()? {
-                return Err(format!("the server ended at its start ({status})").into());
-            } else if started.elapsed() > START_LIMIT {
+            if self.child.try_wait()?.is_some() || started.elapsed() > START_LIMIT {
                 return Err(format!("the server did not start: {error}").into());
             }
             std::thread::sleep(Duration::from_millis(1));
@@ -198,18 +206,4 @@ impl Drop for Server<'_> {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
-}
-
-fn visit_files(folder: &Path, visit: &mut impl FnMut(&File) -> Result<()>) -> Result<()> {
-    for entry in fs::read_dir(folder)? {
-        let path = entry?.path();
-        match File::open(&path) {
-            Ok(_) if path.is_dir() => visit_files(&path, visit)?,
-            Ok(file) => visit(&file)?,
-            // Retention removes files as we go.
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
-            Err(error) => return Err(error.into()),
-        }
-    }
-    Ok(())
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use super::credentials::{self, ACL, CERTIFICATE, KEY, PASSWORDS};
-use super::{DATA, Ports, Program};
+use super::{DATA, Ports, Program, disk};
 use crate::Result;
 use crate::process::raise_file_limit;
 
@@ -21,6 +21,8 @@ pub enum Access {
     Open,
     Passwords,
     PasswordsAndAcl,
+    /// Passwords, and an ACL of patterns.
+    Fleet,
 }
 
 /// How a scenario departs from a server's usual settings.
@@ -28,10 +30,16 @@ pub enum Access {
 pub struct Setup {
     pub cores: usize,
     pub listener: Listener,
+    /// The most MiB that the server may allocate.
+    pub memory_cap: Option<u64>,
+    /// Whether its syncs can be slowed down.
+    pub has_slow_disk: bool,
     /// For Caddis only.
     pub access: Access,
     /// For Caddis only: `history.max_size` in MiB.
     pub history_size: Option<u64>,
+    /// For Caddis only: filters that each get a history budget of their own.
+    pub budgets: &'static [&'static str],
     /// For Caddis only: three nodes, on three NATS servers.
     pub is_cluster: bool,
 }
@@ -40,8 +48,11 @@ impl Setup {
     pub const USUAL: Self = Self {
         cores: 1,
         listener: Listener::Tcp,
+        memory_cap: None,
+        has_slow_disk: false,
         access: Access::Open,
         history_size: None,
+        budgets: &[],
         is_cluster: false,
     };
 }
@@ -66,10 +77,16 @@ pub fn command(
     if setup.access != Access::Open {
         credentials::write_users(folder)?;
     }
+    if setup.access == Access::Fleet {
+        fs::write(folder.join(ACL), credentials::fleet_acl(""))?;
+    }
     let mut command = Command::new(program.executable().ok_or("it is not installed")?);
     command.args(flag).arg(folder.join(file));
     // FlashMQ allows one instance for each home folder.
     command.env("HOME", folder);
+    if setup.has_slow_disk {
+        command.env("LD_PRELOAD", disk::build_slow_disk(folder)?);
+    }
     if program == Program::Nats {
         // Avoids the race at the start of NATS 2.10 that `docs/cluster.md` describes.
         command.env("GOMAXPROCS", "1");
@@ -96,11 +113,14 @@ fn caddis(setup: &Setup, ports: Ports) -> String {
         // The probe that waits for the start is anonymous.
         text += &format!("[auth]\nallow_anonymous = true\npassword_file = '{PASSWORDS}'\n");
     }
-    if setup.access == Access::PasswordsAndAcl {
+    if matches!(setup.access, Access::PasswordsAndAcl | Access::Fleet) {
         text += &format!("acl_file = '{ACL}'\n");
     }
     if let Some(size) = setup.history_size {
         text += &format!("[history]\nmax_size = '{size}MiB'\n");
+    }
+    for filter in setup.budgets {
+        text += &format!("[[history.rule]]\ntopics = ['{filter}']\n");
     }
     text
 }

@@ -35,24 +35,25 @@ const QUIET_P99: Metric = "p99 µs before";
 const OCCURRENCES: Metric = "times it ran";
 
 pub fn scenarios() -> Vec<Scenario> {
-    let mut compaction = Scenario::at_two_sizes(
+    let compaction = Scenario::at_two_sizes(
         "live-compaction",
+        "During compaction",
         "Live traffic while retention rewrites segments that hold messages still owed",
         (100_000, "owed"),
         during_compaction,
-    );
-    for case in &mut compaction.cases {
-        case.setup.history_size = Some(64);
-    }
+    )
+    .with_each(|setup| setup.history_size = Some(64));
     vec![
         Scenario::at_two_sizes(
             "live-replay",
+            "During a replay",
             "Live traffic while a subscriber replays all of history as fast as it can",
             (2_000_000, "messages"),
             during_replay,
         ),
         Scenario::at_two_sizes(
             "live-checkpoint",
+            "During checkpoints",
             "Live traffic while checkpoints save retained messages that keep changing",
             (100_000, "retained"),
             during_checkpoints,
@@ -150,12 +151,12 @@ fn during_replay(server: &mut Server, messages: u64, time: Duration) -> Result<F
     Ok(live.figures(&latency, replays))
 }
 
-/// About 50 MiB a second, which fills the log quickly and leaves the broker time to spare.
+/// About 50 MiB a second that cannot be compressed, which fills the log quickly and leaves the
+/// broker time to spare.
 const FLOOD: Shape = Shape {
     name: "flood",
-    payload: 512,
     subscribers: 0,
-    ..FILLER
+    ..FILLER.random(512)
 };
 
 fn flood_pace() -> Pace {
