@@ -1,6 +1,7 @@
 //! What messages cost the disk: its speed, its room and its wear.
 
 use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,7 @@ use crate::client::Client;
 use crate::figures::{Figures, MIB, Metric};
 use crate::load::Shape;
 use crate::mqtt::QoS;
+use crate::net::Watchdog;
 use crate::packets::Session;
 use crate::payloads::Content;
 use crate::server::{Program, Server};
@@ -102,9 +104,15 @@ fn compress(server: &mut Server, readings: u64) -> Result<Figures> {
 
     // Messages of zeros end the segment that has the last readings, and take next to no room.
     let mut client = Client::connect(server.ports.plain, "padder", Session::Clean)?;
-    let (segments, zeros) = (server.files("log")?.len(), vec![0; 256 << 10]);
-    while server.files("log")?.len() == segments {
+    let newest = || -> Result<_> {
+        let segment = server.files("log")?.pop().ok_or("there is no segment")?;
+        Ok(segment.metadata()?.ino())
+    };
+    let (last, zeros) = (newest()?, vec![0; 256 << 10]);
+    let mut watchdog = Watchdog::new("ending a segment");
+    while newest()? == last {
         client.publish("padding", &zeros)?;
+        watchdog.check(0)?;
     }
     server.settle()?;
 

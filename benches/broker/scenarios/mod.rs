@@ -181,6 +181,11 @@ impl Scenario {
         Self { runs, ..self }
     }
 
+    fn and(mut self, case: Case) -> Self {
+        self.cases.push(case);
+        self
+    }
+
     /// Makes it run only when named, and by default once.
     fn long(self) -> Self {
         Self {

@@ -22,7 +22,7 @@ use crate::server::{Access, Program, SLOW_SYNC, Server, fleet_acl, user_name};
 
 const TOPIC: &str = "fleet/command";
 const PAYLOAD: &[u8] = b"a command of sixty-four bytes, as long as the payload of another";
-/// About as many connections as fit in the usual limit of 20,000 open files.
+/// About as many connections as fit in a limit of 20,000 open files.
 const MOST_CONNECTIONS: usize = 19_000;
 /// Of more absent sessions than this, an even sample returns to show what it was owed.
 const MOST_RETURNING: usize = 20_000;
@@ -30,36 +30,20 @@ const MOST_RETURNING: usize = 20_000;
 const DEVICE_WAIT: Metric = "the device waited, ms";
 
 pub fn scenarios() -> Vec<Scenario> {
-    let under_acl = |name, title, run| {
+    let under_acl = |name, title, run: fn(&mut Server, usize) -> _| {
         Scenario::under_watch(name, title, ([15_000, 150_000], "sessions"), run)
             .with_each(|setup| setup.access = Access::Fleet)
     };
-    let mut retained = Scenario::under_watch(
-        "retained-wildcards",
-        "Devices subscribe to `site/+/devN/cmd` over 200,000 retained messages",
-        ([2000, MOST_CONNECTIONS], "devices"),
-        |server, devices| retained_wildcards(server, devices, 200_000),
-    );
-    let mut keys = Scenario::under_watch(
-        "ephemeral-keys",
-        "The owner of many ephemeral keys leaves",
-        ([500_000], "keys"),
-        ephemeral_keys,
-    );
-    // Retained messages and keys live in memory, and this many need more than the cap.
-    let uncapped = |run: fn(&mut Server) -> _| Case::new(Program::Caddis, move |it, _| run(it));
-    retained.cases.push(
-        uncapped(|server| retained_wildcards(server, 2000, 2_000_000))
-            .variant("2,000 over 2,000,000, no cap"),
-    );
-    (keys.cases).push(
-        uncapped(|server| ephemeral_keys(server, 5_000_000)).sized(5_000_000, "keys, no cap"),
-    );
+    // Retained messages and keys live in memory, and ten times as many need more than the cap.
+    let many_retained = Case::new(Program::Caddis, |it, _| {
+        retained_wildcards(it, 2000, 2_000_000)
+    });
+    let many_keys = Case::new(Program::Caddis, |it, _| ephemeral_keys(it, 5_000_000));
     vec![
         under_acl(
             "acl-sessions",
             "Sessions are made under an ACL of 11 patterns",
-            acl_sessions as fn(&mut Server, usize) -> _,
+            acl_sessions,
         ),
         under_acl(
             "acl-reload",
@@ -73,14 +57,26 @@ pub fn scenarios() -> Vec<Scenario> {
             abandoned_search,
         )
         .expect_of_all(DEVICE_WAIT, AtMost(100.0)),
-        retained,
+        Scenario::under_watch(
+            "retained-wildcards",
+            "Devices subscribe to `site/+/devN/cmd` over 200,000 retained messages",
+            ([2000, MOST_CONNECTIONS], "devices"),
+            |server, devices| retained_wildcards(server, devices, 200_000),
+        )
+        .and(many_retained.variant("2,000 over 2,000,000, no cap")),
         Scenario::under_watch(
             "absent-fan-out",
             "1,000 messages in one write, for absent sessions",
             ([20_000, 200_000], "sessions"),
             absent_fan_out,
         ),
-        keys,
+        Scenario::under_watch(
+            "ephemeral-keys",
+            "The owner of many ephemeral keys leaves",
+            ([500_000], "keys"),
+            ephemeral_keys,
+        )
+        .and(many_keys.sized(5_000_000, "keys, no cap")),
         Scenario::under_watch(
             "wills",
             "Connections with wills all break at once",
