@@ -266,7 +266,7 @@ fn not_json(what: &str, error: &serde_json::Error) -> Error {
     })
 }
 
-fn without_bom(json: &[u8]) -> &[u8] {
+pub(super) fn without_bom(json: &[u8]) -> &[u8] {
     json.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(json)
 }
 
@@ -279,7 +279,7 @@ fn number<T: FromStr>(raw: &str) -> Option<T> {
 #[derive(Deserialize)]
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
-fn unquote(raw: &str) -> Option<Cow<'_, str>> {
+pub(super) fn unquote(raw: &str) -> Option<Cow<'_, str>> {
     raw.starts_with('"')
         .then(|| serde_json::from_str(raw).ok())
         .flatten()

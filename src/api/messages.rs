@@ -5,20 +5,42 @@ use std::sync::Arc;
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::fields::{Fields, excerpt, invalid};
+use super::payload::check_path;
 use super::{Action, REQUEST_PREFIX};
 use crate::auth;
 use crate::mqtt::position::Position;
 use crate::mqtt::topic;
-use crate::store::{Code, Op, PublishOp, Result};
+use crate::store::{Code, Op, Paging, PublishOp, Result};
+
+const DEFAULT_POINTS: usize = 500;
+const MAX_POINTS: usize = 5000;
 
 #[derive(Debug)]
 pub enum HistoryOp {
+    Query(HistoryQuery),
+    Info,
+}
+
+/// Asks about the messages that match a filter, from one position up to another.
+#[derive(Clone, Debug)]
+pub struct HistoryQuery {
+    pub filter: Arc<str>,
+    pub from: Position,
+    /// It is exclusive.
+    pub to: Position,
+    pub kind: QueryKind,
+}
+
+#[derive(Clone, Debug)]
+pub enum QueryKind {
     Read {
-        filter: Arc<str>,
-        from: Position,
         limit: usize,
     },
-    Info,
+    State(Paging),
+    Series {
+        field: Option<String>,
+        points: usize,
+    },
 }
 
 pub(super) fn publish(fields: &mut Fields<'_>) -> Result<Action> {
@@ -52,13 +74,41 @@ pub(super) fn publish(fields: &mut Fields<'_>) -> Result<Action> {
 }
 
 pub(super) fn read(fields: &mut Fields<'_>) -> Result<Action> {
-    Ok(Action::History(HistoryOp::Read {
+    Ok(Action::History(HistoryOp::Query(HistoryQuery {
         filter: filter(fields)?.into(),
-        from: fields
-            .label("from")?
-            .map_or(Ok(Position::Earliest), |from| position(&from))?,
-        limit: fields.limit()?,
-    }))
+        from: position(fields, "from")?.unwrap_or(Position::Earliest),
+        to: position(fields, "to")?.unwrap_or(Position::Latest),
+        kind: QueryKind::Read {
+            limit: fields.limit()?,
+        },
+    })))
+}
+
+pub(super) fn state(fields: &mut Fields<'_>) -> Result<Action> {
+    Ok(Action::History(HistoryOp::Query(HistoryQuery {
+        filter: filter(fields)?.into(),
+        from: Position::Earliest,
+        to: position(fields, "at")?.unwrap_or(Position::Latest),
+        kind: QueryKind::State(fields.paging(u16::MAX.into())?),
+    })))
+}
+
+pub(super) fn series(fields: &mut Fields<'_>) -> Result<Action> {
+    let path = |path: String| match check_path(&path) {
+        Ok(()) => Ok(path),
+        Err(why) => Err(invalid("field", format_args!("{:?} {why}", excerpt(&path)))),
+    };
+    Ok(Action::History(HistoryOp::Query(HistoryQuery {
+        filter: filter(fields)?.into(),
+        from: fields.need("from", position)?,
+        to: position(fields, "to")?.unwrap_or(Position::Latest),
+        kind: QueryKind::Series {
+            field: fields.label("field")?.map(path).transpose()?,
+            points: fields
+                .integer("points", 1..=MAX_POINTS)?
+                .unwrap_or(DEFAULT_POINTS),
+        },
+    })))
 }
 
 pub(super) fn info(_: &mut Fields<'_>) -> Result<Action> {
@@ -72,7 +122,11 @@ pub(super) fn filter(fields: &mut Fields<'_>) -> Result<String> {
     Ok(filter.into_owned())
 }
 
-pub(super) fn position(from: &str) -> Result<Position> {
-    from.parse()
-        .map_err(|why| invalid("from", format_args!("is not valid: {why}")))
+pub(super) fn position(fields: &mut Fields<'_>, name: &str) -> Result<Option<Position>> {
+    (fields.label(name)?.map(|text| parse_position(name, &text))).transpose()
+}
+
+pub(super) fn parse_position(name: &str, text: &str) -> Result<Position> {
+    text.parse()
+        .map_err(|why| invalid(name, format_args!("is not valid: {why}")))
 }

@@ -6,6 +6,7 @@
 mod fields;
 mod keys;
 mod messages;
+mod payload;
 mod reply;
 mod rooms;
 mod script;
@@ -16,7 +17,8 @@ mod table;
 mod tests;
 
 pub use fields::excerpt;
-pub use messages::HistoryOp;
+pub use messages::{HistoryOp, HistoryQuery, QueryKind};
+pub use payload::{MessageWriter, number_in};
 pub use reply::Reply;
 pub use script::lua::{LuaOp, unknown_script};
 pub use script::{ScriptOp, needs_lua};

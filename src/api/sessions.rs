@@ -37,7 +37,7 @@ pub(super) fn list(fields: &mut Fields<'_>) -> Result<Action> {
 
 pub(super) fn seek(fields: &mut Fields<'_>) -> Result<Action> {
     let from = fields.need("from", Fields::label)?;
-    messages::position(&from)?;
+    messages::parse_position("from", &from)?;
     Ok(Action::Session(SessionOp::Seek {
         client_id: fields.word("clientId")?.map(String::from),
         filter: messages::filter(fields)?,

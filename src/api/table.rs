@@ -35,7 +35,21 @@ pub static OPS: &[OpSpec] = &[
         &["topic", "payload", "payloadBase64", "qos", "retain"],
         messages::publish,
     ),
-    op("history/read", &["filter", "from", "limit"], messages::read),
+    op(
+        "history/read",
+        &["filter", "from", "to", "limit"],
+        messages::read,
+    ),
+    op(
+        "history/state",
+        &["filter", "at", "after", "limit"],
+        messages::state,
+    ),
+    op(
+        "history/series",
+        &["filter", "from", "to", "field", "points"],
+        messages::series,
+    ),
     op("history/info", &[], messages::info),
     op(
         "service/register",

@@ -149,7 +149,7 @@ impl Core {
 
     /// Takes back a read that needs another turn, or has failed and is to be tried again.
     pub fn queue_read(&mut self, read: Read) {
-        self.delivery.queue_read(read);
+        self.deliver(|it, view| it.resume_read(view, read));
     }
 
     pub fn finish_read(&mut self, read: Read, answer: Answer) {

@@ -230,14 +230,18 @@ impl SharedLog {
         if let Some(candidates) = candidates {
             return Ok(candidates);
         }
+        let index = FileName::Index(segment.summary().number);
+        tracing::warn!("{index} is damaged, and will be rebuilt");
+        self.discard_index(segment)?;
+        Ok(Candidates::all())
+    }
+
+    /// Has a finished segment's index built again when the segment is next opened.
+    pub fn discard_index(&self, segment: &Segment) -> Result<()> {
         let number = segment.summary().number;
-        tracing::warn!(
-            "{} is damaged, and will be rebuilt",
-            FileName::Index(number)
-        );
         let _naming = self.naming.lock();
         self.files.remove(&FileName::Index(number))?;
         self.catalog.lock().close(number);
-        Ok(Candidates::all())
+        Ok(())
     }
 }

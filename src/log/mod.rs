@@ -33,6 +33,7 @@ mod state;
 #[cfg(test)]
 mod tests;
 mod transfer;
+mod visit;
 mod writer;
 
 use std::time::Duration;
@@ -55,6 +56,7 @@ pub use restore::Jump;
 pub use snapshot::{Snapshot, Verification};
 pub use space::Space;
 pub use transfer::{TransferError, import};
+pub use visit::{BackwardVisitor, Effort, TreeSizes, Visited};
 pub use writer::Writer;
 
 const MIB: u64 = 1024 * 1024;

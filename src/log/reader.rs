@@ -1,30 +1,23 @@
 //! Reads messages from the files, through the indexes.
 
-use std::ops::Range;
 use std::sync::Arc;
 
+use super::Offset;
 use super::catalog::{DiskUsage, Segment, SharedLog};
-use super::codec::Malformed;
 use super::damage::{Damage, Loss};
-use super::entry::{Entry, Record};
+use super::entry::Record;
 use super::error::Result;
 use super::files::Handle;
-use super::frame::{Walk, WalkStep};
+use super::frame::{FRAME_HEADER_LEN, Walk, WalkStep};
 use super::index::Candidates;
 use super::query::{Found, Query, Search};
 use super::segment::{Span, Summary};
-use super::{Message, Offset};
-use crate::mqtt::topic;
-
-/// How many bytes one read looks through before it returns with what it has.
-const READ_EFFORT: u64 = 8 * 1024 * 1024;
-/// How many bytes of effort it counts as to consult a segment's index.
-const LOOKUP_EFFORT: u64 = 32 * 1024;
+use super::visit::Effort;
 
 /// Reads all that the writer has written. Its calls block on the disk, except [`Reader::usage`].
 #[derive(Clone)]
 pub struct Reader {
-    shared: Arc<SharedLog>,
+    pub(super) shared: Arc<SharedLog>,
 }
 
 impl Reader {
@@ -38,9 +31,9 @@ impl Reader {
 
     pub fn read(&self, query: &Query) -> Result<Found> {
         let mut search = Search::new(query, self.shared.start_offset());
-        let mut effort = 0;
+        let mut effort = Effort::turn();
         while let Some(position) = search.position()
-            && effort < READ_EFFORT
+            && !effort.is_spent()
         {
             let segment = self.shared.segment(|it| it.end <= position)?;
             // Retention may have overtaken the search, and removed the segment it needed.
@@ -50,13 +43,13 @@ impl Reader {
             if summary.end <= position {
                 break;
             }
-            effort += LOOKUP_EFFORT;
+            effort.spend(Effort::LOOKUP);
             self.search(&segment, &mut search, &mut effort)?;
         }
         Ok(search.finish())
     }
 
-    fn search(&self, segment: &Segment, search: &mut Search, effort: &mut u64) -> Result<()> {
+    fn search(&self, segment: &Segment, search: &mut Search, effort: &mut Effort) -> Result<()> {
         // The active segment grows meanwhile, and the candidates know only what it has now.
         let end = segment.summary().end;
         let candidates = match search.filter() {
@@ -77,18 +70,20 @@ impl Reader {
                 break;
             };
             search.pass(span.offsets.start);
-            blocks.read(&span, |piece| match piece {
-                Piece::Record(record, _) => search
-                    .examine(record)
-                    .map_err(|_| segment.file.unreadable()),
-                Piece::LostUntil(offset) => {
-                    search.lose(offset);
-                    Ok(())
+            blocks.read(&span, |piece| {
+                effort.spend(piece.effort());
+                match piece {
+                    Piece::Record(record, _) => search
+                        .examine(record)
+                        .map_err(|_| segment.file.unreadable()),
+                    Piece::LostUntil(offset) => {
+                        search.lose(offset);
+                        Ok(())
+                    }
                 }
             })?;
             search.pass(span.offsets.end);
-            *effort += span.bytes.end - span.bytes.start;
-            if *effort >= READ_EFFORT {
+            if effort.is_spent() {
                 break;
             }
         }
@@ -136,77 +131,21 @@ impl Reader {
         })?;
         Ok(found.max(start_offset))
     }
-
-    /// Where the newest `count` messages start, of those in a range of history that match a filter
-    /// and are wanted. Returns `None` if there are fewer.
-    pub fn offset_of_last(
-        &self,
-        filter: &str,
-        mut count: u64,
-        mut unseen: Range<Offset>,
-        is_wanted: impl Fn(&Message<'_>) -> bool,
-    ) -> Result<Option<Offset>> {
-        let mut oldest = unseen.end;
-        let mut matches = Vec::new();
-        while count > 0 && !unseen.is_empty() {
-            let segment = self.shared.segment_below(unseen.end)?;
-            let first = segment.summary().first;
-            if first >= unseen.end {
-                break;
-            }
-            let last_block = segment.contents.read().block_of(unseen.end - 1);
-            let candidates = self.shared.candidates(&segment, filter)?;
-            let mut blocks = Blocks::new(&self.shared, &segment.file);
-            for block in (0..=last_block).rev().filter(|&it| candidates.contains(it)) {
-                let span = segment.contents.read().span(block);
-                let Some(span) = span.filter(|it| count > 0 && it.offsets.end > unseen.start)
-                else {
-                    break;
-                };
-                matches.clear();
-                blocks.read(&span, |piece| match piece {
-                    Piece::Record(record, _) => {
-                        find_matches(record, filter, &is_wanted, &mut matches)
-                            .map_err(|_| segment.file.unreadable())
-                    }
-                    Piece::LostUntil(_) => Ok(()),
-                })?;
-                for &offset in matches.iter().rev() {
-                    if count > 0 && unseen.contains(&offset) {
-                        (oldest, count) = (offset, count - 1);
-                    }
-                }
-            }
-            unseen.end = first;
-        }
-        Ok((count == 0).then_some(oldest))
-    }
-}
-
-fn find_matches(
-    record: Record<&[u8]>,
-    filter: &str,
-    is_wanted: impl Fn(&Message<'_>) -> bool,
-    offsets: &mut Vec<Offset>,
-) -> Result<(), Malformed> {
-    let mut entries = record.entries();
-    while let Some(entry) = entries.read()? {
-        if let Entry::Message(message) = entry
-            && message.in_history
-            && let message = message.checked()?
-            && topic::matches(filter, message.topic)
-            && is_wanted(&message)
-        {
-            offsets.push(message.offset);
-        }
-    }
-    Ok(())
 }
 
 pub(super) enum Piece<'a> {
     /// A record, with its position in the file.
     Record(Record<&'a [u8]>, u64),
     LostUntil(Offset),
+}
+
+impl Piece<'_> {
+    pub fn effort(&self) -> u64 {
+        match self {
+            Self::Record(record, _) => (FRAME_HEADER_LEN + record.body.len()) as u64,
+            Self::LostUntil(_) => Effort::LOOKUP,
+        }
+    }
 }
 
 /// Reads blocks of one segment, and reports the damage that it meets.

@@ -205,7 +205,7 @@ impl SegmentContents {
                     messages += 1;
                     if message.in_history {
                         history_bytes += len;
-                        index.add_topic(message.topic);
+                        index.add_topic(message.topic, message.offset, len as u64);
                     }
                 }
                 Entry::Row(_) => row_bytes += len,

@@ -10,8 +10,10 @@ use foldhash::HashMap;
 
 /// After this many turns for backlogs, one goes to the rest, which would otherwise starve.
 const BACKLOG_TURNS: usize = 8;
-/// While the reads that have begun hold this many bytes between turns, no other summary begins.
-const MAX_HELD_BYTES: usize = 32 << 20;
+/// This bounds the memory of summaries: while so many wait for their next turn, no other begins.
+const MAX_BEGUN_SUMMARIES: usize = 16;
+/// The queue is crowded while this many lanes wait beside those of backlogs.
+const CROWDED_LANES: usize = 16;
 /// A shorter queue is not searched for reads that nobody waits for.
 const LEAST_TO_SWEEP: usize = 64;
 
@@ -21,7 +23,9 @@ pub enum ReadClass {
     Backlog,
     /// It goes through history, and holds little between its turns.
     Search,
-    /// It gathers a reply over its turns. A client's summaries are finished one after another.
+    /// It makes a reply, and can do without holding much between its turns.
+    Request,
+    /// It gathers a reply of some megabytes over its turns.
     Summary,
 }
 
@@ -31,8 +35,8 @@ pub trait Queued {
 
     fn client(&self) -> Self::Client;
     fn class(&self) -> ReadClass;
-    /// The bytes that it has gathered in its turns so far.
-    fn held_bytes(&self) -> usize;
+    /// Whether it holds part of a reply. It is then finished before its client's next of that class.
+    fn has_begun(&self) -> bool;
 }
 
 type LaneKey<R> = (<R as Queued>::Client, ReadClass);
@@ -44,7 +48,7 @@ pub struct ReadQueue<R: Queued> {
     search_round: VecDeque<LaneKey<R>>,
     /// How many turns backlogs have had since the rest had one.
     backlog_turns: usize,
-    held_bytes: usize,
+    begun_summaries: usize,
     len: usize,
     len_after_sweep: usize,
 }
@@ -56,7 +60,7 @@ impl<R: Queued> Default for ReadQueue<R> {
             backlog_round: VecDeque::new(),
             search_round: VecDeque::new(),
             backlog_turns: 0,
-            held_bytes: 0,
+            begun_summaries: 0,
             len: 0,
             len_after_sweep: 0,
         }
@@ -69,19 +73,23 @@ impl<R: Queued> ReadQueue<R> {
         self.len == 0
     }
 
+    pub fn is_crowded(&self) -> bool {
+        self.search_round.len() >= CROWDED_LANES
+    }
+
     pub fn push(&mut self, read: R) {
         let key = (read.client(), read.class());
         let lane = self.lanes.entry(key).or_default();
         match key.1 {
             _ if !lane.is_empty() => {}
             ReadClass::Backlog => self.backlog_round.push_back(key),
-            ReadClass::Search | ReadClass::Summary => self.search_round.push_back(key),
+            _ => self.search_round.push_back(key),
         }
         self.len += 1;
-        self.held_bytes += read.held_bytes();
-        match read.held_bytes() {
-            0 => lane.push_back(read),
-            _ => lane.push_front(read),
+        self.begun_summaries += usize::from(is_begun_summary(&read));
+        match read.has_begun() {
+            true => lane.push_front(read),
+            false => lane.push_back(read),
         }
     }
 
@@ -95,9 +103,9 @@ impl<R: Queued> ReadQueue<R> {
         } else {
             self.backlog_turns = 0;
             let may_go = |key: &LaneKey<R>| {
-                self.held_bytes < MAX_HELD_BYTES
+                self.begun_summaries < MAX_BEGUN_SUMMARIES
                     || key.1 != ReadClass::Summary
-                    || self.lanes[key][0].held_bytes() > 0
+                    || self.lanes[key][0].has_begun()
             };
             let place = self.search_round.iter().position(may_go)?;
             (&mut self.search_round, place)
@@ -113,7 +121,7 @@ impl<R: Queued> ReadQueue<R> {
         }
         self.len -= 1;
         self.len_after_sweep = self.len_after_sweep.min(self.len);
-        self.held_bytes -= read.held_bytes();
+        self.begun_summaries -= usize::from(is_begun_summary(&read));
         Some(read)
     }
 
@@ -132,9 +140,18 @@ impl<R: Queued> ReadQueue<R> {
             round.retain(|key| self.lanes.contains_key(key));
         }
         self.len = self.lanes.values().map(VecDeque::len).sum();
-        self.held_bytes = self.lanes.values().flatten().map(R::held_bytes).sum();
+        self.begun_summaries = self
+            .lanes
+            .values()
+            .flatten()
+            .filter(|it| is_begun_summary(*it))
+            .count();
         self.len_after_sweep = self.len;
     }
+}
+
+fn is_begun_summary(read: &impl Queued) -> bool {
+    read.class() == ReadClass::Summary && read.has_begun()
 }
 
 #[cfg(test)]
@@ -143,7 +160,7 @@ mod tests {
     use super::*;
 
     #[derive(Clone, Copy)]
-    struct Job(char, ReadClass, usize);
+    struct Job(char, ReadClass, bool);
 
     impl Queued for Job {
         type Client = char;
@@ -156,14 +173,16 @@ mod tests {
             self.1
         }
 
-        fn held_bytes(&self) -> usize {
+        fn has_begun(&self) -> bool {
             self.2
         }
     }
 
     fn queue_of(clients: &str, class: ReadClass) -> ReadQueue<Job> {
         let mut queue = ReadQueue::default();
-        clients.chars().for_each(|it| queue.push(Job(it, class, 0)));
+        clients
+            .chars()
+            .for_each(|it| queue.push(Job(it, class, false)));
         queue
     }
 
@@ -179,30 +198,30 @@ mod tests {
     #[test]
     fn backlogs_go_first_but_do_not_starve_searches() {
         let mut queue = queue_of("ss", Search);
-        (0..10).for_each(|_| queue.push(Job('b', Backlog, 0)));
+        (0..10).for_each(|_| queue.push(Job('b', Backlog, false)));
         assert_eq!(drain(&mut queue), "bbbbbbbbsbbs");
     }
 
     #[test]
     fn a_summary_that_has_begun_goes_before_its_clients_others() {
         let mut queue = queue_of("aa", Summary);
-        queue.push(Job('a', Summary, 1));
-        assert_eq!(queue.pop().map(|it| it.2), Some(1));
+        queue.push(Job('a', Summary, true));
+        assert_eq!(queue.pop().map(|it| it.2), Some(true));
     }
 
     #[test]
-    fn no_summary_begins_while_others_hold_too_much() {
+    fn no_summary_begins_while_too_many_have() {
         let mut queue = queue_of("a", Summary);
-        queue.push(Job('s', Search, 0));
-        queue.push(Job('h', Summary, MAX_HELD_BYTES));
-        assert_eq!(drain(&mut queue), "sha");
+        queue.push(Job('s', Search, false));
+        (0..MAX_BEGUN_SUMMARIES).for_each(|_| queue.push(Job('h', Summary, true)));
+        assert!(drain(&mut queue).starts_with("sha"));
     }
 
     #[test]
     fn reads_that_nobody_waits_for_do_not_pile_up() {
         let mut queue = queue_of("k", Search);
         for _ in 0..10_000 {
-            queue.push(Job('x', Search, 0));
+            queue.push(Job('x', Search, false));
             if queue.needs_sweep() {
                 queue.sweep(|it| it.0 == 'k');
             }

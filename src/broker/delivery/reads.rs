@@ -8,16 +8,15 @@ use super::read_queue::{Queued, ReadClass};
 use super::requests::{Channel, HistoryRead, SessionRead};
 use crate::api::Reply;
 use crate::auth::Rights;
-use crate::broker::state::{HistoryView, Lookup, SeekStepKind, Start, View};
-use crate::log::{self, Found, Offset, Query, Reader, Ticket};
+use crate::broker::state::{Audience, HistoryView, Locator, SeekStepKind, Start, View};
+use crate::log::{self, Effort, Found, Query, Reader, Ticket};
 use crate::store::Code;
 
 pub enum Question {
     Messages(Query),
-    /// Asks where a cursor starts that can read from `bound` on.
+    /// Asks where a cursor starts.
     Start {
-        lookup: Lookup,
-        bound: Offset,
+        locator: Locator,
         filter: Arc<str>,
         readers: Vec<Rights>,
         history: HistoryView,
@@ -40,31 +39,49 @@ pub struct Read {
     question: Question,
     /// It must see all that this ticket covers.
     after: Ticket,
+    has_had_turn: bool,
+    /// Whether many others were waiting when its turn came.
+    is_crowded: bool,
 }
 
 impl Read {
-    /// It blocks on the disk. Without an answer, the read goes back to `queue_read`.
+    /// It blocks on the disk. Without an answer, the read goes back to `Core::queue_read`.
     pub fn take_turn(&mut self, reader: &Reader) -> Result<Option<Answer>, log::Error> {
-        let reply = |reply: Result<Reply, log::Error>| {
-            Answer::Reply(reply.unwrap_or_else(|error| {
+        let reply = |reply: Result<Option<Reply>, log::Error>| {
+            let reply = reply.unwrap_or_else(|error| {
                 tracing::error!("cannot read the log for a request: {error}");
-                Code::Unavailable
-                    .because("history cannot be read now: see the broker's log")
-                    .into()
-            }))
+                let why = "history cannot be read now: see the broker's log";
+                Some(Code::Unavailable.because(why).into())
+            });
+            reply.map(Answer::Reply)
         };
-        Ok(Some(match &self.question {
-            Question::Messages(query) => Answer::Messages(reader.read(query)?),
+        self.has_had_turn = true;
+        Ok(match &mut self.question {
+            Question::Messages(query) => Some(Answer::Messages(reader.read(query)?)),
             Question::Start {
-                lookup,
-                bound,
+                locator,
                 filter,
                 readers,
                 history,
-            } => Answer::Start(history.look_up(reader, *lookup, *bound, filter, readers)?),
-            Question::History(read) => reply(read.run(reader)),
-            Question::Session(read) => reply(read.run(reader)),
-        }))
+            } => {
+                let audience = Audience {
+                    history,
+                    filter,
+                    readers,
+                };
+                (locator.advance(reader, audience, &mut Effort::turn())?).map(Answer::Start)
+            }
+            Question::History(read) => reply(read.take_turn(reader, self.is_crowded)),
+            Question::Session(read) => reply(read.take_turn(reader)),
+        })
+    }
+
+    /// Returns false if history has changed so during a turn that its answer may not be given.
+    fn review(&mut self, view: &View<'_>) -> bool {
+        match &mut self.question {
+            Question::History(read) => read.review(view.history()),
+            _ => true,
+        }
     }
 }
 
@@ -76,15 +93,16 @@ impl Queued for Read {
     }
 
     fn class(&self) -> ReadClass {
-        match self.question {
+        match &self.question {
             Question::Messages(Query::Offsets { .. }) => ReadClass::Backlog,
             Question::Messages(Query::Scan { .. }) | Question::Start { .. } => ReadClass::Search,
-            Question::History(_) | Question::Session(_) => ReadClass::Summary,
+            Question::History(read) => read.class(),
+            Question::Session(_) => ReadClass::Request,
         }
     }
 
-    fn held_bytes(&self) -> usize {
-        0
+    fn has_begun(&self) -> bool {
+        self.has_had_turn && matches!(self.class(), ReadClass::Request | ReadClass::Summary)
     }
 }
 
@@ -107,6 +125,8 @@ impl Delivery {
             serial,
             question,
             after,
+            has_had_turn: false,
+            is_crowded: false,
         });
     }
 
@@ -122,7 +142,13 @@ impl Delivery {
         }
     }
 
-    pub fn queue_read(&mut self, read: Read) {
+    /// Takes back a read after a turn that did not end it.
+    pub fn resume_read(&mut self, view: &View<'_>, mut read: Read) {
+        read.review(view);
+        self.queue_read(read);
+    }
+
+    pub(super) fn queue_read(&mut self, read: Read) {
         if read.after > self.storage.synced.ticket {
             self.storage.sync_soon();
             return self.storage.waiting_reads.push(read);
@@ -142,8 +168,9 @@ impl Delivery {
 
     /// A read that nobody waits for any more is dropped here, before its next turn.
     pub fn next_read(&mut self) -> Option<Read> {
-        while let Some(read) = self.reads.pop() {
+        while let Some(mut read) = self.reads.pop() {
             if self.awaiting(&read).is_some() {
+                read.is_crowded = self.reads.is_crowded();
                 return Some(read);
             }
         }
@@ -154,7 +181,10 @@ impl Delivery {
         (self.fetch_of(read.read_for)).filter(|fetch| fetch.pending == Some(read.serial))
     }
 
-    pub fn finish_read(&mut self, view: &View<'_>, read: Read, answer: Answer) {
+    pub fn finish_read(&mut self, view: &View<'_>, mut read: Read, answer: Answer) {
+        if !read.review(view) {
+            return self.queue_read(read);
+        }
         let Some(fetch) = self.awaiting(&read) else {
             return;
         };

@@ -6,7 +6,7 @@ use super::Delivery;
 use super::fetch::ReadFor;
 use super::reads::Question;
 use crate::broker::state::{
-    Command, ConsumerKey, SeekStep, SeekStepKind, SessionKey, Sweep, Target, View,
+    Command, ConsumerKey, Locator, SeekStep, SeekStepKind, SessionKey, Sweep, Target, View,
 };
 use crate::log::{Message, Offset};
 use crate::mqtt::{QoS, topic};
@@ -29,8 +29,7 @@ impl Delivery {
         };
         if let Some(lookup) = cursor.lookup {
             let question = Question::Start {
-                bound: cursor.position.next,
-                lookup,
+                locator: Locator::start(lookup, cursor.position.next),
                 filter: consumer.filter.clone(),
                 readers: view.readers_of(key),
                 history: view.history(),

@@ -13,6 +13,8 @@ use crate::log::{self, Cursors, Message, Offset, Reader};
 
 /// Beyond this many, a count is an estimate.
 const EXACT_UP_TO: u64 = 100_000;
+/// How many offsets one page of a count asks for.
+const COUNTED_AT_ONCE: usize = 1024;
 
 /// How many more pages may be read.
 pub struct Budget(pub usize);
@@ -171,25 +173,65 @@ impl Unread {
         history: &HistoryView,
         budget: &mut Budget,
     ) -> Result<Tally, log::Error> {
+        let mut count = self.begin_count(history);
+        while !self.count_page(reader, history, &mut count, budget)? {}
+        Ok(count.tally)
+    }
+
+    pub fn begin_count(&self, history: &HistoryView) -> CursorCount {
         let start = if self.is_owed {
             self.from
         } else {
             self.from.max(history.start)
         };
-        let (mut tally, mut next) = (Tally::default(), start);
-        while next < history.head && tally.messages <= EXACT_UP_TO && budget.spend() {
-            next = self.read(reader, history, next, |message| {
+        CursorCount {
+            tally: Tally::default(),
+            start,
+            next: start,
+        }
+    }
+
+    /// Reads one page at most. Returns true if the count is finished.
+    pub fn count_page(
+        &self,
+        reader: &Reader,
+        history: &HistoryView,
+        count: &mut CursorCount,
+        budget: &mut Budget,
+    ) -> Result<bool, log::Error> {
+        let CursorCount { tally, start, next } = count;
+        if *next < history.head && tally.messages <= EXACT_UP_TO && budget.spend() {
+            *next = self.read(reader, history, *next, |message| {
                 if self.wants(history, message) {
                     tally.count(message);
                 }
             })?;
+            return Ok(*next >= history.head);
         }
-        if next < history.head {
-            let all = reader.messages_from(start);
-            tally.extrapolate(all.saturating_sub(reader.messages_from(next)), all);
+        if *next < history.head {
+            let all = reader.messages_from(*start);
+            tally.extrapolate(all.saturating_sub(reader.messages_from(*next)), all);
         }
-        Ok(tally)
+        Ok(true)
     }
+}
+
+/// A count of what a cursor has yet to read, as far as it has come.
+pub struct CursorCount {
+    pub tally: Tally,
+    start: Offset,
+    next: Offset,
+}
+
+/// A count of owed offsets by filter, as far as it has come.
+pub struct OffsetsCount {
+    pub tallies: Vec<Tally>,
+    filters: Trie<usize, ()>,
+    /// The offsets outside the backlog, in order.
+    others: Vec<Offset>,
+    /// All offsets below this have been counted, and there were `seen` of them.
+    next: Offset,
+    seen: u64,
 }
 
 /// Messages that are owed by their offsets.
@@ -206,47 +248,63 @@ impl OwedOffsets {
         self.backlog.len() + self.others.len() as u64
     }
 
-    /// Counts, for each of `filters`, the messages that match it.
-    pub fn tally(
+    /// Begins to count, for each of `filters`, the messages that match it.
+    pub fn begin_count(&self, filters: &[&str]) -> OffsetsCount {
+        let mut count = OffsetsCount {
+            tallies: vec![Tally::default(); filters.len()],
+            filters: Trie::new(),
+            others: self.others.clone(),
+            next: 0,
+            seen: 0,
+        };
+        for (index, filter) in filters.iter().enumerate() {
+            count.filters.insert(filter, index, ());
+        }
+        count.others.sort_unstable();
+        count
+    }
+
+    /// Reads one page at most. Returns true if the count is finished.
+    pub fn count_page(
         &self,
         reader: &Reader,
         history: &HistoryView,
-        filters: &[&str],
+        count: &mut OffsetsCount,
         budget: &mut Budget,
-    ) -> Result<Vec<Tally>, log::Error> {
-        let (mut tallies, mut trie) = (vec![Tally::default(); filters.len()], Trie::new());
-        for (index, filter) in filters.iter().enumerate() {
-            trie.insert(filter, index, ());
+    ) -> Result<bool, log::Error> {
+        let OffsetsCount {
+            tallies,
+            filters,
+            others,
+            next,
+            seen,
+        } = count;
+        let others = &others[others.partition_point(|it| it < next)..];
+        let mut wanted = Vec::from_iter(others.iter().copied().take(COUNTED_AT_ONCE));
+        wanted.extend(self.backlog.offsets_from(*next).take(COUNTED_AT_ONCE));
+        wanted.sort_unstable();
+        wanted.dedup();
+        wanted.truncate(COUNTED_AT_ONCE);
+        if wanted.is_empty() {
+            return Ok(true);
         }
-        let mut others = self.others.clone();
-        others.sort_unstable();
-        let mut offsets = others.into_iter().chain(self.backlog.ranges().flatten());
-        let (mut wanted, mut matches, mut seen) = (Vec::new(), Vec::new(), 0);
-        while tallies.iter().any(|it| it.messages <= EXACT_UP_TO) && budget.spend() {
-            wanted.extend(offsets.by_ref().take(1024 - wanted.len()));
-            wanted.sort_unstable();
-            wanted.dedup();
-            if wanted.is_empty() {
-                return Ok(tallies);
+        if tallies.iter().all(|it| it.messages > EXACT_UP_TO) || !budget.spend() {
+            (tallies.iter_mut()).for_each(|tally| tally.extrapolate(*seen, self.len()));
+            return Ok(true);
+        }
+        let (mut found, mut matches) = (
+            reader.read(&query_offsets(wanted.iter().copied()))?,
+            Vec::new(),
+        );
+        found.for_each(|message| {
+            if history.is_deliverable(message, &self.readers) {
+                filters.collect(message.topic, &mut matches);
+                (matches.drain(..)).for_each(|(index, ())| tallies[index].count(message));
             }
-            let mut found = reader.read(&query_offsets(wanted.iter().copied()))?;
-            found.for_each(|message| {
-                if history.is_deliverable(message, &self.readers) {
-                    trie.collect(message.topic, &mut matches);
-                    matches
-                        .drain(..)
-                        .for_each(|(index, ())| tallies[index].count(message));
-                }
-            });
-            let passed = wanted
-                .partition_point(|&offset| offset < found.next())
-                .max(1);
-            seen += wanted.drain(..passed).len() as u64;
-        }
-        tallies
-            .iter_mut()
-            .for_each(|tally| tally.extrapolate(seen, self.len()));
-        Ok(tallies)
+        });
+        let passed = wanted.partition_point(|&it| it < found.next()).max(1);
+        (*next, *seen) = (wanted[passed - 1] + 1, *seen + passed as u64);
+        Ok(passed == wanted.len() && passed < COUNTED_AT_ONCE)
     }
 }
 

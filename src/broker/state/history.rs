@@ -11,7 +11,7 @@ use crate::mqtt::topic;
 /// store holds their retained messages.
 const STORE_TREES: [&str; 3] = ["$kv/#", "$services/#", "$rooms/#"];
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct HistoryTopics {
     topics: Arc<[String]>,
     exclude: Arc<[String]>,

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use super::View;
 use super::history::HistoryTopics;
+use super::locator::Lookup;
 use super::timeline::Timeline;
 use crate::auth::Rights;
-use crate::log::{self, Message, Offset, Reader};
+use crate::log::{Message, Offset, Trim};
 use crate::mqtt::position::Position;
 
 /// The value of `State::trimmed_until` for a folder whose history was last trimmed in format 1.
@@ -21,19 +22,6 @@ pub struct HistoryView {
     trimmed_until: u64,
     clock: u64,
     time: u64,
-}
-
-/// A position that only the disk can turn into an offset.
-#[derive(Clone, Copy)]
-pub enum Lookup {
-    /// The first message that shows this Unix time or a later one.
-    Wall(u64),
-    /// The first message from this time of the log on.
-    Since(u64),
-    Last {
-        count: u64,
-        below: Offset,
-    },
 }
 
 /// Where a position lies. That may be below the offset from which the log can be read.
@@ -59,6 +47,59 @@ impl View<'_> {
 }
 
 impl HistoryView {
+    /// Whether a read of history shows a message to one of `readers`.
+    #[inline]
+    pub fn shows(&self, message: &Message<'_>, readers: &[Rights]) -> bool {
+        self.is_replayable(message) && self.is_deliverable(message, readers)
+    }
+
+    /// Returns false if `shows` would for every message of a topic.
+    pub fn may_show(&self, topic: &str, rights: &Rights) -> bool {
+        self.topics.includes(topic) && rights.may_read(topic)
+    }
+
+    /// Returns false if `shows` would for every message that matches `filter`.
+    pub fn may_show_some_of(&self, filter: &str, rights: &Rights) -> bool {
+        self.topics.may_match(filter) && rights.may_read_some_of(filter)
+    }
+
+    /// Whether a reply that was gathered under an earlier view may hold what must now be withheld.
+    pub fn hides_more_than(&self, earlier: &Self) -> bool {
+        self.topics != earlier.topics
+    }
+
+    /// This view of the messages that an earlier one had, at the time of that one.
+    pub fn as_of(self, earlier: &Self) -> Self {
+        Self {
+            head: earlier.head,
+            timeline: earlier.timeline.clone(),
+            clock: earlier.clock,
+            time: earlier.time,
+            ..self
+        }
+    }
+
+    /// The Unix time that a message would show if it were published now.
+    pub fn wall(&self) -> u64 {
+        self.timeline.wall(self.head, self.time)
+    }
+
+    /// Where history has every message that matches a filter from.
+    pub fn trimmed(&self, _filter: &str) -> Trim {
+        Trim {
+            start_offset: self.start,
+            time: self.trimmed_until,
+        }
+    }
+
+    /// The same, for a reader who can start at `bound`. That is below history's start if it is owed.
+    fn complete_from(&self, filter: &str, bound: Offset) -> Offset {
+        match bound < self.start {
+            true => bound,
+            false => self.trimmed(filter).start_offset,
+        }
+    }
+
     /// Whether one of `readers` may be given a message now.
     pub fn is_deliverable(&self, message: &Message<'_>, readers: &[Rights]) -> bool {
         !self.timeline.has_expired(message, self.clock)
@@ -92,13 +133,19 @@ impl HistoryView {
     }
 
     /// Where a position lies for a reader who can start at `bound`, or else what to ask the disk.
-    pub fn resolve(&self, position: Position, bound: Offset) -> Result<Start, Lookup> {
+    pub fn resolve(
+        &self,
+        filter: &str,
+        position: Position,
+        bound: Offset,
+    ) -> Result<Start, Lookup> {
         let (offset, after_gap) = match position {
             Position::Earliest => (1, false),
             Position::Latest | Position::Last(0) => (self.head, false),
             Position::Offset(offset) => (
                 offset,
-                offset.max(1) < bound || self.timeline.is_forgotten(offset),
+                offset.max(1) < self.complete_from(filter, bound)
+                    || self.timeline.is_forgotten(offset),
             ),
             Position::Time(unix_ms) => return Err(Lookup::Wall(unix_ms)),
             Position::Ago(ms) => return Err(Lookup::Since(self.ago(ms))),
@@ -112,36 +159,23 @@ impl HistoryView {
         Ok(Start { offset, after_gap })
     }
 
-    /// It blocks on the disk. A count is of the messages that match `filter` and that `readers` may have.
-    pub fn look_up(
+    /// Whether retention has removed messages that a look-up asks for, given the offset that it found.
+    pub fn is_trimmed_at(
         &self,
-        reader: &Reader,
-        lookup: Lookup,
-        bound: Offset,
         filter: &str,
-        readers: &[Rights],
-    ) -> Result<Start, log::Error> {
-        let (offset, reaches_trimmed) = match lookup {
+        lookup: Lookup,
+        offset: Offset,
+        bound: Offset,
+    ) -> bool {
+        let (trim, complete_from) = (self.trimmed(filter), self.complete_from(filter, bound));
+        let reaches_trimmed = match lookup {
             Lookup::Wall(unix_ms) => {
-                let trimmed = self.timeline.wall(self.start - 1, self.trimmed_until);
-                (
-                    self.timeline.locate(reader, unix_ms, 1)?,
-                    unix_ms <= trimmed,
-                )
+                unix_ms <= self.timeline.wall(trim.start_offset - 1, trim.time)
             }
-            Lookup::Since(time) => (reader.offset_at(time, 1)?, time <= self.trimmed_until),
-            Lookup::Last { count, below } => {
-                let counts =
-                    |it: &Message<'_>| self.is_replayable(it) && self.is_deliverable(it, readers);
-                let found = reader.offset_of_last(filter, count, bound..below, counts)?;
-                let (offset, after_gap) = (found.unwrap_or(1), found.is_none() && bound > 1);
-                return Ok(Start { offset, after_gap });
-            }
+            Lookup::Since(time) => time <= trim.time,
+            Lookup::Last { .. } => return offset < complete_from,
         };
-        let is_known = bound == self.start && self.trimmed_until != UNKNOWN_TIME;
-        Ok(Start {
-            offset: offset.min(self.head),
-            after_gap: bound > 1 && reaches_trimmed && (is_known || offset <= bound),
-        })
+        let is_known = complete_from == trim.start_offset && trim.time != UNKNOWN_TIME;
+        complete_from > 1 && reaches_trimmed && (is_known || offset <= complete_from)
     }
 }

@@ -12,7 +12,7 @@ use super::{
     SubscriptionOptions, Sweep,
 };
 use crate::log::{Journal, Offset};
-use crate::mqtt::position::{BadPosition, Position};
+use crate::mqtt::position::{BadPosition, Position, is_in_format_1};
 
 pub struct SeekStep {
     pub consumer: u64,
@@ -68,8 +68,9 @@ impl State {
         old: Option<ConsumerKey>,
         was_plain: bool,
     ) -> Result<Cursor, Refusal> {
-        let position =
-            (from.parse()).map_err(|BadPosition| Refusal::invalid_filter(BadPosition::TEXT))?;
+        let position = (from.parse().ok())
+            .filter(|_| !self.rules.is_format_1 || is_in_format_1(from))
+            .ok_or(Refusal::invalid_filter(BadPosition::TEXT))?;
         let history = cx.view(self).history();
         // In format 1 a new cursor took nothing over from what its subscription had been.
         let (old, was_plain) = if self.rules.is_format_1 {
@@ -100,7 +101,7 @@ impl State {
             ..Cursor::default()
         };
         cursor.position.next = owed.map_or(history.start, |owed| owed.min(history.start));
-        match history.resolve(position, cursor.position.next) {
+        match history.resolve(filter, position, cursor.position.next) {
             Ok(start) => cursor.start_at(start),
             Err(lookup) => cursor.lookup = Some(lookup),
         }

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::rows::{decode_ranges, decode_signed, put_ranges, put_signed};
 use crate::log::codec::{Decoder, Encode, Malformed};
-use crate::log::{self, Message, Offset, Reader};
+use crate::log::{Message, Offset};
 
 /// Past this many steps or downtimes, the oldest two become one.
 const MAX_ENTRIES: usize = 1024;
@@ -139,26 +139,18 @@ impl Timeline {
         go_back(now, ms, self.downtimes.iter())
     }
 
-    /// The first offset from `start` on whose message may show this Unix time or a later one.
-    pub fn locate(
-        &self,
-        reader: &Reader,
-        unix_ms: u64,
-        start: Offset,
-    ) -> Result<Offset, log::Error> {
-        let first = Step { from: 0, lead: 0 };
-        let mut steps = [&first].into_iter().chain(&self.steps).peekable();
-        loop {
-            let step = steps.next().expect("the last step returns");
-            let end = steps.peek().map_or(Offset::MAX, |next| next.from);
-            if end > start {
-                let time = unix_ms.saturating_add_signed(step.lead.saturating_neg());
-                let offset = reader.offset_at(time, start)?.max(step.from);
-                if offset < end {
-                    return Ok(offset);
-                }
-            }
-        }
+    /// How many periods the steps of the wall clock divide the log into.
+    pub fn periods(&self) -> usize {
+        self.steps.len() + 1
+    }
+
+    /// The offsets of a period, and the lead that its messages have.
+    pub fn period(&self, index: usize) -> (Range<Offset>, i64) {
+        let step = self.steps[..index]
+            .last()
+            .unwrap_or(&Step { from: 0, lead: 0 });
+        let end = self.steps.get(index).map_or(Offset::MAX, |next| next.from);
+        (step.from..end, step.lead)
     }
 
     pub fn encode(&self) -> Vec<u8> {

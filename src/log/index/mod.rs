@@ -5,12 +5,15 @@
 
 mod signature;
 mod stored;
+mod topics;
 
 use std::ops::Range;
 
 use self::signature::BITS;
 pub use self::stored::Loaded;
 use self::stored::StoredSlices;
+use self::topics::GrowingTopics;
+pub use self::topics::{TopicTable, Tree, largest_trees};
 use super::Offset;
 use super::error::Result;
 
@@ -40,7 +43,7 @@ pub struct Index {
 }
 
 enum Slices {
-    Growing(GrowingSlices),
+    Growing(Box<GrowingSlices>),
     Stored(Box<StoredSlices>),
 }
 
@@ -49,7 +52,10 @@ struct GrowingSlices {
     words: Vec<Box<[u64; BITS]>>,
     /// Hashes of topics that the last block has, which spare a repeated topic all other work.
     recent: Box<[u64; RECENT_TOPICS]>,
+    /// The entries that those have in `topics`.
+    recent_entries: Box<[u32; RECENT_TOPICS]>,
     topics_in_block: usize,
+    topics: GrowingTopics,
 }
 
 /// A set of a segment's blocks, with one bit for each.
@@ -81,11 +87,13 @@ impl Index {
         Self {
             salt,
             blocks: Vec::new(),
-            slices: Slices::Growing(GrowingSlices {
+            slices: Slices::Growing(Box::new(GrowingSlices {
                 words: Vec::new(),
                 recent: Box::new([0; RECENT_TOPICS]),
+                recent_entries: Box::new([0; RECENT_TOPICS]),
                 topics_in_block: 0,
-            }),
+                topics: GrowingTopics::default(),
+            })),
         }
     }
 
@@ -126,7 +134,9 @@ impl Index {
             words: &mut slices.words[number / 64],
             bit: 1 << (number % 64),
             recent: &mut slices.recent,
+            recent_entries: &mut slices.recent_entries,
             topics_in_block: &mut slices.topics_in_block,
+            topics: &mut slices.topics,
         }
     }
 
@@ -157,6 +167,14 @@ impl Index {
         }
         Ok(Some(Candidates(found)))
     }
+
+    /// The table of topics, or `None` if it is damaged or the index is of format 1.
+    pub fn topic_table(&self) -> Result<Option<TopicTable>> {
+        Ok(match &self.slices {
+            Slices::Growing(slices) => Some(TopicTable::Growing(slices.topics.list().clone())),
+            Slices::Stored(slices) => slices.topics()?.map(TopicTable::Stored),
+        })
+    }
 }
 
 /// The last block of an index that is being built.
@@ -166,17 +184,27 @@ pub struct BlockBuilder<'a> {
     words: &'a mut [u64; BITS],
     bit: u64,
     recent: &'a mut [u64; RECENT_TOPICS],
+    recent_entries: &'a mut [u32; RECENT_TOPICS],
     topics_in_block: &'a mut usize,
+    topics: &'a mut GrowingTopics,
 }
 
 impl BlockBuilder<'_> {
+    /// Adds a message in history, whose entry takes `len` bytes.
     #[inline]
-    pub fn add_topic(&mut self, topic: &[u8]) {
+    pub fn add_topic(&mut self, topic: &[u8], offset: Offset, len: u64) {
         let hash = signature::hash(self.salt, topic);
-        let recent = &mut self.recent[hash as usize % RECENT_TOPICS];
-        if std::mem::replace(recent, hash | 1) != hash | 1 {
+        let slot = hash as usize % RECENT_TOPICS;
+        if self.recent[slot] != hash | 1 {
+            if self.topics.is_full() {
+                self.topics.fold(self.salt);
+                self.recent.fill(0);
+            }
+            self.recent[slot] = hash | 1;
+            self.recent_entries[slot] = self.topics.entry(self.salt, topic, hash);
             *self.topics_in_block += 1;
             signature::of_topic(self.salt, topic, hash, |bit| self.words[bit] |= self.bit);
         }
+        self.topics.count(self.recent_entries[slot], offset, len);
     }
 }

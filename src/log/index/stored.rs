@@ -1,6 +1,9 @@
 //! The index file. Only its table of blocks is held in memory; slices are read when asked for.
 
+use std::ops::ControlFlow;
+
 use super::signature::BITS;
+use super::topics::StoredTopics;
 use super::{Block, Index, Slices};
 use crate::log::error::Result;
 use crate::log::files::Handle;
@@ -14,9 +17,18 @@ pub struct StoredSlices {
     /// Which slices have a bit set. Only those are stored, so few topics make a small file.
     present: [u64; BITS / 64],
     start: u64,
+    /// Where the table of topics starts. It is 0 in format 1, which has none.
+    topics_start: u64,
 }
 
 impl StoredSlices {
+    pub fn topics(&self) -> Result<Option<StoredTopics>> {
+        match self.topics_start {
+            0 => Ok(None),
+            start => StoredTopics::load(&self.file, start),
+        }
+    }
+
     /// Clears in `found` what a slice does not have. Returns whether the slice is sound.
     pub fn intersect(&self, bit: usize, found: &mut [u64], buffer: &mut Vec<u8>) -> Result<bool> {
         let (earlier, word) = (&self.present[..bit / 64], self.present[bit / 64]);
@@ -59,9 +71,7 @@ impl Index {
                 present[bit / 64] |= u64::from(word != 0) << (bit % 64);
             }
         }
-        let fields = [segment, segment_len, self.blocks.len() as u64, 0];
-        let salt = self.salt;
-        let mut out = FileHeader { salt, fields }.encode();
+        let mut out = vec![0; HEADER_LEN as usize];
         for block in &self.blocks {
             let numbers = [block.position, block.first, block.time];
             out.extend(numbers.map(u64::to_le_bytes).as_flattened());
@@ -78,13 +88,17 @@ impl Index {
             }
             append_checksum(&mut out, start, bit as u32);
         }
+        let (salt, count, topics_start) = (self.salt, self.blocks.len() as u64, out.len() as u64);
+        let fields = [segment, segment_len, count, topics_start];
+        out[..HEADER_LEN as usize].copy_from_slice(&FileHeader { salt, fields }.encode());
+        slices.topics.list().encode(segment_len, &mut out);
         out
     }
 
     pub fn load(file: Handle, salt: u64, segment: u64, segment_len: u64) -> Result<Loaded> {
-        let count = match FileStart::read(&file)?.header() {
+        let (count, topics_start) = match FileStart::read(&file)?.header() {
             Some(header) if header.salt == salt && header.fields[..2] == [segment, segment_len] => {
-                header.fields[2] as usize
+                (header.fields[2] as usize, header.fields[3])
             }
             None if file.exists() => return Ok(Loaded::Damaged),
             _ => return Ok(Loaded::Absent),
@@ -110,11 +124,12 @@ impl Index {
                 file,
                 present: std::array::from_fn(|i| u64_at(present, 8 * i)),
                 start: HEADER_LEN + len as u64,
+                topics_start,
             })),
         }))
     }
 
-    /// Whether the slices pass their checksums, which loading does not check.
+    /// Whether the slices and the topics pass their checksums, which loading does not check.
     pub fn is_sound(&self) -> Result<bool> {
         let (mut found, mut buffer) = (vec![0; self.blocks.len().div_ceil(64)], Vec::new());
         if let Slices::Stored(slices) = &self.slices {
@@ -122,6 +137,10 @@ impl Index {
                 if !slices.intersect(bit, &mut found, &mut buffer)? {
                     return Ok(false);
                 }
+            }
+            if slices.topics_start > 0 {
+                let visit_all = |it: StoredTopics| it.visit(b"", |_, _| ControlFlow::Continue(()));
+                return slices.topics()?.map_or(Ok(false), visit_all);
             }
         }
         Ok(true)

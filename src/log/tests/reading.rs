@@ -127,11 +127,13 @@ fn look_ups_agree_with_a_plain_list() {
         assert_eq!(log.fetch(older.iter().copied()).offsets(), older);
 
         let count = rng.usize(..60);
-        let last = (older.len().checked_sub(count)).map(|at| *older.get(at).unwrap_or(pick));
-        let found = log
-            .reader
-            .offset_of_last(&filter, count as u64, 1..*pick, |_| true);
-        assert_eq!(found.unwrap(), last, "{count} of {filter}");
+
+        let found = log.newest(&filter, count, 1..*pick);
+        assert_eq!(
+            found,
+            older[older.len().saturating_sub(count)..],
+            "{count} of {filter}"
+        );
 
         let time = rng.u64(START_MS - 20..log.now + 20);
         let found = log.reader.offset_at(time, 1).unwrap();
@@ -167,10 +169,7 @@ fn costs(count: u64) -> Vec<u64> {
         readings.push(disk.bytes_read());
     }
     let head = log.journal.next_offset();
-    let oldest = log
-        .reader
-        .offset_of_last("site/rare/temp", 20, 1..head, |_| true);
-    assert_eq!(oldest.unwrap(), Some(1));
+    assert_eq!(log.newest("site/rare/temp", 20, 1..head)[0], 1);
     readings.push(disk.bytes_read());
     assert_eq!(log.reader.offset_at(START_MS + 11, 1).unwrap(), 2001);
     readings.push(disk.bytes_read());
@@ -182,4 +181,39 @@ fn look_ups_and_starts_read_about_as_much_of_a_larger_log() {
     let (small, large) = (costs(12_000), costs(60_000));
     let is_flat = small.iter().zip(&large).all(|(a, b)| *b <= a * 3 / 2 + KIB);
     assert!(is_flat, "{small:?} {large:?}");
+}
+
+/// Gathers offsets until it has enough.
+struct Newest(Vec<Offset>, usize);
+
+impl BackwardVisitor for Newest {
+    fn visit(&mut self, visited: Visited<'_>) {
+        if let Visited::Message(message) = visited {
+            self.0.push(message.offset);
+        }
+    }
+
+    fn go_on_below(&mut self, reached: Offset) -> Offset {
+        if self.0.len() < self.1 { reached } else { 0 }
+    }
+}
+
+impl Log {
+    /// The offsets of the newest `count` messages that match.
+    pub(super) fn newest(
+        &self,
+        filter: &str,
+        count: usize,
+        mut unseen: Range<Offset>,
+    ) -> Vec<Offset> {
+        let mut newest = Newest(Vec::new(), count);
+        while !unseen.is_empty() {
+            (self
+                .reader
+                .visit_back(filter, &mut unseen, &mut Effort::turn(), &mut newest))
+            .unwrap();
+        }
+        newest.0.sort_unstable();
+        newest.0.split_off(newest.0.len().saturating_sub(count))
+    }
 }

@@ -35,10 +35,8 @@ fn a_flood_stays_close_to_the_size_limit_and_a_passed_reader_is_told() {
     assert!(log.replay("#", start_offset).gaps.is_empty());
     assert_eq!(log.reader.offset_at(0, start_offset).unwrap(), start_offset);
     assert_eq!(
-        log.reader
-            .offset_of_last("#", head - start_offset, start_offset..head, |_| true)
-            .unwrap(),
-        Some(start_offset)
+        log.newest("#", usize::MAX, start_offset..head),
+        Vec::from_iter(start_offset..head)
     );
 }
 

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use crate::api::Reply;
 use crate::broker::delivery::Delivery;
-use crate::broker::delivery::unread::{Budget, OwedOffsets, Tally, Unread};
+use crate::broker::delivery::unread::{
+    Budget, CursorCount, OffsetsCount, OwedOffsets, Tally, Unread,
+};
 use crate::broker::state::{ConsumerKey, HistoryView, InFlight, SessionKey, View, inner_of};
 use crate::log::{self, Offset, Reader};
 use crate::mqtt::QoS;
@@ -13,7 +15,7 @@ use crate::store::json::{self, Object};
 use crate::store::{ListPage, Paging};
 
 /// One request reads at most this many pages for the backlog, and as many for cursors and groups.
-const MAX_PAGES: usize = 1024;
+const MAX_PAGES: usize = 4096;
 
 pub struct Description {
     client_id: Arc<str>,
@@ -31,14 +33,26 @@ struct SubscriptionItem {
     cursor: Option<Offset>,
 }
 
+/// One part of what a session has pending, and how far it has been counted.
+struct PendingPart {
+    /// The subscriptions that it is for, by index.
+    subscriptions: Vec<usize>,
+    source: PendingSource,
+    budget: Budget,
+}
+
+enum PendingSource {
+    Offsets(Box<OwedOffsets>, Option<Box<OffsetsCount>>),
+    Cursor(Unread, CursorCount),
+}
+
 /// A session, with what it takes the disk to count its pending messages.
 pub struct SessionRead {
     description: Description,
     history: HistoryView,
-    backlog: OwedOffsets,
-    /// The subscriptions that the backlog is for, by index.
-    plain: Vec<usize>,
-    consumers: Vec<(usize, OwedOffsets, Option<Unread>)>,
+    uncounted: Vec<PendingPart>,
+    /// There is one for each subscription.
+    tallies: Vec<Tally>,
 }
 
 impl Delivery {
@@ -132,12 +146,42 @@ impl Delivery {
                 .collect(),
             readers: vec![view.sessions()[key].rights.clone()],
         };
+        let (history, pages) = (view.history(), (MAX_PAGES / consumers.len().max(1)).max(4));
+        let (mut uncounted, tallies) = (
+            Vec::new(),
+            vec![Tally::default(); description.subscriptions.len()],
+        );
+        let mut add = |subscriptions, source, pages| {
+            if !matches!(&source, PendingSource::Offsets(offsets, _) if offsets.len() == 0) {
+                let budget = Budget(pages);
+                uncounted.push(PendingPart {
+                    subscriptions,
+                    source,
+                    budget,
+                });
+            }
+        };
+        add(
+            plain,
+            PendingSource::Offsets(backlog.into(), None),
+            MAX_PAGES,
+        );
+        for (index, queued, unread) in consumers {
+            add(
+                vec![index],
+                PendingSource::Offsets(queued.into(), None),
+                pages,
+            );
+            if let Some(unread) = unread {
+                let count = unread.begin_count(&history);
+                add(vec![index], PendingSource::Cursor(unread, count), pages);
+            }
+        }
         SessionRead {
             description,
-            history: view.history(),
-            backlog,
-            plain,
-            consumers,
+            history,
+            uncounted,
+            tallies,
         }
     }
 }
@@ -169,32 +213,47 @@ impl Description {
 }
 
 impl SessionRead {
-    /// The reply, if nothing is pending and so nothing has to be read.
-    pub fn reply_at_once(&self) -> Option<Reply> {
-        let tallies = || vec![Tally::default(); self.description.subscriptions.len()];
-        (self.backlog.len() == 0 && self.consumers.is_empty()).then(|| self.reply(&tallies()))
+    /// The reply, once nothing remains to be read.
+    pub fn finished(&self) -> Option<Reply> {
+        self.uncounted.is_empty().then(|| self.reply(&self.tallies))
     }
 
-    /// It blocks on the disk.
-    pub fn run(&self, reader: &Reader) -> Result<Reply, log::Error> {
-        let filter = |index: usize| inner_of(&self.description.subscriptions[index].name);
-        let mut tallies = vec![Tally::default(); self.description.subscriptions.len()];
-        let filters = Vec::from_iter(self.plain.iter().map(|&index| filter(index)));
-        let plain = self
-            .backlog
-            .tally(reader, &self.history, &filters, &mut Budget(MAX_PAGES))?;
-        for (&index, tally) in self.plain.iter().zip(plain) {
-            tallies[index] = tally;
-        }
-        for (index, queued, unread) in &self.consumers {
-            let budget = &mut Budget((MAX_PAGES / self.consumers.len()).max(4));
-            if let Some(unread) = unread {
-                tallies[*index].add(unread.tally(reader, &self.history, budget)?);
-                budget.0 += 2;
+    /// Reads one page. It blocks on the disk.
+    pub fn take_turn(&mut self, reader: &Reader) -> Result<Option<Reply>, log::Error> {
+        let Some(PendingPart {
+            subscriptions,
+            source,
+            budget,
+        }) = self.uncounted.last_mut()
+        else {
+            return Ok(self.finished());
+        };
+        let filter = |&index: &usize| inner_of(&self.description.subscriptions[index].name);
+        let (is_counted, tallies) = match source {
+            PendingSource::Offsets(offsets, count) => {
+                let begin = || {
+                    offsets
+                        .begin_count(&Vec::from_iter(subscriptions.iter().map(filter)))
+                        .into()
+                };
+                let count = count.get_or_insert_with(begin);
+                (
+                    offsets.count_page(reader, &self.history, count, budget)?,
+                    &count.tallies[..],
+                )
             }
-            tallies[*index].add(queued.tally(reader, &self.history, &[filter(*index)], budget)?[0]);
+            PendingSource::Cursor(unread, count) => (
+                unread.count_page(reader, &self.history, count, budget)?,
+                std::slice::from_ref(&count.tally),
+            ),
+        };
+        if is_counted {
+            for (&index, &tally) in subscriptions.iter().zip(tallies) {
+                self.tallies[index].add(tally);
+            }
+            self.uncounted.pop();
         }
-        Ok(self.reply(&tallies))
+        Ok(self.finished())
     }
 
     fn reply(&self, tallies: &[Tally]) -> Reply {

@@ -141,7 +141,7 @@ impl Delivery {
                     Err(error) => error.into(),
                     Ok(key) => {
                         let read = self.session_read(view, key);
-                        match read.reply_at_once() {
+                        match read.finished() {
                             Some(reply) => reply,
                             None => {
                                 return self.ask_disk_for(

@@ -14,7 +14,9 @@ pub use scripts::{JobNumber, Receipt, ScriptEnd, ScriptOutcome, asks_for_lua};
 
 use super::publish::Unacknowledged;
 use super::{Context, Event, Refusal, Reveals, State, View};
-use crate::api::{Action, HistoryOp, REQUEST_PREFIX, Reply, Request, SessionOp, excerpt};
+use crate::api::{
+    Action, HistoryOp, HistoryQuery, REQUEST_PREFIX, Reply, Request, SessionOp, excerpt,
+};
 use crate::auth::{Identity, Rights};
 use crate::log::Message;
 use crate::mqtt::position::Position;
@@ -233,7 +235,7 @@ impl State {
 
 impl View<'_> {
     pub fn validate_history(&self, caller: &Caller, op: &HistoryOp) -> Result<()> {
-        let HistoryOp::Read { filter, from, .. } = op else {
+        let HistoryOp::Query(HistoryQuery { filter, from, .. }) = op else {
             return Ok(());
         };
         self.check_levels(filter, Reason::TOPIC_FILTER_INVALID)?;

@@ -1,0 +1,82 @@
+//! `history/info`: where history starts, and what takes its room.
+
+use std::ops::{ControlFlow, Range};
+
+use crate::api::Reply;
+use crate::auth::Rights;
+use crate::broker::state::HistoryView;
+use crate::log::{self, Effort, Offset, Reader, TreeSizes, Visited};
+use crate::store::json::Object;
+
+const MAX_TREES: usize = 20;
+
+pub struct Info {
+    history: HistoryView,
+    rights: Rights,
+    /// Where the oldest message may still be.
+    unsearched: Range<Offset>,
+    earliest_at: Option<u64>,
+    uncounted: Range<Offset>,
+    trees: TreeSizes,
+}
+
+impl Info {
+    pub fn new(history: HistoryView, rights: Rights) -> Self {
+        let all = history.start..history.head;
+        Self {
+            unsearched: all.clone(),
+            earliest_at: None,
+            uncounted: if rights.is_admin() { all } else { 0..0 },
+            trees: TreeSizes::default(),
+            history,
+            rights,
+        }
+    }
+
+    pub fn take_turn(
+        &mut self,
+        reader: &Reader,
+        effort: &mut Effort,
+    ) -> Result<Option<Reply>, log::Error> {
+        let flow = reader.visit(
+            None,
+            &mut self.unsearched,
+            effort,
+            |visited| match visited {
+                Visited::Message(message) if self.history.is_replayable(message) => {
+                    self.earliest_at = Some(self.history.timeline.wall_of(message));
+                    ControlFlow::Break(())
+                }
+                _ => ControlFlow::Continue(()),
+            },
+        )?;
+        if flow.is_break() {
+            self.unsearched = 0..0;
+        }
+        reader.count_trees(&mut self.uncounted, effort, &mut self.trees)?;
+        Ok((self.unsearched.is_empty() && self.uncounted.is_empty()).then(|| self.reply(reader)))
+    }
+
+    fn reply(&self, reader: &Reader) -> Reply {
+        let is_shown = |(prefix, _): &(&str, u64)| {
+            self.history
+                .may_show_some_of(&format!("{prefix}/#"), &self.rights)
+        };
+        Reply::success(|reply| {
+            reply.put("earliest", self.history.start);
+            if let Some(unix_ms) = self.earliest_at {
+                reply.time("earliestAt", unix_ms);
+            }
+            reply.put("next", self.history.head);
+            reply.put("bytes", reader.usage().history_bytes);
+            if self.rights.is_admin() {
+                let largest = self.trees.iter().filter(is_shown).take(MAX_TREES);
+                reply.array("trees", largest, |out, (prefix, bytes)| {
+                    Object::write(out, |tree| {
+                        _ = tree.put("prefix", prefix).put("bytes", bytes)
+                    });
+                });
+            }
+        })
+    }
+}

@@ -1,0 +1,250 @@
+//! `history/state`: each topic's newest message before a position.
+//!
+//! Segments are taken from the newest to the oldest. Each one's table of topics says which of those
+//! that have no message yet it holds, and where, so only those blocks are read. If a topic's last
+//! message there is too late or may not be shown, the blocks before it are read until one is found.
+
+use std::ops::{ControlFlow, Range};
+
+use super::Gather;
+use super::first_topics::FirstTopics;
+use super::selection::Selection;
+use crate::api::{MessageWriter, Reply};
+use crate::log::{self, BackwardVisitor, Effort, Message, Offset, Reader, Visited};
+use crate::mqtt::topic;
+use crate::store::{ListPage, Paging};
+
+/// A segment's first pass seeks at least this many topics. It needs another only if too few of them
+/// have a message to show, and that seeks twice as many.
+const LEAST_SOUGHT: usize = 1024;
+/// No more topics and payloads are held than a reply has room for.
+const MAX_HELD_BYTES: usize = 4 << 20;
+
+pub struct Newest {
+    found: NewestPage,
+    pass: Option<Pass>,
+    /// Whether the filter names one topic, and that has been found.
+    is_certain: bool,
+}
+
+struct NewestPage {
+    /// No topic is empty, so without `after` this is.
+    after: String,
+    limit: usize,
+    messages: FirstTopics<NewestMessage>,
+    bytes: usize,
+}
+
+struct NewestMessage {
+    offset: Offset,
+    wall: u64,
+    qos: u8,
+    payload: Vec<u8>,
+}
+
+/// A way back through one segment, for the topics after `after` and up to `until`.
+struct Pass {
+    /// The offsets that this pass has yet to go through.
+    unseen: Range<Offset>,
+    after: String,
+    /// It is `None` if no other pass through this segment has to follow.
+    until: Option<String>,
+    /// The topics that are still sought, in the order of their last offsets. It is `None` if the
+    /// segment has no table, so that all of it is read.
+    sought: Option<Vec<(Offset, Box<str>)>>,
+    most_sought: usize,
+}
+
+impl Newest {
+    pub fn new(paging: &Paging) -> Self {
+        Self {
+            found: NewestPage {
+                after: paging.after.clone().unwrap_or_default(),
+                limit: paging.limit,
+                messages: FirstTopics::default(),
+                bytes: 0,
+            },
+            pass: None,
+            is_certain: false,
+        }
+    }
+
+    /// Plans the first pass through the newest segment that is unseen, or one that follows another.
+    fn plan(
+        &self,
+        reader: &Reader,
+        selection: &mut Selection,
+        effort: &mut Effort,
+        earlier: Option<Pass>,
+    ) -> Result<Pass, log::Error> {
+        let (after, most_sought, first) = match earlier {
+            Some(it) => (
+                it.until.unwrap_or_default(),
+                2 * it.most_sought,
+                Some(it.unseen.start),
+            ),
+            None => (
+                self.found.after.clone(),
+                LEAST_SOUGHT.max(self.found.limit + 1),
+                None,
+            ),
+        };
+        let (filter, messages) = (&*selection.query.filter, &self.found.messages);
+        let (prefix, Range { start, end }) =
+            (topic::literal_prefix(filter), selection.unseen.clone());
+        let (mut sought, mut until) = (Vec::new(), None);
+        let listing = reader.list_topics(end, prefix.max(&after), effort, |name, last| {
+            if !name.starts_with(prefix) || !messages.admits(name) {
+                return ControlFlow::Break(());
+            }
+            if messages.get(name).is_none()
+                && topic::matches(filter, name)
+                && last >= start
+                && name > after.as_str()
+                && selection.history.may_show(name, &selection.rights)
+            {
+                sought.push((last, Box::from(name)));
+                if sought.len() == most_sought {
+                    until = Some(name.to_owned());
+                    return ControlFlow::Break(());
+                }
+            }
+            ControlFlow::Continue(())
+        })?;
+        sought.sort_unstable_by_key(|&(last, _)| last);
+        selection.gap |= listing.has_hole;
+        let first = first.unwrap_or(listing.first);
+        Ok(Pass {
+            unseen: if (start..end).contains(&first) {
+                first
+            } else {
+                start
+            }..end,
+            after,
+            until: until.filter(|_| listing.is_complete),
+            sought: listing.is_complete.then_some(sought),
+            most_sought,
+        })
+    }
+}
+
+impl Gather for Newest {
+    fn advance(
+        &mut self,
+        reader: &Reader,
+        selection: &mut Selection,
+        effort: &mut Effort,
+    ) -> Result<bool, log::Error> {
+        let filter = selection.query.filter.clone();
+        while !selection.unseen.is_empty() && !effort.is_spent() {
+            let mut pass = match self.pass.take() {
+                Some(pass) if !pass.unseen.is_empty() => pass,
+                earlier => self.plan(reader, selection, effort, earlier)?,
+            };
+            let mut unseen = pass.unseen.clone();
+            let mut visitor = PassVisitor {
+                pass: &mut pass,
+                found: &mut self.found,
+                selection,
+            };
+            reader.visit_back(&filter, &mut unseen, effort, &mut visitor)?;
+            pass.unseen = unseen;
+            self.is_certain = self.found.messages.get(&filter).is_some();
+            let has_rest = (pass.until.as_ref()).is_some_and(|it| self.found.messages.admits(it));
+            if self.is_certain {
+                selection.unseen.end = 0;
+            } else if pass.unseen.is_empty() && !has_rest {
+                selection.unseen.end = pass.unseen.start;
+            } else {
+                self.pass = Some(pass);
+            }
+        }
+        Ok(selection.unseen.is_empty())
+    }
+
+    fn reply(&self, selection: &Selection) -> Reply {
+        let (mut page, mut writer) = (ListPage::new(self.found.limit), MessageWriter::default());
+        for (topic, newest) in self.found.messages.sorted() {
+            let message = Message {
+                offset: newest.offset,
+                topic,
+                qos: newest.qos,
+                payload: &newest.payload,
+                ..Message::default()
+            };
+            if !page.push(writer.write(&message, newest.wall)) {
+                break;
+            }
+        }
+        // Any message that was removed may have been the only one of its topic.
+        let gap = selection.gap || selection.is_trimmed() && !self.is_certain;
+        Reply::success(|reply| {
+            reply.raw("messages", page.as_json());
+            reply.put("more", page.has_more() || self.found.messages.has_more());
+            selection.put_end(reply.put("gap", gap));
+        })
+    }
+}
+
+impl NewestPage {
+    fn keep(&mut self, message: &Message<'_>, wall: u64) {
+        let newest = NewestMessage {
+            offset: message.offset,
+            wall,
+            qos: message.qos,
+            payload: message.payload.to_vec(),
+        };
+        self.bytes += message.payload.len();
+        match self.messages.get_mut(message.topic) {
+            Some(older) => self.bytes -= std::mem::replace(older, newest).payload.len(),
+            None => {
+                self.bytes += message.topic.len();
+                self.messages.insert(message.topic, newest);
+            }
+        }
+        while (self.messages.len() > self.limit
+            || self.bytes > MAX_HELD_BYTES && self.messages.len() > 1)
+            && let Some((topic, last)) = self.messages.evict_last()
+        {
+            self.bytes -= topic.len() + last.payload.len();
+        }
+    }
+}
+
+struct PassVisitor<'a> {
+    pass: &'a mut Pass,
+    found: &'a mut NewestPage,
+    selection: &'a mut Selection,
+}
+
+impl BackwardVisitor for PassVisitor<'_> {
+    #[inline]
+    fn visit(&mut self, visited: Visited<'_>) {
+        let Visited::Message(message) = visited else {
+            return self.selection.gap = true;
+        };
+        let (topic, messages) = (message.topic, &self.found.messages);
+        // A topic outside this pass may have a newer message in a block that was passed over.
+        if topic > self.pass.after.as_str()
+            && (self.pass.until.as_deref()).is_none_or(|until| topic <= until)
+            && messages.admits(topic)
+            && (messages.get(topic)).is_none_or(|it| it.offset < message.offset)
+            && self.selection.shows(message)
+        {
+            self.found
+                .keep(message, self.selection.history.timeline.wall_of(message));
+        }
+    }
+
+    fn go_on_below(&mut self, reached: Offset) -> Offset {
+        let messages = &self.found.messages;
+        let Some(sought) = &mut self.pass.sought else {
+            let is_found = messages.get(&self.selection.query.filter).is_some();
+            return if is_found { 0 } else { reached };
+        };
+        while (sought.pop_if(|(_, it)| !messages.admits(it) || messages.get(it).is_some()))
+            .is_some()
+        {}
+        sought.last().map_or(0, |(last, _)| last + 1)
+    }
+}
