@@ -230,6 +230,12 @@ fn request_operations() -> Vec<(&'static str, Need, Value)> {
         ),
         ("history/read", Read, json!({"filter": "t/ID/#"})),
         ("history/read", Read, json!({"filter": "$kv/ID"})),
+        ("history/state", Read, json!({"filter": "t/ID/#"})),
+        (
+            "history/series",
+            Read,
+            json!({"filter": "$kv/ID", "from": "1h", "field": "value"}),
+        ),
         ("kv/get", Read, json!({"key": "ID"})),
         (
             "kv/get",
@@ -333,7 +339,7 @@ fn is_granted(reply: &Value) -> bool {
         assert_eq!(reply["error"]["code"], "forbidden", "{reply}");
         return false;
     }
-    let lists = ["messages", "entries", "instances", "rooms"];
+    let lists = ["messages", "series", "entries", "instances", "rooms"];
     lists.iter().all(|&list| reply[list] != json!([]))
 }
 
