@@ -14,12 +14,20 @@ use super::error::{Error, Result};
 /// The empty file that a folder's writer locks. [`Disk::list`] leaves it out.
 const LOCK_FILE: &str = "lock";
 
+/// Direct I/O is used only where this many bytes are enough alignment, in memory and in a file.
+pub const PAGE: u64 = 4096;
+
 /// One flat folder. A change to its names may be forgotten until [`Disk::sync`].
 pub trait Disk: Send + Sync {
     /// The folder's path, for error messages.
     fn path(&self) -> &Path;
     fn list(&self) -> io::Result<Vec<String>>;
     fn open(&self, name: &str) -> io::Result<Arc<dyn File>>;
+    /// Opens a file for writing past the system's cache, if that can be done. Also returns the size
+    /// of a sector: each write must be of whole ones, from memory that is aligned likewise.
+    fn open_direct(&self, _name: &str) -> Option<(Arc<dyn File>, u64)> {
+        None
+    }
     /// Makes an empty file, in place of any other of that name.
     fn create(&self, name: &str) -> io::Result<Arc<dyn File>>;
     /// Replaces `to` atomically.
@@ -176,6 +184,19 @@ impl Disk for Folder {
         let mut options = fs::File::options();
         options.read(true).write(self.lock_file.is_some());
         Ok(Arc::new(options.open(self.path.join(name))?))
+    }
+
+    #[cfg(target_os = "linux")]
+    fn open_direct(&self, name: &str) -> Option<(Arc<dyn File>, u64)> {
+        use rustix::fs::{AtFlags, StatxFlags, statx};
+        let mut options = fs::File::options();
+        options.write(true).custom_flags(libc::O_DIRECT);
+        let file = options.open(self.path.join(name)).ok()?;
+        // Some file systems take the flag and ignore it, so only one that states its needs counts.
+        let status = statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).ok()?;
+        let sector = u64::from(status.stx_dio_offset_align.max(status.stx_dio_mem_align));
+        let is_stated = status.stx_mask & StatxFlags::DIOALIGN.bits() != 0;
+        (is_stated && PAGE.is_multiple_of(sector)).then(|| (Arc::new(file) as _, sector))
     }
 
     fn create(&self, name: &str) -> io::Result<Arc<dyn File>> {

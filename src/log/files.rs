@@ -2,6 +2,7 @@
 //! and no second try after a failed write or sync.
 
 use std::io;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -51,16 +52,23 @@ impl Files {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => None,
             Err(cause) => return Err(Error::io("open", self.path(&name), cause)),
         };
-        let files = self.clone();
-        Ok(Handle { files, name, file })
+        Ok(self.handle(name, file))
     }
 
     pub fn create(&self, name: FileName) -> Result<Handle> {
         self.check()?;
         let file = self.disk.create(&name.to_string());
         let file = Some(file.map_err(|cause| Error::io("create", self.path(&name), cause))?);
-        let files = self.clone();
-        Ok(Handle { files, name, file })
+        Ok(self.handle(name, file))
+    }
+
+    fn handle(&self, name: FileName, file: Option<Arc<dyn File>>) -> Handle {
+        Handle {
+            files: self.clone(),
+            name,
+            file,
+            unwritten: None,
+        }
     }
 
     /// Starts a file that takes `name` only once it is whole.
@@ -125,15 +133,34 @@ impl Files {
     }
 }
 
+/// The end of a file, while it is still in memory.
+pub(super) trait Unwritten: Send + Sync {
+    /// Fills in what the file lacks of a read, and returns which part of the buffer that is.
+    fn copy(&self, position: u64, buffer: &mut [u8]) -> Option<Range<usize>>;
+}
+
 /// An open file.
 #[derive(Clone)]
 pub(super) struct Handle {
     files: Files,
     name: FileName,
     file: Option<Arc<dyn File>>,
+    unwritten: Option<Arc<dyn Unwritten>>,
 }
 
 impl Handle {
+    /// The same file, whose reads also find the bytes that are on their way to it.
+    pub fn with_unwritten(self, unwritten: Arc<dyn Unwritten>) -> Self {
+        let unwritten = Some(unwritten);
+        Self { unwritten, ..self }
+    }
+
+    /// The same file for direct I/O, with the size of a sector: see [`Disk::open_direct`].
+    pub fn open_direct(&self) -> Option<(Self, u64)> {
+        let (file, sector) = self.files.disk.open_direct(&self.name.to_string())?;
+        Some((self.files.handle(self.name.clone(), Some(file)), sector))
+    }
+
     pub fn name(&self) -> &FileName {
         &self.name
     }
@@ -155,16 +182,24 @@ impl Handle {
     /// Replaces the buffer's contents with `len` bytes, or fewer at the end of the file.
     pub fn read(&self, position: u64, len: usize, buffer: &mut Vec<u8>) -> Result<()> {
         buffer.resize(len, 0);
+        let unwritten = (self.unwritten.as_ref()).and_then(|it| it.copy(position, buffer));
+        let in_memory = unwritten.unwrap_or(len..len);
         let mut filled = 0;
         while let Some(file) = &self.file
-            && filled < len
+            && filled < in_memory.start
         {
-            match file.read_at(&mut buffer[filled..], position + filled as u64) {
+            match file.read_at(
+                &mut buffer[filled..in_memory.start],
+                position + filled as u64,
+            ) {
                 Ok(0) => break,
                 Ok(read) => filled += read,
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
                 Err(cause) => return Err(self.error("read", cause)),
             }
+        }
+        if filled == in_memory.start {
+            filled = in_memory.end;
         }
         buffer.truncate(filled);
         Ok(())
@@ -173,7 +208,7 @@ impl Handle {
     /// Shows `visit` as much of a range as the file has, piece by piece.
     pub fn read_pieces(
         &self,
-        range: std::ops::Range<u64>,
+        range: Range<u64>,
         mut visit: impl FnMut(u64, &[u8]) -> Result<()>,
     ) -> Result<()> {
         const PIECE: usize = 1024 * 1024;
@@ -207,7 +242,7 @@ impl Handle {
         synced.map_err(|cause| self.files.sync_failed(self.files.path(&self.name), cause))
     }
 
-    pub fn uncache(&self, bytes: std::ops::Range<u64>) {
+    pub fn uncache(&self, bytes: Range<u64>) {
         if let Some(file) = &self.file {
             file.uncache(bytes);
         }

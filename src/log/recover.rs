@@ -19,7 +19,7 @@ use super::restore::Jump;
 use super::segment::{ScanItem, SegmentContents, Summary};
 use super::space::DiskSpace;
 use super::state::{self, Changes, RowReader};
-use super::writer::start_segment;
+use super::writer::Active;
 use super::{Compactor, DiskPosition, Journal, Offset, Options, Reader, Writer};
 
 /// Clients see offsets before they are synced, so each segment reserves this many past what it has,
@@ -238,10 +238,11 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> LogRecovery<Visit> {
         }
         let (files, inventory) = (self.files, self.inventory);
         let previous_len = self.finished.last().map_or(0, |last| last.len);
-        let active = start_segment(&files, inventory.salt, next, previous_len)?;
+        let disk_space = DiskSpace::new(files.clone(), &options);
+        let active = Active::start(&files, inventory.salt, next, previous_len, &disk_space)?;
         let state_bytes = inventory.state.iter().map(|file| file.len).sum();
         let shared = Arc::new(SharedLog {
-            disk_space: DiskSpace::new(files.clone(), &options),
+            disk_space,
             files,
             options,
             salt: inventory.salt,
@@ -250,7 +251,11 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> LogRecovery<Visit> {
             reclaimed_until: AtomicU64::new(inventory.manifest.start_offset),
             now: AtomicU64::new(next.time),
             written: AtomicU64::new(self.replayed_bytes),
-            catalog: Mutex::new(Catalog::new(self.finished, active.clone(), state_bytes)),
+            catalog: Mutex::new(Catalog::new(
+                self.finished,
+                active.segment.clone(),
+                state_bytes,
+            )),
             naming: Mutex::default(),
         });
         shared.disk_space.measure();

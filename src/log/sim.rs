@@ -31,6 +31,8 @@ struct Machine {
     synced_names: BTreeMap<String, Inode>,
     unsynced_renames: Vec<Rename>,
     capacity: u64,
+    /// The alignment that direct I/O needs, if the disk has it.
+    direct_sector: Option<u64>,
     /// The number of restarts. A file that was opened before a restart fails after it.
     boot: u64,
     changes_left: Option<u64>,
@@ -122,6 +124,7 @@ impl Bytes {
 }
 
 impl SimDisk {
+    /// Seeds take turns: 0 has no direct I/O, 1 has it with small sectors, and 2 with large ones.
     pub fn new(seed: u64) -> Self {
         Self(Arc::new(Mutex::new(Machine {
             rng: fastrand::Rng::with_seed(seed),
@@ -129,6 +132,7 @@ impl SimDisk {
             synced_names: BTreeMap::new(),
             unsynced_renames: Vec::new(),
             capacity: 1 << 40,
+            direct_sector: [None, Some(512), Some(4096)][(seed % 3) as usize],
             boot: 0,
             changes_left: None,
             is_off: false,
@@ -238,9 +242,13 @@ impl SimDisk {
         Ok(machine)
     }
 
-    fn handle(&self, machine: &Machine, inode: Inode) -> Arc<dyn File> {
-        let (disk, boot) = (self.clone(), machine.boot);
-        Arc::new(SimFile { disk, boot, inode })
+    fn handle(&self, machine: &Machine, inode: Inode, alignment: u64) -> Arc<dyn File> {
+        Arc::new(SimFile {
+            disk: self.clone(),
+            boot: machine.boot,
+            inode,
+            alignment,
+        })
     }
 }
 
@@ -290,13 +298,19 @@ impl Disk for SimDisk {
 
     fn open(&self, name: &str) -> io::Result<Arc<dyn File>> {
         let machine = self.running()?;
-        Ok(self.handle(&machine, machine.inode(name)?))
+        Ok(self.handle(&machine, machine.inode(name)?, 1))
+    }
+
+    fn open_direct(&self, name: &str) -> Option<(Arc<dyn File>, u64)> {
+        let machine = self.running().ok()?;
+        let (inode, sector) = (machine.inode(name).ok()?, machine.direct_sector?);
+        Some((self.handle(&machine, inode, sector), sector))
     }
 
     fn create(&self, name: &str) -> io::Result<Arc<dyn File>> {
         let (mut machine, inode) = (self.running()?, Inode::default());
         machine.rename(None, Some((name, inode.clone())))?;
-        Ok(self.handle(&machine, inode))
+        Ok(self.handle(&machine, inode, 1))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
@@ -341,6 +355,8 @@ struct SimFile {
     disk: SimDisk,
     boot: u64,
     inode: Inode,
+    /// What the position, length and address of each write must be a multiple of.
+    alignment: u64,
 }
 
 impl SimFile {
@@ -373,6 +389,8 @@ impl File for SimFile {
     }
 
     fn write_at(&self, new: &[u8], position: u64) -> io::Result<()> {
+        let numbers = [position, new.len() as u64, new.as_ptr().addr() as u64];
+        assert!(numbers.iter().all(|it| it.is_multiple_of(self.alignment)));
         let mut machine = self.machine()?;
         machine.count_change()?;
         let free = machine.capacity.saturating_sub(machine.used());

@@ -133,11 +133,17 @@ impl Runtime {
 
     fn start_threads(
         &self,
-        writer: Writer,
+        mut writer: Writer,
         reader: Reader,
         compactor: Compactor,
         sync_mode: SyncMode,
     ) -> Result<(), Error> {
+        let flusher = writer.flusher();
+        self.spawn(Builder::new(), "flusher", |it| {
+            scheduling::prefer_short_turns();
+            flusher.run(|error| it.fail(error.to_string()));
+            Ok(())
+        })?;
         let write = move |it: &Self| it.run_writer(writer, sync_mode);
         self.spawn(Builder::new(), "writer", write)?;
         self.spawn(Builder::new(), "keeper", |it| it.run_compactor(compactor))?;

@@ -8,43 +8,121 @@ use crate::broker::{Commit, SyncPoint};
 use crate::config::SyncMode;
 use crate::log::{Batch, Error, Space, Writer};
 
-/// How often records that nobody waits for are written, and with `sync = "always"`, synced.
-const LAZY_INTERVAL: Duration = Duration::from_millis(200);
+/// How often the writer takes records that nobody waits for, and looks at the room on the disk.
+const SEAL_INTERVAL: Duration = Duration::from_millis(200);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Records that nobody waits for are promised to the disk within a second. Each sync wears the disk,
+/// so they wait for this much of it, less the time that a commit may take.
+const PATIENCE: Duration = Duration::from_millis(800);
+
+/// Decides when records that nobody waits for are written and synced.
+struct Schedule {
+    mode: SyncMode,
+    /// When the records of the last write and the last sync were sealed.
+    last_write: Instant,
+    last_sync: Instant,
+    /// The longest that a commit has lately taken.
+    slowest: Duration,
+    is_short_of_room: bool,
+}
+
+impl Schedule {
+    fn new(mode: SyncMode, now: Instant) -> Self {
+        Self {
+            mode,
+            last_write: now,
+            last_sync: now,
+            slowest: Duration::ZERO,
+            is_short_of_room: false,
+        }
+    }
+
+    fn patience(&self) -> Duration {
+        match self.is_short_of_room {
+            // What is given up for room is judged by what is synced.
+            true => SEAL_INTERVAL,
+            false => PATIENCE.saturating_sub(2 * self.slowest).max(SEAL_INTERVAL),
+        }
+    }
+
+    fn is_sync_due(&self, now: Instant) -> bool {
+        now - self.last_sync
+            >= match self.mode {
+                SyncMode::Always => self.patience(),
+                SyncMode::Every(interval) => interval,
+            }
+    }
+
+    /// Without a sync, a write goes only to the system's cache, which wears nothing.
+    fn is_write_due(&self, now: Instant) -> bool {
+        self.mode != SyncMode::Always && now - self.last_write >= SEAL_INTERVAL
+    }
+
+    /// When to seal next, at the latest.
+    fn deadline(&self, now: Instant) -> Instant {
+        match self.mode {
+            SyncMode::Always => (self.last_sync + self.patience()).min(now + SEAL_INTERVAL),
+            SyncMode::Every(interval) => self.last_write + interval.min(SEAL_INTERVAL),
+        }
+    }
+
+    fn synced(&mut self, sealed_at: Instant, now: Instant) {
+        // The memory of a slow commit halves in about five seconds.
+        let fading = (sealed_at - self.last_sync).as_secs_f64() / 7.0;
+        self.slowest = (self.slowest.mul_f64((-fading).exp())).max(now - sealed_at);
+        self.last_sync = sealed_at;
+    }
+}
 
 impl Runtime {
     pub(super) fn run_writer(&self, mut writer: Writer, mode: SyncMode) -> Result<(), Error> {
         super::scheduling::prefer_short_turns();
-        let sync_interval = match mode {
-            SyncMode::Always => LAZY_INTERVAL,
-            SyncMode::Every(interval) => interval,
-        };
-        let (mut last_sync, mut last_upkeep) = (Instant::now(), Instant::now());
-        let (mut was_full, mut has_written) = (false, false);
+        // With a `sync` interval, the point is that an acknowledgement waits only for the cache.
+        if mode == SyncMode::Always {
+            writer.bypass_cache();
+        }
+        let mut last_upkeep = Instant::now();
+        let mut schedule = Schedule::new(mode, last_upkeep);
+        let (mut was_full, mut has_unsynced) = (false, false);
         loop {
-            let Some((mut commit, must_sync, is_last)) = self.next_commit(sync_interval) else {
+            let until = schedule.deadline(Instant::now());
+            let Some((mut commit, must_sync, is_last)) = self.next_commit(until) else {
                 return Ok(());
             };
-            if let Some(batch) = &mut commit.batch {
-                self.write_or_wait_for_space(&mut writer, batch)?;
-                has_written = true;
-            }
+            let now = Instant::now();
             let is_promised = commit.is_awaited && mode == SyncMode::Always;
-            let syncs = is_promised || must_sync || last_sync.elapsed() >= sync_interval;
+            let syncs = is_promised || must_sync || schedule.is_sync_due(now);
+            let writes = syncs || commit.is_awaited || schedule.is_write_due(now);
+            if let Some(batch) = &mut commit.batch {
+                self.retry_while_full(|| writer.spool(batch))?;
+                has_unsynced = true;
+            } else if !has_unsynced && now - schedule.last_sync >= schedule.patience() {
+                self.retry_while_full(|| writer.record_sync())?;
+            }
             if syncs {
-                last_sync = Instant::now();
-                writer.sync()?;
+                let start = Instant::now();
+                self.retry_while_full(|| writer.sync())?;
+                let end = Instant::now();
+                schedule.synced(now, end);
                 // A sync with nothing to write is not timed, as it would make the disk look faster.
-                if std::mem::take(&mut has_written) {
-                    self.0.syncs.observe(last_sync.elapsed().as_secs_f64());
+                if std::mem::take(&mut has_unsynced) {
+                    self.0.syncs.observe((end - start).as_secs_f64());
                 }
+            } else if writes {
+                self.retry_while_full(|| writer.flush())?;
+            } else {
+                writer.flush_behind();
+            }
+            if writes {
+                schedule.last_write = now;
             }
             let space = writer.space();
             writer.yield_history()?;
+            schedule.is_short_of_room = space != Space::Enough;
             let is_full = space == Space::Full || was_full && space == Space::Reclaiming;
             report_space(std::mem::replace(&mut was_full, is_full), is_full);
-            let released = (syncs || mode != SyncMode::Always).then_some(commit.point);
-            self.finish_commit(commit.batch, released, syncs, space);
+            self.finish_commit(commit.batch, writes.then_some(commit.point), syncs, space);
             if is_last {
                 return writer.close();
             }
@@ -58,8 +136,7 @@ impl Runtime {
 
     /// Waits until there is a reason to commit. Also says whether the commit must be synced whatever
     /// the mode, and whether it is the last.
-    fn next_commit(&self, sync_interval: Duration) -> Option<(Commit, bool, bool)> {
-        let until = Instant::now() + LAZY_INTERVAL.min(sync_interval);
+    fn next_commit(&self, until: Instant) -> Option<(Commit, bool, bool)> {
         let mut state = self.lock_from_thread();
         while !state.core.wants_commit()
             && !state.is_stopping
@@ -73,11 +150,12 @@ impl Runtime {
         (!self.has_failed()).then(|| (state.core.seal(), must_sync, state.is_stopping))
     }
 
-    /// Writes a batch. The core has already accepted it, so on a full disk this waits for space.
-    fn write_or_wait_for_space(&self, writer: &mut Writer, batch: &mut Batch) -> Result<(), Error> {
+    /// Runs a step of a commit. The core has already accepted the records, so on a full disk this
+    /// waits for space.
+    fn retry_while_full(&self, mut step: impl FnMut() -> Result<(), Error>) -> Result<(), Error> {
         let mut is_reported = false;
         loop {
-            match writer.write(batch) {
+            match step() {
                 Err(error) if error.is_full() => {
                     if !std::mem::replace(&mut is_reported, true) {
                         tracing::error!("{error}");
@@ -87,7 +165,7 @@ impl Runtime {
                         return Err(error);
                     }
                     state.core.set_space(Space::Full);
-                    state.wait(&self.0.wake_writer, LAZY_INTERVAL);
+                    state.wait(&self.0.wake_writer, SEAL_INTERVAL);
                 }
                 outcome => return outcome,
             }

@@ -152,6 +152,7 @@ impl Rig {
             }
         };
         core.set_space(log.writer.space());
+        log.writer.bypass_cache();
         self.failure = None;
         self.process = Some(Process {
             last_commit: core.now().clock,
@@ -251,12 +252,15 @@ impl Rig {
                     process.last_commit = core.now().clock;
                     commit.is_awaited = true;
                     writer.tick(core.log_time())?;
+                    if commit.batch.is_none() {
+                        writer.record_sync()?;
+                    }
                 }
                 Some((commit, Stage::Sealed))
             }
             Some((mut commit, Stage::Sealed)) => {
                 if let Some(batch) = &mut commit.batch {
-                    writer.write(batch)?;
+                    writer.spool(batch)?;
                     let messages = batch.entries().into_iter().filter_map(in_history);
                     process.unsynced_history.extend(messages);
                 }

@@ -136,10 +136,10 @@ fn a_damaged_record_is_set_aside_and_the_rest_is_served() {
 }
 
 #[test]
-fn damage_to_the_last_commit_is_told_from_a_tear_once_a_tick_has_passed() {
+fn damage_to_the_last_commit_is_told_from_a_tear_once_its_sync_is_recorded() {
     let mut log = Log::new(history_of(HISTORY));
     log.fill("t", 20);
-    log.writer.tick(log.now).unwrap();
+    log.writer.record_sync().unwrap();
     log.writer.sync().unwrap();
     let (log, said) = logged(|| log.crash(|disk| flip(disk, FIRST, &payload_of(20))));
     assert_says(&said, &["ERROR", FIRST, "offsets 11 to 20 are lost"]);
@@ -392,7 +392,7 @@ fn a_nearly_full_disk_is_full_until_there_is_room() {
 fn a_disk_that_fills_at_once_spends_the_reserve_and_then_takes_retries() {
     let mut log = filled();
     log.disk.set_capacity(log.disk.used());
-    log.fill("t", 50);
+    log.fill("t", 80);
     assert_eq!(log.writer.space(), Space::Reclaiming);
 
     for _ in 0..100 {
@@ -407,7 +407,7 @@ fn a_disk_that_fills_at_once_spends_the_reserve_and_then_takes_retries() {
     log.writer.write(&mut batch).unwrap();
     log.writer.sync().unwrap();
     assert_eq!(log.writer.space(), Space::Enough);
-    assert_eq!(log.crash(|_| {}).replayed, all_but(1151, 0..0));
+    assert_eq!(log.crash(|_| {}).replayed, all_but(1181, 0..0));
 }
 
 #[test]

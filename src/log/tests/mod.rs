@@ -5,6 +5,7 @@ mod power;
 mod reading;
 mod retention;
 mod snapshots;
+mod writing;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -84,6 +85,7 @@ struct Log {
     now: u64,
     journal: Journal,
     writer: Writer,
+    flusher: writer::Flusher,
     reader: Reader,
     compactor: Compactor,
     /// The rows that recovery returned.
@@ -98,7 +100,7 @@ impl Log {
 
     fn open(disk: &SimDisk, options: Options, now: u64) -> Result<Self> {
         let (mut rows, mut replayed) = (Rows::new(), Vec::new());
-        let opened = open(disk.disk(), options, now, |recovered| {
+        let mut opened = open(disk.disk(), options, now, |recovered| {
             match recovered {
                 Recovered::Message(message) => replayed.push(message.offset),
                 Recovered::Row { key, value, .. } => match value {
@@ -108,7 +110,9 @@ impl Log {
             }
             Ok(())
         })?;
+        opened.writer.bypass_cache();
         Ok(Self {
+            flusher: opened.writer.flusher(),
             disk: disk.clone(),
             options,
             now,

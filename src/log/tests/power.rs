@@ -93,25 +93,54 @@ impl Model {
         self.states.push(state);
     }
 
-    fn write(&mut self, log: &mut Log) -> Result<()> {
-        if let Some(mut batch) = log.journal.seal() {
-            while let Err(error) = log.writer.write(&mut batch) {
-                if !error.is_full() {
-                    return Err(error);
-                }
-                log.writer.tick(log.now)?;
-                log.disk
-                    .set_capacity(log.disk.used() + self.rng.u64(..8000));
+    /// Runs a step of the writer, and makes some room each time that it finds the disk full.
+    fn retry(
+        &mut self,
+        log: &mut Log,
+        mut step: impl FnMut(&mut Writer) -> Result<()>,
+    ) -> Result<()> {
+        while let Err(error) = step(&mut log.writer) {
+            if !error.is_full() {
+                return Err(error);
             }
+            log.writer.tick(log.now)?;
+            log.disk
+                .set_capacity(log.disk.used() + self.rng.u64(..8000));
+        }
+        Ok(())
+    }
+
+    fn spool(&mut self, log: &mut Log) -> Result<()> {
+        if let Some(mut batch) = log.journal.seal() {
+            self.retry(log, |writer| writer.spool(&mut batch))?;
             log.journal.written(batch);
         }
+        Ok(())
+    }
+
+    /// Checks that readers find the newest messages, however much of them the file has.
+    fn read_back(&mut self, log: &mut Log) -> Result<()> {
+        self.spool(log)?;
+        let start_offset = log.journal.history_start();
+        let newest = self.messages.iter().rev().take(3);
+        for sent in newest.filter(|it| it.in_history && it.offset >= start_offset) {
+            let (offsets, max_bytes) = (vec![sent.offset], 0);
+            let found = log.reader.read(&Query::Offsets { offsets, max_bytes })?;
+            assert_eq!(found.peek().map(|it| it.payload), Some(&sent.payload[..]));
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, log: &mut Log) -> Result<()> {
+        self.spool(log)?;
+        self.retry(log, Writer::flush)?;
         self.written = self.states.len();
         Ok(())
     }
 
     fn commit(&mut self, log: &mut Log) -> Result<()> {
-        self.write(log)?;
-        log.writer.sync()?;
+        self.spool(log)?;
+        self.retry(log, Writer::sync)?;
         self.states.drain(..self.states.len() - 1);
         self.written = 1;
         Ok(())
@@ -138,9 +167,12 @@ impl Model {
     fn live(&mut self, mut log: Log) -> Result<()> {
         for _ in 0..self.rng.usize(..120) {
             match self.rng.u8(..100) {
-                0..60 => self.command(&mut log),
-                60..70 => self.write(&mut log)?,
-                70..85 => self.commit(&mut log)?,
+                0..56 => self.command(&mut log),
+                56..62 => self.read_back(&mut log)?,
+                62..65 => log.flusher.step()?,
+                65..67 => self.retry(&mut log, Writer::record_sync)?,
+                67..72 => self.write(&mut log)?,
+                72..85 => self.commit(&mut log)?,
                 85..93 => self.checkpoint(&mut log)?,
                 93..96 => log.writer.tick(log.now)?,
                 96 => (log.disk).set_capacity(log.disk.used() + self.rng.u64(..3000)),
