@@ -3,6 +3,7 @@
 //! [`OPS`] lists every op with its fields. Parsing yields an [`Action`] that is valid in itself;
 //! whether it is allowed, and what comes of it, is for the broker and the store to say.
 
+mod export;
 mod fields;
 mod keys;
 mod messages;
@@ -16,6 +17,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
+pub use export::{Export, ExportFormat, ExportOptions};
 pub use fields::excerpt;
 pub use messages::{HistoryOp, HistoryQuery, QueryKind};
 pub use payload::{MessageWriter, number_in};

@@ -4,6 +4,7 @@
 mod support;
 
 mod connecting;
+mod history;
 mod manual;
 mod messages;
 mod requests;

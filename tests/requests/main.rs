@@ -5,6 +5,7 @@ mod support;
 
 mod access;
 mod docs;
+mod export;
 mod gaps;
 mod history;
 mod http;

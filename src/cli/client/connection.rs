@@ -1,6 +1,5 @@
 //! One MQTT 5 connection to a broker. Sending only queues; [`ClientConnection::next`] moves the bytes.
 
-use std::convert::Infallible;
 use std::fmt::Display;
 use std::io;
 use std::time::Duration;
@@ -183,13 +182,23 @@ impl ClientConnection {
         event
     }
 
-    /// Sends only pings, while the caller is busy with its messages. Cancelling it loses nothing.
-    pub(super) async fn stay_alive(&mut self) -> Infallible {
-        loop {
-            self.pings.tick().await;
-            self.queue(&Packet::PingReq);
-            // The next exchange meets the same failure, and reports it.
-            let _ = flush(&mut self.writer, &mut self.output, &mut self.written).await;
+    /// Runs `work` on another thread, and sends only pings meanwhile. A pager or a person may take
+    /// longer than the keepalive. Cancelling it loses nothing.
+    pub(super) async fn stay_alive_during<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let pinging = async {
+            loop {
+                self.pings.tick().await;
+                self.queue(&Packet::PingReq);
+                // The next exchange meets the same failure, and reports it.
+                let _ = flush(&mut self.writer, &mut self.output, &mut self.written).await;
+            }
+        };
+        tokio::select! {
+            outcome = tokio::task::spawn_blocking(work) => outcome.expect("the work does not panic"),
+            never = pinging => never,
         }
     }
 

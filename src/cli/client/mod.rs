@@ -2,13 +2,19 @@
 
 mod connection;
 mod connector;
+mod erase;
+mod history;
 mod kv;
+mod message_row;
 mod output;
 mod publish;
 mod request;
+mod retained;
 mod room;
+mod series;
 mod service;
 mod session;
+mod state;
 mod subscribe;
 
 use std::io::{self, Read};
@@ -20,12 +26,26 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::{CliError, CliResult};
 use crate::mqtt::{QoS, topic};
 
+/// What the help of a command that takes positions says about them.
+const POSITIONS: &str = "A position is earliest, latest, an offset, a time (2026-12-25T10:00:00Z), \
+    a date (2026-12-25, at midnight UTC), an age (15m, 1h30m, 2w) or a count (last-50).";
+
 #[derive(clap::Subcommand)]
 pub(super) enum ClientCommand {
     /// Publish a message
     Pub(publish::Args),
     /// Print messages as they arrive, or replay history
     Sub(subscribe::Args),
+    /// Export history as CSV or JSON lines
+    History(history::Args),
+    /// Show what each topic held at some moment
+    State(state::Args),
+    /// Sum up numeric payloads over time, for a plot
+    Series(series::Args),
+    /// Erase messages for good
+    Erase(erase::Args),
+    /// List and clear retained messages
+    Retained(retained::Args),
     /// Read, write and wait for keys
     Kv(kv::Args),
     /// Register and find services
@@ -47,6 +67,11 @@ impl ClientCommand {
             match self {
                 Self::Pub(args) => publish::run(args).await,
                 Self::Sub(args) => subscribe::run(args).await,
+                Self::History(args) => history::run(args).await,
+                Self::State(args) => state::run(args).await,
+                Self::Series(args) => series::run(args).await,
+                Self::Erase(args) => erase::run(args).await,
+                Self::Retained(args) => retained::run(args).await,
                 Self::Kv(args) => kv::run(args).await,
                 Self::Service(args) => service::run(args).await,
                 Self::Room(args) => room::run(args).await,

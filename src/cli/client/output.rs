@@ -3,6 +3,7 @@
 use std::fmt::Write as _;
 use std::io::{self, Write};
 
+use super::connection::ClientConnection;
 use super::{Error, Result};
 
 /// A cell that is longer than this does not widen its column.
@@ -16,6 +17,27 @@ pub(super) fn write(bytes: &[u8]) -> Result {
             io::ErrorKind::BrokenPipe => Error::OutputClosed,
             _ => Error::Failed(format!("cannot write to standard output: {error}")),
         })
+}
+
+/// Writes without losing the connection, however slow the reader is.
+pub(super) async fn write_while_connected(
+    bytes: Vec<u8>,
+    connection: &mut ClientConnection,
+) -> Result {
+    if bytes.is_empty() {
+        return Ok(());
+    }
+    connection.stay_alive_during(move || write(&bytes)).await
+}
+
+/// Prints a warning on standard error, if that is still there.
+pub(super) fn warn(text: &str) {
+    let _ = writeln!(io::stderr(), "warning: {text}");
+}
+
+/// A number with its noun, such as "1 message" or "2 messages".
+pub(super) fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 /// Prints one line, escaped.
@@ -73,7 +95,7 @@ impl TablePrinter {
         write(self.render(rows).as_bytes())
     }
 
-    fn render<R: TableRow>(&mut self, rows: &[R]) -> String {
+    pub(super) fn render<R: TableRow>(&mut self, rows: &[R]) -> String {
         let titles = self
             .widths
             .is_empty()

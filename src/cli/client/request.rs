@@ -88,6 +88,8 @@ pub(super) struct RequestClient {
     /// The correlation data, which tells our replies from others on the same reply topic.
     correlation: String,
     prints_json: bool,
+    /// Whether a reply has come, which shows that the ACL lets them through.
+    has_had_reply: bool,
 }
 
 impl RequestClient {
@@ -102,6 +104,7 @@ impl RequestClient {
             reply_topic,
             correlation: connector.client_id.clone(),
             prints_json,
+            has_had_reply: false,
         })
     }
 
@@ -131,14 +134,42 @@ impl RequestClient {
             let reply: HashMap<String, Box<RawValue>> = self.ask(op, fill_page).await?;
             let source = |name| reply.get(name).map_or("", |value| value.get());
             let items: Vec<T> = read(source(member))?;
-            if !self.prints_json {
-                table.print(&items)?;
-            }
+            self.show_page(&mut table, &items).await?;
             after = items.last().map(T::position);
             if after.is_none() || source("more") != "true" {
                 return Ok(());
             }
         }
+    }
+
+    pub(super) async fn show_page(
+        &mut self,
+        table: &mut TablePrinter,
+        rows: &[impl TableRow],
+    ) -> Result {
+        if self.prints_json {
+            return Ok(());
+        }
+        output::write_while_connected(table.render(rows).into(), &mut self.connection).await
+    }
+
+    /// The offset at which `latest`, an age or a count lies at this moment.
+    pub(super) async fn locate(&mut self, filter: &str, position: &str) -> Result<u64> {
+        #[derive(Deserialize)]
+        struct Located {
+            next: u64,
+            end: Option<u64>,
+        }
+        let request = json::object(|fields| {
+            fields
+                .put("filter", filter)
+                .put("from", "latest")
+                .put("to", position);
+        });
+        let Located { next, end } = read(&String::from_utf8_lossy(
+            &self.exchange("history/read", &request).await?,
+        ))?;
+        Ok(end.unwrap_or(next))
     }
 
     pub(super) fn show(&self, rows: &[impl TableRow]) -> Result {
@@ -166,6 +197,43 @@ impl RequestClient {
     }
 
     async fn send(&mut self, op: &str, fields: &[u8]) -> Result<String> {
+        let reply = self.send_patiently(op, fields).await?;
+        if self.prints_json {
+            let line = output::escape(&reply) + "\n";
+            output::write_while_connected(line.into(), &mut self.connection).await?;
+        }
+        check(&reply)?;
+        Ok(String::from_utf8_lossy(&reply).into_owned())
+    }
+
+    /// Sends a request, and returns its reply unread and unprinted, unless it reports failure.
+    pub(super) async fn exchange(&mut self, op: &str, fields: &[u8]) -> Result<Vec<u8>> {
+        let reply = self.send_patiently(op, fields).await?;
+        check(&reply).map(|()| reply)
+    }
+
+    /// Work on history or on retained messages takes as long as they are large. So it has no time
+    /// limit, once a quick request has shown that replies come.
+    async fn send_patiently(&mut self, op: &str, fields: &[u8]) -> Result<Vec<u8>> {
+        let max_wait = match api::Request::parse(op, fields).action {
+            Ok(Action::Wait { timeout, .. }) => REPLY_TIMEOUT + Duration::from_millis(timeout),
+            Ok(_) if op.starts_with("history/") || op.starts_with("retained/") => {
+                if !self.has_had_reply {
+                    self.send_within("session/get", b"", REPLY_TIMEOUT).await?;
+                }
+                Duration::MAX
+            }
+            _ => REPLY_TIMEOUT,
+        };
+        self.send_within(op, fields, max_wait).await
+    }
+
+    async fn send_within(
+        &mut self,
+        op: &str,
+        fields: &[u8],
+        max_wait: Duration,
+    ) -> Result<Vec<u8>> {
         let topic = format!("{}{op}", api::REQUEST_PREFIX);
         topic::validate_name(&topic).map_err(|why| Error::Usage(format!("bad op: {why}")))?;
         let mut properties = Vec::new();
@@ -178,24 +246,14 @@ impl RequestClient {
             payload: fields,
             ..Publish::default()
         })?;
-        let max_wait = match api::Request::parse(op, fields).action {
-            Ok(Action::Wait { timeout, .. }) => REPLY_TIMEOUT + Duration::from_millis(timeout),
-            _ => REPLY_TIMEOUT,
-        };
         let Ok(reply) = tokio::time::timeout(max_wait, self.reply()).await else {
             return Err(Error::Failed(format!(
                 "no reply in {max_wait:?}, though the request may have run; {}",
                 self.advice()
             )));
         };
-        let reply = String::from_utf8_lossy(&reply?).into_owned();
-        if self.prints_json {
-            output::line(&reply)?;
-        }
-        match read::<ReplyStatus>(&reply)?.error {
-            Some(ReplyError { code, message }) => Err(Error::Failed(format!("{code}: {message}"))),
-            None => Ok(reply),
-        }
+        self.has_had_reply = true;
+        reply
     }
 
     async fn reply(&mut self) -> Result<Vec<u8>> {
@@ -250,6 +308,17 @@ struct ReplyStatus {
 struct ReplyError {
     code: String,
     message: String,
+}
+
+/// Turns a reply that reports failure into an error.
+fn check(reply: &[u8]) -> Result {
+    if reply.starts_with(br#"{"ok":true"#) {
+        return Ok(());
+    }
+    match read::<ReplyStatus>(&String::from_utf8_lossy(reply))?.error {
+        Some(ReplyError { code, message }) => Err(Error::Failed(format!("{code}: {message}"))),
+        None => Ok(()),
+    }
 }
 
 fn read<T: DeserializeOwned>(json: &str) -> Result<T> {

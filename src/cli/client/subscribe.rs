@@ -84,7 +84,8 @@ async fn print_messages(mut connection: ClientConnection, args: &Args) -> Result
             Ok(Some(event)) => event,
             idle_or_failed => {
                 // Waiting sends the acknowledgements, so what they acknowledge is printed first.
-                write(std::mem::take(&mut printed), &mut connection).await?;
+                output::write_while_connected(std::mem::take(&mut printed), &mut connection)
+                    .await?;
                 idle_or_failed?;
                 tokio::select! {
                     event = connection.next() => event?,
@@ -100,7 +101,7 @@ async fn print_messages(mut connection: ClientConnection, args: &Args) -> Result
             }
             ClientEvent::Subscribed => is_subscribed = true,
             ClientEvent::Refused(_, why) => {
-                write(printed, &mut connection).await?;
+                output::write_while_connected(printed, &mut connection).await?;
                 return Err(Error::Failed(format!(
                     "the broker refused the subscription: {why}"
                 )));
@@ -108,21 +109,9 @@ async fn print_messages(mut connection: ClientConnection, args: &Args) -> Result
             _ => {}
         }
     }
-    write(printed, &mut connection).await?;
+    output::write_while_connected(printed, &mut connection).await?;
     connection.disconnect().await;
     Ok(())
-}
-
-/// Writes on another thread, as a pager or a slow job may take nothing for longer than the keepalive.
-async fn write(bytes: Vec<u8>, connection: &mut ClientConnection) -> Result {
-    if bytes.is_empty() {
-        return Ok(());
-    }
-    let writing = tokio::task::spawn_blocking(move || output::write(&bytes));
-    tokio::select! {
-        outcome = writing => outcome.expect("writing does not panic"),
-        never = connection.stay_alive() => match never {},
-    }
 }
 
 fn is_replay_filter(filter: &str) -> bool {
@@ -166,7 +155,9 @@ impl Printer {
             Style::Json => to_json(message, offset, &time, has_gap),
         };
         if has_gap {
-            eprintln!("warning: history may have lost messages before offset {offset_text}");
+            output::warn(&format!(
+                "history may have lost messages before offset {offset_text}"
+            ));
         }
         out.extend(if self.is_terminal {
             output::escape(&line).into_bytes()

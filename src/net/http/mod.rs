@@ -4,6 +4,7 @@ mod api;
 mod browser;
 mod connection;
 mod dashboard;
+mod export;
 mod login;
 mod upgrade;
 mod write_timeout;
@@ -24,6 +25,7 @@ use crate::store::{Code, Error};
 pub(super) fn router(runtime: &Runtime) -> Router {
     // Handlers here find the caller in `Extension<Identity>`.
     let for_users = api::routes()
+        .merge(export::routes())
         .route("/metrics", get(metrics))
         .fallback(async || failure(Code::NotFound.because("there is no such route")))
         .layer(middleware::from_fn(login::require));
