@@ -18,11 +18,26 @@ use super::visit::Effort;
 #[derive(Clone)]
 pub struct Reader {
     pub(super) shared: Arc<SharedLog>,
+    /// The effort of one turn.
+    turn: u64,
 }
 
 impl Reader {
     pub(super) fn new(shared: Arc<SharedLog>) -> Self {
-        Self { shared }
+        Self {
+            shared,
+            turn: Effort::TURN,
+        }
+    }
+
+    /// With short turns, a small log makes reads stop and go on as a large one does.
+    #[cfg(test)]
+    pub fn set_turn(&mut self, effort: u64) {
+        self.turn = effort;
+    }
+
+    pub fn turn(&self) -> Effort {
+        Effort(self.turn)
     }
 
     pub fn usage(&self) -> DiskUsage {
@@ -31,7 +46,7 @@ impl Reader {
 
     pub fn read(&self, query: &Query) -> Result<Found> {
         let mut search = Search::new(query, self.shared.start_offset());
-        let mut effort = Effort::turn();
+        let mut effort = self.turn();
         while let Some(position) = search.position()
             && !effort.is_spent()
         {

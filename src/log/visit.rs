@@ -18,7 +18,7 @@ use super::{Message, Offset};
 use crate::mqtt::topic;
 
 /// What is left of a read's turn, counted in bytes of records.
-pub struct Effort(u64);
+pub struct Effort(pub(super) u64);
 
 impl Effort {
     /// A turn takes a few milliseconds if the files are cached.

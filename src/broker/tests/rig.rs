@@ -34,6 +34,8 @@ pub struct Rig {
     /// A sync that starts does not return.
     pub holds_syncs: bool,
     pub holds_reads: bool,
+    /// The effort of one turn of a read.
+    pub turn_effort: u64,
     /// A fault, to show that a test notices it.
     pub skips_commit_syncs: bool,
     /// Every message in history that a sync has covered, whatever retention has done since.
@@ -53,7 +55,7 @@ pub struct Rig {
 pub struct Logged {
     pub topic: String,
     pub payload: Vec<u8>,
-    time: u64,
+    pub time: u64,
 }
 
 fn in_history(entry: Recovered<'_>) -> Option<(Offset, Logged)> {
@@ -116,6 +118,7 @@ impl Rig {
             wall: START,
             holds_syncs: false,
             holds_reads: false,
+            turn_effort: log::Effort::TURN,
             skips_commit_syncs: false,
             history: BTreeMap::new(),
             seat: None,
@@ -296,7 +299,8 @@ impl Rig {
         if self.holds_reads || self.failure.is_some() {
             return false;
         }
-        let process = self.process();
+        let process = self.process.as_mut().expect("the broker is running");
+        process.reader.set_turn(self.turn_effort);
         match process.read.take() {
             None => {
                 process.read = process.core.next_read().map(|read| (read, None));
@@ -310,6 +314,16 @@ impl Rig {
             Some((read, Some(answer))) => process.core.finish_read(read, answer),
         }
         true
+    }
+
+    /// Gives a read one whole turn, though reads are held. Returns false if none wants one.
+    pub fn give_turn(&mut self) -> bool {
+        let holds_reads = std::mem::take(&mut self.holds_reads);
+        let has_read = self.step_reader();
+        while self.process().read.is_some() && self.step_reader() {}
+        self.holds_reads = holds_reads;
+        self.settle();
+        has_read
     }
 
     /// Marks a checkpoint, and trims history as retention asks, unless one is under way.

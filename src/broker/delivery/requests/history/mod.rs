@@ -80,7 +80,7 @@ impl HistoryRead {
         reader: &Reader,
         is_crowded: bool,
     ) -> Result<Option<Reply>, log::Error> {
-        let effort = &mut Effort::turn();
+        let effort = &mut reader.turn();
         match self {
             Self::Info(info) => info.take_turn(reader, effort),
             Self::Query(selection, gather) => {
