@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::{Mutex, RwLock};
 
@@ -52,6 +52,8 @@ pub(super) struct Catalog {
     /// The open segments, with the most recently used first.
     open: VecDeque<(u64, Arc<Segment>)>,
     pub state_bytes: u64,
+    /// The segment that was last given to be compressed, and the flag that cancels that.
+    compressing: Option<(u64, Arc<AtomicBool>)>,
 }
 
 impl Catalog {
@@ -62,6 +64,7 @@ impl Catalog {
             active,
             open: VecDeque::new(),
             state_bytes,
+            compressing: None,
         }
     }
 
@@ -71,6 +74,10 @@ impl Catalog {
 
     pub fn active(&self) -> Summary {
         self.active.summary()
+    }
+
+    pub fn compressing(&self) -> Option<u64> {
+        self.compressing.as_ref().map(|it| it.0)
     }
 
     pub fn total_bytes(&self) -> u64 {
@@ -160,6 +167,31 @@ impl SharedLog {
         DiskUsage {
             history_bytes,
             total_bytes: self.catalog.lock().total_bytes(),
+        }
+    }
+
+    /// Returns the flag that says when the segment has been rewritten or removed meanwhile.
+    pub fn begin_compression(&self, number: u64) -> Arc<AtomicBool> {
+        let is_cancelled = Arc::new(AtomicBool::new(false));
+        self.catalog.lock().compressing = Some((number, is_cancelled.clone()));
+        is_cancelled
+    }
+
+    /// Gives up any compression of this segment, and removes what that has written.
+    pub fn cancel_compression(&self, number: u64) -> Result<()> {
+        let compressing = self.catalog.lock().compressing.take_if(|it| it.0 == number);
+        compressing.map_or(Ok(()), |(_, is_cancelled)| {
+            is_cancelled.store(true, Ordering::Relaxed);
+            (self.files).remove(&FileName::Draft(Box::new(FileName::Segment(number))))
+        })
+    }
+
+    /// Notes that compressing a segment does not pay, so that it is not tried again.
+    pub fn leave_uncompressed(&self, number: u64) {
+        let _naming = self.naming.lock();
+        let mut catalog = self.catalog.lock();
+        if let Some(at) = catalog.place(number) {
+            catalog.finished[at].is_compressed = true;
         }
     }
 

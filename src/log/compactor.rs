@@ -10,6 +10,7 @@ use super::journal::Checkpoint;
 use super::live_set::{HeldCounts, LiveSet};
 use super::reader::{Blocks, Piece, Reader};
 use super::rewrite::SegmentRewriter;
+use super::rewrite::{Compression, CompressionSchedule};
 use super::segment::Summary;
 use super::state::{self, Changes, Manifest, RowReader, StateFile, StateWriter};
 use super::{DiskPosition, Offset};
@@ -62,6 +63,9 @@ pub struct Compactor {
     folded: DiskPosition,
     changes: Changes,
     rewriter: SegmentRewriter,
+    compression: CompressionSchedule,
+    /// The segments before this one are behind a checkpoint that is on disk, and so may be replaced.
+    replaceable_below: u64,
     counts: HeldCounts,
     last: LastCheckpoint,
 }
@@ -75,6 +79,8 @@ struct LastCheckpoint {
     state_bytes: u64,
     /// Whether another checkpoint could free space even if the start offset does not move.
     left_work: bool,
+    /// Whether a segment has been compressed since, so that a start would have to read it.
+    is_outdated: bool,
     has_failed: bool,
 }
 
@@ -93,6 +99,7 @@ impl Compactor {
                 segment: manifest.position.segment,
                 state_bytes: 0,
                 left_work: !manifest.segments.is_empty(),
+                is_outdated: false,
                 has_failed: false,
             },
             shared,
@@ -101,6 +108,8 @@ impl Compactor {
             folded: manifest.position,
             changes: Changes::default(),
             counts: HeldCounts::new(),
+            compression: CompressionSchedule::default(),
+            replaceable_below: manifest.position.segment,
             rewriter: SegmentRewriter::new(manifest.position.segment),
         }
     }
@@ -152,6 +161,25 @@ impl Compactor {
         })
     }
 
+    /// A segment to compress, if one is due. It must come back before the next is asked for.
+    pub fn next_compression(&mut self) -> Result<Option<Compression>> {
+        let is_ready = |it: &Summary| it.number < self.replaceable_below;
+        self.compression.next(&self.shared, is_ready)
+    }
+
+    /// Returns whether the segment was replaced.
+    pub fn finish_compression(&mut self, compression: Compression) -> Result<bool> {
+        let is_replaced = self.compression.finish(compression)?;
+        self.last.is_outdated |= is_replaced;
+        Ok(is_replaced)
+    }
+
+    /// Has a compression that is under way end soon, with no result.
+    pub fn cancel_compression(&self) -> Result<()> {
+        let number = self.shared.catalog.lock().compressing();
+        number.map_or(Ok(()), |it| self.shared.cancel_compression(it))
+    }
+
     /// Whether a checkpoint would free room, or spare the next start much reading.
     pub fn checkpoint_due(&self) -> bool {
         let (shared, last) = (&self.shared, &self.last);
@@ -169,7 +197,8 @@ impl Compactor {
             return waited >= WHEN_FULL_MS + last.state_bytes / STATE_BYTES_PER_MS;
         }
         let has_rolled = shared.catalog.lock().active().number > last.segment;
-        if has_rolled || self.is_state_damaged || last.left_work && written > 0 {
+        if has_rolled || last.is_outdated || self.is_state_damaged || last.left_work && written > 0
+        {
             return waited >= WHEN_CHANGED_MS;
         }
         last.left_work && waited >= WHEN_QUIET_MS
@@ -187,6 +216,7 @@ impl Compactor {
             segment: position.segment,
             state_bytes: 0,
             left_work: false,
+            is_outdated: false,
             has_failed: true,
         };
         self.fold_until(position)?;
@@ -211,6 +241,7 @@ impl Compactor {
         };
         let state_bytes_written = self.commit(&manifest)?;
         self.last.has_failed = false;
+        self.replaceable_below = position.segment;
         self.last.state_bytes = state_bytes_written;
         let stats = self.reclaim(unneeded, manifest.segments, &live)?;
         self.counts = live.counts;

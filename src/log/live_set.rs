@@ -12,6 +12,7 @@ use super::error::Result;
 use super::format::FileName;
 use super::pinned::PinnedOffsets;
 use super::reader::{Blocks, Piece};
+use super::rewrite::{Keep, OnDamage};
 use super::segment::Summary;
 
 /// One checkpoint reads at most about this many bytes to learn what cursors hold.
@@ -169,7 +170,7 @@ impl LiveSet {
     }
 
     /// Whether a replay may yet pass through the segment.
-    pub fn is_replayed(&self, segment: &Summary) -> bool {
+    fn is_replayed(&self, segment: &Summary) -> bool {
         self.has_history(segment) || self.fingerprint(segment).is_some()
     }
 
@@ -182,13 +183,17 @@ impl LiveSet {
         segment.history_size(self.start_offset) < segment.disk_bytes()
             && self.pinned_in(segment) > 0
     }
+}
 
-    /// Copies what is needed of a record, and returns the offset of the first message copied.
-    pub fn copy(
-        &self,
-        record: Record<&[u8]>,
-        out: &mut Vec<u8>,
-    ) -> Result<Option<Offset>, Malformed> {
+impl Keep for LiveSet {
+    fn on_damage(&self, segment: &Summary) -> OnDamage {
+        match self.is_replayed(segment) {
+            true => OnDamage::GiveUp,
+            false => OnDamage::Drop,
+        }
+    }
+
+    fn copy(&self, record: Record<&[u8]>, out: &mut Vec<u8>) -> Result<Option<Offset>, Malformed> {
         let mut copied: Option<Range<Offset>> = None;
         let mut entries = record.entries();
         while let Some(entry) = entries.read()? {

@@ -9,7 +9,7 @@ use super::entry::{Entry, Record};
 use super::error::Result;
 use super::files::{Files, Handle};
 use super::format::{FileHeader, FileName, FileStart, HEADER_LEN};
-use super::frame::{FRAME_HEADER_LEN, Walk, WalkStep};
+use super::frame::{FRAME_HEADER_LEN, Footprint, Walk, WalkStep};
 use super::index::Index;
 
 #[derive(Clone, Copy, Debug)]
@@ -72,6 +72,8 @@ pub struct Summary {
     /// The bytes of its messages in history. Damaged bytes count too, to be safe.
     pub history_bytes: u64,
     pub row_bytes: u64,
+    /// Whether it has been compressed in the background, or that was found not to pay.
+    pub is_compressed: bool,
 }
 
 impl Summary {
@@ -133,6 +135,7 @@ impl Summary {
             messages: input.varint()?,
             history_bytes: input.varint()?,
             row_bytes: input.varint()?,
+            is_compressed: false,
         })
     }
 }
@@ -173,8 +176,15 @@ impl SegmentContents {
         let mut walk = Walk::new(file, salt, HEADER_LEN..expected.len);
         while let Some(step) = walk.step()? {
             match step {
-                WalkStep::Record { record, bytes, .. } => {
-                    contents.add(record).map_err(|_| file.unreadable())?;
+                WalkStep::Record {
+                    record,
+                    bytes,
+                    footprint,
+                    ..
+                } => {
+                    contents
+                        .add(record, footprint)
+                        .map_err(|_| file.unreadable())?;
                     visit(ScanItem::Record(record, bytes))?;
                 }
                 WalkStep::Damage { bytes, resumes_at } => {
@@ -191,10 +201,15 @@ impl SegmentContents {
     }
 
     /// Adds the segment's next record to the summary and the index.
-    pub fn add(&mut self, record: Record<&[u8]>) -> Result<(), Malformed> {
+    pub fn add(&mut self, record: Record<&[u8]>, footprint: Footprint) -> Result<(), Malformed> {
         let summary = &mut self.summary;
-        let bytes = summary.len..summary.len + (FRAME_HEADER_LEN + record.body.len()) as u64;
-        let mut index = self.index.add(&bytes, record.first, record.time);
+        let mut index = if footprint.is_shared {
+            self.index.last_block()
+        } else {
+            let position = summary.len;
+            summary.len += footprint.len;
+            (self.index).add(position, footprint.plain_len, record.first, record.time)
+        };
         let (mut messages, mut history_bytes, mut row_bytes) = (0, 0, 0);
         let mut entries = record.entries();
         let mut unread = entries.unread_len();
@@ -205,7 +220,7 @@ impl SegmentContents {
                     messages += 1;
                     if message.in_history {
                         history_bytes += len;
-                        index.add_topic(message.topic, message.offset, len as u64);
+                        index.add_topic(message.topic, message.offset, footprint.share(len as u64));
                     }
                 }
                 Entry::Row(_) => row_bytes += len,
@@ -214,21 +229,23 @@ impl SegmentContents {
         }
         index.block.has_rows |= row_bytes > 0;
         if history_bytes > 0 {
-            summary.history_bytes += (FRAME_HEADER_LEN + history_bytes) as u64;
+            summary.history_bytes += footprint.share((FRAME_HEADER_LEN + history_bytes) as u64);
         }
-        summary.row_bytes += row_bytes as u64;
+        summary.row_bytes += footprint.share(row_bytes as u64);
+        summary.is_compressed |= footprint.is_block;
         summary.messages += messages;
         summary.end = entries.next_offset();
         summary.time = record.time;
-        summary.len = bytes.end;
         Ok(())
     }
 
-    fn add_damage(&mut self, bytes: &Range<u64>) {
+    pub fn add_damage(&mut self, bytes: &Range<u64>) {
         let summary = &mut self.summary;
         let time = self.index.blocks().last().map_or(0, |_| summary.time);
-        self.index.add(bytes, summary.end, time).block.is_damaged = true;
-        summary.history_bytes += bytes.end - bytes.start;
+        let len = bytes.end - bytes.start;
+        let index = self.index.add(bytes.start, len, summary.end, time);
+        index.block.is_damaged = true;
+        summary.history_bytes += len;
         summary.len = bytes.end;
     }
 

@@ -21,6 +21,9 @@ const ROWS: u64 = 1;
 /// A second copy of the manifest, which survives damage to the first and shows the file is whole.
 const CLOSING_MANIFEST: u64 = 2;
 
+/// No summary starts with this byte, since segments are numbered from 1.
+const END_OF_SUMMARIES: u8 = 0;
+
 const RECORD_BYTES: usize = 16 * 1024;
 const WRITE_BYTES: usize = 256 * 1024;
 
@@ -67,6 +70,10 @@ impl Manifest {
             out.put_varint(field);
         }
         self.segments.iter().for_each(|it| it.encode(&mut out));
+        out.put_u8(END_OF_SUMMARIES);
+        for segment in &self.segments {
+            out.put_u8(segment.is_compressed.into());
+        }
         out
     }
 
@@ -82,8 +89,14 @@ impl Manifest {
             time: input.varint()?,
             segments: Vec::new(),
         };
-        while !input.is_empty() {
+        while { input }.u8().is_ok_and(|next| next != END_OF_SUMMARIES) {
             manifest.segments.push(Summary::decode(&mut input)?);
+        }
+        // A manifest of format 1 ends here.
+        if input.u8().is_ok() {
+            for segment in &mut manifest.segments {
+                segment.is_compressed = input.u8()? != 0;
+            }
         }
         Ok(manifest)
     }

@@ -16,8 +16,14 @@ const ZSTD_BLOCK: u8 = 0x1b;
 /// No body decompresses to more than this. A larger record is stored as it is.
 pub const MAX_PLAIN_LEN: usize = 4 * 1024 * 1024;
 
-/// On blocks of telemetry, lower levels leave a tenth more and higher ones take several times as long.
-const ZSTD_LEVEL: i32 = 7;
+/// How hard zstd tries.
+#[derive(Clone, Copy)]
+pub enum Level {
+    /// For a rewrite, which others wait for. It leaves about a tenth more of telemetry.
+    Fast = 1,
+    /// Higher levels gain little on telemetry, and take several times as long.
+    Strong = 7,
+}
 
 thread_local! {
     /// Making a context costs more than decompressing a block.
@@ -117,15 +123,17 @@ impl BlockCursor {
 /// Compresses blocks, with buffers that it keeps from one to the next.
 pub struct BlockCompressor {
     context: CCtx<'static>,
+    level: Level,
     compressed: Vec<u8>,
     body: Vec<u8>,
     check: Decompressor,
 }
 
 impl BlockCompressor {
-    pub fn new() -> Self {
+    pub fn new(level: Level) -> Self {
         Self {
             context: CCtx::create(),
+            level,
             compressed: Vec::new(),
             body: Vec::new(),
             check: Decompressor::default(),
@@ -140,7 +148,7 @@ impl BlockCompressor {
         }
         self.compressed.clear();
         (self.compressed).reserve(zstd::zstd_safe::compress_bound(body.len()));
-        let compressed = (self.context).compress(&mut self.compressed, body, ZSTD_LEVEL);
+        let compressed = (self.context).compress(&mut self.compressed, body, self.level as i32);
         compressed.ok()?;
         self.body.clear();
         self.body.put_u8(ZSTD_BLOCK);
@@ -255,7 +263,7 @@ pub fn fuzz_compression(body: &[u8]) {
         let (first, time, body) = (number * 3, piece[0].into(), piece);
         block.push(Record { first, time, body });
     }
-    if let Some(stored) = BlockCompressor::new().compress(&block) {
+    if let Some(stored) = BlockCompressor::new(Level::Strong).compress(&block) {
         assert_eq!(decompressor.load(stored), Ok(()));
         for (piece, number) in body.chunks(40).zip(0..) {
             let found = decompressor.next().map(|it| (it.first, it.time, it.body));
@@ -307,7 +315,11 @@ mod tests {
             assert!(!put_lz4(body, &mut out) && out == [7]);
             let (first, time) = (1, 0);
             block.push(Record { first, time, body });
-            assert!(BlockCompressor::new().compress(&block).is_none());
+            assert!(
+                BlockCompressor::new(Level::Strong)
+                    .compress(&block)
+                    .is_none()
+            );
         }
     }
 

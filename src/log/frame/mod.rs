@@ -38,6 +38,15 @@ impl Footprint {
         }
     }
 
+    /// That of the first record of a compressed block.
+    pub fn block(len: u64, block_len: usize) -> Self {
+        Self {
+            len,
+            is_block: true,
+            ..Self::plain(block_len)
+        }
+    }
+
     /// The part of the frame's length that is due to this many of its plain bytes.
     #[inline]
     pub fn share(&self, plain_bytes: u64) -> u64 {
@@ -212,6 +221,13 @@ impl Walk {
             footprint: Footprint::plain(len - FRAME_HEADER_LEN),
             synced: self.synced,
         }))
+    }
+
+    /// The compressed frame that the last step's record came from, if that was its last record.
+    pub fn finished_frame(&self) -> Option<Record<&[u8]>> {
+        let end = (self.unread.start - self.window_start) as usize;
+        let frame = &self.window[end - self.footprint.len as usize..end];
+        (!self.decompressor.has_next()).then(|| record_in(frame))
     }
 
     fn next_decompressed(&mut self) -> Result<Option<WalkStep<'_>>> {

@@ -7,8 +7,6 @@ mod signature;
 mod stored;
 mod topics;
 
-use std::ops::Range;
-
 use self::signature::BITS;
 pub use self::stored::Loaded;
 use self::stored::StoredSlices;
@@ -17,8 +15,8 @@ pub use self::topics::{TopicTable, Tree, largest_trees};
 use super::Offset;
 use super::error::Result;
 
-/// A block ends with the first record that takes it to either limit. The second keeps its filter
-/// from filling up.
+/// A block ends with the first frame that takes it to either limit. The first is of plain bytes, and
+/// the second keeps its filter from filling up.
 const BLOCK_BYTES: u64 = 12 * 1024;
 const BLOCK_TOPICS: usize = 128;
 
@@ -55,6 +53,7 @@ struct GrowingSlices {
     /// The entries that those have in `topics`.
     recent_entries: Box<[u32; RECENT_TOPICS]>,
     topics_in_block: usize,
+    bytes_in_block: u64,
     topics: GrowingTopics,
 }
 
@@ -92,6 +91,7 @@ impl Index {
                 recent: Box::new([0; RECENT_TOPICS]),
                 recent_entries: Box::new([0; RECENT_TOPICS]),
                 topics_in_block: 0,
+                bytes_in_block: 0,
                 topics: GrowingTopics::default(),
             })),
         }
@@ -101,32 +101,47 @@ impl Index {
         &self.blocks
     }
 
-    /// Adds the next record, or damaged bytes, and returns where to add its contents.
-    pub fn add(&mut self, bytes: &Range<u64>, first: Offset, time: u64) -> BlockBuilder<'_> {
+    /// Adds the next frame, or damaged bytes, and returns where to add its contents.
+    pub fn add(
+        &mut self,
+        position: u64,
+        plain_len: u64,
+        first: Offset,
+        time: u64,
+    ) -> BlockBuilder<'_> {
         let Slices::Growing(slices) = &mut self.slices else {
             unreachable!("an index is stored only once its segment is complete");
         };
         // A large record gets its own block, so that its small neighbours stay cheap to read.
-        let is_large = bytes.end - bytes.start > 2 * BLOCK_BYTES;
+        let is_large = plain_len > 2 * BLOCK_BYTES;
         if self.blocks.last().is_none_or(|last| {
             is_large
                 || last.is_damaged
-                || bytes.start - last.position >= BLOCK_BYTES
+                || slices.bytes_in_block >= BLOCK_BYTES
                 || slices.topics_in_block >= BLOCK_TOPICS
         }) {
             if self.blocks.len().is_multiple_of(64) {
                 slices.words.push(Box::new([0; BITS]));
             }
             slices.recent.fill(0);
-            slices.topics_in_block = 0;
+            (slices.topics_in_block, slices.bytes_in_block) = (0, 0);
             self.blocks.push(Block {
-                position: bytes.start,
+                position,
                 first,
                 time,
                 has_rows: false,
                 is_damaged: false,
             });
         }
+        slices.bytes_in_block += plain_len;
+        self.last_block()
+    }
+
+    /// Where to add more of the contents of the last frame.
+    pub fn last_block(&mut self) -> BlockBuilder<'_> {
+        let Slices::Growing(slices) = &mut self.slices else {
+            unreachable!("an index is stored only once its segment is complete");
+        };
         let number = self.blocks.len() - 1;
         BlockBuilder {
             salt: self.salt,

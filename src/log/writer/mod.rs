@@ -238,7 +238,7 @@ impl Writer {
         active.plain_len += footprint.plain_len;
 
         let mut contents = active.segment.contents.write();
-        let added = contents.add(record);
+        let added = contents.add(record, footprint);
         added.expect("the journal encoded this record");
         (active.summary, active.blocks) = (contents.summary, contents.index.blocks().len());
         footprint
