@@ -144,14 +144,10 @@ impl Policy {
 
     /// What `identity` may do, or `None` if it is no longer let in. HTTP has no client id.
     pub(crate) fn rights(&self, identity: &Identity, client_id: Option<&str>) -> Option<Rights> {
-        let is_let_in = match identity {
-            Identity::Open => return self.is_open.then(Rights::unrestricted),
-            Identity::Anonymous | Identity::Password(_) if self.is_shared => true,
-            Identity::Anonymous => self.allow_anonymous,
-            Identity::Password(name) => self.passwords()?.get(name).is_some(),
-            Identity::Certificate(_) => true,
-        };
-        is_let_in.then(|| {
+        self.lets_in(identity).then(|| {
+            if *identity == Identity::Open {
+                return Rights::unrestricted();
+            }
             let user = identity.user();
             let is_admin = user.is_some_and(|name| self.admins.contains(name));
             let acl = self
@@ -166,6 +162,30 @@ impl Policy {
                 });
             Rights::new(identity.clone(), is_admin, acl)
         })
+    }
+
+    /// Whether `identity` is let in.
+    pub(crate) fn lets_in(&self, identity: &Identity) -> bool {
+        match identity {
+            Identity::Open => self.is_open,
+            Identity::Anonymous | Identity::Password(_) if self.is_shared => true,
+            Identity::Anonymous => self.allow_anonymous,
+            Identity::Password(name) => self.passwords().is_some_and(|it| it.get(name).is_some()),
+            Identity::Certificate(_) => true,
+        }
+    }
+
+    /// Whether it is plain, without a look at any user, that all whom `earlier` lets in still are.
+    pub(crate) fn lets_in_all_of(&self, earlier: &Self) -> bool {
+        let key = |it: &Self| {
+            (
+                it.is_open,
+                it.allow_anonymous,
+                it.is_shared,
+                it.passwords.as_ref().map(Arc::as_ptr),
+            )
+        };
+        key(self) == key(earlier)
     }
 
     /// What the session of `owner` may collect while its client is away, or `None` if its user is

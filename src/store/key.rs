@@ -71,6 +71,11 @@ impl Key {
         Self(topic.into())
     }
 
+    /// It sorts below every key, and is only for the bounds of a range.
+    pub(super) fn first() -> Self {
+        Self(Arc::default())
+    }
+
     pub fn topic(&self) -> &str {
         &self.0
     }

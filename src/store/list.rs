@@ -1,10 +1,14 @@
 //! Lists, a page at a time.
 
+use super::key::{KEYS, ROOMS, SERVICES};
 use super::record::KeyRecord;
-use super::{Code, Result, Txn};
+use super::{Code, Op, Result, Store, Txn, services};
 
 /// The most bytes in a page. Only a page's first item may take it past this.
 pub const MAX_PAGE_BYTES: usize = 4 << 20;
+
+/// A list that would pass over more lapsed keys than this is better put off until they are swept.
+const MAX_LAPSED: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Paging {
@@ -60,6 +64,40 @@ impl ListPage {
     }
 }
 
+impl Store {
+    /// Whether an op has a list that too many lapsed keys are in the way of.
+    pub fn awaits_sweep(&self, op: &Op) -> bool {
+        let (tree, prefix, paging) = match op {
+            _ if !self.is_sweeping() => return false,
+            Op::List { prefix, paging } => (KEYS, [KEYS, prefix].concat(), paging),
+            Op::ListRooms { paging } => (ROOMS, ROOMS.into(), paging),
+            Op::ListInstances {
+                service: None,
+                paging,
+            } => (SERVICES, SERVICES.into(), paging),
+            Op::ListInstances {
+                service: Some(name),
+                paging,
+            } => (SERVICES, services::prefix_of(name.as_str()), paging),
+            Op::Branch {
+                then, otherwise, ..
+            } => return then.iter().chain(otherwise).any(|it| self.awaits_sweep(it)),
+            _ => return false,
+        };
+        let after = paging.after.as_ref().map(|after| [tree, after].concat());
+        let entries = self.entries_under(&prefix, after.as_deref());
+        let mut listed = 0;
+        let passed = entries.take_while(|entry| {
+            listed += usize::from(entry.value.is_some());
+            listed <= paging.limit
+        });
+        passed
+            .filter(|entry| entry.value.is_none())
+            .nth(MAX_LAPSED)
+            .is_some()
+    }
+}
+
 impl Txn<'_> {
     /// A page of the retained payloads of those of `records` that the caller may read.
     pub(super) fn page<'s>(
@@ -71,7 +109,7 @@ impl Txn<'_> {
             page: ListPage::new(limit),
             skipped: 0,
         };
-        for record in records {
+        for record in records.filter(|it| !self.store.table.has_lapsed(&it.entry())) {
             if !self.caller.rights.may_read(record.topic()) {
                 listed.skipped += 1;
             } else if !listed.page.push(&record.entry().payload()) {

@@ -4,6 +4,7 @@
 //! no clock: the same ops at the same times always leave the same rows and messages. Every change
 //! is a [`Txn`]; `keys`, `services` and `rooms` are recipes for one.
 
+mod dependents;
 mod discontinuities;
 mod error;
 pub mod json;
@@ -25,6 +26,7 @@ mod watch;
 pub use error::{Code, Error, Result};
 pub use json::Json;
 pub use key::{Key, KeyError, MAX_KEY_LEN, Name, check_prefix};
+pub use leases::Pace;
 pub use list::{ListPage, Paging};
 pub use ops::{
     Condition, Liveness, NewRoom, Op, OpOutcome, PublishOp, RoomHost, RoomState, SetOp, Test,
@@ -36,7 +38,7 @@ pub use watch::Watch;
 use crate::config::Limits;
 
 use members::Members;
-use record::KeyRecord;
+
 use table::KeyTable;
 use watch::RecentChanges;
 
@@ -84,6 +86,8 @@ pub struct Store {
     /// The count that [`Self::effort`] returns.
     effort: usize,
     limit: Usage,
+    /// Whether deletions are made as the release of format 1 made them, with no lapses.
+    is_format_1: bool,
 }
 
 impl Store {
@@ -98,6 +102,7 @@ impl Store {
             forgotten_revision: 0,
             recent: RecentChanges::default(),
             effort: 0,
+            is_format_1: false,
             limit: Usage {
                 keys: limits.max_keys,
                 bytes: limits.max_key_bytes,
@@ -105,7 +110,8 @@ impl Store {
         }
     }
 
-    pub fn set_limits(&mut self, limits: &Limits) {
+    pub fn set_rules(&mut self, limits: &Limits, is_format_1: bool) {
+        self.is_format_1 = is_format_1;
         self.limit = Usage {
             keys: limits.max_keys,
             bytes: limits.max_key_bytes,
@@ -135,16 +141,41 @@ impl Store {
 
     /// What is known of a key, with no check of rights.
     pub fn entry<'a>(&'a self, key: &'a Key) -> KeyEntry<'a> {
-        self.table.entry(key)
+        self.as_seen(self.table.entry(key))
+    }
+
+    /// Shows a key that has lapsed as its sweep will leave it. Its revision is yet to come.
+    #[inline]
+    fn as_seen<'a>(&self, entry: KeyEntry<'a>) -> KeyEntry<'a> {
+        match self.table.has_lapsed(&entry) {
+            false => entry,
+            true => KeyEntry {
+                topic: entry.topic,
+                version: self.version_after(entry.version),
+                revision: u64::MAX,
+                ..KeyEntry::default()
+            },
+        }
+    }
+
+    fn version_after(&self, version: u64) -> u64 {
+        match version {
+            0 => self.forgotten_version + 1,
+            version => version.max(self.version_floor) + 1,
+        }
     }
 
     /// The keys, instances and rooms whose topics start with `prefix` and sort above `after`. They
-    /// are the retained messages of those topics.
+    /// are the retained messages of those topics. Those that have lapsed are among them, with no
+    /// value, so that a scan can pause however many there are.
     pub fn entries_under<'a>(
         &'a self,
         prefix: &str,
         after: Option<&str>,
     ) -> impl Iterator<Item = KeyEntry<'a>> {
-        self.table.live.under(prefix, after).map(KeyRecord::entry)
+        self.table
+            .live
+            .under(prefix, after)
+            .map(|it| self.as_seen(it.entry()))
     }
 }

@@ -157,6 +157,7 @@ impl Txn<'_> {
             None => table
                 .live
                 .under(&services::prefix_of(service.as_str()), None)
+                .filter(|record| !table.has_lapsed(&record.entry()))
                 .map(|record| Key::stored(record.topic()))
                 .inspect(|key| effort += SKIP_EFFORT + key.topic().len())
                 .min_by_key(|key| {

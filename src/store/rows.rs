@@ -1,6 +1,7 @@
 //! How the store is written to the log, and read back from it.
 
 use super::Store;
+use super::dependents::Lapse;
 use super::key::Key;
 use super::members::SetId;
 use super::record::{KeyRecord, Owner};
@@ -21,6 +22,10 @@ const SETS: u8 = 35;
 const MEMBERS: u8 = 36;
 /// This table has one row with an empty key: a number that every key's next version is above.
 const VERSION_FLOOR: u8 = 37;
+/// This table maps an owner to its lapses, each a grace and a revision.
+const OWNER_LAPSES: u8 = 38;
+/// This table maps an instance's topic to the lapse of its rooms.
+const PARENT_LAPSES: u8 = 39;
 /// This table maps a script's SHA-1 to its source.
 pub(super) const SCRIPTS: u8 = 60;
 /// This table maps a number to an encoded will whose script has yet to take effect.
@@ -63,6 +68,44 @@ pub(super) fn write_absence(journal: &mut Journal, owner: &Owner, absence: Optio
         row.put_varint(absence.extended_until);
     }
     write(journal, ABSENCES, &key, absence.map(|_| &row[..]));
+}
+
+pub(super) fn write_owner_lapses(journal: &mut Journal, owner: &Owner, lapses: &[Lapse]) {
+    let mut key = Vec::new();
+    owner.encode(&mut key);
+    write(
+        journal,
+        OWNER_LAPSES,
+        &key,
+        encode_lapses(lapses).as_deref(),
+    );
+}
+
+pub(super) fn write_parent_lapses(journal: &mut Journal, parent: &Key, lapses: &[Lapse]) {
+    write(
+        journal,
+        PARENT_LAPSES,
+        parent.topic().as_bytes(),
+        encode_lapses(lapses).as_deref(),
+    );
+}
+
+fn encode_lapses(lapses: &[Lapse]) -> Option<Vec<u8>> {
+    let mut row = Vec::new();
+    row.put_list(lapses, |row, it| {
+        row.put_varints([it.grace_ms, it.revision])
+    });
+    (!lapses.is_empty()).then_some(row)
+}
+
+fn decode_lapses(row: Option<&[u8]>) -> Result<Vec<Lapse>, Malformed> {
+    let lapse = |input: &mut Decoder<'_>| {
+        let (grace_ms, revision) = (input.varint()?, input.varint()?);
+        (revision < u64::MAX)
+            .then_some(Lapse { grace_ms, revision })
+            .ok_or(Malformed)
+    };
+    row.map_or(Ok(Vec::new()), |row| Decoder::new(row).list(lapse))
 }
 
 pub(super) fn write_set(journal: &mut Journal, key: &Key, set: Option<SetId>) {
@@ -128,6 +171,16 @@ impl Store {
                     })
                 });
                 self.table.set_absence(&owner, absence.transpose()?);
+            }
+            (OWNER_LAPSES, _) => {
+                let owner = Owner::decode(&mut Decoder::new(key))?;
+                self.table.set_owner_lapses(&owner, decode_lapses(value)?);
+            }
+            (PARENT_LAPSES, _) => {
+                let parent = Key::stored(str::from_utf8(key).map_err(|_| Malformed)?);
+                self.table
+                    .children
+                    .set_lapses(&parent, decode_lapses(value)?);
             }
             (SETS, _) => {
                 let key = Key::stored(str::from_utf8(key).map_err(|_| Malformed)?);

@@ -6,8 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
+use super::dependents::{Dependents, Lapse};
 use super::key::Key;
-use super::record::{KeyEntry, KeyRecord, Lease, Owner};
+use super::record::{KeyEntry, KeyRecord, Lease, Owner, Ownership};
 
 /// Records, and the bytes that they take.
 #[derive(Default)]
@@ -65,17 +66,26 @@ pub(super) struct Absence {
     pub extended_until: u64,
 }
 
+impl Absence {
+    /// When a key with this grace is deleted.
+    pub fn end_of(self, grace_ms: u64) -> u64 {
+        self.since.saturating_add(grace_ms).max(self.extended_until)
+    }
+}
+
 #[derive(Default)]
 pub(super) struct KeyTable {
     pub live: Records,
     /// Deleted keys that are still remembered. They are kept apart so that lists never walk them.
     pub dead: Records,
-    /// When live keys are due to be deleted.
+    /// When live keys expire.
     pub deadlines: BTreeSet<(u64, Key)>,
     /// When deleted keys are due to be forgotten.
     pub tombstones: BTreeSet<(u64, Key)>,
-    pub owned: Groups<Owner>,
-    pub children: Groups<Key>,
+    /// When the next key of each absent owner is due to be deleted.
+    pub grace_ends: BTreeSet<(u64, Owner)>,
+    pub owned: Dependents<Owner>,
+    pub children: Dependents<Key>,
     absent: BTreeMap<Owner, Absence>,
 }
 
@@ -84,6 +94,7 @@ impl KeyTable {
         self.live.get(key).or_else(|| self.dead.get(key))
     }
 
+    /// What the records say of a key, even if it has lapsed.
     pub fn entry<'a>(&'a self, key: &'a Key) -> KeyEntry<'a> {
         self.record(key).map_or_else(
             || KeyEntry {
@@ -99,38 +110,56 @@ impl KeyTable {
         let indexed = new
             .as_ref()
             .map(KeyRecord::entry)
-            .map(|entry| (entry.value.is_some(), entry.lease));
+            .map(|entry| (entry.value.is_some(), entry.revision, entry.lease));
         let old = match (new, &indexed) {
-            (Some(new), Some((true, _))) => self.live.put(new).or_else(|| self.dead.take(key)),
+            (Some(new), Some((true, ..))) => self.live.put(new).or_else(|| self.dead.take(key)),
             (Some(new), _) => self.dead.put(new).or_else(|| self.live.take(key)),
             (None, _) => self.live.take(key).or_else(|| self.dead.take(key)),
         };
         if let Some(old) = old.as_ref().map(KeyRecord::entry) {
-            self.index(key, old.value.is_some(), &old.lease, false);
+            self.index(key, old.value.is_some(), old.revision, &old.lease, false);
         }
-        if let Some((is_live, lease)) = indexed {
-            self.index(key, is_live, &lease, true);
+        if let Some((is_live, revision, lease)) = indexed {
+            self.index(key, is_live, revision, &lease, true);
         }
         old
     }
 
-    /// When a live key with this lease will be deleted, unless something changes.
-    pub fn deadline(&self, lease: &Lease) -> Option<u64> {
-        let abandoned = lease.ownership.as_ref().and_then(|ownership| {
-            let absence = self.absent.get(&ownership.owner)?;
-            Some(
-                absence
-                    .since
-                    .saturating_add(ownership.grace_ms)
-                    .max(absence.extended_until),
-            )
-        });
-        lease
-            .expiry
-            .map(|expiry| expiry.clock)
-            .into_iter()
-            .chain(abandoned)
-            .min()
+    /// Whether any key has lapsed and is yet to be swept.
+    #[inline]
+    pub fn has_lapses(&self) -> bool {
+        self.owned.has_lapses() || self.children.has_lapses()
+    }
+
+    /// Whether a key is deleted, though its record does not say so yet.
+    #[inline]
+    pub fn has_lapsed(&self, entry: &KeyEntry<'_>) -> bool {
+        self.has_lapses() && self.is_under_lapse(entry)
+    }
+
+    fn is_under_lapse(&self, entry: &KeyEntry<'_>) -> bool {
+        let Lease {
+            ownership, parent, ..
+        } = &entry.lease;
+        (ownership.as_ref()).is_some_and(|it| {
+            self.owned
+                .has_lapsed(&it.owner, it.grace_ms, entry.revision)
+        }) || parent.as_ref().is_some_and(|parent| {
+            self.children.has_lapsed(parent, 0, entry.revision)
+                || self.is_under_lapse(&self.entry(parent))
+        })
+    }
+
+    pub fn absence(&self, owner: &Owner) -> Option<Absence> {
+        self.absent.get(owner).copied()
+    }
+
+    /// When an owner's absence deletes its next key.
+    pub fn grace_end(&self, owner: &Owner) -> Option<u64> {
+        Some(
+            self.absence(owner)?
+                .end_of(self.owned.living(owner).next()?.0),
+        )
     }
 
     /// The owners who are absent only because their node died.
@@ -155,76 +184,48 @@ impl KeyTable {
 
     /// Starts or stops the grace of all of an owner's keys.
     pub fn set_absence(&mut self, owner: &Owner, absence: Option<Absence>) {
-        let leases: Vec<_> = self
-            .owned
-            .of(owner)
-            .map(|key| (key.clone(), self.entry(key).lease))
-            .collect();
-        for (key, lease) in &leases {
-            self.index(key, true, lease, false);
-        }
-        match absence {
-            Some(absence) => self.absent.insert(owner.clone(), absence),
-            None => self.absent.remove(owner),
-        };
-        for (key, lease) in &leases {
-            self.index(key, true, lease, true);
+        self.change_owner(owner, |table| match absence {
+            Some(absence) => _ = table.absent.insert(owner.clone(), absence),
+            None => _ = table.absent.remove(owner),
+        });
+    }
+
+    pub fn set_owner_lapses(&mut self, owner: &Owner, lapses: Vec<Lapse>) {
+        self.change_owner(owner, |table| _ = table.owned.set_lapses(owner, lapses));
+    }
+
+    /// Keeps `grace_ends` in step with a change that concerns an owner.
+    fn change_owner(&mut self, owner: &Owner, change: impl FnOnce(&mut Self)) {
+        let before = self.grace_end(owner);
+        change(self);
+        let after = self.grace_end(owner);
+        if before != after {
+            before.inspect(|&at| _ = self.grace_ends.remove(&(at, owner.clone())));
+            self.grace_ends.extend(after.map(|at| (at, owner.clone())));
         }
     }
 
-    fn index(&mut self, key: &Key, is_live: bool, lease: &Lease, is_listed: bool) {
-        if let Some(deadline) = self.deadline(lease) {
+    fn index(&mut self, key: &Key, is_live: bool, revision: u64, lease: &Lease, is_listed: bool) {
+        if let Some(expiry) = lease.expiry {
             let timers = if is_live {
                 &mut self.deadlines
             } else {
                 &mut self.tombstones
             };
-            let timer = (deadline, key.clone());
+            let timer = (expiry.clock, key.clone());
             if is_listed {
                 timers.insert(timer);
             } else {
                 timers.remove(&timer);
             }
         }
-        if let Some(ownership) = &lease.ownership {
-            self.owned.set(&ownership.owner, key, is_listed);
+        if let Some(Ownership { owner, grace_ms }) = &lease.ownership {
+            let dependent = (*grace_ms, revision, key.clone());
+            self.change_owner(owner, |table| table.owned.set(owner, dependent, is_listed));
         }
         if let Some(parent) = &lease.parent {
-            self.children.set(parent, key, is_listed);
-        }
-    }
-}
-
-/// Keys grouped by something they share. No group is empty.
-pub(super) struct Groups<G>(BTreeMap<G, BTreeSet<Key>>);
-
-impl<G> Default for Groups<G> {
-    fn default() -> Self {
-        Self(BTreeMap::new())
-    }
-}
-
-impl<G: Ord + Clone> Groups<G> {
-    pub fn of(&self, group: &G) -> impl Iterator<Item = &Key> + use<'_, G> {
-        self.0.get(group).into_iter().flatten()
-    }
-
-    pub fn count(&self, group: &G) -> usize {
-        self.0.get(group).map_or(0, BTreeSet::len)
-    }
-
-    pub fn names(&self) -> impl Iterator<Item = &G> {
-        self.0.keys()
-    }
-
-    fn set(&mut self, group: &G, key: &Key, is_listed: bool) {
-        if is_listed {
-            self.0.entry(group.clone()).or_default().insert(key.clone());
-        } else if let Some(keys) = self.0.get_mut(group) {
-            keys.remove(key);
-            if keys.is_empty() {
-                self.0.remove(group);
-            }
+            self.children
+                .set(parent, (0, revision, key.clone()), is_listed);
         }
     }
 }

@@ -4,8 +4,11 @@
 //! no overlay to consult. What it leaves is a [`Draft`], which the broker commits, or rolls back if
 //! it cannot take the messages. Both happen before anything else looks at the store.
 
+use std::collections::BTreeSet;
+
 use bytes::Bytes;
 
+use super::dependents::Lapse;
 use super::json::MAX_VALUE_LEN;
 use super::key::Key;
 use super::members::SetId;
@@ -22,6 +25,9 @@ pub const MAX_TXN_BYTES: usize = 16 << 20;
 
 /// How long a deleted key keeps its version.
 pub(super) const REMEMBER_MS: u64 = 24 * 60 * 60 * 1000;
+
+/// How many rooms one transaction deletes with their instances. Any more lapse.
+const MAX_CASCADE: usize = 64;
 
 /// On whose behalf a transaction runs.
 #[derive(Clone, Copy)]
@@ -58,6 +64,10 @@ enum Undo {
         set: SetId,
         member: Box<[u8]>,
         is_member: bool,
+    },
+    Lapses {
+        parent: Key,
+        old: Vec<Lapse>,
     },
 }
 
@@ -104,6 +114,8 @@ pub struct Txn<'a> {
     /// How many unreadable keys the transaction's lists have skipped.
     pub(super) skipped: usize,
     spent_bytes: usize,
+    /// How many rooms it has deleted with their instances.
+    cascaded: usize,
     draft: Draft,
 }
 
@@ -139,6 +151,7 @@ impl Store {
                     member,
                     is_member,
                 } => drop(self.members.set(set, &member, !is_member)),
+                Undo::Lapses { parent, old } => drop(self.table.children.set_lapses(&parent, old)),
             }
         }
     }
@@ -155,10 +168,8 @@ impl Store {
                     if old.as_ref().is_none_or(|old| old.revision != revision) {
                         rows::write_record(journal, key, self.table.record(key));
                     }
-                    if let Some(Ownership { owner, .. }) = old.and_then(|old| old.lease.ownership)
-                        && self.table.owned.count(&owner) == 0
-                    {
-                        self.end_absence(&owner, journal);
+                    if let Some(old) = old {
+                        self.release_holders(&old.lease, journal);
                     }
                 }
                 Undo::Set { key, old, new } => {
@@ -170,6 +181,11 @@ impl Store {
                     member,
                     is_member,
                 } => rows::write_member(journal, *set, member, *is_member),
+                Undo::Lapses { parent, .. } => rows::write_parent_lapses(
+                    journal,
+                    parent,
+                    self.table.children.lapses_of(parent),
+                ),
             }
         }
         // Sweeping now means that a small set needs no later command.
@@ -195,6 +211,7 @@ impl<'a> Txn<'a> {
             caller,
             skipped: 0,
             spent_bytes: 0,
+            cascaded: 0,
             draft: Draft::default(),
         }
     }
@@ -277,6 +294,7 @@ impl<'a> Txn<'a> {
             )));
         }
         self.spend(size)?;
+        self.sweep_if_lapsed(key);
         if !entry.is_set {
             self.assign_set(key, None);
         }
@@ -287,11 +305,17 @@ impl<'a> Txn<'a> {
     pub(super) fn renew(&mut self, key: &Key, lease: Lease) -> Result<()> {
         self.check_write(key.topic())?;
         let entry = self.store.entry(key);
-        if entry.lease != lease {
-            let record = KeyRecord::new(&KeyEntry { lease, ..entry });
-            self.replace(key, record);
-            self.draft.adds_data = true;
+        if entry.lease == lease {
+            return Ok(());
         }
+        let entry = KeyEntry { lease, ..entry };
+        if self.store.table.has_lapsed(&entry) {
+            // Only a new revision tells it from the keys that its new owner has lost.
+            let (value, lease) = (entry.value.unwrap_or_default().to_vec(), entry.lease);
+            return self.put(key, &value, lease).map(drop);
+        }
+        self.replace(key, KeyRecord::new(&entry));
+        self.draft.adds_data = true;
         Ok(())
     }
 
@@ -303,9 +327,23 @@ impl<'a> Txn<'a> {
 
     /// Does what [`Self::delete`] does, with no check of rights.
     pub(super) fn remove(&mut self, key: &Key) -> bool {
-        if self.store.entry(key).value.is_none() {
-            return false;
+        self.sweep_if_lapsed(key);
+        let exists = self.store.table.entry(key).value.is_some();
+        if exists {
+            self.write_deletion(key);
         }
+        exists
+    }
+
+    /// This comes before any write to a key, so that its subscribers see the deletion first.
+    fn sweep_if_lapsed(&mut self, key: &Key) {
+        let table = &self.store.table;
+        if table.has_lapses() && table.has_lapsed(&table.entry(key)) {
+            self.write_deletion(key);
+        }
+    }
+
+    fn write_deletion(&mut self, key: &Key) {
         self.assign_set(key, None);
         let lease = Lease {
             expiry: Some(self.now.after(REMEMBER_MS)),
@@ -318,17 +356,29 @@ impl<'a> Txn<'a> {
                 ..KeyEntry::default()
             },
         );
-        let children: Vec<Key> = self.store.table.children.of(key).cloned().collect();
-        for child in &children {
-            self.remove(child);
+
+        let children = &mut self.store.table.children;
+        let count = children.count(key);
+        if self.cascaded + count <= MAX_CASCADE || self.store.is_format_1 {
+            self.cascaded += count;
+            let living = BTreeSet::from_iter(children.living(key).map(|it| it.2.clone()));
+            living.iter().for_each(|child| _ = self.remove(child));
+        } else {
+            // No transaction both writes a room and deletes an instance.
+            let lapse = Lapse {
+                grace_ms: 0,
+                revision: self.store.revision,
+            };
+            let (parent, old) = (key.clone(), children.set_lapses(key, vec![lapse]));
+            self.draft.undo.push(Undo::Lapses { parent, old });
         }
-        true
     }
 
     /// Opens a key's set for changes. The caller must also put the key with `is_set`, so that its
     /// version moves.
     pub(super) fn open_set(&mut self, key: &Key, starts_empty: bool) -> Result<SetId> {
         self.check_write(key.topic())?;
+        self.sweep_if_lapsed(key);
         if let Some(set) = self.store.members.id_of(key).filter(|_| !starts_empty) {
             return Ok(set);
         }
@@ -366,10 +416,9 @@ impl<'a> Txn<'a> {
     }
 
     fn advance(&mut self, key: &Key, entry: KeyEntry<'_>) -> Bytes {
-        let version = match self.store.entry(key).version {
-            0 => self.store.forgotten_version + 1,
-            version => version.max(self.store.version_floor) + 1,
-        };
+        let version = self
+            .store
+            .version_after(self.store.table.entry(key).version);
         let entry = KeyEntry {
             topic: key.topic(),
             version,

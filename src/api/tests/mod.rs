@@ -102,10 +102,8 @@ impl Rig {
 
     fn pass(&mut self, ms: u64) {
         self.now = self.now.after(ms);
-        while self
-            .store
-            .next_deadline()
-            .is_some_and(|due| due <= self.now.clock)
+        while self.store.is_sweeping()
+            || (self.store.next_deadline()).is_some_and(|due| due <= self.now.clock)
         {
             let effects = self.store.expire(self.now, &mut self.journal);
             self.record(effects);
@@ -114,13 +112,15 @@ impl Rig {
 
     fn disconnect(&mut self, client_id: &str) {
         let owner = Owner::new(client_id, self.rights.user());
-        let effects = (self.store).owner_disconnected(&owner, self.now, &mut self.journal);
+        let effects =
+            (self.store).owner_disconnected(&owner, self.now, &mut pace(), &mut self.journal);
         self.record(effects);
     }
 
     fn reconnect(&mut self, client_id: &str) {
         let owner = Owner::new(client_id, self.rights.user());
-        let effects = (self.store).owner_reconnected(&owner, self.now, &mut self.journal);
+        let effects =
+            (self.store).owner_reconnected(&owner, self.now, &mut pace(), &mut self.journal);
         self.record(effects);
     }
 
@@ -190,4 +190,12 @@ fn column(list: &Value, name: &str) -> Value {
         .iter()
         .map(|item| item[name].clone())
         .collect()
+}
+
+/// Enough to delete 1,024 keys.
+fn pace() -> crate::store::Pace<'static> {
+    crate::store::Pace {
+        work: 1024,
+        work_of: &|_| 1,
+    }
 }

@@ -1,5 +1,7 @@
 //! Reporting how far this node's subscribers have come, so that the state can follow.
 
+use std::collections::VecDeque;
+
 use super::{ConnectionKey, Delivery};
 use crate::broker::notice::{Durability, Notice};
 use crate::broker::state::{ClientAction, CursorMove, DisconnectCause, Report, SessionKey, View};
@@ -11,10 +13,17 @@ pub const REPORT_INTERVAL_MS: u64 = 100;
 /// Cursors that have only followed the head are reported while a report has no more than this many.
 const MAX_IDLE_CURSORS: usize = 4096;
 
+/// How many reports that nothing waits for are made in one turn.
+const REPORTS_PER_TURN: usize = 1024;
+
 #[derive(Default)]
 pub struct Reports {
     /// The connections that have something to report, or had until they reported on their own.
-    dirty: Vec<ConnectionKey>,
+    dirty: VecDeque<ConnectionKey>,
+    /// How many of them, from the front, the round that is under way has yet to take.
+    left: usize,
+    /// Those whose reports something waits for. Each is here at most once for each message.
+    urgent: Vec<ConnectionKey>,
     /// When the next round is due.
     due: u64,
 }
@@ -31,12 +40,15 @@ impl Delivery {
     #[inline]
     pub(super) fn report_later(&mut self, key: ConnectionKey) {
         if !std::mem::replace(&mut self.connections[key].outgoing().is_dirty, true) {
-            self.reports.dirty.push(key);
+            self.reports.dirty.push_back(key);
         }
     }
 
     pub(super) fn report_soon(&mut self, key: ConnectionKey) {
         self.report_later(key);
+        if self.reports.urgent.last() != Some(&key) {
+            self.reports.urgent.push(key);
+        }
         self.reports.due = 0;
     }
 
@@ -59,12 +71,22 @@ impl Delivery {
         }
     }
 
-    /// Proposes a report for every connection that has made progress.
+    /// Proposes the reports that something waits for, and a turn of the others.
     pub(super) fn report_all(&mut self, view: &View<'_>) {
         if self.reports.dirty.is_empty() {
             return;
         }
-        for key in std::mem::take(&mut self.reports.dirty) {
+        let Reports {
+            dirty,
+            left,
+            urgent,
+            ..
+        } = &mut self.reports;
+        let round = if *left == 0 { dirty.len() } else { *left };
+        *left = round.saturating_sub(REPORTS_PER_TURN);
+        let mut keys = Vec::from_iter(dirty.drain(..round - *left));
+        keys.append(urgent);
+        for key in keys {
             let outgoing = self
                 .connections
                 .get(key)
@@ -73,7 +95,12 @@ impl Delivery {
                 self.report(view, key, false);
             }
         }
-        self.reports.due = view.now.clock + REPORT_INTERVAL_MS;
+        let pause = if self.reports.left == 0 {
+            REPORT_INTERVAL_MS
+        } else {
+            0
+        };
+        self.reports.due = view.now.clock + pause;
         if self.durability == Durability::Order {
             self.notify(Notice::Reported(self.storage.next_report));
             self.storage.next_report.0 += 1;

@@ -160,15 +160,13 @@ impl Replica {
         self.cluster.living().position(|(_, it)| it.id == own)
     }
 
-    /// It takes a pass over all sessions.
     pub fn status(&self, state: &State, clock: u64) -> ClusterStatus {
-        let links = || state.sessions().values().filter_map(|session| session.link);
         let nodes = self.cluster.living().map(|(name, member)| NodeStatus {
             name: name.clone(),
             is_self: self.incarnation.id == Some(member.id),
             silent_ms: clock.saturating_sub(member.seen_at),
             lag: member.lag,
-            clients: links().filter(|link| link.node == member.id).count(),
+            clients: state.count_links(member.id),
         });
         ClusterStatus {
             is_member: self.is_member(clock),

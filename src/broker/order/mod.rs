@@ -162,6 +162,12 @@ impl Order {
         self.replica().is_some_and(Replica::is_backed_up)
     }
 
+    /// Whether what has been proposed is so much work that no more fan-out should join it yet.
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.replica().is_some_and(|it| it.proposals.is_busy())
+    }
+
     /// Calls `change` as a command of its own, if this broker decides alone what the log holds.
     /// Returns whether it did.
     pub fn change_alone(

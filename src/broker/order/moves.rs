@@ -55,7 +55,7 @@ impl Replica {
 
     fn other_node_of(&self, state: &State, request: &ConnectRequest) -> Option<u64> {
         Some(state.session_of(&request.client_id)?.link?.node)
-            .filter(|&node| Some(node) != self.incarnation.id)
+            .filter(|&node| Some(node) != self.incarnation.id && !state.is_dead(node))
     }
 
     fn ask_unless_overdue(&mut self, node: u64, request: Request) {

@@ -6,11 +6,16 @@ use bytes::Bytes;
 
 use super::chain::KEPT_HASHES;
 use super::entry::{ENVELOPE_BYTES, Header};
+use crate::broker::state::turn_work;
 use crate::store::Now;
 
 /// An entry ends with the command before the one that takes it past this. It is applied under the
 /// lock, and becomes one record of the log.
 const ENTRY_BYTES: usize = 128 << 10;
+/// It also ends before the command that takes it past this many turns' work.
+const ENTRY_TURNS: usize = 4;
+/// Every client's commands wait behind those on their way, so those are kept to this many turns.
+const PENDING_TURNS: usize = 8;
 /// Clients are not read from while this many entries wait to be taken.
 const MAX_UNSENT_ENTRIES: usize = 32;
 
@@ -21,6 +26,9 @@ pub struct Proposals {
     /// The commands of entries to come. The last is still growing.
     unsent: VecDeque<Vec<u8>>,
     unconfirmed: VecDeque<Bytes>,
+    /// The work of each entry, the unconfirmed ones first, and its sum.
+    work: VecDeque<usize>,
+    total_work: usize,
     taken: u64,
 }
 
@@ -41,14 +49,17 @@ impl Proposals {
     pub fn open_entry(&mut self) -> &mut Vec<u8> {
         if self.unsent.is_empty() {
             self.unsent.push_back(Vec::new());
+            self.work.push_back(0);
         }
         self.unsent.back_mut().expect("one was just added")
     }
 
     /// Returns false, and queues nothing, if the command does not fit an entry.
     #[inline]
-    pub fn push(&mut self, encode: impl FnOnce(&mut Vec<u8>)) -> bool {
+    pub fn push(&mut self, work: usize, encode: impl FnOnce(&mut Vec<u8>)) -> bool {
         let max = self.max_command_bytes;
+        let is_too_much =
+            work > 0 && (self.work.back()).is_some_and(|it| it + work > ENTRY_TURNS * turn_work());
         let entry = self.open_entry();
         let start = entry.len();
         encode(entry);
@@ -56,10 +67,13 @@ impl Proposals {
             entry.truncate(start);
             return false;
         }
-        if start > 0 && entry.len() > ENTRY_BYTES.min(max) {
+        if start > 0 && (is_too_much || entry.len() > ENTRY_BYTES.min(max)) {
             let next = entry.split_off(start);
             self.unsent.push_back(next);
+            self.work.push_back(0);
         }
+        *self.work.back_mut().expect("an entry is open") += work;
+        self.total_work += work;
         true
     }
 
@@ -79,6 +93,11 @@ impl Proposals {
     #[inline]
     pub fn is_backed_up(&self) -> bool {
         self.unsent.len() >= MAX_UNSENT_ENTRIES
+    }
+
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.total_work >= PENDING_TURNS * turn_work()
     }
 
     /// Takes the next entry. `header` is given its number.
@@ -126,6 +145,8 @@ impl Proposals {
 
     /// The oldest unconfirmed entry has been applied.
     pub fn confirm(&mut self) {
-        self.unconfirmed.pop_front();
+        if self.unconfirmed.pop_front().is_some() {
+            self.total_work -= self.work.pop_front().expect("each entry has its work");
+        }
     }
 }

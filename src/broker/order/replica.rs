@@ -152,16 +152,18 @@ impl Replica {
     /// It is out of line, so that a lone broker's path stays short.
     #[inline(never)]
     pub(super) fn propose(&mut self, state: &State, command: &Command<'_>) -> bool {
-        self.proposals
-            .push(|out| wire::put_command(out, state, command))
+        self.proposals.push(state.work_of(command), |out| {
+            wire::put_command(out, state, command)
+        })
     }
 
     pub(super) fn notify(&mut self, notice: &Notice) -> bool {
-        self.proposals.push(|out| wire::put_notice(out, notice))
+        self.proposals.push(0, |out| wire::put_notice(out, notice))
     }
 
     pub(super) fn control(&mut self, control: &Control<'_>) -> bool {
-        self.proposals.push(|out| wire::put_control(out, control))
+        self.proposals
+            .push(0, |out| wire::put_control(out, control))
     }
 
     pub(super) fn next_signal(&mut self) -> Option<Signal> {
@@ -309,7 +311,9 @@ impl Replica {
                 self.apply_settings(state, cx, header, offer)
                     .or(Err(corrupt))?;
                 // The first join starts those of the lone broker that the folder came from.
-                state.start_graces(cx);
+                if self.cluster.members.len() == 1 || state.rules().is_format_1 {
+                    state.start_graces(cx);
+                }
                 self.signals.push_back(Signal::Joined);
             }
             Control::Rejoin => self.signals.push_back(Signal::Joined),

@@ -1,9 +1,12 @@
 //! A client's connect: its right to the client id, taking that over, and resuming a session.
 
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 use super::rows::decode_number;
-use super::{Context, DisconnectCause, Event, Fullness, Refusal, Session, SessionKey, State, Will};
+use super::{
+    Context, DisconnectCause, Event, Fullness, Refusal, Session, SessionKey, State, Will, turn_work,
+};
 use crate::auth::{Identity, Rights};
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::mqtt::Reason;
@@ -109,6 +112,11 @@ impl State {
             identity,
             ..
         } = request;
+        if let Some(&key) = self.clients.get(client_id)
+            && self.has_dead_link(key)
+        {
+            self.abandon(cx, key);
+        }
         let rights = match self.authorize_connect(request, cx.fullness) {
             Ok(rights) => rights,
             Err(refusal) => return cx.emit(self, Event::ConnectRefused(request, refusal)),
@@ -130,20 +138,24 @@ impl State {
         let session = &mut self.sessions[key];
         debug_assert!(session.link.is_none(), "a session has one link at a time");
         session.identity = identity.clone();
-        session.link = Some(Link {
-            node: cx.proposer,
-            ..request.link
-        });
+
         session.expiry = request.session_expiry;
         let owner = session.owner();
+        self.set_link(
+            key,
+            Some(Link {
+                node: cx.proposer,
+                ..request.link
+            }),
+        );
         self.set_session_end(cx, key, None);
         // The row of rights comes after the session's, which it refers to.
         self.set_rights(cx, key, rights);
         if let Some(will) = &request.will {
             self.set_will(cx, client_id, will.clone());
         }
-        self.change_store(cx, |store, now, journal| {
-            store.owner_reconnected(&owner, now, journal)
+        self.delete_keys(cx, turn_work(), |store, now, pace, journal| {
+            store.owner_reconnected(&owner, now, pace, journal)
         });
         let (is_resumed, has_logged) = (
             resumed.is_some(),
@@ -159,6 +171,20 @@ impl State {
             },
         );
         self.announce_presence(cx, client_id, None);
+    }
+
+    pub(super) fn set_link(&mut self, key: SessionKey, link: Option<Link>) {
+        if let Some(old) = std::mem::replace(&mut self.sessions[key].link, link)
+            && let Entry::Occupied(mut count) = self.links.entry(old.node)
+        {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
+        }
+        if let Some(link) = link {
+            *self.links.entry(link.node).or_default() += 1;
+        }
     }
 
     /// Disconnects whoever has this client id, and returns the session if it is to go on.

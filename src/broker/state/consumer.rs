@@ -250,6 +250,12 @@ impl Consumer {
         }
     }
 
+    pub(super) fn store_backlog(&mut self, journal: &mut Journal) {
+        if self.is_stored {
+            rows::store_backlog(journal, self.number, &mut self.backlog);
+        }
+    }
+
     /// Reads what follows the name in its row.
     pub(super) fn restore(&mut self, input: &mut Decoder<'_>) -> Result<(), Malformed> {
         self.is_stored = true;
@@ -325,7 +331,7 @@ impl State {
     pub fn readers_of(&self, key: ConsumerKey) -> Vec<Rights> {
         let members = self.consumers[key].members.iter();
         members
-            .map(|&(it, _)| self.sessions[it].rights.clone())
+            .map(|&(it, _)| self.sessions[it].rights().clone())
             .collect()
     }
 

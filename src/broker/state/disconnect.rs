@@ -7,13 +7,18 @@ use std::sync::Arc;
 
 use percent_encoding::percent_encode_byte;
 
-use super::{Caller, Context, Event, SessionKey, Shortage, State, Will};
+use super::{Caller, Context, Event, SessionKey, Shortage, State, Will, turn_work};
 use crate::log::Message;
 use crate::mqtt::{Reason, topic};
 use crate::store::Owner;
 
 /// The reason code and reason string of the DISCONNECT that the broker sends, if it sends one.
 pub type DisconnectReason<'a> = Option<(Reason, &'a str)>;
+
+const DECLARED_DEAD: (Reason, &str) = (
+    Reason::SERVER_BUSY,
+    "the cluster has declared this node dead",
+);
 
 /// Why a connection ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,8 +66,8 @@ impl State {
             match next {
                 FollowUp::PublishWill(client_id, will) => self.publish_will(cx, &client_id, &will),
                 FollowUp::StartOwnersGrace(owner) => {
-                    self.change_store(cx, |store, now, journal| {
-                        store.owner_disconnected(&owner, now, journal)
+                    self.delete_keys(cx, turn_work(), |store, now, pace, journal| {
+                        store.owner_disconnected(&owner, now, pace, journal)
                     });
                 }
                 // The will may have been a request that ended this very session.
@@ -114,7 +119,8 @@ impl State {
         {
             self.accept_report(cx, key, &report);
         }
-        self.sessions[key].link = None;
+        self.update_rights(cx, key);
+        self.set_link(key, None);
         cx.emit(self, Event::Disconnecting(key, cause, reason));
         self.requeue_assigned(cx, key);
         self.trim_backlog(cx, key);
@@ -130,19 +136,44 @@ impl State {
     pub fn forget_proposer(&mut self, cx: &mut Context<'_>, node: u64) {
         self.set_shortage(cx, node, Shortage::default());
         cx.emit(self, Event::ProposerGone(node));
-        let reason = (
-            Reason::SERVER_BUSY,
-            "the cluster has declared this node dead",
-        );
-        for key in self.session_keys() {
-            if self.sessions[key]
-                .link
-                .is_some_and(|link| link.node == node)
-            {
-                self.unlink(cx, key, DisconnectCause::ConnectionLost, Some(reason));
+        if self.rules.is_format_1 {
+            for key in self.session_keys() {
+                if self.sessions[key]
+                    .link
+                    .is_some_and(|link| link.node == node)
+                {
+                    self.unlink(
+                        cx,
+                        key,
+                        DisconnectCause::ConnectionLost,
+                        Some(DECLARED_DEAD),
+                    );
+                }
             }
+            self.start_graces(cx);
+        } else if self.count_links(node) > 0 {
+            self.start_review(cx, |review| review.dead_nodes.push(node));
         }
-        self.start_graces(cx);
+    }
+
+    /// Ends a session's link to a dead node, and starts the graces of its will and its keys.
+    pub(super) fn abandon(&mut self, cx: &mut Context<'_>, key: SessionKey) {
+        self.unlink(
+            cx,
+            key,
+            DisconnectCause::ConnectionLost,
+            Some(DECLARED_DEAD),
+        );
+        let grace_ms = self.rules.sessions.restart_grace.as_millis() as u64;
+        let (client_id, owner) = (
+            self.sessions[key].client_id.clone(),
+            self.sessions[key].owner(),
+        );
+        self.start_will_grace(cx, &client_id, grace_ms);
+        let until = cx.now.after(grace_ms).clock;
+        (self.store.get_mut()).start_absence(&owner, cx.now.clock, until, Some(cx.journal));
+        self.start_session_expiry(cx, key);
+        self.follow_up(cx);
     }
 
     /// Starts the clocks of all whose connections went with their broker, and so never disconnected.
@@ -189,12 +220,7 @@ impl State {
     }
 }
 
-/// Calls `then` with a client's presence message, unless its topic would be too long.
-pub(super) fn with_presence(
-    client_id: &str,
-    cause: Option<DisconnectCause>,
-    then: impl FnOnce(&Message<'_>),
-) {
+pub(super) fn presence_topic(client_id: &str) -> String {
     let mut topic = String::from("$SYS/clients/");
     for c in client_id.chars() {
         match c {
@@ -202,6 +228,16 @@ pub(super) fn with_presence(
             _ => topic.push(c),
         }
     }
+    topic
+}
+
+/// Calls `then` with a client's presence message, unless its topic would be too long.
+pub(super) fn with_presence(
+    client_id: &str,
+    cause: Option<DisconnectCause>,
+    then: impl FnOnce(&Message<'_>),
+) {
+    let topic = presence_topic(client_id);
     let id = serde_json::Value::from(client_id);
     let payload = match cause.map(DisconnectCause::as_str) {
         None => format!(r#"{{"clientId":{id},"online":true}}"#),

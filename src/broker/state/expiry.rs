@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use super::{Backlog, Context, CursorPosition, DropCause, Event, SessionKey, State};
+use super::work::SESSION_WORK;
+use super::{Backlog, Context, CursorPosition, DropCause, Event, SessionKey, State, turn_work};
 use crate::auth::Identity;
 use crate::log::Offset;
 use crate::store::{Now, Owner, Store};
 
-/// How many deadlines one command meets, so that a mass expiry does not keep the lock to itself.
+/// How many deadlines one command meets in format 1, whatever their work.
 const DEADLINES_PER_COMMAND: usize = 1024;
 /// A will can be a large transaction, and a command is one record of the log.
 const WRITTEN_BYTES_PER_COMMAND: usize = 8 << 20;
@@ -44,12 +45,19 @@ pub fn seconds_after(now: Now, seconds: u32) -> u64 {
 }
 
 impl State {
-    /// When `Command::Expire` next has something to do.
+    /// Whether `Command::Expire` has a sweep or a review to go on with. Neither has a deadline.
+    #[inline]
+    pub fn is_sweeping(&self) -> bool {
+        self.review.is_some() || self.store().is_sweeping()
+    }
+
+    /// When `Command::Expire` next has a deadline to meet.
     #[inline]
     pub fn next_expiry(&self) -> Option<u64> {
         let first = self.deadlines.first().map(|(at, _)| *at);
         let all = [
             first,
+            self.is_sweeping().then_some(1),
             self.retained.next_expiry(),
             self.store().next_deadline(),
         ];
@@ -60,11 +68,20 @@ impl State {
         cx.emit(self, Event::Expiring);
         let (written_before, clock) = (cx.written, cx.now.clock);
         let has_due = |state: &Self| state.deadlines.first().is_some_and(|(at, _)| *at <= clock);
-        for _ in 0..DEADLINES_PER_COMMAND {
-            if !has_due(self) || cx.written - written_before >= WRITTEN_BYTES_PER_COMMAND {
-                break;
-            }
-            match self.deadlines.pop_first().expect("one is due").1 {
+        let is_format_1 = self.rules.is_format_1;
+        let mut work = if is_format_1 {
+            DEADLINES_PER_COMMAND
+        } else {
+            turn_work()
+        };
+        while work > 0 && has_due(self) && cx.written - written_before < WRITTEN_BYTES_PER_COMMAND {
+            let (_, deadline) = self.deadlines.pop_first().expect("one is due");
+            work = work.saturating_sub(match &deadline {
+                _ if is_format_1 => 1,
+                Deadline::Will(client_id) => SESSION_WORK + self.work_of_will(client_id),
+                Deadline::Session(_, key) => self.work_of_leaving(*key),
+            });
+            match deadline {
                 Deadline::Will(client_id) => self.publish_will_of(cx, &client_id),
                 Deadline::Session(_, key) => self.expire_session(cx, key),
             }
@@ -72,9 +89,12 @@ impl State {
         }
         self.expire_retained(cx);
         // Keys come last, so that a will goes out before its client's keys are deleted.
-        if !has_due(self) && self.store().next_deadline().is_some_and(|at| at <= clock) {
-            self.change_store(cx, Store::expire);
+        let has_keys = self.store().is_sweeping()
+            || self.store().next_deadline().is_some_and(|at| at <= clock);
+        if !has_due(self) && has_keys {
+            self.delete_keys(cx, turn_work(), Store::delete_due);
         }
+        self.continue_review(cx, work);
     }
 
     /// Moves a deadline from one time to another. Either may be none.

@@ -12,6 +12,8 @@ impl State {
             "a command finishes its follow-ups"
         );
         assert_eq!(self.clients.len(), self.sessions.len());
+        let linked = self.sessions.values().filter(|it| it.link.is_some());
+        assert_eq!(linked.count(), self.links.values().sum::<usize>());
         assert_eq!(self.consumer_numbers.len(), self.consumers.len());
         assert!(
             self.groups

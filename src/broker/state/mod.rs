@@ -28,11 +28,13 @@ mod locator;
 mod message;
 mod options;
 mod outbox;
+mod pass;
 mod publish;
 mod recovery;
 mod refusal;
 mod requests;
 mod retained;
+mod review;
 mod rights;
 mod route;
 mod router;
@@ -49,6 +51,7 @@ mod timeline;
 mod trie;
 mod will;
 mod window;
+mod work;
 
 use std::cell::{Ref, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -74,6 +77,7 @@ pub use locator::{Audience, Locator, Lookup};
 pub use message::{OwnedMessage, Stamp};
 pub use options::{DeliveryOptions, SubscriptionOptions};
 pub use outbox::{Outbox, OutboxProgress, Report};
+pub use pass::Pass;
 pub use publish::check_publish_right;
 pub use recovery::Restorer;
 pub use refusal::Refusal;
@@ -92,6 +96,9 @@ pub use timeline::Timeline;
 pub use trie::Trie;
 pub use will::Will;
 pub use window::{InFlight, Source, Via};
+#[cfg(test)]
+pub use work::TEST_TURN_WORK;
+pub use work::turn_work;
 
 use crate::auth::Policy;
 use crate::config::{Config, History, Limits, Sessions};
@@ -101,6 +108,8 @@ use digest::Audit;
 use disconnect::FollowUp;
 use expiry::Deadline;
 use history::HistoryTopics;
+use review::Review;
+use rights::Edition;
 use router::Router;
 use shortage::Shortages;
 use stored_rights::RuleSets;
@@ -132,6 +141,8 @@ impl Rules {
 pub struct State {
     mode: Mode,
     rules: Rules,
+    edition: Arc<Edition>,
+    review: Option<Review>,
     /// Whether the log is being read back, so that the rows to come say what follows from a change.
     is_recovering: bool,
 
@@ -145,6 +156,8 @@ pub struct State {
     last_number: u64,
     reserved_numbers: u64,
     durable_sessions: usize,
+    /// How many sessions have a link to each node. No count is 0.
+    links: BTreeMap<u64, usize>,
     subscriptions: usize,
     session_memory: usize,
     rule_sets: RuleSets,
@@ -181,6 +194,8 @@ impl State {
     fn new(rules: Rules, mode: Mode) -> Self {
         Self {
             mode,
+            edition: Edition::of(&rules.policy),
+            review: None,
             is_recovering: true,
             sessions: SlotMap::with_key(),
             clients: BTreeMap::new(),
@@ -191,6 +206,7 @@ impl State {
             last_number: 0,
             reserved_numbers: 0,
             durable_sessions: 0,
+            links: BTreeMap::new(),
             subscriptions: 0,
             session_memory: 0,
             router: Router::new(HistoryTopics::new(&rules.history)),
@@ -262,6 +278,11 @@ impl State {
     #[inline]
     pub fn timeline(&self) -> &Timeline {
         &self.timeline
+    }
+
+    /// How many sessions have a link to the node with this id.
+    pub fn count_links(&self, node: u64) -> usize {
+        self.links.get(&node).copied().unwrap_or(0)
     }
 
     pub fn subscriptions(&self) -> usize {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::digest::Audit;
 use super::disconnect::with_presence;
 use super::expiry::Deadline;
+use super::review::Review;
 use super::rows::{
     self, decode_identity, decode_number, decode_optional, decode_ranges, split_key,
 };
@@ -77,8 +78,16 @@ impl Restorer {
     /// Also returns the rows whose owner is missing. It changes nothing that a command could have.
     pub fn finish(mut self, journal: &mut Journal) -> (State, Orphans) {
         self.change(|state, cx| {
+            // The rows say what each session was given. Unless a review goes on, that is in force.
+            let has_new_rules = (state.review.as_ref()).is_some_and(|it| it.has_new_rules);
+            if has_new_rules {
+                state.start_edition();
+            }
             for key in state.session_keys() {
                 state.update_session_deadline(key);
+                if !has_new_rules {
+                    state.settle_rights(key);
+                }
                 if state.sessions[key].link.is_some() {
                     state.restore_link(cx, key);
                 }
@@ -131,6 +140,9 @@ impl State {
             (rows::FIRST_OF_STORE.., _) => self.store.get_mut().restore(table, key, value)?,
             (rows::BROKER, _) if key.starts_with(rows::RULE_SET) => {
                 value.map_or(Ok(()), |row| self.rule_sets.restore(row))?
+            }
+            (rows::BROKER, _) if key == rows::REVIEW => {
+                self.review = value.map(Review::decode).transpose()?
             }
             (rows::BROKER, Some(value)) => match key {
                 rows::CLOCK_SKEW => self.skew = split_key(value)?.0.cast_signed(),
@@ -224,7 +236,7 @@ impl State {
             && let Some(rights) =
                 (self.rules.policy).rights_while_away(&identity, client_id, &Rights::unrestricted())
         {
-            session.rights = rights;
+            session.give_rights(rights, &self.edition);
             self.router.forget_rights();
         }
         (session.identity, session.expiry) = (identity, expiry);
@@ -320,18 +332,24 @@ impl State {
         Ok(true)
     }
 
-    /// Brings back what a session with a link has and no row holds: its presence and its right to write.
-    fn restore_link(&mut self, cx: &mut Context<'_>, key: SessionKey) {
+    /// No row holds the right to write, which a session with a link needs.
+    fn settle_rights(&mut self, key: SessionKey) {
         let session = &mut self.sessions[key];
-        let client_id = session.client_id.clone();
-        if let Some(rights) = self
-            .rules
-            .policy
-            .rights(&session.identity, Some(&client_id))
-        {
-            session.rights = rights;
-            self.router.forget_rights();
-        }
+        let policy = &self.rules.policy;
+        let rights =
+            (session.link).and_then(|_| policy.rights(&session.identity, Some(&session.client_id)));
+        let rights = rights.unwrap_or_else(|| session.rights.clone());
+        session.give_rights(rights, &self.edition);
+        self.router.forget_rights();
+    }
+
+    /// Brings back what follows from a link: its node's count, and its client's presence.
+    fn restore_link(&mut self, cx: &mut Context<'_>, key: SessionKey) {
+        let (client_id, link) = (
+            self.sessions[key].client_id.clone(),
+            self.sessions[key].link.take(),
+        );
+        self.set_link(key, link);
         with_presence(&client_id, None, |message| self.retain(cx, message));
     }
 
@@ -352,6 +370,7 @@ impl State {
         cx.journal.begin(self.log_time(cx.now));
         self.follow_wall_from_start(cx, cx.now);
         self.set_rules(cx, self.rules.clone());
+        self.continue_review(cx, usize::MAX);
         for (table, key) in orphans {
             cx.journal.delete(table, &key);
         }
@@ -394,6 +413,9 @@ impl State {
     /// here, since the next start gives clients all of theirs.
     pub fn end_all_links(&mut self, cx: &mut Context<'_>) {
         cx.journal.delete(rows::BROKER, rows::SHORTAGES);
+        if self.review.take().is_some() {
+            cx.journal.delete(rows::BROKER, rows::REVIEW);
+        }
         for key in self.session_keys() {
             if self.sessions[key].link.is_some() {
                 self.unlink(cx, key, DisconnectCause::ConnectionLost, None);

@@ -1,37 +1,130 @@
 //! What each session may do under the rules in force.
+//!
+//! A reload changes all sessions' rights in one step, by starting a new [`Edition`] of the policy. A
+//! session works out its rights under that when they are first asked for. The review then stores them.
+
+use std::cell::OnceCell;
+use std::sync::{Arc, OnceLock};
 
 use super::history::HistoryTopics;
 use super::stored_rights::StoredRights;
-use super::{Context, Event, Rules, Session, SessionKey, State};
-use crate::auth::Rights;
+use super::{Context, Event, Route, Rules, Session, SessionKey, State, Target};
+use crate::auth::{Policy, Rights};
+
+/// A policy, and the one that has replaced it.
+pub(super) struct Edition {
+    policy: Arc<Policy>,
+    next: OnceLock<Arc<Edition>>,
+}
+
+impl Edition {
+    pub fn of(policy: &Arc<Policy>) -> Arc<Self> {
+        Arc::new(Self {
+            policy: policy.clone(),
+            next: OnceLock::new(),
+        })
+    }
+}
+
+/// A session's rights under the next edition, and under those after it.
+#[derive(Default)]
+pub(super) struct LaterRights {
+    rights: OnceCell<Rights>,
+    later: OnceCell<Box<LaterRights>>,
+}
+
+impl Session {
+    #[inline]
+    pub fn rights(&self) -> &Rights {
+        match self.edition.next.get() {
+            None => &self.rights,
+            Some(next) => self.rights_from(next),
+        }
+    }
+
+    #[cold]
+    fn rights_from<'a>(&'a self, mut edition: &'a Edition) -> &'a Rights {
+        let mut later = self.later_rights.get_or_init(Box::default);
+        while let Some(next) = edition.next.get() {
+            (edition, later) = (next, later.later.get_or_init(Box::default));
+        }
+        later.rights.get_or_init(|| {
+            let (policy, last) = (&edition.policy, &self.rights);
+            let rights = match self.link {
+                Some(_) => policy.rights(&self.identity, Some(&self.client_id)),
+                None => policy.rights_while_away(&self.identity, &self.client_id, last),
+            };
+            rights.unwrap_or_else(|| last.clone())
+        })
+    }
+
+    pub(super) fn give_rights(&mut self, rights: Rights, edition: &Arc<Edition>) {
+        (self.rights, self.edition) = (rights, edition.clone());
+        self.later_rights.take();
+    }
+}
 
 impl State {
-    /// Puts rules in force, and gives every session its rights and its limit on absence under them.
+    /// Puts rules in force, for every session's rights and for its limit on absence.
     pub fn set_rules(&mut self, cx: &mut Context<'_>, rules: Rules) {
         self.router.set_history(HistoryTopics::new(&rules.history));
-        self.store.get_mut().set_limits(&rules.limits);
+        (self.store.get_mut()).set_rules(&rules.limits, rules.is_format_1);
+        // Neither comes from a reload, only from a node's start.
+        let is_at_once = self.rules.is_format_1
+            || rules.is_format_1
+            || self.rules.sessions.max_absence != rules.sessions.max_absence;
+
         self.rules = rules;
-        for key in self.session_keys() {
-            let Session {
-                identity,
-                client_id,
-                rights,
-                link,
-                ..
-            } = &self.sessions[key];
-            let rights = match link {
-                Some(_) => self.rules.policy.rights(identity, Some(client_id)),
-                None => self
-                    .rules
-                    .policy
-                    .rights_while_away(identity, client_id, rights),
-            };
-            if let Some(rights) = rights {
-                self.set_rights(cx, key, rights);
+        self.start_edition();
+        if is_at_once || self.review.is_none() {
+            for key in self.session_keys() {
+                self.update_rights(cx, key);
+                self.update_session_deadline(key);
             }
-            self.update_session_deadline(key);
+        } else if !self.is_recovering {
+            self.start_review(cx, |review| review.has_new_rules = true);
         }
         cx.emit(self, Event::RulesChanged);
+    }
+
+    pub(super) fn start_edition(&mut self) {
+        let next = Edition::of(&self.rules.policy);
+        self.edition = self.edition.next.get_or_init(|| next).clone();
+        self.router.forget_rights();
+    }
+
+    /// Stores a session's rights if the policy has changed since it was given them.
+    pub(super) fn update_rights(&mut self, cx: &mut Context<'_>, key: SessionKey) {
+        let session = &self.sessions[key];
+        if session.edition.next.get().is_some() {
+            self.set_rights(cx, key, session.rights().clone());
+        }
+    }
+
+    /// Recovery queues a message by the stored rights, so any that would judge it wrongly are
+    /// updated before it is logged.
+    #[cold]
+    pub(super) fn update_rights_for(&mut self, cx: &mut Context<'_>, route: &Route, topic: &str) {
+        let mut outdated = Vec::new();
+        let mut check = |key| {
+            let session: &Session = &self.sessions[key];
+            let is_old = session.is_stored && session.edition.next.get().is_some();
+            if is_old && session.rights.may_read(topic) != session.may_read(topic) {
+                outdated.push(key);
+            }
+        };
+        for (target, _) in route.by_target() {
+            match target {
+                Target::Session(key) => check(key),
+                Target::Consumer(key) => self.consumers[key]
+                    .members
+                    .iter()
+                    .for_each(|it| check(it.0)),
+            }
+        }
+        outdated
+            .into_iter()
+            .for_each(|key| self.update_rights(cx, key));
     }
 
     /// Stores what a session may read, since that decides what it is owed from here on.
@@ -45,7 +138,7 @@ impl State {
         if session.is_stored && !is_same {
             (self.rule_sets).store(cx.journal, session.number, old, &rights);
         }
-        session.rights = rights;
+        session.give_rights(rights, &self.edition);
         if is_same {
             return;
         }

@@ -55,6 +55,9 @@ impl State {
         if message.topic.starts_with("$SYS/") {
             message.qos = 0;
         }
+        if self.review.is_some() && (message.qos > 0 || route.has_consumers) {
+            self.update_rights_for(cx, &route, message.topic);
+        }
         message.in_history = route.in_history;
         message.owed = message.qos > 0 && route.may_queue;
         if message.qos == 0 && cx.fullness.check().is_err() {

@@ -147,6 +147,15 @@ impl Router {
         route
     }
 
+    /// Appends the subscriptions and consumers that match a topic, in no order.
+    pub fn collect(
+        &self,
+        topic: &str,
+        found: &mut impl Extend<(Target, Option<SubscriptionOptions>)>,
+    ) {
+        self.trie.collect(topic, found);
+    }
+
     fn walk(&self, topic: &str, route: &mut Route) {
         route.generation = self.generation;
         route.in_history = self.history.includes(topic);

@@ -47,6 +47,7 @@ pub const UNPINNED_BELOW: &[u8] = b"unkept";
 pub const RULE_SET: &[u8] = b"rules";
 /// The rest are written only in a cluster.
 pub const AUDIT: &[u8] = b"audit";
+pub const REVIEW: &[u8] = b"review";
 pub const SHORTAGES: &[u8] = b"shortages";
 pub const BINDING: &[u8] = b"binding";
 pub const SETTINGS: &[u8] = b"settings";

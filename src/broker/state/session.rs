@@ -1,11 +1,13 @@
 //! Sessions: what the broker knows of a client id, for one connection or for many.
 
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
 use super::expiry::{Deadline, seconds_after};
+use super::rights::{Edition, LaterRights};
 use super::rows::{self, put_identity, put_optional};
 use super::stored_rights::StoredRights;
 use super::{
@@ -30,8 +32,12 @@ pub struct Session {
     pub number: u64,
     pub client_id: Arc<str>,
     pub identity: Identity,
-    /// While its user is missing from the files, these are the last rights that it had.
+    /// The rights that it was last given, which it keeps while its user is missing from the files.
+    /// [`Self::rights`] has those in force.
     pub rights: Rights,
+    /// The edition of the policy that they are from.
+    pub(super) edition: Arc<Edition>,
+    pub(super) later_rights: OnceCell<Box<LaterRights>>,
     /// What its row of rights says, or would say if it were stored.
     pub stored_rights: Option<StoredRights>,
     pub link: Option<Link>,
@@ -41,6 +47,8 @@ pub struct Session {
     pub(super) is_stored: bool,
     /// Whether it is in `State::dirty_sessions`.
     pub(super) is_dirty: bool,
+    /// Whether its outbox is as the latest draft of a checkpoint found it.
+    pub(super) is_drafted: bool,
     /// The seconds from the end of a connection to the end of the session.
     pub expiry: u32,
     pub ends_at: Option<u64>,
@@ -73,7 +81,7 @@ pub struct Subscription {
 impl Session {
     #[inline]
     pub fn may_read(&self, topic: &str) -> bool {
-        self.rights.may_read(topic)
+        self.rights().may_read(topic)
     }
 
     /// Whether its plain subscriptions are owed nothing.
@@ -83,6 +91,7 @@ impl Session {
 
     #[inline]
     pub(super) fn outbox_mut(&mut self) -> &mut Outbox {
+        self.is_drafted = false;
         self.outbox.get_or_insert_default()
     }
 
@@ -110,11 +119,14 @@ impl State {
             client_id: client_id.clone(),
             identity,
             rights: Rights::unrestricted(),
+            edition: self.edition.clone(),
+            later_rights: OnceCell::new(),
             stored_rights: None,
             link: None,
             is_durable,
             is_stored,
             is_dirty: false,
+            is_drafted: false,
             expiry: 0,
             ends_at: None,
             left_at: None,

@@ -121,7 +121,7 @@ impl State {
         let rights = rights.unwrap_or(Rights::unrestricted());
         let old = std::mem::replace(&mut session.stored_rights, StoredRights::of(&rights));
         self.rule_sets.store(journal, session.number, old, &rights);
-        session.rights = rights;
+        session.give_rights(rights, &self.edition);
         self.router.forget_rights();
         Ok(())
     }

@@ -76,7 +76,7 @@ impl State {
         self.check_levels(filter.inner, Reason::TOPIC_FILTER_INVALID)?;
         if filter.inner.starts_with(REQUEST_PREFIX) {
             return Err(Refusal::forbidden("no one can subscribe to requests"));
-        } else if !session.rights.may_subscribe(filter.inner) {
+        } else if !session.rights().may_subscribe(filter.inner) {
             return Err(Refusal::forbidden("the ACL denies the whole filter"));
         } else if filter.from.is_some_and(|it| it.len() > MAX_POSITION_LEN)
             && !self.rules.is_format_1
@@ -177,7 +177,7 @@ impl State {
         }
         // A group is placed by the first member who may read some of it, whoever joined earlier. What
         // it was owed before its members lost their rights is still owed.
-        let may_read = |key: SessionKey| self.sessions[key].rights.may_read_some_of(filter.inner);
+        let may_read = |key: SessionKey| self.sessions[key].rights().may_read_some_of(filter.inner);
         found.existing.is_none()
             && may_read(key)
             && consumer.is_none_or(|group| {

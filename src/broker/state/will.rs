@@ -57,6 +57,10 @@ impl Will {
         self.delay > 0
     }
 
+    pub(super) fn topic(&self) -> &str {
+        self.message.get().topic
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
         put_identity(&mut out, &self.identity);
@@ -206,22 +210,34 @@ impl State {
 
     /// Gives clients whose connection went with their broker `grace_ms` to return.
     pub(super) fn start_wills_grace(&mut self, cx: &mut Context<'_>, grace_ms: u64) {
-        for (client_id, will) in &mut self.wills {
-            let session = self.clients.get(client_id).map(|&key| &self.sessions[key]);
-            if will.due.is_some() || session.is_some_and(|it| it.link.is_some()) {
-                continue;
-            }
-            let delay = match self.rules.is_format_1 {
-                true => will.delay,
-                false => will.delay.min(session.map_or(0, |it| it.expiry)),
-            };
-            let due = (cx.now.clock).saturating_add(grace_ms.max(u64::from(delay) * 1000));
-            (will.due, will.awaits_return) = (Some(due), true);
-            self.deadlines
-                .insert((due, Deadline::Will(client_id.clone())));
-            if self.mode.logs_links {
-                (cx.journal).put(rows::WILLS, client_id.as_bytes(), &will.encode());
-            }
+        for client_id in Vec::from_iter(self.wills.iter().map(|(id, _)| id.clone())) {
+            self.start_will_grace(cx, &client_id, grace_ms);
+        }
+    }
+
+    /// It does nothing if the client is connected, or its will is already due at some time.
+    pub(super) fn start_will_grace(
+        &mut self,
+        cx: &mut Context<'_>,
+        client_id: &Arc<str>,
+        grace_ms: u64,
+    ) {
+        let session = self.clients.get(client_id).map(|&key| &self.sessions[key]);
+        let is_awaited =
+            |will: &&mut Will| will.due.is_none() && session.is_none_or(|it| it.link.is_none());
+        let Some(will) = self.wills.get_mut(client_id).filter(is_awaited) else {
+            return;
+        };
+        let delay = match self.rules.is_format_1 {
+            true => will.delay,
+            false => will.delay.min(session.map_or(0, |it| it.expiry)),
+        };
+        let due = (cx.now.clock).saturating_add(grace_ms.max(u64::from(delay) * 1000));
+        (will.due, will.awaits_return) = (Some(due), true);
+        self.deadlines
+            .insert((due, Deadline::Will(client_id.clone())));
+        if self.mode.logs_links {
+            (cx.journal).put(rows::WILLS, client_id.as_bytes(), &will.encode());
         }
     }
 }

@@ -144,7 +144,7 @@ impl Delivery {
                 .iter()
                 .flat_map(|it| it.window.offsets_of(0))
                 .collect(),
-            readers: vec![view.sessions()[key].rights.clone()],
+            readers: vec![view.sessions()[key].rights().clone()],
         };
         let (history, pages) = (view.history(), (MAX_PAGES / consumers.len().max(1)).max(4));
         let (mut uncounted, tallies) = (

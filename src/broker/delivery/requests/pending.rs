@@ -1,10 +1,10 @@
 //! Requests that will be answered later, and the bounds on them for each connection.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use foldhash::HashMap;
 
-use super::waitlist::{WaitId, Waitlist};
+use super::waitlist::{Change, WaitId, Waitlist};
 use super::{Channel, Requester};
 use crate::broker::delivery::fetch::Fetch;
 use crate::store::{Code, Op, Result, Watch};
@@ -42,6 +42,10 @@ struct Holdings {
 #[derive(Default)]
 pub struct Pending {
     waits: Waitlist<Waiter>,
+    /// The changes that concern more waits than their own turn could look at.
+    pub changes: VecDeque<Change>,
+    /// After a reload, the first wait that has yet to be given its new rights.
+    pub unreviewed: Option<WaitId>,
     /// The requests that wait for the disk, or for a seek.
     reads: BTreeMap<u64, (Requester, Fetch)>,
     last_read: u64,
@@ -55,8 +59,11 @@ impl Pending {
         &self.waits
     }
 
-    pub fn waiters_mut(&mut self) -> impl Iterator<Item = (WaitId, &Watch, &mut Waiter)> {
-        self.waits.iter_mut()
+    pub fn waiters_mut(
+        &mut self,
+        from: WaitId,
+    ) -> impl Iterator<Item = (WaitId, &Watch, &mut Waiter)> {
+        self.waits.iter_mut(from)
     }
 
     pub fn check_room_for_wait(&self, requester: &Requester) -> Result<()> {
@@ -114,8 +121,8 @@ impl Pending {
         self.reads.get(&read)?.0.channel
     }
 
-    pub fn wake(&mut self, id: WaitId) {
-        self.waits.wake(id);
+    pub fn wake(&mut self, id: WaitId, at: u64) {
+        self.waits.wake(id, at);
     }
 
     pub fn take_wait(&mut self, id: WaitId) -> Option<Waiter> {

@@ -1,7 +1,7 @@
 //! Waiting requests, indexed so that a write finds its own and never looks at the others.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Bound;
+use std::ops::{Bound, Range};
 
 use crate::store::{Key, Store, Watch};
 
@@ -10,14 +10,21 @@ use crate::store::{Key, Store, Watch};
 pub struct WaitId(u64);
 
 impl WaitId {
-    const FIRST: Self = Self(0);
+    pub const FIRST: Self = Self(0);
     const LAST: Self = Self(u64::MAX);
 }
 
 struct Wait<T> {
     watch: Watch,
+    /// When it times out, or once it is woken, when it is to be answered.
     deadline: u64,
     waiter: T,
+}
+
+/// A change of a key, and the waits on lists that have yet to be asked about it.
+pub struct Change {
+    pub key: Key,
+    waits: Range<WaitId>,
 }
 
 pub struct Waitlist<T> {
@@ -29,8 +36,8 @@ pub struct Waitlist<T> {
     /// No set is empty.
     by_prefix: BTreeMap<Box<[u8]>, BTreeSet<WaitId>>,
     by_deadline: BTreeSet<(u64, WaitId)>,
-    /// Those of `waits` that are over but not yet answered. They are in no other index.
-    woken: BTreeSet<WaitId>,
+    /// Those of `waits` that are over but not yet answered, by deadline. They are in no other index.
+    woken: BTreeSet<(u64, WaitId)>,
 }
 
 impl<T> Default for Waitlist<T> {
@@ -82,29 +89,32 @@ impl<T> Waitlist<T> {
 
     pub fn remove(&mut self, id: WaitId) -> Option<T> {
         let wait = self.waits.remove(&id)?;
-        if !self.woken.remove(&id) {
+        if !self.woken.remove(&(wait.deadline, id)) {
             self.unindex(id, wait.watch, wait.deadline);
         }
         Some(wait.waiter)
     }
 
-    /// Keeps a wait for its answer, and lets neither a change nor its deadline end it again.
-    pub fn wake(&mut self, id: WaitId) {
-        if let Some(wait) = self.waits.get(&id)
-            && self.woken.insert(id)
-        {
-            self.unindex(id, wait.watch.clone(), wait.deadline);
+    /// Keeps a wait for its answer `at` that time, and lets no change or timeout end it again.
+    pub fn wake(&mut self, id: WaitId, at: u64) {
+        let Some(wait) = self.waits.get_mut(&id) else {
+            return;
+        };
+        let (watch, before) = (
+            wait.watch.clone(),
+            std::mem::replace(&mut wait.deadline, at),
+        );
+        if !self.woken.remove(&(before, id)) {
+            self.unindex(id, watch, before);
         }
+        self.woken.insert((at, id));
     }
 
-    #[inline]
-    pub fn has_woken(&self) -> bool {
-        !self.woken.is_empty()
-    }
-
-    /// The woken waits, in order of arrival.
-    pub fn woken(&self) -> impl Iterator<Item = WaitId> {
-        self.woken.iter().copied()
+    /// The woken waits that are to be answered by now, oldest first.
+    pub fn woken(&self, clock: u64) -> impl Iterator<Item = WaitId> {
+        self.woken
+            .range(..=(clock, WaitId::LAST))
+            .map(|&(_, id)| id)
     }
 
     fn unindex(&mut self, id: WaitId, watch: Watch, deadline: u64) {
@@ -136,14 +146,18 @@ impl<T> Waitlist<T> {
             .map(|wait| wait.waiter)
     }
 
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = (WaitId, &Watch, &mut T)> {
-        self.waits
-            .iter_mut()
-            .map(|(&id, wait)| (id, &wait.watch, &mut wait.waiter))
+    /// The waits from this one on, in order of arrival.
+    pub fn iter_mut(&mut self, from: WaitId) -> impl Iterator<Item = (WaitId, &Watch, &mut T)> {
+        (self.waits.range_mut(from..)).map(|(&id, wait)| (id, &wait.watch, &mut wait.waiter))
     }
 
     pub fn next_deadline(&self) -> Option<u64> {
-        self.by_deadline.first().map(|&(deadline, _)| deadline)
+        let firsts = self
+            .by_deadline
+            .first()
+            .into_iter()
+            .chain(self.woken.first());
+        firsts.map(|&(deadline, _)| deadline).min()
     }
 
     pub fn timed_out(&self, clock: u64) -> impl Iterator<Item = WaitId> {
@@ -152,31 +166,46 @@ impl<T> Waitlist<T> {
             .map(|&(_, id)| id)
     }
 
-    /// The waits that a change of `key` ends. One on a list needs a waiter who `may_see` the key.
-    pub fn ended_by(&self, key: &Key, store: &Store, may_see: impl Fn(&T) -> bool) -> Vec<WaitId> {
-        let mut ended = Vec::new();
+    /// A change that has just been made.
+    pub fn change_of(&self, key: &Key) -> Change {
+        Change {
+            key: key.clone(),
+            waits: WaitId::FIRST..WaitId(self.next_id),
+        }
+    }
+
+    /// At most `most` waits that a change may end, and fewer only if there are no more. Those on its
+    /// key come again until they are taken. Those on lists come once, whoever may see the key.
+    pub fn concerned_by(&self, change: &mut Change, store: &Store, most: usize) -> Vec<WaitId> {
+        let (key, mut found) = (&change.key, Vec::new());
         let mut on_key = self
             .by_version
             .range((key.clone(), 0, WaitId::FIRST)..=(key.clone(), u64::MAX, WaitId::LAST))
             .peekable();
         if on_key.peek().is_some() {
             let version = store.entry(key).version;
-            ended.extend(
-                on_key
-                    .take_while(|(_, above, _)| *above < version)
-                    .map(|&(.., id)| id),
-            );
+            let passed = on_key.take_while(|(_, above, _)| *above < version);
+            found.extend(passed.map(|&(.., id)| id).take(most));
         }
         let mut on_room = self
             .by_room
             .range((key.clone(), WaitId::FIRST)..=(key.clone(), WaitId::LAST))
             .peekable();
         if on_room.peek().is_some() && store.is_settled(key) {
-            ended.extend(on_room.map(|&(_, id)| id));
+            found.extend(on_room.map(|&(_, id)| id).take(most - found.len()));
         }
-        let on_lists = self.prefixes_of(key.topic().as_bytes()).flatten();
-        ended.extend(on_lists.filter(|id| may_see(&self.waits[id].waiter)));
-        ended
+        let room = most - found.len();
+        let lists = self.prefixes_of(key.topic().as_bytes());
+        let mut on_lists = Vec::from_iter(
+            lists.flat_map(|ids| ids.range(change.waits.clone()).take(room).copied()),
+        );
+        on_lists.sort_unstable();
+        on_lists.truncate(room);
+        if let Some(last) = on_lists.last() {
+            change.waits.start = WaitId(last.0 + 1);
+        }
+        found.extend(on_lists);
+        found
     }
 
     /// The waits on every prefix of `topic`. Each look-up either finds one, or shortens the text
@@ -225,8 +254,9 @@ mod tests {
             .map(|prefix| list.insert(Watch::keys(prefix, 0), 0, ()))
             .collect();
         for key in (0..200).map(|_| text(1)) {
-            let mut ended = list.ended_by(&Key::plain(&key).unwrap(), &store, |()| true);
-            ended.sort();
+            let change = &mut list.change_of(&Key::plain(&key).unwrap());
+            let turns = std::iter::repeat_with(|| list.concerned_by(change, &store, 3));
+            let ended = Vec::from_iter(turns.take_while(|it| !it.is_empty()).flatten());
             let expected = ids
                 .iter()
                 .zip(&prefixes)

@@ -63,7 +63,7 @@ impl State {
     ) -> (Caller, Result<Action>) {
         let session = &self.sessions[publish.session];
         let origin = Origin::Client(session.client_id.clone(), publish.session);
-        let (mut caller, action) = self.read_request(origin, session.rights.clone(), message);
+        let (mut caller, action) = self.read_request(origin, session.rights().clone(), message);
         caller.publish = Some(publish);
         caller.hears_reason_code =
             publish.qos > QoS::AtMostOnce && session.link.is_some_and(|it| it.is_v5);

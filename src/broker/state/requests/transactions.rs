@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Caller;
-use crate::api::Reply;
+use crate::api::{Action, Reply, Request};
 use crate::auth::Rights;
 use crate::broker::state::scan::store_message;
 use crate::broker::state::{Context, Event, Refusal, State, View};
@@ -59,8 +59,18 @@ impl State {
     ) -> Vec<Option<Offset>> {
         let logged_before = cx.journal.unsealed_bytes();
         let effects = change(self.store.get_mut(), cx.now, cx.journal);
+        self.publish_effects(cx, &effects, logged_before)
+    }
+
+    /// `logged_before` is what the journal held unsealed before the store was changed.
+    pub(in crate::broker::state) fn publish_effects(
+        &mut self,
+        cx: &mut Context<'_>,
+        effects: &[Effect],
+        logged_before: usize,
+    ) -> Vec<Option<Offset>> {
         let mut offsets = Vec::new();
-        for effect in &effects {
+        for effect in effects {
             let message = message_of(effect);
             cx.written = cx.written.saturating_add(message.payload.len());
             let offset = self.publish(cx, &message);
@@ -72,7 +82,7 @@ impl State {
         cx.emit(
             self,
             Event::StoreChanged {
-                effects: &effects,
+                effects,
                 has_logged,
             },
         );
@@ -122,6 +132,13 @@ impl State {
 }
 
 impl View<'_> {
+    /// Whether a request has a list that would pass over many lapsed keys, and had better wait.
+    pub fn awaits_sweep(&self, op: &str, payload: &[u8]) -> bool {
+        let store = self.store();
+        store.is_sweeping()
+            && matches!(Request::parse(op, payload).action, Ok(Action::Store(op) | Action::Wait { op, .. }) if store.awaits_sweep(&op))
+    }
+
     /// Answers an op that only reads.
     pub fn query(&self, caller: &Caller, op: &Op, has_timed_out: bool) -> Reply {
         let mut store = self.store.borrow_mut();
