@@ -81,6 +81,11 @@ impl Reply {
         self.body.len()
     }
 
+    /// Whether nothing else keeps its body in memory.
+    pub fn is_unique(&self) -> bool {
+        self.body.is_unique()
+    }
+
     pub fn shares_memory_with(&self, other: &Self) -> bool {
         self.body.as_ptr() == other.body.as_ptr()
     }

@@ -1,13 +1,15 @@
 //! The core's interface for what clients bring: connections, calls over HTTP, and scripts.
 
 use std::net::SocketAddr;
+use std::ops::Range;
+use std::sync::Arc;
 
-use super::delivery::{Finished, Task, Turn};
+use super::delivery::{Decoded, Ending, Finished, Task, Turn};
 use super::state::{ClientAction, Command, DisconnectCause};
-use super::{CallId, ConnectionKey, Core, Flow};
+use super::{CallId, ConnectionKey, Core, Flow, Input, Lease, Memory, Packets};
 use crate::api::Reply;
 use crate::auth::Identity;
-use crate::mqtt::{Connect, Packet, Publish, Reason, Violation};
+use crate::mqtt::{Connect, Packet, Publish, Reason, Version, Violation};
 use crate::store::{Code, Json};
 
 impl Core {
@@ -22,44 +24,58 @@ impl Core {
         self.deliver(|it, view| it.connect(view, connect, identity, address))
     }
 
-    /// Handles the whole packets at the start of `input`, and returns how many bytes they took.
-    pub fn receive(&mut self, key: ConnectionKey, input: &[u8]) -> usize {
-        let mut turn = match self.delivery.begin_turn(key, input.len()) {
-            Ok(turn) => turn,
-            Err(taken) => return taken,
+    /// Makes what the driver holds a connection's input in.
+    pub fn input(&self, version: Version) -> Input {
+        self.delivery.input(version)
+    }
+
+    /// Handles as many of the packets that `Input::offer` has decoded as the connection may send now.
+    pub fn receive(&mut self, key: ConnectionKey, packets: &mut Packets<'_>) {
+        let Some(mut turn) = self.delivery.begin_turn(key, packets) else {
+            return;
         };
-        let mut rest = input;
-        if let Err(Violation { reason, cause }) = self.take_packets(&mut turn, &mut rest) {
+        if let Err(Violation { reason, cause }) = self.take_packets(&mut turn, packets) {
             self.deliver(|it, view| {
                 it.disconnect_for(view, key, DisconnectCause::ProtocolError, reason, cause)
             });
         }
-        (self.delivery).end_turn(turn, self.now.clock, input.len() - rest.len(), input.len())
+        self.delivery.end_turn(turn, packets, self.now.clock);
     }
 
-    fn take_packets(&mut self, turn: &mut Turn, input: &mut &[u8]) -> Result<(), Violation> {
-        while let Some((frame, version)) = self.delivery.next_frame(turn, input)? {
-            let (len, is_backed_up) = (frame.len(), self.is_backed_up());
-            let mut decoded = Packet::decode(frame, version);
-            // It is used by reference, as moving a packet costs as much as decoding it.
-            let packet = decoded.as_mut().map_err(|violation| *violation)?;
+    fn take_packets(
+        &mut self,
+        turn: &mut Turn,
+        packets: &mut Packets<'_>,
+    ) -> Result<(), Violation> {
+        let is_blocked = self.awaits_room() || self.order.is_backed_up();
+        // Packets are used by reference, as moving one costs as much as decoding it.
+        for Decoded { packet, bytes } in &mut packets.decoded {
             let (delivery, view) = self.delivering();
-            if delivery.pauses_at(&view, turn, packet, is_backed_up) {
-                break;
-            } else if let Packet::Publish(publish) = packet {
-                self.take_publish(turn, publish)?;
+            if delivery.stops_at(&view, turn, packet, bytes.len(), is_blocked) {
+                return Ok(());
+            }
+            packets.taken += 1;
+            if let Packet::Publish(publish) = packet {
+                self.take_publish(turn, publish, bytes)?;
             } else if let Some(command) = delivery.take_packet(&view, turn.key, packet)? {
                 self.propose(&command);
             } else if delivery.has_proposals() {
                 self.exchange();
             }
-            *input = &input[len..];
         }
-        Ok(())
+        match packets.ending {
+            Ending::Violation(violation) => Err(violation),
+            _ => Ok(()),
+        }
     }
 
     #[inline]
-    fn take_publish(&mut self, turn: &mut Turn, publish: &Publish<'_>) -> Result<(), Violation> {
+    fn take_publish(
+        &mut self,
+        turn: &mut Turn,
+        publish: &Publish<'_>,
+        bytes: &Range<usize>,
+    ) -> Result<(), Violation> {
         let (delivery, view) = self.delivering();
         let aliased;
         let topic = match publish.alias {
@@ -69,6 +85,7 @@ impl Core {
             }
             None => publish.topic,
         };
+        delivery.note_verbatim(turn, publish, bytes);
         let publication = delivery.take_publish(&view, turn, publish, topic);
         let command = turn.command(ClientAction::Publish(&publication));
         let cause = "with its alias spelled out, the packet is too large";
@@ -88,14 +105,25 @@ impl Core {
     }
 
     /// Replaces `written`, a buffer that the driver has finished with, by what is to be sent next.
-    pub fn take_output(&mut self, key: ConnectionKey, written: &mut Vec<u8>) -> Flow {
+    pub fn take_output(&mut self, key: ConnectionKey, written: &mut Lease) -> Flow {
         self.deliver(|it, view| it.take_output(view, key, written))
     }
 
     /// Takes back a buffer from `take_output`.
     #[inline]
-    pub fn recycle(&mut self, written: Vec<u8>) {
+    pub fn recycle(&mut self, written: Lease) {
         self.delivery.recycle(written);
+    }
+
+    /// The socket takes no more, and this much of what `take_output` gave is left. The driver must
+    /// call `take_output` again once that has gone.
+    pub fn note_unsent(&mut self, key: ConnectionKey, bytes: usize) {
+        self.delivery.note_unsent(key, bytes, self.now.clock);
+    }
+
+    /// What counts buffers against `limits.max_buffered`, for those that the core does not see.
+    pub fn memory(&self) -> &Arc<Memory> {
+        self.delivery.memory()
     }
 
     /// Whether the driver should call `take_output` again once it has written what it took. If not,

@@ -144,7 +144,7 @@ impl Core {
     }
 
     pub fn next_read(&mut self) -> Option<Read> {
-        self.delivery.next_read()
+        self.deliver(Delivery::next_read)
     }
 
     /// Takes back a read that needs another turn, or has failed and is to be tried again.

@@ -11,7 +11,7 @@
 //!
 //! | about | tell | collect |
 //! | --- | --- | --- |
-//! | connections | `connect`, `receive`, `connection_lost`, `continue_probe` | `next_woken`, `take_output`, `flow` |
+//! | connections | `connect`, `receive`, `note_unsent`, `connection_lost`, `continue_probe` | `next_woken`, `take_output`, `flow` |
 //! | time | `tick`, `pulse` | `next_deadline` |
 //! | the log | `written`, `synced`, `set_space` | `wants_commit`, `seal`, `checkpoint` |
 //! | retention | `finish_census`, `trim_history`, `yield_history` | `is_census_due`, `census`, `retention` |
@@ -23,6 +23,7 @@
 mod clients;
 mod delivery;
 mod durability;
+mod memory;
 mod notice;
 mod order;
 mod recovery;
@@ -32,8 +33,11 @@ mod tests;
 
 use std::sync::Arc;
 
-pub use delivery::{Census, ConnectionKey, Flow, SyncPoint, stats};
+pub use delivery::{
+    Census, ConnectionKey, Flow, Input, Lease, Packets, SendBuffer, SyncPoint, stats,
+};
 pub use durability::Commit;
+pub use memory::{Charge, Memory, Pace, SMALL_BYTES};
 #[cfg(any(test, fuzzing))]
 pub use order::fuzzing::fuzz_cluster_formats;
 pub use order::{Binding, Chain, ClusterStatus, Fingerprint, Lineage, NodeStatus};

@@ -158,6 +158,8 @@ pub(crate) struct Limits {
     /// The most bytes that may wait to be sent to one client.
     #[serde(deserialize_with = "value::size::<_, _, { 4 * KIB }, { u64::MAX }>")]
     pub max_output_buffer: usize,
+    #[serde(deserialize_with = "value::some_size::<_, MIB>")]
+    pub max_buffered: Option<u64>,
     #[serde(deserialize_with = "value::count")]
     pub max_topic_levels: usize,
     /// The most subscriptions that one session may have.
@@ -187,6 +189,14 @@ pub(crate) struct Limits {
     pub max_publish_rate: Option<u32>,
 }
 
+impl Limits {
+    /// The most that all connections' input, output and pages may take together.
+    pub(crate) fn max_buffered(&self) -> usize {
+        let default = (256 * MIB).max(4 * self.max_packet_size as u64);
+        usize::try_from(self.max_buffered.unwrap_or(default)).unwrap_or(usize::MAX)
+    }
+}
+
 impl Default for Limits {
     fn default() -> Self {
         Self {
@@ -196,6 +206,7 @@ impl Default for Limits {
             max_packet_size: 16 << 20,
             max_payload_size: None,
             max_output_buffer: 8 << 20,
+            max_buffered: None,
             max_topic_levels: 256,
             max_subscriptions: 200_000,
             max_sessions: 1_000_000,

@@ -49,7 +49,7 @@ pub use entry::{Message, Recovered};
 pub use error::Error;
 pub use journal::{Batch, Checkpoint, Journal};
 pub use live_set::Cursors;
-pub use query::{Found, Query};
+pub use query::{Found, Messages, Query};
 pub use reader::Reader;
 pub use recover::open;
 pub use restore::Jump;

@@ -1,5 +1,6 @@
 //! Asking for messages, and gathering the answer from records in memory or on disk.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::Offset;
@@ -7,7 +8,10 @@ use super::codec::Malformed;
 use super::entry::{Entry, Message, RawMessage, Record};
 use crate::mqtt::topic;
 
-/// Which messages to read. An answer stops at the first message that reaches a limit.
+/// A message of this size is an answer by itself, so that readers with different neighbours can share it.
+const LARGE_BYTES: usize = 64 << 10;
+
+/// Which messages to read. An answer goes past `max_bytes` only if it is a single message.
 #[derive(Clone, Debug)]
 pub enum Query {
     /// The messages at these ascending offsets, whether or not they are in history.
@@ -36,63 +40,159 @@ impl Query {
     }
 }
 
-/// A message's fixed fields, and the lengths of its parts in a [`Found`]'s buffers.
+/// A message's fixed fields, and where its parts are in the buffers of [`Messages`].
 #[derive(Debug)]
 struct MessageHeader {
     offset: Offset,
     time: u64,
     expires_at: Option<u64>,
     origin: u64,
-    topic: u32,
-    properties: u32,
-    payload: u32,
+    topic: Range<u32>,
+    /// Its properties start at the first of these, and its payload is between the other two.
+    bounds: [u32; 3],
     qos: u8,
     retain: bool,
     in_history: bool,
     owed: bool,
 }
 
+/// Copies of messages, in order of offset. Several answers may share them.
+#[derive(Debug, Default)]
+pub struct Messages {
+    headers: Vec<MessageHeader>,
+    topics: String,
+    bytes: Vec<u8>,
+}
+
+impl Messages {
+    pub fn len(&self) -> usize {
+        self.headers.len()
+    }
+
+    /// All their properties and payloads.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// Their size as a query counts it. Headers count, so that it also bounds empty messages.
+    #[inline]
+    pub fn content_len(&self) -> usize {
+        self.topics.len() + self.bytes.len() + self.len() * size_of::<MessageHeader>()
+    }
+
+    /// The memory that they take.
+    pub fn size(&self) -> usize {
+        let headers = self.headers.capacity() * size_of::<MessageHeader>();
+        self.topics.capacity() + self.bytes.capacity() + headers
+    }
+
+    pub fn is_one_large(&self) -> bool {
+        self.len() == 1 && self.content_len() >= LARGE_BYTES
+    }
+
+    /// How many of these ascending offsets are here, before one that is not.
+    pub fn count_leading(&self, offsets: &[Offset]) -> usize {
+        let start = offsets.first().map_or(0, |&first| self.index_of(first));
+        let mut here = self.offsets().skip(start);
+        let is_here = |&&wanted: &&Offset| here.find(|&it| it >= wanted) == Some(wanted);
+        offsets.iter().take_while(is_here).count()
+    }
+
+    fn offsets(&self) -> impl Iterator<Item = Offset> {
+        self.headers.iter().map(|it| it.offset)
+    }
+
+    fn index_of(&self, offset: Offset) -> usize {
+        self.headers.partition_point(|it| it.offset < offset)
+    }
+
+    #[inline]
+    fn get(&self, index: usize) -> Message<'_> {
+        let header = &self.headers[index];
+        let [properties, payload, end] = header.bounds.map(|it| it as usize);
+        Message {
+            offset: header.offset,
+            time: header.time,
+            topic: &self.topics[header.topic.start as usize..header.topic.end as usize],
+            qos: header.qos,
+            retain: header.retain,
+            in_history: header.in_history,
+            owed: header.owed,
+            expires_at: header.expires_at,
+            origin: header.origin,
+            properties: &self.bytes[properties..payload],
+            payload: &self.bytes[payload..end],
+        }
+    }
+
+    #[inline]
+    fn push(&mut self, message: &Message) {
+        let (topic, properties) = (self.topics.len() as u32, self.bytes.len() as u32);
+        let payload = properties + message.properties.len() as u32;
+        self.topics.push_str(message.topic);
+        self.bytes
+            .reserve(message.properties.len() + message.payload.len());
+        self.bytes.extend_from_slice(message.properties);
+        self.bytes.extend_from_slice(message.payload);
+        self.headers.push(MessageHeader {
+            offset: message.offset,
+            time: message.time,
+            expires_at: message.expires_at,
+            origin: message.origin,
+            topic: topic..self.topics.len() as u32,
+            bounds: [properties, payload, self.bytes.len() as u32],
+            qos: message.qos,
+            retain: message.retain,
+            in_history: message.in_history,
+            owed: message.owed,
+        });
+    }
+}
+
 /// The answer to a [`Query`]. It may be empty and still make progress: see [`Found::next`].
 #[derive(Debug, Default)]
 pub struct Found {
-    slots: Vec<MessageHeader>,
-    topics: String,
-    bytes: Vec<u8>,
-    slots_read: usize,
-    topics_read: usize,
-    bytes_read: usize,
+    messages: Arc<Messages>,
+    unread: Range<usize>,
     next: Offset,
     lost: bool,
 }
 
 impl Found {
+    /// An answer for ascending offsets that `messages` all has. It also gives those between them.
+    pub fn among(messages: Arc<Messages>, offsets: &[Offset]) -> Self {
+        let first = offsets.first().copied().unwrap_or(0);
+        let next = offsets.last().map_or(first, |last| last + 1);
+        Self {
+            unread: messages.index_of(first)..messages.index_of(next),
+            messages,
+            next,
+            lost: false,
+        }
+    }
+
+    pub fn messages(&self) -> &Arc<Messages> {
+        &self.messages
+    }
+
+    /// Gives up its own copy if `other` has the same messages. Returns whether it has.
+    pub fn swap_if_same(&mut self, other: Arc<Messages>) -> bool {
+        let is_same = self.messages.offsets().eq(other.offsets());
+        if is_same {
+            self.messages = other;
+        }
+        is_same
+    }
+
     /// The first message that has not been advanced past.
     #[inline]
     pub fn peek(&self) -> Option<Message<'_>> {
-        let slot = self.slots.get(self.slots_read)?;
-        let (properties, rest) = self.bytes[self.bytes_read..].split_at(slot.properties as usize);
-        Some(Message {
-            offset: slot.offset,
-            time: slot.time,
-            topic: &self.topics[self.topics_read..self.topics_read + slot.topic as usize],
-            qos: slot.qos,
-            retain: slot.retain,
-            in_history: slot.in_history,
-            owed: slot.owed,
-            expires_at: slot.expires_at,
-            origin: slot.origin,
-            properties,
-            payload: &rest[..slot.payload as usize],
-        })
+        (!self.unread.is_empty()).then(|| self.messages.get(self.unread.start))
     }
 
     #[inline]
     pub fn advance(&mut self) {
-        if let Some(slot) = self.slots.get(self.slots_read) {
-            self.slots_read += 1;
-            self.topics_read += slot.topic as usize;
-            self.bytes_read += slot.properties as usize + slot.payload as usize;
-        }
+        self.unread.next();
     }
 
     /// Takes all the messages in turn.
@@ -113,32 +213,6 @@ impl Found {
     pub fn lost(&self) -> bool {
         self.lost
     }
-
-    #[inline]
-    fn push(&mut self, message: &Message) {
-        self.topics.push_str(message.topic);
-        self.bytes.extend_from_slice(message.properties);
-        self.bytes.extend_from_slice(message.payload);
-        self.slots.push(MessageHeader {
-            offset: message.offset,
-            time: message.time,
-            expires_at: message.expires_at,
-            origin: message.origin,
-            topic: message.topic.len() as u32,
-            properties: message.properties.len() as u32,
-            payload: message.payload.len() as u32,
-            qos: message.qos,
-            retain: message.retain,
-            in_history: message.in_history,
-            owed: message.owed,
-        });
-    }
-
-    /// The answer's size. Headers count, so that a byte limit also bounds empty messages.
-    #[inline]
-    fn size(&self) -> usize {
-        self.topics.len() + self.bytes.len() + self.slots.len() * size_of::<MessageHeader>()
-    }
 }
 
 enum Wanted<'q> {
@@ -152,16 +226,18 @@ pub(super) struct Search<'q> {
     wanted: Wanted<'q>,
     max_messages: usize,
     max_bytes: usize,
-    found: Found,
+    messages: Messages,
+    next: Offset,
+    lost: bool,
     is_done: bool,
 }
 
 impl<'q> Search<'q> {
     pub fn new(query: &'q Query, history_start: Offset) -> Self {
-        let mut found = Found::default();
+        let (next, lost);
         let (wanted, max_messages, max_bytes) = match query {
             Query::Offsets { offsets, max_bytes } => {
-                found.next = offsets.first().copied().unwrap_or(Offset::MAX);
+                (next, lost) = (offsets.first().copied().unwrap_or(Offset::MAX), false);
                 (Wanted::Offsets(offsets), offsets.len(), *max_bytes)
             }
             Query::Scan {
@@ -171,8 +247,8 @@ impl<'q> Search<'q> {
                 max_bytes,
                 ..
             } => {
-                found.next = query.start_offset(history_start).max(*from);
-                found.lost = found.next > (*from).max(1);
+                next = query.start_offset(history_start).max(*from);
+                lost = next > (*from).max(1);
                 (Wanted::Matching(filter), *max_messages, *max_bytes)
             }
         };
@@ -181,13 +257,15 @@ impl<'q> Search<'q> {
             wanted,
             max_messages,
             max_bytes,
-            found,
+            messages: Messages::default(),
+            next,
+            lost,
         }
     }
 
     /// The lowest offset that may still be wanted, or `None` once the answer is complete.
     pub fn position(&self) -> Option<Offset> {
-        (!self.is_done).then_some(self.found.next)
+        (!self.is_done).then_some(self.next)
     }
 
     pub fn filter(&self) -> Option<&'q str> {
@@ -203,7 +281,7 @@ impl<'q> Search<'q> {
             && let Some(entry) = entries.read()?
         {
             if let Entry::Message(message) = entry
-                && message.offset >= self.found.next
+                && message.offset >= self.next
             {
                 self.consider(&message)?;
             }
@@ -215,39 +293,44 @@ impl<'q> Search<'q> {
     #[inline]
     fn consider(&mut self, message: &RawMessage) -> Result<(), Malformed> {
         self.pass(message.offset);
-        if self.is_done || message.offset != self.found.next {
+        if self.is_done || message.offset != self.next {
             return Ok(());
         }
         let message = message.checked()?;
-        self.found.next = message.offset + 1;
-        match &mut self.wanted {
-            Wanted::Matching(filter) => {
-                if !message.in_history || !topic::matches(filter, message.topic) {
-                    return Ok(());
-                }
-            }
-            Wanted::Offsets(offsets) => {
-                offsets.split_off_first();
-                match offsets.first() {
-                    Some(&offset) => self.found.next = offset,
-                    None => self.is_done = true,
-                }
-            }
+        if let Wanted::Matching(filter) = self.wanted
+            && !(message.in_history && topic::matches(filter, message.topic))
+        {
+            self.next += 1;
+            return Ok(());
         }
-        self.found.push(&message);
-        self.is_done |=
-            self.found.slots.len() >= self.max_messages || self.found.size() >= self.max_bytes;
+        let size = message.size() + size_of::<MessageHeader>();
+        let goes_alone = size >= LARGE_BYTES || size >= self.max_bytes;
+        if self.messages.len() > 0
+            && (goes_alone || self.messages.content_len() + size > self.max_bytes)
+        {
+            self.is_done = true;
+            return Ok(());
+        }
+        self.messages.push(&message);
+        self.next += 1;
+        if let Wanted::Offsets(offsets) = &mut self.wanted {
+            offsets.split_off_first();
+            self.next = offsets.first().copied().unwrap_or(self.next);
+        }
+        self.is_done = goes_alone
+            || self.messages.len() >= self.max_messages
+            || matches!(self.wanted, Wanted::Offsets([]));
         Ok(())
     }
 
     /// Notes that every record below `offset` that could be of use has been shown.
     #[inline]
     pub fn pass(&mut self, offset: Offset) {
-        if self.is_done || offset <= self.found.next {
+        if self.is_done || offset <= self.next {
             return;
         }
         match self.wanted {
-            Wanted::Matching(_) => self.found.next = offset,
+            Wanted::Matching(_) => self.next = offset,
             Wanted::Offsets(_) => self.lose(offset),
         }
     }
@@ -255,25 +338,30 @@ impl<'q> Search<'q> {
     /// Notes that the messages from the last one shown up to `offset` are gone.
     #[cold]
     pub fn lose(&mut self, offset: Offset) {
-        if self.is_done || offset <= self.found.next {
+        if self.is_done || offset <= self.next {
             return;
         }
-        if !self.found.slots.is_empty() {
+        if self.messages.len() > 0 {
             self.is_done = true;
             return;
         }
-        self.found.lost = true;
-        self.found.next = offset;
+        self.lost = true;
+        self.next = offset;
         if let Wanted::Offsets(offsets) = &mut self.wanted {
             let (gone, rest) = offsets.split_at(offsets.partition_point(|&it| it < offset));
             let after_gone = gone.last().map_or(offset, |last| last + 1);
-            self.found.next = rest.first().copied().unwrap_or(after_gone);
+            self.next = rest.first().copied().unwrap_or(after_gone);
             self.is_done = rest.is_empty();
             *offsets = rest;
         }
     }
 
     pub fn finish(self) -> Found {
-        self.found
+        Found {
+            unread: 0..self.messages.len(),
+            messages: Arc::new(self.messages),
+            next: self.next,
+            lost: self.lost,
+        }
     }
 }

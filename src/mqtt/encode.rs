@@ -27,6 +27,14 @@ impl Peer {
         }
     }
 
+    /// Whether a PUBLISH with this much topic, properties and payload, and this many subscription
+    /// identifiers, fits without being measured.
+    #[inline]
+    pub fn surely_accepts(&self, content_len: usize, ids: usize) -> bool {
+        // Its lengths, packet id and expiry take 18 bytes at most, and each identifier five.
+        self.accepts(content_len + 18 + 5 * ids)
+    }
+
     /// Whether a packet of `len` bytes may be sent.
     #[inline]
     pub fn accepts(&self, len: usize) -> bool {
@@ -53,7 +61,7 @@ pub struct OutgoingPublish<'a> {
     pub payload: &'a [u8],
 }
 
-impl OutgoingPublish<'_> {
+impl<'a> OutgoingPublish<'a> {
     /// The size of the whole packet.
     #[inline]
     pub fn len(&self, version: Version) -> usize {
@@ -62,6 +70,17 @@ impl OutgoingPublish<'_> {
 
     #[inline]
     pub fn encode(&self, version: Version, out: &mut Vec<u8>) {
+        let [properties, trailing_properties, payload] = self.encode_head(version, out);
+        if properties.len() + trailing_properties.len() > 0 {
+            out.extend_from_slice(properties);
+            out.extend_from_slice(trailing_properties);
+        }
+        out.extend_from_slice(payload);
+    }
+
+    /// Appends the start of the packet, and returns the parts that follow it as they are.
+    #[inline]
+    pub fn encode_head(&self, version: Version, out: &mut Vec<u8>) -> [&'a [u8]; 3] {
         let properties_len = self.properties_len(version);
         let body_len = self.body_len(properties_len);
         let first = first_byte::PUBLISH
@@ -69,7 +88,6 @@ impl OutgoingPublish<'_> {
             | ((self.qos as u8) << 1)
             | u8::from(self.retain);
 
-        out.reserve(packet_len(body_len));
         if body_len < 0x80 {
             out.extend_from_slice(&[first, body_len as u8, 0, self.topic.len() as u8]);
             out.extend_from_slice(self.topic.as_bytes());
@@ -82,11 +100,11 @@ impl OutgoingPublish<'_> {
             out.put_u16(self.packet_id);
         }
         match properties_len {
-            None => {}
+            None => return [&[], &[], self.payload],
             Some(0) => out.push(0),
-            Some(len) => self.put_properties(len, out),
+            Some(len) => self.put_first_properties(len, out),
         }
-        out.extend_from_slice(self.payload);
+        [self.properties, self.trailing_properties, self.payload]
     }
 
     #[inline]
@@ -109,7 +127,7 @@ impl OutgoingPublish<'_> {
             + self.payload.len()
     }
 
-    fn put_properties(&self, len: usize, out: &mut Vec<u8>) {
+    fn put_first_properties(&self, len: usize, out: &mut Vec<u8>) {
         out.put_varint(len);
         if let Some(seconds) = self.expiry {
             properties::put_u32(out, properties::MESSAGE_EXPIRY, seconds);
@@ -117,8 +135,6 @@ impl OutgoingPublish<'_> {
         for &id in self.subscription_ids {
             properties::put_subscription_id(out, id);
         }
-        out.extend_from_slice(self.properties);
-        out.extend_from_slice(self.trailing_properties);
     }
 }
 

@@ -92,6 +92,13 @@ pub fn frame(input: &[u8], max_packet_size: usize) -> Result<Option<Frame<'_>>, 
     }))
 }
 
+/// The size of the packet that `input` starts with, once a sound fixed header has arrived.
+#[inline]
+pub fn announced_len(input: &[u8]) -> Option<usize> {
+    let header = primitives::parse_fixed_header(input.iter()).ok()?;
+    Some(1 + header.remaining_len_len + header.remaining_len)
+}
+
 /// The size of a packet whose body has `body_len` bytes.
 #[inline]
 pub(super) const fn packet_len(body_len: usize) -> usize {

@@ -211,7 +211,8 @@ impl Accepted {
             return Ok(ClientStream::Plain(stream));
         };
         let config = Arc::clone(&tls.read());
-        let stream = Box::new(TlsAcceptor::from(config).accept(stream).await?);
+        let mut stream = Box::new(TlsAcceptor::from(config).accept(stream).await?);
+        stream.get_mut().1.set_buffer_limit(Some(tls::UNSENT_BYTES));
         self.certified = tls::certified_user(stream.get_ref().1)?;
         Ok(ClientStream::Tls(stream))
     }

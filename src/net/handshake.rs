@@ -14,9 +14,9 @@ use super::order::AcceptPosition;
 use super::stream::{ClientStream, disconnect};
 use super::timeout::TimeLimit;
 use crate::auth::{Credentials, Identity, LoginError};
+use crate::broker::{Charge, SMALL_BYTES};
 use crate::mqtt::{self, Connect, Reason, Violation, encode};
-use crate::runtime::NewConnection;
-use crate::runtime::Transport;
+use crate::runtime::{NewConnection, Runtime, Transport};
 
 /// The most bytes that are buffered before a login. A CONNECT with every field at its longest fits.
 const MAX_CONNECT_SIZE: usize = 512 * 1024;
@@ -71,15 +71,15 @@ pub(super) async fn resume<S>(
     let runtime = &accepted.context().runtime;
     let refuse = |cause: &str| accepted.log_refusal(None, None, cause);
     let outcome = {
-        let reading = pin!(read_packet(&mut stream, &mut input, max_size));
+        let reading = pin!(read_packet(runtime, &mut stream, &mut input, max_size));
         time.run(pin!(position.read(reading))).await
     };
-    match outcome {
-        Some(Ok(())) => {}
+    let _room = match outcome {
+        Some(Ok(room)) => room,
         Some(Err(error)) if is_disconnect(&error) => return accepted.log_disconnect(&error),
         Some(Err(error)) => return refuse(&error.to_string()),
         None => return refuse("no CONNECT in time (limits.connect_timeout)"),
-    }
+    };
     let Ok(Some(frame)) = mqtt::frame(&input, max_size) else {
         return refuse(match max_size {
             MAX_CONNECT_SIZE => "the CONNECT has a bad length, or is larger than 512 KiB",
@@ -167,12 +167,15 @@ fn has_given_up(stream: &mut impl Transport, rest: &mut Vec<u8>) -> bool {
     rest.is_empty() && matches!(stream.read_buf(rest).now_or_never(), Some(Ok(0) | Err(_)))
 }
 
-/// Reads until `input` starts with a whole packet, or with a header that rules one out.
+/// Reads until `input` starts with a whole packet, or with a header that rules one out. Returns the
+/// room that a large one has taken in `limits.max_buffered`.
 async fn read_packet(
+    runtime: &Runtime,
     stream: &mut (impl AsyncRead + Unpin),
     input: &mut Vec<u8>,
     max_size: usize,
-) -> io::Result<()> {
+) -> io::Result<Option<Charge>> {
+    let mut room = None;
     loop {
         let mistake = match input[..] {
             [] | [0x10, ..] => None,
@@ -186,7 +189,13 @@ async fn read_packet(
             return Err(io::Error::new(ErrorKind::InvalidData, mistake));
         }
         if !matches!(mqtt::frame(input, max_size), Ok(None)) {
-            return Ok(());
+            return Ok(room);
+        }
+        if let Some(len) =
+            mqtt::announced_len(input).filter(|&len| len > SMALL_BYTES && room.is_none())
+        {
+            room = Some(runtime.reserve(len).await);
+            input.reserve_exact(len - input.len());
         }
         if stream.read_buf(input).await? == 0 {
             return Err(ErrorKind::UnexpectedEof.into());

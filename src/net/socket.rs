@@ -7,6 +7,9 @@ use socket2::{Domain, Socket, Type};
 
 use crate::config::{Bind, Listener};
 
+/// The kernel would otherwise keep megabytes for each client that does not read, as a copy of its own.
+#[cfg(target_os = "linux")]
+const KERNEL_UNSENT_BYTES: u32 = 128 << 10;
 /// The listen backlog has room for a whole fleet reconnecting. The kernel caps it at `somaxconn`.
 const BACKLOG: i32 = 65_535;
 
@@ -50,6 +53,8 @@ impl Reserved {
             socket.set_reuse_address(true)?;
             // Accepted sockets inherit this, which saves a system call for each.
             socket.set_tcp_nodelay(true)?;
+            #[cfg(target_os = "linux")]
+            socket.set_tcp_notsent_lowat(KERNEL_UNSENT_BYTES)?;
             socket.set_nonblocking(true)?;
             socket.bind(&address.into())?;
             let address = socket.local_addr()?.as_socket().unwrap_or(address);

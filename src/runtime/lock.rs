@@ -9,12 +9,16 @@ use slotmap::SecondaryMap;
 use smallvec::SmallVec;
 use tokio::sync::{Notify, oneshot};
 
+use super::pacer::{Pacer, TURN_BYTES};
 use super::requests::{CallReply, Callers};
 use super::{FailOnPanic, Runtime};
 use crate::broker::{ConnectionKey, Core};
 use crate::log::Ticket;
 use crate::monitor::Activity;
 use crate::store::Now;
+
+/// How many connections may get ahead of whoever speaks next, each time that the lock is let go.
+const WOKEN_AT_ONCE: usize = 256;
 
 pub struct LockedState {
     pub core: Core,
@@ -125,9 +129,11 @@ pub struct Locked<'a> {
     wakes_dispatcher: bool,
 }
 
-#[derive(Default)]
 struct Woken<'a> {
     connections: SmallVec<[Waker; 4]>,
+    /// The connections past `WOKEN_AT_ONCE`, which are for the pacer.
+    crowd: Vec<(Waker, usize)>,
+    pacer: &'a Pacer,
     callers: Vec<(oneshot::Sender<CallReply>, CallReply)>,
     dispatcher: Option<&'a Notify>,
 }
@@ -149,7 +155,13 @@ impl Runtime {
         let mut locked = Locked {
             _fails_on_panic: FailOnPanic(self),
             state: self.0.state.lock(),
-            woken: Woken::default(),
+            woken: Woken {
+                connections: SmallVec::new(),
+                crowd: Vec::new(),
+                pacer: &self.0.pacer,
+                callers: Vec::new(),
+                dispatcher: None,
+            },
             runtime: self,
             since: self.0.clock.start,
             wakes_tasks,
@@ -179,7 +191,10 @@ impl Locked<'_> {
         {
             // A task that has not run yet has no waker, and needs none.
             let waker = state.wakers.get(key).cloned();
-            self.woken.connections.extend(waker);
+            match self.woken.connections.len() < WOKEN_AT_ONCE {
+                true => self.woken.connections.extend(waker),
+                false => self.woken.crowd.extend(waker.map(|it| (it, TURN_BYTES))),
+            }
         }
         while self.wakes_tasks
             && let Some((call, reply, request_id)) = state.core.next_answered_call()
@@ -236,6 +251,9 @@ impl Drop for Woken<'_> {
     #[inline]
     fn drop(&mut self) {
         self.connections.drain(..).for_each(Waker::wake);
+        if !self.crowd.is_empty() {
+            self.pacer.enqueue(self.crowd.drain(..));
+        }
         while let Some((caller, answer)) = self.callers.pop() {
             let _caller_has_gone = caller.send(answer);
         }

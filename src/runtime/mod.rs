@@ -9,6 +9,7 @@ mod compactor;
 mod dispatcher;
 mod lock;
 mod monitoring;
+mod pacer;
 mod pump;
 mod readers;
 mod requests;
@@ -30,15 +31,17 @@ use tokio::sync::{Notify, watch};
 
 use crate::Error;
 use crate::auth::{Identity, Policy};
-use crate::broker::{Binding, Core, Recovery};
+use crate::broker::{Binding, Charge, Core, Memory, Recovery};
 use crate::config::{Config, SyncMode};
 use crate::log::{self, Compactor, Disk, Folder, Reader, Writer};
 use crate::mqtt::Connect;
 use cluster::NodeTask;
 use lock::{Clock, LockedState, wall_ms};
+use pacer::Pacer;
 use pump::Pump;
 pub use pump::Transport;
 
+const RESERVE_RETRY: Duration = Duration::from_millis(50);
 const READER_THREADS: usize = 2;
 /// How long clients have, at shutdown, to take their last acknowledgements.
 const DISCONNECT_GRACE: Duration = Duration::from_millis(500);
@@ -50,6 +53,7 @@ struct Inner {
     state: Mutex<LockedState>,
     clock: Clock,
     syncs: Histogram,
+    pacer: Pacer,
     wake_dispatcher: Notify,
     wake_appender: Notify,
     // Each of these condition variables is used with the lock of `state`.
@@ -117,6 +121,7 @@ impl Runtime {
             clock: Clock::starting_at(clock),
             state: Mutex::new(LockedState::new(core)),
             syncs: crate::monitor::sync_histogram(),
+            pacer: Pacer::default(),
             wake_dispatcher: Notify::new(),
             wake_appender: Notify::new(),
             wake_writer: Condvar::new(),
@@ -174,7 +179,13 @@ impl Runtime {
 
     /// Starts the dispatcher and the other tasks. It must be called inside a tokio runtime.
     pub fn start_tasks(&self) {
-        tokio::spawn(self.clone().run_dispatcher());
+        let runtime = self.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                () = runtime.clone().run_dispatcher() => runtime.0.pacer.release_all(),
+                never = runtime.0.pacer.run() => match never {},
+            }
+        });
         self.start_sys_topics();
         self.start_node();
     }
@@ -190,8 +201,26 @@ impl Runtime {
         }
         state.core.pulse();
         let key = (state.core).connect(new.connect, new.identity, new.peer);
+        let mut input = state.core.input(new.connect.version);
         drop(state);
-        tokio::spawn(Pump::new(self.clone(), key, stream, new.rest, permit));
+        input.offer(new.rest, |_| {});
+        tokio::spawn(Pump::new(self.clone(), key, stream, input, permit));
+    }
+
+    /// What counts buffers against `limits.max_buffered`.
+    pub fn memory(&self) -> Arc<Memory> {
+        self.lock().core.memory().clone()
+    }
+
+    /// Waits until there is room for `bytes` of input that the core does not see.
+    pub async fn reserve(&self, bytes: usize) -> Charge {
+        let memory = self.memory();
+        loop {
+            match memory.reserve(bytes) {
+                Some(charge) => return charge,
+                None => tokio::time::sleep(RESERVE_RETRY).await,
+            }
+        }
     }
 
     pub fn set_policy(&self, policy: Arc<Policy>) {

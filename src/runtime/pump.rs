@@ -4,25 +4,29 @@
 //! that its thread shares, and holds memory only for a partial packet or for unsent output.
 
 use std::cell::{Cell, RefCell};
-use std::io;
+use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::task::coop;
 
 use super::Runtime;
-use crate::broker::{ConnectionKey, Flow};
+use super::pacer::TURN_BYTES;
+use crate::broker::{ConnectionKey, Flow, Input, Lease, Packets, SendBuffer};
 
 /// The most bytes that one turn reads, and so handles under the lock.
 const READ_BYTES: usize = 64 << 10;
 /// How many times one turn writes before others get theirs.
 const WRITES_PER_TURN: usize = 2;
+/// The most bytes, and the most pieces, in one of those writes.
+const WRITE_BYTES: usize = 256 << 10;
+const WRITE_PIECES: usize = 256;
 
 thread_local! {
     static READ_BUFFER: RefCell<Box<[u8]>> = RefCell::new(vec![0; READ_BYTES].into());
     /// An output buffer that has been written. The next task to take the lock gives it back.
-    static SPENT: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+    static SPENT: Cell<Lease> = const { Cell::new(None) };
 }
 
 /// A client's byte stream, such as TCP, TLS or WebSocket.
@@ -36,10 +40,12 @@ pub struct Pump<S, Permit> {
     runtime: Runtime,
     key: ConnectionKey,
     stream: S,
-    /// The bytes that have been read, and that the core has not taken yet.
-    input: Vec<u8>,
-    output: Vec<u8>,
-    written: usize,
+    input: Input,
+    output: Lease,
+    /// How much of the output the core was last told is left.
+    noted_unsent: usize,
+    /// Whether the task waits in the pacer's queue, so that it may go on when it is woken.
+    is_paced: bool,
     flow: Flow,
     may_have_more: bool,
     has_read_all: bool,
@@ -61,16 +67,17 @@ impl<S: Transport, Permit> Pump<S, Permit> {
         runtime: Runtime,
         key: ConnectionKey,
         stream: S,
-        input: &[u8],
+        input: Input,
         permit: Permit,
     ) -> Self {
         Self {
             runtime,
             key,
             stream,
-            input: input.to_vec(),
-            output: Vec::new(),
-            written: 0,
+            input,
+            output: None,
+            noted_unsent: 0,
+            is_paced: false,
             // Starting paused makes the first turn offer `input` before anything is read.
             flow: Flow::Paused,
             may_have_more: true,
@@ -80,7 +87,19 @@ impl<S: Transport, Permit> Pump<S, Permit> {
         }
     }
 
-    /// Reads all that has arrived and fits. An error ends the input just as a close does.
+    fn unsent(&self) -> usize {
+        self.output.as_ref().map_or(0, |it| it.len())
+    }
+
+    /// Whether the task may do work that costs as much as writing `bytes`. If not, it will be woken.
+    fn has_turn(&mut self, context: &Context<'_>, bytes: usize) -> bool {
+        let has_waited = std::mem::take(&mut self.is_paced);
+        self.is_paced = !has_waited && !self.runtime.0.pacer.admit(context.waker(), bytes);
+        !self.is_paced
+    }
+
+    /// Reads all that has arrived and fits. An error ends the input just as a close does, and is returned
+    /// if the client broke the rules of TLS or WebSocket.
     fn read(&mut self, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Option<io::Error> {
         while !self.has_read_all && buffer.remaining() > 0 {
             let before = buffer.filled().len();
@@ -89,7 +108,7 @@ impl<S: Transport, Permit> Pump<S, Permit> {
                 Poll::Ready(Ok(())) => self.has_read_all = buffer.filled().len() == before,
                 Poll::Ready(Err(error)) => {
                     self.has_read_all = true;
-                    return Some(error);
+                    return Some(error).filter(|it| it.kind() == io::ErrorKind::InvalidData);
                 }
             }
         }
@@ -103,88 +122,112 @@ impl<S: Transport, Permit> Pump<S, Permit> {
         context: &Context<'_>,
         fresh: &[u8],
         is_drained: bool,
-        error: Option<io::Error>,
+        violation: Option<io::Error>,
     ) {
-        let is_continued = !self.input.is_empty();
-        if is_continued {
-            self.input.extend_from_slice(fresh);
-        }
-        let input = if is_continued { &self.input } else { fresh };
-
-        let mut state = self.runtime.lock();
-        state.wakers.set(self.key, context.waker());
-        let core = &mut state.core;
-        let has_news = !fresh.is_empty() || self.flow == Flow::Paused;
-        let taken = if has_news {
-            core.receive(self.key, input)
-        } else {
-            0
-        };
-        if self.has_read_all && core.flow(self.key) == Flow::Open {
-            match error.filter(|error| error.kind() == io::ErrorKind::InvalidData) {
-                Some(error) => core.transport_violated(self.key, &error.to_string()),
-                None => core.connection_lost(self.key),
+        let (key, is_blocked) = (self.key, self.writing == Writing::Unflushed);
+        let has_news = !fresh.is_empty() || self.flow.is_paused();
+        let has_sent_all = self.unsent() == 0 && !is_blocked;
+        let mut exchange = |packets: Option<&mut Packets<'_>>| {
+            let mut state = self.runtime.lock();
+            state.wakers.set(key, context.waker());
+            let core = &mut state.core;
+            if let Some(packets) = packets {
+                core.receive(key, packets);
             }
-        }
-        self.flow = if self.written == self.output.len() && self.writing != Writing::Unflushed {
-            self.written = 0;
-            core.recycle(SPENT.take());
-            let flow = core.take_output(self.key, &mut self.output);
-            self.may_have_more = core.may_have_more(self.key);
-            flow
-        } else {
-            // The task is woken only once for output, even if it cannot take it yet.
-            self.may_have_more = true;
-            core.flow(self.key)
+            if self.has_read_all && core.flow(key) == Flow::Open {
+                match &violation {
+                    Some(error) => core.transport_violated(key, &error.to_string()),
+                    None => core.connection_lost(key),
+                }
+            }
+            if has_sent_all {
+                core.recycle(SPENT.take());
+                (self.flow, self.noted_unsent) = (core.take_output(key, &mut self.output), 0);
+                self.may_have_more = core.may_have_more(key);
+            } else {
+                // The task is woken only once for output, even if it cannot take it yet.
+                (self.flow, self.may_have_more) = (core.flow(key), true);
+            }
+            core.continue_probe(key, is_drained, is_blocked)
         };
-        let is_blocked = self.writing == Writing::Unflushed;
-        let is_probed = core.continue_probe(self.key, is_drained, is_blocked);
-        drop(state);
+        let is_probed = match has_news {
+            true => self.input.offer(fresh, |packets| exchange(Some(packets))),
+            false => exchange(None),
+        };
         self.stream.set_exact(is_probed);
-
-        if taken == input.len() {
-            self.input = Vec::new();
-        } else if is_continued {
-            self.input.drain(..taken);
-        } else {
-            self.input = fresh[taken..].to_vec();
-        }
     }
 
-    fn write(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let mut stream = Pin::new(&mut self.stream);
-        while self.written < self.output.len() {
-            let rest = &self.output[self.written..];
-            match std::task::ready!(stream.as_mut().poll_write(context, rest))? {
-                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                count => self.written += count,
+    /// Writes up to `WRITE_BYTES`, and flushes if that was all.
+    fn write(
+        &mut self,
+        context: &mut Context<'_>,
+        output: &mut SendBuffer,
+    ) -> Poll<io::Result<()>> {
+        let (mut stream, mut left) = (Pin::new(&mut self.stream), WRITE_BYTES);
+        while !output.is_empty() {
+            let first = output.pieces().next().unwrap_or_default();
+            let count = if left == 0 {
+                return Poll::Ready(Ok(()));
+            } else if first.len() == output.len() || first.len() >= left {
+                ready!(
+                    stream
+                        .as_mut()
+                        .poll_write(context, &first[..first.len().min(left)])
+                )?
+            } else {
+                let mut slices = [IoSlice::new(&[]); WRITE_PIECES];
+                ready!(
+                    stream
+                        .as_mut()
+                        .poll_write_vectored(context, output.slices(&mut slices, left))
+                )?
+            };
+            if count == 0 {
+                return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }
+            output.advance(count);
+            left -= count;
         }
         stream.poll_flush(context)
     }
 
-    /// Sends the output. Returns true if there was some and it has all gone, so there may be more.
+    /// Sends output. Returns true if there was some and the socket has taken all that it was offered.
     fn send(&mut self, context: &mut Context<'_>) -> bool {
-        if self.output.is_empty() {
+        let unsent = self.unsent();
+        if unsent > TURN_BYTES && !self.has_turn(context, unsent.min(WRITE_BYTES)) {
             return false;
         }
+        let Some(mut output) = self.output.take() else {
+            return false;
+        };
         if self.writing != Writing::Ended {
-            self.writing = match self.write(context) {
+            self.writing = match self.write(context, &mut output) {
                 Poll::Pending => Writing::Unflushed,
                 Poll::Ready(Ok(())) => Writing::Flushed,
                 Poll::Ready(Err(_)) => Writing::Ended,
             };
         }
         if self.writing == Writing::Ended {
-            self.written = self.output.len();
+            output.clear();
         }
+        self.output = Some(output);
         self.writing != Writing::Unflushed
+    }
+
+    /// Tells the core how a client that does not keep up is getting on.
+    fn note_unsent(&mut self) {
+        let is_behind = self.writing == Writing::Unflushed || self.noted_unsent > 0;
+        if is_behind && self.unsent() != self.noted_unsent {
+            (self.noted_unsent, self.may_have_more) = (self.unsent(), true);
+            (self.runtime.lock().core).note_unsent(self.key, self.noted_unsent);
+        }
     }
 
     /// Closes our side, and waits for the client to close its own: closing over unread input would
     /// reset the connection, and the client might never see why it was closed.
     fn finish(&mut self, context: &mut Context<'_>) -> Poll<()> {
         if self.writing == Writing::Flushed
+            && self.unsent() == 0
             && Pin::new(&mut self.stream).poll_shutdown(context).is_ready()
         {
             self.writing = Writing::Ended;
@@ -201,39 +244,50 @@ impl<S: Transport, Permit: Unpin> Future for Pump<S, Permit> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
         let pump = self.get_mut();
-        // Whether the stream will wake this task when there is more to read.
-        let mut is_listening = false;
-        READ_BUFFER.with_borrow_mut(|buffer| {
-            let (mut buffer, mut error) = (ReadBuf::new(buffer), None);
-            if pump.flow != Flow::Paused {
-                error = pump.read(context, &mut buffer);
-                is_listening = buffer.remaining() > 0;
+        // This is whether the stream will wake the task when there is more to read.
+        let is_listening = ready!(READ_BUFFER.with_borrow_mut(|buffer| {
+            let limit = pump.input.read_limit(READ_BYTES);
+            let (mut buffer, had_read_all) =
+                (ReadBuf::new(&mut buffer[..limit]), pump.has_read_all);
+            let is_reading = !pump.flow.is_paused();
+            let violation = is_reading
+                .then(|| pump.read(context, &mut buffer))
+                .flatten();
+            // Ending a connection is costly, and a failing network ends thousands at once.
+            let has_only_ended = pump.has_read_all && !had_read_all && buffer.filled().is_empty();
+            if has_only_ended && violation.is_none() && !pump.has_turn(context, TURN_BYTES) {
+                return Poll::Pending;
             }
+            let is_listening = is_reading && buffer.remaining() > 0;
             // A task that has used up its budget is told to wait, whatever the socket holds.
             let is_drained = is_listening && coop::has_budget_remaining();
-            pump.exchange(context, buffer.filled(), is_drained, error);
-        });
+            pump.exchange(context, buffer.filled(), is_drained, violation);
+            Poll::Ready(is_listening)
+        }));
         let mut writes = 0;
-        while pump.flow != Flow::Dead && pump.send(context) {
-            if !pump.may_have_more {
-                SPENT.set(std::mem::take(&mut pump.output));
-                pump.written = 0;
+        while writes < WRITES_PER_TURN && pump.flow != Flow::Dead && pump.send(context) {
+            let has_sent_all = pump.unsent() == 0;
+            if has_sent_all && !pump.may_have_more {
+                SPENT.set(pump.output.take());
                 break;
             }
             writes += 1;
-            if writes == WRITES_PER_TURN {
-                // Unlike waking itself, this lets the runtime look for other sockets' input first.
-                return pin!(tokio::task::yield_now()).poll(context);
+            if has_sent_all && writes < WRITES_PER_TURN && pump.flow != Flow::Yielding {
+                pump.exchange(context, &[], false, None);
             }
-            pump.exchange(context, &[], false, None);
         }
-        if !is_listening && pump.flow != Flow::Paused {
-            context.waker().wake_by_ref();
-        }
-        match pump.flow {
+        pump.note_unsent();
+        let has_more_input =
+            pump.flow == Flow::Yielding || !is_listening && pump.flow != Flow::Paused;
+        let flow = pump.flow;
+        match flow {
             Flow::Dead => Poll::Ready(()),
-            Flow::Finished => pump.finish(context),
-            Flow::Open | Flow::Paused | Flow::Closing => Poll::Pending,
+            Flow::Finished if pump.finish(context).is_ready() => Poll::Ready(()),
+            // Unlike waking itself, this lets the runtime look for other sockets' input first.
+            _ if has_more_input || writes == WRITES_PER_TURN => {
+                pin!(tokio::task::yield_now()).poll(context)
+            }
+            _ => Poll::Pending,
         }
     }
 }

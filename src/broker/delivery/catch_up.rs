@@ -3,13 +3,16 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::fetch::{Fetch, Page, ReadFor, query_offsets};
+use super::fetch::{Fetch, Page, ReadFor, backing_of, query_offsets};
 use super::groups::AssignedMessage;
 use super::output::Lane;
-use super::send::PACED_BYTES;
+use super::send::Numbering;
+use super::sharing::{Backing, MIN_SPLICED};
 use super::{ConnectionKey, Delivery};
+use crate::broker::memory::Shared;
 use crate::broker::state::{
-    DeliveryOptions, DropCause, InFlight, Outbox, Scan, ScanStep, SessionKey, Source, Via, View,
+    DeliveryOptions, DropCause, InFlight, Outbox, OwnedMessage, Scan, ScanStep, SessionKey, Source,
+    Via, View,
 };
 use crate::log::{Message, Offset};
 use crate::mqtt::{QoS, Reason};
@@ -38,6 +41,8 @@ pub struct Outgoing {
     /// Whether it has made progress since its last report.
     pub is_dirty: bool,
 }
+
+struct NoRoom;
 
 /// How a step of catching up ended.
 pub enum Progress {
@@ -91,10 +96,11 @@ impl Delivery {
         let must_wait = || has_lagging_replay && self.awaits_sweep(view, key);
         let has_more = !outgoing.is_idle() && !must_wait() && self.drain_outbox(view, key);
         let connection = &mut self.connections[key];
-        if connection.output.deferred_len() > 0 && !connection.outgoing().is_resuming() {
-            let (deferred, ticket) = connection.output.take_deferred();
-            self.write(key, Lane::Deferred, ticket, |out, _| {
-                out.extend_from_slice(&deferred)
+        if !connection.outgoing().is_resuming()
+            && let Some((mut deferred, ticket)) = connection.output.take_deferred()
+        {
+            self.write_shared(key, Lane::Deferred, ticket, |out, _| {
+                out.append(&mut deferred)
             });
         }
         has_more | (has_lagging_replay && self.drain_replays(view, key))
@@ -110,7 +116,7 @@ impl Delivery {
 
     fn drain_outbox(&mut self, view: &View<'_>, key: ConnectionKey) -> bool {
         let (mut page, mut effort) = (self.connections[key].outgoing().fetch.page.take(), 0);
-        while effort < TURN_EFFORT && self.connections[key].output.len() < PACED_BYTES {
+        while effort < TURN_EFFORT && self.output_has_room(key) {
             let Outgoing {
                 outbox, assigned, ..
             } = self.connections[key].outgoing();
@@ -177,6 +183,7 @@ impl Delivery {
         let Some(entry) = window.unsent().next().cloned() else {
             return Progress::Blocked;
         };
+        let mut retained = None;
         let message = match &entry.source {
             _ if entry.is_released => None,
             _ if window.sent() >= most => return Progress::Blocked,
@@ -193,14 +200,28 @@ impl Delivery {
                     None
                 }
             }
-            Source::Retained(message) => Some(message.get()),
+            Source::Retained(message) => {
+                let Ok(shared) = self.hold_retained(view, key, message) else {
+                    return Progress::Blocked;
+                };
+                retained = shared;
+                Some(message.get())
+            }
             Source::Gone => None,
         };
         self.connections[key].outgoing().outbox.window.resent();
         let packet_id = entry.packet_id();
+        let backing = retained.as_ref().map_or(backing_of(page), Backing::Buffer);
         let is_sent = message.is_some_and(|message| {
             self.may_deliver(view, key, &message, entry.via)
-                && self.transmit(view, key, &message, &entry, packet_id, true)
+                && self.transmit(
+                    view,
+                    key,
+                    &message,
+                    backing,
+                    &entry,
+                    Numbering::Again(packet_id),
+                )
         });
         if !is_sent && entry.options.qos == QoS::ExactlyOnce {
             // The client may hold this packet id, and only PUBREL frees it.
@@ -210,6 +231,23 @@ impl Delivery {
             self.complete(key, packet_id);
         }
         Progress::Made(1)
+    }
+
+    /// Shares a retained message unless it is small. If there is no room, the connection will be woken.
+    fn hold_retained(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        message: &OwnedMessage,
+    ) -> Result<Option<Shared>, NoRoom> {
+        if message.size() < MIN_SPLICED {
+            return Ok(None);
+        }
+        let shared = self.sharing.share_retained(message);
+        if shared.is_none() {
+            self.await_output_room(key, message.size(), view.now.clock);
+        }
+        shared.map(Some).ok_or(NoRoom)
     }
 
     /// Judges a message that was owed by the rights of now, and counts it if it is withheld.
@@ -284,7 +322,7 @@ impl Delivery {
         backlog.pop();
         self.touch(key);
         if let Some(message) = self.deliverable(view, key, page, offset, Via::Plain) {
-            self.send(view, key, &message, entry);
+            self.send(view, key, &message, backing_of(page), entry);
         }
         Progress::Made(1)
     }
@@ -363,12 +401,12 @@ impl Delivery {
             if !self.has_room(key, options.qos) {
                 return Progress::Blocked;
             }
-            self.send(
-                view,
-                key,
-                &message,
-                InFlight::new(Source::Retained(owned.clone()), options, Via::Plain),
-            );
+            let Ok(shared) = self.hold_retained(view, key, &owned) else {
+                return Progress::Blocked;
+            };
+            let entry = InFlight::new(Source::Retained(owned.clone()), options, Via::Plain);
+            let backing = shared.as_ref().map_or(Backing::Nothing, Backing::Buffer);
+            self.send(view, key, &message, backing, entry);
         }
         self.connections[key].outgoing().outbox.scans[0].pass(message.topic);
         Progress::Made(4)

@@ -1,14 +1,19 @@
 //! One network connection: what it waits for, its bytes out, and its keepalive.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 
 use super::Delivery;
 use super::aliases::Aliases;
 use super::arrivals::ProbeStage;
+use super::buffer::{Lease, Pool, SendBuffer};
 use super::catch_up::Outgoing;
 use super::inbound::RateMeter;
 use super::output::{Lane, Output};
+use super::pressure::{Unsent, Upload};
 use super::requests::ReplyQueue;
+use super::sharing::Sharing;
+use super::storage::LocalStorage;
 use super::timers::Timer;
 use crate::broker::state::{ClientAction, Command, DisconnectCause, SessionKey, View};
 use crate::log::Ticket;
@@ -29,12 +34,21 @@ pub enum Flow {
     Open,
     /// Read nothing more for now. When woken, offer again what `receive` did not take.
     Paused,
+    /// Let other connections have a turn, and then do as when woken from `Paused`.
+    Yielding,
     /// Input is ignored, and there is output still to come.
     Closing,
     /// Write what has been taken, and close.
     Finished,
     /// Close at once.
     Dead,
+}
+
+impl Flow {
+    #[inline]
+    pub fn is_paused(self) -> bool {
+        matches!(self, Self::Paused | Self::Yielding)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,7 +58,9 @@ pub enum Phase {
     Open,
     WaitingForDisk,
     WaitingForScript,
-    /// Its requests were costly, and it goes on when others have had a turn.
+    /// It has begun a large packet, for which there is no room in `limits.max_buffered`.
+    WaitingForRoom,
+    /// Its packets were costly, and it goes on when others have had a turn.
     Yielding,
     /// The client does not read what it asks for.
     WaitingForClient,
@@ -62,6 +78,10 @@ pub struct Connection {
     pub peer: Peer,
     pub address: SocketAddr,
     pub output: Output,
+    pub unsent: Unsent,
+    pub upload: Option<Box<Upload>>,
+    /// How many bytes it has sent for the batch that had this many seals before it.
+    pub unsealed: (u32, u32),
     /// It is made on first use, since many connections never need it.
     pub outgoing: Option<Box<Outgoing>>,
     /// How many deliveries may be in flight.
@@ -92,6 +112,9 @@ impl Connection {
             peer: connect.peer(),
             address,
             output: Output::new(),
+            unsent: Unsent::default(),
+            upload: None,
+            unsealed: (0, 0),
             outgoing: None,
             receive_maximum: connect
                 .receive_maximum
@@ -116,6 +139,34 @@ impl Connection {
         self.outgoing.get_or_insert_default()
     }
 
+    /// All the bytes that it is yet to be sent, with those that its driver has taken.
+    #[inline]
+    pub fn queued(&self) -> usize {
+        self.output.len() + self.output.deferred_len() + self.unsent.bytes
+    }
+
+    /// The buffer to append a packet to, which leaves once `ticket` is released and its lane is clear.
+    #[inline(always)]
+    pub(super) fn buffer(
+        &mut self,
+        key: ConnectionKey,
+        lane: Lane,
+        ticket: Ticket,
+        storage: &mut LocalStorage,
+        pool: &mut Pool,
+        woken: &mut VecDeque<ConnectionKey>,
+    ) -> &mut SendBuffer {
+        let needs = storage.needs(ticket);
+        if needs.is_some() && !self.output.is_holding() {
+            storage.holding.push(key);
+        }
+        let (buffer, is_ready) = self.output.buffer(lane, needs, pool);
+        if is_ready && !std::mem::replace(&mut self.is_woken, true) {
+            woken.push_back(key);
+        }
+        buffer
+    }
+
     /// Makes a command of its session.
     #[inline]
     pub fn command<'a>(&self, command: ClientAction<'a>) -> Command<'a> {
@@ -130,7 +181,10 @@ impl Connection {
     /// Whether it is the broker that keeps the connection from going on.
     pub fn waits_for_broker(&self) -> bool {
         match self.phase {
-            Phase::Opening | Phase::WaitingForDisk | Phase::WaitingForScript => true,
+            Phase::Opening
+            | Phase::WaitingForDisk
+            | Phase::WaitingForScript
+            | Phase::WaitingForRoom => true,
             Phase::WaitingForClient | Phase::Closing => self.output.is_holding(),
             Phase::Open | Phase::Yielding | Phase::Dead => false,
         }
@@ -143,9 +197,11 @@ impl Connection {
             Phase::WaitingForClient => is_blocked,
             Phase::Closing => is_drained || is_blocked,
             Phase::Dead => true,
-            Phase::Opening | Phase::WaitingForDisk | Phase::WaitingForScript | Phase::Yielding => {
-                false
-            }
+            Phase::Opening
+            | Phase::WaitingForDisk
+            | Phase::WaitingForScript
+            | Phase::WaitingForRoom
+            | Phase::Yielding => false,
         }
     }
 
@@ -169,38 +225,53 @@ impl Delivery {
         self.move_timer(Timer::Connection(key), before, at);
     }
 
-    /// Packets do not move the keepalive timer, so this finds out whether there were any. If the
-    /// connection still has time, its timer is set again.
+    /// Has the connection's timer fire no later than `at`.
+    #[inline]
+    pub(super) fn check_connection_by(&mut self, key: ConnectionKey, at: u64) {
+        if self.connections[key].timer_at.is_none_or(|it| it > at) {
+            self.set_connection_timer(key, Some(at));
+        }
+    }
+
     pub(super) fn is_out_of_time(&mut self, key: ConnectionKey, clock: u64) -> bool {
+        self.check_time(key, clock).is_err()
+    }
+
+    /// Packets do not move the connection's timer, so this finds out whether there were any. If it
+    /// still has time, the timer is set again.
+    fn check_time(&mut self, key: ConnectionKey, clock: u64) -> Result<(), (Reason, &'static str)> {
+        self.set_connection_timer(key, None);
+        let upload_at =
+            (self.check_upload(key, clock)).map_err(|why| (Reason::QUOTA_EXCEEDED, why))?;
         let connection = &mut self.connections[key];
-        let next = if connection.session.is_none() {
-            connection.waits_for_broker().then_some(clock + LINGER_MS)
+        let silent_at = if connection.session.is_none() {
+            Some(clock + LINGER_MS * u64::from(connection.waits_for_broker()))
         } else {
             if connection.waits_for_broker() || !connection.is_answered {
                 connection.last_heard = clock;
             }
-            connection.silent_at().filter(|&at| at > clock)
+            connection.silent_at()
         };
-        self.set_connection_timer(key, next);
-        next.is_none()
+        if silent_at.is_some_and(|at| at <= clock) {
+            let why = "nothing was heard for one and a half times the keepalive";
+            return Err((Reason::KEEP_ALIVE_TIMEOUT, why));
+        }
+        self.set_connection_timer(key, silent_at.into_iter().chain(upload_at).min());
+        Ok(())
     }
 
     /// Ends a connection whose timer ran out, unless the probe since then has heard from it.
     pub(super) fn time_out(&mut self, view: &View<'_>, key: ConnectionKey) {
-        if !self.is_out_of_time(key, view.now.clock) {
-            return;
-        } else if self.connections[key].session.is_none() {
-            self.connections[key].phase = Phase::Dead;
-            return self.wake(key);
+        match self.check_time(key, view.now.clock) {
+            Ok(()) => {}
+            Err(_) if self.connections[key].session.is_none() => {
+                self.connections[key].phase = Phase::Dead;
+                self.wake(key);
+            }
+            Err((reason, why)) => {
+                self.disconnect_for(view, key, DisconnectCause::Keepalive, reason, why)
+            }
         }
-        let why = "nothing was heard for one and a half times the keepalive";
-        self.disconnect_for(
-            view,
-            key,
-            DisconnectCause::Keepalive,
-            Reason::KEEP_ALIVE_TIMEOUT,
-            why,
-        );
     }
 
     /// Keeps connections from timing out because the clock has jumped ahead by `ms`.
@@ -219,16 +290,28 @@ impl Delivery {
         ticket: Ticket,
         encode: impl FnOnce(&mut Vec<u8>, Peer),
     ) {
-        let needs = self.storage.needs(ticket);
-        let connection = &mut self.connections[key];
-        if needs.is_some() && !connection.output.is_holding() {
-            self.storage.holding.push(key);
-        }
-        let (buffer, is_ready) = connection.output.buffer(lane, needs, &mut self.pool);
-        encode(buffer, connection.peer);
-        if is_ready && !std::mem::replace(&mut connection.is_woken, true) {
-            self.woken.push_back(key);
-        }
+        let peer = self.connections[key].peer;
+        self.write_shared(key, lane, ticket, |out, _| encode(out.own(), peer));
+    }
+
+    /// Appends as `write` does, a packet that may share its bytes.
+    #[inline]
+    pub(super) fn write_shared(
+        &mut self,
+        key: ConnectionKey,
+        lane: Lane,
+        ticket: Ticket,
+        encode: impl FnOnce(&mut SendBuffer, &mut Sharing),
+    ) {
+        let buffer = self.connections[key].buffer(
+            key,
+            lane,
+            ticket,
+            &mut self.storage,
+            &mut self.pool,
+            &mut self.woken,
+        );
+        buffer.fill(|out| encode(out, &mut self.sharing));
     }
 
     /// Answers a session's command, if the session is connected here. A promise, and any answer to a
@@ -271,11 +354,11 @@ impl Delivery {
         &mut self,
         view: &View<'_>,
         key: ConnectionKey,
-        written: &mut Vec<u8>,
+        written: &mut Lease,
     ) -> Flow {
-        self.pool.recycle(std::mem::take(written));
+        self.pool.recycle(written.take());
         let connection = &mut self.connections[key];
-        connection.is_woken = true;
+        (connection.is_woken, connection.unsent) = (true, Unsent::default());
         let (is_open, is_probed) = (
             connection.session.is_some(),
             connection.probe != ProbeStage::Off,
@@ -285,19 +368,19 @@ impl Delivery {
             is_open && !(is_probed && self.has_successor(key)) && self.catch_up(view, key);
         let connection = &mut self.connections[key];
         *written = connection.output.take_ready(&mut self.pool);
-        if !connection.is_answered && !written.is_empty() {
+        if !connection.is_answered && written.is_some() {
             (connection.is_answered, connection.last_heard) = (true, view.now.clock);
         }
-        self.stats.bytes_sent += written.len() as u64;
+        self.stats.bytes_sent += written.as_ref().map_or(0, |it| it.len() as u64);
         let flow = self.flow(key);
-        if has_more && written.is_empty() {
+        if has_more && written.is_none() {
             self.wake(key);
         }
         flow
     }
 
     #[inline]
-    pub fn recycle(&mut self, written: Vec<u8>) {
+    pub fn recycle(&mut self, written: Lease) {
         self.pool.recycle(written);
     }
 
@@ -319,13 +402,11 @@ impl Delivery {
         connection.is_woken = false;
         match connection.phase {
             Phase::Open => Flow::Open,
-            Phase::Yielding => {
-                self.wake(key);
-                Flow::Paused
-            }
+            Phase::Yielding => Flow::Yielding,
             Phase::Opening
             | Phase::WaitingForDisk
             | Phase::WaitingForScript
+            | Phase::WaitingForRoom
             | Phase::WaitingForClient => Flow::Paused,
             Phase::Closing if connection.output.len() > 0 => Flow::Closing,
             Phase::Closing => Flow::Finished,

@@ -100,6 +100,7 @@ impl Delivery {
                 self.detach_consumer(view, consumer);
             }
         }
+        self.end_upload(key);
         self.set_connection_timer(key, Some(view.now.clock + LINGER_MS));
         self.cut_probe_short(key, view.now.clock);
         self.wake(key);

@@ -4,11 +4,13 @@
 use std::sync::Arc;
 
 use super::reads::Question;
+use super::sharing::Backing;
 use super::{ConnectionKey, Delivery};
+use crate::broker::memory::{SMALL_BYTES, Shared};
 use crate::broker::state::{ConsumerKey, View};
 use crate::log::{Found, Message, Offset, Query, Ticket};
 
-/// A subscriber that is behind holds one page of about this size.
+/// A subscriber that is behind holds one page of up to this size, or less while memory is short.
 const PAGE_BYTES: usize = 256 << 10;
 const PAGE_OFFSETS: usize = 1024;
 
@@ -39,33 +41,41 @@ impl Fetch {
     pub fn is_in_use(&self) -> bool {
         self.is_pending() || self.page.is_some()
     }
+
+    /// Frees a page for want of memory, unless its reader has not had a moment to use it.
+    pub fn drop_used_page(&mut self) {
+        self.page
+            .take_if(|page| std::mem::replace(&mut page.is_old, true));
+    }
 }
 
 pub struct Page {
     pub found: Found,
+    /// The same messages' bytes, as output holds them.
+    pub bytes: Shared,
+    /// Whether it was there when memory was last taken back.
+    is_old: bool,
     /// Whether its reader has not looked at it yet.
     pub is_new: bool,
-    /// For a query by offsets, these are the offsets asked for, and how many have been passed.
+    /// For a query by offsets, these are the offsets that it answers for, and how many have been passed.
     asked: Vec<Offset>,
     passed: usize,
 }
 
 impl Page {
-    pub fn new(query: Query, found: Found) -> Box<Self> {
-        let asked = match query {
-            Query::Offsets { offsets, .. } => offsets,
-            Query::Scan { .. } => Vec::new(),
-        };
+    fn new(asked: &[Offset], found: Found, bytes: Shared) -> Box<Self> {
         Box::new(Self {
             found,
+            bytes,
+            is_old: false,
             is_new: true,
-            asked,
+            asked: asked.to_vec(),
             passed: 0,
         })
     }
 
     fn starts_at(&self, offset: Offset) -> bool {
-        self.asked.get(self.passed) == Some(&offset) && offset < self.found.next()
+        self.asked.get(self.passed) == Some(&offset)
     }
 
     /// Moves on to `offset`. Returns false if this page cannot say what is there.
@@ -85,6 +95,12 @@ impl Page {
     pub fn message(&self, offset: Offset) -> Option<Message<'_>> {
         self.found.peek().filter(|first| first.offset == offset)
     }
+}
+
+/// Where the messages that are taken from `page` lie.
+#[inline]
+pub fn backing_of(page: &Option<Box<Page>>) -> Backing<'_> {
+    (page.as_ref()).map_or(Backing::Nothing, |page| Backing::Buffer(&page.bytes))
 }
 
 /// Asks for as many of `offsets` as fit a page and ascend.
@@ -123,15 +139,45 @@ impl Delivery {
         &mut self,
         view: &View<'_>,
         read_for: ReadFor,
-        query: Query,
+        mut query: Query,
     ) -> Option<Box<Page>> {
-        match view.read(&query) {
-            Some(found) => Some(Page::new(query, found)),
-            None => {
-                self.ask_disk(view, read_for, Question::Messages(query), Ticket::default());
-                None
-            }
+        if let Some(page) = self.shared_page(&mut query) {
+            return Some(page);
         }
+        let after = match view.read(&query).map(|it| self.admit_page(&query, it)) {
+            Some(Some(page)) => return Some(page),
+            // By the time that there is room, only the disk may have it.
+            Some(None) => view.ticket(),
+            None => Ticket::default(),
+        };
+        self.ask_disk(view, read_for, Question::Messages(query), after);
+        None
+    }
+
+    /// Answers from a page that another reader holds, or else fits `query` to the memory as it is now.
+    pub(super) fn shared_page(&self, query: &mut Query) -> Option<Box<Page>> {
+        let (Query::Offsets { max_bytes, .. } | Query::Scan { max_bytes, .. }) = query;
+        *max_bytes = (self.memory.output_room() / 16).clamp(SMALL_BYTES, PAGE_BYTES);
+        let Query::Offsets { offsets, .. } = query else {
+            return None;
+        };
+        if let Some((found, bytes, count)) = self.pages.find(offsets) {
+            return Some(Page::new(&offsets[..count], found, bytes));
+        }
+        offsets.truncate(self.pages.count_unshared(offsets));
+        None
+    }
+
+    /// Returns `None` if there is no room for what has been found.
+    pub(super) fn admit_page(&mut self, query: &Query, mut found: Found) -> Option<Box<Page>> {
+        let bytes = self.pages.admit(&mut found, &self.memory)?;
+        let asked = match query {
+            Query::Offsets { offsets, .. } => {
+                &offsets[..offsets.partition_point(|&it| it < found.next())]
+            }
+            Query::Scan { .. } => &[],
+        };
+        Some(Page::new(asked, found, bytes))
     }
 
     /// Takes the reader's page if that starts at the first of `offsets`, and otherwise fetches one.

@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 
 use super::catch_up::Progress;
-use super::fetch::{Page, ReadFor, query_history};
+use super::fetch::{Page, ReadFor, backing_of, query_history};
 use super::output::Lane;
 use super::{ConnectionKey, Delivery};
 use crate::broker::state::{
@@ -339,7 +339,7 @@ impl Delivery {
             let is_assigned = options.qos == QoS::AtLeastOnce;
             let mut entry = InFlight::new(Source::Log(offset), options, via);
             (entry.consumer, entry.is_assigned) = (group, is_assigned);
-            awaits_ack = self.send(view, key, &message, entry) && is_assigned;
+            awaits_ack = self.send(view, key, &message, backing_of(page), entry) && is_assigned;
         }
         self.connections[key].outgoing().assigned.pop_front();
         if !awaits_ack {

@@ -1,20 +1,28 @@
 //! The packets that a connection sends: whether each may be taken now, and the command that it makes.
 
+use std::ops::Range;
+
 use super::connection::Phase;
+use super::input::{Ending, Input, Packets};
+use super::sharing::Verbatim;
 use super::{ConnectionKey, Delivery};
 use crate::api::REQUEST_PREFIX;
+use crate::broker::memory::SMALL_BYTES;
 use crate::broker::state::{
     ClientAction, Command, DisconnectCause, Publication, Refusal, Session, SessionKey, View,
     asks_for_lua, check_publish_right, is_shared, seconds_after,
 };
 use crate::config::SlowConsumer;
 use crate::log::Message;
-use crate::mqtt::{self, Disconnect, Packet, Publish, Reason, Version, Violation};
+use crate::mqtt::encode::OutgoingPublish;
+use crate::mqtt::{Disconnect, Packet, Publish, QoS, Reason, Version, Violation};
 
 /// A client is not read from once its unsent bytes exceed `limits.max_output_buffer` by this much.
 const ANSWER_ALLOWANCE: usize = 1 << 20;
 /// How many bytes of the store a client's requests go through before others have a turn.
 pub const TURN_BYTES: usize = 1 << 20;
+/// How many subscriptions its messages are routed to before they do.
+const TURN_TARGETS: usize = 1 << 16;
 
 /// A leaky bucket that holds one second of publishes.
 #[derive(Default)]
@@ -42,6 +50,10 @@ pub struct Turn {
     phase_before: Phase,
     /// This is `Delivery::effort` before the turn's first request, once there has been one.
     effort_before: Option<usize>,
+    routed_before: usize,
+    version: Version,
+    /// How many bytes the connection has sent for the batch that the writer takes next.
+    unsealed: usize,
 }
 
 impl Turn {
@@ -56,104 +68,140 @@ impl Turn {
 }
 
 impl Delivery {
-    /// Starts a turn. A connection that has no session gets none, and the error says how many bytes to
-    /// discard: 0 while it is opening, and otherwise all `len`.
+    pub fn input(&self, version: Version) -> Input {
+        Input::new(self.memory.clone(), version, self.limits.max_packet_size)
+    }
+
+    /// A connection that has no session gets no turn. Its input waits while it is opening, and is
+    /// otherwise discarded.
     #[inline]
-    pub fn begin_turn(&mut self, key: ConnectionKey, len: usize) -> Result<Turn, usize> {
+    pub fn begin_turn(&mut self, key: ConnectionKey, packets: &mut Packets<'_>) -> Option<Turn> {
         let connection = &mut self.connections[key];
-        let Some(session) = connection.session else {
-            return Err(if connection.phase == Phase::Opening {
-                0
-            } else {
-                len
-            });
-        };
+        packets.is_discarded = connection.session.is_none() && connection.phase != Phase::Opening;
+        let session = connection.session?;
         connection.is_woken = true;
-        let phase_before = std::mem::replace(&mut connection.phase, Phase::Open);
-        Ok(Turn {
+        self.sharing.input = packets.chunk.take();
+        let (seals, unsealed) = connection.unsealed;
+        Some(Turn {
             key,
             session,
             epoch: connection.epoch,
-            phase_before,
+            phase_before: std::mem::replace(&mut connection.phase, Phase::Open),
             effort_before: None,
+            routed_before: self.routed,
+            version: connection.peer.version,
+            unsealed: if seals == self.storage.seals {
+                unsealed as usize
+            } else {
+                0
+            },
         })
     }
 
-    /// Returns how many of the `len` bytes are taken, given that the packets took `taken`.
     #[inline]
-    pub fn end_turn(&mut self, turn: Turn, clock: u64, taken: usize, len: usize) -> usize {
-        self.stats.bytes_received += taken as u64;
-        let connection = &mut self.connections[turn.key];
-        if taken > 0 || turn.phase_before != Phase::WaitingForClient {
+    pub fn end_turn(&mut self, turn: Turn, packets: &mut Packets<'_>, clock: u64) {
+        (self.sharing.input, self.sharing.verbatim) = (None, None);
+        let (key, taken) = (turn.key, &packets.decoded[..packets.taken]);
+        if let Some((first, last)) = taken.first().zip(taken.last()) {
+            self.stats.bytes_received += (last.bytes.end - first.bytes.start) as u64;
+            self.end_upload(key);
+        }
+        let connection = &mut self.connections[key];
+        connection.unsealed = (
+            self.storage.seals,
+            turn.unsealed.try_into().unwrap_or(u32::MAX),
+        );
+        if packets.taken > 0 || turn.phase_before != Phase::WaitingForClient {
             connection.last_heard = clock;
         }
-        if connection.session.is_some() {
-            taken
-        } else {
-            len
+        packets.is_discarded = connection.session.is_none();
+        match packets.ending {
+            _ if connection.phase != Phase::Open => self.end_upload(key),
+            Ending::More => connection.phase = Phase::Yielding,
+            Ending::Unfinished(packet) => self.follow_upload(key, packet, packets, clock),
+            Ending::Nothing | Ending::Violation(_) => {}
         }
     }
 
     /// The unsent bytes past which a client is not read from.
     #[inline]
     pub(super) fn output_limit(&self) -> usize {
-        (self.limits.max_output_buffer).saturating_add(ANSWER_ALLOWANCE)
+        let own = (self.limits.max_output_buffer).saturating_add(ANSWER_ALLOWANCE);
+        // Messages stop at the share and go past it by one, which leaves the rest for answers.
+        own.min(self.output_share().saturating_add(2 * SMALL_BYTES))
     }
 
-    /// The whole packet at the start of `input`, unless the turn has ended.
-    #[inline]
-    pub fn next_frame<'i>(
-        &mut self,
-        turn: &Turn,
-        input: &'i [u8],
-    ) -> Result<Option<(mqtt::Frame<'i>, Version)>, Violation> {
-        let output_limit = self.output_limit();
-        let connection = &mut self.connections[turn.key];
-        if connection.session.is_none() {
-            return Ok(None);
-        }
-        let frame = mqtt::frame(input, self.limits.max_packet_size)?;
-        if frame.is_some() && connection.output.len() > output_limit {
-            connection.phase = Phase::WaitingForClient;
-            return Ok(None);
-        }
-        Ok(frame.map(|frame| (frame, connection.peer.version)))
-    }
-
-    /// Whether the connection's input stops before this packet. If so, it will be woken.
-    #[inline]
-    pub fn pauses_at(
+    /// Whether the turn ends before this packet of `len` bytes. If the connection is still open, it
+    /// then goes on when it is woken, or has yielded.
+    ///
+    /// `is_blocked` says that nothing can be written, however little.
+    #[inline(always)]
+    pub fn stops_at(
         &mut self,
         view: &View<'_>,
-        turn: &Turn,
+        turn: &mut Turn,
         packet: &Packet<'_>,
-        is_backed_up: bool,
+        len: usize,
+        is_blocked: bool,
     ) -> bool {
-        let key = turn.key;
+        let (key, connection) = (turn.key, &self.connections[turn.key]);
+        let (own_len, has_script) = (connection.output.own_len(), connection.has_script);
+        let writes = matches!(
+            packet,
+            Packet::Publish(_) | Packet::Subscribe(_) | Packet::Unsubscribe(_) | Packet::PubRel(_)
+        );
         self.connections[key].phase = match packet {
-            Packet::Publish(_)
-            | Packet::Subscribe(_)
-            | Packet::Unsubscribe(_)
-            | Packet::PubRel(_)
-                if is_backed_up =>
-            {
-                self.storage.paused.insert(key);
-                Phase::WaitingForDisk
-            }
-            Packet::Publish(_)
-                if turn
-                    .effort_before
-                    .is_some_and(|it| self.effort(view).wrapping_sub(it) > TURN_BYTES) =>
-            {
-                Phase::Yielding
-            }
+            _ if connection.session.is_none() => return true,
+            _ if own_len > SMALL_BYTES && own_len > self.output_limit() => Phase::WaitingForClient,
+            Packet::Publish(_) if self.has_had_its_turn(view, turn) => Phase::Yielding,
             Packet::Publish(publish) if self.waits_for_script(key, publish) => {
                 Phase::WaitingForScript
             }
-            Packet::Disconnect(_) if self.connections[key].has_script => Phase::WaitingForScript,
-            _ => return false,
+            Packet::Disconnect(_) if has_script => Phase::WaitingForScript,
+            _ if writes && (is_blocked || !self.disk_takes(view, turn, len)) => {
+                self.storage.paused.insert(key);
+                Phase::WaitingForDisk
+            }
+            _ => {
+                turn.unsealed += if writes { len } else { 0 };
+                return false;
+            }
         };
         true
+    }
+
+    #[inline]
+    fn has_had_its_turn(&self, view: &View<'_>, turn: &Turn) -> bool {
+        self.routed.wrapping_sub(turn.routed_before) > TURN_TARGETS
+            || (turn.effort_before)
+                .is_some_and(|it| self.effort(view).wrapping_sub(it) > TURN_BYTES)
+    }
+
+    #[inline]
+    fn disk_takes(&mut self, view: &View<'_>, turn: &Turn, len: usize) -> bool {
+        (view.full_batch_size())
+            .is_none_or(|size| self.storage.may_overdraw(turn.unsealed, len, size))
+    }
+
+    /// Notes whether a PUBLISH, which is at `bytes` of the input, is just what a subscriber of the
+    /// same version is sent at QoS 0.
+    #[inline]
+    pub fn note_verbatim(&mut self, turn: &Turn, publish: &Publish<'_>, bytes: &Range<usize>) {
+        let forwarded = OutgoingPublish {
+            topic: publish.topic,
+            properties: &publish.properties,
+            payload: publish.payload,
+            ..OutgoingPublish::default()
+        };
+        // An alias, an expiry or a padded length would each make it longer.
+        let is_verbatim = publish.qos == QoS::AtMostOnce
+            && !publish.retain
+            && forwarded.len(turn.version) == bytes.len();
+        self.sharing.verbatim = is_verbatim.then(|| Verbatim {
+            bytes: bytes.clone(),
+            is_v5: turn.version == Version::V5,
+            topic: publish.topic.as_ptr().addr(),
+        });
     }
 
     /// Takes any packet but a PUBLISH. Returns its command, if that borrows from the packet.

@@ -5,6 +5,7 @@
 
 mod aliases;
 mod arrivals;
+mod buffer;
 mod catch_up;
 mod census;
 mod connect;
@@ -16,9 +17,12 @@ mod events;
 mod fetch;
 mod groups;
 mod inbound;
+mod input;
 #[cfg(test)]
 mod inspection;
 mod output;
+mod pages;
+mod pressure;
 mod progress;
 mod purge;
 mod read_queue;
@@ -28,6 +32,7 @@ mod requests;
 mod route;
 mod seek;
 mod send;
+mod sharing;
 pub mod stats;
 mod storage;
 mod timers;
@@ -39,28 +44,34 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use slotmap::{SecondaryMap, SlotMap};
 
+pub use buffer::{Lease, SendBuffer};
 pub use census::Census;
 pub use connection::{ConnectionKey, Flow};
 pub use inbound::Turn;
+pub use input::{Decoded, Ending, Input, Packets};
 pub use reads::{Answer, Read};
 pub use requests::{Finished, Task};
 pub use storage::{PendingCheckpoint, SyncPoint};
 
+use super::memory::Memory;
 use super::notice::{Durability, Notice, Proposal, Role, Signal};
 use super::state::{ClientAction, Command, ConsumerKey, Retained, SessionKey, View};
 use crate::auth::Policy;
 use crate::config::Limits;
 use arrivals::Arrivals;
+use buffer::Pool;
 use census::Holders;
 use connection::Connection;
 use consumers::ConsumerReader;
 use drops::LogLimiter;
-use output::Pool;
+use pages::SharedPages;
+use pressure::Pressure;
 use progress::Reports;
 use read_queue::ReadQueue;
 use requests::Requests;
 use route::SharedPacket;
 use send::Stamper;
+use sharing::Sharing;
 use stats::Stats;
 use storage::LocalStorage;
 use timers::Timer;
@@ -112,7 +123,13 @@ pub struct Delivery {
     is_expiring: bool,
     /// The retained messages under `$SYS/` that describe this node.
     sys_retained: Retained,
+    memory: Arc<Memory>,
+    pressure: Pressure,
+    sharing: Sharing,
+    pages: SharedPages,
     pool: Pool,
+    /// See `Delivery::routed`.
+    routed: usize,
     stamper: Stamper,
     shared_packet: SharedPacket,
     log_limiter: LogLimiter,
@@ -128,6 +145,7 @@ impl Delivery {
         role: Role,
         durability: Durability,
     ) -> Self {
+        let memory = Memory::new(limits.max_buffered());
         Self {
             limits,
             login_policy,
@@ -160,12 +178,21 @@ impl Delivery {
             timers: BTreeSet::new(),
             is_expiring: false,
             sys_retained: Retained::default(),
-            pool: Pool::default(),
+            pressure: Pressure::default(),
+            sharing: Sharing::new(memory.clone()),
+            pages: SharedPages::default(),
+            pool: Pool::new(memory.clone()),
+            memory,
+            routed: 0,
             stamper: Stamper::default(),
             shared_packet: SharedPacket::default(),
             log_limiter: LogLimiter::default(),
             stats: Stats::default(),
         }
+    }
+
+    pub fn memory(&self) -> &Arc<Memory> {
+        &self.memory
     }
 
     #[inline]

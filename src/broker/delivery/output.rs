@@ -2,12 +2,10 @@
 
 use std::collections::VecDeque;
 
+use super::buffer::{Lease, Pool, SendBuffer};
 use crate::log::Ticket;
 use crate::mqtt::encode;
 
-/// This many buffers are kept for reuse, so that a connection holds one only while it has something to send.
-const POOLED_BUFFERS: usize = 1024;
-const POOLED_BYTES: usize = 8 << 20;
 /// PINGRESP goes in front once this much is waiting, for clients that give up when it is late.
 const PING_OVERTAKES: usize = 4 << 10;
 
@@ -28,10 +26,10 @@ pub enum Lane {
 
 #[derive(Default)]
 pub struct Output {
-    ready: Vec<u8>,
+    ready: Lease,
     held: Option<Box<Held>>,
     /// Live QoS 0 messages that wait until a resumed backlog or retained messages have gone.
-    deferred: Vec<u8>,
+    deferred: Lease,
     /// What must be on disk before they leave.
     deferred_needs: Ticket,
     pings_owed: u32,
@@ -42,7 +40,7 @@ pub struct Output {
 #[derive(Default)]
 struct Held {
     /// What each sync lets go, in ticket order. Only a few are ever outstanding.
-    groups: VecDeque<(Ticket, Vec<u8>)>,
+    groups: VecDeque<(Ticket, Lease)>,
     last_barrier: Ticket,
     last_delivery: Ticket,
 }
@@ -57,13 +55,25 @@ impl Output {
 
     #[inline]
     pub fn len(&self) -> usize {
-        let held = self.held.as_ref().map_or(0, |held| held.len());
-        self.ready.len() + held
+        self.total(SendBuffer::len)
+    }
+
+    /// How many of those bytes it shares with nobody.
+    #[inline]
+    pub fn own_len(&self) -> usize {
+        self.total(SendBuffer::own_len)
+    }
+
+    #[inline]
+    fn total(&self, of: impl Fn(&SendBuffer) -> usize) -> usize {
+        let of = |lease: &Lease| lease.as_deref().map_or(0, &of);
+        let held = |held: &Held| held.groups.iter().map(|(_, it)| of(it)).sum();
+        of(&self.ready) + self.held.as_deref().map_or(0, held)
     }
 
     #[inline]
     pub fn deferred_len(&self) -> usize {
-        self.deferred.len()
+        self.deferred.as_deref().map_or(0, SendBuffer::len)
     }
 
     #[inline]
@@ -81,7 +91,7 @@ impl Output {
         lane: Lane,
         needs: Option<Ticket>,
         pool: &mut Pool,
-    ) -> (&mut Vec<u8>, bool) {
+    ) -> (&mut SendBuffer, bool) {
         let behind = self.held.as_ref().and_then(|held| held.ahead_of(lane));
         let Some(ticket) = needs.max(behind) else {
             self.is_opening = false;
@@ -96,23 +106,25 @@ impl Output {
         (pool.supply(held.group(ticket)), false)
     }
 
-    pub fn defer(&mut self, needs: Ticket) -> &mut Vec<u8> {
+    pub fn defer(&mut self, needs: Ticket, pool: &mut Pool) -> &mut SendBuffer {
         self.deferred_needs = self.deferred_needs.max(needs);
-        &mut self.deferred
+        pool.supply(&mut self.deferred)
     }
 
-    pub fn take_deferred(&mut self) -> (Vec<u8>, Ticket) {
-        (std::mem::take(&mut self.deferred), self.deferred_needs)
+    pub fn take_deferred(&mut self) -> Option<(Box<SendBuffer>, Ticket)> {
+        Some((self.deferred.take()?, self.deferred_needs))
     }
 
     pub fn answer_ping(&mut self, pool: &mut Pool) {
-        if self.is_opening {
-            encode::pingresp(self.buffer(Lane::Answer, None, pool).0);
-        } else if self.ready.len() < PING_OVERTAKES || self.pings_owed == u32::from(u8::MAX) {
-            encode::pingresp(pool.supply(&mut self.ready));
+        let waiting = self.ready.as_deref().map_or(0, SendBuffer::len);
+        let buffer = if self.is_opening {
+            self.buffer(Lane::Answer, None, pool).0
+        } else if waiting < PING_OVERTAKES || self.pings_owed == u32::from(u8::MAX) {
+            pool.supply(&mut self.ready)
         } else {
-            self.pings_owed += 1;
-        }
+            return self.pings_owed += 1;
+        };
+        buffer.fill(|it| encode::pingresp(it.own()));
     }
 
     /// Lets go of what waited for `synced`. Returns whether there was any.
@@ -121,13 +133,13 @@ impl Output {
             return false;
         };
         let before = held.groups.len();
-        while let Some((_, mut bytes)) = held.groups.pop_front_if(|group| group.0 <= synced) {
-            if self.ready.is_empty() {
-                std::mem::swap(&mut self.ready, &mut bytes);
-            } else {
-                self.ready.extend_from_slice(&bytes);
+        while let Some((_, mut group)) = held.groups.pop_front_if(|group| group.0 <= synced) {
+            match (&mut self.ready, &mut group) {
+                (Some(ready), Some(group)) => ready.fill(|it| it.append(group)),
+                (None, _) => self.ready = group.take(),
+                (_, None) => {}
             }
-            pool.recycle(bytes);
+            pool.recycle(group);
             self.is_opening = false;
         }
         held.groups.len() < before
@@ -137,23 +149,19 @@ impl Output {
         self.held = None;
     }
 
-    pub fn take_ready(&mut self, pool: &mut Pool) -> Vec<u8> {
-        let mut ready = std::mem::take(&mut self.ready);
+    pub fn take_ready(&mut self, pool: &mut Pool) -> Lease {
+        let mut ready = self.ready.take();
         if self.pings_owed > 0 {
             let mut pings = Vec::new();
             (0..std::mem::take(&mut self.pings_owed)).for_each(|_| encode::pingresp(&mut pings));
-            pool.supply(&mut ready).splice(..0, pings);
+            pool.supply(&mut ready).fill(|it| it.prepend(&pings));
         }
+        pool.recycle(ready.take_if(|it| it.is_empty()));
         ready
     }
 }
 
 impl Held {
-    #[inline]
-    fn len(&self) -> usize {
-        self.groups.iter().map(|(_, bytes)| bytes.len()).sum()
-    }
-
     /// The ticket of the last held packet that one in `lane` must not overtake.
     #[inline]
     fn ahead_of(&self, lane: Lane) -> Option<Ticket> {
@@ -167,59 +175,38 @@ impl Held {
     }
 
     #[inline]
-    fn group(&mut self, ticket: Ticket) -> &mut Vec<u8> {
+    fn group(&mut self, ticket: Ticket) -> &mut Lease {
         let index = self.groups.partition_point(|group| group.0 < ticket);
         if self.groups.get(index).is_none_or(|group| group.0 != ticket) {
-            self.groups.insert(index, (ticket, Vec::new()));
+            self.groups.insert(index, (ticket, None));
         }
         &mut self.groups[index].1
-    }
-}
-
-#[derive(Default)]
-pub struct Pool {
-    buffers: Vec<Vec<u8>>,
-    bytes: usize,
-}
-
-impl Pool {
-    #[inline]
-    fn supply<'a>(&mut self, buffer: &'a mut Vec<u8>) -> &'a mut Vec<u8> {
-        if buffer.capacity() == 0
-            && let Some(pooled) = self.buffers.pop()
-        {
-            self.bytes -= pooled.capacity();
-            *buffer = pooled;
-        }
-        buffer
-    }
-
-    pub fn recycle(&mut self, mut buffer: Vec<u8>) {
-        let size = buffer.capacity();
-        if size > 0 && self.buffers.len() < POOLED_BUFFERS && self.bytes + size <= POOLED_BYTES {
-            buffer.clear();
-            self.bytes += size;
-            self.buffers.push(buffer);
-        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::broker::Memory;
 
-    #[derive(Default)]
     struct Wire(Output, Pool);
+
+    impl Default for Wire {
+        fn default() -> Self {
+            Self(Output::default(), Pool::new(Memory::new(1 << 20)))
+        }
+    }
 
     impl Wire {
         fn put(&mut self, text: &str, lane: Lane, needs: Option<u64>) {
             let (buffer, _) = self.0.buffer(lane, needs.map(Ticket), &mut self.1);
-            buffer.extend(text.bytes());
+            buffer.own().extend(text.bytes());
         }
 
         fn after_sync(&mut self, synced: u64) -> String {
             self.0.release(Ticket(synced), &mut self.1);
-            String::from_utf8(self.0.take_ready(&mut self.1)).unwrap()
+            let ready = self.0.take_ready(&mut self.1).unwrap();
+            String::from_utf8(Vec::from_iter(ready.pieces()).concat()).unwrap()
         }
     }
 

@@ -9,7 +9,7 @@ use super::requests::{Channel, HistoryRead, SessionRead};
 use crate::api::Reply;
 use crate::auth::Rights;
 use crate::broker::state::{Audience, HistoryView, Locator, SeekStepKind, Start, View};
-use crate::log::{self, Effort, Found, Query, Reader, Ticket};
+use crate::log::{self, Effort, Found, Offset, Query, Reader, Ticket};
 use crate::store::Code;
 
 pub enum Question {
@@ -45,6 +45,18 @@ pub struct Read {
 }
 
 impl Read {
+    pub(super) fn serial(&self) -> u64 {
+        self.serial
+    }
+
+    /// The offsets that it asks for, if it asks by offsets.
+    pub(super) fn offsets(&self) -> Option<&[Offset]> {
+        match &self.question {
+            Question::Messages(Query::Offsets { offsets, .. }) => Some(offsets),
+            _ => None,
+        }
+    }
+
     /// It blocks on the disk. Without an answer, the read goes back to `Core::queue_read`.
     pub fn take_turn(&mut self, reader: &Reader) -> Result<Option<Answer>, log::Error> {
         let reply = |reply: Result<Option<Reply>, log::Error>| {
@@ -155,7 +167,7 @@ impl Delivery {
         }
         if self.reads.needs_sweep() {
             let mut reads = std::mem::take(&mut self.reads);
-            reads.sweep(|read| self.awaiting(read).is_some());
+            reads.sweep(|read| self.is_awaited(read));
             self.reads = reads;
         }
         self.reads.push(read);
@@ -166,15 +178,45 @@ impl Delivery {
         !self.reads.is_empty()
     }
 
-    /// A read that nobody waits for any more is dropped here, before its next turn.
-    pub fn next_read(&mut self) -> Option<Read> {
+    /// A read that nobody waits for any more is dropped here, before its next turn. So is one that
+    /// another reader's page now answers.
+    pub fn next_read(&mut self, view: &View<'_>) -> Option<Read> {
         while let Some(mut read) = self.reads.pop() {
-            if self.awaiting(&read).is_some() {
-                read.is_crowded = self.reads.is_crowded();
-                return Some(read);
+            let page = match &mut read.question {
+                Question::Messages(query) => self.shared_page(query),
+                _ => None,
+            };
+            match page {
+                _ if !self.is_awaited(&read) => {}
+                Some(page) => self.hand_over(view, &read, page),
+                None => return Some(read),
             }
         }
         None
+    }
+
+    pub(super) fn is_awaited(&mut self, read: &Read) -> bool {
+        self.awaiting(read).is_some()
+    }
+
+    fn finish_page(&mut self, view: &View<'_>, read: Read, found: Found) {
+        let Question::Messages(query) = &read.question else {
+            unreachable!("an answer fits its question")
+        };
+        let size = found.messages().content_len();
+        match self.admit_page(query, found) {
+            Some(page) => {
+                self.hand_over(view, &read, page);
+                self.retry_reads_of_size(size);
+            }
+            None => self.await_page_room(read, size, view.now.clock),
+        }
+    }
+
+    fn hand_over(&mut self, view: &View<'_>, read: &Read, page: Box<Page>) {
+        let fetch = self.awaiting(read).expect("the caller has checked");
+        (fetch.page, fetch.pending) = (Some(page), None);
+        self.wake_reader(view, read.read_for);
     }
 
     fn awaiting(&mut self, read: &Read) -> Option<&mut Fetch> {
@@ -188,11 +230,11 @@ impl Delivery {
         let Some(fetch) = self.awaiting(&read) else {
             return;
         };
+        if let Answer::Messages(found) = answer {
+            return self.finish_page(view, read, found);
+        }
         fetch.pending = None;
         match (read.question, answer, read.read_for) {
-            (Question::Messages(query), Answer::Messages(found), _) => {
-                fetch.page = Some(Page::new(query, found))
-            }
             (_, Answer::Start(start), ReadFor::Cursor(key)) => {
                 self.propose_step(view, key, SeekStepKind::Start(start))
             }
@@ -201,7 +243,11 @@ impl Delivery {
             }
             _ => unreachable!("an answer fits its question"),
         }
-        match read.read_for {
+        self.wake_reader(view, read.read_for);
+    }
+
+    fn wake_reader(&mut self, view: &View<'_>, read_for: ReadFor) {
+        match read_for {
             ReadFor::Outbox(key) => self.wake(key),
             ReadFor::Group(key) | ReadFor::Parked(key) | ReadFor::Cursor(key) => {
                 self.wake_consumer(view, key)

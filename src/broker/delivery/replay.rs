@@ -5,7 +5,7 @@
 use super::catch_up::{Progress, SEARCH_EFFORT, TURN_EFFORT};
 use super::consumers::Oldest;
 use super::fetch::{Fetch, Page, ReadFor, query_history};
-use super::send::PACED_BYTES;
+use super::sharing::Backing;
 use super::timers::Timer;
 use super::{ConnectionKey, Delivery};
 use crate::broker::state::{
@@ -105,7 +105,9 @@ impl Delivery {
         key: ConsumerKey,
         message: &Message<'_>,
     ) -> bool {
-        let is_taken = self.offer(view, self.connection_of_replay(view, key), key, message);
+        let connection = self.connection_of_replay(view, key);
+        let is_taken = self.sharing.has_room_for_routed(message)
+            && self.offer(view, connection, key, message, Backing::Routed);
         if !is_taken {
             let position = self.position(key);
             (position.next, position.is_live) = (message.offset, false);
@@ -122,6 +124,7 @@ impl Delivery {
         connection: ConnectionKey,
         key: ConsumerKey,
         message: &Message<'_>,
+        backing: Backing<'_>,
     ) -> bool {
         let (consumer, not_before) = (&view.consumers()[key], cursor_of(view, key).not_before);
         let (session, options) = consumer.members[0];
@@ -141,7 +144,7 @@ impl Delivery {
         };
         let mut entry = InFlight::new(Source::Log(message.offset), options, via);
         entry.consumer = consumer.number;
-        if self.send(view, connection, message, entry) {
+        if self.send(view, connection, message, backing, entry) {
             self.position(key).after_gap = false;
         }
         true
@@ -168,9 +171,7 @@ impl Delivery {
             } else if self.has_older_backlog(view, connection, key) {
                 is_lagging = true;
                 continue;
-            } else if effort >= TURN_EFFORT
-                || self.connections[connection].output.len() >= PACED_BYTES
-            {
+            } else if effort >= TURN_EFFORT || !self.output_has_room(connection) {
                 (next_replay, is_lagging) = (index, true);
                 break;
             }
@@ -242,7 +243,13 @@ impl Delivery {
         page: &mut Option<Box<Page>>,
     ) -> Progress {
         let is_owed = cursor_of(view, key).is_owed;
-        let Some(Page { found, is_new, .. }) = page.as_deref_mut() else {
+        let Some(Page {
+            found,
+            bytes,
+            is_new,
+            ..
+        }) = page.as_deref_mut()
+        else {
             let position = self.position(key);
             position.is_live = position.next >= view.head();
             if !position.is_live {
@@ -271,7 +278,7 @@ impl Delivery {
             return Progress::Made(1);
         }
         let is_gone = view.has_expired(&message) || self.is_excluded(view, key, &message);
-        if !is_gone && !self.offer(view, connection, key, &message) {
+        if !is_gone && !self.offer(view, connection, key, &message, Backing::Buffer(bytes)) {
             self.readers[key].oldest = Oldest::At(message.offset);
             return Progress::Blocked;
         }

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use super::buffer::SendBuffer;
 use super::output::Lane;
-use super::send::{PACED_BYTES, packet_for};
+use super::send::packet_for;
+use super::sharing::{Backing, MIN_SPLICED, Sharing, Verbatim};
 use super::{ConnectionKey, Delivery};
 use crate::broker::state::{
     Command, ConsumerKey, DeliveryOptions, DropCause, InFlight, Matches, Outbox, OwnedMessage,
@@ -14,78 +16,66 @@ use crate::log::{Message, Ticket};
 use crate::mqtt::encode::OutgoingPublish;
 use crate::mqtt::{QoS, Version};
 
-/// For fewer subscribers, or a larger message, encoding it ahead saves nothing.
+/// For fewer subscribers, encoding a packet ahead saves nothing.
 const MIN_SHARERS: usize = 8;
-const MAX_SHARED_BYTES: usize = 4 << 10;
 
-/// A PUBLISH at QoS 0, for a client of any version.
-trait LivePacket {
-    fn len(&self, version: Version) -> usize;
-    fn encode(&self, version: Version, out: &mut Vec<u8>);
-}
-
-impl LivePacket for OutgoingPublish<'_> {
-    #[inline]
-    fn len(&self, version: Version) -> usize {
-        OutgoingPublish::len(self, version)
-    }
-
-    #[inline]
-    fn encode(&self, version: Version, out: &mut Vec<u8>) {
-        OutgoingPublish::encode(self, version, out);
-    }
-}
-
-/// A message with the default [`DeliveryOptions`], encoded once for all who get it so: first for
-/// MQTT 3, and then for MQTT 5.
+/// A small message with the default [`DeliveryOptions`], encoded once for all who get it so: first
+/// for MQTT 3, and then for MQTT 5.
 #[derive(Default)]
 pub struct SharedPacket([Vec<u8>; 2]);
 
-impl LivePacket for SharedPacket {
+/// A message on its way to subscribers at QoS 0, with all that is the same for each of them.
+struct Live<'a> {
+    message: &'a Message<'a>,
+    options: &'a DeliveryOptions,
+    /// Where the packet that brought it is, if those options leave that as it is.
+    verbatim: Option<Verbatim>,
+    encoded: Option<&'a SharedPacket>,
+    /// It is dropped for a connection that has this much unsent.
+    share: usize,
+    lane: Lane,
+    ticket: Ticket,
+    clock: u64,
+}
+
+impl Live<'_> {
     #[inline]
-    fn len(&self, version: Version) -> usize {
-        self.0[usize::from(version == Version::V5)].len()
+    fn packet(&self) -> OutgoingPublish<'_> {
+        packet_for(self.message, self.options, self.clock)
     }
 
-    #[inline]
-    fn encode(&self, version: Version, out: &mut Vec<u8>) {
-        out.extend_from_slice(&self.0[usize::from(version == Version::V5)]);
+    #[inline(always)]
+    fn put(&self, out: &mut SendBuffer, sharing: &mut Sharing, version: Version) {
+        let is_v5 = version == Version::V5;
+        match (&self.verbatim, self.encoded) {
+            (Some(it), _) if it.is_v5 == is_v5 && sharing.forward(out, &it.bytes) => {}
+            (_, Some(encoded)) => out.own().extend_from_slice(&encoded.0[usize::from(is_v5)]),
+            _ => self.encode(out, sharing, version),
+        }
+    }
+
+    #[inline(never)]
+    fn encode(&self, out: &mut SendBuffer, sharing: &mut Sharing, version: Version) {
+        sharing.put(out, &self.packet(), version, Backing::Routed);
     }
 }
 
 impl Delivery {
     #[inline(always)]
     pub(super) fn route(&mut self, view: &View<'_>, route: &Route, message: &Message<'_>) {
+        self.sharing.begin_message();
+        self.routed = self.routed.wrapping_add(route.targets.len());
         if message.owed {
             self.holders.queued += route.targets.len();
         }
-        let all_may_read = route.all_may_read == Some(true);
-        if all_may_read && route.targets.len() >= MIN_SHARERS && message.size() <= MAX_SHARED_BYTES
-        {
-            return self.fan_out(view, route, message);
-        }
-        for (target, matches) in route.by_target() {
-            if let Target::Session(session) = target
-                && let Some(&key) = self.attached.get(session)
-                && (all_may_read || view.sessions()[session].may_read(message.topic))
-            {
-                match matches {
-                    [(_, Some(options))] if options.has_default_options_for(message) => {
-                        let defaults = DeliveryOptions::default();
-                        self.send_live_packet(
-                            view,
-                            key,
-                            message.topic,
-                            &packet_for(message, &defaults, view.now.clock),
-                        );
-                    }
-                    _ => self.route_to(view, key, session, matches, message),
-                }
-            }
+        if route.targets.len() >= MIN_SHARERS && message.size() < MIN_SPLICED {
+            self.fan_out(view, route, message);
+        } else {
+            self.route_to_sessions(view, route, message, None);
         }
     }
 
-    /// Routes a message that all may read, copying one packet to those who get it plainly at QoS 0.
+    /// Routes a small message, copying one packet to those who get it plainly at QoS 0.
     #[inline(never)]
     fn fan_out(&mut self, view: &View<'_>, route: &Route, message: &Message<'_>) {
         let (mut shared, defaults) = (
@@ -97,19 +87,44 @@ impl Delivery {
             bytes.clear();
             packet.encode(version, bytes);
         }
+        self.route_to_sessions(view, route, message, Some(&shared));
+        self.shared_packet = shared;
+    }
+
+    #[inline(always)]
+    fn route_to_sessions(
+        &mut self,
+        view: &View<'_>,
+        route: &Route,
+        message: &Message<'_>,
+        encoded: Option<&SharedPacket>,
+    ) {
+        let (all_may_read, defaults) =
+            (route.all_may_read == Some(true), DeliveryOptions::default());
+        let plain = Live {
+            verbatim: self.sharing.verbatim.clone().filter(|it| it.is_of(message)),
+            encoded,
+            ..self.live(view, message, &defaults)
+        };
         for (target, matches) in route.by_target() {
             if let Target::Session(session) = target
                 && let Some(&key) = self.attached.get(session)
+                && (all_may_read || view.sessions()[session].may_read(message.topic))
             {
                 match matches {
                     [(_, Some(options))] if options.has_default_options_for(message) => {
-                        self.send_live_packet(view, key, message.topic, &shared);
+                        self.send_live(view, key, &plain)
                     }
                     _ => self.route_to(view, key, session, matches, message),
                 }
             }
         }
-        self.shared_packet = shared;
+    }
+
+    /// A wrapping count of the subscriptions that messages have been routed to, to share out time by.
+    #[inline]
+    pub fn routed(&self) -> usize {
+        self.routed
     }
 
     /// Retains a statistic for this node's subscribers.
@@ -136,19 +151,19 @@ impl Delivery {
             return;
         };
         if options.qos == QoS::AtMostOnce {
-            return self.send_live(view, key, message, &options);
+            return self.send_live_with(view, key, message, &options);
         }
         let outgoing = self.connections[key].outgoing();
         let is_next =
             outgoing.is_idle() && outgoing.outbox.owed() < view.rules().sessions.backlog_limit();
         if is_next && self.has_room(key, options.qos) {
-            self.send(
-                view,
-                key,
-                message,
-                InFlight::new(Source::Log(message.offset), options, Via::Plain),
-            );
-            return;
+            if self.sharing.has_room_for_routed(message) {
+                let entry = InFlight::new(Source::Log(message.offset), options, Via::Plain);
+                self.send(view, key, message, Backing::Routed, entry);
+                return;
+            }
+            // It has no output or acknowledgement to come back for.
+            self.wake(key);
         }
         let outbox = &mut self.connections[key].outgoing().outbox;
         outbox
@@ -232,8 +247,7 @@ impl Delivery {
     ) {
         let members = &view.consumers()[consumer].members;
         let here = |index: usize| Some((index, *self.attached.get(members[index].0)?));
-        let has_room =
-            |&(_, key): &(usize, ConnectionKey)| self.connections[key].output.len() < PACED_BYTES;
+        let has_room = |&(_, key): &(usize, ConnectionKey)| self.output_has_room(key);
         let Some(mut chosen) = here(member) else {
             return;
         };
@@ -242,7 +256,7 @@ impl Delivery {
             chosen = (others.filter_map(|(index, _)| here(index)).find(has_room)).unwrap_or(chosen);
             self.readers[consumer].spare_turn = chosen.0 + 1;
         }
-        self.send_live(
+        self.send_live_with(
             view,
             chosen.1,
             message,
@@ -250,50 +264,81 @@ impl Delivery {
         );
     }
 
-    /// Sends a message at QoS 0, which is now or never.
-    #[inline]
-    fn send_live(
+    #[inline(always)]
+    fn live<'a>(
+        &self,
+        view: &View<'_>,
+        message: &'a Message<'a>,
+        options: &'a DeliveryOptions,
+    ) -> Live<'a> {
+        // A key's new value must not be seen before it is on disk.
+        let (lane, ticket) = match is_store_topic(message.topic) {
+            true => (Lane::Delivery, view.ticket()),
+            false => (Lane::Express, Ticket::default()),
+        };
+        Live {
+            message,
+            options,
+            verbatim: None,
+            encoded: None,
+            share: match self.sharing.has_room_for_routed(message) {
+                true => self.output_share(),
+                false => 0,
+            },
+            lane,
+            ticket,
+            clock: view.now.clock,
+        }
+    }
+
+    #[inline(never)]
+    fn send_live_with(
         &mut self,
         view: &View<'_>,
         key: ConnectionKey,
         message: &Message<'_>,
         options: &DeliveryOptions,
     ) {
-        let packet = packet_for(message, options, view.now.clock);
-        self.send_live_packet(view, key, message.topic, &packet);
+        self.send_live(view, key, &self.live(view, message, options));
     }
 
+    /// Sends a message at QoS 0, which is now or never.
     #[inline(always)]
-    fn send_live_packet(
-        &mut self,
-        view: &View<'_>,
-        key: ConnectionKey,
-        topic: &str,
-        packet: &impl LivePacket,
-    ) {
+    fn send_live(&mut self, view: &View<'_>, key: ConnectionKey, live: &Live<'_>) {
         let connection = &mut self.connections[key];
-        let (peer, output) = (connection.peer, &mut connection.output);
-        if output.len() + output.deferred_len() >= self.limits.max_output_buffer {
-            return self.count_drop_for(view, key, DropCause::BufferFull);
-        } else if !peer.accepts(packet.len(peer.version)) {
+        let (peer, deferred) = (connection.peer, connection.output.deferred_len());
+        let waiting = connection.output.len() + deferred;
+        if waiting >= self.limits.max_output_buffer
+            || waiting + connection.unsent.bytes >= live.share
+        {
+            return self.drop_live(view, key, waiting);
+        } else if !peer.surely_accepts(live.message.size(), live.options.ids.len())
+            && !peer.accepts(live.packet().len(peer.version))
+        {
             return self.count_drop_for(view, key, DropCause::TooLarge);
         }
         self.stats.messages_sent += 1;
-        // A key's new value must not be seen before it is on disk.
-        let (lane, ticket) = match is_store_topic(topic) {
-            true => (Lane::Delivery, view.ticket()),
-            false => (Lane::Express, Ticket::default()),
+        let is_resuming = (connection.outgoing.as_ref()).is_some_and(|it| it.is_resuming());
+        let out = if deferred > 0 || is_resuming {
+            connection.output.defer(live.ticket, &mut self.pool)
+        } else {
+            connection.buffer(
+                key,
+                live.lane,
+                live.ticket,
+                &mut self.storage,
+                &mut self.pool,
+                &mut self.woken,
+            )
         };
-        if output.deferred_len() > 0
-            || connection
-                .outgoing
-                .as_ref()
-                .is_some_and(|it| it.is_resuming())
-        {
-            return packet.encode(peer.version, output.defer(ticket));
+        out.fill(|out| live.put(out, &mut self.sharing, peer.version));
+    }
+
+    #[cold]
+    fn drop_live(&mut self, view: &View<'_>, key: ConnectionKey, waiting: usize) {
+        if waiting < self.limits.max_output_buffer {
+            self.note_drop_for_room(view.now.clock);
         }
-        self.write(key, lane, ticket, |out, peer| {
-            packet.encode(peer.version, out)
-        });
+        self.count_drop_for(view, key, DropCause::BufferFull);
     }
 }

@@ -3,7 +3,9 @@
 use std::fmt::Write;
 
 use super::output::Lane;
+use super::sharing::Backing;
 use super::{ConnectionKey, Delivery};
+use crate::broker::memory::SMALL_BYTES;
 use crate::broker::state::{
     DeliveryOptions, DropCause, InFlight, Source, Via, View, is_store_topic,
 };
@@ -14,7 +16,14 @@ use crate::mqtt::properties::put_user_property;
 use crate::mqtt::{Ack, AckKind, QoS, Reason, Version, Violation};
 
 /// Messages that can wait in the log do so once a connection has this many bytes unsent.
-pub const PACED_BYTES: usize = 128 << 10;
+const PACED_BYTES: usize = 128 << 10;
+
+/// The packet id that a delivery goes out with, and whether it has gone out before.
+#[derive(Clone, Copy)]
+pub enum Numbering {
+    First(u16),
+    Again(u16),
+}
 
 /// Builds the user properties of a replay delivery without allocating.
 #[derive(Default)]
@@ -66,7 +75,22 @@ impl Delivery {
     /// Whether a message that could also wait in the log may be sent now.
     #[inline]
     pub(super) fn has_room(&self, key: ConnectionKey, qos: QoS) -> bool {
-        self.connections[key].output.len() < PACED_BYTES && self.window_has_room(key, qos)
+        self.output_has_room(key) && self.window_has_room(key, qos)
+    }
+
+    /// If not, the connection has output, and so its driver will come back for more.
+    #[inline]
+    pub(super) fn output_has_room(&self, key: ConnectionKey) -> bool {
+        let connection = &self.connections[key];
+        let len = connection.output.len();
+        len < PACED_BYTES && len + connection.unsent.bytes < self.output_share()
+    }
+
+    /// How much one connection may have unsent: as much as is still free. So those who are furthest
+    /// behind are stopped first, and however many they are, they leave some room for the others.
+    #[inline]
+    pub(super) fn output_share(&self) -> usize {
+        self.memory.output_room().max(SMALL_BYTES)
     }
 
     #[inline]
@@ -86,11 +110,12 @@ impl Delivery {
         view: &View<'_>,
         key: ConnectionKey,
         message: &Message<'_>,
+        backing: Backing<'_>,
         entry: InFlight,
     ) -> bool {
         debug_assert!(self.window_has_room(key, entry.options.qos));
         if entry.options.qos == QoS::AtMostOnce {
-            return self.transmit(view, key, message, &entry, 0, false);
+            return self.transmit(view, key, message, backing, &entry, Numbering::First(0));
         }
         self.touch(key);
         let packet_id = self.connections[key]
@@ -98,7 +123,14 @@ impl Delivery {
             .outbox
             .window
             .free_packet_id();
-        let is_sent = self.transmit(view, key, message, &entry, packet_id, false);
+        let is_sent = self.transmit(
+            view,
+            key,
+            message,
+            backing,
+            &entry,
+            Numbering::First(packet_id),
+        );
         if is_sent {
             self.connections[key].outgoing().outbox.window.push(entry);
         }
@@ -111,10 +143,11 @@ impl Delivery {
         view: &View<'_>,
         key: ConnectionKey,
         message: &Message<'_>,
+        backing: Backing<'_>,
         entry: &InFlight,
-        packet_id: u16,
-        dup: bool,
+        numbering: Numbering,
     ) -> bool {
+        let (Numbering::First(packet_id) | Numbering::Again(packet_id)) = numbering;
         let (peer, timeline) = (self.connections[key].peer, view.timeline());
         let stamp = match entry.via {
             Via::Replay { after_gap } if peer.version == Version::V5 && message.in_history => Some(
@@ -125,7 +158,7 @@ impl Delivery {
         };
         let packet = OutgoingPublish {
             packet_id,
-            dup,
+            dup: matches!(numbering, Numbering::Again(_)),
             trailing_properties: stamp.as_deref().unwrap_or_default(),
             ..packet_for(
                 message,
@@ -137,8 +170,8 @@ impl Delivery {
         if fits {
             self.stats.messages_sent += 1;
             let ticket = self.ticket_for(view, key, message, entry);
-            self.write(key, Lane::Delivery, ticket, |out, peer| {
-                packet.encode(peer.version, out)
+            self.write_shared(key, Lane::Delivery, ticket, |out, sharing| {
+                sharing.put(out, &packet, peer.version, backing)
             });
         } else {
             self.count_drop_for(view, key, DropCause::TooLarge);

@@ -32,6 +32,10 @@ pub struct LocalStorage {
     pub paused: BTreeSet<ConnectionKey>,
     /// The reads that must see what is not yet synced.
     pub waiting_reads: Vec<Read>,
+    /// How many batches have gone to the writer.
+    pub seals: u32,
+    /// How many bytes light publishers have added to this batch since it was full.
+    overdraft: usize,
 }
 
 /// All that a sync makes durable.
@@ -93,6 +97,15 @@ impl LocalStorage {
     pub fn sync_soon(&mut self) {
         self.is_awaited = true;
     }
+
+    /// Whether `len` bytes may join a batch that is full at `max_unsealed`, from a connection that has
+    /// `own` in it. Each may have an eighth of what is left of as much again, so heavy ones stop first.
+    #[cold]
+    pub fn may_overdraw(&mut self, own: usize, len: usize, max_unsealed: usize) -> bool {
+        let is_light = own + len <= (max_unsealed - self.overdraft) / 8;
+        self.overdraft += if is_light { len } else { 0 };
+        is_light
+    }
 }
 
 impl Delivery {
@@ -125,6 +138,7 @@ impl Delivery {
         if self.durability == Durability::Sync {
             self.storage.next_report = Ticket(ticket.0 + 1);
         }
+        (self.storage.seals, self.storage.overdraft) = (self.storage.seals.wrapping_add(1), 0);
         self.wake_paused();
         std::mem::take(&mut self.storage.is_awaited)
     }

@@ -22,6 +22,8 @@ pub enum Timer {
     /// Ends the wait for a SUBSCRIBE after a seek.
     Cursor(ConsumerKey),
     LogInterval,
+    /// Looks for room for those who wait for `limits.max_buffered`.
+    Room,
 }
 
 impl Delivery {
@@ -62,6 +64,7 @@ impl Delivery {
                 Timer::StallHold => self.arrivals.held_until = 0,
                 Timer::Cursor(key) => self.release_cursor(view, key),
                 Timer::LogInterval => self.end_log_interval(),
+                Timer::Room => self.look_for_room(view),
             }
         }
         self.report_if_due(view);

@@ -147,6 +147,12 @@ impl<'a> View<'a> {
         self.journal.ticket()
     }
 
+    /// The size at which a batch is full, if the writer has yet to take one that is.
+    #[inline]
+    pub fn full_batch_size(&self) -> Option<usize> {
+        Some(self.journal.max_unsealed()).filter(|&size| self.journal.unsealed_bytes() >= size)
+    }
+
     /// Answers from memory, or with `None` if the query starts on disk.
     pub fn read(&self, query: &Query) -> Option<Found> {
         self.journal.read(query)

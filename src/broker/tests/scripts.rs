@@ -13,7 +13,7 @@ use super::for_each_seed;
 use super::rig::Rig;
 use crate::auth::{Identity, Policy};
 use crate::broker::order::Binding;
-use crate::broker::{CallId, ConnectionKey, Core, Flow, Recovery};
+use crate::broker::{CallId, ConnectionKey, Core, Flow, Input, Recovery};
 use crate::config::Config;
 use crate::log::Journal;
 use crate::mqtt::client::{self, Incoming};
@@ -157,6 +157,7 @@ struct Cluster {
 struct Client {
     node: usize,
     key: ConnectionKey,
+    input: Input,
     unsent: Vec<u8>,
     sent: u16,
     got: Vec<Got>,
@@ -199,6 +200,7 @@ impl Cluster {
         self.clients.push(Client {
             node,
             key,
+            input: self.nodes[node].input(connect.version),
             unsent,
             sent: 0,
             got,
@@ -224,10 +226,15 @@ impl Cluster {
     fn serve_clients(&mut self, node: usize) -> bool {
         let (core, mut has_moved) = (&mut self.nodes[node], false);
         for client in self.clients.iter_mut().filter(|it| it.node == node) {
-            let taken = core.receive(client.key, &client.unsent);
-            client.unsent.drain(..taken);
-            let mut output = Vec::new();
-            assert_ne!(core.take_output(client.key, &mut output), Flow::Dead);
+            let taken = client
+                .input
+                .offer(&std::mem::take(&mut client.unsent), |packets| {
+                    core.receive(client.key, packets);
+                    packets.taken
+                });
+            let mut lease = None;
+            assert_ne!(core.take_output(client.key, &mut lease), Flow::Dead);
+            let output = Vec::from_iter(lease.iter().flat_map(|it| it.pieces())).concat();
             let had_entry = core.wants_entry();
             while core.continue_probe(client.key, true, false)
                 && core.flow(client.key) == Flow::Open

@@ -4,8 +4,10 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use super::rig::{Process, Rig};
 use crate::auth::Identity;
-use crate::broker::{ConnectionKey, Core, Flow};
+use crate::broker::{ConnectionKey, Core, Flow, Input, Lease};
 use crate::mqtt::{Connect, Version};
+
+const READ_BYTES: usize = 1 << 20;
 
 /// One connection, as its client names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,8 +17,8 @@ pub struct Task {
     pub link: Link,
     flow: Flow,
     is_woken: bool,
-    input: Vec<u8>,
-    output: Vec<u8>,
+    input: Input,
+    output: Lease,
 }
 
 pub struct Socket {
@@ -36,46 +38,63 @@ impl Task {
             !socket.to_broker.is_empty() || (socket.is_shut_by_client && self.flow == Flow::Open);
         let can_write = socket.to_client.len() < socket.capacity || socket.is_shut_by_client;
         self.is_woken
-            || (can_read && self.flow != Flow::Paused)
-            || (can_write && !self.output.is_empty())
+            || self.flow == Flow::Yielding
+            || (can_read && !self.flow.is_paused())
+            || (can_write && self.unsent() > 0)
     }
-}
 
-impl Task {
+    fn unsent(&self) -> usize {
+        self.output.as_ref().map_or(0, |it| it.len())
+    }
+
     fn run(&mut self, core: &mut Core, key: ConnectionKey, socket: &mut Socket) {
-        let is_drained = self.flow != Flow::Paused;
+        let was_reading = !self.flow.is_paused();
         self.exchange(core, key, socket);
+        let is_drained = was_reading && socket.to_broker.is_empty();
         core.continue_probe(key, is_drained, socket.to_client.len() >= socket.capacity);
     }
 
     fn exchange(&mut self, core: &mut Core, key: ConnectionKey, socket: &mut Socket) {
         self.is_woken = false;
-        if self.flow == Flow::Paused || !socket.to_broker.is_empty() {
-            if self.flow != Flow::Paused {
-                self.input.append(&mut socket.to_broker);
-            }
-            let taken = core.receive(key, &self.input);
-            self.input.drain(..taken);
+        if self.flow.is_paused() {
+            self.input.offer(&[], |it| core.receive(key, it));
+        } else if !socket.to_broker.is_empty() {
+            let len = self
+                .input
+                .read_limit(READ_BYTES)
+                .min(socket.to_broker.len());
+            (self.input).offer(&socket.to_broker[..len], |it| core.receive(key, it));
+            socket.to_broker.drain(..len);
         }
         let has_read_all = socket.is_shut_by_client && socket.to_broker.is_empty();
         if has_read_all && core.flow(key) == Flow::Open {
             core.connection_lost(key);
         }
-        let was_blocked = !self.output.is_empty();
-        self.flow = match self.output.is_empty() {
-            true => core.take_output(key, &mut self.output),
-            false => core.flow(key),
+        let was_blocked = self.unsent() > 0;
+        self.flow = match was_blocked {
+            true => core.flow(key),
+            false => core.take_output(key, &mut self.output),
         };
-        if self.output.is_empty() || self.flow == Flow::Dead {
+        let Some(output) = self.output.as_mut().filter(|_| self.flow != Flow::Dead) else {
             return;
-        }
+        };
         if socket.is_shut_by_client {
-            self.output.clear();
+            output.clear();
         }
-        let room = socket.capacity.saturating_sub(socket.to_client.len());
-        (socket.to_client).extend(self.output.drain(..room.min(self.output.len())));
+        let before = socket.to_client.len();
+        for piece in output.pieces() {
+            let room = socket.capacity.saturating_sub(socket.to_client.len());
+            socket
+                .to_client
+                .extend_from_slice(&piece[..room.min(piece.len())]);
+        }
+        output.advance(socket.to_client.len() - before);
+        if !output.is_empty() {
+            return core.note_unsent(key, output.len());
+        }
+        core.recycle(self.output.take());
         // Having written all, it comes back if there may be more.
-        self.is_woken = self.output.is_empty() && (was_blocked || core.may_have_more(key));
+        self.is_woken = was_blocked || core.may_have_more(key);
     }
 }
 
@@ -97,8 +116,8 @@ impl Rig {
             link,
             flow: Flow::Paused,
             is_woken: true,
-            input: Vec::new(),
-            output: Vec::new(),
+            input: self.core().input(connect.version),
+            output: None,
         };
         self.process().tasks.insert(key, task);
         link
@@ -119,7 +138,7 @@ impl Rig {
         let (&key, task) = ready.swap_remove(choose(ready.len()));
         let socket = &mut self.sockets[task.link.0];
         task.run(core, key, socket);
-        if task.flow == Flow::Dead || (task.flow == Flow::Finished && task.output.is_empty()) {
+        if task.flow == Flow::Dead || (task.flow == Flow::Finished && task.unsent() == 0) {
             socket.is_shut_by_broker = true;
             tasks.remove(&key);
             core.release(key);

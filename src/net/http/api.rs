@@ -3,9 +3,9 @@
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use axum::body::{Body, HttpBody};
+use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{Query, State};
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::http::{HeaderValue, Method, StatusCode, Uri};
@@ -16,6 +16,7 @@ use percent_encoding::percent_decode_str;
 
 use crate::api::{self, Reply};
 use crate::auth::Identity;
+use crate::broker::{Charge, Pace, SMALL_BYTES};
 use crate::net::acceptor::Accepted;
 use crate::net::timeout::TimeLimit;
 use crate::runtime::Runtime;
@@ -36,7 +37,10 @@ async fn serve(
     uri: Uri,
     body: Body,
 ) -> Response {
+    let mut room = None;
     let body = read_body(
+        &runtime,
+        &mut room,
         body,
         accepted.context().limits.max_packet_size,
         accepted.max_wait(),
@@ -53,8 +57,10 @@ async fn serve(
             (error.into(), None)
         }
     };
-    let mut response = response(&reply, request_id.as_ref());
-    if reply.is_absent_key() && method != Method::POST {
+    drop(room);
+    let is_absent_key = reply.is_absent_key();
+    let mut response = counted_response(&runtime, reply, request_id.as_ref());
+    if is_absent_key && method != Method::POST {
         *response.status_mut() = StatusCode::NOT_FOUND;
     }
     response
@@ -102,8 +108,15 @@ fn key_request(
     Ok((op, api::compose(&fields, value)?))
 }
 
-/// Reads a request's body. A slow upload is fine as long as it never pauses for `max_wait`.
-async fn read_body(mut body: Body, max_len: usize, max_wait: Duration) -> Result<Vec<u8>> {
+/// Reads a request's body, once it has `room` if it is large. A slow upload is fine as long as it
+/// never pauses for `max_wait`, and keeps nobody else waiting.
+async fn read_body(
+    runtime: &Runtime,
+    room: &mut Option<Charge>,
+    mut body: Body,
+    max_len: usize,
+    max_wait: Duration,
+) -> Result<Vec<u8>> {
     let too_large = || {
         Code::TooLarge.because(format!(
             "the body is larger than limits.max_packet_size ({max_len} bytes)"
@@ -112,7 +125,8 @@ async fn read_body(mut body: Body, max_len: usize, max_wait: Duration) -> Result
     if body.size_hint().lower() > max_len as u64 {
         return Err(too_large());
     }
-    let mut bytes = Vec::new();
+    let size = (body.size_hint().exact()).map_or(max_len, |size| size as usize);
+    let (mut bytes, mut pace, start) = (Vec::new(), None, Instant::now());
     while !body.is_end_stream() {
         let frame = pin!(poll_fn(|cx| Pin::new(&mut body).poll_frame(cx)));
         let frame = match TimeLimit::new(max_wait).run(frame).await {
@@ -130,12 +144,41 @@ async fn read_body(mut body: Body, max_len: usize, max_wait: Duration) -> Result
         if bytes.len() + data.len() > max_len {
             return Err(too_large());
         }
+        if bytes.len() + data.len() > SMALL_BYTES && room.is_none() {
+            *room = Some(runtime.reserve(size).await);
+            bytes.reserve_exact(size - bytes.len());
+        }
         bytes.extend_from_slice(&data);
+        if let Some(memory) = room.as_ref().map(Charge::memory) {
+            let clock = start.elapsed().as_millis() as u64;
+            let pace = pace.get_or_insert_with(|| Pace::new(memory, clock, bytes.len()));
+            if pace.is_too_slow(memory, clock, bytes.len(), size) {
+                return Err(Code::Limit.because(Pace::TOO_SLOW));
+            }
+        }
     }
     Ok(bytes)
 }
 
+/// Counts a large reply against `limits.max_buffered` until it is sent, unless its body is held anyway.
+fn counted_response(runtime: &Runtime, reply: Reply, request_id: Option<&Json>) -> Response {
+    if reply.size() <= SMALL_BYTES || (request_id.is_none() && !reply.is_unique()) {
+        return response(&reply, request_id);
+    }
+    let memory = runtime.memory();
+    if !memory.has_room_for_output(reply.size()) {
+        let withheld = reply.withheld(Code::Limit, "limits.max_buffered is reached");
+        return response(&withheld, request_id);
+    }
+    let body = memory.charged(reply.encode(request_id), reply.size());
+    response_with(&reply, Bytes::from_owner(body))
+}
+
 pub(super) fn response(reply: &Reply, request_id: Option<&Json>) -> Response {
+    response_with(reply, reply.encode(request_id))
+}
+
+fn response_with(reply: &Reply, body: Bytes) -> Response {
     let status =
         StatusCode::from_u16(reply.http_status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     let headers = [
@@ -144,5 +187,5 @@ pub(super) fn response(reply: &Reply, request_id: Option<&Json>) -> Response {
         (X_CONTENT_TYPE_OPTIONS, "nosniff"),
     ];
     let headers = headers.map(|(name, value)| (name, HeaderValue::from_static(value)));
-    (status, headers, Body::from(reply.encode(request_id))).into_response()
+    (status, headers, Body::from(body)).into_response()
 }

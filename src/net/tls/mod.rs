@@ -24,6 +24,8 @@ use client_ca::{CertificateRefusal, ClientCa};
 
 /// The most that encryption adds to a record, which rustls leaves out of its own limit.
 const CIPHER_OVERHEAD: usize = 24;
+/// How much is encrypted ahead for a client that does not read. It is a copy of its own.
+pub(super) const UNSENT_BYTES: usize = 32 << 10;
 
 /// Reads a listener's files. No ALPN is offered, as that would shut out clients that name a
 /// protocol of their own.

@@ -10,6 +10,7 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use smallvec::SmallVec;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::runtime::Transport;
@@ -22,8 +23,11 @@ const PROTOCOL_ERROR: u16 = 1002;
 pub(super) struct WebSocket<S> {
     inner: S,
     deframer: Deframer,
-    /// The part of a frame that the socket has not taken yet. No other frame starts until it has.
+    /// The part of a header or of a control frame that the socket has not taken yet.
     unsent: Vec<u8>,
+    /// How many bytes the current frame lacks. The caller still has them, and no other frame starts
+    /// until it has written them.
+    lacking: usize,
     owes_flush: bool,
     has_sent_close: bool,
 }
@@ -38,12 +42,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> WebSocket<S> {
             inner,
             deframer,
             unsent: Vec::new(),
+            lacking: 0,
             owes_flush: false,
             has_sent_close: false,
         }
     }
 
-    /// Sends what is left of the last frame, and then any pong that is owed.
+    /// Sends what is unsent, and then any pong that is owed, unless a frame is under way.
     fn poll_unsent(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         loop {
             while !self.unsent.is_empty() {
@@ -52,7 +57,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> WebSocket<S> {
                     sent => self.unsent = self.unsent.split_off(sent),
                 }
             }
-            match self.deframer.unanswered_ping.take() {
+            match self.deframer.unanswered_ping.take_if(|_| self.lacking == 0) {
                 Some(payload) if !self.has_sent_close => self.queue_control(PONG, &payload),
                 _ => return Poll::Ready(Ok(())),
             }
@@ -66,8 +71,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> WebSocket<S> {
     }
 
     fn queue_close(&mut self) {
-        if !self.has_sent_close {
-            self.has_sent_close = true;
+        // In the middle of a frame, the connection can only be cut.
+        if !std::mem::replace(&mut self.has_sent_close, true) && self.lacking == 0 {
             let status = match self.deframer.end {
                 Some(End::Violation(_)) => PROTOCOL_ERROR,
                 _ => NORMAL_CLOSURE,
@@ -125,27 +130,52 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for WebSocket<S> {
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for WebSocket<S> {
-    /// Sends one frame. As with TLS, some of it may wait here for a flush.
     fn poll_write(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    /// Starts a frame, or goes on with one. What it does not take must be written again.
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
         let this = self.get_mut();
         if this.has_sent_close {
             return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
         }
-        ready!(this.poll_unsent(cx))?;
-        let len = u16::try_from(bytes.len()).unwrap_or(u16::MAX);
-        let header = FrameHeader::new(BINARY, len);
-        let frame = [header.as_bytes(), &bytes[..len.into()]].map(IoSlice::new);
-        let mut sent = ready!(Pin::new(&mut this.inner).poll_write_vectored(cx, &frame))?;
-        for part in frame {
-            let skipped = sent.min(part.len());
-            this.unsent.extend_from_slice(&part[skipped..]);
-            sent -= skipped;
+        let offered: usize = slices.iter().map(|it| it.len()).sum();
+        loop {
+            ready!(this.poll_unsent(cx))?;
+            let new_len = u16::try_from(offered).unwrap_or(u16::MAX);
+            let header = FrameHeader::new(BINARY, new_len);
+            let (header, len) = match this.lacking {
+                0 => (header.as_bytes(), new_len.into()),
+                lacking => (&[][..], lacking),
+            };
+            let body = slices.iter().scan(len, |left, slice| {
+                let part = &slice[..slice.len().min(*left)];
+                *left -= part.len();
+                Some(part)
+            });
+            let parts = [header].into_iter().chain(body).filter(|it| !it.is_empty());
+            let frame = SmallVec::<[_; 4]>::from_iter(parts.map(IoSlice::new));
+            let sent = ready!(Pin::new(&mut this.inner).poll_write_vectored(cx, &frame))?;
+            let taken = sent.saturating_sub(header.len());
+            this.unsent.extend_from_slice(&header[sent - taken..]);
+            this.lacking = len - taken;
+            if taken > 0 || sent == 0 || offered == 0 {
+                return Poll::Ready(Ok(taken));
+            }
         }
-        Poll::Ready(Ok(len.into()))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

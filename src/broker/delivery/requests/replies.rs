@@ -13,8 +13,9 @@ use super::Requester;
 use super::pending::MAX_PENDING_BYTES;
 use crate::api::{REQUEST_PREFIX, Reply, needs_lua};
 use crate::broker::delivery::output::Lane;
-use crate::broker::delivery::send::PACED_BYTES;
+use crate::broker::delivery::sharing::{Backing, MIN_SPLICED};
 use crate::broker::delivery::{ConnectionKey, Delivery};
+use crate::broker::memory::{Charge, Purpose};
 use crate::broker::notice::{ForwardedReply, Notice};
 use crate::broker::state::{
     CallId, Caller, DeliveryOptions, DropCause, InFlight, Origin, Refusal, ReplyTopic, Reveals,
@@ -33,6 +34,8 @@ const SMALL_REPLY: usize = 1024;
 /// This far past it, replies are dropped. That leaves room to answer all that may be pending.
 const DROP_PAST: usize = SHORTEN_PAST + 3 * MAX_PENDING_BYTES;
 
+const NO_ROOM: &str = "limits.max_buffered is reached";
+
 /// A reply with its address. All who subscribe to the reply topic share it.
 #[derive(Clone)]
 struct AddressedReply {
@@ -49,12 +52,20 @@ impl AddressedReply {
     }
 }
 
-/// The replies that wait for room in a connection's window or output, each with its size. It is
-/// never empty.
+/// The replies that wait for room in a connection's window or output. It is never empty.
 #[derive(Default)]
 pub struct ReplyQueue {
-    queued: VecDeque<(Arc<AddressedReply>, DeliveryOptions, usize)>,
+    queued: VecDeque<QueuedReply>,
     bytes: usize,
+}
+
+struct QueuedReply {
+    addressed: Arc<AddressedReply>,
+    options: DeliveryOptions,
+    /// What it counts for in its queue.
+    size: usize,
+    /// The part of that which nobody else holds.
+    charge: Charge,
 }
 
 impl Delivery {
@@ -218,12 +229,14 @@ impl Delivery {
         };
         let connection = &self.connections[key];
         if connection.replies.is_none()
-            && connection.output.len() <= self.output_limit()
+            && connection.queued() <= self.output_limit()
+            && self.memory.has_room_for_output(reply.reply.size())
             && self.window_has_room(key, options.qos)
         {
             self.send_reply(view, key, reply, &options);
         } else {
             self.queue_reply(view, key, reply.clone(), options);
+            self.wake(key);
         }
     }
 
@@ -239,16 +252,20 @@ impl Delivery {
             self.write(key, Lane::Delivery, addressed.ticket, |_, _| {});
         }
         let mut send = |reply: &Reply| {
+            let payload = addressed.payload(reply);
+            let shared = (payload.len() >= MIN_SPLICED)
+                .then(|| self.memory.share(payload.clone(), payload.len()));
             let message = Message {
                 topic: addressed.topic.name.as_str(),
                 properties: &addressed.topic.properties,
-                payload: &addressed.payload(reply),
+                payload: &payload,
                 ..Message::default()
             };
             self.send(
                 view,
                 key,
                 &message,
+                shared.as_ref().map_or(Backing::Nothing, Backing::Buffer),
                 InFlight::new(Source::Gone, options.clone(), Via::Plain),
             )
         };
@@ -265,6 +282,9 @@ impl Delivery {
         match &self.connections[key].replies {
             Some(queue) if queue.bytes >= self.limits.max_output_buffer => Err(Refusal::quota(
                 "the connection's unsent replies have reached limits.max_output_buffer",
+            )),
+            Some(queue) if queue.bytes >= self.output_share() => Err(Refusal::quota(
+                "the connection has unsent replies, and limits.max_buffered is reached",
             )),
             _ => Ok(()),
         }
@@ -283,19 +303,29 @@ impl Delivery {
             return self.count_drop_for(view, key, DropCause::BufferFull);
         }
         let is_shared = (queue.queued.back())
-            .is_some_and(|(last, ..)| last.reply.shares_memory_with(&addressed.reply));
+            .is_some_and(|last| last.addressed.reply.shares_memory_with(&addressed.reply));
         let mut body = if is_shared { 0 } else { addressed.reply.size() };
-        if excess >= SHORTEN_PAST && body > SMALL_REPLY {
-            let reply = (addressed.reply)
-                .withheld(Code::Limit, "the connection has too many unsent replies");
-            body = reply.size();
+        // A reply that others hold too, such as a key's value, takes no more memory by waiting.
+        let mut own = if addressed.reply.is_unique() { body } else { 0 };
+        let why = match excess >= SHORTEN_PAST && body > SMALL_REPLY {
+            true => Some("the connection has too many unsent replies"),
+            false => (!self.memory.has_room_for_output(own)).then_some(NO_ROOM),
+        };
+        if let Some(why) = why {
+            let reply = addressed.reply.withheld(Code::Limit, why);
+            (body, own) = (reply.size(), reply.size());
             Arc::make_mut(&mut addressed).reply = reply;
         }
         let id = (addressed.request_id.as_ref()).map_or(0, |id| id.as_bytes().len());
-        let size =
-            size_of::<(AddressedReply, DeliveryOptions)>() + addressed.topic.size() + id + body;
+        let size = size_of::<(AddressedReply, QueuedReply)>() + addressed.topic.size() + id + body;
         queue.bytes += size;
-        queue.queued.push_back((addressed, options, size));
+        let charge = self.memory.charge(Purpose::Output, size - body + own);
+        queue.queued.push_back(QueuedReply {
+            addressed,
+            options,
+            size,
+            charge,
+        });
     }
 
     /// Sends the queued replies that there is room for.
@@ -307,12 +337,21 @@ impl Delivery {
         let Some(mut queue) = self.connections[key].replies.take() else {
             return;
         };
-        while self.connections[key].output.len() < PACED_BYTES
-            && let Some((reply, options, size)) = (queue.queued)
-                .pop_front_if(|(_, options, _)| self.window_has_room(key, options.qos))
+        while let Some(next) = queue.queued.front()
+            && self.has_room(key, next.options.qos)
         {
-            queue.bytes -= size;
-            self.send_reply(view, key, &reply, &options);
+            let more = next
+                .addressed
+                .reply
+                .size()
+                .saturating_sub(next.charge.bytes());
+            if !self.memory.has_room_for_output(more) {
+                self.await_output_room(key, more, view.now.clock);
+                break;
+            }
+            self.send_reply(view, key, &next.addressed, &next.options);
+            queue.bytes -= next.size;
+            queue.queued.pop_front();
         }
         self.connections[key].replies = Some(queue).filter(|queue| !queue.queued.is_empty());
     }
