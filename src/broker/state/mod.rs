@@ -17,6 +17,7 @@ mod context;
 mod cursor;
 mod digest;
 mod disconnect;
+mod ending;
 mod event;
 mod expiry;
 mod filter;
@@ -67,6 +68,7 @@ pub use consumer::{Consumer, ConsumerKey};
 pub use context::{Context, Fullness, Mode, View};
 pub use cursor::{Cursor, CursorMove, CursorPosition, Sweep};
 pub use disconnect::{DisconnectCause, DisconnectReason};
+pub use ending::is_ended;
 pub use event::{DropCause, Event, Events, Reveals};
 pub use expiry::{Postponement, Purge, seconds_after};
 pub use filter::{Filter, inner_of, is_shared};
@@ -153,6 +155,8 @@ pub struct State {
     /// Stored sessions and all consumers, by the numbers that name them in rows and commands.
     session_numbers: HashMap<u64, SessionKey>,
     consumer_numbers: BTreeMap<u64, ConsumerKey>,
+    /// The subscriptions that each ended session has left, in the reverse order of their removal.
+    ending: BTreeMap<u64, Vec<(u32, Arc<str>)>>,
     last_number: u64,
     reserved_numbers: u64,
     durable_sessions: usize,
@@ -203,6 +207,7 @@ impl State {
             groups: HashMap::default(),
             session_numbers: HashMap::default(),
             consumer_numbers: BTreeMap::new(),
+            ending: BTreeMap::new(),
             last_number: 0,
             reserved_numbers: 0,
             durable_sessions: 0,

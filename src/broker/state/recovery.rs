@@ -228,6 +228,9 @@ impl State {
         let key = known.unwrap_or_else(|| {
             self.add_session(number, client_id.into(), identity.clone(), flags & 1 != 0)
         });
+        if *self.sessions[key].client_id != *client_id {
+            self.rename_ended(key, client_id.into());
+        }
         let session = &mut self.sessions[key];
         // Format 1 stored no rights. Where links are logged, so are the rules. Elsewhere the files may
         // have changed since, so sessions collect everything and are judged on delivery.

@@ -284,7 +284,10 @@ impl State {
             "it is disconnected first"
         );
         let client_id = self.sessions[key].client_id.clone();
-        self.remove_session(cx, key);
+        match self.ends_in_turns(key) {
+            true => self.take_turn_at_ending(cx, key),
+            false => self.remove_session(cx, key),
+        }
         // The grace after a restart is not cut short.
         if self
             .wills
@@ -292,6 +295,21 @@ impl State {
             .is_some_and(|will| !will.awaits_return)
         {
             self.publish_will_of(cx, &client_id);
+        }
+    }
+
+    /// Deletes the rows of what an ending session is owed, and of what it has yet to release.
+    pub(super) fn delete_messages(&mut self, cx: &mut Context<'_>, key: SessionKey) {
+        let session = &mut self.sessions[key];
+        let (number, received) = (session.number, std::mem::take(&mut session.received));
+        if session.is_stored {
+            for packet_id in received {
+                (cx.journal).delete(rows::RECEIVED, &rows::key(number, &packet_id.to_be_bytes()));
+            }
+            if let Some(outbox) = &session.outbox {
+                rows::delete_backlog(cx.journal, number, &outbox.backlog);
+            }
+            cx.journal.delete(rows::OUTBOXES, &rows::key(number, &[]));
         }
     }
 
@@ -303,8 +321,10 @@ impl State {
         for name in names {
             self.remove_subscription(cx, key, &name);
         }
+        self.delete_messages(cx, key);
         let session = self.sessions.remove(key).expect("it was just used");
         let number = session.number;
+        self.ending.remove(&number);
         self.clients.remove(&session.client_id);
         self.move_deadline(Deadline::Session(number, key), session.deadline, None);
         self.durable_sessions -= usize::from(session.is_durable);
@@ -313,15 +333,10 @@ impl State {
             return;
         }
         self.session_numbers.remove(&number);
-        for packet_id in session.received {
-            (cx.journal).delete(rows::RECEIVED, &rows::key(number, &packet_id.to_be_bytes()));
-        }
-        if let Some(outbox) = session.outbox {
-            rows::delete_backlog(cx.journal, number, &outbox.backlog);
-        }
+
         let no_row = Rights::unrestricted();
         (self.rule_sets).store(cx.journal, number, session.stored_rights, &no_row);
-        cx.journal.delete(rows::OUTBOXES, &rows::key(number, &[]));
+
         cx.journal.delete(rows::SESSIONS, &rows::key(number, &[]));
         cx.emit(self, Event::Urgent);
     }

@@ -8,7 +8,9 @@ use crate::broker::delivery::Delivery;
 use crate::broker::delivery::unread::{
     Budget, CursorCount, OffsetsCount, OwedOffsets, Tally, Unread,
 };
-use crate::broker::state::{ConsumerKey, HistoryView, InFlight, SessionKey, View, inner_of};
+use crate::broker::state::{
+    ConsumerKey, HistoryView, InFlight, SessionKey, View, inner_of, is_ended,
+};
 use crate::log::{self, Offset, Reader};
 use crate::mqtt::QoS;
 use crate::store::json::{self, Object};
@@ -62,7 +64,8 @@ impl Delivery {
             .as_deref()
             .map_or(Bound::Unbounded, Bound::Excluded);
         let mut page = ListPage::new(paging.limit);
-        for (_, &key) in view.clients().range::<str, _>((start, Bound::Unbounded)) {
+        let sessions = view.clients().range::<str, _>((start, Bound::Unbounded));
+        for (_, &key) in sessions.filter(|(id, _)| !is_ended(id)) {
             if !page.push(&self.describe(view, key).to_json(|_, _| {})) {
                 break;
             }

@@ -5,7 +5,7 @@ use super::caller::check_admin;
 use crate::api::{Reply, excerpt};
 use crate::broker::state::disconnect::FollowUp;
 use crate::broker::state::{
-    ConsumerKey, Context, Filter, Reveals, SessionKey, State, SubscriptionOptions,
+    ConsumerKey, Context, Filter, Reveals, SessionKey, State, SubscriptionOptions, is_ended,
 };
 use crate::mqtt::{QoS, Reason};
 use crate::store::{Code, Result};
@@ -16,7 +16,11 @@ impl State {
         let own = caller.client_id();
         let client_id = (client_id.or(own))
             .ok_or_else(|| Code::BadRequest.because("clientId is required over HTTP"))?;
-        let key = self.clients.get(client_id).copied();
+        let key = self
+            .clients
+            .get(client_id)
+            .copied()
+            .filter(|_| !is_ended(client_id));
         // A will can outlive its session, and the client id may be another user's by then.
         let is_foreign = |key| {
             !(self.rules.policy).may_claim(&self.sessions[key].identity, caller.rights.identity())
