@@ -1,6 +1,6 @@
 //! What the targets in `fuzz/` run. Each takes any bytes, and panics only on finding a fault.
 
-use crate::api::{Action, Reply, Request};
+use crate::api::{Action, Reply, Request, number_in};
 use crate::auth::{Identity, Policy};
 use crate::config::Limits;
 use crate::log::{Journal, Recovered};
@@ -65,7 +65,12 @@ pub fn requests(input: &[u8]) {
             store.expire(now, &mut journal);
         }
         let (op, json) = line.split_at(line.iter().take_while(|&&byte| byte != b' ').count());
-        let request = Request::parse(&String::from_utf8_lossy(op), json);
+        let op = String::from_utf8_lossy(op);
+        // The same line serves as a series' `field` and a payload.
+        for path in [None, Some(&*op)] {
+            assert!(number_in(json, path).is_none_or(f64::is_finite));
+        }
+        let request = Request::parse(&op, json);
         let caller = Principal {
             rights: &rights,
             client_id: Some("fuzzer"),

@@ -278,19 +278,25 @@ impl Reader {
     }
 
     /// Shows the topics from `from` on of the last segment that starts below an offset, in order,
-    /// each with the offset of its last message there.
+    /// each with the offset of its last message there. It shows none if so few blocks may match
+    /// `filter` that reading those is less work.
     pub fn list_topics(
         &self,
+        filter: &str,
         below: Offset,
         from: &str,
         effort: &mut Effort,
-        mut visit: impl FnMut(&str, Offset) -> ControlFlow<()>,
+        mut visit: impl FnMut(&[u8], Offset) -> ControlFlow<()>,
     ) -> Result<TopicListing> {
         let segment = self.shared.segment_below(below)?;
-        let table = self.topic_table(&segment, effort)?;
+        let candidates = self.candidates_in(&segment, Some(filter), effort)?;
+        let table = match candidates.is_sparse() {
+            true => None,
+            false => self.topic_table(&segment, effort)?,
+        };
         let mut visit = |name: &[u8], last| {
             effort.spend(Effort::TOPIC + name.len() as u64);
-            str::from_utf8(name).map_or(ControlFlow::Continue(()), |name| visit(name, last))
+            visit(name, last)
         };
         let is_complete = match table {
             Some(TopicTable::Growing(list)) => (list.sorted(from.as_bytes()))

@@ -76,6 +76,12 @@ impl Candidates {
         block
     }
 
+    /// Whether at most one block in 128 is a candidate.
+    pub fn is_sparse(&self) -> bool {
+        let count: u32 = self.0.iter().map(|word| word.count_ones()).sum();
+        !self.0.is_empty() && count as usize <= self.0.len() / 2
+    }
+
     pub fn all() -> Self {
         Self(Vec::new())
     }

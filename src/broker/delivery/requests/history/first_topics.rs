@@ -1,14 +1,15 @@
 //! A value for each of the first topics in order, of topics that come in any order.
 
-use std::collections::BinaryHeap;
+use std::collections::BTreeSet;
+use std::ops::Bound;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
 pub struct FirstTopics<V> {
     values: HashMap<Arc<str>, V>,
-    /// The same topics, with the last on top.
-    order: BinaryHeap<Arc<str>>,
+    /// The same topics, in order.
+    order: BTreeSet<Arc<str>>,
     /// The first topic that there was no room for. It only ever moves towards the front, so a topic
     /// that is here at the end has been here since it first came.
     cutoff: Option<Arc<str>>,
@@ -18,7 +19,7 @@ impl<V> Default for FirstTopics<V> {
     fn default() -> Self {
         Self {
             values: HashMap::default(),
-            order: BinaryHeap::new(),
+            order: BTreeSet::new(),
             cutoff: None,
         }
     }
@@ -56,20 +57,25 @@ impl<V> FirstTopics<V> {
     /// Adds a topic that is admitted, and not yet here.
     pub fn insert(&mut self, topic: &str, value: V) {
         let topic = Arc::<str>::from(topic);
-        self.order.push(topic.clone());
+        self.order.insert(topic.clone());
         self.values.insert(topic, value);
     }
 
     /// Leaves out the last topic, and from now on all that would follow it.
     pub fn evict_last(&mut self) -> Option<(Arc<str>, V)> {
-        let topic = self.order.pop()?;
+        let topic = self.order.pop_last()?;
         self.cutoff = Some(topic.clone());
         self.values.remove_entry(&topic)
     }
 
-    pub fn sorted(&self) -> Vec<(&str, &V)> {
-        let mut all = Vec::from_iter(self.values.iter().map(|(topic, value)| (&**topic, value)));
-        all.sort_unstable_by_key(|&(topic, _)| topic);
-        all
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &V)> {
+        (self.order.iter()).map(|topic| (&**topic, &self.values[topic]))
+    }
+
+    pub fn topics_from<'a>(&'a self, from: &str) -> impl Iterator<Item = &'a str> + use<'a, V> {
+        let topics = self
+            .order
+            .range::<str, _>((Bound::Included(from), Bound::Unbounded));
+        topics.map(|topic| &**topic)
     }
 }

@@ -93,12 +93,25 @@ impl Newest {
         let (prefix, Range { start, end }) =
             (topic::literal_prefix(filter), selection.unseen.clone());
         let (mut sought, mut until) = (Vec::new(), None);
-        let listing = reader.list_topics(end, prefix.max(&after), effort, |name, last| {
+        let from = prefix.max(&after);
+        let mut found = messages.topics_from(from).peekable();
+        let listing = reader.list_topics(filter, end, from, effort, |name, last| {
+            // Both are in order, and older segments mostly repeat the topics that have been found.
+            while let Some(order) = found.peek().map(|it| it.as_bytes().cmp(name))
+                && order.is_le()
+            {
+                found.next();
+                if order.is_eq() {
+                    return ControlFlow::Continue(());
+                }
+            }
+            let Ok(name) = str::from_utf8(name) else {
+                return ControlFlow::Continue(());
+            };
             if !name.starts_with(prefix) || !messages.admits(name) {
                 return ControlFlow::Break(());
             }
-            if messages.get(name).is_none()
-                && topic::matches(filter, name)
+            if topic::matches(filter, name)
                 && last >= start
                 && name > after.as_str()
                 && selection.history.may_show(name, &selection.rights)
@@ -164,7 +177,7 @@ impl Gather for Newest {
 
     fn reply(&self, selection: &Selection) -> Reply {
         let (mut page, mut writer) = (ListPage::new(self.found.limit), MessageWriter::default());
-        for (topic, newest) in self.found.messages.sorted() {
+        for (topic, newest) in self.found.messages.iter() {
             let message = Message {
                 offset: newest.offset,
                 topic,

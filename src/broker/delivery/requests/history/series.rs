@@ -211,7 +211,7 @@ impl Series {
 
     /// Returns true once all topics are written.
     fn write(&mut self, grid: Grid, effort: &mut Effort) -> bool {
-        for (topic, points) in self.topics.sorted().into_iter().skip(self.written.len()) {
+        for (topic, points) in self.topics.iter().skip(self.written.len()) {
             if effort.is_spent() {
                 return false;
             }
