@@ -91,7 +91,7 @@ impl Index {
         let (salt, count, topics_start) = (self.salt, self.blocks.len() as u64, out.len() as u64);
         let fields = [segment, segment_len, count, topics_start];
         out[..HEADER_LEN as usize].copy_from_slice(&FileHeader { salt, fields }.encode());
-        slices.topics.list().encode(segment_len, &mut out);
+        slices.topics.list().encode(&mut out);
         out
     }
 

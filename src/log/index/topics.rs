@@ -16,9 +16,9 @@ use crate::log::format::{append_checksum, checked};
 /// Past either limit, a segment's topics are not listed, and only its first levels are counted.
 const MAX_TOPICS: usize = 1 << 17;
 const MAX_NAME_BYTES: usize = 8 << 20;
-/// Nor are they if the list would be more than this part of the segment, as reading that is then
-/// little more work.
-const MAX_SHARE: u64 = 4;
+/// Nor are they if the list would be more than this part of the messages, as it is when small
+/// messages never repeat a topic.
+const MAX_SHARE: u64 = 16;
 /// This many of the largest first levels are kept, within a limit on their names.
 const MAX_TREES: usize = 1024;
 const MAX_TREE_BYTES: usize = 128 << 10;
@@ -125,7 +125,7 @@ impl TopicList {
     }
 
     /// Appends the table as it is stored: the length of its directory, that, and its pages.
-    pub fn encode(&self, segment_len: u64, out: &mut Vec<u8>) {
+    pub fn encode(&self, out: &mut Vec<u8>) {
         let (topics, mut pages) = (self.sorted(b""), Vec::new());
         let (mut rest, mut starts) = (topics.as_deref().unwrap_or_default(), Vec::new());
         let base = rest.iter().map(|&(_, last)| last).min().unwrap_or(0);
@@ -147,7 +147,8 @@ impl TopicList {
             append_checksum(&mut pages, start, starts.len() as u32);
             starts.push((first, (pages.len() - start) as u64));
         }
-        let is_listed = topics.is_some() && pages.len() as u64 <= segment_len / MAX_SHARE;
+        let message_bytes: u64 = self.entries.iter().map(|it| it.bytes).sum();
+let is_listed = topics.is_some() && pages.len() as u64 <= message_bytes / MAX_SHARE;
         if !is_listed {
             (pages, starts) = Default::default();
         }
@@ -269,4 +270,35 @@ impl StoredTopics {
 pub enum TopicTable {
     Growing(TopicList),
     Stored(StoredTopics),
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::log::index::{Index, TopicTable};
+
+    use super::*;
+
+    #[test]
+    fn topics_that_never_repeat_take_bounded_memory_and_are_still_counted_by_first_level() {
+        let (mut index, count) = (Index::new(7), 3 * MAX_TOPICS as u64);
+        for offset in 1..=count {
+            // The first third have one first level, and the rest each have their own.
+            let topic = match offset <= count / 3 {
+                true => format!("job/{offset}"),
+                false => format!("{offset}/job"),
+            };
+            let mut block = index.add(offset, 10, offset, 0);
+            block.add_topic(topic.as_bytes(), offset, 10);
+            block.add_topic(b"camera/1", offset, 100);
+        }
+        let Ok(Some(TopicTable::Growing(list))) = index.topic_table() else {
+            panic!("the index is in memory");
+        };
+        assert!(list.entries.len() <= MAX_TOPICS && list.sorted(b"").is_none());
+        let largest = [("camera", 100 * count), ("job", 10 * count / 3)];
+        assert_eq!(
+            list.trees()[..2],
+            largest.map(|(name, bytes)| (name.as_bytes().into(), bytes))
+        );
+    }
 }
