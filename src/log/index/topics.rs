@@ -148,7 +148,7 @@ impl TopicList {
             starts.push((first, (pages.len() - start) as u64));
         }
         let message_bytes: u64 = self.entries.iter().map(|it| it.bytes).sum();
-let is_listed = topics.is_some() && pages.len() as u64 <= message_bytes / MAX_SHARE;
+        let is_listed = topics.is_some() && pages.len() as u64 <= message_bytes / MAX_SHARE;
         if !is_listed {
             (pages, starts) = Default::default();
         }

@@ -222,20 +222,13 @@ fn a_missing_or_damaged_index_is_rebuilt() {
         |disk| disk.remove(INDEX).unwrap(),
         |disk| disk.edit(INDEX, Vec::clear),
         |disk| disk.edit(INDEX, |bytes| bytes[70] ^= 1),
-        |disk| disk.edit(INDEX, |bytes| {
-    // The slices end where the header's last field says that the topics start.
-let slices_end = u64_at(bytes, 48) as usize;
-bytes[slices_end - 1] ^= 1;
-}),
-
-#[test]
-fn a_damaged_table_of_topics_is_found_by_a_check() {
-    let mut log = filled();
-    log.checkpoint([]);
-    let flip_last = |bytes: &mut Vec<u8>| *bytes.last_mut().unwrap() ^= 1;
-    let log = log.restart(|disk| disk.edit("0000000002.index", flip_last));
-    assert_eq!(log.verify().damage.len(), 1);
-}
+        |disk| {
+            disk.edit(INDEX, |bytes| {
+                // The slices end where the header's last field says that the topics start.
+                let slices_end = u64_at(bytes, 48) as usize;
+                bytes[slices_end - 1] ^= 1;
+            })
+        },
     ];
     for fault in faults {
         let mut log = filled();
@@ -247,6 +240,15 @@ fn a_damaged_table_of_topics_is_found_by_a_check() {
         assert_eq!(log.replay("t", 1).offsets(), all_but(1001, 0..0));
         assert_eq!(log.disk.files()[INDEX], sound);
     }
+}
+
+#[test]
+fn a_damaged_table_of_topics_is_found_by_a_check() {
+    let mut log = filled();
+    log.checkpoint([]);
+    let flip_last = |bytes: &mut Vec<u8>| *bytes.last_mut().unwrap() ^= 1;
+    let log = log.restart(|disk| disk.edit("0000000002.index", flip_last));
+    assert_eq!(log.verify().damage.len(), 1);
 }
 
 #[test]
