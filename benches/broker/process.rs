@@ -1,6 +1,7 @@
 //! Processes as Linux sees them: their CPU time, their memory and their cores.
 
 use std::fs;
+use std::path::Path;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
@@ -43,7 +44,7 @@ impl Process {
 
     /// The bytes that it has sent to the disk, without the file system's own journal.
     pub fn bytes_written(self) -> Result<f64> {
-        Ok(field(&format!("/proc/{}/io", self.0), "write_bytes")?.parse()?)
+        Ok(field(format!("/proc/{}/io", self.0), "write_bytes")?.parse()?)
     }
 
     /// Makes its allocations fail beyond this many bytes. That is stricter than a container's
@@ -61,7 +62,7 @@ impl Process {
         Ok(kill_process(self.pid()?, Signal::HUP)?)
     }
 
-    /// Waits until it has used next to no CPU for this long.
+    /// Waits until it has used next to no CPU for this long, and wants none.
     pub fn wait_until_idle(self, quiet: Duration) -> Result<()> {
         const IDLE_CORES: f64 = 0.15;
         const LIMIT: Duration = Duration::from_secs(300);
@@ -69,11 +70,24 @@ impl Process {
         while started.elapsed() < LIMIT {
             let before = self.cpu_seconds()?;
             std::thread::sleep(quiet);
-            if self.cpu_seconds()? - before < IDLE_CORES * quiet.as_secs_f64() {
+            let used = self.cpu_seconds()? - before;
+            if used < IDLE_CORES * quiet.as_secs_f64() && !self.has_work()? {
                 return Ok(());
             }
         }
         Err(format!("the server is still busy after {LIMIT:?}").into())
+    }
+
+    /// Whether a thread waits for a core or the disk, as one of low priority may do for long.
+    fn has_work(self) -> Result<bool> {
+        for thread in fs::read_dir(format!("/proc/{}/task", self.0))? {
+            // A thread that has just ended has no status.
+            let state = field(thread?.path().join("status"), "State").unwrap_or_default();
+            if state.starts_with(['R', 'D']) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     fn pid(self) -> Result<Pid> {
@@ -82,13 +96,13 @@ impl Process {
 }
 
 /// The value of a `name: value` line.
-pub fn field(path: &str, name: &str) -> Result<String> {
-    fs::read_to_string(path)?
+pub fn field(path: impl AsRef<Path>, name: &str) -> Result<String> {
+    fs::read_to_string(&path)?
         .lines()
         .filter_map(|line| line.split_once(':'))
         .find(|(key, _)| key.trim() == name)
         .map(|(_, value)| value.trim().to_owned())
-        .ok_or_else(|| format!("{path} has no {name}").into())
+        .ok_or_else(|| format!("{} has no {name}", path.as_ref().display()).into())
 }
 
 /// The value of a `name: 12 kB` line, in bytes.
