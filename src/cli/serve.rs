@@ -54,6 +54,7 @@ pub(super) fn run(args: Args) -> CliResult {
     let config = args.into_config()?;
     super::logging::start(&config.log);
     raise_open_file_limit();
+    grow_descriptor_table(config.limits.max_connections);
     runtime()?.block_on(serve(config))
 }
 
@@ -103,6 +104,19 @@ pub(super) fn raise_open_file_limit() {
             warn!(%cause, "cannot raise the open-file limit");
         }
     }
+}
+
+/// Linux doubles the table as it fills, and each time stops the accepting thread for a grace period
+/// of the whole kernel. A crowd that connects at once would stall every client a dozen times.
+fn grow_descriptor_table(max_connections: usize) {
+    /// The table takes 8 bytes for each.
+    const MOST: u64 = 1 << 17;
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(MOST);
+    let highest = limit
+        .min(MOST)
+        .min(max_connections as u64)
+        .saturating_sub(1);
+    let _only_an_optimisation = rustix::io::fcntl_dupfd_cloexec(io::stderr(), highest as i32);
 }
 
 /// Where the broker listens, and a command to try.
