@@ -36,7 +36,8 @@ impl Server<'_> {
 
     /// Waits until it has done what it does to its files in the background.
     pub fn settle(&self) -> Result<()> {
-        self.process().wait_until_idle(Duration::from_millis(1200))
+        // Caddis starts to compress up to two seconds after a flood has ended.
+        self.process().wait_until_idle(Duration::from_millis(2300))
     }
 
     /// Caddis's files with this extension, oldest first.
