@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use parking_lot::{Mutex, RwLock};
 
 use super::damage::Reporter;
+use super::erasure::SharedErasures;
 use super::error::Result;
 use super::files::{Files, Handle};
 use super::format::FileName;
@@ -128,6 +129,7 @@ pub(super) struct SharedLog {
     pub damage: Reporter,
     pub disk_space: DiskSpace,
     pub start_offset: Arc<AtomicU64>,
+    pub erasures: Arc<SharedErasures>,
     /// History's start offset at the last checkpoint. The space below it has been reclaimed.
     pub reclaimed_until: AtomicU64,
     /// The latest time that the log has been given.

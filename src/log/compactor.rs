@@ -13,6 +13,7 @@ use super::rewrite::SegmentRewriter;
 use super::rewrite::{Compression, CompressionSchedule};
 use super::segment::Summary;
 use super::state::{self, Changes, Manifest, RowReader, StateFile, StateWriter};
+use super::wipe::Wiper;
 use super::{DiskPosition, Offset};
 
 /// The least time between checkpoints that might free space: when the disk is full, when anything
@@ -63,6 +64,7 @@ pub struct Compactor {
     folded: DiskPosition,
     changes: Changes,
     rewriter: SegmentRewriter,
+    wiper: Wiper,
     compression: CompressionSchedule,
     /// The segments before this one are behind a checkpoint that is on disk, and so may be replaced.
     replaceable_below: u64,
@@ -107,6 +109,7 @@ impl Compactor {
             is_state_damaged,
             folded: manifest.position,
             changes: Changes::default(),
+            wiper: Wiper::default(),
             counts: HeldCounts::new(),
             compression: CompressionSchedule::default(),
             replaceable_below: manifest.position.segment,
@@ -188,7 +191,8 @@ impl Compactor {
         if last.has_failed {
             return waited >= WHEN_CHANGED_MS;
         }
-        if shared.start_offset() > last.start_offset
+        if self.wiper.wants_checkpoint(shared)
+            || shared.start_offset() > last.start_offset
             || written >= 2 * shared.disk_space.segment_size
         {
             return true;
@@ -239,7 +243,14 @@ impl Compactor {
             time: checkpoint.time,
             segments,
         };
-        let state_bytes_written = self.commit(&manifest)?;
+        let merges_all = self.wiper.wants_merge(&checkpoint.erasures);
+        let state_bytes_written = self.commit(&manifest, merges_all)?;
+        self.wiper.committed(
+            &self.shared,
+            checkpoint.erasures,
+            position,
+            self.state.len() == 1,
+        );
         self.last.has_failed = false;
         self.replaceable_below = position.segment;
         self.last.state_bytes = state_bytes_written;
@@ -251,6 +262,11 @@ impl Compactor {
             state_bytes_written,
             ..stats
         })
+    }
+
+    /// Takes what has been erased out of one more segment. Returns false if there is nothing to do for now.
+    pub fn wipe(&mut self) -> Result<bool> {
+        self.wiper.step(&self.shared, &mut self.changes)
     }
 
     /// Gathers the rows that were logged since the last checkpoint. The indexes say where they are.
@@ -296,9 +312,12 @@ impl Compactor {
     }
 
     /// Writes the changes as a new state file, and returns its length.
-    fn commit(&mut self, manifest: &Manifest) -> Result<u64> {
+    fn commit(&mut self, manifest: &Manifest, merges_all: bool) -> Result<u64> {
         let changes = self.changes.sort();
-        let mut unmerged = self.files_to_leave(changes, manifest);
+        let mut unmerged = match merges_all {
+            true => 0,
+            false => self.files_to_leave(changes, manifest),
+        };
         // A merge that filled the disk on its way to failing would stall the writer too.
         let merged_len: u64 = self.state[unmerged..].iter().map(|it| it.len).sum();
         if !self.shared.disk_space.fits(changes.len + merged_len) {

@@ -74,7 +74,7 @@ impl fmt::Display for Damage {
     }
 }
 
-/// Logs each damaged place once, and copies its bytes to a file that the log never removes.
+/// Logs each damaged place once, and copies its bytes to a file that only erasure removes.
 pub(super) struct Reporter {
     files: Files,
     reported: Mutex<HashSet<(FileName, u64)>>,

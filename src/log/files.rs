@@ -45,6 +45,26 @@ impl Files {
         Ok(names)
     }
 
+    /// Removes the bytes that were set aside, and any copy of them that a crash cut short.
+    pub fn remove_set_aside(&self) -> Result<()> {
+        let names = self.disk.list();
+        let names = names.map_err(|cause| Error::io("list", self.folder(), cause))?;
+        for name in names.iter().filter(|name| FileName::is_set_aside(name)) {
+            let path = self.folder().join(name);
+            tracing::warn!(
+                ?path,
+                "removing damaged bytes, which may hold what was erased"
+            );
+            match self.disk.remove(name) {
+                Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+                    return Err(Error::io("remove", path, cause));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
     /// Opens a file. A missing one reads as empty, so that it is damage like any other.
     pub fn open(&self, name: FileName) -> Result<Handle> {
         let file = match self.disk.open(&name.to_string()) {

@@ -51,6 +51,13 @@ impl FileName {
         (name.to_string() == text).then_some(name)
     }
 
+    /// Whether the name is that of a [`Self::Damaged`], or of its draft.
+    pub fn is_set_aside(text: &str) -> bool {
+        let name = text.strip_suffix(".tmp").unwrap_or(text);
+        let parts = (name.strip_suffix(".damaged")).and_then(|it| it.rsplit_once('.'));
+        parts.is_some_and(|(file, at)| Self::parse(file).is_some() && at.parse::<u64>().is_ok())
+    }
+
     /// Whether the file holds data, as opposed to something that can be made again.
     pub fn is_essential(&self) -> bool {
         matches!(self, Self::Format | Self::State(..) | Self::Segment(_))

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use super::entry::{Message, Note, Record, Row};
+use super::erasure::{self, Erasure, Erasures, SharedErasures};
 use super::live_set::Cursors;
 use super::pinned::PinnedOffsets;
 use super::query::{Found, Query, Search};
@@ -42,6 +43,7 @@ pub struct Journal {
     written_bytes: usize,
     unsealed: Batch,
     start_offset: Arc<AtomicU64>,
+    pub(super) erasures: Arc<SharedErasures>,
     pub(super) jump: Option<(Jump, Offset)>,
     pub(super) max_unsealed: usize,
 }
@@ -66,6 +68,7 @@ impl Journal {
             written_bytes: 0,
             unsealed: Batch::new(Ticket(1)),
             start_offset,
+            erasures: Arc::default(),
             jump: None,
             max_unsealed: 8 << 20,
         }
@@ -154,9 +157,14 @@ impl Journal {
 
     /// Answers a query from memory. Returns `None` if the query starts on disk.
     pub fn read(&self, query: &Query) -> Option<Found> {
-        let mut search = Search::new(query, self.history_start());
+        let erasures = self.erasures();
+        let mut search = Search::new(query, self.history_start(), &erasures);
         let oldest = self.tail.front().map_or(self.open.first, |r| r.first);
-        if search.position().is_some_and(|start| start < oldest) {
+        // A wipe does not reach the records in memory.
+        if search
+            .position()
+            .is_some_and(|start| start < oldest.max(erasures.wiped_below))
+        {
             return None;
         }
         let (mut unseen, mut effort) = (0, 0);
@@ -197,6 +205,19 @@ impl Journal {
         }
     }
 
+    pub fn erasures(&self) -> Arc<Erasures> {
+        self.erasures.current()
+    }
+
+    /// Hides messages from every read that begins later, as part of the current command. The compactor
+    /// then takes them out of the files, and with them all old values of rows.
+    pub fn erase(&mut self, erasure: Erasure) {
+        let row = erasure.encode();
+        let serial = self.erasures.add(erasure).to_be_bytes();
+        self.put(erasure::TABLE, &serial, &row);
+        self.put(erasure::TABLE, &[], &serial);
+    }
+
     /// Marks this position as one that recovery can start from.
     pub fn checkpoint(&mut self) -> Checkpoint {
         // Restating the start offset gives the mark a record to follow, even if nothing is new.
@@ -212,6 +233,7 @@ impl Journal {
             start_offset,
             next_offset: self.next_offset,
             time: self.open.time,
+            erasures: self.erasures(),
             pinned: PinnedOffsets::default(),
             cursors: None,
         }
@@ -279,6 +301,7 @@ pub struct Checkpoint {
     pub(super) start_offset: Offset,
     pub(super) next_offset: Offset,
     pub(super) time: u64,
+    pub(super) erasures: Arc<Erasures>,
     pub(super) pinned: PinnedOffsets,
     pub(super) cursors: Option<Box<dyn Cursors>>,
 }

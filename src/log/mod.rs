@@ -10,6 +10,7 @@ mod compactor;
 mod damage;
 mod disk;
 mod entry;
+mod erasure;
 mod error;
 mod files;
 mod format;
@@ -30,10 +31,12 @@ pub mod sim;
 mod snapshot;
 mod space;
 mod state;
+mod stored;
 #[cfg(test)]
 mod tests;
 mod transfer;
 mod visit;
+mod wipe;
 mod writer;
 
 use std::time::Duration;
@@ -46,6 +49,7 @@ pub use disk::{Disk, Folder};
 #[cfg(any(test, fuzzing))]
 pub use entry::sound_entries;
 pub use entry::{Message, Recovered};
+pub use erasure::{Erasure, ErasureRows, Erasures};
 pub use error::Error;
 pub use journal::{Batch, Checkpoint, Journal};
 pub use live_set::Cursors;

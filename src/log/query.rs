@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::Offset;
 use super::codec::Malformed;
 use super::entry::{Entry, Message, RawMessage, Record};
+use super::erasure::Erasures;
 use crate::mqtt::topic;
 
 /// A message of this size is an answer by itself, so that readers with different neighbours can share it.
@@ -224,6 +225,7 @@ enum Wanted<'q> {
 /// Answers a query from the records that it is shown, which come in order.
 pub(super) struct Search<'q> {
     wanted: Wanted<'q>,
+    erasures: &'q Erasures,
     max_messages: usize,
     max_bytes: usize,
     messages: Messages,
@@ -233,7 +235,7 @@ pub(super) struct Search<'q> {
 }
 
 impl<'q> Search<'q> {
-    pub fn new(query: &'q Query, history_start: Offset) -> Self {
+    pub fn new(query: &'q Query, history_start: Offset, erasures: &'q Erasures) -> Self {
         let (next, lost);
         let (wanted, max_messages, max_bytes) = match query {
             Query::Offsets { offsets, max_bytes } => {
@@ -255,6 +257,7 @@ impl<'q> Search<'q> {
         Self {
             is_done: matches!(wanted, Wanted::Offsets([])),
             wanted,
+            erasures,
             max_messages,
             max_bytes,
             messages: Messages::default(),
@@ -296,7 +299,10 @@ impl<'q> Search<'q> {
         if self.is_done || message.offset != self.next {
             return Ok(());
         }
-        let message = message.checked()?;
+        let mut message = message.checked()?;
+        if self.erasures.hide(&message) {
+            message = message.stub();
+        }
         if let Wanted::Matching(filter) = self.wanted
             && !(message.in_history && topic::matches(filter, message.topic))
         {

@@ -45,7 +45,8 @@ impl Reader {
     }
 
     pub fn read(&self, query: &Query) -> Result<Found> {
-        let mut search = Search::new(query, self.shared.start_offset());
+        let erasures = self.shared.erasures.current();
+        let mut search = Search::new(query, self.shared.start_offset(), &erasures);
         let mut effort = self.turn();
         while let Some(position) = search.position()
             && !effort.is_spent()

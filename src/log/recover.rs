@@ -10,6 +10,7 @@ use super::codec::Malformed;
 use super::damage::{Damage, Loss, Reporter, is_blank};
 use super::disk::Disk;
 use super::entry::{Entry, Note, Record, Recovered, Row};
+use super::erasure::ErasureRows;
 use super::error::{Error, Result};
 use super::files::Files;
 use super::format::{FileHeader, FileName, FileStart};
@@ -41,8 +42,13 @@ pub fn open(
     disk: Arc<dyn Disk>,
     options: Options,
     wall_ms: u64,
-    visit: impl FnMut(Recovered<'_>) -> Result<(), Malformed>,
+    mut visit: impl FnMut(Recovered<'_>) -> Result<(), Malformed>,
 ) -> Result<Opened> {
+    let mut erasures = ErasureRows::default();
+    let visit = |entry: Recovered<'_>| match erasures.visit(&entry)? {
+        true => Ok(()),
+        false => visit(entry),
+    };
     let files = Files::new(disk);
     let inventory = Inventory::take(&files)?;
     let mut recovery = LogRecovery {
@@ -60,7 +66,9 @@ pub fn open(
     recovery.tidy()?;
     recovery.restore_rows()?;
     recovery.replay()?;
-    recovery.resume(options, wall_ms)
+    let opened = recovery.resume(options, wall_ms)?;
+    opened.journal.erasures.restore(erasures.finish());
+    Ok(opened)
 }
 
 struct LogRecovery<Visit> {
@@ -248,6 +256,7 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> LogRecovery<Visit> {
             salt: inventory.salt,
             damage: self.damage,
             start_offset: Arc::new(AtomicU64::new(self.start_offset)),
+            erasures: Arc::default(),
             reclaimed_until: AtomicU64::new(inventory.manifest.start_offset),
             now: AtomicU64::new(next.time),
             written: AtomicU64::new(self.replayed_bytes),
@@ -262,6 +271,7 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> LogRecovery<Visit> {
         let mut journal = Journal::resume(next.first, next.time, shared.start_offset.clone());
         (journal.jump, journal.max_unsealed) =
             (jump.zip(Some(end)), shared.disk_space.max_unsealed());
+        journal.erasures = shared.erasures.clone();
         Ok(Opened {
             journal,
             writer: Writer::new(shared.clone(), active, jump.is_some()),

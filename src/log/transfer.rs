@@ -70,6 +70,8 @@ pub fn import(disk: Arc<dyn Disk>, input: &mut impl Read) -> Result<(), Transfer
             files.remove(&name)?;
         }
     }
+    // The folder may have missed an erasure, which the snapshot no longer knows of.
+    files.remove_set_aside()?;
     files.sync()?;
     let mut piece = Vec::new();
     while let Some(name) = read_name(input)? {

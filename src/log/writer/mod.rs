@@ -214,11 +214,17 @@ impl Writer {
             written.fetch_add(footprint.len, Ordering::Relaxed);
             let mut marks = batch.marks.iter();
             if let Some((_, mark)) = marks.find(|(records, _)| *records == batch.records_written) {
-                let position = DiskPosition {
-                    segment: summary.number,
-                    byte: summary.len,
-                };
-                mark.get_or_init(|| (position, written.load(Ordering::Relaxed)));
+                let written = written.load(Ordering::Relaxed);
+                // Only finished segments can be wiped.
+                if self.shared.erasures.awaits_roll() {
+                    unless_full(self.roll())?;
+                }
+                let Summary {
+                    number: segment,
+                    len: byte,
+                    ..
+                } = self.active.summary;
+                mark.get_or_init(|| (DiskPosition { segment, byte }, written));
             }
         }
         Ok(())
