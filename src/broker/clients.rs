@@ -50,6 +50,7 @@ impl Core {
         let is_blocked = self.awaits_room() || self.order.is_backed_up();
         // Packets are used by reference, as moving one costs as much as decoding it.
         for Decoded { packet, bytes } in &mut packets.decoded {
+            let is_blocked = is_blocked || self.holds_back(turn.key, packet);
             let (delivery, view) = self.delivering();
             if delivery.stops_at(&view, turn, packet, bytes.len(), is_blocked) {
                 return Ok(());
@@ -208,9 +209,9 @@ impl Core {
         }
     }
 
-    /// Whether a request writes a key that a script has claimed, and so must be offered again later.
+    /// Whether a request must be offered again later, for a script that has claimed its key or for a sweep.
     pub fn is_claimed(&self, op: &str, payload: &[u8]) -> bool {
-        self.delivery.is_claimed(op, payload)
+        self.delivery.is_claimed(op, payload) || self.view().awaits_sweep(op, payload)
     }
 
     /// The caller has gone, so its wait is over.

@@ -1,17 +1,27 @@
 //! The core's interface for what makes things durable: the log's files, and a cluster's stream.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 
 use super::delivery::{Answer, Delivery, PendingCheckpoint, Read};
 use super::order::{Order, Replica, ReplicaError};
-use super::state::Command;
+use super::state::{Backlog, Command, Pass};
 use super::{Binding, Census, ClusterStatus, Core, Fingerprint, Lineage, SyncPoint};
-use crate::log::{Batch, Retention, Space, Trim};
+use crate::log::{Batch, Offset, Retention, Space, Trim};
 
 /// This much is worth writing even though nobody waits for it.
 const WRITE_BYTES: usize = 512 << 10;
 /// A step of the clock that is smaller than this is within the slack of a keepalive.
 const SMALL_STEP_MS: u64 = 100;
+
+/// What a checkpoint has to keep. It is gathered in turns, so that the mark has only what has changed
+/// since to see to.
+#[derive(Default)]
+pub struct CheckpointDraft {
+    pass: Pass,
+    pins: (Vec<Range<Offset>>, Vec<Backlog>),
+}
 
 pub struct Commit {
     pub batch: Option<Batch>,
@@ -99,15 +109,34 @@ impl Core {
         }
     }
 
-    /// Marks a place that recovery can start from. It takes a pass over all sessions and consumers.
-    pub fn checkpoint(&mut self) -> PendingCheckpoint {
+    /// Takes a turn at a checkpoint. The last one marks a place that recovery can start from.
+    pub fn continue_checkpoint(
+        &mut self,
+        draft: &mut CheckpointDraft,
+    ) -> Option<PendingCheckpoint> {
         self.deliver(Delivery::report_for_log);
         let (order, state, mut cx) = self.ordering();
         // This gives the checkpoint the time of now, where that is this broker's to decide.
         order.change_alone(state, &mut cx, |_, _| {});
-        let owed = self.state.prepare_checkpoint(&mut self.journal);
+        let CheckpointDraft { pass, pins } = draft;
+        self.state.prepare_checkpoint(pass, pins, &mut self.journal);
+        self.is_drafting = !pass.is_done();
+        if self.is_drafting {
+            return None;
+        }
+        self.state.complete_checkpoint(pins, &mut self.journal);
         let checkpoint = self.journal.checkpoint();
-        self.deliver(|it, view| it.pin(view, checkpoint, owed))
+        Some(self.deliver(|it, view| it.pin(view, checkpoint, std::mem::take(pins))))
+    }
+
+    /// Takes all of a checkpoint's turns, for a core that serves nobody.
+    pub fn checkpoint(&mut self) -> PendingCheckpoint {
+        let draft = &mut CheckpointDraft::default();
+        loop {
+            if let Some(pending) = self.continue_checkpoint(draft) {
+                return pending;
+            }
+        }
     }
 
     pub fn retention(&self) -> Retention {
@@ -129,9 +158,14 @@ impl Core {
         self.delivery.is_census_due(&self.view())
     }
 
-    /// It takes a pass over all sessions and consumers. The driver runs the census outside the lock.
+    /// Starts a census. The driver gives it turns, and then runs it outside the lock.
     pub fn census(&mut self) -> Census {
         self.deliver(Delivery::census)
+    }
+
+    /// Takes a turn at a census, and returns whether that was the last.
+    pub fn continue_census(&mut self, census: &mut Census) -> bool {
+        self.deliver(|it, view| it.continue_census(view, census))
     }
 
     pub fn finish_census(&mut self, census: Census) {
@@ -173,7 +207,7 @@ impl Core {
         self.order.replica()?.rank(self.now.clock)
     }
 
-    /// It is `None` in a lone broker, and takes a pass over all sessions.
+    /// It is `None` in a lone broker.
     pub fn cluster_status(&self) -> Option<ClusterStatus> {
         Some(self.order.replica()?.status(&self.state, self.now.clock))
     }
@@ -301,12 +335,16 @@ impl Core {
     pub fn apply_entry(&mut self, sequence: u64, entry: &[u8]) -> Result<Lineage, ReplicaError> {
         // A node that was paused learns here that it has been away, before it sends anything.
         self.check_membership();
+        let was_busy = self.order.is_busy();
         let (order, state, mut cx) = self.ordering();
         let lineage = order.node().apply_entry(state, &mut cx, sequence, entry)?;
         let clock = self.order.node().clock();
         self.catch_up_with(clock);
         self.check_membership();
         self.exchange();
+        if was_busy {
+            self.delivery.wake_paused();
+        }
         Ok(lineage)
     }
 }

@@ -13,8 +13,8 @@
 //! | --- | --- | --- |
 //! | connections | `connect`, `receive`, `note_unsent`, `connection_lost`, `continue_probe` | `next_woken`, `take_output`, `flow` |
 //! | time | `tick`, `pulse` | `next_deadline` |
-//! | the log | `written`, `synced`, `set_space` | `wants_commit`, `seal`, `checkpoint` |
-//! | retention | `finish_census`, `trim_history`, `yield_history` | `is_census_due`, `census`, `retention` |
+//! | the log | `written`, `synced`, `set_space` | `wants_commit`, `seal`, `continue_checkpoint` |
+//! | retention | `finish_census`, `trim_history`, `yield_history` | `is_census_due`, `census`, `continue_census`, `retention` |
 //! | reads | `finish_read` | `next_read` |
 //! | HTTP | `call`, `abandon_call` | `next_answered_call` |
 //! | scripts | `finish_script` | `next_script` |
@@ -30,13 +30,14 @@ mod recovery;
 mod state;
 #[cfg(test)]
 mod tests;
+mod turns;
 
 use std::sync::Arc;
 
 pub use delivery::{
     Census, ConnectionKey, Flow, Input, Lease, Packets, SendBuffer, SyncPoint, stats,
 };
-pub use durability::Commit;
+pub use durability::{CheckpointDraft, Commit};
 pub use memory::{Charge, Memory, Pace, SMALL_BYTES};
 #[cfg(any(test, fuzzing))]
 pub use order::fuzzing::fuzz_cluster_formats;
@@ -50,7 +51,7 @@ use crate::store::Now;
 use delivery::Delivery;
 use order::Order;
 use state::{Command, Context, State, View};
-use stats::{Gauges, Stats};
+use stats::{BacklogCount, Gauges, Stats};
 
 pub struct Core {
     state: State,
@@ -61,6 +62,8 @@ pub struct Core {
     now: Now,
     /// How far the order's clock is ahead of the driver's.
     clock_lead: u64,
+    /// Whether a checkpoint is between two of its turns.
+    is_drafting: bool,
 }
 
 impl Core {
@@ -226,8 +229,17 @@ impl Core {
         self.delivery.stats(&self.view())
     }
 
-    /// It takes a pass over all sessions.
-    pub fn gauges(&self) -> Gauges {
-        self.delivery.gauges(&self.view())
+    /// Takes a turn at counting what is owed. The last one gives all the gauges.
+    pub fn continue_gauges(&self, count: &mut BacklogCount) -> Option<Gauges> {
+        self.delivery.continue_gauges(&self.view(), count)
+    }
+
+    #[cfg(test)]
+    fn gauges(&self) -> Gauges {
+        let count = &mut BacklogCount::default();
+        std::iter::repeat_with(|| self.continue_gauges(count))
+            .flatten()
+            .next()
+            .expect("it never ends")
     }
 }

@@ -92,5 +92,6 @@ fn assemble(state: State, order: Order, journal: Journal, now: Now, own: Rules, 
         journal,
         now,
         clock_lead: 0,
+        is_drafting: false,
     }
 }

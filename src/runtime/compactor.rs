@@ -3,12 +3,15 @@
 use std::time::Duration;
 
 use super::Runtime;
-use crate::broker::Census;
+use crate::broker::{Census, CheckpointDraft};
 use crate::log::{Compactor, Error, Reader};
 
 /// History overshoots its size by what arrives in one interval, so that is short under load.
 const BUSY_INTERVAL: Duration = Duration::from_millis(10);
 const QUIET_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The lock is not fair, so a thread that took it again at once could keep everyone waiting.
+const BETWEEN_TURNS: Duration = Duration::from_micros(200);
 
 impl Runtime {
     pub(super) fn run_compactor(&self, mut compactor: Compactor) -> Result<(), Error> {
@@ -44,6 +47,9 @@ impl Runtime {
     }
 
     fn run_census(&self, mut census: Census, reader: Reader) {
+        while !self.lock_from_thread().core.continue_census(&mut census) {
+            std::thread::sleep(BETWEEN_TURNS);
+        }
         // What the census has found so far still holds, and the next one tries again.
         if let Err(error) = census.run(&reader) {
             tracing::error!("cannot find out what subscribers hold: {error}");
@@ -52,11 +58,17 @@ impl Runtime {
     }
 
     fn checkpoint(&self, compactor: &mut Compactor) -> Result<(), Error> {
-        let mut state = self.lock_from_thread();
-        if state.is_stopping {
-            return Ok(());
-        }
-        let pending = state.core.checkpoint();
+        let draft = &mut CheckpointDraft::default();
+        let (mut state, pending) = loop {
+            let mut state = self.lock_from_thread();
+            if state.is_stopping {
+                return Ok(());
+            } else if let Some(pending) = state.core.continue_checkpoint(draft) {
+                break (state, pending);
+            }
+            drop(state);
+            std::thread::sleep(BETWEEN_TURNS);
+        };
         state.wanted_on_disk = pending.ticket();
         while state.on_disk < state.wanted_on_disk {
             if state.is_stopping || self.has_failed() {

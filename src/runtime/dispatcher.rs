@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Runtime;
+use crate::broker::Core;
 
 /// The dispatcher runs at least this often, so a much longer gap shows that the broker stood still.
 const MAX_SLEEP: Duration = Duration::from_millis(250);
@@ -11,7 +12,11 @@ impl Runtime {
     pub(super) async fn run_dispatcher(self) {
         let timer = tokio::time::sleep(Duration::ZERO);
         let mut timer = std::pin::pin!(timer);
-        while let Some(deadline) = self.dispatch() {
+        while let Some((deadline, has_more)) = self.dispatch() {
+            if has_more {
+                // Clients keep waking this task, and each would be followed by a turn of this work.
+                tokio::task::yield_now().await;
+            }
             let deadline = self
                 .0
                 .clock
@@ -37,12 +42,20 @@ impl Runtime {
         core.has_just_stalled()
     }
 
-    /// Does what is due. Returns when to run next, or `None` once the broker has shut down.
-    pub(super) fn dispatch(&self) -> Option<u64> {
+    /// Does what is due. Returns when to run next and whether that was one turn of many, or `None`
+    /// once the broker has shut down.
+    pub(super) fn dispatch(&self) -> Option<(u64, bool)> {
         let mut state = self.lock();
         state.core.pulse();
-        if (state.core.next_deadline()).is_some_and(|at| at <= state.core.now().clock) {
+        let is_due = |core: &Core| {
+            core.next_deadline()
+                .is_some_and(|at| at <= core.now().clock)
+        };
+        let mut has_more = false;
+        if is_due(&state.core) {
+            has_more = state.core.has_turns_waiting();
             state.core.tick();
+            has_more |= is_due(&state.core);
         }
         let starts_commit = state.is_writer_idle && state.core.wants_commit();
         state.is_writer_idle &= !starts_commit;
@@ -61,6 +74,6 @@ impl Runtime {
         if calls_script_thread {
             self.0.wake_scripts.notify_one();
         }
-        (!has_ended).then_some(next)
+        (!has_ended).then_some((next, has_more))
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{ConnectionKey, Delivery};
 use crate::broker::state::SMALL_SESSION_BYTES;
-use crate::mqtt::{Reason, Violation};
+use crate::mqtt::{Publish, Reason, Violation};
 
 pub const TOPIC_ALIAS_MAXIMUM: u16 = 128;
 /// The most that the topics of one connection's aliases may take.
@@ -28,6 +28,17 @@ fn excess(bytes: usize) -> usize {
 }
 
 impl Delivery {
+    /// The topic of a PUBLISH that has not been taken yet, unless its alias is unknown.
+    pub fn topic_of<'a>(&'a self, key: ConnectionKey, publish: &Publish<'a>) -> Option<&'a str> {
+        match publish.alias.filter(|_| publish.topic.is_empty()) {
+            Some(alias) => self.connections[key]
+                .aliases
+                .get(alias)
+                .map(|topic| &**topic),
+            None => Some(publish.topic),
+        }
+    }
+
     /// Sets or looks up a topic alias.
     pub fn resolve_alias(
         &mut self,

@@ -1,19 +1,22 @@
 //! Who holds messages: the largest lag, who has held one for a day, and whom to refuse more when
 //! the disk or memory runs short.
 //!
-//! The driver takes a `Census` under the lock, runs it against the disk, and hands back the result.
+//! The driver fills a `Census` in turns under the lock, runs it against the disk, and hands back the result.
 
 use std::cmp::Reverse;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
 use super::Delivery;
 use super::consumers::Oldest;
-use super::purge::{self, FirstExpiries, PurgeSearch};
+use super::purge::{FirstExpiries, Purges};
 use super::unread::{Budget, Unread};
-use crate::broker::state::{Command, ConsumerKey, HistoryView, Shortage, View};
+use crate::broker::state::{
+    Command, ConsumerKey, HistoryView, Pass, SessionKey, Shortage, Target, View,
+};
 use crate::log::{self, Offset, Reader, Space, Trim};
 
 const DAY_MS: u64 = 24 * 60 * 60 * 1000;
@@ -61,14 +64,30 @@ struct Holder {
     memory: usize,
 }
 
+impl Holder {
+    fn size(&self, is_of_memory: bool) -> u64 {
+        if is_of_memory {
+            self.memory as u64
+        } else {
+            self.bytes
+        }
+    }
+}
+
 pub struct Census {
+    pass: Pass,
     history: HistoryView,
     rights_changes: u64,
     oldest: Option<Offset>,
     searches: Vec<(ConsumerKey, u64, Unread, Oldest)>,
-    purges: Vec<PurgeSearch>,
-    /// These two are filled only while room is short.
+    purges: Purges,
+    /// After `run`, these are only those to refuse, the largest first.
     holders: Vec<Holder>,
+    memory: usize,
+    /// The numbers of the holders that are being refused.
+    throttled: Vec<u64>,
+    /// The oldest owed cursors, each with its position and its index in `holders`.
+    cursors: BTreeSet<(Offset, usize, ConsumerKey)>,
     to_measure: Vec<(usize, Unread)>,
     is_disk_short: bool,
     is_memory_short: bool,
@@ -79,6 +98,35 @@ pub struct Census {
 impl Census {
     /// It blocks on the disk.
     pub fn run(&mut self, reader: &Reader) -> Result<(), log::Error> {
+        let outcome = self.read(reader);
+        self.choose_largest();
+        outcome
+    }
+
+    fn note_oldest(&mut self, offset: Offset) {
+        self.oldest = Some(self.oldest.map_or(offset, |it| it.min(offset)));
+    }
+
+    /// One that was the largest stays refused while it is comparable, or two would grow in turn.
+    fn choose_largest(&mut self) {
+        let is_for_memory = self.is_memory_short;
+        let mut holders = std::mem::take(&mut self.holders);
+        holders.retain(|it| match is_for_memory {
+            true => it.memory > 0,
+            false => self.is_disk_short && it.bytes >= LEAST_HELD_BYTES,
+        });
+        holders.sort_unstable_by_key(|it| (Reverse(it.size(is_for_memory)), it.number));
+        let largest = holders.first().map_or(0, |it| it.size(is_for_memory));
+        let is_chosen = |(rank, it): &(usize, Holder)| {
+            *rank == 0
+                || it.size(is_for_memory) >= largest / 2 && self.throttled.contains(&it.number)
+        };
+        let chosen = holders.into_iter().enumerate().filter(is_chosen);
+        self.holders
+            .extend(chosen.map(|(_, it)| it).take(MAX_THROTTLED));
+    }
+
+    fn read(&mut self, reader: &Reader) -> Result<(), log::Error> {
         for (.., unread, found) in &mut self.searches {
             *found = unread.find_oldest(reader, &self.history)?;
             if let Oldest::At(offset) = *found {
@@ -89,7 +137,7 @@ impl Census {
             let budget = &mut Budget(READS_PER_MEASURE);
             self.holders[*index].bytes += unread.tally(reader, &self.history, budget)?.bytes;
         }
-        purge::search(&mut self.purges, reader, &self.history)?;
+        self.purges.search(reader, &self.history)?;
         if let Some(offset) = self.oldest {
             self.oldest_time = reader.time_of(offset)?;
             let day_ago = self.history.ago(DAY_MS);
@@ -115,117 +163,140 @@ impl Delivery {
     }
 
     pub fn census(&mut self, view: &View<'_>) -> Census {
+        let clock = view.now.clock;
         self.holders.queued = 0;
-        self.holders.due = view.now.clock + INTERVAL_MS + view.sessions().len() as u64 / 100;
-        let mut all = Vec::from_iter(view.sessions().iter().filter_map(|(key, session)| {
-            let outbox = self.outbox_of(view, key)?;
-            let (oldest, bytes, memory) =
-                (outbox.oldest()?, outbox.bytes(), outbox.backlog.memory());
-            Some(Holder {
-                number: session.number,
-                name: session.client_id.clone(),
-                oldest,
-                bytes,
-                memory,
-            })
-        }));
-        let (mut searches, mut cursors, mut oldest_unowed) = (Vec::new(), Vec::new(), Offset::MAX);
-        for (key, consumer) in view.consumers() {
-            let is_owed = consumer.cursor.as_ref().is_some_and(|it| it.is_owed);
-            let (mut unread, mut oldest) = (self.oldest_unread(view, key), consumer.oldest());
-            if consumer.is_seeking() {
-                // The node that was placing it may have gone.
-                self.to_plan.insert(key);
-                unread = Oldest::None;
-            }
-            match unread {
-                Oldest::From(from) if searches.len() < MAX_SEARCHES => {
-                    searches.push((
-                        key,
-                        consumer.version,
-                        Unread::new(view, key, from),
-                        Oldest::None,
-                    ));
-                }
-                Oldest::At(at) if !is_owed => {
-                    oldest_unowed = oldest_unowed.min(at.max(view.history_start()))
-                }
-                _ => {}
-            }
-            if let Some(from) = unread.offset().filter(|_| is_owed) {
-                // A cursor that is moving, or has yet to be searched, is only measured.
-                let known = if unread == Oldest::At(from) {
-                    from
-                } else {
-                    Offset::MAX
-                };
-                oldest = Some(oldest.map_or(known, |it| it.min(known)));
-                cursors.push((from, all.len(), key));
-            }
-            if let Some(oldest) = oldest {
-                let name = (consumer.owner())
-                    .map_or(&consumer.name, |it| &view.sessions()[it].client_id)
-                    .clone();
-                all.push(Holder {
-                    number: consumer.number,
-                    name,
-                    oldest,
-                    bytes: consumer.bytes(),
-                    memory: consumer.memory(),
-                });
-            }
-        }
-        self.name_old_holders(&all, view.now.clock);
-
-        let memory: usize = all.iter().map(|holder| holder.memory).sum();
-        let most = view.rules().limits.max_backlog_memory;
-        self.set_memory_full(memory >= most);
-        let is_memory_short = memory >= most / 4 * 3;
-        let is_disk_short = match self.storage.space {
-            Space::Enough => false,
-            Space::Reclaiming => self.holders.has_judged,
-            Space::Tight | Space::Full => true,
-        };
-        cursors.sort_unstable();
-        cursors.truncate(if is_disk_short { MAX_MEASURED } else { 0 });
-        let oldest = all
-            .iter()
-            .fold(oldest_unowed, |oldest, it| oldest.min(it.oldest));
-        all.retain(|_| is_disk_short || is_memory_short);
-        let mut history = view.history();
-        // The files may not have the rest yet.
-        history.head = self.storage.synced.next_offset;
+        self.holders.due = clock + INTERVAL_MS + view.sessions().len() as u64 / 100;
+        self.holders.named_at.retain(|_, at| clock < *at + DAY_MS);
         Census {
-            oldest: (oldest < history.head).then_some(oldest),
-            history,
+            pass: Pass::default(),
+            history: view.history(),
             rights_changes: self.rights_changes,
-            searches,
-            purges: self.purge_searches(view),
-            holders: all,
-            to_measure: (cursors.into_iter())
-                .map(|(from, index, key)| (index, Unread::new(view, key, from)))
-                .collect(),
-            is_disk_short,
-            is_memory_short,
+            oldest: None,
+            searches: Vec::new(),
+            purges: Purges::new(std::mem::take(&mut self.holders.first_expiries)),
+            holders: Vec::new(),
+            memory: 0,
+            throttled: self.own_shortage().holders,
+            cursors: BTreeSet::new(),
+            to_measure: Vec::new(),
+            is_disk_short: false,
+            is_memory_short: false,
             oldest_time: None,
             day_old_below: 0,
         }
     }
 
-    fn name_old_holders(&mut self, all: &[Holder], clock: u64) {
-        let below = self.holders.day_old_below;
-        self.holders.named_at.retain(|_, at| clock < *at + DAY_MS);
-        for holder in all.iter().filter(|holder| holder.oldest < below) {
-            if !self.holders.named_at.contains_key(&holder.number) {
-                if !self.has_log_room(clock) {
-                    return;
-                }
-                self.holders.named_at.insert(holder.number, clock);
-                tracing::warn!(
-                    subscriber = ?holder.name,
-                    "a message has been owed for over a day, and stays on disk until it is acknowledged: if the subscriber has gone for good, use session/delete"
-                );
+    /// Takes a turn at a census, and returns whether that was the last.
+    pub fn continue_census(&mut self, view: &View<'_>, census: &mut Census) -> bool {
+        for target in census.pass.next_turn(view) {
+            let holder = match target {
+                Target::Session(key) => self.session_holder(view, key),
+                Target::Consumer(key) => self.consumer_holder(view, key, census),
+            };
+            if let Some(holder) = holder {
+                self.name_if_old(&holder, view.now.clock);
+                census.note_oldest(holder.oldest);
+                census.memory += holder.memory;
+                census.holders.push(holder);
             }
+            self.consider_purge(view, target, &mut census.purges);
+        }
+        if census.pass.is_done() {
+            self.close_census(view, census);
+        }
+        census.pass.is_done()
+    }
+
+    fn session_holder(&self, view: &View<'_>, key: SessionKey) -> Option<Holder> {
+        let (session, outbox) = (&view.sessions()[key], self.outbox_of(view, key)?);
+        Some(Holder {
+            oldest: outbox.oldest()?,
+            number: session.number,
+            name: session.client_id.clone(),
+            bytes: outbox.bytes(),
+            memory: outbox.backlog.memory(),
+        })
+    }
+
+    /// It also notes what the census has to ask the disk about the consumer's cursor.
+    fn consumer_holder(
+        &mut self,
+        view: &View<'_>,
+        key: ConsumerKey,
+        census: &mut Census,
+    ) -> Option<Holder> {
+        let consumer = &view.consumers()[key];
+        let is_owed = consumer.cursor.as_ref().is_some_and(|it| it.is_owed);
+        let (mut unread, mut oldest) = (self.oldest_unread(view, key), consumer.oldest());
+        if consumer.is_seeking() {
+            // The node that was placing it may have gone.
+            self.to_plan.insert(key);
+            unread = Oldest::None;
+        }
+        match unread {
+            Oldest::From(from) if census.searches.len() < MAX_SEARCHES => {
+                let unread = Unread::new(view, key, from);
+                (census.searches).push((key, consumer.version, unread, Oldest::None));
+            }
+            Oldest::At(at) if !is_owed => census.note_oldest(at.max(view.history_start())),
+            _ => {}
+        }
+        if let Some(from) = unread.offset().filter(|_| is_owed) {
+            // A cursor that is moving, or has yet to be searched, is only measured.
+            let known = if unread == Oldest::At(from) {
+                from
+            } else {
+                Offset::MAX
+            };
+            oldest = Some(oldest.map_or(known, |it| it.min(known)));
+            census.cursors.insert((from, census.holders.len(), key));
+            if census.cursors.len() > MAX_MEASURED {
+                census.cursors.pop_last();
+            }
+        }
+        let name = (consumer.owner()).map_or(&consumer.name, |it| &view.sessions()[it].client_id);
+        Some(Holder {
+            oldest: oldest?,
+            number: consumer.number,
+            name: name.clone(),
+            bytes: consumer.bytes(),
+            memory: consumer.memory(),
+        })
+    }
+
+    /// Judges the totals, once every holder has been seen.
+    fn close_census(&mut self, view: &View<'_>, census: &mut Census) {
+        let most = view.rules().limits.max_backlog_memory;
+        self.set_memory_full(census.memory >= most);
+        census.is_memory_short = census.memory >= most / 4 * 3;
+        census.is_disk_short = match self.storage.space {
+            Space::Enough => false,
+            Space::Reclaiming => self.holders.has_judged,
+            Space::Tight | Space::Full => true,
+        };
+        for &(from, index, key) in census.cursors.iter().filter(|_| census.is_disk_short) {
+            if (view.consumers().get(key)).is_some_and(|it| it.cursor.is_some()) {
+                census
+                    .to_measure
+                    .push((index, Unread::new(view, key, from)));
+            }
+        }
+        census.history = view.history();
+        // The files may not have the rest yet.
+        census.history.head = self.storage.synced.next_offset;
+        census.oldest.take_if(|it| *it >= census.history.head);
+    }
+
+    fn name_if_old(&mut self, holder: &Holder, clock: u64) {
+        if holder.oldest < self.holders.day_old_below
+            && !self.holders.named_at.contains_key(&holder.number)
+            && self.has_room_to_name(clock)
+        {
+            self.holders.named_at.insert(holder.number, clock);
+            tracing::warn!(
+                subscriber = ?holder.name,
+                "a message has been owed for over a day, and stays on disk until it is acknowledged: if the subscriber has gone for good, use session/delete"
+            );
         }
     }
 
@@ -243,42 +314,24 @@ impl Delivery {
                     };
                 }
             }
-            self.finish_purge_searches(census.purges);
+            self.finish_purges(census.purges);
         }
         self.holders.oldest_time = census.oldest_time;
         self.holders.day_old_below = census.day_old_below;
         self.holders.has_judged = census.is_disk_short;
         if self.may_propose() {
-            let sized = census
-                .holders
-                .into_iter()
-                .filter_map(|it| match census.is_memory_short {
-                    true => (it.memory > 0).then_some((it.memory as u64, it)),
-                    false => (it.bytes >= LEAST_HELD_BYTES).then_some((it.bytes, it)),
-                });
-            self.throttle_largest(sized.collect(), census.is_memory_short);
+            self.throttle(&census.holders, census.is_memory_short);
         }
         self.wake_paused();
     }
 
-    /// One that was the largest stays refused while it is comparable, or two would grow in turn.
-    fn throttle_largest(&mut self, mut holders: Vec<(u64, Holder)>, is_for_memory: bool) {
+    fn throttle(&mut self, holders: &[Holder], is_for_memory: bool) {
         let Shortage {
             trim,
             holders: before,
         } = self.own_shortage();
-        holders.sort_unstable_by_key(|(size, holder)| (Reverse(*size), holder.number));
-        let largest = holders.first().map_or(0, |&(size, _)| size);
-        let is_chosen = |(rank, (size, holder)): &(usize, &(u64, Holder))| {
-            *rank == 0 || *size >= largest / 2 && before.contains(&holder.number)
-        };
-        let chosen = holders
-            .iter()
-            .enumerate()
-            .filter(is_chosen)
-            .take(MAX_THROTTLED);
         let mut numbers = Vec::new();
-        for (_, (bytes, holder)) in chosen {
+        for holder in holders {
             numbers.push(holder.number);
             if !before.contains(&holder.number) {
                 let short = if is_for_memory {
@@ -288,7 +341,7 @@ impl Delivery {
                 };
                 tracing::error!(
                     subscriber = ?holder.name,
-                    bytes,
+                    bytes = holder.size(is_for_memory),
                     "{short} is nearly full, so messages for the largest holder are refused: let it catch up, or use session/seek or session/delete"
                 );
             }

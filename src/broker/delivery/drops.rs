@@ -115,6 +115,11 @@ impl Delivery {
         self.log_limiter.lines <= LINES_PER_INTERVAL
     }
 
+    /// As `has_log_room`, for a line that is tried again later, and so is not counted as left out.
+    pub(super) fn has_room_to_name(&mut self, clock: u64) -> bool {
+        self.log_limiter.lines < LINES_PER_INTERVAL && self.has_log_room(clock)
+    }
+
     fn start_log_interval(&mut self, clock: u64) {
         if !std::mem::replace(&mut self.log_limiter.is_open, true) {
             (self.timers).insert((clock + LOG_INTERVAL_MS, Timer::LogInterval));

@@ -97,7 +97,7 @@ impl Delivery {
         let room = Vec::from_iter(group.members.iter().map(|&(member, _)| {
             let session = &view.sessions()[member];
             // A member who may read none of the filter must not move the group on.
-            let link = (session.link).filter(|_| session.rights.may_read_some_of(&group.filter));
+            let link = (session.link).filter(|_| session.rights().may_read_some_of(&group.filter));
             let most = link.map_or(0, |link| usize::from(link.receive_maximum));
             most.saturating_sub(assigned.get(&session.number).copied().unwrap_or(0))
         }));

@@ -313,7 +313,7 @@ impl Delivery {
             return Err(Refusal::quota("limits.max_publish_rate is reached"));
         }
         view.check_levels(message.topic, Reason::TOPIC_NAME_INVALID)?;
-        check_publish_right(&session.rights, message.topic)?;
+        check_publish_right(session.rights(), message.topic)?;
         if message.topic.starts_with(REQUEST_PREFIX) {
             turn.effort_before.get_or_insert_with(|| self.effort(view));
             self.check_reply_room(key)?;

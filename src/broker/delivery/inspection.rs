@@ -51,7 +51,7 @@ impl Delivery {
             let awaits_subscribe = self.timers.iter().any(|(_, it)| *it == Timer::Cursor(key));
             let mut members = (consumer.members.iter()).map(|&(key, _)| &view.sessions()[key]);
             let has_reader =
-                (members.clone()).any(|it| it.rights.may_read_some_of(&consumer.filter));
+                (members.clone()).any(|it| it.rights().may_read_some_of(&consumer.filter));
             // The first member's node is the one that knows.
             let is_stalled = self.is_lagging(view, key)
                 && (has_reader || consumer.is_seeking() || !consumer.is_shared())

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Delivery;
 pub use crate::broker::state::DropCause;
-use crate::broker::state::View;
+use crate::broker::state::{Pass, Target, View};
 
 #[derive(Clone, Default)]
 pub struct Stats {
@@ -38,6 +38,13 @@ pub struct Gauges {
     pub is_storage_full: bool,
 }
 
+/// `Gauges::backlog`, as far as it has been counted.
+#[derive(Default)]
+pub struct BacklogCount {
+    pass: Pass,
+    messages: u64,
+}
+
 impl Delivery {
     pub fn stats(&self, view: &View<'_>) -> Stats {
         Stats {
@@ -48,14 +55,25 @@ impl Delivery {
         }
     }
 
-    pub fn gauges(&self, view: &View<'_>) -> Gauges {
-        let sessions = view.sessions().keys().map(|it| self.backlog_len(view, it));
-        let groups = view.consumers().values().map(|it| it.backlog_len());
+    pub fn continue_gauges(&self, view: &View<'_>, count: &mut BacklogCount) -> Option<Gauges> {
+        for target in count.pass.next_turn(view) {
+            count.messages += match target {
+                Target::Session(key) => self.backlog_len(view, key),
+                Target::Consumer(key) => view.consumers()[key].backlog_len(),
+            };
+        }
+        count
+            .pass
+            .is_done()
+            .then(|| self.gauges(view, count.messages))
+    }
+
+    fn gauges(&self, view: &View<'_>, backlog: u64) -> Gauges {
         let age = |time| view.timeline().age(view.log_time(view.now), time);
         Gauges {
             sessions: view.sessions().len(),
             retained: view.retained().count,
-            backlog: sessions.chain(groups).sum(),
+            backlog,
             max_lag_ms: self.holders.oldest_time.map_or(0, age),
             throttled: view.throttled().len(),
             keys: view.store().usage().keys,

@@ -1,6 +1,7 @@
 //! This node's side of durability: the tickets that output waits for, room on disk, and checkpoints.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use super::progress::REPORT_INTERVAL_MS;
 use super::unread::OwedCursors;
@@ -48,6 +49,7 @@ pub struct SyncPoint {
 /// A checkpoint, and a copy of the backlogs to go through outside the lock.
 pub struct PendingCheckpoint {
     checkpoint: Checkpoint,
+    ranges: Vec<Range<Offset>>,
     backlogs: Vec<Backlog>,
     cursors: Option<OwedCursors>,
 }
@@ -59,7 +61,11 @@ impl PendingCheckpoint {
     }
 
     pub fn finish(mut self) -> Checkpoint {
-        for offsets in self.backlogs.iter().flat_map(Backlog::ranges) {
+        for offsets in self
+            .ranges
+            .into_iter()
+            .chain(self.backlogs.iter().flat_map(Backlog::ranges))
+        {
             self.checkpoint.pin(offsets);
         }
         if let Some(cursors) = self.cursors {
@@ -219,28 +225,26 @@ impl Delivery {
     pub fn pin(
         &mut self,
         view: &View<'_>,
-        mut checkpoint: Checkpoint,
-        owed: (Vec<Backlog>, Vec<Offset>),
+        checkpoint: Checkpoint,
+        mut pins: (Vec<Range<Offset>>, Vec<Backlog>),
     ) -> PendingCheckpoint {
-        let (mut backlogs, mut offsets) = owed;
         for connection in self.connections.values() {
             let Some(outgoing) = &connection.outgoing else {
                 continue;
             };
             // The state's backlog of a durable session has all that this one has.
-            let backlog = &outgoing.outbox.backlog;
-            backlogs
-                .extend((!connection.is_durable && !backlog.is_empty()).then(|| backlog.clone()));
-            offsets.extend(outgoing.outbox.window.iter().filter_map(InFlight::offset));
-            offsets.extend(outgoing.assigned.iter().map(|it| it.offset));
+            if !connection.is_durable {
+                outgoing.outbox.backlog.add_to(&mut pins);
+            }
+            let in_flight = outgoing.outbox.window.iter().filter_map(InFlight::offset);
+            let offsets = in_flight.chain(outgoing.assigned.iter().map(|it| it.offset));
+            pins.0.extend(offsets.map(|it| it..it + 1));
         }
-        offsets
-            .into_iter()
-            .for_each(|it| checkpoint.pin(it..it + 1));
         self.storage.sync_soon();
         PendingCheckpoint {
             checkpoint,
-            backlogs,
+            ranges: pins.0,
+            backlogs: pins.1,
             cursors: self.owed_cursors(view),
         }
     }

@@ -153,6 +153,12 @@ impl<'a> View<'a> {
         Some(self.journal.max_unsealed()).filter(|&size| self.journal.unsealed_bytes() >= size)
     }
 
+    /// Whether so much waits for the writer that what can be put off should be.
+    #[inline]
+    pub fn is_log_busy(&self) -> bool {
+        self.journal.unsealed_bytes() >= self.journal.max_unsealed() / 4
+    }
+
     /// Answers from memory, or with `None` if the query starts on disk.
     pub fn read(&self, query: &Query) -> Option<Found> {
         self.journal.read(query)

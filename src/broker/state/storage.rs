@@ -1,10 +1,43 @@
 //! When rows that change often are written, and what a checkpoint must restate and keep.
 
-use super::{Backlog, ConsumerKey, Context, InFlight, SessionKey, State, rows};
+use std::ops::Range;
+
+use super::{
+    Backlog, ConsumerKey, Context, InFlight, Pass, Session, SessionKey, State, Target, rows,
+};
 use crate::log::{Journal, Offset};
 
 /// Session and consumer numbers are reserved in the log this many at a time.
 const NUMBER_BLOCK: u64 = 4096;
+
+/// A backlog of at most this many runs takes less memory as ranges than as a copy.
+const FEW_RUNS: usize = 8;
+
+/// What a checkpoint has to keep: ranges of offsets, and backlogs that are decoded outside the lock.
+type Pins = (Vec<Range<Offset>>, Vec<Backlog>);
+
+impl Backlog {
+    pub fn add_to(&self, (ranges, backlogs): &mut Pins) {
+        match self.ranges().nth(FEW_RUNS) {
+            None => ranges.extend(self.ranges()),
+            Some(_) => backlogs.push(self.clone()),
+        }
+    }
+}
+
+impl Session {
+    fn add_to_draft(&mut self, pins: &mut Pins, journal: &mut Journal) {
+        self.is_drafted = true;
+        if let Some(outbox) = &mut self.outbox {
+            if self.is_durable {
+                rows::store_backlog(journal, self.number, &mut outbox.backlog);
+            }
+            outbox.backlog.add_to(pins);
+            let in_flight = outbox.window.iter().filter_map(InFlight::offset);
+            pins.0.extend(in_flight.map(|it| it..it + 1));
+        }
+    }
+}
 
 impl State {
     pub(super) fn next_number(&mut self, cx: &mut Context<'_>) -> u64 {
@@ -43,6 +76,7 @@ impl State {
 
     /// Where links are logged, a restart must find the outbox exactly as it is after each command.
     pub(super) fn outbox_changed(&mut self, cx: &mut Context<'_>, key: SessionKey) {
+        self.sessions[key].is_drafted = false;
         match self.mode.logs_links {
             true => self.store_outbox(cx.journal, key),
             false => self.touch_session(key),
@@ -87,40 +121,46 @@ impl State {
         }
     }
 
-    /// Writes all that recovery would otherwise work out from the messages since the last checkpoint.
-    /// Returns the backlogs and the single offsets that are still owed.
-    pub fn prepare_checkpoint(&mut self, journal: &mut Journal) -> (Vec<Backlog>, Vec<Offset>) {
-        if cfg!(debug_assertions) {
-            self.assert_invariants(journal.next_offset());
-        }
-        for key in self.consumer_keys() {
-            let consumer = &self.consumers[key];
-            let is_live = consumer
-                .cursor
-                .as_ref()
-                .is_some_and(|it| it.position.is_live);
-            if is_live || consumer.has_new_match {
+    /// Takes a turn at writing what recovery would otherwise work out from the messages since the
+    /// last checkpoint. Once the pass is done, `complete_checkpoint` follows.
+    pub fn prepare_checkpoint(&mut self, pass: &mut Pass, pins: &mut Pins, journal: &mut Journal) {
+        let targets = pass.next_turn(self);
+        for &target in &targets {
+            if let Target::Consumer(key) = target
+                && let consumer = &self.consumers[key]
+                && (consumer.has_new_match
+                    || (consumer.cursor.as_ref()).is_some_and(|it| it.position.is_live))
+            {
                 self.touch_consumer(key);
             }
         }
         self.store_progress(journal);
-        let (mut backlogs, mut offsets) = (Vec::new(), Vec::new());
-        let mut keep = |number, is_stored, backlog: &mut Backlog| {
-            if is_stored {
-                rows::store_backlog(journal, number, backlog);
+        for target in targets {
+            match target {
+                Target::Session(key) => self.sessions[key].add_to_draft(pins, journal),
+                Target::Consumer(key) => self.consumers[key].store_backlog(journal),
             }
-            backlogs.extend((!backlog.is_empty()).then(|| backlog.clone()));
-        };
-        for session in self.sessions.values_mut() {
-            if let Some(outbox) = &mut session.outbox {
-                keep(session.number, session.is_durable, &mut outbox.backlog);
-                offsets.extend(outbox.window.iter().filter_map(InFlight::offset));
-            }
+        }
+    }
+
+    /// Adds what has changed since its turn. The mark must follow at once.
+    pub fn complete_checkpoint(&mut self, pins: &mut Pins, journal: &mut Journal) {
+        if cfg!(debug_assertions) {
+            self.assert_invariants(journal.next_offset());
+        }
+        let matched = self.consumers.iter().filter(|(_, it)| it.has_new_match);
+        for key in Vec::from_iter(matched.map(|(key, _)| key)) {
+            self.touch_consumer(key);
+        }
+        self.store_progress(journal);
+        for session in self.sessions.values_mut().filter(|it| !it.is_drafted) {
+            session.add_to_draft(pins, journal);
         }
         for consumer in self.consumers.values_mut() {
-            keep(consumer.number, consumer.is_stored, &mut consumer.backlog);
-            offsets.extend(consumer.unacknowledged());
+            consumer.store_backlog(journal);
+            consumer.backlog.add_to(pins);
+            pins.0
+                .extend(consumer.unacknowledged().map(|it| it..it + 1));
         }
-        (backlogs, offsets)
     }
 }

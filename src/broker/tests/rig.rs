@@ -13,7 +13,7 @@ use super::task::{Socket, Task};
 use crate::auth::{Identity, Policy};
 use crate::broker::delivery::PendingCheckpoint;
 use crate::broker::delivery::{Answer, Read};
-use crate::broker::{Commit, ConnectionKey, Core, Recovery};
+use crate::broker::{CheckpointDraft, Commit, ConnectionKey, Core, Recovery};
 use crate::config::Config;
 use crate::log::sim::SimDisk;
 use crate::log::{self, Compactor, Message, Offset, Reader, Recovered, Ticket, Writer};
@@ -345,6 +345,15 @@ impl Rig {
         }
     }
 
+    /// Takes the rest of a checkpoint's turns, and runs it.
+    pub fn finish_checkpoint(&mut self, draft: &mut CheckpointDraft) {
+        let process = self.process();
+        while process.checkpoint.is_none() {
+            process.checkpoint = process.core.continue_checkpoint(draft);
+        }
+        self.settle();
+    }
+
     /// Runs the checkpoint that is under way, once it is synced.
     pub fn step_keeper(&mut self) -> Option<log::CheckpointStats> {
         let process = self.process.as_mut().filter(|_| self.failure.is_none())?;
@@ -357,6 +366,7 @@ impl Rig {
     pub fn take_census(&mut self) {
         let Process { core, reader, .. } = self.process();
         let mut census = core.census();
+        while !core.continue_census(&mut census) {}
         match census.run(reader) {
             Ok(()) => core.finish_census(census),
             Err(error) => self.failure = Some(error),

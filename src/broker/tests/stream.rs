@@ -273,6 +273,11 @@ fn shared_state(core: &mut Core) -> String {
         view.timeline().encode(),
         view.throttled()
     ));
+    line(format_args!(
+        "{:?} {}",
+        view.review(),
+        view.store().is_sweeping()
+    ));
     for (id, &key) in view.clients() {
         let session = &view.sessions()[key];
         let (number, link, received) = (session.number, session.link, &session.received);

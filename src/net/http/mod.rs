@@ -42,7 +42,7 @@ async fn health(State(runtime): State<Runtime>) -> Response {
 }
 
 async fn metrics(State(runtime): State<Runtime>) -> Response {
-    match runtime.reading() {
+    match runtime.reading().await {
         Some(reading) => (
             [(CONTENT_TYPE, prometheus::CONTENT_TYPE)],
             prometheus::encode(&reading),

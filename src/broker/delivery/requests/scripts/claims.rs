@@ -85,11 +85,7 @@ impl Delivery {
     }
 
     fn waits_for_claim(&mut self, key: ConnectionKey, publish: &Publish<'_>) -> bool {
-        let aliases = &self.connections[key].aliases;
-        let topic = match publish.alias.filter(|_| publish.topic.is_empty()) {
-            Some(alias) => aliases.get(alias).map(|topic| &**topic),
-            None => Some(publish.topic),
-        };
+        let topic = self.topic_of(key, publish);
         let op = topic.and_then(|topic| topic.strip_prefix(REQUEST_PREFIX));
         let waits = op.is_some_and(|op| self.is_claimed(op, publish.payload));
         if waits {
