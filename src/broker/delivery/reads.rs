@@ -9,7 +9,7 @@ use super::requests::{Channel, HistoryRead, SessionRead};
 use crate::api::Reply;
 use crate::auth::Rights;
 use crate::broker::state::{Audience, HistoryView, Locator, SeekStepKind, Start, View};
-use crate::log::{self, Effort, Found, Offset, Query, Reader, Ticket};
+use crate::log::{self, Found, Offset, Query, Reader, Ticket};
 use crate::store::Code;
 
 pub enum Question {
@@ -81,7 +81,7 @@ impl Read {
                     filter,
                     readers,
                 };
-                (locator.advance(reader, audience, &mut Effort::turn())?).map(Answer::Start)
+                (locator.advance(reader, audience, &mut reader.turn())?).map(Answer::Start)
             }
             Question::History(read) => reply(read.take_turn(reader, self.is_crowded)),
             Question::Session(read) => reply(read.take_turn(reader)),
@@ -182,6 +182,7 @@ impl Delivery {
     /// another reader's page now answers.
     pub fn next_read(&mut self, view: &View<'_>) -> Option<Read> {
         while let Some(mut read) = self.reads.pop() {
+            read.is_crowded = self.reads.is_crowded();
             let page = match &mut read.question {
                 Question::Messages(query) => self.shared_page(query),
                 _ => None,
