@@ -216,6 +216,11 @@ fn register_gauges(registry: &mut Registry, reading: &Reading) {
             gauges.throttled as u64,
         ),
         (
+            "buffered_bytes",
+            "What counts towards limits.max_buffered",
+            gauges.buffered as u64,
+        ),
+        (
             "history_bytes",
             "What counts towards history.max_size",
             disk.history_bytes,

@@ -399,7 +399,8 @@ impl Delivery {
 
     pub fn flow(&mut self, key: ConnectionKey) -> Flow {
         let connection = &mut self.connections[key];
-        connection.is_woken = false;
+        // A driver that yields comes back by itself, and waking it sooner would keep others waiting.
+        connection.is_woken = connection.phase == Phase::Yielding;
         match connection.phase {
             Phase::Open => Flow::Open,
             Phase::Yielding => Flow::Yielding,

@@ -33,6 +33,8 @@ pub struct Gauges {
     /// The age in milliseconds of the oldest message that a subscriber has yet to acknowledge.
     pub max_lag_ms: u64,
     pub throttled: usize,
+    /// What counts towards `limits.max_buffered`.
+    pub buffered: usize,
     pub keys: usize,
     pub waits: usize,
     pub is_storage_full: bool,
@@ -76,6 +78,7 @@ impl Delivery {
             backlog,
             max_lag_ms: self.holders.oldest_time.map_or(0, age),
             throttled: view.throttled().len(),
+            buffered: self.memory.used(),
             keys: view.store().usage().keys,
             waits: self.count_waits(),
             is_storage_full: self.fullness().check().is_err(),
