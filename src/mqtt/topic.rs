@@ -59,13 +59,14 @@ pub fn validate_filter(filter: &str) -> Result<(), TopicError> {
     if !is_clean_text(filter) {
         return Err(TopicError::UncleanText);
     }
-    let mut levels = filter.split('/').peekable();
-    while let Some(level) = levels.next() {
-        if level.contains('#') && (level != "#" || levels.peek().is_some()) {
-            return Err(TopicError::MisplacedHash);
-        }
-        if level.contains('+') && level != "+" {
-            return Err(TopicError::MisplacedPlus);
+    let bytes = filter.as_bytes();
+    for (at, &byte) in bytes.iter().enumerate() {
+        let starts_level = || at == 0 || bytes[at - 1] == b'/';
+        match (byte, bytes.get(at + 1)) {
+            (b'#', None) | (b'+', None | Some(b'/')) if starts_level() => {}
+            (b'#', _) => return Err(TopicError::MisplacedHash),
+            (b'+', _) => return Err(TopicError::MisplacedPlus),
+            _ => {}
         }
     }
     Ok(())

@@ -53,7 +53,7 @@ impl State {
     #[inline]
     pub fn check_levels(&self, topic: &str, reason: Reason) -> Result<(), Refusal> {
         let most = self.rules.limits.max_topic_levels;
-        if topic.len() >= most && topic.split('/').count() > most {
+        if topic.len() >= most && topic.bytes().filter(|&byte| byte == b'/').count() >= most {
             let why = "the topic has more levels than limits.max_topic_levels";
             return Err(Refusal { reason, why });
         }
