@@ -9,6 +9,7 @@ mod keys;
 mod messages;
 mod payload;
 mod reply;
+mod retained;
 mod rooms;
 mod script;
 mod services;
@@ -20,8 +21,9 @@ mod tests;
 pub use export::{Export, ExportFormat, ExportOptions};
 pub use fields::excerpt;
 pub use messages::{HistoryOp, HistoryQuery, QueryKind};
-pub use payload::{MessageWriter, number_in};
+pub use payload::{MessageWriter, number_in, put_payload};
 pub use reply::Reply;
+pub use retained::RetainedOp;
 pub use script::lua::{LuaOp, unknown_script};
 pub use script::{ScriptOp, needs_lua};
 pub use sessions::SessionOp;
@@ -46,6 +48,7 @@ pub enum Action {
         timeout: u64,
     },
     History(HistoryOp),
+    Retained(RetainedOp),
     Session(SessionOp),
     Script(ScriptOp),
 }
@@ -57,6 +60,7 @@ impl Action {
             self,
             Self::Wait { .. }
                 | Self::History(_)
+                | Self::Retained(RetainedOp::List { .. })
                 | Self::Session(SessionOp::Get { .. } | SessionOp::List(_))
                 | Self::Store(
                     Op::Get { .. }

@@ -25,7 +25,7 @@ pub use framing::{Frame, MAX_PACKET_SIZE, announced_len, frame};
 pub use packet::{Ack, AckKind, Disconnect, Packet};
 pub use publish::Publish;
 pub use reason::{Reason, Violation};
-pub use subscribe::{RetainHandling, Subscribe, SubscribeOptions, Unsubscribe};
+pub use subscribe::{FilterWindow, RetainHandling, Subscribe, SubscribeOptions, Unsubscribe};
 
 /// A version of the protocol. Its discriminant is the protocol level.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

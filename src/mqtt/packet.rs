@@ -3,7 +3,7 @@
 use super::framing::first_byte::*;
 use super::properties::{self, PropertyContext, REASON_STRING, SESSION_EXPIRY, Value};
 use super::wire::PacketReader;
-use super::{Frame, Publish, Reason, Subscribe, Unsubscribe, Version, Violation};
+use super::{FilterWindow, Frame, Publish, Reason, Subscribe, Unsubscribe, Version, Violation};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Packet<'a> {
@@ -21,6 +21,16 @@ pub enum Packet<'a> {
 impl<'a> Packet<'a> {
     #[inline]
     pub fn decode(frame: Frame<'a>, version: Version) -> Result<Self, Violation> {
+        Self::decode_part(frame, version, &mut { FilterWindow::WHOLE })
+    }
+
+    /// Decodes the next part of a SUBSCRIBE or an UNSUBSCRIBE, or all of any other packet.
+    #[inline]
+    pub fn decode_part(
+        frame: Frame<'a>,
+        version: Version,
+        window: &mut FilterWindow,
+    ) -> Result<Self, Violation> {
         let body = frame.body(version)?;
         let ack = |kind, body| Ack::decode(kind, body, version).map(|(ack, _)| ack);
         match frame.first_byte {
@@ -32,11 +42,16 @@ impl<'a> Packet<'a> {
             PUBREC => ack(AckKind::PubRec, body).map(Self::PubRec),
             PUBREL => ack(AckKind::PubRel, body).map(Self::PubRel),
             PUBCOMP => ack(AckKind::PubComp, body).map(Self::PubComp),
-            other => Self::decode_rare(other, body, version),
+            other => Self::decode_rare(other, body, version, window),
         }
     }
 
-    fn decode_rare(first: u8, body: PacketReader<'a>, version: Version) -> Result<Self, Violation> {
+    fn decode_rare(
+        first: u8,
+        body: PacketReader<'a>,
+        version: Version,
+        window: &mut FilterWindow,
+    ) -> Result<Self, Violation> {
         // MQTT 3.1 marks every packet that is sent again, not only PUBLISH.
         let first = match (version, first & !DUP) {
             (Version::V31, unmarked @ (PUBREL | SUBSCRIBE | UNSUBSCRIBE)) => unmarked,
@@ -44,8 +59,8 @@ impl<'a> Packet<'a> {
         };
         match first {
             PUBREL => Ack::decode(AckKind::PubRel, body, version).map(|(ack, _)| Self::PubRel(ack)),
-            SUBSCRIBE => Subscribe::decode(body, version).map(Self::Subscribe),
-            UNSUBSCRIBE => Unsubscribe::decode(body, version).map(Self::Unsubscribe),
+            SUBSCRIBE => Subscribe::decode(body, version, window).map(Self::Subscribe),
+            UNSUBSCRIBE => Unsubscribe::decode(body, version, window).map(Self::Unsubscribe),
             PINGREQ => body.finish().map(|()| Self::PingReq),
             DISCONNECT => Disconnect::decode(body, version).map(|(it, _)| Self::Disconnect(it)),
             CONNECT => Err(Violation::protocol("a second CONNECT arrived")),

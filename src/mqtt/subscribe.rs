@@ -6,6 +6,43 @@ use super::{QoS, Reason, Version, Violation, topic};
 
 const NO_FILTER: Violation = Violation::protocol("the packet names no filter");
 
+/// Which of the filters of a SUBSCRIBE or an UNSUBSCRIBE to decode, so that a long one can be taken a
+/// part at a time. Every part but the last has the packet id 0.
+#[derive(Clone, Copy)]
+pub struct FilterWindow {
+    /// How many bytes at the end of the packet have yet to be decoded, or 0 for all of its filters.
+    pub left: usize,
+    /// A part ends with the filter that takes it to this many bytes.
+    pub most: usize,
+}
+
+impl FilterWindow {
+    pub const WHOLE: Self = Self {
+        left: 0,
+        most: usize::MAX,
+    };
+
+    /// Calls `read` for each filter of the next part, and returns that part's packet id.
+    fn read<'a>(
+        &mut self,
+        mut body: PacketReader<'a>,
+        packet_id: u16,
+        mut read: impl FnMut(&mut PacketReader<'a>) -> Result<(), Violation>,
+    ) -> Result<u16, Violation> {
+        if body.is_empty() {
+            return Err(NO_FILTER);
+        } else if self.left > 0 {
+            body.take(body.rest().len() - self.left)?;
+        }
+        let end = body.rest().len().saturating_sub(self.most);
+        while body.rest().len() > end {
+            read(&mut body)?;
+        }
+        self.left = body.rest().len();
+        Ok(if self.left == 0 { packet_id } else { 0 })
+    }
+}
+
 /// When a subscription is sent the retained messages that match it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum RetainHandling {
@@ -75,7 +112,11 @@ impl<'a> Subscribe<'a> {
         properties.find_map(|&(found, value)| (found == name).then_some(value))
     }
 
-    pub(super) fn decode(mut body: PacketReader<'a>, version: Version) -> Result<Self, Violation> {
+    pub(super) fn decode(
+        mut body: PacketReader<'a>,
+        version: Version,
+        window: &mut FilterWindow,
+    ) -> Result<Self, Violation> {
         let mut subscribe = Self {
             packet_id: body.packet_id()?,
             ..Self::default()
@@ -90,11 +131,8 @@ impl<'a> Subscribe<'a> {
                 _ => {}
             },
         )?;
-        if body.is_empty() {
-            return Err(NO_FILTER);
-        }
-        while !body.is_empty() {
-            let filter = read_filter(&mut body)?;
+        subscribe.packet_id = window.read(body, subscribe.packet_id, |body| {
+            let filter = read_filter(body)?;
             let options = match (version, body.u8()?) {
                 (Version::V5, byte) => SubscribeOptions::from_byte(byte),
                 (_, level) => QoS::from_level(level).map(SubscribeOptions::from),
@@ -104,7 +142,8 @@ impl<'a> Subscribe<'a> {
                 return Err(Violation::protocol("a shared subscription has No Local"));
             }
             subscribe.filters.push((filter, options));
-        }
+            Ok(())
+        })?;
         Ok(subscribe)
     }
 }
@@ -116,16 +155,17 @@ pub struct Unsubscribe<'a> {
 }
 
 impl<'a> Unsubscribe<'a> {
-    pub(super) fn decode(mut body: PacketReader<'a>, version: Version) -> Result<Self, Violation> {
+    pub(super) fn decode(
+        mut body: PacketReader<'a>,
+        version: Version,
+        window: &mut FilterWindow,
+    ) -> Result<Self, Violation> {
         let packet_id = body.packet_id()?;
         properties::read(&mut body, version, PropertyContext::Unsubscribe, |_| {})?;
-        if body.is_empty() {
-            return Err(NO_FILTER);
-        }
         let mut filters = Vec::new();
-        while !body.is_empty() {
-            filters.push(read_filter(&mut body)?);
-        }
+        let packet_id = window.read(body, packet_id, |body| {
+            read_filter(body).map(|filter| filters.push(filter))
+        })?;
         Ok(Self { packet_id, filters })
     }
 }

@@ -236,6 +236,8 @@ fn request_operations() -> Vec<(&'static str, Need, Value)> {
             Read,
             json!({"filter": "$kv/ID", "from": "1h", "field": "value"}),
         ),
+        ("retained/list", Read, json!({"filter": "$kv/ID"})),
+        ("retained/delete", Admin, json!({"filter": "t/ID/#"})),
         ("kv/get", Read, json!({"key": "ID"})),
         (
             "kv/get",

@@ -59,3 +59,29 @@ fn state_and_series_show_the_past() {
     let none = run(&broker, &["series", "s/a", "--from", "1h"]);
     assert!(none.stderr.contains("--field"), "{none:?}");
 }
+
+#[test]
+fn retained_messages_are_listed_and_cleared() {
+    let broker = Broker::start();
+    let mut client = broker.client("device");
+    client.retain("d/1/config", b"\xFF");
+    client.retain("d/2/config", "two\x1B");
+    client.retain("d/2/state", "on");
+    let list = || without_times(run(&broker, &["retained", "list", "d/#"]));
+    assert_eq!(
+        list()[1..],
+        [
+            "d/1/config base64:/w==",
+            r"d/2/config two\u001b",
+            "d/2/state on"
+        ]
+    );
+
+    client.subscribe("d/2/config", 1);
+    client.expect(["two\x1B"]);
+    let deleted = run(&broker, &["retained", "delete", "d/+/config"]).ok();
+    assert_eq!(deleted, ["deleted 2 retained messages"]);
+    client.expect([""]);
+    assert_eq!(list()[1..], ["d/2/state on"]);
+    run(&broker, &["retained", "delete", "$kv/#"]).fails(1, "their own ops");
+}

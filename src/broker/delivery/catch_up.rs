@@ -1,7 +1,6 @@
 //! How a connection catches up with what its session is owed, at the pace at which it reads.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use super::fetch::{Fetch, Page, ReadFor, backing_of, query_offsets};
 use super::groups::AssignedMessage;
@@ -10,16 +9,13 @@ use super::send::Numbering;
 use super::sharing::{Backing, MIN_SPLICED};
 use super::{ConnectionKey, Delivery};
 use crate::broker::memory::Shared;
-use crate::broker::state::{
-    DeliveryOptions, DropCause, InFlight, Outbox, OwnedMessage, Scan, ScanStep, SessionKey, Source,
-    Via, View,
-};
+use crate::broker::state::{DropCause, InFlight, Outbox, OwnedMessage, Scan, Source, Via, View};
 use crate::log::{Message, Offset};
 use crate::mqtt::{QoS, Reason};
 
 /// How many messages a subscriber goes through in one turn under the lock.
 pub const TURN_EFFORT: usize = 4096;
-/// What reading a page, or a fruitless step through retained messages, counts as.
+/// What reading a page counts as.
 pub const SEARCH_EFFORT: usize = 1024;
 
 /// What a connection has yet to send, or to have acknowledged.
@@ -38,11 +34,21 @@ pub struct Outgoing {
     pub has_lagging_replay: bool,
     /// The index among the session's consumers of the one that goes first next time.
     pub next_replay: usize,
+    pub partial_ack: Option<Box<PartialAck>>,
+    /// Whether its first scan waits in the `ScanQueue`.
+    pub is_scan_queued: bool,
     /// Whether it has made progress since its last report.
     pub is_dirty: bool,
 }
 
-struct NoRoom;
+/// The answer so far to a SUBSCRIBE or an UNSUBSCRIBE that is taken in parts.
+#[derive(Default)]
+pub struct PartialAck {
+    pub reasons: Vec<Reason>,
+    pub why: Option<String>,
+}
+
+pub struct NoRoom;
 
 /// How a step of catching up ended.
 pub enum Progress {
@@ -184,6 +190,7 @@ impl Delivery {
             return Progress::Blocked;
         };
         let mut retained = None;
+        let found;
         let message = match &entry.source {
             _ if entry.is_released => None,
             _ if window.sent() >= most => return Progress::Blocked,
@@ -200,12 +207,15 @@ impl Delivery {
                     None
                 }
             }
-            Source::Retained(message) => {
-                let Ok(shared) = self.hold_retained(view, key, message) else {
-                    return Progress::Blocked;
-                };
-                retained = shared;
-                Some(message.get())
+            Source::Retained(held) => {
+                found = view.retained_in_flight(held);
+                if let Some(message) = &found {
+                    let Ok(shared) = self.hold_retained(view, key, message) else {
+                        return Progress::Blocked;
+                    };
+                    retained = shared;
+                }
+                found.as_ref().map(OwnedMessage::get)
             }
             Source::Gone => None,
         };
@@ -234,7 +244,7 @@ impl Delivery {
     }
 
     /// Shares a retained message unless it is small. If there is no room, the connection will be woken.
-    fn hold_retained(
+    pub(super) fn hold_retained(
         &mut self,
         view: &View<'_>,
         key: ConnectionKey,
@@ -325,90 +335,5 @@ impl Delivery {
             self.send(view, key, &message, backing_of(page), entry);
         }
         Progress::Made(1)
-    }
-
-    /// Starts what a SUBSCRIBE sets off on its own node.
-    pub(super) fn subscribed(
-        &mut self,
-        view: &View<'_>,
-        session: SessionKey,
-        name: &Arc<str>,
-        sends_retained: bool,
-    ) {
-        let Some(&key) = self.attached.get(session) else {
-            return;
-        };
-        let subscription = view.sessions()[session].subscriptions[name];
-        if let Some(consumer) = subscription.consumer {
-            self.release_cursor(view, consumer);
-        }
-        if !sends_retained {
-            return;
-        }
-        self.cancel_scan(session, name);
-        let mut scan = Scan::new(view, name.clone(), subscription.options);
-        if matches!(scan.peek(view, &self.sys_retained), ScanStep::End) {
-            return;
-        }
-        self.connections[key]
-            .outgoing()
-            .outbox
-            .scans
-            .push_back(scan);
-        if self.connections[key].is_durable {
-            // SUBACK promises the retained messages too.
-            let ticket = self.report_ticket(key);
-            self.write(key, Lane::Barrier, ticket, |_, _| {});
-        }
-    }
-
-    pub(super) fn cancel_scan(&mut self, session: SessionKey, name: &str) {
-        if let Some(&key) = self.attached.get(session)
-            && (self.connections[key].outgoing.as_mut())
-                .is_some_and(|it| it.outbox.cancel_scan(name))
-        {
-            self.touch(key);
-        }
-    }
-
-    fn send_next_retained(&mut self, view: &View<'_>, key: ConnectionKey) -> Progress {
-        self.touch(key);
-        let session = self.session_of(view, key);
-        let scans = &mut self.connections[key].outgoing().outbox.scans;
-        let owned = match scans[0].peek(view, &self.sys_retained) {
-            ScanStep::Found(message) => message,
-            ScanStep::Pause => return Progress::Made(SEARCH_EFFORT / 4),
-            ScanStep::End => {
-                scans.pop_front();
-                return Progress::Made(1);
-            }
-        };
-        let (message, options) = (owned.get(), scans[0].options);
-        // A subscription that has a cursor gets by it all that history keeps.
-        let is_replayed = !session.consumers.is_empty()
-            && (session.subscriptions.get(&scans[0].filter))
-                .is_some_and(|it| it.consumer.is_some())
-            && view.is_in_history(message.topic);
-        if !is_replayed
-            && session.may_read(message.topic)
-            && !options.declines(&message, session.number)
-            && !view.has_retained_expired(&owned)
-        {
-            let options = DeliveryOptions {
-                retain: true,
-                ..DeliveryOptions::of(&message, options)
-            };
-            if !self.has_room(key, options.qos) {
-                return Progress::Blocked;
-            }
-            let Ok(shared) = self.hold_retained(view, key, &owned) else {
-                return Progress::Blocked;
-            };
-            let entry = InFlight::new(Source::Retained(owned.clone()), options, Via::Plain);
-            let backing = shared.as_ref().map_or(Backing::Nothing, Backing::Buffer);
-            self.send(view, key, &message, backing, entry);
-        }
-        self.connections[key].outgoing().outbox.scans[0].pass(message.topic);
-        Progress::Made(4)
     }
 }

@@ -4,7 +4,8 @@ use super::output::Lane;
 use super::{ConsumerReader, Delivery};
 use crate::broker::state::{Event, Events, Report, Route, SessionKey, View};
 use crate::log::Message;
-use crate::mqtt::{AckKind, encode};
+use crate::mqtt::encode::{self, Peer};
+use crate::mqtt::{AckKind, Reason};
 
 impl Events for Delivery {
     fn published(&mut self, view: &View<'_>, route: &Route, message: &Message<'_>) {
@@ -44,6 +45,35 @@ impl Events for Delivery {
 }
 
 impl Delivery {
+    /// Sends SUBACK or UNSUBACK. The earlier parts of a long packet have no id, and wait for its last.
+    fn answer_filters(
+        &mut self,
+        view: &View<'_>,
+        session: SessionKey,
+        packet_id: u16,
+        reasons: &[Reason],
+        why: Option<&str>,
+        encode: fn(&mut Vec<u8>, Peer, u16, &[Reason], Option<&str>),
+    ) {
+        let Some(&key) = self.attached.get(session) else {
+            return;
+        };
+        let connection = &mut self.connections[key];
+        let earlier = connection
+            .outgoing
+            .as_mut()
+            .and_then(|it| it.partial_ack.take());
+        let mut ack = earlier.unwrap_or_default();
+        ack.reasons.extend_from_slice(reasons);
+        ack.why = ack.why.or_else(|| why.map(String::from));
+        if packet_id == 0 {
+            return connection.outgoing().partial_ack = Some(ack);
+        }
+        self.answer(view, session, Lane::Barrier, false, |out, peer| {
+            encode(out, peer, packet_id, &ack.reasons, ack.why.as_deref())
+        });
+    }
+
     /// It is out of line, so that an acknowledgement does not pay for its stack frame.
     #[inline(never)]
     fn handle_rare(&mut self, view: &View<'_>, event: Event<'_>) {
@@ -70,20 +100,12 @@ impl Delivery {
                 packet_id,
                 reasons,
                 why,
-            } => {
-                self.answer(view, session, Lane::Barrier, false, |out, peer| {
-                    encode::suback(out, peer, packet_id, reasons, why)
-                });
-            }
+            } => self.answer_filters(view, session, packet_id, reasons, why, encode::suback),
             Event::UnsubAck {
                 session,
                 packet_id,
                 reasons,
-            } => {
-                self.answer(view, session, Lane::Barrier, false, |out, peer| {
-                    encode::unsuback(out, peer, packet_id, reasons, None)
-                });
-            }
+            } => self.answer_filters(view, session, packet_id, reasons, None, encode::unsuback),
             Event::Subscribed {
                 session,
                 name,
@@ -167,6 +189,8 @@ impl Delivery {
                 consumer,
                 is_new,
             } => self.sought(view, caller, consumer, is_new),
+            Event::Clearing(caller, number) => self.await_clearing(view, caller, number),
+            Event::Cleared { number, deleted } => self.cleared(view, number, deleted),
             Event::StoreChanged {
                 effects,
                 has_logged,

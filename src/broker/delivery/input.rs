@@ -4,15 +4,19 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use crate::broker::memory::{Charge, Memory, Purpose, SMALL_BYTES, Shared};
-use crate::mqtt::{self, Packet, Version, Violation};
+use crate::mqtt::{self, FilterWindow, Packet, Version, Violation};
 
 /// The most packets that are decoded, and so handled under the lock, in one turn.
 const PACKETS_PER_TURN: usize = 1024;
+/// A SUBSCRIBE or an UNSUBSCRIBE is taken this many bytes of filters to a turn.
+const FILTER_BYTES_PER_TURN: usize = 32 << 10;
 
 pub struct Input {
     memory: Arc<Memory>,
     version: Version,
     max_packet_size: u32,
+    /// This is `FilterWindow::left` for the first packet that the core has left.
+    filters_left: u32,
     /// It is there only while the core has left some bytes, so an idle connection holds no buffer.
     left: Option<Box<Leftover>>,
 }
@@ -52,6 +56,9 @@ pub struct Packets<'a> {
     pub(in crate::broker) decoded: Vec<Decoded<'a>>,
     /// What follows those packets.
     pub(in crate::broker) ending: Ending,
+    /// If the last of them is a part and not the last, this has where its packet starts, and
+    /// `FilterWindow::left`.
+    part: Option<(usize, usize)>,
     /// The core sets this to how many of them it has taken.
     pub(in crate::broker) taken: usize,
     /// The core sets this if it wants no more input.
@@ -97,6 +104,7 @@ impl Input {
             memory,
             version,
             max_packet_size: u32::try_from(max_packet_size).unwrap_or(u32::MAX),
+            filters_left: 0,
             left: None,
         }
     }
@@ -168,7 +176,14 @@ impl Input {
             chunk.charge.get_or_init(charge);
         }
         let last_taken = packets.decoded[..packets.taken].last();
-        let rest = last_taken.map_or(start, |it| it.bytes.end);
+        let part = packets
+            .part
+            .filter(|_| packets.taken == packets.decoded.len());
+        let (rest, filters_left) = match last_taken {
+            Some(last) => part.unwrap_or((last.bytes.end, 0)),
+            None => (start, self.filters_left as usize),
+        };
+        self.filters_left = filters_left as u32;
         let bytes = match packets.ending {
             _ if rest == chunk.bytes.len() => return outcome,
             Ending::Unfinished(_) if packets.taken == packets.decoded.len() => {
@@ -210,6 +225,11 @@ impl Input {
         let first_len = mqtt::announced_len(&chunk.bytes[at..]).unwrap_or(usize::MAX);
         let expected = (chunk.bytes.len() - at) / first_len;
         let mut decoded = Vec::with_capacity(expected.min(PACKETS_PER_TURN));
+        let mut window = FilterWindow {
+            left: self.filters_left as usize,
+            most: FILTER_BYTES_PER_TURN,
+        };
+        let mut part = None;
         let ending = loop {
             let rest = &chunk.bytes[at..];
             let frame = match self.frame(rest) {
@@ -219,17 +239,30 @@ impl Input {
                 Ok(None) => break Ending::Unfinished(Unfinished::at_start_of(rest)),
                 Err(violation) => break Ending::Violation(violation),
             };
-            let bytes = at..at + frame.len();
-            at = bytes.end;
-            match Packet::decode(frame, self.version) {
-                Ok(packet) => decoded.push(Decoded { packet, bytes }),
+            let end = at + frame.len();
+            let start = if window.left == 0 {
+                at
+            } else {
+                end - window.left
+            };
+            match Packet::decode_part(frame, self.version, &mut window) {
+                Ok(packet) => decoded.push(Decoded {
+                    packet,
+                    bytes: start..end - window.left,
+                }),
                 Err(violation) => break Ending::Violation(violation),
             }
+            if window.left > 0 {
+                part = Some((at, window.left));
+                break Ending::More;
+            }
+            at = end;
         };
         Packets {
             chunk: Some(chunk.clone()),
             decoded,
             ending,
+            part,
             ..Packets::default()
         }
     }

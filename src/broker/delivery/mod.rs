@@ -30,6 +30,7 @@ mod reads;
 mod replay;
 mod requests;
 mod route;
+mod scans;
 mod seek;
 mod send;
 mod sharing;
@@ -70,6 +71,7 @@ use progress::Reports;
 use read_queue::ReadQueue;
 use requests::Requests;
 use route::SharedPacket;
+use scans::ScanQueue;
 use send::Stamper;
 use sharing::Sharing;
 use stats::Stats;
@@ -113,6 +115,7 @@ pub struct Delivery {
     read_serial: u64,
     /// The sessions whose end for a full backlog has been proposed since proposals were last empty.
     overflowed: BTreeSet<SessionKey>,
+    scans: ScanQueue,
     reports: Reports,
     holders: Holders,
     storage: LocalStorage,
@@ -171,6 +174,7 @@ impl Delivery {
             reads: ReadQueue::default(),
             read_serial: 0,
             overflowed: BTreeSet::new(),
+            scans: ScanQueue::default(),
             reports: Reports::default(),
             holders: Holders::default(),
             storage: LocalStorage::new(view.head(), durability),

@@ -31,6 +31,9 @@ impl Delivery {
     pub fn next_deadline(&self, view: &View<'_>) -> Option<u64> {
         let mut next = self.timers.first().map_or(u64::MAX, |(at, _)| *at);
         next = next.min(self.waits_deadline(view.now.clock).unwrap_or(u64::MAX));
+        if self.has_searches() {
+            next = next.min(view.now.clock);
+        }
         if self.role.is_member {
             if !self.to_plan.is_empty() {
                 next = next.min(view.now.clock);
@@ -67,6 +70,7 @@ impl Delivery {
                 Timer::Room => self.look_for_room(view),
             }
         }
+        self.continue_searches(view);
         self.report_if_due(view);
         if self.role.is_member && self.next_expiry(view).is_some_and(|at| at <= clock) {
             self.is_expiring = true;

@@ -162,6 +162,12 @@ pub enum Event<'a> {
         consumer: ConsumerKey,
         is_new: bool,
     },
+    /// A `retained/delete` has begun, and is to be answered when the clearing with this number ends.
+    Clearing(Caller, u64),
+    Cleared {
+        number: u64,
+        deleted: u64,
+    },
     StoreChanged {
         effects: &'a [Effect],
         has_logged: bool,

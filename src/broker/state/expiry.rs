@@ -45,10 +45,10 @@ pub fn seconds_after(now: Now, seconds: u32) -> u64 {
 }
 
 impl State {
-    /// Whether `Command::Expire` has a sweep or a review to go on with. Neither has a deadline.
+    /// Whether `Command::Expire` has a sweep, a review or a clearing to go on with. None has a deadline.
     #[inline]
     pub fn is_sweeping(&self) -> bool {
-        self.review.is_some() || self.store().is_sweeping()
+        self.review.is_some() || self.store().is_sweeping() || self.retained.is_clearing()
     }
 
     /// When `Command::Expire` next has a deadline to meet.
@@ -88,6 +88,7 @@ impl State {
             self.follow_up(cx);
         }
         self.expire_retained(cx);
+        self.continue_clearing(cx);
         // Keys come last, so that a will goes out before its client's keys are deleted.
         let has_keys = self.store().is_sweeping()
             || self.store().next_deadline().is_some_and(|at| at <= clock);

@@ -10,6 +10,8 @@ use crate::log::{Message, Offset};
 
 const RETAIN: u8 = 4;
 const HAS_STAMP: u8 = 8;
+/// A window holds a larger retained message only by reference.
+const MAX_HELD_BYTES: usize = 1024;
 
 /// When a retained message was published.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +58,15 @@ impl OwnedMessage {
         Self::restore(topic, Self::new(&Message::default(), serial).stored())
     }
 
+    /// What a window keeps of it. A subscriber that never acknowledges must not keep large messages
+    /// in memory after they have been replaced.
+    pub fn for_window(&self) -> Self {
+        match self.stored().len() <= MAX_HELD_BYTES {
+            true => self.clone(),
+            false => Self::reference(self.topic(), self.serial()).expect("it was checked"),
+        }
+    }
+
     pub fn restore(topic: &[u8], stored: &[u8]) -> Result<Self, Malformed> {
         let len = u16::try_from(topic.len()).map_err(|_| Malformed)?;
         let restored = Self([&len.to_be_bytes(), topic, stored].concat().into());
@@ -72,6 +83,12 @@ impl OwnedMessage {
     #[inline]
     pub fn topic(&self) -> &[u8] {
         self.parts().0
+    }
+
+    /// The topic as text.
+    #[inline]
+    pub fn name(&self) -> &str {
+        str::from_utf8(self.topic()).expect("it was checked")
     }
 
     /// The stored form of all but the topic.

@@ -161,6 +161,7 @@ impl State {
                 self.retained.insert(OwnedMessage::restore(key, value)?)
             }
             (rows::RETAINED, None) => _ = self.retained.remove(key),
+            (rows::CLEARINGS, _) => self.restore_clearing(split_key(key)?.0, value)?,
             (rows::WILLS, Some(value)) => {
                 self.insert_will(rows::text(key)?.into(), Will::decode(value)?)
             }

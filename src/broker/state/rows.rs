@@ -35,6 +35,8 @@ pub const PARKED: u8 = 12;
 /// Offsets that a seek has taken out of a backlog, by session or consumer number. The row is deleted at
 /// once: it is there for recovery, which would otherwise queue them again.
 pub const RELEASES: u8 = 13;
+/// Deletions of retained messages that are under way, by number.
+pub const CLEARINGS: u8 = 20;
 /// The tables from here up are the store's.
 pub const FIRST_OF_STORE: u8 = 32;
 

@@ -1,17 +1,15 @@
 //! The scan that brings retained messages to a new subscription, at the subscriber's own pace.
 
-use std::ops::Bound;
 use std::sync::Arc;
 
-use super::history::reaches_store;
-use super::{Outbox, OwnedMessage, Retained, Session, Source, State, SubscriptionOptions, View};
+use super::history::{is_store_topic, reaches_store};
+use super::retained::{SearchStep, TopicSearch};
+use super::{Outbox, OwnedMessage, Retained, Session, State, SubscriptionOptions, View};
+use crate::auth::Rights;
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::log::{Message, Offset};
-use crate::mqtt::topic;
+use crate::mqtt::{QoS, topic};
 use crate::store::{KeyEntry, Store};
-
-/// How many messages one step looks at, since it runs under the lock.
-const EFFORT: usize = 256;
 
 /// How far a new subscription has come through the retained messages, in topic order.
 #[derive(Clone)]
@@ -23,15 +21,11 @@ pub struct Scan {
     /// Anything newer than these two reached the subscription live.
     pub serial: u64,
     revision: u64,
-    after: Option<String>,
+    /// This is `TopicSearch::after`.
+    after: String,
 }
 
-pub enum ScanStep {
-    Found(OwnedMessage),
-    /// The step has done enough for one turn, and there may be more.
-    Pause,
-    End,
-}
+pub type ScanStep = SearchStep<OwnedMessage>;
 
 impl Scan {
     pub fn new(view: &View<'_>, filter: Arc<str>, options: SubscriptionOptions) -> Self {
@@ -41,19 +35,31 @@ impl Scan {
             offset: view.head(),
             serial: view.retained.serial,
             revision: view.store().revision(),
-            after: None,
+            after: String::new(),
+        }
+    }
+
+    /// A scan for a list, which also shows what is retained while it goes on.
+    pub fn of_all(filter: Arc<str>, after: String) -> Self {
+        Self {
+            filter,
+            options: SubscriptionOptions::new(QoS::AtMostOnce.into(), None),
+            offset: 0,
+            serial: u64::MAX,
+            revision: u64::MAX,
+            after,
         }
     }
 
     pub fn pass(&mut self, topic: &str) {
-        topic.clone_into(self.after.get_or_insert_default());
+        topic.clone_into(&mut self.after);
     }
 
     pub fn encode(&self, out: &mut Vec<u8>) {
         out.put_str(&self.filter);
         self.options.encode(out);
         out.put_varints([self.offset, self.serial, self.revision]);
-        out.put_str(self.after.as_deref().unwrap_or_default());
+        out.put_str(&self.after);
     }
 
     pub fn decode(input: &mut Decoder<'_>) -> Result<Self, Malformed> {
@@ -63,60 +69,83 @@ impl Scan {
             offset: input.varint()?,
             serial: input.varint()?,
             revision: input.varint()?,
-            after: Some(input.str()?.to_owned()).filter(|after| !after.is_empty()),
+            after: input.str()?.to_owned(),
         })
     }
 
-    /// Finds the next message, among the state's and `others`. It stays the next until it is passed.
-    pub fn peek(&mut self, state: &State, others: &Retained) -> ScanStep {
-        if reaches_store(&self.filter) {
-            return self.peek_in_store(&state.store());
+    /// Finds the next message that a client with these rights may have, among the state's and
+    /// `others`, which are few. It stays the next until it is passed.
+    pub fn peek(
+        &mut self,
+        view: &View<'_>,
+        others: &Retained,
+        rights: &Rights,
+        effort: &mut usize,
+    ) -> ScanStep {
+        if self.filter.starts_with('$') && reaches_store(&self.filter) {
+            return self.peek_in_store(&view.store(), rights, effort);
         }
-        let prefix = topic::literal_prefix(&self.filter);
-        let is_literal = prefix == &*self.filter;
-        let start = match &self.after {
-            Some(_) if is_literal => return ScanStep::End,
-            Some(after) => Bound::Excluded(after.as_bytes()),
-            None => Bound::Included(prefix.as_bytes()),
+        let is_wanted = |it: &OwnedMessage| {
+            it.serial() <= self.serial
+                && rights.may_read(it.name())
+                && !view.has_retained_expired(it)
         };
-        let [mut own, mut others] = [&state.retained, others].map(|it| it.from(start).peekable());
-        let merged = std::iter::from_fn(|| {
-            let is_first = |other: &&OwnedMessage| own.peek().is_none_or(|own| other < own);
-            others.next_if(is_first).or_else(|| own.next())
-        });
-        let candidates = merged
-            .take(if is_literal { 1 } else { usize::MAX })
-            .take_while(|message| message.topic().starts_with(prefix.as_bytes()));
-        for (seen, message) in candidates.enumerate() {
-            let name = message.get().topic;
-            if message.serial() <= self.serial && topic::matches(&self.filter, name) {
-                return ScanStep::Found(message.clone());
-            } else if seen == EFFORT {
-                self.pass(name);
-                return ScanStep::Pause;
+        let (filter, after) = (&*self.filter, &mut self.after);
+        let mut other = None;
+        if filter.starts_with("$SYS/") {
+            let search = &mut TopicSearch {
+                filter,
+                after: &mut after.clone(),
+                effort: &mut { usize::MAX },
+            };
+            if let SearchStep::Found(message) = others.search(search, is_wanted) {
+                other = Some((message, after.clone()));
             }
         }
-        ScanStep::End
+        let own = (view.retained).search(
+            &mut TopicSearch {
+                filter,
+                after,
+                effort,
+            },
+            is_wanted,
+        );
+        let comes_first = |(other, _): &(&OwnedMessage, _)| match own {
+            SearchStep::Found(own) => *other < own,
+            SearchStep::Pause => other.name() <= after.as_str(),
+            SearchStep::End => true,
+        };
+        match other.filter(comes_first) {
+            Some((message, before)) => {
+                *after = before;
+                SearchStep::Found(message.clone())
+            }
+            None => own.map(OwnedMessage::clone),
+        }
     }
 
-    fn peek_in_store(&mut self, store: &Store) -> ScanStep {
-        let (filter, after) = (self.filter.clone(), self.after.clone());
-        let prefix = topic::literal_prefix(&filter);
-        // Without a wildcard only the first can match, however many keys start the same way.
-        let most = if prefix == &*filter { 1 } else { usize::MAX };
-        for (seen, entry) in store
-            .entries_under(prefix, after.as_deref())
-            .take(most)
-            .enumerate()
-        {
-            if entry.revision <= self.revision && topic::matches(&filter, entry.topic) {
-                return ScanStep::Found(message_for(&entry, self.revision));
-            } else if seen == EFFORT {
-                self.pass(entry.topic);
-                return ScanStep::Pause;
+    fn peek_in_store(&mut self, store: &Store, rights: &Rights, effort: &mut usize) -> ScanStep {
+        let (filter, after) = (&*self.filter, &mut self.after);
+        let mut search = TopicSearch {
+            filter,
+            after,
+            effort,
+        };
+        loop {
+            let Some(entry) =
+                (store.entries_under(topic::literal_prefix(filter), Some(search.after))).next()
+            else {
+                return SearchStep::End;
+            };
+            let is_wanted = || {
+                entry.value.is_some()
+                    && entry.revision <= self.revision
+                    && rights.may_read(entry.topic)
+            };
+            if let Some(step) = search.visit(entry.topic, is_wanted) {
+                return step.map(|()| message_for(&entry, self.revision));
             }
         }
-        ScanStep::End
     }
 }
 
@@ -146,23 +175,25 @@ impl State {
             subscription
                 .is_some_and(|it| it.consumer.is_none_or(|it| self.consumers[it].is_plain()))
         });
-        for source in outbox.window.sources_mut() {
-            if let Source::Retained(message) = source
-                && let Message {
-                    topic, payload: [], ..
-                } = message.get()
-            {
-                let found = self.find_in_store(topic, message.serial());
-                *source = found.map_or(Source::Gone, Source::Retained);
-            }
-        }
         Some(outbox)
     }
 
-    /// It finds nothing if the key has changed, and the new value is then owed as any other message.
-    fn find_in_store(&self, topic: &str, revision: u64) -> Option<OwnedMessage> {
-        let store = self.store();
-        let entry = store.entries_under(topic, None).next()?;
-        (entry.topic == topic && entry.revision <= revision).then(|| message_for(&entry, revision))
+    /// The retained message that a window holds or refers to. It finds nothing if that has been
+    /// replaced, and the new one is then owed as any other message.
+    pub fn retained_in_flight(&self, held: &OwnedMessage) -> Option<OwnedMessage> {
+        let (topic, serial) = (held.name(), held.serial());
+        if !held.get().payload.is_empty() {
+            Some(held.clone())
+        } else if is_store_topic(topic) {
+            let store = self.store();
+            let entry = store.entries_under(topic, None).next()?;
+            (entry.topic == topic && entry.revision <= serial).then(|| message_for(&entry, serial))
+        } else {
+            (self
+                .retained
+                .get(held.topic())
+                .filter(|it| it.serial() == serial))
+            .cloned()
+        }
     }
 }

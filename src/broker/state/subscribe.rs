@@ -148,6 +148,10 @@ impl State {
                 RetainHandling::IfNew => existing.is_none(),
                 RetainHandling::Never => false,
             };
+        if sends_retained && existing.is_some() {
+            // The new scan takes the place of any earlier one.
+            cx.emit(self, Event::ScanCancelled(key, &name));
+        }
         cx.emit(
             self,
             Event::Subscribed {
@@ -209,7 +213,9 @@ impl State {
         consumer.is_stored |= self.sessions[session].is_stored;
         // The consumer's row must come before the subscription's, which refers to it.
         self.store_consumer_now(cx, key);
-        self.cancel_scan(cx, session, &name);
+        if self.sessions[session].subscriptions.contains_key(&name) {
+            self.cancel_scan(cx, session, &name);
+        }
         self.put_subscription(
             cx,
             session,

@@ -10,7 +10,7 @@ use crate::log::Journal;
 use crate::store::{Effect, Now, Pace, Store};
 
 const TURN_WORK: usize = 8192;
-const KEY_WORK: usize = 16;
+pub(super) const KEY_WORK: usize = 16;
 pub(super) const SESSION_WORK: usize = 32;
 pub(super) const SUBSCRIPTION_WORK: usize = 8;
 /// A message for fewer subscribers costs little beside reading it, so its bytes bound its work.

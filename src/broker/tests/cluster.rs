@@ -16,7 +16,7 @@ use crate::broker::order::ReplicaError;
 use crate::log::sim::SimDisk;
 use crate::mqtt::{Connect, Packet, Reason, Unsubscribe, Will};
 
-fn started<const N: usize>() -> [Rig; N] {
+pub fn started<const N: usize>() -> [Rig; N] {
     let mut rigs = cluster(N as u64, 0);
     for rig in &mut rigs {
         rig.config.history.max_size = 8 << 10;

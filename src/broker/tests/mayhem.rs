@@ -84,6 +84,8 @@ impl Mayhem {
                 "kv/set",
                 json!({"key": key, "value": 2, "ephemeral": is_tied}),
             ),
+            20 => ("retained/delete", json!({"filter": self.pick(FILTERS)})),
+            21 => ("retained/list", json!({"filter": self.pick(FILTERS)})),
             _ => {
                 let len = self.rng.choice([0, 1, 1, 600]).unwrap();
                 return (self.pick(TOPICS).into(), "x".repeat(len));
@@ -301,6 +303,7 @@ impl Mayhem {
             core.state.wills().len(),
         ];
         assert_eq!(sizes, [0; 3]);
+        assert_eq!(core.state.session_memory(), 0);
         assert_eq!(core.delivery.table_sizes(), [0; 5]);
         assert_eq!((core.stats().subscriptions, core.stats().connected), (0, 0));
 
@@ -313,8 +316,10 @@ impl Mayhem {
                 value: Some(_),
             } = entry
             {
-                let is_of_client =
-                    (rows::WILLS..=rows::RELEASES).contains(&table) && table != rows::NODES;
+                let is_of_client = (rows::WILLS..=rows::RELEASES).contains(&table)
+                    && table != rows::NODES
+                    || table == rows::CLEARINGS
+                    || table == rows::BROKER && key.starts_with(rows::RULE_SET);
                 assert!(!is_of_client, "table {table} still has {key:?}");
             }
             Ok(())

@@ -4,6 +4,7 @@ mod describe;
 mod history;
 mod pending;
 mod replies;
+mod retained;
 mod scripts;
 mod waitlist;
 mod waits;
@@ -20,7 +21,7 @@ pub use scripts::{Finished, Task};
 use super::fetch::{Fetch, ReadFor};
 use super::reads::Question;
 use super::{ConnectionKey, Delivery};
-use crate::api::{Action, Reply, SessionOp};
+use crate::api::{Action, Reply, RetainedOp, SessionOp};
 use crate::auth::Identity;
 use crate::broker::state::{CallId, Caller, ConsumerKey, Origin, Refusal, Reveals, View};
 use crate::log::Ticket;
@@ -39,6 +40,7 @@ pub struct Requests {
     answered: VecDeque<(Ticket, CallId, Reply, Option<Json>)>,
     /// A wrapping count of the bytes of replies that the store has not counted as its own effort.
     effort: usize,
+    retained: retained::RetainedRequests,
     scripts: scripts::Jobs,
 }
 
@@ -135,6 +137,9 @@ impl Delivery {
                     question.map(|it| Question::History(it.into())),
                 );
             }
+            Action::Retained(RetainedOp::List { filter, paging }) => {
+                return self.list_retained(view, requester, filter, paging);
+            }
             Action::Session(SessionOp::List(paging)) => self.list_sessions(view, &paging),
             Action::Session(SessionOp::Get { client_id }) => {
                 match view.session_named(caller, client_id.as_deref()) {
@@ -155,6 +160,7 @@ impl Delivery {
                 }
             }
             Action::Session(SessionOp::Seek { .. } | SessionOp::Delete { .. })
+            | Action::Retained(RetainedOp::Delete { .. })
             | Action::Script(_) => {
                 unreachable!("the state handles what may write")
             }

@@ -15,7 +15,7 @@ pub use scripts::{JobNumber, Receipt, ScriptEnd, ScriptOutcome, asks_for_lua};
 use super::publish::Unacknowledged;
 use super::{Context, Event, Refusal, Reveals, State, View};
 use crate::api::{
-    Action, HistoryOp, HistoryQuery, REQUEST_PREFIX, Reply, Request, SessionOp, excerpt,
+    Action, HistoryOp, HistoryQuery, REQUEST_PREFIX, Reply, Request, RetainedOp, SessionOp, excerpt,
 };
 use crate::auth::{Identity, Rights};
 use crate::log::Message;
@@ -165,6 +165,19 @@ impl State {
                 reply_of(cx.view(self).validate_history(&caller, &op)),
                 Reveals::Nothing,
             ),
+            Ok(Action::Retained(RetainedOp::List { filter, .. })) => (
+                reply_of(self.validate_filter(&caller, &filter)),
+                Reveals::Nothing,
+            ),
+            Ok(Action::Retained(RetainedOp::Delete { filter })) => {
+                match self.start_clearing(cx, filter) {
+                    Ok(number) => {
+                        self.accept(cx, &mut caller);
+                        return cx.emit(self, Event::Clearing(caller, number));
+                    }
+                    Err(error) => (error.into(), Reveals::Nothing),
+                }
+            }
             Ok(Action::Session(SessionOp::List(_))) => (reply_of(Ok(())), Reveals::Nothing),
             Ok(Action::Session(SessionOp::Get { client_id })) => (
                 reply_of(self.session_named(&caller, client_id.as_deref())),
@@ -195,6 +208,15 @@ impl State {
             Ok(Action::Script(op)) => return self.handle_script_op(cx, caller, op),
         };
         self.reply(cx, caller, reply, reveals);
+    }
+
+    /// Checks a filter that a request reads by.
+    pub fn validate_filter(&self, caller: &Caller, filter: &str) -> Result<()> {
+        self.check_levels(filter, Reason::TOPIC_FILTER_INVALID)?;
+        match caller.rights.may_subscribe(filter) {
+            true => Ok(()),
+            false => Err(Code::Forbidden.because("the ACL denies the whole filter")),
+        }
     }
 
     /// Acknowledges a request, and has its reply sent.

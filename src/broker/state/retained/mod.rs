@@ -1,7 +1,13 @@
 //! Retained messages.
 
+mod clearing;
+mod search;
+mod topic_index;
+
 use std::collections::BTreeSet;
 use std::ops::Bound;
+
+pub use search::{SearchStep, TopicSearch};
 
 use super::{
     Context, Outbox, OwnedMessage, Refusal, Source, Stamp, State, View, is_store_topic, rows,
@@ -9,17 +15,20 @@ use super::{
 use crate::auth::is_reserved;
 use crate::config::Limits;
 use crate::log::Message;
+use clearing::Clearings;
+use topic_index::TopicIndex;
 
 /// How many messages one command expires, since it runs under the lock.
 const EXPIRIES_PER_COMMAND: usize = 256;
 
 #[derive(Default)]
 pub struct Retained {
-    messages: BTreeSet<OwnedMessage>,
+    messages: TopicIndex,
     expiries: BTreeSet<(u64, OwnedMessage)>,
     /// How many messages and bytes clients have put here, which is what the limits apply to.
     pub count: usize,
     pub bytes: usize,
+    clearings: Clearings,
     /// The serial of the newest message.
     pub serial: u64,
 }
@@ -34,11 +43,29 @@ impl Retained {
         &'a self,
         start: Bound<&[u8]>,
     ) -> impl Iterator<Item = &'a OwnedMessage> + use<'a> {
-        self.messages.range::<[u8], _>((start, Bound::Unbounded))
+        self.messages.from(start)
+    }
+
+    /// Finds the next message that matches and is wanted.
+    pub fn search(
+        &self,
+        search: &mut TopicSearch<'_>,
+        is_wanted: impl Fn(&OwnedMessage) -> bool,
+    ) -> SearchStep<&OwnedMessage> {
+        self.messages.search(search, false, is_wanted)
+    }
+
+    /// Searches for a command: it may take more effort, but pauses at the same place on every node.
+    fn search_repeatably(
+        &self,
+        search: &mut TopicSearch<'_>,
+        is_wanted: impl Fn(&OwnedMessage) -> bool,
+    ) -> SearchStep<&OwnedMessage> {
+        self.messages.search(search, true, is_wanted)
     }
 
     /// Looks up the retained messages that an outbox has in flight and only refers to. Those of the
-    /// store are left for later, since recovery reads the store last.
+    /// store are left until they are sent again, since recovery reads the store last.
     pub(super) fn resolve_references(&mut self, outbox: &mut Outbox) {
         for source in outbox.window.sources_mut() {
             if let Source::Retained(reference) = source
@@ -52,7 +79,7 @@ impl Retained {
                 let found = self
                     .get(reference.topic())
                     .filter(|it| it.serial() == reference.serial());
-                *source = found.cloned().map_or(Source::Gone, Source::Retained);
+                *source = found.map_or(Source::Gone, |it| Source::Retained(it.for_window()));
             }
         }
         self.serial =
@@ -92,6 +119,10 @@ impl Retained {
         if let Some(at) = expires_at {
             self.expiries.remove(&(at, message));
         }
+    }
+
+    pub fn is_clearing(&self) -> bool {
+        !self.clearings.is_empty()
     }
 
     pub fn next_expiry(&self) -> Option<u64> {
