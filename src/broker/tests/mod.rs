@@ -8,6 +8,7 @@ mod clocks;
 mod cluster;
 mod deadlines;
 mod fixture;
+mod history;
 mod mayhem;
 mod model;
 mod owed;

@@ -1,0 +1,1 @@
+//! `history/*`, and how reads share the disk.
