@@ -28,10 +28,6 @@ impl Effort {
     /// What a topic in a segment's table counts as, beside its name.
     const TOPIC: u64 = 16;
 
-    pub fn turn() -> Self {
-        Self(Self::TURN)
-    }
-
     pub fn spend(&mut self, bytes: u64) {
         self.0 = self.0.saturating_sub(bytes);
     }

@@ -210,7 +210,7 @@ impl Log {
         while !unseen.is_empty() {
             (self
                 .reader
-                .visit_back(filter, &mut unseen, &mut Effort::turn(), &mut newest))
+                .visit_back(filter, &mut unseen, &mut self.reader.turn(), &mut newest))
             .unwrap();
         }
         newest.0.sort_unstable();
