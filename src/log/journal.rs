@@ -5,6 +5,8 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use bytes::Bytes;
+
 use super::entry::{Message, Note, Record, Row};
 use super::erasure::{self, Erasure, Erasures, SharedErasures};
 use super::live_set::Cursors;
@@ -16,6 +18,8 @@ use super::{DiskPosition, Jump, Offset, Ticket};
 /// a pass over its record, and the topic index tells records apart, not messages.
 const RECORD_BYTES: usize = 16 * 1024;
 const RECORD_MESSAGES: u64 = 256;
+/// A full record keeps its buffer, which has room for the message that takes it past the limit.
+const OPEN_CAPACITY: usize = RECORD_BYTES + RECORD_BYTES / 4;
 
 /// How much is kept after it is written, for subscribers that are slightly behind.
 const WRITTEN_TAIL_BYTES: usize = 2 * 1024 * 1024;
@@ -26,7 +30,7 @@ const READ_EFFORT_BYTES: usize = 256 * 1024;
 /// The memory that a record takes beside its body.
 const RECORD_OVERHEAD: usize = 64;
 
-type SharedRecord = Record<Arc<[u8]>>;
+type SharedRecord = Record<Bytes>;
 
 /// Where the writer reports the place on disk that a checkpoint marks, and how many bytes it
 /// had written by then.
@@ -101,7 +105,12 @@ impl Journal {
     /// Adds a message, whose own `offset` and `time` are ignored.
     #[inline]
     pub fn append(&mut self, message: &Message) -> Offset {
-        message.encode(&mut self.open.body);
+        let body = &mut self.open.body;
+        if message.size() > body.len() / 4 && message.size() > body.capacity() - body.len() {
+            // Doubling the buffer for a large message would only move it again when it is trimmed.
+            body.reserve_exact(message.size() + RECORD_OVERHEAD);
+        }
+        message.encode(body);
         self.next_offset += 1;
         self.next_offset - 1
     }
@@ -243,14 +252,20 @@ impl Journal {
         if self.open.body.is_empty() {
             return;
         }
+        let body = match self.open.body.len() < RECORD_BYTES {
+            true => Bytes::copy_from_slice(&self.open.body),
+            false => std::mem::replace(&mut self.open.body, Vec::with_capacity(OPEN_CAPACITY))
+                .into_boxed_slice()
+                .into(),
+        };
         let record = Record {
             first: self.open.first,
             time: self.open.time,
-            body: Arc::<[u8]>::from(&self.open.body[..]),
+            body,
         };
         self.open.first = self.next_offset;
         self.open.body.clear();
-        self.open.body.shrink_to(32 * RECORD_BYTES);
+
         self.unsealed.len += record.body.len() + RECORD_OVERHEAD;
         self.unsealed.records.push(record.clone());
         self.tail.push_back(record);

@@ -238,11 +238,6 @@ impl Pool {
             self.buffers.push(buffer);
         }
     }
-
-    #[cfg(test)]
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
 }
 
 #[cfg(test)]

@@ -44,7 +44,7 @@ impl Delivery {
                 connection.output.len() + connection.output.deferred_len(),
                 0
             );
-            assert!(connection.replies.is_none());
+            assert!(connection.replies.is_none() && connection.upload.is_none());
             assert!(connection.outgoing.as_ref().is_none_or(|it| it.is_idle()));
         }
         for (key, consumer) in view.consumers() {

@@ -13,8 +13,8 @@ use crate::mqtt::QoS;
 const MIN_SLOTS: usize = 1 << 10;
 const MAX_SLOTS: usize = 1 << 16;
 const SLOTS_PER_NODE: usize = 4;
-/// A route that is larger than this is not cached: walking the trie is little beside using it.
-const MAX_CACHED_BYTES: usize = 64 << 10;
+/// A route that is larger than this is not cached, so that a few cannot take the whole cache.
+const MAX_CACHED_BYTES: usize = 8 << 20;
 const CACHE_BYTES: usize = 32 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

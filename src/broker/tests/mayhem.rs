@@ -87,7 +87,7 @@ impl Mayhem {
             20 => ("retained/delete", json!({"filter": self.pick(FILTERS)})),
             21 => ("retained/list", json!({"filter": self.pick(FILTERS)})),
             _ => {
-                let len = self.rng.choice([0, 1, 1, 600]).unwrap();
+                let len = self.rng.choice([0, 1, 1, 1, 600, 600, 6000]).unwrap();
                 return (self.pick(TOPICS).into(), "x".repeat(len));
             }
         };
@@ -339,6 +339,7 @@ fn run(mut rigs: Vec<Rig>, seed: u64) {
     config.sessions.slow_consumer = Some(rng.choice(policies).unwrap());
     config.sessions.max_backlog = Some(rng.choice([2, 10, 1000]).unwrap());
     config.limits.max_output_buffer = rng.choice([1 << 10, 1 << 20]).unwrap();
+    config.limits.max_buffered = rng.choice([None, Some(24 << 10)]).unwrap();
     config.limits.max_backlog_memory = rng.choice([100, 1 << 20, 1 << 20]).unwrap();
     config.history.max_size = 8 << 10;
     config.history.exclude = vec!["unkept".into()];
