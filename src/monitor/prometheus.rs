@@ -221,6 +221,11 @@ fn register_gauges(registry: &mut Registry, reading: &Reading) {
             gauges.buffered as u64,
         ),
         (
+            "session_memory_bytes",
+            "What counts towards limits.max_session_memory",
+            gauges.session_memory as u64,
+        ),
+        (
             "history_bytes",
             "What counts towards history.max_size",
             disk.history_bytes,

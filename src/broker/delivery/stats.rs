@@ -35,6 +35,8 @@ pub struct Gauges {
     pub throttled: usize,
     /// What counts towards `limits.max_buffered`.
     pub buffered: usize,
+    /// What counts towards `limits.max_session_memory`.
+    pub session_memory: usize,
     pub keys: usize,
     pub waits: usize,
     pub is_storage_full: bool,
@@ -79,6 +81,7 @@ impl Delivery {
             max_lag_ms: self.holders.oldest_time.map_or(0, age),
             throttled: view.throttled().len(),
             buffered: self.memory.used(),
+            session_memory: view.session_memory(),
             keys: view.store().usage().keys,
             waits: self.count_waits(),
             is_storage_full: self.fullness().check().is_err(),
