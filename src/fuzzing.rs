@@ -97,6 +97,7 @@ pub fn records(input: &[u8]) {
     crate::broker::fuzz_cluster_formats(input);
     let mut store = Store::new(&Limits::default());
     for entry in log::sound_entries(input) {
+        let _ = log::ErasureRows::default().visit(&entry);
         if let Recovered::Row { table, key, value } = entry {
             let _ = store.restore(table, key, value);
         }

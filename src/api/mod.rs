@@ -3,6 +3,7 @@
 //! [`OPS`] lists every op with its fields. Parsing yields an [`Action`] that is valid in itself;
 //! whether it is allowed, and what comes of it, is for the broker and the store to say.
 
+mod erasure;
 mod export;
 mod fields;
 mod keys;
@@ -18,6 +19,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
+pub use erasure::EraseOp;
 pub use export::{Export, ExportFormat, ExportOptions};
 pub use fields::excerpt;
 pub use messages::{HistoryOp, HistoryQuery, QueryKind};
@@ -48,6 +50,7 @@ pub enum Action {
         timeout: u64,
     },
     History(HistoryOp),
+    Erase(EraseOp),
     Retained(RetainedOp),
     Session(SessionOp),
     Script(ScriptOp),
@@ -60,6 +63,10 @@ impl Action {
             self,
             Self::Wait { .. }
                 | Self::History(_)
+                | Self::Erase(EraseOp {
+                    is_dry_run: true,
+                    ..
+                })
                 | Self::Retained(RetainedOp::List { .. })
                 | Self::Session(SessionOp::Get { .. } | SessionOp::List(_))
                 | Self::Store(

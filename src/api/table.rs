@@ -1,7 +1,7 @@
 //! The table that lists every op.
 
 use super::fields::Fields;
-use super::{Action, keys, messages, retained, rooms, script, services, sessions};
+use super::{Action, erasure, keys, messages, retained, rooms, script, services, sessions};
 use crate::store::Result;
 
 #[derive(Debug)]
@@ -51,6 +51,12 @@ pub static OPS: &[OpSpec] = &[
         messages::series,
     ),
     op("history/info", &[], messages::info),
+    op(
+        "history/erase",
+        &["filter", "from", "to", "dryRun"],
+        erasure::erase,
+    )
+    .for_admins(),
     op(
         "retained/list",
         &["filter", "after", "limit"],

@@ -217,6 +217,23 @@ impl Core {
         (self.order.replica().map(|it| it.fingerprint(limit))).unwrap_or_default()
     }
 
+    /// How many erasures, from the first on, have left nothing in this node's files.
+    pub fn wiped_erasures(&self) -> u64 {
+        self.journal.erasures().wiped()
+    }
+
+    /// The last entry that every living node is known to have applied.
+    pub fn applied_by_all(&self) -> u64 {
+        self.order.replica().map_or(0, Replica::applied_by_all)
+    }
+
+    /// Proposes bytes that mean nothing, unless entries are waiting as it is.
+    pub fn pad_stream(&mut self, padding: &[u8]) {
+        if self.delivery.may_propose() && !self.has_full_entry() {
+            self.order.node().pad(padding);
+        }
+    }
+
     /// Goes on from this core's own time, while the driver's clock reads `driver_clock`.
     pub fn lead_clock(&mut self, driver_clock: u64) {
         self.clock_lead = self.now.clock.saturating_sub(driver_clock);

@@ -11,6 +11,9 @@ pub enum Proposal {
     /// Asks whether a connect may be proposed. The answer is a `Signal::Cleared`.
     Clear(Box<ConnectRequest>),
     Notice(Notice),
+    /// Has this node tell the others how far it is. With the number of a request, it also asks for a
+    /// `Signal::AllInStep` once every living node is as far.
+    Rendezvous(Option<u64>),
 }
 
 /// A message from one node's `Delivery` to another's. It is ordered with the commands, and changes
@@ -54,6 +57,7 @@ pub enum Signal {
     Notice(Notice),
     /// A node has joined, and so may be the one to take up what another left.
     Joined,
+    AllInStep(u64),
 }
 
 /// This broker's part in the order, which is all that `Delivery` knows of other brokers.

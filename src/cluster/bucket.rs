@@ -92,7 +92,11 @@ impl Nats {
                 }
             }
         }
-        (self.purge(&store, Some(&self.metadata_subject()), current.starts_at)).await
+        for subject in [self.padding_subject(), self.metadata_subject()] {
+            self.purge(&store, Some(&subject), current.starts_at)
+                .await?;
+        }
+        Ok(())
     }
 
     /// Removes the chunks of uploads that broke off, which may leave no room for the next.
@@ -112,6 +116,10 @@ impl Nats {
             }
         }
         Ok(())
+    }
+
+    pub(super) fn padding_subject(&self) -> String {
+        self.chunks_subject("padding")
     }
 
     fn chunks_subject(&self, id: &str) -> String {

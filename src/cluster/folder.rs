@@ -7,7 +7,7 @@ use super::joining::random;
 use crate::auth::Policy;
 use crate::broker::{Binding, Chain, Core, Fingerprint, Recovery};
 use crate::config::Config;
-use crate::log::{self, Compactor, Disk, Folder, Reader, Snapshot, Writer};
+use crate::log::{self, Compactor, Disk, Folder, Reader, Recovered, Snapshot, Writer};
 
 /// A node's data folder, which stays locked while this lives. All of its methods block.
 pub struct DataFolder {
@@ -36,6 +36,14 @@ pub(super) enum Contents {
 
 impl Contents {
     pub fn of(snapshot: &Snapshot) -> Result<Self, log::Error> {
+        Self::visiting(snapshot, |_| {})
+    }
+
+    /// Also shows `visit` all that it reads.
+    pub fn visiting(
+        snapshot: &Snapshot,
+        mut visit: impl FnMut(&Recovered<'_>),
+    ) -> Result<Self, log::Error> {
         let (mut binding, mut is_empty) = (None, !snapshot.has_checkpoint());
         let (mut chain, mut is_readable, mut is_undone) = (Chain::default(), true, false);
         let is_sound = snapshot.replay(|entry| {
@@ -44,6 +52,7 @@ impl Contents {
             binding = Binding::of(&entry).or(binding);
             is_readable &= chain.visit(&entry).is_ok();
             is_empty = false;
+            visit(&entry);
         })?;
         Ok(match binding {
             Some(_) if is_undone => Self::HalfDetached,

@@ -23,6 +23,9 @@ pub(super) struct Metadata {
     pub seed: Option<u64>,
     /// The current snapshot, or `None` until the founder has finished.
     pub snapshot: Option<StoredSnapshot>,
+    /// How many erasures, from the first on, have left nothing in the stream or the store.
+    #[serde(default)]
+    pub erased: u64,
     /// The sequence of this record in the object store's stream.
     #[serde(skip)]
     pub revision: u64,
@@ -62,6 +65,7 @@ impl Metadata {
             founder: founder.to_owned(),
             seed,
             snapshot: None,
+            erased: 0,
             revision: 0,
         }
     }

@@ -15,7 +15,7 @@ use super::joining::Extent;
 use super::metadata::{Metadata, StoredSnapshot};
 use super::{Continuity, DataFolder, EntryStream, Fault};
 use crate::broker::Fingerprint;
-use crate::log::{self, Snapshot, TransferError};
+use crate::log::{self, ErasureRows, Snapshot, TransferError};
 
 const CHUNK_BYTES: usize = 512 << 10;
 /// How long a transfer may stall, which is enough for the store to elect another leader.
@@ -60,7 +60,7 @@ impl EntryStream {
         Ok(())
     }
 
-    async fn current_snapshot(&self) -> Result<(StoredSnapshot, Metadata), Fault> {
+    pub(super) async fn current_snapshot(&self) -> Result<(StoredSnapshot, Metadata), Fault> {
         let metadata = self.nats.read_metadata().await?;
         let metadata = metadata.filter(|metadata| metadata.id() == self.id);
         let found = metadata.and_then(|it| Some((it.snapshot.clone()?, it)));
@@ -83,10 +83,23 @@ impl EntryStream {
     /// Makes a copy of the folder the current snapshot, unless `metadata` is out of date by then.
     pub(super) async fn store_snapshot(
         &self,
-        mut metadata: Metadata,
+        metadata: Metadata,
         folder: &Arc<DataFolder>,
     ) -> Result<StoredSnapshot, Fault> {
-        let (snapshot, prefix) = folder.with(take_snapshot).await?;
+        self.store_copy(metadata, folder.copy().await?, folder)
+            .await
+    }
+
+    pub(super) async fn store_copy(
+        &self,
+        mut metadata: Metadata,
+        FolderCopy {
+            snapshot,
+            prefix,
+            wiped,
+        }: FolderCopy,
+        folder: &Arc<DataFolder>,
+    ) -> Result<StoredSnapshot, Fault> {
         let (sequence, extent) = (prefix.sequence, self.extent().await?);
         if self.compare(&extent, &prefix).await? == Continuity::Trimmed {
             return Err(Fault::transient("this node is behind the stream's start"));
@@ -119,6 +132,8 @@ impl EntryStream {
             starts_at,
         };
         metadata.snapshot = Some(stored.clone());
+        // A node that has yet to wipe its folder puts erased bytes back.
+        metadata.erased = metadata.erased.min(wiped);
         self.nats.write_metadata(&mut metadata).await?;
         tracing::info!(sequence, bytes, "stored a snapshot");
         Ok(stored)
@@ -181,10 +196,29 @@ impl EntryStream {
     }
 }
 
-fn take_snapshot(folder: &DataFolder) -> Result<(Snapshot, Fingerprint), Fault> {
+/// A node's folder as of one moment.
+pub(super) struct FolderCopy {
+    snapshot: Snapshot,
+    pub prefix: Fingerprint,
+    /// How many erasures have left nothing in it.
+    pub wiped: u64,
+}
+
+impl DataFolder {
+    pub(super) async fn copy(self: &Arc<Self>) -> Result<FolderCopy, Fault> {
+        self.with(take_snapshot).await
+    }
+}
+
+fn take_snapshot(folder: &DataFolder) -> Result<FolderCopy, Fault> {
     let snapshot = Snapshot::take(folder.disk.clone())?;
-    match Contents::of(&snapshot)? {
-        Contents::Node(_, prefix) => Ok((snapshot, prefix)),
+    let (mut erasures, mut is_readable) = (ErasureRows::default(), true);
+    match Contents::visiting(&snapshot, |it| is_readable &= erasures.visit(it).is_ok())? {
+        Contents::Node(_, prefix) if is_readable => Ok(FolderCopy {
+            snapshot,
+            prefix,
+            wiped: erasures.finish().wiped(),
+        }),
         _ => Err(Fault::transient(
             "the data folder is damaged: restart this node, which then restores it",
         )),

@@ -11,6 +11,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::lock::{LockedState, wall_ms};
+use super::stream_erasure::StreamErasure;
 use super::{FailOnPanic, Runtime};
 use crate::Error;
 use crate::auth::Policy;
@@ -263,6 +264,7 @@ impl Runtime {
     async fn trim_stream(&self, stream: &EntryStream, folder: &Arc<DataFolder>) -> Infallible {
         // How many checks had been requested when the snapshot was last compared with the stream.
         let mut compared_at = None;
+        let mut erasure = StreamErasure::default();
         loop {
             sleep(TRIM_INTERVAL).await;
             let Some(rank) = self.lock().core.rank() else {
@@ -277,7 +279,8 @@ impl Runtime {
                     stream.repair_snapshot(folder).await?;
                     compared_at = checks;
                 }
-                stream.trim(rank as u64, folder).await
+                stream.trim(rank as u64, folder).await?;
+                erasure.tend(self, stream, folder, rank).await
             };
             if let Err(fault) = tended.await {
                 tracing::warn!(cause = ?fault.to_string(), "trimming the stream is put off");

@@ -43,6 +43,9 @@ impl Runtime {
                 // Writes may be waiting for the space that the checkpoint has freed.
                 self.lock_from_thread().core.measure_again();
             }
+            if compactor.wipe()? {
+                interval = Duration::ZERO;
+            }
         }
     }
 

@@ -15,6 +15,7 @@ mod readers;
 mod requests;
 mod scheduling;
 mod scripts;
+mod stream_erasure;
 #[cfg(test)]
 mod tests;
 mod writer;

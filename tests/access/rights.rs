@@ -300,6 +300,7 @@ fn request_operations() -> Vec<(&'static str, Need, Value)> {
             json!({"clientId": "ID", "filter": "x", "from": "latest"}),
         ),
         ("session/list", Admin, json!({})),
+        ("history/erase", Admin, json!({"filter": "t/ID/#"})),
         ("session/delete", Admin, json!({"clientId": "ID"})),
         ("script/load", Admin, json!({"source": "return 1"})),
         ("script/list", Admin, json!({})),

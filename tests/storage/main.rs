@@ -5,6 +5,7 @@ mod support;
 
 mod backup;
 mod damage;
+mod erasure;
 mod fixture;
 #[cfg(target_os = "linux")]
 mod full_disk;

@@ -14,7 +14,9 @@ mod exchanges;
 mod http;
 pub mod manual;
 mod peer;
+mod plain;
 mod received;
+pub mod secrets;
 mod users;
 mod websocket;
 

@@ -208,7 +208,7 @@ impl Delivery {
                 }
             }
             Source::Retained(held) => {
-                found = view.retained_in_flight(held);
+                found = self.retained_to_resend(view, held);
                 if let Some(message) = &found {
                     let Ok(shared) = self.hold_retained(view, key, message) else {
                         return Progress::Blocked;
@@ -292,7 +292,7 @@ impl Delivery {
         if message.is_none() {
             self.count_drop_for(view, key, view.cause_of_absence(offset, via));
         }
-        message
+        message.filter(|it| !it.is_erased())
     }
 
     /// Takes a message as `message_in` does, and also withholds one that may no longer be sent.

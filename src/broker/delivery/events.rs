@@ -191,6 +191,10 @@ impl Delivery {
             } => self.sought(view, caller, consumer, is_new),
             Event::Clearing(caller, number) => self.await_clearing(view, caller, number),
             Event::Cleared { number, deleted } => self.cleared(view, number, deleted),
+            Event::ErasureBegun(caller, job) => self.erasure_begun(view, caller, job),
+            Event::ErasureStepped { is_stale } => self.erasure_stepped(view, is_stale),
+            Event::Erased => self.erased(view),
+            Event::ErasureEnded(number, job) => self.erasure_ended(number, job),
             Event::StoreChanged {
                 effects,
                 has_logged,

@@ -23,6 +23,8 @@ pub enum ReadFor {
     Cursor(ConsumerKey),
     /// It is for the request with this number.
     Request(u64),
+    /// It is for the next step of the erasure whose turn it is.
+    Erasure,
 }
 
 /// One reader's page, or its wait for one.
@@ -128,6 +130,7 @@ impl Delivery {
         Some(match read_for {
             ReadFor::Outbox(key) => &mut self.connections.get_mut(key)?.outgoing.as_mut()?.fetch,
             ReadFor::Request(read) => self.request_fetch(read)?,
+            ReadFor::Erasure => &mut self.erasing.fetch,
             ReadFor::Group(key) => &mut self.readers.get_mut(key)?.backlog_fetch,
             ReadFor::Parked(key) => &mut self.readers.get_mut(key)?.parked_fetch,
             ReadFor::Cursor(key) => &mut self.readers.get_mut(key)?.cursor_fetch,

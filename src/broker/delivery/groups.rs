@@ -248,6 +248,7 @@ impl Delivery {
         let group = &view.consumers()[plan.group];
         let cause = match &message {
             None => view.cause_of_absence(offset, group.via(false)),
+            Some(message) if message.is_erased() => return Some(Assignee::Nobody),
             Some(message) if view.has_expired(message) => DropCause::Expired,
             Some(message) => return self.pick(view, plan, message),
         };

@@ -13,6 +13,7 @@ mod connection;
 mod consumers;
 mod disconnect;
 mod drops;
+mod erasure;
 mod events;
 mod fetch;
 mod groups;
@@ -65,6 +66,7 @@ use census::Holders;
 use connection::Connection;
 use consumers::ConsumerReader;
 use drops::LogLimiter;
+use erasure::Erasing;
 use pages::SharedPages;
 use pressure::Pressure;
 use progress::Reports;
@@ -120,6 +122,7 @@ pub struct Delivery {
     holders: Holders,
     storage: LocalStorage,
     requests: Requests,
+    erasing: Erasing,
 
     timers: BTreeSet<(u64, Timer)>,
     /// Whether this node has a `Command::Expire` under way.
@@ -179,6 +182,7 @@ impl Delivery {
             holders: Holders::default(),
             storage: LocalStorage::new(view.head(), durability),
             requests: Requests::default(),
+            erasing: Erasing::new(view),
             timers: BTreeSet::new(),
             is_expiring: false,
             sys_retained: Retained::default(),
@@ -269,6 +273,7 @@ impl Delivery {
             }) => self.probe_for(view, &client_id, successor),
             Signal::Notice(Notice::Forward(reply)) => self.deliver_forwarded(view, *reply),
             Signal::Notice(Notice::Probed(_)) => unreachable!("the order takes those itself"),
+            Signal::AllInStep(request) => self.all_have_erased(view, request),
             Signal::Joined => self.queue_will_scripts(view),
         }
     }

@@ -83,9 +83,10 @@ impl Purges {
                 && budget.spend()
             {
                 let (from, mut first_live) = (search.purge.below, None);
-                let mut visit = |message: &Message<'_>| {
-                    first_live =
-                        first_live.or(history.expiry_of(message).map(|at| (message.offset, at)));
+                let mut visit = |message: &Message<'_>| match first_live {
+                    None if message.is_erased() => search.purge.erased += 1,
+                    None => first_live = history.expiry_of(message).map(|at| (message.offset, at)),
+                    Some(_) => {}
                 };
                 let next = match &search.owed {
                     Owed::Cursor(unread) => unread.read_readable(reader, history, from, visit)?,
@@ -135,6 +136,7 @@ impl Delivery {
                         holder: consumer.number,
                         below,
                         version: Some(consumer.version),
+                        erased: 0,
                     };
                     purges.consider(purge, clock, || Owed::Cursor(Unread::new(view, key, below)));
                 }
@@ -147,6 +149,7 @@ impl Delivery {
                 holder,
                 below,
                 version: None,
+                erased: 0,
             };
             purges.consider(purge, clock, || Owed::Backlog(backlog.clone().into()));
         }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Delivery;
+use super::erasure::Survey;
 use super::fetch::{Fetch, Page, ReadFor};
 use super::read_queue::{Queued, ReadClass};
 use super::requests::{Channel, HistoryRead, SessionRead};
@@ -23,12 +24,15 @@ pub enum Question {
     },
     History(Box<HistoryRead>),
     Session(Box<SessionRead>),
+    Erasure(Box<Survey>),
 }
 
 pub enum Answer {
     Messages(Found),
     Start(Start),
     Reply(Reply),
+    /// The survey itself has what it has found.
+    Surveyed,
 }
 
 pub struct Read {
@@ -85,6 +89,7 @@ impl Read {
             }
             Question::History(read) => reply(read.take_turn(reader, self.is_crowded)),
             Question::Session(read) => reply(read.take_turn(reader)),
+            Question::Erasure(survey) => survey.take_turn(reader)?.then_some(Answer::Surveyed),
         })
     }
 
@@ -107,7 +112,9 @@ impl Queued for Read {
     fn class(&self) -> ReadClass {
         match &self.question {
             Question::Messages(Query::Offsets { .. }) => ReadClass::Backlog,
-            Question::Messages(Query::Scan { .. }) | Question::Start { .. } => ReadClass::Search,
+            Question::Messages(Query::Scan { .. })
+            | Question::Start { .. }
+            | Question::Erasure(_) => ReadClass::Search,
             Question::History(read) => read.class(),
             Question::Session(_) => ReadClass::Request,
         }
@@ -146,6 +153,7 @@ impl Delivery {
         match read_for {
             ReadFor::Outbox(key) => Some(Channel::Connection(key)),
             ReadFor::Request(read) => self.request_channel(read),
+            ReadFor::Erasure => None,
             ReadFor::Group(key) | ReadFor::Parked(key) | ReadFor::Cursor(key) => {
                 let mut members = view.consumers()[key].members.iter();
                 let connection = members.find_map(|&(session, _)| self.attached.get(session));
@@ -242,6 +250,9 @@ impl Delivery {
             (_, Answer::Reply(reply), ReadFor::Request(read)) => {
                 self.answer_read(view, read, reply)
             }
+            (Question::Erasure(survey), Answer::Surveyed, read_for) => {
+                self.surveyed(view, read_for, survey)
+            }
             _ => unreachable!("an answer fits its question"),
         }
         self.wake_reader(view, read.read_for);
@@ -253,7 +264,7 @@ impl Delivery {
             ReadFor::Group(key) | ReadFor::Parked(key) | ReadFor::Cursor(key) => {
                 self.wake_consumer(view, key)
             }
-            ReadFor::Request(_) => {}
+            ReadFor::Request(_) | ReadFor::Erasure => {}
         }
     }
 }

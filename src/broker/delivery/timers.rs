@@ -39,6 +39,7 @@ impl Delivery {
                 next = next.min(view.now.clock);
             }
             next = next.min(self.report_deadline().unwrap_or(u64::MAX));
+            next = next.min(self.erasure_deadline(view).unwrap_or(u64::MAX));
             next = next.min(self.next_expiry(view).unwrap_or(u64::MAX));
         }
         (next < u64::MAX).then_some(next)
@@ -72,6 +73,7 @@ impl Delivery {
         }
         self.continue_searches(view);
         self.report_if_due(view);
+        self.drive_erasure(view);
         if self.role.is_member && self.next_expiry(view).is_some_and(|at| at <= clock) {
             self.is_expiring = true;
             self.propose(Command::Expire);

@@ -42,6 +42,7 @@ pub fn fuzz_cluster_formats(input: &[u8]) {
         rows::OUTBOXES,
         rows::RIGHTS,
         rows::RELEASES,
+        rows::ERASURES,
     ];
     let session = Recovered::Row {
         table: rows::SESSIONS,

@@ -32,6 +32,8 @@ pub struct Member {
     seen_at: u64,
     /// How many entries it had yet to apply when it wrote that one.
     lag: u64,
+    /// The last entry that it had applied by then. It is 0 until this process has seen one.
+    applied: u64,
     is_alive: bool,
 }
 
@@ -90,6 +92,7 @@ impl Member {
             number: input.varint()?,
             seen_at: input.varint()?,
             lag: 0,
+            applied: 0,
             is_alive: input.u8()? != 0,
         })
     }
@@ -176,6 +179,15 @@ impl Replica {
         }
     }
 
+    /// The last entry that every living node is known to have applied.
+    pub fn applied_by_all(&self) -> u64 {
+        let others = self
+            .cluster
+            .living()
+            .filter(|(name, _)| **name != self.name);
+        others.fold(self.applied(), |least, (_, it)| least.min(it.applied))
+    }
+
     /// Starts a new incarnation, and gives up all that an earlier one has proposed.
     pub fn join(&mut self, clock: u64) {
         if self.incarnation.id.is_some() {
@@ -192,6 +204,7 @@ impl Replica {
         self.proposals.reset();
         self.inquiries.clear();
         self.signals.clear();
+        self.awaiting_nodes.clear();
         let offer = &self.intent.offer(&self.settings.encode());
         if !self.has_joined {
             self.control(&Control::Join(offer));
@@ -258,6 +271,7 @@ impl Replica {
         let member = (cluster.members.get_mut(header.node)).expect("only a member's entry counts");
         (member.number, member.seen_at) = (header.number, cluster.clock);
         member.lag = (sequence - 1).saturating_sub(header.applied);
+        member.applied = header.applied;
         member.store(header.node, cx.journal);
         cx.proposer = member.id;
         if self.is_own_entry(header) {

@@ -15,6 +15,7 @@ pub mod fuzzing;
 mod membership;
 mod moves;
 mod proposals;
+mod rendezvous;
 mod replica;
 mod settings;
 mod sharing;
@@ -133,6 +134,13 @@ impl Order {
             }
             (Proposal::Clear(request), Self::Replicated(replica)) => {
                 replica.clear(state, request);
+                return Ok(None);
+            }
+            (Proposal::Rendezvous(request), Self::Local(_)) => {
+                return Ok(request.map(Signal::AllInStep));
+            }
+            (Proposal::Rendezvous(request), Self::Replicated(replica)) => {
+                replica.rendezvous(request);
                 return Ok(None);
             }
             (Proposal::Command(command), _) => (

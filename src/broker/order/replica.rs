@@ -70,6 +70,8 @@ pub struct Replica {
     pub(super) proposals: Proposals,
     pub(super) inquiries: Inquiries,
     pub(super) agreement: Agreement,
+    /// The pending requests that wait for all nodes to apply an entry, each after that one's sequence.
+    pub(super) awaiting_nodes: VecDeque<(u64, u64)>,
     /// The core empties this after every call.
     pub(super) signals: VecDeque<Signal>,
 }
@@ -97,6 +99,7 @@ impl Replica {
             proposals: Proposals::default(),
             inquiries: Inquiries::new(),
             agreement: Agreement::default(),
+            awaiting_nodes: VecDeque::new(),
             signals: VecDeque::new(),
         }
     }
@@ -164,6 +167,10 @@ impl Replica {
     pub(super) fn control(&mut self, control: &Control<'_>) -> bool {
         self.proposals
             .push(0, |out| wire::put_control(out, control))
+    }
+
+    pub fn pad(&mut self, padding: &[u8]) {
+        self.control(&Control::Padding(padding));
     }
 
     pub(super) fn next_signal(&mut self) -> Option<Signal> {
@@ -258,6 +265,7 @@ impl Replica {
         self.cluster.store_binding(state, cx.journal);
         self.start_awaiting_answers(state, own_clock.max(self.cluster.clock));
         self.review_membership(&header);
+        self.end_rendezvous();
         outcome?;
         // Until a node proposes it is catching up, through settings that may no longer hold.
         if self.incarnation.number != 0 {
@@ -321,6 +329,7 @@ impl Replica {
                 .apply_settings(state, cx, header, offer)
                 .or(Err(corrupt))?,
             Control::Leave => self.cluster.mark_dead(state, cx, header.node),
+            Control::Padding(_) => {}
             Control::Ask(node) => self.apply_question(node, is_own),
             Control::Digest { sequence, digest } => {
                 self.compare_digest(header.node, sequence, digest)?

@@ -4,8 +4,8 @@
 //! never evaluates a command again.
 
 use super::{
-    Assignment, CallId, ConnectRequest, Context, DisconnectCause, Postponement, Purge, Refusal,
-    Report, ScriptEnd, SeekStep, SessionKey, Shortage, State,
+    Assignment, CallId, ConnectRequest, Context, DisconnectCause, ErasureStep, Postponement, Purge,
+    Refusal, Report, ScriptEnd, SeekStep, SessionKey, Shortage, State,
 };
 use crate::auth::Identity;
 use crate::log::{Message, Trim};
@@ -37,6 +37,7 @@ pub enum Command<'a> {
     TrimHistory(Trim),
     Assign(Box<Assignment>),
     Seek(SeekStep),
+    Erase(Box<ErasureStep>),
     /// Replaces what the proposer asks for while it is short of room.
     Shortage(Shortage),
 }
@@ -92,6 +93,7 @@ impl State {
             Command::Purge(ref purge) => self.purge(cx, purge),
             Command::TrimHistory(trim) => self.trim_history(cx, trim),
             Command::Assign(ref assignment) => self.assign(cx, assignment),
+            Command::Erase(ref step) => self.take_erasure_step(cx, step),
             Command::Seek(ref step) => self.take_seek_step(cx, step),
             Command::Shortage(ref shortage) => self.set_shortage(cx, cx.proposer, shortage.clone()),
         }

@@ -1,9 +1,10 @@
 //! What a command is applied with, and how the state is seen from outside.
 
 use std::ops::Deref;
+use std::sync::Arc;
 
 use super::{Event, Events, Refusal, State};
-use crate::log::{Found, Journal, Message, Offset, Query, Ticket};
+use crate::log::{Erasures, Found, Journal, Message, Offset, Query, Ticket};
 use crate::store::Now;
 
 /// The few choices that depend on how commands are ordered. `Order` makes them.
@@ -157,6 +158,10 @@ impl<'a> View<'a> {
     #[inline]
     pub fn is_log_busy(&self) -> bool {
         self.journal.unsealed_bytes() >= self.journal.max_unsealed() / 4
+    }
+
+    pub fn erasures(&self) -> Arc<Erasures> {
+        self.journal.erasures()
     }
 
     /// Answers from memory, or with `None` if the query starts on disk.

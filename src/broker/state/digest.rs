@@ -72,7 +72,8 @@ impl State {
             journal.history_start(),
             store.revision(),
         ];
-        let numbers = counters.into_iter().chain(self.counters());
+        let erasures = self.erasures.values().map(|job| job.steps);
+        let numbers = counters.into_iter().chain(self.counters()).chain(erasures);
         (numbers.chain(counts.map(|it| it as u64))).for_each(|it| totals.put_varint(it));
         let (hasher, after) = (&mut crc32fast::Hasher::new(), &self.audit);
         hasher.update(&totals);

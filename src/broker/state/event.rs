@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{
-    Caller, ConnectRequest, ConsumerKey, DisconnectCause, DisconnectReason, Postponement, Refusal,
-    Report, Route, ScriptEnd, SessionKey, SubscriptionOptions, View,
+    Caller, ConnectRequest, ConsumerKey, DisconnectCause, DisconnectReason, ErasureJob,
+    Postponement, Refusal, Report, Route, ScriptEnd, SessionKey, SubscriptionOptions, View,
 };
 use crate::api::{Action, LuaOp, Reply};
 use crate::auth::Identity;
@@ -168,6 +168,14 @@ pub enum Event<'a> {
         number: u64,
         deleted: u64,
     },
+    /// A `history/erase` has become the job with this number, and is to be answered when that ends.
+    ErasureBegun(Caller, u64),
+    ErasureStepped {
+        is_stale: bool,
+    },
+    /// The log hides more messages than before.
+    Erased,
+    ErasureEnded(u64, &'a ErasureJob),
     StoreChanged {
         effects: &'a [Effect],
         has_logged: bool,

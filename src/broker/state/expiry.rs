@@ -37,6 +37,8 @@ pub struct Purge {
     pub below: Offset,
     /// If it is about a cursor rather than a backlog, this is `Consumer::version`.
     pub version: Option<u64>,
+    /// How many of them were erased instead, which is no drop.
+    pub erased: u64,
 }
 
 #[inline]
@@ -156,7 +158,7 @@ impl State {
         let discard = |backlog: &mut Backlog| {
             let before = backlog.len();
             backlog.discard_below(purge.below);
-            before - backlog.len()
+            (before - backlog.len()).saturating_sub(purge.erased)
         };
         let cause = DropCause::Expired;
         if let Some(&key) = self.session_numbers.get(&purge.holder)

@@ -31,6 +31,13 @@ impl HistoryTopics {
         (is_store_topic(name) || any_matches(&self.topics)) && !any_matches(&self.exclude)
     }
 
+    /// Returns false if some topic that matches `filter` may be outside history.
+    pub fn covers(&self, filter: &str) -> bool {
+        let mut kept = self.topics.iter().map(String::as_str).chain(STORE_TREES);
+        kept.any(|kept| topic::covers(kept, filter))
+            && !self.exclude.iter().any(|it| topic::overlaps(it, filter))
+    }
+
     /// Returns false if no topic that matches `filter` is in history.
     pub fn may_match(&self, filter: &str) -> bool {
         let is_excluded = |part: &str| self.exclude.iter().any(|outer| topic::covers(outer, part));

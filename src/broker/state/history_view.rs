@@ -7,7 +7,7 @@ use super::history::HistoryTopics;
 use super::locator::Lookup;
 use super::timeline::Timeline;
 use crate::auth::Rights;
-use crate::log::{Message, Offset, Trim};
+use crate::log::{Erasures, Message, Offset, Trim};
 use crate::mqtt::position::Position;
 
 /// The value of `State::trimmed_until` for a folder whose history was last trimmed in format 1.
@@ -19,6 +19,7 @@ pub struct HistoryView {
     pub head: Offset,
     pub timeline: Arc<Timeline>,
     topics: HistoryTopics,
+    erasures: Arc<Erasures>,
     trimmed_until: u64,
     clock: u64,
     time: u64,
@@ -39,6 +40,7 @@ impl View<'_> {
             head: self.head(),
             timeline: self.timeline.clone(),
             topics: self.router.history.clone(),
+            erasures: self.erasures(),
             trimmed_until: self.trimmed_until,
             clock: self.now.clock,
             time: self.log_time(self.now),
@@ -63,9 +65,14 @@ impl HistoryView {
         self.topics.may_match(filter) && rights.may_read_some_of(filter)
     }
 
+    /// Returns false if some topic that matches `filter` may be outside history.
+    pub fn keeps_all_of(&self, filter: &str) -> bool {
+        self.topics.covers(filter)
+    }
+
     /// Whether a reply that was gathered under an earlier view may hold what must now be withheld.
-    pub fn hides_more_than(&self, earlier: &Self) -> bool {
-        self.topics != earlier.topics
+    pub fn hides_more_than(&self, earlier: &Self, filter: &str) -> bool {
+        self.topics != earlier.topics || self.erasures.add_to(&earlier.erasures, filter)
     }
 
     /// This view of the messages that an earlier one had, at the time of that one.
@@ -102,7 +109,9 @@ impl HistoryView {
 
     /// Whether one of `readers` may be given a message now.
     pub fn is_deliverable(&self, message: &Message<'_>, readers: &[Rights]) -> bool {
-        !self.timeline.has_expired(message, self.clock)
+        !message.is_erased()
+            && !self.erasures.hide(message)
+            && !self.timeline.has_expired(message, self.clock)
             && readers.iter().any(|rights| rights.may_read(message.topic))
     }
 

@@ -18,6 +18,7 @@ mod cursor;
 mod digest;
 mod disconnect;
 mod ending;
+mod erasure;
 mod event;
 mod expiry;
 mod filter;
@@ -69,6 +70,7 @@ pub use context::{Context, Fullness, Mode, View};
 pub use cursor::{Cursor, CursorMove, CursorPosition, Sweep};
 pub use disconnect::{DisconnectCause, DisconnectReason};
 pub use ending::is_ended;
+pub use erasure::{Edge, ErasureJob, ErasureStep};
 pub use event::{DropCause, Event, Events, Reveals};
 pub use expiry::{Postponement, Purge, seconds_after};
 pub use filter::{Filter, inner_of, is_shared};
@@ -172,6 +174,8 @@ pub struct State {
     /// It is in a cell because even a read of keys is a transaction. See [`View::query`].
     store: RefCell<Store>,
     deadlines: BTreeSet<(u64, Deadline)>,
+    /// The erasures that have steps left, by number.
+    erasures: BTreeMap<u64, ErasureJob>,
     shortages: Shortages,
 
     timeline: Arc<Timeline>,
@@ -220,6 +224,7 @@ impl State {
             wills: HashMap::default(),
             store: RefCell::new(Store::new(&rules.limits)),
             deadlines: BTreeSet::new(),
+            erasures: BTreeMap::new(),
             shortages: Shortages::default(),
             timeline: Arc::default(),
             skew: 0,

@@ -165,6 +165,7 @@ impl State {
             (rows::WILLS, Some(value)) => {
                 self.insert_will(rows::text(key)?.into(), Will::decode(value)?)
             }
+            (rows::ERASURES, _) => self.restore_erasure(split_key(key)?.0, value)?,
             (rows::WILLS, None) => _ = self.remove_will(rows::text(key)?),
             (rows::SESSIONS, _) => self.restore_session(cx, split_key(key)?.0, value)?,
             (rows::CONSUMERS, _) => self.restore_consumer(cx, split_key(key)?.0, value)?,

@@ -37,6 +37,8 @@ pub const PARKED: u8 = 12;
 pub const RELEASES: u8 = 13;
 /// Deletions of retained messages that are under way, by number.
 pub const CLEARINGS: u8 = 20;
+/// The erasures that have steps left, by number.
+pub const ERASURES: u8 = 21;
 /// The tables from here up are the store's.
 pub const FIRST_OF_STORE: u8 = 32;
 

@@ -318,3 +318,29 @@ fn what_comes_while_a_sessions_node_is_silent_does_not_stay_past_max_backlog() {
     let link = rigs[0].resume(&durable("a"));
     assert_eq!(rigs[0].payloads(link), ["3", "4"]);
 }
+
+#[test]
+fn an_erasure_is_answered_once_every_living_node_has_applied_it() {
+    let mut rigs = started::<3>();
+    let admin = rigs[1].subscriber(&clean("admin"), "reply", 0);
+    let request = || {
+        message(
+            "$request/history/erase",
+            r#"{"filter":"t","replyTo":"reply"}"#,
+            0,
+        )
+    };
+    for returns in [true, false] {
+        rigs[0].publish(message("t", "secret", 1));
+        rigs[2].is_paused = true;
+        rigs[1].put_publish(admin, request());
+        advance_all(&mut rigs, 5_000);
+        assert_eq!(rigs[1].packets(admin), []);
+        rigs[2].is_paused = !returns;
+        advance_all(&mut rigs, if returns { 0 } else { 15_000 });
+        assert_eq!(
+            rigs[1].payloads(admin),
+            [r#"{"ok":true,"messages":1,"retained":0}"#]
+        );
+    }
+}

@@ -278,6 +278,7 @@ fn shared_state(core: &mut Core) -> String {
         view.review(),
         view.store().is_sweeping()
     ));
+    line(format_args!("{:?}", view.next_erasure()));
     for (id, &key) in view.clients() {
         let session = &view.sessions()[key];
         let (number, link, received) = (session.number, session.link, &session.received);

@@ -1,6 +1,7 @@
 //! This node's side of requests: the reads that only a reply needs, waits, scripts and replies.
 
 mod describe;
+mod erase;
 mod history;
 mod pending;
 mod replies;
@@ -140,6 +141,7 @@ impl Delivery {
             Action::Retained(RetainedOp::List { filter, paging }) => {
                 return self.list_retained(view, requester, filter, paging);
             }
+            Action::Erase(op) => return self.dry_run(view, requester, &op),
             Action::Session(SessionOp::List(paging)) => self.list_sessions(view, &paging),
             Action::Session(SessionOp::Get { client_id }) => {
                 match view.session_named(caller, client_id.as_deref()) {
@@ -238,6 +240,7 @@ impl Delivery {
 
     /// Tells callers who still wait. MQTT clients are told by their DISCONNECT.
     pub(super) fn fail_requests(&mut self, view: &View<'_>, why: &str) {
+        self.erasing.fence();
         let error = || Code::Unavailable.because(why);
         for requester in self
             .abandon_scripts()

@@ -8,8 +8,9 @@ use crate::broker::notice::{ForwardedReply, Successor};
 use crate::broker::state::rows::{decode_identity, decode_ranges};
 use crate::broker::state::{
     Assignee, Assignment, CallId, ClientAction, ConnectRequest, CursorMove, CursorPosition,
-    DeliveryOptions, Inheritance, Link, OutboxProgress, Postponement, Publication, Purge, Receipt,
-    Refusal, Report, ScriptEnd, ScriptOutcome, SeekStep, SeekStepKind, Shortage, Start, Will,
+    DeliveryOptions, ErasureStep, Inheritance, Link, OutboxProgress, Postponement, Publication,
+    Purge, Receipt, Refusal, Report, ScriptEnd, ScriptOutcome, SeekStep, SeekStepKind, Shortage,
+    Start, Will,
 };
 use crate::log::codec::Malformed;
 use crate::log::{Message, Ticket, Trim};
@@ -66,6 +67,7 @@ pub fn decode<'p, 'a>(
             holder: fields.number(1)?,
             below: fields.number(2)?,
             version: fields.number::<u64>(3)?.checked_sub(1),
+            erased: fields.added(4)?,
         })),
         TRIM_HISTORY => Item::Command(Command::TrimHistory(Trim {
             start_offset: fields.number(1)?,
@@ -86,6 +88,14 @@ pub fn decode<'p, 'a>(
                 },
             },
         })),
+        ERASE => Item::Command(Command::Erase(Box::new(ErasureStep {
+            job: fields.number(1)?,
+            steps: fields.number(2)?,
+            edges: [fields.number(3)?, fields.number(4)?],
+            next: fields.number(5)?,
+            messages: fields.number(6)?,
+            spared: fields.nested(7, ErasureStep::decode_spared)?,
+        }))),
         SHORTAGE => Item::Command(Command::Shortage(Shortage {
             trim: Trim {
                 start_offset: fields.number(1)?,
@@ -121,6 +131,7 @@ pub fn decode<'p, 'a>(
         REJOIN => Item::Control(Control::Rejoin),
         CONFIGURE => Item::Control(Control::Configure(fields.bytes(1)?)),
         LEAVE => Item::Control(Control::Leave),
+        PADDING => Item::Control(Control::Padding(fields.bytes(1)?)),
         ASK => Item::Control(Control::Ask(fields.number(1)?)),
         DIGEST => Item::Control(Control::Digest {
             sequence: fields.number(1)?,

@@ -61,6 +61,7 @@ pub fn put_command(out: &mut Vec<u8>, state: &State, command: &Command<'_>) {
                 .number(1, it.holder)
                 .number(2, it.below)
                 .number(3, version)
+                .number(4, it.erased)
                 .end();
         }
         // The time is one more than it is, so that the 0 of version 1 stands for an unknown time.
@@ -103,6 +104,15 @@ pub fn put_command(out: &mut Vec<u8>, state: &State, command: &Command<'_>) {
             }
             .end();
         }
+        Command::Erase(step) => FieldWriter::new(out, ERASE)
+            .number(1, step.job)
+            .number(2, step.steps)
+            .number(3, step.edges[0])
+            .number(4, step.edges[1])
+            .number(5, step.next)
+            .number(6, step.messages)
+            .nested(7, |out| step.put_spared(out))
+            .end(),
         Command::Shortage(it) => {
             let holders =
                 |out: &mut Vec<u8>| out.put_list(it.holders.iter().copied(), Vec::put_varint);
@@ -289,6 +299,7 @@ pub fn put_control(out: &mut Vec<u8>, control: &Control<'_>) {
         Control::Rejoin => FieldWriter::new(out, REJOIN).end(),
         Control::Configure(offer) => FieldWriter::new(out, CONFIGURE).bytes(1, offer).end(),
         Control::Leave => FieldWriter::new(out, LEAVE).end(),
+        Control::Padding(bytes) => FieldWriter::new(out, PADDING).bytes(1, bytes).end(),
         Control::Ask(node) => FieldWriter::new(out, ASK).number(1, node).end(),
         Control::Digest { sequence, digest } => FieldWriter::new(out, DIGEST)
             .number(1, sequence)

@@ -45,6 +45,8 @@ const PROBE: u8 = 25;
 const PROBED: u8 = 26;
 const DIGEST: u8 = 27;
 const END_SCRIPT: u8 = 32;
+const PADDING: u8 = 41;
+const ERASE: u8 = 40;
 
 /// These are in the order that numbers them in the stream.
 const DISCONNECT_CAUSES: [DisconnectCause; 8] = [
@@ -77,6 +79,8 @@ pub enum Control<'a> {
     Leave,
     /// Asks the node with this id for a sign of life.
     Ask(u64),
+    /// Only takes up room in the stream.
+    Padding(&'a [u8]),
     /// Gives the digest of the node's state after the entry with this sequence.
     Digest {
         sequence: u64,

@@ -205,6 +205,17 @@ impl State {
             Ok(Action::Session(SessionOp::Delete { client_id })) => {
                 return self.delete_session(cx, caller, &client_id);
             }
+            Ok(Action::Erase(op)) if op.is_dry_run => (
+                reply_of(cx.view(self).erasure_job(&op, &caller.rights)),
+                Reveals::Nothing,
+            ),
+            Ok(Action::Erase(op)) => match self.begin_erasure(cx, &op, &caller.rights) {
+                Ok(job) => {
+                    self.accept(cx, &mut caller);
+                    return cx.emit(self, Event::ErasureBegun(caller, job));
+                }
+                Err(error) => (error.into(), Reveals::Nothing),
+            },
             Ok(Action::Script(op)) => return self.handle_script_op(cx, caller, op),
         };
         self.reply(cx, caller, reply, reveals);

@@ -97,7 +97,9 @@ impl HistoryRead {
     pub fn review(&mut self, now: HistoryView) -> bool {
         match self {
             Self::Info(_) => true,
-            Self::Query(selection, _) if now.hides_more_than(&selection.history) => {
+            Self::Query(selection, _)
+                if now.hides_more_than(&selection.history, &selection.query.filter) =>
+            {
                 *self = Self::of(selection.renewed(now));
                 false
             }

@@ -1,0 +1,64 @@
+//! What `history/erase` leaves of secrets on three nodes, and in NATS's own files.
+
+use super::*;
+use crate::support::secrets::{CONFIG, Secrets};
+
+#[track_caller]
+fn await_clean(secrets: &Secrets, folder: &std::path::Path, patience: Duration) {
+    let deadline = Instant::now() + patience;
+    while let holders = secrets.files_under(folder)
+        && !holders.is_empty()
+    {
+        assert!(Instant::now() < deadline, "secrets are left in {holders:?}");
+        thread::sleep(Duration::from_secs(1));
+    }
+}
+
+/// Node `c` is away meanwhile, and `a` is killed at a random point. With `returns_late`, `c` returns to
+/// a stream that has been purged, and otherwise reads the erasures from it.
+fn erase_on_three_nodes(nats: &Nats, returns_late: bool, patience: Duration) {
+    let mut nodes = start_nodes(nats, CONFIG);
+    let mut secrets = Secrets::plant(&nodes, fastrand::u64(..));
+    for folder in (nodes.iter().map(Broker::data_dir)).chain([nats.servers[0].store()]) {
+        eventually("the search finds every secret", || {
+            secrets.missing_under(&folder).is_empty().then_some(())
+        });
+    }
+    let [a, b, c] = &mut nodes;
+    c.stop();
+    await_nodes(b, 2);
+    for request in secrets.requests() {
+        ok(b.http().request("history/erase", request));
+    }
+    secrets.assert_unreachable(a);
+    thread::sleep(Duration::from_millis(1 << secrets.rng.u8(..13)));
+    a.restart();
+    await_health(a);
+    if returns_late {
+        a.wait_for_log(&["gone from the stream and the snapshots"]);
+    }
+    c.restart();
+    await_health(c);
+    assert!(!returns_late || c.log().contains("restoring a snapshot"));
+
+    for node in &nodes {
+        secrets.assert_unreachable(node);
+        await_clean(&secrets, &node.data_dir(), Duration::from_mins(1));
+    }
+    for server in &nats.servers {
+        await_clean(&secrets, &server.store(), patience);
+    }
+    secrets.assert_undelivered(&nodes[2]);
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn secrets_go_from_every_node_and_from_the_store_of_nats() {
+    erase_on_three_nodes(&Nats::single(), true, Duration::from_mins(2));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn secrets_go_from_the_replicas_and_the_raft_logs_of_nats() {
+    erase_on_three_nodes(&Nats::three(), false, Duration::from_mins(10));
+}

@@ -1,0 +1,100 @@
+//! What `history/erase` leaves of secrets, through `kill -9` and damage.
+
+use std::thread;
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::*;
+use crate::support::secrets::{CONFIG, Secrets};
+
+fn planted() -> (Broker, Secrets) {
+    let brokers = [Broker::with_config(CONFIG)];
+    let secrets = Secrets::plant(&brokers, fastrand::u64(..));
+    let [broker] = brokers;
+    let missing = secrets.missing_under(&broker.data_dir());
+    assert!(missing.is_empty(), "the search overlooks {missing:?}");
+    (broker, secrets)
+}
+
+fn await_clean_folder(broker: &Broker, secrets: &Secrets) {
+    eventually("no file holds a secret", || {
+        (secrets.files_under(&broker.data_dir()).is_empty()).then_some(())
+    });
+}
+
+#[test]
+fn secrets_are_in_no_file_and_reach_nobody_after_crashes_at_random_points() {
+    let (mut broker, mut secrets) = planted();
+    for request in secrets.requests() {
+        // The acknowledgement alone is a promise, and the kill may come before the reply.
+        broker
+            .client("admin")
+            .send_request("history/erase", request);
+        for _ in 0..secrets.rng.u8(1..3) {
+            thread::sleep(Duration::from_micros(1 << secrets.rng.u8(..18)));
+            broker.restart();
+        }
+    }
+    // Requests are done in order, so this reply follows all of theirs.
+    let reply = (broker.http()).request("history/erase", json!({"filter": "nothing"}));
+    assert_eq!(reply, json!({"ok": true, "messages": 0, "retained": 0}));
+    secrets.assert_unreachable(&broker);
+    await_clean_folder(&broker, &secrets);
+    broker.restart();
+    secrets.assert_unreachable(&broker);
+    secrets.assert_undelivered(&broker);
+    assert_eq!(data("verify", &broker.data_dir(), &[]).0, 0);
+}
+
+#[test]
+fn secrets_reach_nobody_from_the_reply_on() {
+    let (broker, secrets) = planted();
+    for request in secrets.requests() {
+        assert_eq!(broker.http().request("history/erase", request)["ok"], true);
+    }
+    secrets.assert_unreachable(&broker);
+    secrets.assert_undelivered(&broker);
+    await_clean_folder(&broker, &secrets);
+}
+
+#[test]
+fn secrets_go_from_damaged_bytes_and_from_their_copies() {
+    let (mut broker, secrets) = planted();
+    broker.stop();
+    let segment = broker.data_dir().join("0000000001.log");
+    let mut bytes = fs::read(&segment).unwrap();
+    let middle = bytes.len() / 2;
+    bytes[middle..]
+        .iter_mut()
+        .step_by(200)
+        .for_each(|it| *it ^= 1);
+    fs::write(&segment, bytes).unwrap();
+    broker.restart();
+    broker
+        .http()
+        .request("history/read", json!({"filter": "#", "limit": 1000}));
+    let holders = secrets.files_under(&broker.data_dir());
+    let is_set_aside = |path: &Path| path.extension().is_some_and(|it| it == "damaged");
+    assert!(holders.iter().any(|it| is_set_aside(&it.0)), "{holders:?}");
+
+    // Damage may have taken the writes that replaced these, and a present value would stay.
+    for key in ["x/a", "x/will", "x/deleted", "x/set"] {
+        broker.http().request("kv/delete", json!({"key": key}));
+    }
+    (broker.http()).request("service/deregister", json!({"service": "x", "instance": 1}));
+    for request in secrets.requests() {
+        assert_eq!(broker.http().request("history/erase", request)["ok"], true);
+    }
+    await_clean_folder(&broker, &secrets);
+}
+
+#[test]
+fn an_erasure_is_logged_with_its_user() {
+    let broker = Setup::new(AUTH).users(&[], "").start();
+    let mut admin = broker.log_in("ops");
+    admin.retain("dev/x", "secret");
+    let reply = admin.request("history/erase", json!({"filter": "dev/#"}));
+    assert_eq!(reply, json!({"ok": true, "messages": 1, "retained": 1}));
+    broker.wait_for_log(&["erased messages", "ops", "dev/#"]);
+}
