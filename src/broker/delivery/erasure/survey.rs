@@ -46,7 +46,7 @@ impl Survey {
 
     /// It blocks on the disk. Returns true if it needs the state before it can go on.
     pub fn take_turn(&mut self, reader: &Reader) -> Result<bool, log::Error> {
-        let effort = &mut Effort::turn();
+        let effort = &mut reader.turn();
         if !self.job.has_messages_left() {
             return Ok(true);
         } else if !self.place_edges(reader, effort)? {
