@@ -36,7 +36,9 @@ impl Rig {
         self.socket(link).capacity = usize::MAX;
         self.advance(10);
         let mut payloads = Vec::new();
-        while let more = self.payloads(link) && !more.is_empty() {
+        while let more = self.payloads(link)
+            && !more.is_empty()
+        {
             payloads.extend(more);
             self.advance(10);
         }
@@ -68,10 +70,20 @@ fn a_payload_is_held_once_however_it_reaches_its_subscribers() {
         let mut rig = Rig::new();
         let links = Vec::from_iter((0..30).map(|id| {
             let (id, version) = (id.to_string(), [Version::V311, Version::V5][id % 2]);
-            rig.stalled(&Connect { version, ..clean(&id) }, filter, level)
+            rig.stalled(
+                &Connect {
+                    version,
+                    ..clean(&id)
+                },
+                filter,
+                level,
+            )
         }));
         rig.publish(message("t", &image, level));
-        assert!(rig.buffered() < 2 * MIB + 100 * KIB, "{filter} at QoS {level}");
+        assert!(
+            rig.buffered() < 2 * MIB + 100 * KIB,
+            "{filter} at QoS {level}"
+        );
         for link in links {
             assert!(rig.read_on(link) == [&*image]);
         }
@@ -145,8 +157,15 @@ fn clients_that_read_nothing_give_way_to_one_that_waits_and_lose_nothing() {
         rig.publish(message(id, &payload(500 * KIB, seed), 1));
     }
     rig.advance(60_000);
-    assert_eq!(rig.core().stats().connected, 6, "nobody has needed the room");
-    let (reader, image) = (rig.subscriber(&clean("reader"), "t", 1), payload(900 * KIB, 9));
+    assert_eq!(
+        rig.core().stats().connected,
+        6,
+        "nobody has needed the room"
+    );
+    let (reader, image) = (
+        rig.subscriber(&clean("reader"), "t", 1),
+        payload(900 * KIB, 9),
+    );
     rig.publish(message("t", &image, 1));
     assert_eq!(rig.packets(reader), []);
     rig.advance(1000);
@@ -165,7 +184,10 @@ fn qos_0_is_dropped_first_for_those_who_are_furthest_behind() {
     for id in &ids {
         rig.stalled(&clean(id), id, 0);
     }
-    let (reader, text) = (rig.subscriber(&clean("reader"), "+", 0), payload(8 * KIB, 0));
+    let (reader, text) = (
+        rig.subscriber(&clean("reader"), "+", 0),
+        payload(8 * KIB, 0),
+    );
     for _ in 0..30 {
         rig.publish_all(ids.iter().map(|id| message(id, &text, 0)));
         assert_eq!(rig.payloads(reader).len(), ids.len());
@@ -185,7 +207,10 @@ fn large_packets_are_read_only_once_there_is_room_and_all_get_their_turn() {
     }
     rig.advance(100);
     for (link, _) in uploads {
-        assert_eq!(rig.packets(link), [Got::Ack(AckKind::PubAck, 1, Reason::SUCCESS)]);
+        assert_eq!(
+            rig.packets(link),
+            [Got::Ack(AckKind::PubAck, 1, Reason::SUCCESS)]
+        );
     }
     assert!(rig.buffered() < 100 * KIB);
 }
@@ -217,8 +242,14 @@ fn a_packet_that_trickles_in_gives_way_to_one_that_waits() {
         rig.advance(1000);
         rig.socket(trickler).to_broker.push(byte);
     }
-    assert_eq!(rig.packets(trickler), [Got::Disconnect(Reason::QUOTA_EXCEEDED)]);
-    assert_eq!(rig.packets(waiter), [Got::Ack(AckKind::PubAck, 1, Reason::SUCCESS)]);
+    assert_eq!(
+        rig.packets(trickler),
+        [Got::Disconnect(Reason::QUOTA_EXCEEDED)]
+    );
+    assert_eq!(
+        rig.packets(waiter),
+        [Got::Ack(AckKind::PubAck, 1, Reason::SUCCESS)]
+    );
 }
 
 #[test]
@@ -269,10 +300,24 @@ fn every_subscriber_gets_every_byte_at_any_size_and_pace() {
         let level = u8::from(rig.core().memory().limit() == MIB || rng.bool());
         let mut connect = |rig: &mut Rig, id: &str| {
             let version = rng.choice([Version::V311, Version::V5]).unwrap();
-            rig.connect(&Connect { version, ..clean(id) })
+            rig.connect(&Connect {
+                version,
+                ..clean(id)
+            })
         };
         let publisher = connect(&mut rig, "publisher");
-        let filters = ["a", "b", "#", "$share/g/a", "$replay/latest/b", "a", "a", "a", "a", "a"];
+        let filters = [
+            "a",
+            "b",
+            "#",
+            "$share/g/a",
+            "$replay/latest/b",
+            "a",
+            "a",
+            "a",
+            "a",
+            "a",
+        ];
         let links = Vec::from_iter((0..filters.len()).map(|id| connect(&mut rig, &id.to_string())));
         for (&link, filter) in links.iter().zip(filters) {
             rig.subscribe(link, filter, level);
@@ -281,10 +326,19 @@ fn every_subscriber_gets_every_byte_at_any_size_and_pace() {
         let mut sent = Vec::new();
         for number in 0..40 {
             let most = rng.choice([100, 100, KIB, 8 * KIB, 150 * KIB]).unwrap();
-            let (topic, text) = (["a", "a", "b"][rng.usize(..3)], payload(rng.usize(..most), number));
+            let (topic, text) = (
+                ["a", "a", "b"][rng.usize(..3)],
+                payload(rng.usize(..most), number),
+            );
             let is_v5 = rig.socket(publisher).version == Version::V5;
             let expiry = (is_v5 && rng.u8(..5) == 0).then_some(1000);
-            rig.put_publish(publisher, Publish { expiry, ..message(topic, &text, level) });
+            rig.put_publish(
+                publisher,
+                Publish {
+                    expiry,
+                    ..message(topic, &text, level)
+                },
+            );
             sent.push((topic, text));
             let unsent = &mut rig.socket(publisher).to_broker;
             let later = unsent.split_off(rng.usize(..=unsent.len()));
@@ -294,10 +348,17 @@ fn every_subscriber_gets_every_byte_at_any_size_and_pace() {
             rig.socket(publisher).to_broker.extend(later);
         }
         assert!(rig.buffered() <= rig.core().memory().limit());
-        links.iter().for_each(|&it| rig.socket(it).capacity = usize::MAX);
+        links
+            .iter()
+            .for_each(|&it| rig.socket(it).capacity = usize::MAX);
         for (link, filter) in links.into_iter().zip(filters) {
-            let wanted = sent.iter().filter(|(topic, _)| filter == "#" || filter.ends_with(topic));
-            assert!(rig.read_on(link).iter().eq(wanted.map(|(_, text)| text)), "{filter}");
+            let wanted = sent
+                .iter()
+                .filter(|(topic, _)| filter == "#" || filter.ends_with(topic));
+            assert!(
+                rig.read_on(link).iter().eq(wanted.map(|(_, text)| text)),
+                "{filter}"
+            );
         }
     });
 }

@@ -10,6 +10,7 @@ mod deadlines;
 mod fixture;
 mod history;
 mod mayhem;
+mod memory;
 mod model;
 mod owed;
 mod power;

@@ -7,7 +7,7 @@ use crate::auth::Identity;
 use crate::broker::{ConnectionKey, Core, Flow, Input, Lease};
 use crate::mqtt::{Connect, Version};
 
-const READ_BYTES: usize = 1 << 20;
+const READ_BYTES: usize = 64 << 10;
 
 /// One connection, as its client names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
