@@ -115,7 +115,7 @@ pub fn draw(scenarios: &[Scenario]) -> Result<()> {
         let record = records.iter().find(|it| it.scenario == scenario.name)?;
         Some((scenario, record))
     });
-    page::draw(&measured.collect::<Vec<_>>())
+    page::draw(scenarios, &measured.collect::<Vec<_>>())
 }
 
 /// A scenario and its figures.

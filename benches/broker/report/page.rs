@@ -5,6 +5,7 @@ use super::table::{self, aligned, cell, distinct};
 use super::{Measured, chart, read, write};
 use crate::Result;
 use crate::figures::is_rate;
+use crate::scenarios::Scenario;
 use crate::server::Program::{Caddis, FlashMq, Mosquitto};
 
 const PAGE: &str = "docs/performance.md";
@@ -36,7 +37,7 @@ const HEADLINES: [&str; 6] = [
     "random-1k",
 ];
 
-pub fn draw(measured: &[Measured]) -> Result<()> {
+pub fn draw(scenarios: &[Scenario], measured: &[Measured]) -> Result<()> {
     let pick = |names: &[&str]| -> Vec<Measured> {
         let find = |name: &&str| measured.iter().find(|(it, _)| it.name == *name).copied();
         names.iter().filter_map(find).collect()
@@ -48,9 +49,13 @@ pub fn draw(measured: &[Measured]) -> Result<()> {
         ("behind", behind(measured)),
         ("machine", machines(measured)),
     ];
-    for name in distinct(measured.iter().map(|(scenario, _)| scenario.section)) {
+    for name in distinct(scenarios.iter().map(|scenario| scenario.section)) {
         let members = measured.iter().filter(|(it, _)| it.section == name);
-        sections.push((name, table::section(&members.copied().collect::<Vec<_>>())));
+        let content = match &members.copied().collect::<Vec<_>>()[..] {
+            [] => "This has not been measured.\n".to_owned(),
+            members => table::section(members),
+        };
+        sections.push((name, content));
     }
     update(PAGE, &sections)?;
     update(README, &[("speed", rates(&pick(&HEADLINES)))])?;

@@ -235,6 +235,10 @@ fn erase(server: &mut Server, mebibytes: u64) -> Result<Figures> {
     while telemetry.bytes < mebibytes << 20 {
         telemetry.publish(10 * DEVICES)?;
     }
+    // The open segment, however short, should have one of its messages too.
+    let mut upcoming = (telemetry.published..).map(device_of);
+    let others = upcoming.position(|device| device == DEVICE);
+    telemetry.publish(others.expect("every device has its turn") as u64 + 1)?;
     server.settle()?;
     let count_of = |device| {
         let serials = 0..telemetry.published;
