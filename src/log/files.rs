@@ -268,6 +268,15 @@ impl Handle {
         }
     }
 
+    /// Makes the next reads of the active segment come from the disk, and returns whether this is
+    /// that segment. Not every kernel drops all pages that were read during a direct write to them.
+    pub fn distrust_cache(&self) -> Result<bool> {
+        if self.unwritten.is_some() {
+            self.uncache(0..self.size()?);
+        }
+        Ok(self.unwritten.is_some())
+    }
+
     fn change(&self, change: impl FnOnce(&dyn File) -> io::Result<()>) -> Result<()> {
         self.files.check()?;
         let file = self.file.as_deref().ok_or(io::ErrorKind::NotFound.into());

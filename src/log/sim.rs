@@ -66,6 +66,8 @@ struct Bytes {
     synced: Vec<u8>,
     unsynced: Vec<Change>,
     is_unreadable: bool,
+    /// What reads find in place of `visible`, until the cache is dropped.
+    stale: Option<Vec<u8>>,
 }
 
 enum Change {
@@ -234,6 +236,13 @@ impl SimDisk {
         self.0.lock().names[name].lock().is_unreadable = true;
     }
 
+    /// Has reads find a file as it is now, whatever is written, until its cache is dropped.
+    pub fn freeze_cache(&self, name: &str) {
+        let machine = self.0.lock();
+        let mut bytes = machine.names[name].lock();
+        bytes.stale = Some(bytes.visible.clone());
+    }
+
     fn running(&self) -> io::Result<MutexGuard<'_, Machine>> {
         let machine = self.0.lock();
         if machine.is_off {
@@ -381,7 +390,8 @@ impl File for SimFile {
         if bytes.is_unreadable {
             return Err(io::Error::other("a bad sector"));
         }
-        let rest = bytes.visible.get(position as usize..).unwrap_or_default();
+        let cached = bytes.stale.as_ref().unwrap_or(&bytes.visible);
+        let rest = cached.get(position as usize..).unwrap_or_default();
         let len = rest.len().min(buffer.len());
         buffer[..len].copy_from_slice(&rest[..len]);
         machine.bytes_read += len as u64;
@@ -435,5 +445,9 @@ impl File for SimFile {
             }
         }
         Ok(())
+    }
+
+    fn uncache(&self, _: std::ops::Range<u64>) {
+        self.inode.lock().stale = None;
     }
 }

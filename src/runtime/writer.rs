@@ -14,7 +14,7 @@ const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Records that nobody waits for are promised to the disk within a second. Each sync wears the disk,
 /// so they wait for this much of it, less the time that a commit may take.
-const PATIENCE: Duration = Duration::from_millis(800);
+const PATIENCE: Duration = Duration::from_millis(700);
 
 /// Decides when records that nobody waits for are written and synced.
 struct Schedule {
@@ -108,6 +108,7 @@ impl Runtime {
                 // A sync with nothing to write is not timed, as it would make the disk look faster.
                 if std::mem::take(&mut has_unsynced) {
                     self.0.syncs.observe((end - start).as_secs_f64());
+                    writer.note_sync_time(end - start);
                 }
             } else if writes {
                 self.retry_while_full(|| writer.flush())?;
@@ -205,5 +206,48 @@ fn report_space(was_full: bool, is_full: bool) {
         ),
         (true, false) => tracing::info!("there is room again, and writes are accepted"),
         _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: Duration = Duration::from_millis(1);
+
+    /// Plays a minute in which nobody waits. Returns the number of syncs, and the longest time from
+    /// a record's arrival to the end of its sync, after the first sync.
+    fn play(commit_time: Duration) -> (u32, Duration) {
+        let start = Instant::now();
+        let (mut schedule, mut now) = (Schedule::new(SyncMode::Always, start), start);
+        let (mut syncs, mut longest) = (0, Duration::ZERO);
+        while now - start < 60_000 * MS {
+            now = now.max(schedule.deadline(now));
+            if schedule.is_sync_due(now) {
+                if syncs > 0 {
+                    longest = longest.max(now + commit_time - schedule.last_sync);
+                }
+                schedule.synced(now, now + commit_time);
+                (now, syncs) = (now + commit_time, syncs + 1);
+            }
+        }
+        (syncs, longest)
+    }
+
+    #[test]
+    fn what_nobody_waits_for_is_synced_seldom_but_within_a_second() {
+        assert!(play(MS).0 < 90);
+        for commit_time in [1, 100, 350, 490] {
+            assert!(play(commit_time * MS).1 < 1000 * MS, "{commit_time} ms");
+        }
+    }
+
+    #[test]
+    fn with_a_long_interval_records_are_written_long_before_they_are_synced() {
+        let start = Instant::now();
+        let schedule = Schedule::new(SyncMode::Every(60_000 * MS), start);
+        let now = schedule.deadline(start);
+        assert!(now - start < 1000 * MS);
+        assert!(schedule.is_write_due(now) && !schedule.is_sync_due(now));
     }
 }

@@ -195,7 +195,12 @@ impl Walk {
         if self.unread.is_empty() {
             return Ok(None);
         }
-        let Some(len) = self.sound_record_at(start)? else {
+        let mut sound = self.sound_record_at(start)?;
+        if sound.is_none() && self.file.distrust_cache()? {
+            self.window.clear();
+            sound = self.sound_record_at(start)?;
+        }
+        let Some(len) = sound else {
             let resumes_at = self.skip_damage()?;
             let bytes = start..self.unread.start;
             return Ok(Some(WalkStep::Damage { bytes, resumes_at }));

@@ -1,13 +1,13 @@
 //! The active segment's file: whole sectors for direct I/O, zeros ahead, and the system's cache.
 
-use super::chunk::Chunk;
+use super::chunk::{Chunk, HUGE_PAGE};
 use crate::log::disk::PAGE;
 use crate::log::error::Result;
 use crate::log::files::Handle;
 
-/// Without direct I/O, a stream is synced and then given back by the system's cache in such steps.
-/// The last one is left for readers.
-const UNCACHE_STEP: u64 = 4 * 1024 * 1024;
+/// A stream is synced in such steps. Otherwise a disk with a large cache would seem fast until the
+/// segment ends, and then hold everything up while it empties that.
+const SYNC_STEP: u64 = 4 * 1024 * 1024;
 
 pub struct ActiveFile {
     file: Handle,
@@ -52,19 +52,27 @@ impl ActiveFile {
         file.write(range.start, chunk.get(range.clone()))?;
         (self.written, self.allocated) = (end, self.allocated.max(range.end));
 
-        // A stream would soon push everything else out of the cache, and new pages cost more than
-        // the rest of the writing.
-        let old = (end / UNCACHE_STEP).saturating_sub(1) * UNCACHE_STEP;
+        if is_streaming && self.unsynced_len() >= SYNC_STEP {
+            self.sync()?;
+        }
+        // A stream would soon push everything else out of the system's cache, and new pages cost more
+        // than the rest of the writing. The last step is left for readers.
+        let old = (self.synced / SYNC_STEP).saturating_sub(1) * SYNC_STEP;
         if is_streaming && self.direct.is_none() && old > self.uncached {
-            if old > self.synced {
-                self.sync()?;
-            }
             self.uncache_below(old);
         }
         Ok(())
     }
 
-    pub fn uncache_below(&mut self, end: u64) {
+    /// Takes a finished segment out of the system's cache, if it was a stream, or if readers may
+    /// have cached pages before direct I/O had filled them.
+    pub fn finish(&mut self, is_streaming: bool) {
+        if is_streaming || self.direct.is_some() {
+            self.uncache_below(self.written);
+        }
+    }
+
+    fn uncache_below(&mut self, end: u64) {
         let start = std::mem::replace(&mut self.uncached, end);
         self.file.uncache(start..end);
     }
@@ -74,10 +82,13 @@ impl ActiveFile {
         self.allocated <= self.written.next_multiple_of(PAGE)
     }
 
-    /// Extends the file with `len` bytes of zeros, if the disk has room for them.
+    /// Extends the file with `len` zeros and then to the end of the page, if the disk has room.
     pub fn lay_zeros(&mut self, len: u64) -> Result<()> {
         let start = self.written.next_multiple_of(PAGE);
-        let end = start + len.next_multiple_of(PAGE);
+        let end = (self.written + len).next_multiple_of(PAGE);
+        if end == start {
+            return Ok(());
+        }
         let (file, piece) = match &self.direct {
             Some((direct, _)) => (direct, end - start),
             // The system may cache each write as one large page, which a commit would then dirty whole.
@@ -86,8 +97,8 @@ impl ActiveFile {
                 self.unsynced_len().next_power_of_two().max(PAGE),
             ),
         };
-        // The memory of a new chunk is all zeros.
-        let zeros = Chunk::new(piece as usize);
+        // A new chunk is all zeros, and takes no memory while it is only read.
+        let zeros = Chunk::new(HUGE_PAGE.max(piece as usize));
         for position in (start..end).step_by(piece as usize) {
             match file.write(position, zeros.get(0..piece.min(end - position))) {
                 Err(error) if error.is_full() => return self.cut(),

@@ -2,14 +2,19 @@
 
 mod chunk;
 mod file;
+mod lz4_choice;
 mod spool;
+mod traffic;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::SyncSender;
+use std::time::Duration;
 
+use self::lz4_choice::Lz4Choice;
 pub use self::spool::Flusher;
 use self::spool::{Lag, Spool};
+use self::traffic::Traffic;
 use super::catalog::{Segment, SharedLog};
 use super::entry::{Note, Record};
 use super::error::Result;
@@ -22,34 +27,8 @@ use super::segment::{SegmentContents, SegmentHeader, SegmentOrigin, Summary};
 use super::space::{DiskSpace, Space};
 use super::{DiskPosition, Offset};
 
-/// A sync after an overwrite is much cheaper than after an append, which also commits the file's
-/// length. So a small commit that extends the file lays zeros ahead for the next ones. For large
-/// ones, writing everything twice would cost more.
-struct ZeroFill {
-    largest_commit: u64,
-    fewest_zeros: u64,
-}
-
-/// With more syncs than this between two ticks, somebody waits for them and their speed counts.
-/// With fewer, what counts is the wear of the disk.
-const FREQUENT_SYNCS: u64 = 16;
-const FILL_FOR_SPEED: ZeroFill = ZeroFill {
-    largest_commit: 128 * 1024,
-    fewest_zeros: 256 * 1024,
-};
-const FILL_FOR_WEAR: ZeroFill = ZeroFill {
-    largest_commit: 8 * 1024,
-    fewest_zeros: 16 * 1024,
-};
-const COMMITS_AHEAD: u64 = 32;
-const MAX_ZEROS: u64 = 1024 * 1024;
-/// With less than this free, few zeros are written ahead, so that they do not fill the disk.
-const AMPLE_ROOM: u64 = 256 * 1024 * 1024;
-
-/// A log that takes this much between two ticks is streaming, and is kept out of the system's cache.
-const STREAMING_BYTES: u64 = 8 * 1024 * 1024;
-/// A log that takes less than this between two ticks gives back the memory of its buffers.
-const QUIET_BYTES: u64 = 64 * 1024;
+/// The buffer for framing keeps no more than this from one tick to the next.
+const FRAME_CAPACITY: usize = 64 * 1024;
 
 /// This much is written in the background at once. Less waits for the sync, and shares its write.
 const WORTH_WRITING: u64 = 256 * 1024;
@@ -78,19 +57,13 @@ pub struct Writer {
     frame: Vec<u8>,
     flusher: Option<SyncSender<Arc<Spool>>>,
     bypasses_cache: bool,
+    lz4: Lz4Choice,
     unmeasured_bytes: u64,
-    /// What was done since the last tick, and in the interval before it.
-    recent: [Tally; 2],
+    traffic: Traffic,
     /// The offset that writes wait to see reclaimed, and how many ticks they have waited.
     reclaiming: Option<(Offset, u8)>,
     /// Whether the folder is still marked as a copy.
     is_copy: bool,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Tally {
-    bytes: u64,
-    syncs: u64,
 }
 
 /// The segment that is being written.
@@ -154,8 +127,9 @@ impl Writer {
             frame: Vec::new(),
             flusher: None,
             bypasses_cache: false,
+            lz4: Lz4Choice::default(),
             unmeasured_bytes: 0,
-            recent: Default::default(),
+            traffic: Traffic::default(),
             reclaiming: None,
             is_copy,
         }
@@ -186,8 +160,9 @@ impl Writer {
     pub fn spool(&mut self, batch: &mut Batch) -> Result<()> {
         let shared = self.shared.clone();
         shared.files.check()?;
-        let is_streaming = self.is_streaming();
-        self.active.spool.set_streaming(is_streaming);
+        self.active.spool.set_streaming(self.traffic.is_streaming());
+        let unspooled = &batch.records[batch.records_written..];
+        (self.lz4).start_batch(unspooled.iter().map(|it| it.borrowed().body.len()).sum());
         shared.disk_space.with_reserve(|| self.spool_rest(batch))
     }
 
@@ -200,7 +175,13 @@ impl Writer {
             if lag > Lag::None {
                 self.call_flusher();
             }
-            let footprint = self.append(record.borrowed());
+            // Without a flusher, what waits says nothing about the disk.
+            let is_disk_behind = lag == Lag::Much && self.flusher.is_some();
+            let compresses = self.lz4.should_try(is_disk_behind);
+            let footprint = self.append(record.borrowed(), compresses);
+            if compresses {
+                self.lz4.tried(footprint);
+            }
             batch.records_written += 1;
 
             let summary = &self.active.summary;
@@ -209,7 +190,7 @@ impl Writer {
             }
             self.active.is_sync_recorded = false;
             self.unmeasured_bytes += footprint.len;
-            self.recent[0].bytes += footprint.len;
+            self.traffic.add_bytes(footprint.len);
             let written = &self.shared.written;
             written.fetch_add(footprint.len, Ordering::Relaxed);
             let mut marks = batch.marks.iter();
@@ -230,16 +211,15 @@ impl Writer {
         Ok(())
     }
 
-    fn is_streaming(&self) -> bool {
-        self.recent.iter().any(|it| it.bytes >= STREAMING_BYTES)
-    }
-
     /// Frames, spools and indexes a record.
-    fn append(&mut self, record: Record<&[u8]>) -> Footprint {
+    fn append(&mut self, record: Record<&[u8]>, compresses: bool) -> Footprint {
         let (active, frame) = (&mut self.active, &mut self.frame);
         let (synced, position) = (active.synced, active.summary.len);
         frame.clear();
-        let footprint = active.key.frame(record, synced, position, frame);
+        let footprint = match compresses {
+            true => active.key.frame_lz4(record, synced, position, frame),
+            false => active.key.frame(record, synced, position, frame),
+        };
         active.spool.append(frame);
         active.plain_len += footprint.plain_len;
 
@@ -277,19 +257,20 @@ impl Writer {
     pub fn sync(&mut self) -> Result<()> {
         self.shared.files.check()?;
         let len = self.active.summary.len - self.active.synced;
+        self.lz4.syncing(len);
         if len == 0 {
             return Ok(());
         }
         self.flush()?;
         let mut file = self.active.spool.file();
         if file.needs_zeros()
-            && let Some(zeros) = self.zeros_after(len)
+            && let Some(zeros) = self.traffic.zeros_after(len, &self.shared.disk_space)
         {
             file.lay_zeros(zeros)?;
         }
         file.sync()?;
         self.active.synced = self.active.summary.len;
-        self.recent[0].syncs += 1;
+        self.traffic.add_sync();
         // After a restore, the first commit holds the jump of the other counters.
         if std::mem::take(&mut self.is_copy) {
             self.shared.files.remove(&FileName::Backup)?;
@@ -298,21 +279,9 @@ impl Writer {
         Ok(())
     }
 
-    /// How many zeros to lay after a commit of this length, if any.
-    fn zeros_after(&self, len: u64) -> Option<u64> {
-        let disk_space = &self.shared.disk_space;
-        let fill = match self.recent.iter().any(|it| it.syncs > FREQUENT_SYNCS) {
-            true => FILL_FOR_SPEED,
-            false => FILL_FOR_WEAR,
-        };
-        (len < fill.largest_commit && !disk_space.is_short()).then(|| {
-            let most = match disk_space.fits(AMPLE_ROOM) {
-                true => MAX_ZEROS,
-                false => fill.fewest_zeros,
-            };
-            let zeros = (len * COMMITS_AHEAD).clamp(fill.fewest_zeros, most);
-            zeros.min(disk_space.segment_size / 16)
-        })
+    /// Says how long the last [`Writer::sync`] took, since the log has no clock.
+    pub fn note_sync_time(&mut self, time: Duration) {
+        self.lz4.synced_in(time);
     }
 
     /// Writes an empty record which says that the last commit was synced, unless a record does.
@@ -385,12 +354,12 @@ impl Writer {
             *ticks = ticks.saturating_add(1);
         }
         self.shared.disk_space.measure();
-        if self.recent[0].bytes < QUIET_BYTES {
+        if self.traffic.is_quiet() {
             self.active.spool.shrink();
         }
         self.frame.clear();
-        self.frame.shrink_to(QUIET_BYTES as usize);
-        self.recent = [Tally::default(), self.recent[0]];
+        self.frame.shrink_to(FRAME_CAPACITY);
+        self.traffic.tick();
         let age = |since| now.saturating_sub(since);
         let max_age = self.shared.options.max_age_ms() / 8;
         let is_old = self.active.since.is_some_and(|it| age(it) > max_age);
@@ -424,7 +393,7 @@ impl Writer {
         if let Some(note) = note {
             note.encode(&mut record.body);
         }
-        self.append(record.borrowed());
+        self.append(record.borrowed(), false);
     }
 
     fn is_segment_full(&self) -> bool {
@@ -448,9 +417,7 @@ impl Writer {
     /// Starts the next segment after syncing this one, so only the last can have a torn tail.
     fn roll(&mut self) -> Result<()> {
         self.trim()?;
-        if self.is_streaming() {
-            self.active.spool.file().uncache_below(self.active.synced);
-        }
+        self.active.spool.file().finish(self.traffic.is_streaming());
         let SharedLog { files, salt, .. } = &*self.shared;
         let mut finished = self.active.summary;
         let next = Summary::empty(finished.number + 1, finished.end, finished.time);
