@@ -46,6 +46,13 @@ impl Core {
         self.journal.unsealed_bytes() >= self.journal.max_unsealed()
     }
 
+    /// Whether a node must stop applying entries. Its own heavy publishers were stopped well before,
+    /// so only those of other nodes bring it to this.
+    #[inline]
+    pub fn is_disk_far_behind(&self) -> bool {
+        self.journal.unsealed_bytes() >= 3 * self.journal.max_unsealed()
+    }
+
     /// Whether what clients send has to wait for the writer, for room, or for the order.
     #[inline]
     pub fn is_backed_up(&self) -> bool {

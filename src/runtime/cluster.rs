@@ -199,10 +199,10 @@ impl Runtime {
             if !self.is_in_step(stream).await? {
                 break;
             }
-            let (lineage, is_member, mut is_disk_behind) = {
+            let (lineage, is_member, mut is_disk_far_behind) = {
                 let core = &mut self.lock().core;
                 let lineage = core.apply_entry(sequence, &entry).map_err(Fault::fatal)?;
-                (lineage, core.is_member(), core.is_disk_behind())
+                (lineage, core.is_member(), core.is_disk_far_behind())
             };
             if let Lineage::Forked(fork) = lineage {
                 self.resolve_fork(stream, fork).await?;
@@ -212,9 +212,9 @@ impl Runtime {
             }
             // Connections get a turn between entries.
             tokio::task::yield_now().await;
-            while is_disk_behind {
+            while is_disk_far_behind {
                 sleep(POLL).await;
-                is_disk_behind = self.lock().core.is_disk_behind();
+                is_disk_far_behind = self.lock().core.is_disk_far_behind();
             }
         }
         Ok(())

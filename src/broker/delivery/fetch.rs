@@ -147,7 +147,11 @@ impl Delivery {
         if let Some(page) = self.shared_page(&mut query) {
             return Some(page);
         }
-        let after = match view.read(&query).map(|it| self.admit_page(&query, it)) {
+        let outcome = match self.known_need(&query) {
+            Some(_) => Some(None),
+            None => view.read(&query).map(|it| self.admit_page(&query, it)),
+        };
+        let after = match outcome {
             Some(Some(page)) => return Some(page),
             // By the time that there is room, only the disk may have it.
             Some(None) => view.ticket(),
@@ -169,6 +173,15 @@ impl Delivery {
         }
         offsets.truncate(self.pages.count_unshared(offsets));
         None
+    }
+
+    /// The room that `query` needs, if that is known to be more than there is.
+    pub(super) fn known_need(&self, query: &Query) -> Option<usize> {
+        let first = match query {
+            Query::Offsets { offsets, .. } => *offsets.first()?,
+            Query::Scan { from, .. } => *from,
+        };
+        self.pages.known_need(first, &self.memory)
     }
 
     /// Returns `None` if there is no room for what has been found.

@@ -1,6 +1,6 @@
 //! The pages that readers hold, so that those who catch up on the same messages share them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Weak};
 
 use crate::broker::memory::{Memory, Shared};
@@ -8,6 +8,7 @@ use crate::log::{Found, Messages, Offset};
 
 /// How many pages that start at or before an offset are looked through for it.
 const CANDIDATES: usize = 4;
+const MAX_REFUSED: usize = 64;
 
 /// It keeps no page in memory: one is here for as long as a reader or someone's output holds it.
 #[derive(Default)]
@@ -15,6 +16,9 @@ pub struct SharedPages {
     by_first_offset: BTreeMap<Offset, WeakPage>,
     /// How many there were after those that nobody held were last taken out.
     swept_len: usize,
+    /// The offsets and sizes of the last large messages that had no room, so that each of their
+    /// readers need not read them to find that out.
+    refused: VecDeque<(Offset, usize)>,
 }
 
 struct WeakPage {
@@ -64,6 +68,14 @@ impl SharedPages {
             .unwrap_or(offsets.len())
     }
 
+    /// The size of the message at `offset`, if there is known to be no room for it.
+    pub fn known_need(&self, offset: Offset, memory: &Memory) -> Option<usize> {
+        let &(_, size) = self.refused.iter().find(|(it, _)| *it == offset)?;
+        let is_held =
+            (self.by_first_offset.get(&offset)).is_some_and(|it| it.bytes.strong_count() > 0);
+        (!is_held && !memory.has_room_for_output(size)).then_some(size)
+    }
+
     /// Takes in what has been read, or swaps it for the same that is already in memory. Returns
     /// `None` if there is no room for it.
     pub fn admit(&mut self, found: &mut Found, memory: &Arc<Memory>) -> Option<Shared> {
@@ -77,6 +89,10 @@ impl SharedPages {
         }
         let (messages, size) = (found.messages(), found.messages().size());
         if !memory.has_room_for_output(messages.content_len()) {
+            self.refused.truncate(MAX_REFUSED - 1);
+            if let Some(first) = first.filter(|_| messages.is_one_large()) {
+                self.refused.push_front((first, messages.content_len()));
+            }
             return None;
         }
         let bytes = memory.share(PageBytes(messages.clone()), size);

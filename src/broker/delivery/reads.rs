@@ -191,14 +191,15 @@ impl Delivery {
     pub fn next_read(&mut self, view: &View<'_>) -> Option<Read> {
         while let Some(mut read) = self.reads.pop() {
             read.is_crowded = self.reads.is_crowded();
-            let page = match &mut read.question {
-                Question::Messages(query) => self.shared_page(query),
-                _ => None,
+            let (page, need) = match &mut read.question {
+                Question::Messages(query) => (self.shared_page(query), self.known_need(query)),
+                _ => (None, None),
             };
-            match page {
+            match (page, need) {
                 _ if !self.is_awaited(&read) => {}
-                Some(page) => self.hand_over(view, &read, page),
-                None => return Some(read),
+                (Some(page), _) => self.hand_over(view, &read, page),
+                (None, Some(size)) => self.await_page_room(read, size, view.now.clock),
+                (None, None) => return Some(read),
             }
         }
         None
