@@ -16,7 +16,7 @@ use crate::store::{Code, Error, Json, KeyError, MAX_KEY_LEN, Name, Op, Paging, R
 /// No op takes this many members, so a larger object is refused for an unknown one.
 const MAX_MEMBERS: usize = 32;
 const DEFAULT_LIMIT: usize = 1000;
-pub(super) const MAX_LIMIT: usize = 10_000;
+const MAX_LIMIT: usize = 10_000;
 const DEFAULT_WAIT_MS: u64 = 60_000;
 const MAX_WAIT_SECONDS: u32 = 3600;
 /// The longest lease, which is ten years.

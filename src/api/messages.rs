@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
+use super::export::RowLayout;
 use super::fields::{Fields, excerpt, invalid};
 use super::payload::check_path;
 use super::{Action, REQUEST_PREFIX};
@@ -35,6 +36,11 @@ pub struct HistoryQuery {
 pub enum QueryKind {
     Read {
         limit: usize,
+    },
+    /// A page of `Read` as the rows of an export, without those that show an earlier Unix time.
+    Export {
+        layout: RowLayout,
+        not_before: u64,
     },
     State(Paging),
     Series {

@@ -20,7 +20,7 @@ mod table;
 mod tests;
 
 pub use erasure::EraseOp;
-pub use export::{Export, ExportFormat, ExportOptions};
+pub use export::{Export, ExportFormat, ExportOptions, RowLayout, RowWriter};
 pub use fields::excerpt;
 pub use messages::{HistoryOp, HistoryQuery, QueryKind};
 pub use payload::{MessageWriter, number_in, put_payload};

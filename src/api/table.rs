@@ -1,7 +1,7 @@
 //! The table that lists every op.
 
 use super::fields::Fields;
-use super::{Action, erasure, keys, messages, retained, rooms, script, services, sessions};
+use super::{Action, erasure, export, keys, messages, retained, rooms, script, services, sessions};
 use crate::store::Result;
 
 #[derive(Debug)]
@@ -49,6 +49,11 @@ pub static OPS: &[OpSpec] = &[
         "history/series",
         &["filter", "from", "to", "field", "points"],
         messages::series,
+    ),
+    op(
+        "history/export",
+        &["filter", "from", "to", "format", "fields", "notBefore"],
+        export::page,
     ),
     op("history/info", &[], messages::info),
     op(

@@ -236,6 +236,7 @@ fn request_operations() -> Vec<(&'static str, Need, Value)> {
             Read,
             json!({"filter": "$kv/ID", "from": "1h", "field": "value"}),
         ),
+        ("history/export", Read, json!({"filter": "t/ID/#"})),
         ("retained/list", Read, json!({"filter": "$kv/ID"})),
         ("retained/delete", Admin, json!({"filter": "t/ID/#"})),
         ("kv/get", Read, json!({"key": "ID"})),
@@ -343,7 +344,7 @@ fn is_granted(reply: &Value) -> bool {
         return false;
     }
     let lists = ["messages", "series", "entries", "instances", "rooms"];
-    lists.iter().all(|&list| reply[list] != json!([]))
+    lists.iter().all(|&list| reply[list] != json!([])) && reply["rowsBase64"] != ""
 }
 
 fn try_every_request(mut ask: impl FnMut(&Broker, &str, &str, Value) -> Value) {

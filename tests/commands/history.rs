@@ -85,3 +85,29 @@ fn retained_messages_are_listed_and_cleared() {
     assert_eq!(list()[1..], ["d/2/state on"]);
     run(&broker, &["retained", "delete", "$kv/#"]).fails(1, "their own ops");
 }
+
+#[test]
+fn erase_shows_the_counts_and_goes_on_only_after_a_yes() {
+    let broker = Broker::start();
+    let mut client = broker.client("device");
+    client.publish("d/1", "early", 1);
+    client.publish("d/1", "secret", 1);
+    client.retain("d/2", "secret");
+    let erase = |answer: &str| {
+        let args = ["erase", "d/#", "--from", "last-2"];
+        Running::start(&mut command(&broker, &args))
+            .input(answer)
+            .finish()
+    };
+    let rows = || run(&broker, &["history", "d/#"]).ok().len() - 1;
+    erase("\n").fails(1, "d/# has 2 messages and 1 retained message");
+    erase("").fails(1, "no --yes");
+    assert_eq!(rows(), 3);
+    assert_eq!(
+        erase("Y\r\n").ok(),
+        ["erased 2 messages and 1 retained message"]
+    );
+    assert_eq!(rows(), 1);
+    let all = run(&broker, &["erase", "#", "--yes", "--json"]).json();
+    assert_eq!((all["messages"].as_u64(), rows()), (Some(1), 0));
+}

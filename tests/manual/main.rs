@@ -6,6 +6,7 @@
 mod support;
 
 mod commands;
+mod history;
 mod pages;
 
 use std::fs;

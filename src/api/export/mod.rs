@@ -1,28 +1,42 @@
 //! Exporting history as CSV or JSON lines, for `caddis history` and `GET /v1/history` alike.
 //!
-//! An export is a series of `history/read` requests, which its driver carries. So it holds one page
+//! An export is a series of `history/export` requests, which its driver carries. So it holds one page
 //! at a time, takes fair turns at the disk, and each page is read under the rights of that moment.
 
 mod rows;
 #[cfg(test)]
 mod tests;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
-use serde_json::value::RawValue;
 
-pub use rows::ExportFormat;
+pub use rows::{ExportFormat, RowLayout, RowWriter};
 
-use super::fields::{MAX_LIMIT, excerpt, invalid};
-use super::messages::parse_position;
-use super::payload::check_path;
+use super::fields::{Fields, invalid, unquote};
+use super::messages::{self, parse_position};
+use super::{Action, HistoryOp, HistoryQuery, QueryKind};
 use crate::log::Offset;
-use crate::mqtt::position::{Position, format_time};
+use crate::mqtt::position::Position;
 use crate::store::{Code, Error, Result, json};
-use rows::{ExportRow, RowWriter};
 
-const MAX_FIELDS: usize = 100;
-/// Fields can make rows larger than their messages. Past this, the rest of a page is read again.
-const MAX_CHUNK_BYTES: usize = 4 << 20;
+/// Reads the fields of `history/export`.
+pub(super) fn page(fields: &mut Fields<'_>) -> Result<Action> {
+    let format = fields.text("format")?.map(|it| ExportFormat::parse(&it));
+    let paths = fields.list("fields", rows::MAX_FIELDS)?.into_iter();
+    let paths: Option<_> = paths
+        .map(|it| unquote(it.get()).map(String::from))
+        .collect();
+    let paths = paths.ok_or_else(|| invalid("fields", "must be a list of strings"))?;
+    Ok(Action::History(HistoryOp::Query(HistoryQuery {
+        filter: messages::filter(fields)?.into(),
+        from: messages::position(fields, "from")?.unwrap_or(Position::Earliest),
+        to: messages::position(fields, "to")?.unwrap_or(Position::Latest),
+        kind: QueryKind::Export {
+            layout: RowLayout::new(format.transpose()?.unwrap_or_default(), paths)?,
+            not_before: fields.counter("notBefore")?.unwrap_or(0),
+        },
+    })))
+}
 
 /// What to export, as a person gave it.
 #[derive(Default)]
@@ -39,21 +53,21 @@ pub struct Export {
     filter: String,
     from: String,
     to: Option<String>,
-    writer: RowWriter,
-    /// If `from` is a time, rows that show an earlier one are left out. The wall clock may have stepped.
-    not_before: String,
+    layout: RowLayout,
+    /// This is `from`, if that is a time. The wall clock may have stepped back since.
+    not_before: u64,
     /// The offset that it stops at, once the first reply has given the head of the log.
     end: Option<Offset>,
-    /// Its first offset and its next, once it has had a page.
+    /// Where its first page ended, and where its last did.
     done: Option<(Offset, Offset)>,
     is_complete: bool,
 }
 
-/// A reply to `history/read`.
+/// A reply to `history/export`.
 #[derive(Deserialize)]
-struct ReadReply<'a> {
-    #[serde(borrow)]
-    messages: Vec<&'a RawValue>,
+#[serde(rename_all = "camelCase")]
+struct ExportReply<'a> {
+    rows_base64: &'a str,
     next: Offset,
     more: bool,
     gap: bool,
@@ -62,29 +76,14 @@ struct ReadReply<'a> {
 
 impl Export {
     /// The op that each of its requests is sent to.
-    pub const OP: &str = "history/read";
+    pub const OP: &str = "history/export";
 
     /// The broker judges the filter, at the first request.
     pub fn new(options: ExportOptions) -> Result<Self> {
-        if options.fields.len() > MAX_FIELDS {
-            return Err(invalid(
-                "field",
-                format_args!("can be given at most {MAX_FIELDS} times"),
-            ));
-        }
-        for (index, path) in options.fields.iter().enumerate() {
-            let is_repeated = options.fields[..index].contains(path);
-            if let Some(why) = check_path(path)
-                .err()
-                .or(is_repeated.then_some("is given twice"))
-            {
-                return Err(invalid("field", format_args!("{:?} {why}", excerpt(path))));
-            }
-        }
         let from = options.from.unwrap_or_else(|| "earliest".into());
         let not_before = match parse_position("from", &from)? {
-            Position::Time(unix_ms) => format_time(unix_ms).to_string(),
-            _ => String::new(),
+            Position::Time(unix_ms) => unix_ms,
+            _ => 0,
         };
         let to = options.to.as_ref().map(|it| parse_position("to", it));
         let has_own_end = to.transpose()?.is_some_and(|it| it != Position::Latest);
@@ -92,7 +91,7 @@ impl Export {
             filter: options.filter,
             from,
             to: options.to.filter(|_| has_own_end),
-            writer: RowWriter::new(options.format, options.fields),
+            layout: RowLayout::new(options.format, options.fields)?,
             not_before,
             end: None,
             done: None,
@@ -104,7 +103,12 @@ impl Export {
     pub fn next_request(&self) -> Option<Vec<u8>> {
         (!self.is_complete).then(|| {
             json::object(|request| {
-                request.put("filter", &self.filter).put("limit", MAX_LIMIT);
+                request
+                    .put("filter", &self.filter)
+                    .put("notBefore", self.not_before);
+                request
+                    .put("format", self.layout.format)
+                    .put("fields", &self.layout.fields);
                 match (self.end, &self.to) {
                     // This asks only where the log ends, so that an export of a busy broker does too.
                     (None, _) => request.put("from", "latest"),
@@ -115,7 +119,7 @@ impl Export {
         })
     }
 
-    /// How many offsets it has gone through, and of how many. It is `None` before the first page.
+    /// How many offsets it has gone through since its first page, and of how many.
     pub fn progress(&self) -> Option<(u64, u64)> {
         let ((first, next), end) = self.done.zip(self.end)?;
         Some((next.saturating_sub(first), end.saturating_sub(first)))
@@ -123,54 +127,45 @@ impl Export {
 
     /// Takes the successful reply to the last request, and returns the output that it makes.
     pub fn take_reply(&mut self, reply: &[u8]) -> Result<Vec<u8>> {
-        let page: ReadReply<'_> = serde_json::from_slice(reply).map_err(unreadable)?;
+        let page: ExportReply<'_> = serde_json::from_slice(reply).map_err(unreadable)?;
         let Some(head) = self.end else {
             self.end = Some(page.next);
             return Ok(Vec::new());
         };
-        let parse = |raw| ExportRow::parse(raw).map_err(unreadable);
-        let first = page.messages.first().copied().map(parse).transpose()?;
-        let first = first.map_or(page.next, |row| row.offset);
         if page.gap {
-            return Err(self.short_before(first));
+            return Err(self.gap());
         }
-        let end = page.end.map_or(head, |end| end.min(head));
-        let mut next = page.next;
-        let mut chunk = self.writer.start_chunk(self.done.is_none(), reply.len());
-        for &raw in &page.messages {
-            let row = parse(raw)?;
-            if row.offset >= end || row.offset > first && chunk.len() >= MAX_CHUNK_BYTES {
-                next = row.offset;
-                break;
-            } else if row.time >= self.not_before.as_str() {
-                chunk.write(&row, raw);
-            }
-        }
+        let mut output = match self.done {
+            None => self.layout.header(),
+            Some(_) => Vec::new(),
+        };
+        (BASE64_STANDARD.decode_vec(page.rows_base64, &mut output)).map_err(unreadable)?;
+        let (next, end) = (page.next, page.end.map_or(head, |end| end.min(head)));
         self.to.take_if(|_| page.end.is_some());
-        self.is_complete = next >= end || next == page.next && !page.more;
-        self.done = Some((self.done.map_or(first, |(first, _)| first), next));
+        self.is_complete = next >= end || !page.more;
+        self.done = Some((self.done.map_or(next, |(first, _)| first), next));
         (self.from, self.end) = (next.to_string(), Some(end));
-        Ok(chunk.finish())
+        Ok(output)
     }
 
-    fn short_before(&self, offset: Offset) -> Error {
+    fn gap(&self) -> Error {
         let from = &self.from;
         Code::Conflict.because(match self.done {
             None => format!(
                 "history no longer has all that matches from {from} on: export from earliest to get what is left"
             ),
             Some(_) => format!(
-                "the export is incomplete: retention overtook it, or the log is damaged, between offsets {from} and {offset}"
+                "the export is incomplete: retention overtook it, or the log is damaged, at offset {from}"
             ),
         })
     }
 
     /// The last line of an export that has failed, for output that has no exit status.
     pub fn last_line(&self, error: Error) -> Vec<u8> {
-        self.writer.error_line(error)
+        self.layout.error_line(error)
     }
 }
 
-fn unreadable(error: serde_json::Error) -> Error {
+fn unreadable(error: impl std::error::Error) -> Error {
     Code::Unavailable.because(format!("cannot read a page of history: {error}"))
 }

@@ -3,147 +3,177 @@
 use std::borrow::Cow;
 use std::io::Write;
 
-use serde::Deserialize;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::value::RawValue;
 
-use crate::api::Reply;
-use crate::api::fields::unquote;
-use crate::api::payload::member;
-use crate::log::Offset;
-use crate::store::Error;
+use crate::api::fields::{excerpt, invalid, unquote};
+use crate::api::payload::{check_path, member};
+use crate::api::{MessageWriter, Reply};
+use crate::log::Message;
+use crate::mqtt::position::format_time;
+use crate::store::{Error, Result};
 
+pub(super) const MAX_FIELDS: usize = 100;
+const MAX_FIELD_LEN: usize = 1024;
 /// Every row starts with these.
 const COLUMNS: [&str; 3] = ["offset", "time", "topic"];
 const IN_MEMORY: &str = "writing to memory does not fail";
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum ExportFormat {
     #[default]
     Csv,
     Jsonl,
 }
 
-/// A message of `history/read`.
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct ExportRow<'a> {
-    pub offset: Offset,
-    pub time: &'a str,
-    #[serde(borrow)]
-    topic: Cow<'a, str>,
-    #[serde(borrow, default)]
-    payload: Cow<'a, str>,
-    payload_base64: Option<&'a str>,
-}
-
-impl<'a> ExportRow<'a> {
-    pub fn parse(raw: &'a RawValue) -> serde_json::Result<Self> {
-        serde_json::from_str(raw.get())
+impl ExportFormat {
+    pub fn parse(name: &str) -> Result<Self> {
+        clap::ValueEnum::from_str(name, true).map_err(|_| invalid("format", "must be csv or jsonl"))
     }
 }
 
-pub(super) struct RowWriter {
-    format: ExportFormat,
-    /// Each field's path and title.
-    fields: Vec<(String, String)>,
+/// What each row has, and in which form.
+#[derive(Clone, Debug)]
+pub struct RowLayout {
+    pub(super) format: ExportFormat,
+    /// The members of each payload to show in its place.
+    pub(super) fields: Vec<String>,
 }
 
-/// The lines of one page.
-pub(super) struct Chunk<'w> {
-    fields: &'w [(String, String)],
+impl RowLayout {
+    pub(super) fn new(format: ExportFormat, fields: Vec<String>) -> Result<Self> {
+        if fields.len() > MAX_FIELDS {
+            return Err(invalid(
+                "field",
+                format_args!("can be given at most {MAX_FIELDS} times"),
+            ));
+        }
+        for (index, path) in fields.iter().enumerate() {
+            let why = (check_path(path).err())
+                .or((path.len() > MAX_FIELD_LEN).then_some("is longer than 1024 bytes"))
+                .or(fields[..index].contains(path).then_some("is given twice"));
+            if let Some(why) = why {
+                return Err(invalid("field", format_args!("{:?} {why}", excerpt(path))));
+            }
+        }
+        Ok(Self { format, fields })
+    }
+
+    /// What comes before the first row.
+    pub(super) fn header(&self) -> Vec<u8> {
+        if self.format == ExportFormat::Jsonl {
+            return Vec::new();
+        }
+        let titles = self
+            .fields
+            .iter()
+            .map(|path| cell(&title(path)).into_owned());
+        let titles = titles.chain(self.fields.is_empty().then(|| "payload".into()));
+        csv_line(COLUMNS.map(String::from).into_iter().chain(titles))
+    }
+
+    pub(super) fn error_line(&self, error: Error) -> Vec<u8> {
+        match self.format {
+            ExportFormat::Jsonl => [&Reply::from(error).encode(None)[..], b"\n"].concat(),
+            ExportFormat::Csv => csv_line([format!("error: {}", error.message)]),
+        }
+    }
+}
+
+fn title(path: &str) -> Cow<'_, str> {
+    match COLUMNS.contains(&path) {
+        true => format!("payload.{path}").into(),
+        false => path.into(),
+    }
+}
+
+fn csv_writer() -> csv::Writer<Vec<u8>> {
+    // Spreadsheets also split at a semicolon. Calling it the comment character has it quoted.
+    (csv::WriterBuilder::new().comment(Some(b';'))).from_writer(Vec::new())
+}
+
+fn csv_line(cells: impl IntoIterator<Item = String>) -> Vec<u8> {
+    let mut csv = csv_writer();
+    csv.write_record(cells).expect(IN_MEMORY);
+    csv.into_inner().expect(IN_MEMORY)
+}
+
+/// Gathers the lines of one page.
+pub struct RowWriter {
+    fields: Vec<String>,
     lines: Lines,
+    /// The last time that was written, and its text. Neighbours in the log often share one.
+    time: (u64, String),
 }
 
 enum Lines {
     Csv(Box<csv::Writer<Vec<u8>>>),
-    Json(Vec<u8>),
+    Json(Vec<u8>, MessageWriter),
 }
 
 impl RowWriter {
-    pub fn new(format: ExportFormat, paths: Vec<String>) -> Self {
-        let with_title = |path: String| match COLUMNS.contains(&&*path) {
-            true => (path.clone(), format!("payload.{path}")),
-            false => (path.clone(), path),
-        };
-        let fields = paths.into_iter().map(with_title).collect();
-        Self { format, fields }
-    }
-
-    pub fn start_chunk(&self, is_first: bool, capacity: usize) -> Chunk<'_> {
-        let (fields, buffer) = (&self.fields, Vec::with_capacity(capacity));
-        if self.format == ExportFormat::Jsonl {
-            let lines = Lines::Json(buffer);
-            return Chunk { fields, lines };
-        }
-        // Spreadsheets also split at a semicolon. Calling it the comment character has it quoted.
-        let mut csv = (csv::WriterBuilder::new().comment(Some(b';'))).from_writer(buffer);
-        if is_first {
-            let titles = fields.iter().map(|(_, title)| title.as_str());
-            let titles = titles.chain(fields.is_empty().then_some("payload"));
-            let cells = COLUMNS.into_iter().chain(titles).map(cell);
-            csv.write_record(cells.map(Cow::into_owned))
-                .expect(IN_MEMORY);
-        }
-        let lines = Lines::Csv(csv.into());
-        Chunk { fields, lines }
-    }
-
-    pub fn error_line(&self, error: Error) -> Vec<u8> {
-        match self.format {
-            ExportFormat::Jsonl => [&Reply::from(error).encode(None)[..], b"\n"].concat(),
-            ExportFormat::Csv => {
-                let mut csv = csv::Writer::from_writer(Vec::new());
-                (csv.write_record([format!("error: {}", error.message)])).expect(IN_MEMORY);
-                csv.into_inner().expect(IN_MEMORY)
-            }
+    pub fn new(layout: &RowLayout) -> Self {
+        Self {
+            fields: layout.fields.clone(),
+            lines: match layout.format {
+                ExportFormat::Csv => Lines::Csv(csv_writer().into()),
+                ExportFormat::Jsonl => Lines::Json(Vec::new(), MessageWriter::default()),
+            },
+            time: (0, format_time(0).to_string()),
         }
     }
-}
 
-impl Chunk<'_> {
-    /// About how many bytes it has.
-    pub fn len(&self) -> usize {
+    /// The lines as of the last `flush`, and perhaps some since.
+    pub fn bytes(&self) -> &[u8] {
         match &self.lines {
-            Lines::Csv(csv) => csv.get_ref().len(),
-            Lines::Json(json) => json.len(),
+            Lines::Csv(csv) => csv.get_ref(),
+            Lines::Json(json, _) => json,
         }
     }
 
-    /// `raw` is the JSON that `row` was read from.
-    pub fn write(&mut self, row: &ExportRow<'_>, raw: &RawValue) {
+    pub fn flush(&mut self) {
+        if let Lines::Csv(csv) = &mut self.lines {
+            csv.flush().expect(IN_MEMORY);
+        }
+    }
+
+    /// `wall` is the Unix time that the message shows.
+    pub fn write(&mut self, message: &Message<'_>, wall: u64) {
+        if self.time.0 != wall {
+            self.time = (wall, format_time(wall).to_string());
+        }
+        let (time, fields) = (&self.time.1, &self.fields);
         match &mut self.lines {
-            Lines::Csv(csv) => write_csv(csv, row, self.fields).expect(IN_MEMORY),
-            Lines::Json(json) if self.fields.is_empty() => {
-                json.extend_from_slice(raw.get().as_bytes());
+            Lines::Csv(csv) => write_csv(csv, message, time, fields).expect(IN_MEMORY),
+            Lines::Json(json, writer) if fields.is_empty() => {
+                json.extend_from_slice(writer.write(message, wall));
                 json.push(b'\n');
             }
-            Lines::Json(json) => write_json(json, row, self.fields).expect(IN_MEMORY),
-        }
-    }
-
-    pub fn finish(self) -> Vec<u8> {
-        match self.lines {
-            Lines::Csv(csv) => csv.into_inner().expect(IN_MEMORY),
-            Lines::Json(json) => json,
+            Lines::Json(json, _) => write_json(json, message, time, fields).expect(IN_MEMORY),
         }
     }
 }
 
 fn write_csv(
     csv: &mut csv::Writer<Vec<u8>>,
-    row: &ExportRow<'_>,
-    fields: &[(String, String)],
+    message: &Message<'_>,
+    time: &str,
+    fields: &[String],
 ) -> csv::Result<()> {
-    csv.write_field(itoa::Buffer::new().format(row.offset))?;
-    csv.write_field(row.time)?;
-    csv.write_field(&*cell(&row.topic))?;
-    match row.payload_base64 {
-        _ if !fields.is_empty() => {}
-        Some(encoded) => csv.write_field(format!("base64:{encoded}"))?,
-        None => csv.write_field(&*cell(&row.payload))?,
+    csv.write_field(itoa::Buffer::new().format(message.offset))?;
+    csv.write_field(time)?;
+    csv.write_field(&*cell(message.topic))?;
+    match fields.is_empty().then(|| str::from_utf8(message.payload)) {
+        None => {}
+        Some(Ok(text)) => csv.write_field(&*cell(text))?,
+        Some(Err(_)) => csv.write_field(format!(
+            "base64:{}",
+            BASE64_STANDARD.encode(message.payload)
+        ))?,
     }
-    for (path, _) in fields {
-        let json = member(row.payload.as_bytes(), path).map(RawValue::get);
+    for path in fields {
+        let json = member(message.payload, path).map(RawValue::get);
         let json = json.filter(|&it| it != "null").unwrap_or_default();
         csv.write_field(&*cell(&unquote(json).unwrap_or(json.into())))?;
     }
@@ -152,20 +182,21 @@ fn write_csv(
 
 fn write_json(
     out: &mut Vec<u8>,
-    row: &ExportRow<'_>,
-    fields: &[(String, String)],
+    message: &Message<'_>,
+    time: &str,
+    fields: &[String],
 ) -> std::io::Result<()> {
     write!(
         out,
-        r#"{{"offset":{},"time":"{}","topic":"#,
-        row.offset, row.time
+        r#"{{"offset":{},"time":"{time}","topic":"#,
+        message.offset
     )?;
-    serde_json::to_writer(&mut *out, &row.topic)?;
-    for (path, title) in fields {
+    serde_json::to_writer(&mut *out, message.topic)?;
+    for path in fields {
         out.push(b',');
-        serde_json::to_writer(&mut *out, title)?;
+        serde_json::to_writer(&mut *out, &title(path))?;
         out.push(b':');
-        let json = member(row.payload.as_bytes(), path).map_or("null", RawValue::get);
+        let json = member(message.payload, path).map_or("null", RawValue::get);
         // In JSON a line break is only ever white space.
         out.extend(json.bytes().filter(|it| !matches!(it, b'\n' | b'\r')));
     }

@@ -1,5 +1,7 @@
 //! `limits.max_buffered`, payloads that are held once, and senders that must not hold others up.
 
+mod session_limits;
+
 use super::client::{Got, clean, durable, message, retained};
 use super::for_each_seed;
 use super::rig::{Link, Rig};

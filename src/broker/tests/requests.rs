@@ -1,5 +1,7 @@
 //! Requests, where it matters when the disk syncs, what time it is, or who runs next.
 
+mod retained;
+
 use serde_json::{Value, json};
 
 use super::client::{Got, clean, message, subscription, success};

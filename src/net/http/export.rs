@@ -12,7 +12,7 @@ use axum::http::{Method, Uri, Version};
 use axum::response::{IntoResponse, Response};
 use axum::routing::any;
 use axum::{Extension, Router};
-use clap::ValueEnum;
+
 use futures_util::{StreamExt, stream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -98,8 +98,7 @@ fn parse_query(uri: &Uri) -> Result<ExportOptions> {
         ));
     }
     if let Some(name) = format {
-        options.format = ExportFormat::from_str(&name, true)
-            .map_err(|_| refuse("format must be csv or jsonl".into()))?;
+        options.format = ExportFormat::parse(&name)?;
     }
     Ok(options)
 }
@@ -124,7 +123,7 @@ fn headers(format: ExportFormat) -> impl axum::response::IntoResponseParts {
 struct Download {
     runtime: Runtime,
     identity: Identity,
-    /// It is away while a page is being formatted, and gone once the export has failed.
+    /// It is gone once the export has failed.
     export: Option<Export>,
     _slot: OwnedSemaphorePermit,
 }
@@ -132,21 +131,19 @@ struct Download {
 impl Download {
     /// The next part of the body, which may be empty, or `None` at the end.
     async fn next_chunk(&mut self) -> Result<Option<Vec<u8>>> {
-        let Some(request) = self.export.as_ref().and_then(Export::next_request) else {
+        let Some((request, export)) =
+            (self.export.as_mut()).and_then(|it| Some((it.next_request()?, it)))
+        else {
             return Ok(None);
         };
-        let (reply, _) = (self.runtime.request(&self.identity, Export::OP, &request)).await;
-        if let Some(error) = reply.error() {
-            return Err(error.clone());
+        let (reply, _) = self
+            .runtime
+            .request(&self.identity, Export::OP, &request)
+            .await;
+        match reply.error() {
+            Some(error) => Err(error.clone()),
+            None => export.take_reply(&reply.encode(None)).map(Some),
         }
-        // A page takes milliseconds, which other connections must not wait for.
-        let mut export = self.export.take().expect("it made the request");
-        let formatting =
-            tokio::task::spawn_blocking(move || (export.take_reply(&reply.encode(None)), export));
-        let (chunk, export) =
-            (formatting.await).map_err(|_| Code::Unavailable.because("the broker has stopped"))?;
-        self.export = Some(export);
-        chunk.map(Some)
     }
 
     /// A failure is told in a last line. Then the response is cut off, which clients report too.

@@ -45,6 +45,9 @@ pub trait Gather: Send {
 fn gather_for(selection: &Selection) -> Box<dyn Gather> {
     match &selection.query.kind {
         QueryKind::Read { limit } => Box::new(MessagePage::new(*limit)),
+        QueryKind::Export { layout, not_before } => {
+            Box::new(MessagePage::of_rows(layout, *not_before))
+        }
         QueryKind::State(paging) => Box::new(Newest::new(paging)),
         QueryKind::Series { field, points } => {
             Box::new(Series::new(selection, field.clone(), *points))
@@ -67,7 +70,12 @@ impl HistoryRead {
 
     pub fn class(&self) -> ReadClass {
         match self {
-            Self::Query(it, _) if !matches!(it.query.kind, QueryKind::Read { .. }) => {
+            Self::Query(it, _)
+                if !matches!(
+                    it.query.kind,
+                    QueryKind::Read { .. } | QueryKind::Export { .. }
+                ) =>
+            {
                 ReadClass::Summary
             }
             _ => ReadClass::Request,

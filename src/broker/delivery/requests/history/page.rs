@@ -1,29 +1,95 @@
-//! `history/read`: the selected messages in order, as many as fit a page.
+//! `history/read` and `history/export`: the selected messages in order, as many as fit a page.
 
 use std::ops::ControlFlow;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+
 use super::Gather;
 use super::selection::Selection;
-use crate::api::{MessageWriter, Reply};
-use crate::log::{self, Effort, Reader, Visited};
+use crate::api::{MessageWriter, Reply, RowLayout, RowWriter};
+use crate::log::{self, Effort, Message, Reader, Visited};
 use crate::store::ListPage;
+use crate::store::json::Object;
 
 /// After this many turns the page is sent as it is, so that a caller whose filter matches little
 /// still sees progress.
 const MAX_TURNS: usize = 256;
 
+/// A page of an export ends with the row that takes it to this size.
+const EXPORT_PAGE_BYTES: usize = 512 << 10;
+
 pub struct MessagePage {
-    page: ListPage,
-    writer: MessageWriter,
+    page: PageContent,
     turns: usize,
     is_complete: bool,
 }
 
+enum PageContent {
+    Messages(ListPage, MessageWriter),
+    Rows {
+        writer: RowWriter,
+        not_before: u64,
+        is_empty: bool,
+    },
+}
+
+impl PageContent {
+    fn is_empty(&self) -> bool {
+        match self {
+            Self::Messages(page, _) => page.is_empty(),
+            Self::Rows { is_empty, .. } => *is_empty,
+        }
+    }
+
+    /// Returns false if there is no room for the message.
+    fn push(&mut self, message: &Message<'_>, wall: u64) -> bool {
+        match self {
+            Self::Messages(page, writer) => return page.push(writer.write(message, wall)),
+            Self::Rows { writer, .. } if writer.bytes().len() >= EXPORT_PAGE_BYTES => return false,
+            Self::Rows { not_before, .. } if wall < *not_before => {}
+            Self::Rows {
+                writer, is_empty, ..
+            } => {
+                writer.write(message, wall);
+                *is_empty = false;
+            }
+        }
+        true
+    }
+
+    fn put_in(&self, reply: &mut Object<'_>) {
+        match self {
+            Self::Messages(page, _) => reply.raw("messages", page.as_json()),
+            // Escaping the rows' quotes for JSON would take longer than making them does.
+            Self::Rows { writer, .. } => {
+                let mut json = String::from('"');
+                BASE64_STANDARD.encode_string(writer.bytes(), &mut json);
+                json.push('"');
+                reply.raw("rowsBase64", json.as_bytes())
+            }
+        };
+    }
+}
+
 impl MessagePage {
     pub fn new(limit: usize) -> Self {
+        Self::of(PageContent::Messages(
+            ListPage::new(limit),
+            MessageWriter::default(),
+        ))
+    }
+
+    pub fn of_rows(layout: &RowLayout, not_before: u64) -> Self {
+        Self::of(PageContent::Rows {
+            writer: RowWriter::new(layout),
+            not_before,
+            is_empty: true,
+        })
+    }
+
+    fn of(page: PageContent) -> Self {
         Self {
-            page: ListPage::new(limit),
-            writer: MessageWriter::default(),
+            page,
             turns: 0,
             is_complete: false,
         }
@@ -54,7 +120,7 @@ impl Gather for MessagePage {
                     }
                     Visited::Message(message) if selection.shows(message) => {
                         let wall = selection.history.timeline.wall_of(message);
-                        self.page.push(self.writer.write(message, wall))
+                        self.page.push(message, wall)
                     }
                     Visited::Message(_) => true,
                 };
@@ -64,6 +130,9 @@ impl Gather for MessagePage {
                 }
             },
         )?;
+        if let PageContent::Rows { writer, .. } = &mut self.page {
+            writer.flush();
+        }
         self.turns += 1;
         self.is_complete = flow.is_break() || unseen.is_empty() || self.turns >= MAX_TURNS;
         (selection.unseen, selection.gap) = (unseen, gap);
@@ -72,7 +141,7 @@ impl Gather for MessagePage {
 
     fn reply(&self, selection: &Selection) -> Reply {
         Reply::success(|reply| {
-            reply.raw("messages", self.page.as_json());
+            self.page.put_in(reply);
             reply.put("next", selection.unseen.start);
             reply.put("more", !selection.unseen.is_empty());
             selection.put_end(reply.put("gap", selection.gap));
