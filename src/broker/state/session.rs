@@ -9,6 +9,7 @@ use foldhash::HashMap;
 use super::expiry::{Deadline, seconds_after};
 use super::rights::{Edition, LaterRights};
 use super::rows::{self, put_identity, put_optional};
+use super::session_memory::PACKET_ID_BYTES;
 use super::stored_rights::StoredRights;
 use super::{
     ConsumerKey, Context, DisconnectCause, DropCause, Event, Link, Outbox, State,
@@ -302,6 +303,7 @@ impl State {
     pub(super) fn delete_messages(&mut self, cx: &mut Context<'_>, key: SessionKey) {
         let session = &mut self.sessions[key];
         let (number, received) = (session.number, std::mem::take(&mut session.received));
+        self.session_memory -= received.len() * PACKET_ID_BYTES;
         if session.is_stored {
             for packet_id in received {
                 (cx.journal).delete(rows::RECEIVED, &rows::key(number, &packet_id.to_be_bytes()));

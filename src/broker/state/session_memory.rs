@@ -13,7 +13,7 @@ const SUBSCRIPTION_BYTES: usize = 384;
 const CONSUMER_BYTES: usize = 1024;
 const WILL_BYTES: usize = 192;
 /// The packet id of a QoS 2 publish that awaits its PUBREL.
-const PACKET_ID_BYTES: usize = 8;
+pub(super) const PACKET_ID_BYTES: usize = 8;
 /// A session may have this many of those whatever room is left.
 const ASSURED_PACKET_IDS: usize = 128;
 /// The most that an ordinary device's session takes. Larger ones must leave room for these.
