@@ -164,8 +164,10 @@ impl Core {
     pub fn next_deadline(&self) -> Option<u64> {
         let own = self.delivery.next_deadline(&self.view());
         let order = self.order.next_deadline(self.delivery.held_until());
+        let departures = (self.delivery.are_departures_due(&self.view())).then_some(self.now.clock);
         own.into_iter()
             .chain(order)
+            .chain(departures)
             .min()
             .filter(|_| !self.delivery.is_stopping())
     }
@@ -178,6 +180,7 @@ impl Core {
         self.order
             .tick(&self.state, self.now, self.delivery.held_until());
         self.exchange();
+        self.deliver(Delivery::continue_departures);
         self.deliver(Delivery::fire_timers);
         self.deliver(Delivery::answer_due_waits);
         self.deliver(Delivery::plan);

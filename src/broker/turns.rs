@@ -8,7 +8,7 @@ use crate::mqtt::{Packet, Publish, QoS};
 impl Core {
     /// Whether `tick` has more than a turn's work, so that the driver should serve others after it.
     pub fn has_turns_waiting(&self) -> bool {
-        self.state.is_sweeping()
+        self.state.is_sweeping() || self.delivery.has_departures()
     }
 
     /// Whether a connection's input must stop at this packet, as it does while the disk is behind.

@@ -153,6 +153,7 @@ impl Delivery {
     /// Proposes a connect that the order has cleared, unless its connection has ended since.
     pub(super) fn propose_connect(&mut self, view: &View<'_>, mut request: Box<ConnectRequest>) {
         if self.opening.contains_key(&request.link.epoch) {
+            self.hasten_departure(view, &request.client_id);
             if let Some(old) = self.connection_of(view, &request.client_id) {
                 // Otherwise what the old connection has acknowledged would be sent again.
                 self.report(view, old, true);

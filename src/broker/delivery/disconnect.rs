@@ -7,9 +7,7 @@ use super::connection::{LINGER_MS, Phase};
 use super::output::Lane;
 use super::{ConnectionKey, Delivery};
 use crate::broker::notice::Durability;
-use crate::broker::state::{
-    ClientAction, DisconnectCause, DisconnectReason, Refusal, SessionKey, View,
-};
+use crate::broker::state::{DisconnectCause, DisconnectReason, Refusal, SessionKey, View};
 use crate::log::Ticket;
 use crate::mqtt::{Reason, encode};
 
@@ -22,10 +20,14 @@ impl Delivery {
         cause: DisconnectCause,
         reason: DisconnectReason<'_>,
     ) {
-        if self.connections[key].session.is_some() {
+        if let Some(session) = self.connections[key].session {
             self.report(view, key, true);
-            self.propose(self.connections[key].command(ClientAction::Disconnect(cause)));
-            self.close(view, key, reason);
+            if self.depart(view, key, session, cause) {
+                self.close(view, key, reason);
+            } else {
+                self.detach(view, key, reason);
+                self.connections[key].phase = Phase::WaitingForDisk;
+            }
         }
     }
 
@@ -71,13 +73,18 @@ impl Delivery {
         }
     }
 
-    /// Also throws away the connection's copies of its outbox and cursors.
     pub(super) fn close(
         &mut self,
         view: &View<'_>,
         key: ConnectionKey,
         reason: DisconnectReason<'_>,
     ) {
+        self.detach(view, key, reason);
+        self.wake(key);
+    }
+
+    /// Takes a connection's session, and throws away its copies of the outbox and cursors.
+    fn detach(&mut self, view: &View<'_>, key: ConnectionKey, reason: DisconnectReason<'_>) {
         if self.durability == Durability::Order {
             // What is held waits for a report that may now be stale, and so never count.
             self.connections[key].output.discard_held();
@@ -96,6 +103,7 @@ impl Delivery {
             }
             self.attached.remove(session);
             self.forget_requests(key);
+
             for &consumer in &view.sessions()[session].consumers {
                 self.detach_consumer(view, consumer);
             }
@@ -103,7 +111,6 @@ impl Delivery {
         self.end_upload(key);
         self.set_connection_timer(key, Some(view.now.clock + LINGER_MS));
         self.cut_probe_short(key, view.now.clock);
-        self.wake(key);
     }
 
     pub fn connection_lost(&mut self, view: &View<'_>, key: ConnectionKey) {
@@ -131,22 +138,27 @@ impl Delivery {
 
     /// Disconnects whoever is no longer let in, and judges waiting requests again.
     pub fn review_rights(&mut self, view: &View<'_>) {
-        for (session, key) in
-            Vec::from_iter(self.attached.iter().map(|(session, &key)| (session, key)))
-        {
-            let session = &view.sessions()[session];
-            let cause = if (view
-                .rules()
-                .policy
-                .rights(&session.identity, Some(&session.client_id)))
-            .is_none()
-            {
-                DisconnectCause::Kicked
-            } else if self.login_policy.rights(&session.identity, None).is_none() {
-                DisconnectCause::Removed
-            } else {
-                continue;
-            };
+        let policies = [view.rules().policy.clone(), self.login_policy.clone()];
+        let may_shut_out =
+            (self.arrivals.judged_by.replace(policies.clone())).is_none_or(|earlier| {
+                !policies
+                    .iter()
+                    .zip(earlier)
+                    .all(|(it, earlier)| it.lets_in_all_of(&earlier))
+            });
+        let attached = may_shut_out
+            .then(|| self.attached.iter())
+            .into_iter()
+            .flatten();
+        let shut_out = attached.filter_map(|(session, &key)| {
+            let identity = &view.sessions()[session].identity;
+            match view.rules().policy.lets_in(identity) {
+                false => Some((key, DisconnectCause::Kicked)),
+                true => (!self.login_policy.lets_in(identity))
+                    .then_some((key, DisconnectCause::Removed)),
+            }
+        });
+        for (key, cause) in Vec::from_iter(shut_out) {
             self.disconnect_for(
                 view,
                 key,
@@ -190,6 +202,7 @@ impl Delivery {
     }
 
     fn close_all(&mut self, view: &View<'_>, reason: Reason, why: &str) {
+        self.release_departures(view, usize::MAX);
         for key in Vec::from_iter(self.connections.keys()) {
             if self.connections[key].session.is_some() {
                 self.report(view, key, true);

@@ -76,7 +76,7 @@ impl State {
 
         self.rules = rules;
         self.start_edition();
-        if is_at_once || self.review.is_none() {
+        if is_at_once {
             for key in self.session_keys() {
                 self.update_rights(cx, key);
                 self.update_session_deadline(key);

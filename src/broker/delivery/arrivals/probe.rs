@@ -87,6 +87,12 @@ impl Delivery {
         (self.arrivals.probes.get(&key)).is_some_and(|probe| !probe.successors.is_empty())
     }
 
+    /// Whether a new connection, here or on another node, waits for this one's client id.
+    pub(super) fn has_heir(&self, key: ConnectionKey) -> bool {
+        (self.arrivals.probes.get(&key))
+            .is_some_and(|it| !it.successors.is_empty() || !it.remote.is_empty())
+    }
+
     /// The connection's timer has run out, which counts only if nothing waits in its socket.
     pub(in crate::broker::delivery) fn probe_before_timeout(
         &mut self,
@@ -188,6 +194,7 @@ impl Delivery {
         if !has_holder && (self.durability == Durability::Order || !successors.is_empty()) {
             *self.hold_client_id(view, key, &request.client_id) = successors;
         }
+        self.hasten_departure(view, &request.client_id);
         self.await_connect(view, &request);
         self.proposals.push_back(Proposal::Clear(request));
     }
@@ -212,6 +219,7 @@ impl Delivery {
         client_id: &str,
         successor: Successor,
     ) {
+        self.hasten_departure(view, client_id);
         match self.connection_of(view, client_id) {
             Some(key) => self.probe(key, view.now.clock).remote.push(successor),
             None => self.answer_probe(successor),
