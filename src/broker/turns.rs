@@ -1,6 +1,6 @@
 //! What waits, so that work which is done in turns can end and others are served meanwhile.
 
-use super::state::turn_work;
+use super::state::{turn_work, work_of_filters};
 use super::{ConnectionKey, Core};
 use crate::api::REQUEST_PREFIX;
 use crate::mqtt::{Packet, Publish, QoS};
@@ -15,7 +15,7 @@ impl Core {
     #[inline]
     pub(super) fn holds_back(&self, key: ConnectionKey, packet: &Packet<'_>) -> bool {
         let may_hold = self.is_drafting || self.order.is_busy() || self.state.store().is_sweeping();
-        let are_many = |filters| self.order.is_busy() && filters >= 32;
+        let are_many = |filters| self.order.is_busy() && work_of_filters(filters) > 0;
         may_hold
             && match packet {
                 Packet::Publish(publish) => self.must_wait(key, publish),

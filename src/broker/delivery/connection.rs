@@ -64,6 +64,8 @@ pub enum Phase {
     Yielding,
     /// The client does not read what it asks for.
     WaitingForClient,
+    /// It has no session any more, and closes once its disconnect has had its turn.
+    Departing,
     Closing,
     Dead,
 }
@@ -184,7 +186,8 @@ impl Connection {
             Phase::Opening
             | Phase::WaitingForDisk
             | Phase::WaitingForScript
-            | Phase::WaitingForRoom => true,
+            | Phase::WaitingForRoom
+            | Phase::Departing => true,
             Phase::WaitingForClient | Phase::Closing => self.output.is_holding(),
             Phase::Open | Phase::Yielding | Phase::Dead => false,
         }
@@ -201,7 +204,8 @@ impl Connection {
             | Phase::WaitingForDisk
             | Phase::WaitingForScript
             | Phase::WaitingForRoom
-            | Phase::Yielding => false,
+            | Phase::Yielding
+            | Phase::Departing => false,
         }
     }
 
@@ -408,7 +412,8 @@ impl Delivery {
             | Phase::WaitingForDisk
             | Phase::WaitingForScript
             | Phase::WaitingForRoom
-            | Phase::WaitingForClient => Flow::Paused,
+            | Phase::WaitingForClient
+            | Phase::Departing => Flow::Paused,
             Phase::Closing if connection.output.len() > 0 => Flow::Closing,
             Phase::Closing => Flow::Finished,
             Phase::Dead => Flow::Dead,

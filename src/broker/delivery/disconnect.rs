@@ -26,7 +26,7 @@ impl Delivery {
                 self.close(view, key, reason);
             } else {
                 self.detach(view, key, reason);
-                self.connections[key].phase = Phase::WaitingForDisk;
+                self.connections[key].phase = Phase::Departing;
             }
         }
     }

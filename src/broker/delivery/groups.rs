@@ -1,5 +1,7 @@
 //! Planning which member of a group gets which message, and sending members what they are assigned.
 
+use std::ops::Bound::{Excluded, Unbounded};
+
 use foldhash::HashMap;
 
 use super::catch_up::Progress;
@@ -8,7 +10,7 @@ use super::output::Lane;
 use super::{ConnectionKey, Delivery};
 use crate::broker::state::{
     Assignee, Assignment, Command, ConsumerKey, CursorMove, CursorPosition, DeliveryOptions,
-    DropCause, InFlight, SessionKey, Source, SubscriptionOptions, Via, View,
+    DropCause, InFlight, SessionKey, Source, SubscriptionOptions, Via, View, turn_work,
 };
 use crate::log::{Message, Offset};
 use crate::mqtt::QoS;
@@ -17,6 +19,8 @@ use crate::mqtt::QoS;
 const MAX_PICKS: usize = 2048;
 /// One assignment may park this many messages, however little room there is.
 const MIN_PICKS: usize = 256;
+const PLANS_PER_TURN: usize = 512;
+const PICK_WORK: usize = 2;
 
 /// A group's message that a member here is yet to be sent.
 #[derive(Clone, Copy)]
@@ -48,17 +52,33 @@ impl AssignmentPlan {
 }
 
 impl Delivery {
-    /// Proposes the next assignment or step of a seek for each consumer that may need one.
+    /// Proposes the next assignment or step of a seek for a turn of the consumers that may need one.
     pub fn plan(&mut self, view: &View<'_>) {
         if !self.role.is_member {
             return;
         }
-        for key in std::mem::take(&mut self.to_plan) {
+        let (earlier, later) = (
+            ..=self.last_planned,
+            (Excluded(self.last_planned), Unbounded),
+        );
+        let round = self.to_plan.range(later).chain(self.to_plan.range(earlier));
+        let mut work = 0;
+        for key in Vec::from_iter(round.copied().take(PLANS_PER_TURN)) {
+            if work >= turn_work() {
+                break;
+            }
+            self.to_plan.remove(&key);
+            self.last_planned = key;
+            work += view
+                .consumers()
+                .get(key)
+                .map_or(0, |it| it.members.len() + it.assigned.len() / 8);
             match view.consumers().get(key) {
                 Some(_) if self.readers[key].is_planning || !self.plans_for(view, key) => {}
                 Some(consumer) if consumer.is_seeking() => self.plan_seek(view, key),
                 Some(consumer) if consumer.is_shared() => {
                     if let Some(assignment) = self.plan_assignment(view, key) {
+                        work += assignment.picks.len() * PICK_WORK;
                         self.readers[key].is_planning = true;
                         self.propose(Command::Assign(assignment.into()));
                     }

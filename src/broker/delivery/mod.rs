@@ -110,6 +110,8 @@ pub struct Delivery {
     readers: SecondaryMap<ConsumerKey, ConsumerReader>,
     /// The groups that may have messages to assign, and the cursors that have yet to be placed.
     to_plan: BTreeSet<ConsumerKey>,
+    /// The last of them to have been planned. The next turn goes on from there.
+    last_planned: ConsumerKey,
     /// It counts the changes to who may read what through a consumer.
     rights_changes: u64,
     /// There is at most one current read for each connection and request, and three for each consumer.
@@ -173,6 +175,7 @@ impl Delivery {
                 .map(|key| (key, ConsumerReader::default()))
                 .collect(),
             to_plan: view.consumers().keys().collect(),
+            last_planned: ConsumerKey::default(),
             rights_changes: 0,
             reads: ReadQueue::default(),
             read_serial: 0,

@@ -6,7 +6,7 @@ use super::{ConnectionKey, Delivery};
 use crate::broker::state::{Command, ConsumerKey, View};
 
 /// How many timers fire at a time, so that a mass expiry does not keep the lock to itself.
-const TIMERS_PER_TICK: usize = 1024;
+const TIMERS_PER_TICK: usize = 256;
 
 /// Timers with the same deadline fire in this order.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,7 +48,11 @@ impl Delivery {
     /// A node has one `Command::Expire` under way at a time.
     #[inline]
     fn next_expiry(&self, view: &View<'_>) -> Option<u64> {
-        view.next_expiry()
+        // A sweep must not fill the journal, or every publisher would wait for the disk.
+        let sweeps = view.is_sweeping() && !view.is_log_busy();
+        sweeps
+            .then_some(view.now.clock)
+            .or_else(|| view.next_expiry())
             .filter(|_| !self.is_expiring && !self.has_just_stalled())
     }
 

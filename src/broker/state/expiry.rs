@@ -59,7 +59,6 @@ impl State {
         let first = self.deadlines.first().map(|(at, _)| *at);
         let all = [
             first,
-            self.is_sweeping().then_some(1),
             self.retained.next_expiry(),
             self.store().next_deadline(),
         ];

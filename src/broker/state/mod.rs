@@ -102,7 +102,7 @@ pub use will::Will;
 pub use window::{InFlight, Source, Via};
 #[cfg(test)]
 pub use work::TEST_TURN_WORK;
-pub use work::turn_work;
+pub use work::{turn_work, work_of_filters};
 
 use crate::auth::Policy;
 use crate::config::{Config, History, Limits, Sessions};

@@ -31,6 +31,15 @@ pub fn turn_work() -> usize {
     TURN_WORK
 }
 
+/// The work of a SUBSCRIBE or an UNSUBSCRIBE. It is 0 unless there are many filters.
+pub fn work_of_filters(count: usize) -> usize {
+    if count < WIDE_FAN_OUT {
+        0
+    } else {
+        count * SUBSCRIPTION_WORK
+    }
+}
+
 /// Counts what it is extended with, and keeps none of it.
 struct Counter(usize);
 
@@ -89,6 +98,14 @@ impl State {
             {
                 self.work_of_leaving(*session)
             }
+            Command::Client {
+                command: ClientAction::Subscribe(it),
+                ..
+            } => work_of_filters(it.filters.len()),
+            Command::Client {
+                command: ClientAction::Unsubscribe(it),
+                ..
+            } => work_of_filters(it.filters.len()),
             Command::Expire => turn_work(),
             _ => 0,
         }

@@ -22,11 +22,21 @@ mod seeks;
 mod stream;
 mod syncs;
 mod task;
+mod turns;
 
 use std::ops::Range;
 
+use super::state::TEST_TURN_WORK;
+
+/// Runs `test` with turns of this much work.
+fn with_turn_work(work: usize, test: impl FnOnce()) {
+    let usual = TEST_TURN_WORK.replace(work);
+    test();
+    TEST_TURN_WORK.set(usual);
+}
+
 /// Runs `test` for the seeds below `usual`. `SEEDS=10000` asks for more, and `SEEDS=7..8` for one.
-/// Returns how many ran.
+/// Odd seeds have the shortest turns, so that faults strike between them. Returns how many ran.
 fn for_each_seed(usual: u64, mut test: impl FnMut(u64)) -> usize {
     struct Running(u64);
 
@@ -41,7 +51,10 @@ fn for_each_seed(usual: u64, mut test: impl FnMut(u64)) -> usize {
     let seeds = std::env::var("SEEDS").map_or(0..usual, |text| parse_seeds(&text));
     for seed in seeds.clone() {
         let _running = Running(seed);
-        test(seed);
+        match seed % 2 {
+            0 => test(seed),
+            _ => with_turn_work(1, || test(seed)),
+        }
     }
     seeds.count()
 }

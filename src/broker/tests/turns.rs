@@ -47,7 +47,11 @@ impl Rig {
     /// Lets the broker come to rest, and returns the most that one step changed `measure` by.
     fn largest_step(&mut self, measure: impl Fn(&mut Self) -> usize) -> usize {
         let (mut largest, mut before) = (0, measure(self));
-        while self.step_connection(|_| 0) || self.step_timers() || self.step_engine() || self.step_writer() {
+        while self.step_connection(|_| 0)
+            || self.step_timers()
+            || self.step_engine()
+            || self.step_writer()
+        {
             let after = measure(self);
             largest = largest.max(std::mem::replace(&mut before, after).abs_diff(after));
         }
@@ -56,7 +60,10 @@ impl Rig {
 
     fn put_call(&mut self, link: Link, op: &str, mut fields: Value) {
         fields["replyTo"] = format!("reply/{}", link.0).into();
-        self.put_publish(link, message(&format!("$request/{op}"), &fields.to_string(), 0));
+        self.put_publish(
+            link,
+            message(&format!("$request/{op}"), &fields.to_string(), 0),
+        );
     }
 
     fn caller(&mut self, client_id: &str) -> Link {
@@ -68,7 +75,9 @@ impl Rig {
     /// The next reply, if it has come. It runs no timer.
     fn take_reply(&mut self, link: Link) -> Option<Value> {
         self.settle_without_timers();
-        let Got::Message(reply) = self.take(link)? else { panic!("expected a reply") };
+        let Got::Message(reply) = self.take(link)? else {
+            panic!("expected a reply")
+        };
         Some(serde_json::from_str(&reply.payload).unwrap())
     }
 
@@ -115,15 +124,29 @@ fn an_owners_keys_go_at_once_and_their_deletions_are_published_in_turns() {
         assert_eq!(rig.count_keys(), MANY - 8);
 
         let entry = rig.ask_in_sweep(other, "kv/get", json!({"key": "e/0099"}));
-        assert_eq!((&entry["exists"], &entry["version"]), (&json!(false), &json!(2)));
-        assert_eq!(rig.ask_in_sweep(other, "kv/list", json!({}))["entries"], json!([]));
+        assert_eq!(
+            (&entry["exists"], &entry["version"]),
+            (&json!(false), &json!(2))
+        );
+        assert_eq!(
+            rig.ask_in_sweep(other, "kv/list", json!({}))["entries"],
+            json!([])
+        );
         let set = json!({"key": "e/0099", "value": 7, "ifVersion": 0});
         assert_eq!(rig.ask_in_sweep(other, "kv/set", set)["version"], 3);
 
         assert_eq!(rig.largest_step(Rig::count_keys), 8);
         assert_eq!(rig.count_keys(), 1);
-        assert!(rig.payloads(watcher).iter().map(String::is_empty).eq([true, false]));
-        assert_eq!(rig.request("kv/get", json!({"key": "e/0098"}))["version"], 2);
+        assert!(
+            rig.payloads(watcher)
+                .iter()
+                .map(String::is_empty)
+                .eq([true, false])
+        );
+        assert_eq!(
+            rig.request("kv/get", json!({"key": "e/0098"}))["version"],
+            2
+        );
     });
 }
 
@@ -150,7 +173,10 @@ fn a_sweep_goes_on_after_a_crash_and_spares_what_the_owner_has_written_since() {
             assert!(!rig.is_sweeping());
             assert_eq!(rig.count_keys(), 2);
             let deletions = rig.look("$replay/earliest/$kv/#");
-            assert_eq!(deletions.iter().filter(|it| it.payload.is_empty()).count(), MANY);
+            assert_eq!(
+                deletions.iter().filter(|it| it.payload.is_empty()).count(),
+                MANY
+            );
         });
     }
 }
@@ -158,12 +184,19 @@ fn a_sweep_goes_on_after_a_crash_and_spares_what_the_owner_has_written_since() {
 #[test]
 fn a_list_waits_for_a_sweep_only_if_many_lapsed_keys_are_in_its_way() {
     let mut rig = Rig::new();
-    let (owner, lister, waiter) = (rig.owner_of_keys(2000), rig.caller("lister"), rig.caller("waiter"));
+    let (owner, lister, waiter) = (
+        rig.owner_of_keys(2000),
+        rig.caller("lister"),
+        rig.caller("waiter"),
+    );
     rig.request("kv/set", json!({"key": "z", "value": 1}));
     rig.put_call(waiter, "kv/list", json!({"waitRevision": 2001}));
     rig.settle();
     rig.begin_losing(owner);
-    assert_eq!(rig.ask_in_sweep(lister, "kv/list", json!({"prefix": "z"}))["entries"][0]["key"], "z");
+    assert_eq!(
+        rig.ask_in_sweep(lister, "kv/list", json!({"prefix": "z"}))["entries"][0]["key"],
+        "z"
+    );
     rig.put_call(lister, "kv/list", json!({}));
     assert_eq!([lister, waiter].map(|it| rig.take_reply(it)), [None, None]);
     rig.flush();
@@ -178,15 +211,24 @@ fn a_list_waits_for_a_sweep_only_if_many_lapsed_keys_are_in_its_way() {
 fn an_instances_rooms_go_with_it_at_once_and_stay_gone_when_it_returns() {
     alone_and_in_a_cluster(|rigs| {
         let rig = &mut rigs[0];
-        let (link, instance) = (rig.caller("server"), json!({"service": "chat", "instance": "1"}));
+        let (link, instance) = (
+            rig.caller("server"),
+            json!({"service": "chat", "instance": "1"}),
+        );
         let room = |n: usize| json!({"id": n.to_string(), "serial": "s", "service": "chat"});
         rig.ask_in_sweep(link, "service/register", instance.clone());
         (0..MANY).for_each(|n| _ = rig.ask_in_sweep(link, "room/create", room(n)));
         rig.ask_in_sweep(link, "service/deregister", instance.clone());
         rig.ask_in_sweep(link, "service/register", instance);
         assert_eq!(rig.count_keys(), MANY + 1);
-        assert_eq!(rig.ask_in_sweep(link, "room/list", json!({}))["rooms"], json!([]));
-        assert_eq!(rig.ask_in_sweep(link, "room/create", room(7))["created"], true);
+        assert_eq!(
+            rig.ask_in_sweep(link, "room/list", json!({}))["rooms"],
+            json!([])
+        );
+        assert_eq!(
+            rig.ask_in_sweep(link, "room/create", room(7))["created"],
+            true
+        );
         rig.crash_for(0);
         assert_eq!(rig.count_keys(), 2);
     });
@@ -212,8 +254,11 @@ fn many_waiters_on_one_key_are_answered_in_turns() {
 fn the_wills_of_many_lost_connections_are_published_in_turns() {
     alone_and_in_a_cluster(|rigs| {
         let rig = &mut rigs[0];
-        let links = Vec::from_iter((0..MANY).map(|n| rig.connect(&with_will(clean(&n.to_string()), 0))));
-        links.iter().for_each(|&link| rig.socket(link).is_shut_by_client = true);
+        let links =
+            Vec::from_iter((0..MANY).map(|n| rig.connect(&with_will(clean(&n.to_string()), 0))));
+        links
+            .iter()
+            .for_each(|&link| rig.socket(link).is_shut_by_client = true);
         assert!((1..=4).contains(&rig.largest_step(Rig::head)));
         assert_eq!(rig.wills().len(), MANY);
         assert!(links.iter().all(|&link| rig.socket(link).is_shut_by_broker));
@@ -224,7 +269,9 @@ fn the_wills_of_many_lost_connections_are_published_in_turns() {
 fn a_disconnect_that_waits_for_its_turn_still_withdraws_its_will() {
     for end in ["reconnect", "stop"] {
         alone_and_in_a_cluster(|rigs| {
-            let links = Vec::from_iter((0..MANY).map(|n| rigs[0].connect(&with_will(clean(&n.to_string()), 0))));
+            let links = Vec::from_iter(
+                (0..MANY).map(|n| rigs[0].connect(&with_will(clean(&n.to_string()), 0))),
+            );
             for link in links {
                 rigs[0].put(link, &Packet::Disconnect(Disconnect::default()));
             }
@@ -318,7 +365,10 @@ fn a_reload_changes_all_rights_at_once_and_a_crash_in_its_review_keeps_what_is_o
             rig.put_publish(admin, message("t/new", "new", 1));
             rig.settle_without_timers();
             assert!(rig.is_sweeping());
-            assert!(matches!(rig.take(links[97]), Some(Got::Ack(.., Reason::NOT_AUTHORIZED))));
+            assert!(matches!(
+                rig.take(links[97]),
+                Some(Got::Ack(.., Reason::NOT_AUTHORIZED))
+            ));
             assert!(matches!(rig.take(links[99]), Some(Got::Message(it)) if it.payload == "new"));
 
             rig.crash_for(0);
@@ -388,12 +438,18 @@ fn a_session_with_many_subscriptions_ends_at_once_and_is_cleared_away_in_turns()
         (0..MANY).for_each(|n| rig.subscribe(link, &format!("t/{n}"), 1));
         rig.disconnect(link);
         rig.publish(message("t/0", "old", 1));
-        let link = rig.connect(&Connect { clean_start: true, ..durable("a") });
+        let link = rig.connect(&Connect {
+            clean_start: true,
+            ..durable("a")
+        });
         let count = |rig: &mut Rig| rig.core().state.subscriptions();
         assert_eq!(count(rig), MANY - 16);
         rig.subscribe(link, "$share/g/t/0", 1);
         (1..MANY).for_each(|n| rig.publish(message(&format!("t/{n}"), "new", 1)));
-        assert_eq!((rig.payloads(link).len(), rig.core().gauges().backlog), (0, 0));
+        assert_eq!(
+            (rig.payloads(link).len(), rig.core().gauges().backlog),
+            (0, 0)
+        );
         let listed = rig.request("session/list", json!({}));
         assert_eq!(listed["sessions"][0]["clientId"], "a");
         rig.skip(1);
@@ -404,4 +460,3 @@ fn a_session_with_many_subscriptions_ends_at_once_and_is_cleared_away_in_turns()
         assert_eq!((count(rig), rig.core().state.sessions().len()), (1, 1));
     });
 }
-

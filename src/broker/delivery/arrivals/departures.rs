@@ -124,7 +124,7 @@ impl Delivery {
         };
         self.propose_disconnect(session, &departure);
         if let Some(connection) = self.connections.get_mut(departure.connection)
-            && connection.phase == Phase::WaitingForDisk
+            && connection.phase == Phase::Departing
         {
             connection.phase = Phase::Closing;
             self.wake(departure.connection);
