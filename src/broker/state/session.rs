@@ -35,7 +35,7 @@ pub struct Session {
     pub identity: Identity,
     /// The rights that it was last given, which it keeps while its user is missing from the files.
     /// [`Self::rights`] has those in force.
-    pub rights: Rights,
+    pub(super) rights: Rights,
     /// The edition of the policy that they are from.
     pub(super) edition: Arc<Edition>,
     pub(super) later_rights: OnceCell<Box<LaterRights>>,

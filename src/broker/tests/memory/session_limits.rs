@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use crate::auth::{Identity, Policy};
 use crate::broker::tests::client::{Got, clean, durable, message, subscription};
 use crate::broker::tests::rig::{Link, Rig};
 use crate::broker::tests::stream::cluster;
-use crate::auth::{Identity, Policy};
 use crate::mqtt::{AckKind, Connect, Packet, Publish, QoS, Reason, Unsubscribe, Will};
 
 const KIB: usize = 1024;
@@ -36,7 +36,9 @@ fn long_filter(number: usize) -> String {
 
 /// Subscribes until it is refused, and returns how often it was not.
 fn fill(rig: &mut Rig, link: Link) -> usize {
-    (0..100).take_while(|&it| is_granted(rig, link, &long_filter(it))).count()
+    (0..100)
+        .take_while(|&it| is_granted(rig, link, &long_filter(it)))
+        .count()
 }
 
 fn is_let_in(rig: &mut Rig, connect: &Connect<'_>) -> bool {
@@ -54,8 +56,15 @@ fn large_sessions_leave_room_for_small_ones_and_an_admin_always_gets_in() {
     for mut rig in small_brokers() {
         let links = ["first", "second"].map(|id| rig.connect(&durable(id)));
         assert_eq!(links.map(|link| fill(&mut rig, link)), [13, 6]);
-        assert!(is_granted(&mut rig, links[0], &long_filter(0)), "it has that one already");
-        assert!(!is_granted(&mut rig, links[0], &format!("$replay/latest/{}", long_filter(0))));
+        assert!(
+            is_granted(&mut rig, links[0], &long_filter(0)),
+            "it has that one already"
+        );
+        assert!(!is_granted(
+            &mut rig,
+            links[0],
+            &format!("$replay/latest/{}", long_filter(0))
+        ));
         assert!(!is_let_in(&mut rig, &clean(&"i".repeat(KIB))));
 
         let devices = (0..100).take_while(|it| is_let_in(&mut rig, &durable(&it.to_string())));
@@ -72,7 +81,13 @@ fn large_sessions_leave_room_for_small_ones_and_an_admin_always_gets_in() {
         assert!(!is_let_in(&mut rig, &durable("another")));
         let link = rig.resume(&durable("first"));
         let filter = long_filter(0);
-        rig.put(link, &Packet::Unsubscribe(Unsubscribe { packet_id: 1, filters: vec![&filter] }));
+        rig.put(
+            link,
+            &Packet::Unsubscribe(Unsubscribe {
+                packet_id: 1,
+                filters: vec![&filter],
+            }),
+        );
         assert_eq!(rig.packets(link), [Got::UnsubAck]);
         assert!(is_let_in(&mut rig, &durable("another")));
     }
@@ -83,7 +98,12 @@ fn wills_count_until_they_are_published() {
     for mut rig in small_brokers() {
         let payload = [b'w'; 20 * KIB];
         let with_will = |id| Connect {
-            will: Some(Will { topic: "w", payload: &payload, delay: 60, ..Will::default() }),
+            will: Some(Will {
+                topic: "w",
+                payload: &payload,
+                delay: 60,
+                ..Will::default()
+            }),
             ..durable(id)
         };
         for id in ["a", "b"] {
@@ -91,7 +111,10 @@ fn wills_count_until_they_are_published() {
             rig.lose(link);
         }
         assert!(!is_let_in(&mut rig, &with_will("c")));
-        assert!(is_let_in(&mut rig, &with_will("a")), "its will takes the place of its last");
+        assert!(
+            is_let_in(&mut rig, &with_will("a")),
+            "its will takes the place of its last"
+        );
         rig.advance(60_000);
         assert!(is_let_in(&mut rig, &with_will("c")));
     }
@@ -104,7 +127,10 @@ fn packet_ids_that_are_never_released_count() {
         fill(&mut rig, link);
         let publish = |rig: &mut Rig| {
             rig.put_publish(link, message("t", "", 2));
-            matches!(rig.packets(link)[..], [Got::Ack(AckKind::PubRec, _, Reason::SUCCESS)])
+            matches!(
+                rig.packets(link)[..],
+                [Got::Ack(AckKind::PubRec, _, Reason::SUCCESS)]
+            )
         };
         assert_eq!((0..300).take_while(|_| publish(&mut rig)).count(), 128);
         rig.put_ack(link, AckKind::PubRel, 1);
@@ -117,13 +143,22 @@ fn packet_ids_that_are_never_released_count() {
 fn large_aliases_are_bounded_for_all_connections_together() {
     let ([mut rig, _], topic) = (small_brokers(), "t".repeat(14 * KIB));
     let alias = |rig: &mut Rig, link, topic| {
-        rig.put_publish(link, Publish { alias: Some(1), ..message(topic, "", 0) });
+        rig.put_publish(
+            link,
+            Publish {
+                alias: Some(1),
+                ..message(topic, "", 0)
+            },
+        );
         rig.packets(link)
     };
     let [first, second, third] = ["1", "2", "3"].map(|id| rig.connect(&clean(id)));
     assert_eq!(alias(&mut rig, first, &topic), []);
     assert_eq!(alias(&mut rig, first, &topic), []);
-    assert_eq!(alias(&mut rig, second, &topic), [Got::Disconnect(Reason::QUOTA_EXCEEDED)]);
+    assert_eq!(
+        alias(&mut rig, second, &topic),
+        [Got::Disconnect(Reason::QUOTA_EXCEEDED)]
+    );
     assert_eq!(alias(&mut rig, third, "small"), []);
     rig.lose(first);
     assert_eq!(alias(&mut rig, third, &topic), []);
@@ -131,7 +166,9 @@ fn large_aliases_are_bounded_for_all_connections_together() {
 
 #[test]
 fn the_sessions_of_a_missing_user_share_its_last_rules_after_a_restart() {
-    let policy = |users| Policy::with_acl("pattern write #\npattern read d/%u/%c", &[]).with_passwords(users);
+    let policy = |users| {
+        Policy::with_acl("pattern write #\npattern read d/%u/%c", &[]).with_passwords(users)
+    };
     let mut rig = Rig::stopped(0);
     (rig.policy, rig.identity) = (Arc::new(policy(&["ann"])), Identity::Password("ann".into()));
     rig.start().unwrap();
@@ -144,7 +181,10 @@ fn the_sessions_of_a_missing_user_share_its_last_rules_after_a_restart() {
         let state = &rig.core().state;
         let [a, b] = ["a", "b"].map(|id| state.session_of(id).unwrap().rights());
         assert!(a.may_read("d/ann/a") && !a.may_read("d/ann/b") && b.may_read("d/ann/b"));
-        assert!(Arc::ptr_eq(a.rule_sets().unwrap()[1], b.rule_sets().unwrap()[1]));
+        assert!(Arc::ptr_eq(
+            a.rule_sets().unwrap()[1],
+            b.rule_sets().unwrap()[1]
+        ));
         rig.checkpoint();
     }
 }
@@ -158,16 +198,26 @@ fn a_long_subscribe_is_taken_in_turns_and_answered_once() {
         let mut filters = Vec::from_iter((0..2000).map(|number| format!("t/{number:060}")));
         filters[1] = "$request/#".into();
         let mut subscribe = subscription("", 0);
-        subscribe.filters = Vec::from_iter(filters.iter().map(|it| (&**it, QoS::AtLeastOnce.into())));
+        subscribe.filters =
+            Vec::from_iter(filters.iter().map(|it| (&**it, QoS::AtLeastOnce.into())));
         rig.put(link, &Packet::Subscribe(subscribe));
         let unwanted = Vec::from_iter(filters[1400..].iter().map(String::as_str));
-        rig.put(link, &Packet::Unsubscribe(Unsubscribe { packet_id: 2, filters: unwanted }));
+        rig.put(
+            link,
+            &Packet::Unsubscribe(Unsubscribe {
+                packet_id: 2,
+                filters: unwanted,
+            }),
+        );
         rig.put(link, &Packet::PingReq);
         let mut counts = vec![0];
         while rig.step_engine() || rig.step_connection(|_| 0) {
             counts.push(rig.core().state.subscriptions());
         }
-        assert!(counts.windows(2).all(|it| it[0].abs_diff(it[1]) < 1100), "{counts:?}");
+        assert!(
+            counts.windows(2).all(|it| it[0].abs_diff(it[1]) < 1100),
+            "{counts:?}"
+        );
         let mut reasons = vec![QoS::AtLeastOnce.into(); 2000];
         reasons[1] = Reason::NOT_AUTHORIZED;
         let mut packets = rig.packets(link);
