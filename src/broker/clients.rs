@@ -1,7 +1,7 @@
 //! The core's interface for what clients bring: connections, calls over HTTP, and scripts.
 
 use std::net::SocketAddr;
-use std::ops::Range;
+
 use std::sync::Arc;
 
 use super::delivery::{Decoded, Ending, Finished, Task, Turn};
@@ -31,7 +31,10 @@ impl Core {
 
     /// Handles as many of the packets that `Input::offer` has decoded as the connection may send now.
     pub fn receive(&mut self, key: ConnectionKey, packets: &mut Packets<'_>) {
-        let Some(mut turn) = self.delivery.begin_turn(key, packets) else {
+        let Some(mut turn) = self
+            .delivery
+            .begin_turn(key, packets, self.journal.unsealed_bytes())
+        else {
             return;
         };
         if let Err(Violation { reason, cause }) = self.take_packets(&mut turn, packets) {
@@ -39,7 +42,8 @@ impl Core {
                 it.disconnect_for(view, key, DisconnectCause::ProtocolError, reason, cause)
             });
         }
-        self.delivery.end_turn(turn, packets, self.now.clock);
+        let (delivery, view) = self.delivering();
+        delivery.end_turn(&view, turn, packets);
     }
 
     fn take_packets(
@@ -49,7 +53,12 @@ impl Core {
     ) -> Result<(), Violation> {
         let is_blocked = self.awaits_room() || self.order.is_backed_up();
         // Packets are used by reference, as moving one costs as much as decoding it.
-        for Decoded { packet, bytes } in &mut packets.decoded {
+        for Decoded {
+            packet,
+            bytes,
+            is_verbatim,
+        } in &mut packets.decoded
+        {
             let is_blocked = is_blocked || self.holds_back(turn.key, packet);
             let (delivery, view) = self.delivering();
             if delivery.stops_at(&view, turn, packet, bytes.len(), is_blocked) {
@@ -57,7 +66,8 @@ impl Core {
             }
             packets.taken += 1;
             if let Packet::Publish(publish) = packet {
-                self.take_publish(turn, publish, bytes)?;
+                delivery.note_verbatim(turn, publish, is_verbatim.then_some(bytes));
+                self.take_publish(turn, publish)?;
             } else if let Some(command) = delivery.take_packet(&view, turn.key, packet)? {
                 self.propose(&command);
             } else if delivery.has_proposals() {
@@ -71,12 +81,7 @@ impl Core {
     }
 
     #[inline]
-    fn take_publish(
-        &mut self,
-        turn: &mut Turn,
-        publish: &Publish<'_>,
-        bytes: &Range<usize>,
-    ) -> Result<(), Violation> {
+    fn take_publish(&mut self, turn: &mut Turn, publish: &Publish<'_>) -> Result<(), Violation> {
         let (delivery, view) = self.delivering();
         let aliased;
         let topic = match publish.alias {
@@ -86,7 +91,7 @@ impl Core {
             }
             None => publish.topic,
         };
-        delivery.note_verbatim(turn, publish, bytes);
+
         let publication = delivery.take_publish(&view, turn, publish, topic);
         let command = turn.command(ClientAction::Publish(&publication));
         let cause = "with its alias spelled out, the packet is too large";

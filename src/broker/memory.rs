@@ -3,8 +3,9 @@
 //! Every such buffer carries a [`Charge`], so it counts once however many hold it, and stops
 //! counting when the last lets go, on whatever thread.
 //!
-//! Input may take half of the limit, and a quarter is kept for it. So output never waits for input
-//! that cannot finish, nor input for output that nobody reads.
+//! Each kind of input has a part of the limit, and together they stay under half. Output cannot take
+//! the last quarter. So output never waits for input that cannot finish, nor input for output that
+//! nobody reads.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -12,6 +13,17 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// A packet or a page of up to this size needs no room. A connection has only a few at a time.
 pub const SMALL_BYTES: usize = 4 << 10;
+
+// These are parts of the limit, in 64ths.
+const MOST_ARRIVED: usize = 6;
+const MOST_RESERVED: usize = 24;
+const MOST_FOR_CONNECTS: usize = 2;
+const KEPT_FOR_INPUT: usize = 16;
+/// A large packet leaves this much, or its own size, for smaller ones.
+const KEPT_FOR_SMALLER: usize = 4;
+/// While no more than this is taken, any one packet has room, though it be larger than the limit.
+const NEXT_TO_NO_INPUT: usize = 1;
+const NEXT_TO_NO_OUTPUT: usize = 8;
 
 /// Bytes that many connections can be sent without a copy.
 pub type Shared = Arc<dyn AsRef<[u8]> + Send + Sync>;
@@ -22,13 +34,15 @@ pub enum Purpose {
     Arrived,
     /// Room for the whole of a large packet.
     Reserved,
+    /// The same for a CONNECT. Anyone can send one, so it takes no room from clients that are let in.
+    Connect,
     /// Unsent output, and pages that have been read ahead.
     Output,
 }
 
 pub struct Memory {
     limit: usize,
-    used: [AtomicUsize; 3],
+    used: [AtomicUsize; 4],
     /// A wrapping count of the reservations that have failed. Whoever waits tries again and again.
     refusals: AtomicUsize,
 }
@@ -66,13 +80,20 @@ impl Memory {
     }
 
     #[inline]
+    fn part(&self, sixty_fourths: usize) -> usize {
+        self.limit / 64 * sixty_fourths
+    }
+
+    #[inline]
     fn used_for(&self, purpose: Purpose) -> usize {
         self.used[purpose as usize].load(Relaxed)
     }
 
     #[inline]
     fn input(&self) -> usize {
-        self.used_for(Purpose::Arrived) + self.used_for(Purpose::Reserved)
+        self.used_for(Purpose::Arrived)
+            + self.used_for(Purpose::Reserved)
+            + self.used_for(Purpose::Connect)
     }
 
     pub fn used(&self) -> usize {
@@ -82,43 +103,54 @@ impl Memory {
     /// How much more output there may be.
     #[inline]
     pub fn output_room(&self) -> usize {
-        let taken = self.input().max(self.limit / 4) + self.used_for(Purpose::Output);
+        let taken = self.input().max(self.part(KEPT_FOR_INPUT)) + self.used_for(Purpose::Output);
         self.limit.saturating_sub(taken)
     }
 
-    /// Whether output may grow by `bytes`. What is too large for the limit itself goes alone.
+    /// Whether output may grow by `bytes`.
     #[inline]
     pub fn has_room_for_output(&self, bytes: usize) -> bool {
         bytes <= SMALL_BYTES
             || bytes <= self.output_room()
-            || self.used_for(Purpose::Output) <= self.limit / 8
+            || self.used_for(Purpose::Output) <= self.part(NEXT_TO_NO_OUTPUT)
     }
 
     /// Whether connections must read only a little at a time, until they have reserved room.
     #[inline]
     pub fn is_input_tight(&self) -> bool {
-        self.used_for(Purpose::Arrived) > self.limit / 8
+        self.used_for(Purpose::Arrived) > self.part(MOST_ARRIVED)
     }
 
-    /// Reserves room for a packet that has yet to arrive. Each leaves some for smaller ones, and one
-    /// that is too large for the limit itself goes alone.
+    /// Reserves room for a packet that has yet to arrive.
     pub fn reserve(self: &Arc<Self>, bytes: usize) -> Option<Charge> {
         let others = self.used_for(Purpose::Arrived) + self.used_for(Purpose::Output);
-        let most = (self.limit / 8 * 3).min(self.limit.saturating_sub(others));
-        let fits = |reserved: usize| {
-            reserved <= self.limit / 64 || reserved + bytes + bytes.min(self.limit / 16) <= most
+        let most = self
+            .part(MOST_RESERVED)
+            .min(self.limit.saturating_sub(others));
+        let most = most.saturating_sub(bytes.min(self.part(KEPT_FOR_SMALLER)));
+        let charge = self.charge_within(Purpose::Reserved, bytes, most);
+        self.refusals
+            .fetch_add(usize::from(charge.is_none()), Relaxed);
+        charge
+    }
+
+    pub fn reserve_for_connect(self: &Arc<Self>, bytes: usize) -> Option<Charge> {
+        self.charge_within(Purpose::Connect, bytes, self.part(MOST_FOR_CONNECTS))
+    }
+
+    fn charge_within(
+        self: &Arc<Self>,
+        purpose: Purpose,
+        bytes: usize,
+        most: usize,
+    ) -> Option<Charge> {
+        let grow = |used: usize| {
+            (used <= self.part(NEXT_TO_NO_INPUT) || used + bytes <= most).then(|| used + bytes)
         };
-        let grow = |reserved| fits(reserved).then(|| reserved + bytes);
-        if self.used[Purpose::Reserved as usize]
-            .try_update(Relaxed, Relaxed, grow)
-            .is_err()
-        {
-            self.refusals.fetch_add(1, Relaxed);
-            return None;
-        }
+        (self.used[purpose as usize].try_update(Relaxed, Relaxed, grow)).ok()?;
         Some(Charge {
             memory: self.clone(),
-            purpose: Purpose::Reserved,
+            purpose,
             bytes,
         })
     }
@@ -140,7 +172,7 @@ impl Memory {
         Charged { value, _charge }
     }
 
-    /// Counts it so for as long as anyone holds it.
+    /// Makes `value` shareable, and counts it as `bytes` of output for as long as anyone holds it.
     pub fn share(
         self: &Arc<Self>,
         value: impl AsRef<[u8]> + Send + Sync + 'static,
@@ -177,13 +209,13 @@ impl Drop for Charge {
 }
 
 /// Watches a packet that has room reserved, so that one which trickles in cannot keep others out.
-pub struct Pace {
+pub struct UploadMeter {
     began_at: u64,
     arrived: usize,
     refusals: usize,
 }
 
-impl Pace {
+impl UploadMeter {
     pub const PERIOD_MS: u64 = 5000;
     /// While others wait for room, a packet must arrive fast enough to be whole in this many periods.
     const PERIODS: usize = 120;

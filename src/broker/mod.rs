@@ -38,7 +38,7 @@ pub use delivery::{
     Census, ConnectionKey, Flow, Input, Lease, Packets, SendBuffer, SyncPoint, stats,
 };
 pub use durability::{CheckpointDraft, Commit};
-pub use memory::{Charge, Memory, Pace, SMALL_BYTES};
+pub use memory::{Charge, Memory, SMALL_BYTES, UploadMeter};
 #[cfg(any(test, fuzzing))]
 pub use order::fuzzing::fuzz_cluster_formats;
 pub use order::{Binding, Chain, ClusterStatus, Fingerprint, Lineage, NodeStatus};

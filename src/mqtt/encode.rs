@@ -61,7 +61,27 @@ pub struct OutgoingPublish<'a> {
     pub payload: &'a [u8],
 }
 
-impl<'a> OutgoingPublish<'a> {
+/// Where a PUBLISH is encoded to.
+pub trait Sink {
+    fn own(&mut self) -> &mut Vec<u8>;
+
+    /// Appends a part of the message itself, which need not be copied.
+    fn put_part(&mut self, part: &[u8]);
+}
+
+impl Sink for Vec<u8> {
+    #[inline]
+    fn own(&mut self) -> &mut Vec<u8> {
+        self
+    }
+
+    #[inline]
+    fn put_part(&mut self, part: &[u8]) {
+        self.extend_from_slice(part);
+    }
+}
+
+impl OutgoingPublish<'_> {
     /// The size of the whole packet.
     #[inline]
     pub fn len(&self, version: Version) -> usize {
@@ -70,41 +90,39 @@ impl<'a> OutgoingPublish<'a> {
 
     #[inline]
     pub fn encode(&self, version: Version, out: &mut Vec<u8>) {
-        let [properties, trailing_properties, payload] = self.encode_head(version, out);
-        if properties.len() + trailing_properties.len() > 0 {
-            out.extend_from_slice(properties);
-            out.extend_from_slice(trailing_properties);
-        }
-        out.extend_from_slice(payload);
+        self.encode_into(version, out);
     }
 
-    /// Appends the start of the packet, and returns the parts that follow it as they are.
     #[inline]
-    pub fn encode_head(&self, version: Version, out: &mut Vec<u8>) -> [&'a [u8]; 3] {
+    pub fn encode_into(&self, version: Version, sink: &mut impl Sink) {
         let properties_len = self.properties_len(version);
         let body_len = self.body_len(properties_len);
         let first = first_byte::PUBLISH
             | (u8::from(self.dup) * first_byte::DUP)
             | ((self.qos as u8) << 1)
             | u8::from(self.retain);
-
+        let out = sink.own();
         if body_len < 0x80 {
             out.extend_from_slice(&[first, body_len as u8, 0, self.topic.len() as u8]);
-            out.extend_from_slice(self.topic.as_bytes());
         } else {
             out.push(first);
             out.put_varint(body_len);
-            out.put_prefixed(self.topic.as_bytes());
+            out.put_u16(self.topic.len() as u16);
         }
+        sink.put_part(self.topic.as_bytes());
         if self.qos != QoS::AtMostOnce {
-            out.put_u16(self.packet_id);
+            sink.own().put_u16(self.packet_id);
         }
         match properties_len {
-            None => return [&[], &[], self.payload],
-            Some(0) => out.push(0),
-            Some(len) => self.put_first_properties(len, out),
+            None => {}
+            Some(0) => sink.own().push(0),
+            Some(len) => {
+                self.put_first_properties(len, sink.own());
+                sink.put_part(self.properties);
+                sink.own().extend_from_slice(self.trailing_properties);
+            }
         }
-        [self.properties, self.trailing_properties, self.payload]
+        sink.put_part(self.payload);
     }
 
     #[inline]

@@ -194,7 +194,7 @@ async fn read_packet(
         if let Some(len) =
             mqtt::announced_len(input).filter(|&len| len > SMALL_BYTES && room.is_none())
         {
-            room = Some(runtime.reserve(len).await);
+            room = Some(runtime.reserve(|it| it.reserve_for_connect(len)).await);
             input.reserve_exact(len - input.len());
         }
         if stream.read_buf(input).await? == 0 {

@@ -9,7 +9,7 @@ use slotmap::SecondaryMap;
 use smallvec::SmallVec;
 use tokio::sync::{Notify, oneshot};
 
-use super::pacer::{Pacer, TURN_BYTES};
+use super::pacer::{Pacer, WAKE_COST};
 use super::requests::{CallReply, Callers};
 use super::{FailOnPanic, Runtime};
 use crate::broker::{ConnectionKey, Core};
@@ -193,7 +193,7 @@ impl Locked<'_> {
             let waker = state.wakers.get(key).cloned();
             match self.woken.connections.len() < WOKEN_AT_ONCE {
                 true => self.woken.connections.extend(waker),
-                false => self.woken.crowd.extend(waker.map(|it| (it, TURN_BYTES))),
+                false => self.woken.crowd.extend(waker.map(|it| (it, WAKE_COST))),
             }
         }
         while self.wakes_tasks

@@ -213,11 +213,11 @@ impl Runtime {
         self.lock().core.memory().clone()
     }
 
-    /// Waits until there is room for `bytes` of input that the core does not see.
-    pub async fn reserve(&self, bytes: usize) -> Charge {
+    /// Waits until `reserve` finds room for input that the core does not see.
+    pub async fn reserve(&self, reserve: impl Fn(&Arc<Memory>) -> Option<Charge>) -> Charge {
         let memory = self.memory();
         loop {
-            match memory.reserve(bytes) {
+            match reserve(&memory) {
                 Some(charge) => return charge,
                 None => tokio::time::sleep(RESERVE_RETRY).await,
             }

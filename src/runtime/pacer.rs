@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 /// How many bytes one worker thread writes in a round, which takes about a millisecond.
 const ROUND_BYTES: usize = 2 << 20;
 /// A turn that writes little costs about as much as writing this many bytes.
-pub const TURN_BYTES: usize = 32 << 10;
+pub const WAKE_COST: usize = 32 << 10;
 
 #[derive(Default)]
 pub struct Pacer {

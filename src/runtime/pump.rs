@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::task::coop;
 
 use super::Runtime;
-use super::pacer::TURN_BYTES;
+use super::pacer::WAKE_COST;
 use crate::broker::{ConnectionKey, Flow, Input, Lease, Packets, SendBuffer};
 
 /// The most bytes that one turn reads, and so handles under the lock.
@@ -194,7 +194,7 @@ impl<S: Transport, Permit> Pump<S, Permit> {
     /// Sends output. Returns true if there was some and the socket has taken all that it was offered.
     fn send(&mut self, context: &mut Context<'_>) -> bool {
         let unsent = self.unsent();
-        if unsent > TURN_BYTES && !self.has_turn(context, unsent.min(WRITE_BYTES)) {
+        if unsent > WAKE_COST && !self.has_turn(context, unsent.min(WRITE_BYTES)) {
             return false;
         }
         let Some(mut output) = self.output.take() else {
@@ -255,7 +255,7 @@ impl<S: Transport, Permit: Unpin> Future for Pump<S, Permit> {
                 .flatten();
             // Ending a connection is costly, and a failing network ends thousands at once.
             let has_only_ended = pump.has_read_all && !had_read_all && buffer.filled().is_empty();
-            if has_only_ended && violation.is_none() && !pump.has_turn(context, TURN_BYTES) {
+            if has_only_ended && violation.is_none() && !pump.has_turn(context, WAKE_COST) {
                 return Poll::Pending;
             }
             let is_listening = is_reading && buffer.remaining() > 0;

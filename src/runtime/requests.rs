@@ -32,11 +32,20 @@ impl Callers {
 
 impl Runtime {
     /// Runs a request, until all that its reply reveals is on disk. Dropping it ends a wait.
-    pub async fn request(&self, identity: &Identity, op: &str, payload: &[u8]) -> CallReply {
-        let answer = async {
+    /// The payload is let go as soon as the core has taken it.
+    pub async fn request(
+        &self,
+        identity: &Identity,
+        op: &str,
+        payload: impl AsRef<[u8]>,
+    ) -> CallReply {
+        let answer = async move {
             loop {
-                match self.try_call(identity, op, payload) {
-                    Some(call) => return call.answer().await,
+                match self.try_call(identity, op, payload.as_ref()) {
+                    Some(call) => {
+                        drop(payload);
+                        return call.answer().await;
+                    }
                     None => tokio::time::sleep(RETRY).await,
                 }
             }

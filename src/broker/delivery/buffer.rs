@@ -10,6 +10,9 @@ use crate::broker::memory::{Charge, Memory, Purpose, Shared};
 const POOLED_BUFFERS: usize = 1024;
 const POOLED_BYTES: usize = 8 << 20;
 
+/// Past this size a buffer does not double, or a crowd that is equally far behind would all at once.
+const GROWS_IN_STEPS: usize = 8 << 10;
+
 pub struct SendBuffer {
     own: Vec<u8>,
     splices: Vec<Splice>,
@@ -50,11 +53,6 @@ impl SendBuffer {
     }
 
     #[inline]
-    pub(super) fn own_len(&self) -> usize {
-        self.own.len()
-    }
-
-    #[inline]
     pub(super) fn own(&mut self) -> &mut Vec<u8> {
         &mut self.own
     }
@@ -63,6 +61,11 @@ impl SendBuffer {
     #[inline]
     pub(super) fn fill(&mut self, encode: impl FnOnce(&mut Self)) {
         encode(self);
+        if self.own.len() > GROWS_IN_STEPS
+            && self.own.capacity() - self.own.len() < GROWS_IN_STEPS / 4
+        {
+            self.own.reserve_exact(self.own.len() / 4);
+        }
         let splices = self.splices.capacity() * size_of::<Splice>();
         (self.charge).set(size_of::<Self>() + self.own.capacity() + splices);
     }

@@ -13,7 +13,7 @@ use super::output::{Lane, Output};
 use super::pressure::{Unsent, Upload};
 use super::requests::ReplyQueue;
 use super::sharing::Sharing;
-use super::storage::LocalStorage;
+use super::storage::{BatchShare, LocalStorage};
 use super::timers::Timer;
 use crate::broker::state::{ClientAction, Command, DisconnectCause, SessionKey, View};
 use crate::log::Ticket;
@@ -59,7 +59,7 @@ pub enum Phase {
     WaitingForDisk,
     WaitingForScript,
     /// It has begun a large packet, for which there is no room in `limits.max_buffered`.
-    WaitingForRoom,
+    WaitingForMemory,
     /// Its packets were costly, and it goes on when others have had a turn.
     Yielding,
     /// The client does not read what it asks for.
@@ -82,8 +82,9 @@ pub struct Connection {
     pub output: Output,
     pub unsent: Unsent,
     pub upload: Option<Box<Upload>>,
-    /// How many bytes it has sent for the batch that had this many seals before it.
-    pub unsealed: (u32, u32),
+    pub batch_share: BatchShare,
+    /// How many bytes of answers it has been given since its driver last took output.
+    pub answer_bytes: u32,
     /// It is made on first use, since many connections never need it.
     pub outgoing: Option<Box<Outgoing>>,
     /// How many deliveries may be in flight.
@@ -116,7 +117,8 @@ impl Connection {
             output: Output::new(),
             unsent: Unsent::default(),
             upload: None,
-            unsealed: (0, 0),
+            batch_share: BatchShare::default(),
+            answer_bytes: 0,
             outgoing: None,
             receive_maximum: connect
                 .receive_maximum
@@ -186,7 +188,7 @@ impl Connection {
             Phase::Opening
             | Phase::WaitingForDisk
             | Phase::WaitingForScript
-            | Phase::WaitingForRoom
+            | Phase::WaitingForMemory
             | Phase::Departing => true,
             Phase::WaitingForClient | Phase::Closing => self.output.is_holding(),
             Phase::Open | Phase::Yielding | Phase::Dead => false,
@@ -203,7 +205,7 @@ impl Connection {
             Phase::Opening
             | Phase::WaitingForDisk
             | Phase::WaitingForScript
-            | Phase::WaitingForRoom
+            | Phase::WaitingForMemory
             | Phase::Yielding
             | Phase::Departing => false,
         }
@@ -285,7 +287,7 @@ impl Delivery {
             .for_each(|it| it.last_heard += ms);
     }
 
-    /// Appends a packet, which leaves once `ticket` is released and its lane is clear.
+    /// Appends an answer, which leaves once `ticket` is released and its lane is clear.
     #[inline]
     pub(super) fn write(
         &mut self,
@@ -294,11 +296,17 @@ impl Delivery {
         ticket: Ticket,
         encode: impl FnOnce(&mut Vec<u8>, Peer),
     ) {
-        let peer = self.connections[key].peer;
-        self.write_shared(key, lane, ticket, |out, _| encode(out.own(), peer));
+        let (peer, mut len) = (self.connections[key].peer, 0);
+        self.write_shared(key, lane, ticket, |out, _| {
+            let before = out.own().len();
+            encode(out.own(), peer);
+            len = out.own().len() - before;
+        });
+        let answer_bytes = &mut self.connections[key].answer_bytes;
+        *answer_bytes = answer_bytes.saturating_add(len as u32);
     }
 
-    /// Appends as `write` does, a packet that may share its bytes.
+    /// Appends as `write` does, a message that may share its bytes.
     #[inline]
     pub(super) fn write_shared(
         &mut self,
@@ -362,7 +370,11 @@ impl Delivery {
     ) -> Flow {
         self.pool.recycle(written.take());
         let connection = &mut self.connections[key];
-        (connection.is_woken, connection.unsent) = (true, Unsent::default());
+        (
+            connection.is_woken,
+            connection.unsent,
+            connection.answer_bytes,
+        ) = (true, Unsent::default(), 0);
         let (is_open, is_probed) = (
             connection.session.is_some(),
             connection.probe != ProbeStage::Off,
@@ -411,7 +423,7 @@ impl Delivery {
             Phase::Opening
             | Phase::WaitingForDisk
             | Phase::WaitingForScript
-            | Phase::WaitingForRoom
+            | Phase::WaitingForMemory
             | Phase::WaitingForClient
             | Phase::Departing => Flow::Paused,
             Phase::Closing if connection.output.len() > 0 => Flow::Closing,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::connection::Phase;
+use super::connection::{Connection, Phase};
 use super::input::{Ending, Input, Packets};
 use super::sharing::Verbatim;
 use super::{ConnectionKey, Delivery};
@@ -14,10 +14,11 @@ use crate::broker::state::{
 };
 use crate::config::SlowConsumer;
 use crate::log::Message;
-use crate::mqtt::encode::OutgoingPublish;
-use crate::mqtt::{Disconnect, Packet, Publish, QoS, Reason, Version, Violation};
 
-/// A client is not read from once its unsent bytes exceed `limits.max_output_buffer` by this much.
+use crate::mqtt::{Disconnect, Packet, Publish, Reason, Version, Violation};
+
+/// A client is not read from once it has left this many bytes of answers unread, or fewer while
+/// memory is short.
 const ANSWER_ALLOWANCE: usize = 1 << 20;
 /// How many bytes of the store a client's requests go through before others have a turn.
 pub const TURN_BYTES: usize = 1 << 20;
@@ -52,11 +53,24 @@ pub struct Turn {
     effort_before: Option<usize>,
     routed_before: usize,
     version: Version,
-    /// How many bytes the connection has sent for the batch that the writer takes next.
-    unsealed: usize,
+    /// What the connection had in the open batch before this turn, and what the journal had.
+    own_before: usize,
+    journal_before: usize,
+    /// The size of this turn's packets that may write.
+    written: usize,
 }
 
 impl Turn {
+    /// How much of the open batch is the connection's. An alias or a request can add far more than
+    /// its packet, and in a cluster a packet adds nothing until later.
+    #[inline]
+    fn own_unsealed(&self, view: &View<'_>) -> usize {
+        self.own_before
+            + self
+                .written
+                .max(view.unsealed_bytes() - self.journal_before)
+    }
+
     #[inline]
     pub fn command<'a>(&self, command: ClientAction<'a>) -> Command<'a> {
         Command::Client {
@@ -75,13 +89,18 @@ impl Delivery {
     /// A connection that has no session gets no turn. Its input waits while it is opening, and is
     /// otherwise discarded.
     #[inline]
-    pub fn begin_turn(&mut self, key: ConnectionKey, packets: &mut Packets<'_>) -> Option<Turn> {
+    pub fn begin_turn(
+        &mut self,
+        key: ConnectionKey,
+        packets: &mut Packets<'_>,
+        journal_before: usize,
+    ) -> Option<Turn> {
         let connection = &mut self.connections[key];
         packets.is_discarded = connection.session.is_none() && connection.phase != Phase::Opening;
         let session = connection.session?;
         connection.is_woken = true;
         self.sharing.input = packets.chunk.take();
-        let (seals, unsealed) = connection.unsealed;
+
         Some(Turn {
             key,
             session,
@@ -90,16 +109,15 @@ impl Delivery {
             effort_before: None,
             routed_before: self.routed,
             version: connection.peer.version,
-            unsealed: if seals == self.storage.seals {
-                unsealed as usize
-            } else {
-                0
-            },
+            own_before: self.storage.own_unsealed(connection.batch_share),
+            journal_before,
+            written: 0,
         })
     }
 
     #[inline]
-    pub fn end_turn(&mut self, turn: Turn, packets: &mut Packets<'_>, clock: u64) {
+    pub fn end_turn(&mut self, view: &View<'_>, turn: Turn, packets: &mut Packets<'_>) {
+        let clock = view.now.clock;
         (self.sharing.input, self.sharing.verbatim) = (None, None);
         let (key, taken) = (turn.key, &packets.decoded[..packets.taken]);
         if let Some((first, last)) = taken.first().zip(taken.last()) {
@@ -107,10 +125,7 @@ impl Delivery {
             self.end_upload(key);
         }
         let connection = &mut self.connections[key];
-        connection.unsealed = (
-            self.storage.seals,
-            turn.unsealed.try_into().unwrap_or(u32::MAX),
-        );
+        connection.batch_share = self.storage.batch_share(turn.own_unsealed(view));
         if packets.taken > 0 || turn.phase_before != Phase::WaitingForClient {
             connection.last_heard = clock;
         }
@@ -123,12 +138,11 @@ impl Delivery {
         }
     }
 
-    /// The unsent bytes past which a client is not read from.
+    /// Whether a client has left so many answers unread that it must not ask for more.
     #[inline]
-    pub(super) fn output_limit(&self) -> usize {
-        let own = (self.limits.max_output_buffer).saturating_add(ANSWER_ALLOWANCE);
-        // Messages stop at the share and go past it by one, which leaves the rest for answers.
-        own.min(self.output_share().saturating_add(2 * SMALL_BYTES))
+    fn has_too_many_answers(&self, connection: &Connection) -> bool {
+        let unread = connection.answer_bytes as usize;
+        unread > 2 * SMALL_BYTES && unread > ANSWER_ALLOWANCE.min(self.memory.output_room())
     }
 
     /// Whether the turn ends before this packet of `len` bytes. If the connection is still open, it
@@ -145,14 +159,14 @@ impl Delivery {
         is_blocked: bool,
     ) -> bool {
         let (key, connection) = (turn.key, &self.connections[turn.key]);
-        let (own_len, has_script) = (connection.output.own_len(), connection.has_script);
+        let has_script = connection.has_script;
         let writes = matches!(
             packet,
             Packet::Publish(_) | Packet::Subscribe(_) | Packet::Unsubscribe(_) | Packet::PubRel(_)
         );
         self.connections[key].phase = match packet {
             _ if connection.session.is_none() => return true,
-            _ if own_len > SMALL_BYTES && own_len > self.output_limit() => Phase::WaitingForClient,
+            _ if self.has_too_many_answers(connection) => Phase::WaitingForClient,
             Packet::Publish(_) if self.has_had_its_turn(view, turn) => Phase::Yielding,
             Packet::Publish(publish) if self.waits_for_script(key, publish) => {
                 Phase::WaitingForScript
@@ -163,7 +177,7 @@ impl Delivery {
                 Phase::WaitingForDisk
             }
             _ => {
-                turn.unsealed += if writes { len } else { 0 };
+                turn.written += if writes { len } else { 0 };
                 return false;
             }
         };
@@ -179,25 +193,21 @@ impl Delivery {
 
     #[inline]
     fn disk_takes(&mut self, view: &View<'_>, turn: &Turn, len: usize) -> bool {
-        (view.full_batch_size())
-            .is_none_or(|size| self.storage.may_overdraw(turn.unsealed, len, size))
+        view.unsealed_bytes() < view.max_unsealed()
+            || self
+                .storage
+                .may_overdraw(view, turn.own_unsealed(view) + len)
     }
 
-    /// Notes whether a PUBLISH, which is at `bytes` of the input, is just what a subscriber of the
-    /// same version is sent at QoS 0.
+    /// Notes where the next PUBLISH is in the input, if it can be forwarded as it came.
     #[inline]
-    pub fn note_verbatim(&mut self, turn: &Turn, publish: &Publish<'_>, bytes: &Range<usize>) {
-        let forwarded = OutgoingPublish {
-            topic: publish.topic,
-            properties: &publish.properties,
-            payload: publish.payload,
-            ..OutgoingPublish::default()
-        };
-        // An alias, an expiry or a padded length would each make it longer.
-        let is_verbatim = publish.qos == QoS::AtMostOnce
-            && !publish.retain
-            && forwarded.len(turn.version) == bytes.len();
-        self.sharing.verbatim = is_verbatim.then(|| Verbatim {
+    pub fn note_verbatim(
+        &mut self,
+        turn: &Turn,
+        publish: &Publish<'_>,
+        bytes: Option<&Range<usize>>,
+    ) {
+        self.sharing.verbatim = bytes.map(|bytes| Verbatim {
             bytes: bytes.clone(),
             is_v5: turn.version == Version::V5,
             topic: publish.topic.as_ptr().addr(),
@@ -233,7 +243,10 @@ impl Delivery {
             Packet::Unsubscribe(request) => {
                 return Ok(Some(connection.command(ClientAction::Unsubscribe(request))));
             }
-            Packet::PingReq => connection.output.answer_ping(&mut self.pool),
+            Packet::PingReq => {
+                connection.answer_bytes += 2;
+                connection.output.answer_ping(&mut self.pool);
+            }
             Packet::Disconnect(disconnect) => self.take_disconnect(view, key, *disconnect)?,
         }
         Ok(None)

@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use crate::broker::memory::{Charge, Memory, Purpose, SMALL_BYTES, Shared};
-use crate::mqtt::{self, FilterWindow, Packet, Version, Violation};
+use crate::mqtt::encode::OutgoingPublish;
+use crate::mqtt::{self, FilterWindow, Packet, QoS, Version, Violation};
 
 /// The most packets that are decoded, and so handled under the lock, in one turn.
 const PACKETS_PER_TURN: usize = 1024;
@@ -70,6 +71,8 @@ pub struct Decoded<'a> {
     pub packet: Packet<'a>,
     /// Where it is in its chunk.
     pub bytes: Range<usize>,
+    /// Whether it is just what a subscriber of the same version is sent at QoS 0.
+    pub is_verbatim: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -157,6 +160,8 @@ impl Input {
                 (Chunk::new(std::mem::take(bytes)), 0)
             }
         };
+        // Otherwise its hold on the chunk would be taken for a subscriber's.
+        drop(left);
         self.offer_chunk(&chunk, start, packets.reservation, receive)
     }
 
@@ -247,6 +252,7 @@ impl Input {
             };
             match Packet::decode_part(frame, self.version, &mut window) {
                 Ok(packet) => decoded.push(Decoded {
+                    is_verbatim: is_verbatim(&packet, self.version, frame.len()),
                     packet,
                     bytes: start..end - window.left,
                 }),
@@ -266,6 +272,21 @@ impl Input {
             ..Packets::default()
         }
     }
+}
+
+#[inline]
+fn is_verbatim(packet: &Packet<'_>, version: Version, len: usize) -> bool {
+    let Packet::Publish(publish) = packet else {
+        return false;
+    };
+    let forwarded = OutgoingPublish {
+        topic: publish.topic,
+        properties: &publish.properties,
+        payload: publish.payload,
+        ..OutgoingPublish::default()
+    };
+    // An alias, an expiry or a padded length would each have made it longer.
+    publish.qos == QoS::AtMostOnce && !publish.retain && forwarded.len(version) == len
 }
 
 impl Leftover {

@@ -32,6 +32,7 @@ pub struct Output {
     deferred: Lease,
     /// What must be on disk before they leave.
     deferred_needs: Ticket,
+    deferred_count: u32,
     pings_owed: u32,
     /// Whether nothing has been released yet, so that CONNACK is still held.
     is_opening: bool,
@@ -55,25 +56,13 @@ impl Output {
 
     #[inline]
     pub fn len(&self) -> usize {
-        self.total(SendBuffer::len)
-    }
-
-    /// How many of those bytes it shares with nobody.
-    #[inline]
-    pub fn own_len(&self) -> usize {
-        self.total(SendBuffer::own_len)
-    }
-
-    #[inline]
-    fn total(&self, of: impl Fn(&SendBuffer) -> usize) -> usize {
-        let of = |lease: &Lease| lease.as_deref().map_or(0, &of);
-        let held = |held: &Held| held.groups.iter().map(|(_, it)| of(it)).sum();
-        of(&self.ready) + self.held.as_deref().map_or(0, held)
+        let held = |held: &Held| held.groups.iter().map(|(_, it)| len_of(it)).sum();
+        len_of(&self.ready) + self.held.as_deref().map_or(0, held)
     }
 
     #[inline]
     pub fn deferred_len(&self) -> usize {
-        self.deferred.as_deref().map_or(0, SendBuffer::len)
+        len_of(&self.deferred)
     }
 
     #[inline]
@@ -108,15 +97,23 @@ impl Output {
 
     pub fn defer(&mut self, needs: Ticket, pool: &mut Pool) -> &mut SendBuffer {
         self.deferred_needs = self.deferred_needs.max(needs);
+        self.deferred_count += 1;
         pool.supply(&mut self.deferred)
     }
 
     pub fn take_deferred(&mut self) -> Option<(Box<SendBuffer>, Ticket)> {
+        self.deferred_count = 0;
         Some((self.deferred.take()?, self.deferred_needs))
     }
 
+    /// Returns how many messages that loses.
+    pub fn discard_deferred(&mut self) -> u64 {
+        self.deferred = None;
+        std::mem::take(&mut self.deferred_count).into()
+    }
+
     pub fn answer_ping(&mut self, pool: &mut Pool) {
-        let waiting = self.ready.as_deref().map_or(0, SendBuffer::len);
+        let waiting = len_of(&self.ready);
         let buffer = if self.is_opening {
             self.buffer(Lane::Answer, None, pool).0
         } else if waiting < PING_OVERTAKES || self.pings_owed == u32::from(u8::MAX) {
@@ -159,6 +156,11 @@ impl Output {
         pool.recycle(ready.take_if(|it| it.is_empty()));
         ready
     }
+}
+
+#[inline]
+fn len_of(lease: &Lease) -> usize {
+    lease.as_deref().map_or(0, SendBuffer::len)
 }
 
 impl Held {

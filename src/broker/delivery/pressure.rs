@@ -5,13 +5,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use foldhash::HashMap;
+
 use super::connection::Phase;
 use super::input::{Packets, Unfinished};
 use super::reads::Read;
 use super::timers::Timer;
 use super::{ConnectionKey, Delivery};
-use crate::broker::memory::{Charge, Memory, Pace, SMALL_BYTES};
-use crate::broker::state::{DisconnectCause, View};
+use crate::broker::memory::{Charge, Memory, SMALL_BYTES, UploadMeter};
+use crate::broker::state::{DisconnectCause, DropCause, View};
 use crate::mqtt::Reason;
 
 const POLL_MS: u64 = 2;
@@ -19,8 +21,8 @@ const POLL_MS: u64 = 2;
 const WAKES_PER_POLL: usize = 256;
 /// How often memory is taken back from those who make no use of it.
 const RELIEF_MS: u64 = 1000;
-/// How many connections are closed for it at a time.
-const CLOSED_PER_RELIEF: usize = 64;
+/// How many connections it is taken from at a time.
+const PICKED_PER_RELIEF: usize = 256;
 /// How long a client may read nothing of its output while others wait for the room.
 const UNREAD_MS: u64 = 20_000;
 /// How long an unfinished packet may get no further.
@@ -30,11 +32,14 @@ const UNFINISHED_MS: u64 = 30_000;
 pub struct Pressure {
     /// The connections that wait to read a packet of this size. Each is here once.
     senders: BTreeSet<(usize, ConnectionKey)>,
-    /// Those that wait to be sent something of this size. Each is here once for each size.
+    /// Those that wait to be sent something of this size, and the same by connection.
     receivers: BTreeSet<(usize, ConnectionKey)>,
+    awaited_sizes: HashMap<ConnectionKey, usize>,
     /// The reads whose page, of this size, had no room. They are by serial, one for each `Fetch`.
     reads: BTreeMap<(usize, u64), Read>,
-    /// Whether a subscriber that keeps up has lost a message for want of room since the last relief.
+    /// The smallest need for output that could not be met when room was last looked for.
+    unmet: usize,
+    /// Whether a subscriber has lost a message for want of room since the last relief.
     has_dropped: bool,
     is_polling: bool,
     next_relief: u64,
@@ -45,7 +50,7 @@ pub struct Upload {
     packet: Unfinished,
     /// When it last got further, or its room was reserved.
     moved_at: u64,
-    pace: Pace,
+    meter: UploadMeter,
     /// The room that it has been given, until its driver comes for it.
     granted: Option<Charge>,
 }
@@ -55,6 +60,21 @@ pub struct Upload {
 pub struct Unsent {
     pub bytes: usize,
     moved_at: u64,
+    /// Whether the driver has been asked since then to try the socket itself.
+    is_probed: bool,
+}
+
+impl Pressure {
+    /// What a connection's unsent output counts for. One that is behind has to leave room for the
+    /// smallest need that waits, or together such ones would take back all that comes free.
+    #[inline]
+    pub fn weigh(&self, unsent: Unsent) -> usize {
+        if unsent.bytes == 0 {
+            0
+        } else {
+            unsent.bytes + self.unmet
+        }
+    }
 }
 
 impl Delivery {
@@ -67,9 +87,10 @@ impl Delivery {
     /// Wakes the connection once output may grow by `size`.
     #[cold]
     pub(super) fn await_output_room(&mut self, key: ConnectionKey, size: usize, clock: u64) {
-        // Sizes are rounded, so that a connection which asks again is not listed over and over.
-        let rounded = size >> size.ilog2() << size.ilog2();
-        self.pressure.receivers.insert((rounded, key));
+        if let Some(earlier) = self.pressure.awaited_sizes.insert(key, size) {
+            self.pressure.receivers.remove(&(earlier, key));
+        }
+        self.pressure.receivers.insert((size, key));
         self.poll_for_room(clock);
     }
 
@@ -103,7 +124,7 @@ impl Delivery {
         self.pressure.is_polling = false;
         self.admit_senders(clock);
         self.admit_receivers();
-        let wants_room = !self.pressure.receivers.is_empty() || !self.pressure.reads.is_empty();
+        let wants_room = self.pressure.unmet > 0;
         if (wants_room || self.pressure.has_dropped) && clock >= self.pressure.next_relief {
             (self.pressure.next_relief, self.pressure.has_dropped) = (clock + RELIEF_MS, false);
             self.relieve(view);
@@ -129,29 +150,29 @@ impl Delivery {
         }
     }
 
-    /// They take the room only when they come for it, so no more go on than it would all fit.
+    /// Wakes only as many as would all fit, since each takes its room later, when it runs.
     fn admit_receivers(&mut self) {
         let mut promised = 0;
         for _ in 0..WAKES_PER_POLL {
-            let Pressure {
-                receivers, reads, ..
-            } = &mut self.pressure;
-            let receiver = receivers.first().map_or(usize::MAX, |(size, _)| *size);
-            let read = (reads.first_key_value()).map_or(usize::MAX, |((size, _), _)| *size);
-            promised = receiver.min(read).saturating_add(promised);
-            if !self.memory.has_room_for_output(promised) {
+            let pressure = &mut self.pressure;
+            let receiver = pressure.receivers.first().map(|(size, _)| *size);
+            let read = (pressure.reads.first_key_value()).map(|((size, _), _)| *size);
+            pressure.unmet = receiver.into_iter().chain(read).min().unwrap_or(0);
+            promised += pressure.unmet;
+            if pressure.unmet == 0 || !self.memory.has_room_for_output(promised) {
                 return;
-            } else if read < receiver {
-                let (_, read) = reads.pop_first().expect("it has a size");
-                self.queue_read(read);
-            } else if let Some((_, key)) = receivers.pop_first() {
+            } else if receiver == Some(pressure.unmet) {
+                let (_, key) = pressure.receivers.pop_first().expect("it has a size");
+                pressure.awaited_sizes.remove(&key);
                 self.wake(key);
+            } else {
+                let (_, read) = pressure.reads.pop_first().expect("it has a size");
+                self.queue_read(read);
             }
         }
     }
 
-    /// Drops the pages that were read ahead, which can be read again, and closes the connections
-    /// that hold the most and read nothing. It takes a pass over all connections and consumers.
+    /// Takes memory back from those who make no use of it, by a pass over connections and consumers.
     #[cold]
     fn relieve(&mut self, view: &View<'_>) {
         if self.has_log_room(view.now.clock) {
@@ -160,38 +181,98 @@ impl Delivery {
         let mut reads = std::mem::take(&mut self.pressure.reads);
         reads.retain(|_, read| self.is_awaited(read));
         self.pressure.reads = reads;
-        (self.pressure.receivers).retain(|(_, key)| self.connections.contains_key(*key));
+        let is_here = |key: &ConnectionKey| self.connections.contains_key(*key);
+        self.pressure.receivers.retain(|(_, key)| is_here(key));
+        self.pressure.awaited_sizes.retain(|key, _| is_here(key));
+        self.drop_pages();
+        if self.pressure.unmet > 0 {
+            self.drop_deferred(view);
+        }
+        self.close_stuck(view);
+    }
+
+    /// They can be read again.
+    fn drop_pages(&mut self) {
         for reader in self.readers.values_mut() {
             reader.cursor_fetch.drop_used_page();
             reader.backlog_fetch.drop_used_page();
             reader.parked_fetch.drop_used_page();
         }
-        let mut stuck = Vec::new();
-        for (key, connection) in &mut self.connections {
-            if let Some(outgoing) = &mut connection.outgoing {
-                outgoing.fetch.drop_used_page();
-            }
-            let (unsent, held) = (connection.unsent, connection.queued());
-            if unsent.bytes > 0
-                && held > SMALL_BYTES
-                && unsent.moved_at + UNREAD_MS <= view.now.clock
-            {
-                stuck.push((held, key));
-            }
+        let outgoing = self
+            .connections
+            .values_mut()
+            .flat_map(|it| &mut it.outgoing);
+        outgoing.for_each(|it| it.fetch.drop_used_page());
+    }
+
+    /// Deferred messages may be behind the very message that waits for their room.
+    fn drop_deferred(&mut self, view: &View<'_>) {
+        let open = self
+            .connections
+            .iter()
+            .filter(|(_, it)| it.session.is_some());
+        let holders = open.map(|(key, it)| (it.output.deferred_len(), key));
+        for key in self.largest(holders.collect()) {
+            let connection = &mut self.connections[key];
+            let count = connection.output.discard_deferred();
+            connection.outgoing().outbox.dropped += count;
+            self.count_drops(
+                view,
+                &self.session_of(view, key).client_id,
+                DropCause::BufferFull,
+                count,
+            );
         }
-        stuck.sort_unstable();
-        let mut freed = 0;
-        for &(held, key) in stuck.iter().rev().take(CLOSED_PER_RELIEF) {
-            if freed >= self.memory.limit() / 4 {
-                break;
+    }
+
+    fn close_stuck(&mut self, view: &View<'_>) {
+        let since = view.now.clock.saturating_sub(UNREAD_MS);
+        let open = self
+            .connections
+            .iter()
+            .filter(|(_, it)| it.session.is_some());
+        let holders = open.map(|(key, it)| {
+            let is_unread = it.unsent.bytes > 0 && it.unsent.moved_at <= since;
+            let replies = (it.replies.as_ref()).filter(|_| is_unread || it.unsent.bytes == 0);
+            let replies = replies.map_or(0, |it| it.bytes_if_still_since(since));
+            (if is_unread { it.queued() } else { 0 } + replies, key)
+        });
+        for key in self.largest(holders.collect()) {
+            let unsent = &mut self.connections[key].unsent;
+            if unsent.bytes > 0 && !std::mem::replace(&mut unsent.is_probed, true) {
+                // The kernel says that a socket has room only once it has a good deal.
+                self.probe_before_timeout(key, view.now.clock);
+                continue;
             }
-            freed += held;
-            let why = "the client reads nothing, and limits.max_buffered is reached";
-            let (cause, reason) = (DisconnectCause::Kicked, Reason::QUOTA_EXCEEDED);
-            self.disconnect_for(view, key, cause, reason, why);
+            let why =
+                "the client takes nothing that it is sent, and limits.max_buffered is reached";
+            self.disconnect_for(
+                view,
+                key,
+                DisconnectCause::Kicked,
+                Reason::QUOTA_EXCEEDED,
+                why,
+            );
             self.connections[key].phase = Phase::Dead;
             self.wake(key);
         }
+    }
+
+    /// Picks those that hold the most, until they hold a quarter of the limit between them.
+    fn largest(&self, mut holders: Vec<(usize, ConnectionKey)>) -> Vec<ConnectionKey> {
+        holders.retain(|(held, _)| *held > SMALL_BYTES);
+        holders.sort_unstable();
+        let mut wanted = self.memory.limit() / 4;
+        let picked = holders
+            .iter()
+            .rev()
+            .take(PICKED_PER_RELIEF)
+            .take_while(|(held, _)| {
+                let is_needed = wanted > 0;
+                wanted = wanted.saturating_sub(*held);
+                is_needed
+            });
+        picked.map(|&(_, key)| key).collect()
     }
 
     /// The driver says this whenever its socket takes no more.
@@ -201,6 +282,7 @@ impl Delivery {
             *unsent = Unsent {
                 bytes,
                 moved_at: clock,
+                is_probed: false,
             };
         }
     }
@@ -226,12 +308,12 @@ impl Delivery {
             packets.reservation = (upload.granted.take())
                 .or_else(|| is_next.then(|| self.memory.reserve(packet.size))?);
             if packets.reservation.is_none() {
-                connection.phase = Phase::WaitingForRoom;
+                connection.phase = Phase::WaitingForMemory;
                 self.pressure.senders.insert((packet.size, key));
                 self.poll_for_room(clock);
             }
         }
-        self.check_connection_by(key, clock + Pace::PERIOD_MS);
+        self.check_connection_by(key, clock + UploadMeter::PERIOD_MS);
     }
 
     #[inline]
@@ -254,14 +336,15 @@ impl Delivery {
         };
         let Unfinished { arrived, size } = upload.packet;
         if is_excused {
-            (upload.moved_at, upload.pace) = (clock, Pace::new(&self.memory, clock, arrived));
+            (upload.moved_at, upload.meter) =
+                (clock, UploadMeter::new(&self.memory, clock, arrived));
         } else if upload.moved_at + UNFINISHED_MS <= clock {
             return Err("an unfinished packet got no further for 30 seconds");
-        } else if upload.pace.is_too_slow(&self.memory, clock, arrived, size) {
-            return Err(Pace::TOO_SLOW);
+        } else if upload.meter.is_too_slow(&self.memory, clock, arrived, size) {
+            return Err(UploadMeter::TOO_SLOW);
         }
         Ok(Some(
-            (upload.moved_at + UNFINISHED_MS).min(upload.pace.period_ends_at()),
+            (upload.moved_at + UNFINISHED_MS).min(upload.meter.period_ends_at()),
         ))
     }
 }
@@ -271,7 +354,7 @@ impl Upload {
         Self {
             packet,
             moved_at: clock,
-            pace: Pace::new(memory, clock, packet.arrived),
+            meter: UploadMeter::new(memory, clock, packet.arrived),
             granted,
         }
     }

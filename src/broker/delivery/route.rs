@@ -309,7 +309,7 @@ impl Delivery {
         let (peer, deferred) = (connection.peer, connection.output.deferred_len());
         let waiting = connection.output.len() + deferred;
         if waiting >= self.limits.max_output_buffer
-            || waiting + connection.unsent.bytes >= live.share
+            || waiting + self.pressure.weigh(connection.unsent) >= live.share
         {
             return self.drop_live(view, key, waiting);
         } else if !peer.surely_accepts(live.message.size(), live.options.ids.len())

@@ -83,7 +83,7 @@ impl Delivery {
     pub(super) fn output_has_room(&self, key: ConnectionKey) -> bool {
         let connection = &self.connections[key];
         let len = connection.output.len();
-        len < PACED_BYTES && len + connection.unsent.bytes < self.output_share()
+        len < PACED_BYTES && len + self.pressure.weigh(connection.unsent) < self.output_share()
     }
 
     /// How much one connection may have unsent: as much as is still free. So those who are furthest

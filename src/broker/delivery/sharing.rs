@@ -11,7 +11,7 @@ use crate::broker::memory::{Memory, Shared};
 use crate::broker::state::OwnedMessage;
 use crate::log::Message;
 use crate::mqtt::Version;
-use crate::mqtt::encode::OutgoingPublish;
+use crate::mqtt::encode::{OutgoingPublish, Sink};
 
 /// Fewer bytes than this are copied sooner than they are spliced and gathered again.
 pub const MIN_SPLICED: usize = 512;
@@ -110,41 +110,27 @@ impl Sharing {
         version: Version,
         backing: Backing<'_>,
     ) {
-        if packet.properties.len() + packet.payload.len() < MIN_SPLICED {
+        if packet.topic.len() + packet.properties.len() + packet.payload.len() < MIN_SPLICED {
             packet.encode(version, out.own());
         } else {
-            self.put_large(out, packet, version, backing);
-        }
-    }
-
-    fn put_large(
-        &mut self,
-        out: &mut SendBuffer,
-        packet: &OutgoingPublish<'_>,
-        version: Version,
-        backing: Backing<'_>,
-    ) {
-        for part in packet.encode_head(version, out.own()) {
-            let source = match backing {
-                _ if part.len() < MIN_SPLICED => None,
-                Backing::Routed => self.routed_source(out, part),
-                Backing::Buffer(source) => range_in(source, part).map(|it| (source.clone(), it)),
-                Backing::Nothing => None,
-            };
-            match source {
-                Some((source, range)) => out.splice(&source, range),
-                None => out.own().extend_from_slice(part),
-            }
+            packet.encode_into(
+                version,
+                &mut Splicer {
+                    sharing: self,
+                    out,
+                    backing,
+                },
+            );
         }
     }
 
     /// Finds a part in the input, or else makes the one copy that all its subscribers share.
-    fn routed_source(&mut self, out: &SendBuffer, part: &[u8]) -> Option<(Shared, Range<usize>)> {
+    fn routed_source(&mut self, out: &SendBuffer, part: &[u8]) -> (Shared, Range<usize>) {
         if let Some(input) = &self.input
             && let Some(range) = range_in(input, part)
             && out.may_pin(input, part.len(), self.slack())
         {
-            return Some((input.clone(), range));
+            return (input.clone(), range);
         }
         let place = (part.as_ptr().addr(), part.len());
         let earlier = self.copies.iter().find(|(it, _)| *it == place);
@@ -153,7 +139,7 @@ impl Sharing {
             self.copies.push((place, Arc::downgrade(&copy)));
             copy
         });
-        Some((copy, 0..part.len()))
+        (copy, 0..part.len())
     }
 
     fn slack(&self) -> usize {
@@ -186,6 +172,32 @@ impl Sharing {
             out.own().extend_from_slice(packet);
         }
         true
+    }
+}
+
+/// Encodes a large message, with its large parts spliced in.
+struct Splicer<'a> {
+    sharing: &'a mut Sharing,
+    out: &'a mut SendBuffer,
+    backing: Backing<'a>,
+}
+
+impl Sink for Splicer<'_> {
+    fn own(&mut self) -> &mut Vec<u8> {
+        self.out.own()
+    }
+
+    fn put_part(&mut self, part: &[u8]) {
+        let source = match self.backing {
+            _ if part.len() < MIN_SPLICED => None,
+            Backing::Routed => Some(self.sharing.routed_source(self.out, part)),
+            Backing::Buffer(source) => range_in(source, part).map(|it| (source.clone(), it)),
+            Backing::Nothing => None,
+        };
+        match source {
+            Some((source, range)) => self.out.splice(&source, range),
+            None => self.out.own().extend_from_slice(part),
+        }
     }
 }
 

@@ -34,9 +34,16 @@ pub struct LocalStorage {
     /// The reads that must see what is not yet synced.
     pub waiting_reads: Vec<Read>,
     /// How many batches have gone to the writer.
-    pub seals: u32,
-    /// How many bytes light publishers have added to this batch since it was full.
-    overdraft: usize,
+    seals: u32,
+    /// The size that the open batch had when it was first found full.
+    full_at: Option<usize>,
+}
+
+/// How many bytes one connection has added to the batch that had this many seals before it.
+#[derive(Clone, Copy, Default)]
+pub struct BatchShare {
+    seals: u32,
+    bytes: u32,
 }
 
 /// All that a sync makes durable.
@@ -104,13 +111,31 @@ impl LocalStorage {
         self.is_awaited = true;
     }
 
-    /// Whether `len` bytes may join a batch that is full at `max_unsealed`, from a connection that has
-    /// `own` in it. Each may have an eighth of what is left of as much again, so heavy ones stop first.
+    /// Whether a connection may have `own` bytes in a batch that is full.
+    ///
+    /// Such a batch has an overdraft of the same size again, for light publishers. One is light while
+    /// it has no more in the batch than an eighth of what is left of that.
     #[cold]
-    pub fn may_overdraw(&mut self, own: usize, len: usize, max_unsealed: usize) -> bool {
-        let is_light = own + len <= (max_unsealed - self.overdraft) / 8;
-        self.overdraft += if is_light { len } else { 0 };
-        is_light
+    pub fn may_overdraw(&mut self, view: &View<'_>, own: usize) -> bool {
+        let overdrawn = view.unsealed_bytes() - *self.full_at.get_or_insert(view.unsealed_bytes());
+        own <= view.max_unsealed().saturating_sub(overdrawn) / 8
+    }
+
+    #[inline]
+    pub fn batch_share(&self, bytes: usize) -> BatchShare {
+        BatchShare {
+            seals: self.seals,
+            bytes: bytes.try_into().unwrap_or(u32::MAX),
+        }
+    }
+
+    #[inline]
+    pub fn own_unsealed(&self, share: BatchShare) -> usize {
+        if share.seals == self.seals {
+            share.bytes as usize
+        } else {
+            0
+        }
     }
 }
 
@@ -144,7 +169,7 @@ impl Delivery {
         if self.durability == Durability::Sync {
             self.storage.next_report = Ticket(ticket.0 + 1);
         }
-        (self.storage.seals, self.storage.overdraft) = (self.storage.seals.wrapping_add(1), 0);
+        (self.storage.seals, self.storage.full_at) = (self.storage.seals.wrapping_add(1), None);
         self.wake_paused();
         std::mem::take(&mut self.storage.is_awaited)
     }

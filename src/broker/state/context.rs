@@ -148,10 +148,16 @@ impl<'a> View<'a> {
         self.journal.ticket()
     }
 
-    /// The size at which a batch is full, if the writer has yet to take one that is.
+    /// How much waits for the writer.
     #[inline]
-    pub fn full_batch_size(&self) -> Option<usize> {
-        Some(self.journal.max_unsealed()).filter(|&size| self.journal.unsealed_bytes() >= size)
+    pub fn unsealed_bytes(&self) -> usize {
+        self.journal.unsealed_bytes()
+    }
+
+    /// The size at which that is a full batch.
+    #[inline]
+    pub fn max_unsealed(&self) -> usize {
+        self.journal.max_unsealed()
     }
 
     /// Whether so much waits for the writer that what can be put off should be.

@@ -170,7 +170,7 @@ fn clients_that_read_nothing_give_way_to_one_that_waits_and_lose_nothing() {
     );
     rig.publish(message("t", &image, 1));
     assert_eq!(rig.packets(reader), []);
-    rig.advance(1000);
+    rig.advance(2000);
     assert!(rig.payloads(reader) == [image]);
     assert!((4..7).contains(&rig.core().stats().connected));
     for (seed, id) in ids.iter().enumerate() {
@@ -196,6 +196,71 @@ fn qos_0_is_dropped_first_for_those_who_are_furthest_behind() {
         assert!(rig.buffered() <= MIB);
     }
     assert!(rig.core().stats().dropped.iter().sum::<u64>() > 0);
+}
+
+#[test]
+fn qos_0_that_waits_behind_a_large_message_gives_way_to_it() {
+    let mut rig = Rig::buffering(2 * MIB);
+    let (image, ids) = (payload(MIB, 0), ["a", "b", "c"]);
+    for id in ids {
+        let link = rig.subscriber(&durable(id), "#", 1);
+        rig.disconnect(link);
+    }
+    rig.publish_all([message("first", "1", 1), message("firmware", &image, 1)]);
+    let links = ids.map(|id| {
+        rig.resume(&Connect {
+            receive_maximum: 1,
+            ..durable(id)
+        })
+    });
+    let reading = payload(400, 0);
+    rig.publish_all((0..1000).map(|_| message("telemetry", &reading, 0)));
+    links
+        .iter()
+        .for_each(|&link| rig.put_ack(link, AckKind::PubAck, 1));
+    rig.advance(5000);
+    for link in links {
+        assert!(rig.payloads(link)[..2] == ["1", &image]);
+    }
+}
+
+#[test]
+fn a_slow_subscriber_is_heard_while_others_fill_the_memory() {
+    let mut rig = Rig::buffering(MIB);
+    let slow = rig.stalled(
+        &Connect {
+            keep_alive: 2,
+            ..clean("slow")
+        },
+        "t",
+        0,
+    );
+    let reading = payload(400, 0);
+    rig.publish_all((0..300).map(|_| message("t", &reading, 0)));
+    let _others = rig.core().memory().charged((), MIB);
+    for _ in 0..10 {
+        rig.put(slow, &Packet::PingReq);
+        rig.advance(1000);
+    }
+    assert_eq!(rig.core().stats().connected, 1);
+}
+
+#[test]
+fn short_packets_that_write_a_lot_count_for_what_they_write() {
+    let (mut rig, topic) = (Rig::new(), "t".repeat(60 * KIB));
+    let link = rig.connect(&clean("heavy"));
+    rig.holds_syncs = true;
+    for topic in [&*topic].into_iter().chain([""; 1000]) {
+        rig.put_publish(
+            link,
+            Publish {
+                alias: Some(1),
+                ..message(topic, "", 1)
+            },
+        );
+        rig.settle();
+    }
+    assert!(rig.core().journal.unsealed_bytes() < 9 * MIB);
 }
 
 #[test]

@@ -16,7 +16,7 @@ use percent_encoding::percent_decode_str;
 
 use crate::api::{self, Reply};
 use crate::auth::Identity;
-use crate::broker::{Charge, Pace, SMALL_BYTES};
+use crate::broker::{Charge, SMALL_BYTES, UploadMeter};
 use crate::net::acceptor::Accepted;
 use crate::net::timeout::TimeLimit;
 use crate::runtime::Runtime;
@@ -51,19 +51,37 @@ async fn serve(
         None => op_request(&method, &uri, body),
     });
     let (reply, request_id) = match request {
-        Ok((op, payload)) => runtime.request(&identity, op, &payload).await,
+        Ok((op, payload)) => {
+            let payload = Payload {
+                bytes: payload,
+                _room: room,
+            };
+            runtime.request(&identity, op, payload).await
+        }
         Err(error) => {
             accepted.log_refusal(None, identity.user(), &error.message);
             (error.into(), None)
         }
     };
-    drop(room);
+
     let is_absent_key = reply.is_absent_key();
     let mut response = counted_response(&runtime, reply, request_id.as_ref());
     if is_absent_key && method != Method::POST {
         *response.status_mut() = StatusCode::NOT_FOUND;
     }
     response
+}
+
+/// A request's JSON, with the room that its body has taken.
+struct Payload {
+    bytes: Vec<u8>,
+    _room: Option<Charge>,
+}
+
+impl AsRef<[u8]> for Payload {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
 }
 
 /// The op and the JSON of `POST /v1/<op>`.
@@ -126,7 +144,7 @@ async fn read_body(
         return Err(too_large());
     }
     let size = (body.size_hint().exact()).map_or(max_len, |size| size as usize);
-    let (mut bytes, mut pace, start) = (Vec::new(), None, Instant::now());
+    let (mut bytes, mut meter, start) = (Vec::new(), None, Instant::now());
     while !body.is_end_stream() {
         let frame = pin!(poll_fn(|cx| Pin::new(&mut body).poll_frame(cx)));
         let frame = match TimeLimit::new(max_wait).run(frame).await {
@@ -145,15 +163,15 @@ async fn read_body(
             return Err(too_large());
         }
         if bytes.len() + data.len() > SMALL_BYTES && room.is_none() {
-            *room = Some(runtime.reserve(size).await);
+            *room = Some(runtime.reserve(|it| it.reserve(size)).await);
             bytes.reserve_exact(size - bytes.len());
         }
         bytes.extend_from_slice(&data);
         if let Some(memory) = room.as_ref().map(Charge::memory) {
             let clock = start.elapsed().as_millis() as u64;
-            let pace = pace.get_or_insert_with(|| Pace::new(memory, clock, bytes.len()));
-            if pace.is_too_slow(memory, clock, bytes.len(), size) {
-                return Err(Code::Limit.because(Pace::TOO_SLOW));
+            let meter = meter.get_or_insert_with(|| UploadMeter::new(memory, clock, bytes.len()));
+            if meter.is_too_slow(memory, clock, bytes.len(), size) {
+                return Err(Code::Limit.because(UploadMeter::TOO_SLOW));
             }
         }
     }

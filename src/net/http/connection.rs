@@ -58,6 +58,7 @@ async fn serve_requests(
         .timer(TokioTimer::new())
         .header_read_timeout(accepted.max_wait())
         .max_header_size(MAX_HEAD_SIZE)
+        .max_buf_size(2 * MAX_HEAD_SIZE)
         .serve_connection(TokioIo::new(stream), service)
         .with_upgrades();
     let mut stopping = accepted.context().stopping.subscribe();

@@ -53,10 +53,18 @@ impl AddressedReply {
 }
 
 /// The replies that wait for room in a connection's window or output. It is never empty.
-#[derive(Default)]
 pub struct ReplyQueue {
     queued: VecDeque<QueuedReply>,
     bytes: usize,
+    /// When it was begun, or a reply last left it.
+    moved_at: u64,
+}
+
+impl ReplyQueue {
+    /// What it holds, if nothing has left it after `time`.
+    pub fn bytes_if_still_since(&self, time: u64) -> usize {
+        if self.moved_at <= time { self.bytes } else { 0 }
+    }
 }
 
 struct QueuedReply {
@@ -229,7 +237,7 @@ impl Delivery {
         };
         let connection = &self.connections[key];
         if connection.replies.is_none()
-            && connection.queued() <= self.output_limit()
+            && connection.queued() < self.limits.max_output_buffer.min(self.output_share())
             && self.memory.has_room_for_output(reply.reply.size())
             && self.window_has_room(key, options.qos)
         {
@@ -297,7 +305,13 @@ impl Delivery {
         mut addressed: Arc<AddressedReply>,
         options: DeliveryOptions,
     ) {
-        let queue = self.connections[key].replies.get_or_insert_default();
+        let queue = self.connections[key].replies.get_or_insert_with(|| {
+            Box::new(ReplyQueue {
+                queued: VecDeque::new(),
+                bytes: 0,
+                moved_at: view.now.clock,
+            })
+        });
         let excess = queue.bytes.saturating_sub(self.limits.max_output_buffer);
         if excess >= DROP_PAST {
             return self.count_drop_for(view, key, DropCause::BufferFull);
@@ -350,7 +364,7 @@ impl Delivery {
                 break;
             }
             self.send_reply(view, key, &next.addressed, &next.options);
-            queue.bytes -= next.size;
+            (queue.bytes, queue.moved_at) = (queue.bytes - next.size, view.now.clock);
             queue.queued.pop_front();
         }
         self.connections[key].replies = Some(queue).filter(|queue| !queue.queued.is_empty());
