@@ -35,7 +35,7 @@ impl Reader {
             };
             let mut blocks = Blocks::new(&self.shared, &segment.file);
             let unreadable = |_| segment.file.unreadable();
-            while unseen.start < end && !effort.is_spent() && !is_over {
+            while unseen.start < end && !is_over {
                 let contents = segment.contents.read();
                 let span = contents.span(candidates.first_from(contents.block_of(unseen.start)));
                 drop(contents);
@@ -43,8 +43,8 @@ impl Reader {
                     unseen.start = end;
                     break;
                 };
-                effort.spend(span.bytes.end - span.bytes.start);
                 blocks.read(&span, |piece| {
+                    effort.spend(piece.effort());
                     let Piece::Record(record, _) = piece else {
                         return Ok(());
                     };
@@ -62,6 +62,8 @@ impl Reader {
                     Ok(())
                 })?;
                 unseen.start = span.offsets.end.min(end);
+                // This is checked after the block, so that the shortest turn makes progress.
+                is_over |= effort.is_spent();
             }
         }
         Ok(())

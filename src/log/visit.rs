@@ -286,7 +286,8 @@ impl Reader {
     ) -> Result<TopicListing> {
         let segment = self.shared.segment_below(below)?;
         let candidates = self.candidates_in(&segment, Some(filter), effort)?;
-        let table = match candidates.is_sparse() {
+        let blocks = segment.contents.read().index.blocks().len();
+        let table = match candidates.is_sparse(blocks) {
             true => None,
             false => self.topic_table(&segment, effort)?,
         };

@@ -76,10 +76,9 @@ impl Candidates {
         block
     }
 
-    /// Whether at most one block in 128 is a candidate.
-    pub fn is_sparse(&self) -> bool {
-        let count: u32 = self.0.iter().map(|word| word.count_ones()).sum();
-        !self.0.is_empty() && count as usize <= self.0.len() / 2
+    /// Whether at most one in 32 of this many blocks is a candidate.
+    pub fn is_sparse(&self, blocks: usize) -> bool {
+        (0..blocks).filter(|&it| self.contains(it)).count() <= blocks / 32
     }
 
     pub fn all() -> Self {
