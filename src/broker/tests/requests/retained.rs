@@ -135,7 +135,7 @@ fn an_acknowledged_deletion_goes_on_after_a_crash_and_spares_what_came_later() {
         assert!(matches!(rig.take(admin), Some(Got::Ack(..))));
         let left = rig.core().state.retained().count;
         assert!(
-            left > 1200 - turns * 600 - 1 && left > 1,
+            left + turns * 600 >= 1200 && left > 1,
             "a turn is bounded, yet {left} are left"
         );
 
