@@ -7,8 +7,12 @@ use super::*;
 const SMALL: &str = "storage.max_size = '16MiB'";
 const CHUNK: usize = 64 << 10;
 
+/// Text that compression does not shrink, so that it takes its size on disk.
 fn chunk(number: usize) -> String {
-    number.to_string() + &" ".repeat(CHUNK)
+    let mut bytes = vec![0; CHUNK];
+    fastrand::Rng::with_seed(number as u64).fill(&mut bytes);
+    bytes.iter_mut().for_each(|it| *it &= 0x7f);
+    number.to_string() + str::from_utf8(&bytes).unwrap()
 }
 
 #[track_caller]
