@@ -82,6 +82,7 @@ fn write_fixture(folder: &Path) {
     let mut broker = setup_on(&backup, &config(2, "1h"))
         .users(&USERS, ACL)
         .start();
+    leave_stub(&broker);
     leave_sessions(&broker, "early");
     leave_what_is_owed(&broker, "early");
     let _stays = leave_store(&broker, "early");
@@ -107,6 +108,18 @@ fn write_fixture(folder: &Path) {
     }
     assert_eq!(data("backup", &broker.data_dir(), &[folder]).0, 0);
     fs::remove_file(folder.join("lock")).unwrap();
+}
+
+/// Leaves a backlog with the stub of an erased message.
+fn leave_stub(broker: &Broker) {
+    let mut client = broker.connect(&durable(V5, "stub"));
+    client.subscribe("stub/+", 1);
+    client.disconnect();
+    let mut ops = admin(broker);
+    ops.publish("stub/erased", "erased", 1);
+    ops.publish("stub/kept", "kept", 1);
+    ask(&mut ops, "history/erase", json!({"filter": "stub/erased"}));
+    broker.wait_for_log(&["gone from the data folder"]);
 }
 
 /// Leaves what format 2 added: stored rights, a parked message and a sought subscription.
@@ -326,6 +339,8 @@ fn what_format_2_added_is_read() {
     }
     let read = json!({ "filter": "early/news", "from": SKIPPED_OFFSET });
     assert_eq!(ask(&mut ops, "history/read", read)["gap"], true);
+    broker.connect(&durable(V5, "stub")).expect(["kept"]);
+    assert!(!broker.log().contains("damaged"));
     broker.stop();
 
     let setup = setup_on(&broker.data_dir(), &config(2, "1h"));
