@@ -374,7 +374,7 @@ fn try_every_request(mut ask: impl FnMut(&Broker, &str, &str, Value) -> Value) {
             );
         }
     }
-    broker.wait_for_log(&["\"nobody\"", "$kv/3nobody"]);
+    broker.wait_for_log(&["\"nobody\"", "$request/kv/get", "$kv/"]);
 }
 
 #[test]
