@@ -104,6 +104,11 @@ pub fn records(input: &[u8]) {
     }
 }
 
+/// Reads the body of a compressed frame whose checksum has passed, and compresses the same bytes.
+pub fn frames(input: &[u8]) {
+    log::fuzz_compression(input);
+}
+
 /// Reads a user name, a client id and a topic, a line each, and then an ACL or password file.
 pub fn access(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
@@ -137,6 +142,7 @@ mod tests {
             ("filters", super::filters),
             ("requests", super::requests),
             ("records", super::records),
+            ("frames", super::frames),
             ("access", super::access),
         ];
         let seeds = Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/seeds");

@@ -55,7 +55,7 @@ impl Server {
         found.map(|(_, address)| address)
     }
 
-    /// Reads certificates, passwords and the ACL again without waiting to see them change.
+    /// Reads `[history]`, certificates, passwords and the ACL again, without waiting to see them change.
     pub(crate) fn reload(&self) {
         let _one_is_already_due = self.reload.try_send(());
     }
@@ -86,6 +86,7 @@ impl ConfigFiles {
     /// Finds every fault that can be found without a port or the data folder.
     pub(crate) fn check_and_load(config: &Config) -> Result<Self, Error> {
         config.validate().map_err(Error::new)?;
+        config.history.warn_of_idle_rules();
         let policy = Policy::load(config.auth.as_ref()).map_err(Error::new)?;
         if let Some(settings) = &config.cluster {
             cluster::connect_options(settings).map_err(Error::new)?;

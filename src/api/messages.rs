@@ -29,6 +29,8 @@ pub struct HistoryQuery {
     pub from: Position,
     /// It is exclusive.
     pub to: Position,
+    /// With this count of trims, only later ones are a gap at an offset.
+    pub known_trims: Option<u64>,
     pub kind: QueryKind,
 }
 
@@ -84,6 +86,7 @@ pub(super) fn read(fields: &mut Fields<'_>) -> Result<Action> {
         filter: filter(fields)?.into(),
         from: position(fields, "from")?.unwrap_or(Position::Earliest),
         to: position(fields, "to")?.unwrap_or(Position::Latest),
+        known_trims: fields.integer("trims", 0..=u64::MAX)?,
         kind: QueryKind::Read {
             limit: fields.limit()?,
         },
@@ -95,6 +98,7 @@ pub(super) fn state(fields: &mut Fields<'_>) -> Result<Action> {
         filter: filter(fields)?.into(),
         from: Position::Earliest,
         to: position(fields, "at")?.unwrap_or(Position::Latest),
+        known_trims: None,
         kind: QueryKind::State(fields.paging(u16::MAX.into())?),
     })))
 }
@@ -108,6 +112,7 @@ pub(super) fn series(fields: &mut Fields<'_>) -> Result<Action> {
         filter: filter(fields)?.into(),
         from: fields.need("from", position)?,
         to: position(fields, "to")?.unwrap_or(Position::Latest),
+        known_trims: None,
         kind: QueryKind::Series {
             field: fields.label("field")?.map(path).transpose()?,
             points: fields

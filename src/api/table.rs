@@ -37,7 +37,7 @@ pub static OPS: &[OpSpec] = &[
     ),
     op(
         "history/read",
-        &["filter", "from", "to", "limit"],
+        &["filter", "from", "to", "limit", "trims"],
         messages::read,
     ),
     op(
@@ -52,7 +52,15 @@ pub static OPS: &[OpSpec] = &[
     ),
     op(
         "history/export",
-        &["filter", "from", "to", "format", "fields", "notBefore"],
+        &[
+            "filter",
+            "from",
+            "to",
+            "format",
+            "fields",
+            "notBefore",
+            "trims",
+        ],
         export::page,
     ),
     op("history/info", &[], messages::info),

@@ -8,7 +8,7 @@ use super::delivery::{Answer, Delivery, PendingCheckpoint, Read};
 use super::order::{Order, Replica, ReplicaError};
 use super::state::{Backlog, Command, Pass};
 use super::{Binding, Census, ClusterStatus, Core, Fingerprint, Lineage, SyncPoint};
-use crate::log::{Batch, Offset, Retention, Space, Trim};
+use crate::log::{Batch, Offset, Retention, Space, Trim, Trims};
 
 /// This much is worth writing even though nobody waits for it.
 const WRITE_BYTES: usize = 512 << 10;
@@ -150,9 +150,9 @@ impl Core {
         self.view().retention()
     }
 
-    pub fn trim_history(&mut self, trim: Trim) {
+    pub fn trim_budgets(&mut self, trims: Trims) {
         if self.delivery.may_propose() {
-            self.propose(&Command::TrimHistory(trim));
+            self.propose(&Command::TrimBudgets(trims.into()));
         }
     }
 

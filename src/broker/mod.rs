@@ -200,8 +200,15 @@ impl Core {
     pub fn set_policy(&mut self, policy: Arc<Policy>) {
         self.delivery.set_login_policy(policy.clone());
         let (order, state, mut cx) = self.ordering();
-        order.set_policy(state, &mut cx, policy);
+        order.reload(state, &mut cx, |rules| rules.policy = policy);
         self.deliver(Delivery::review_rights);
+    }
+
+    /// The limits then apply to what is already stored, too.
+    pub fn set_history(&mut self, history: crate::config::History) {
+        let (order, state, mut cx) = self.ordering();
+        order.reload(state, &mut cx, |rules| rules.history = history);
+        self.exchange();
     }
 
     /// Closes every connection as a crash would: its will and its keys wait for it to return.

@@ -136,6 +136,8 @@ fn describe(error: ConfigError, source_name: &str) -> Error {
     let key = key.trim_end_matches('.').to_owned();
     if key == "listener" {
         cause += "; write each one in the file, under [[listener]]";
+    } else if key == "history.rule" {
+        cause += "; write each one in the file, under [[history.rule]]";
     }
     Error::Key {
         source_name: Some(source_name.to_owned()),

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod file;
+mod history;
 mod listener;
 mod load;
 mod tables;
@@ -14,10 +15,9 @@ use serde::Deserialize;
 
 pub(crate) use cluster::{Cluster, Monitor};
 pub(crate) use file::{FileError, LineError, read_pem, read_text, significant_lines};
+pub(crate) use history::{History, HistoryRule, STORE_TREES};
 pub(crate) use listener::{Bind, Listener, Protocol, Tls};
-pub(crate) use tables::{
-    Auth, History, Limits, Log, LogFormat, Sessions, SlowConsumer, Storage, SyncMode,
-};
+pub(crate) use tables::{Auth, Limits, Log, LogFormat, Sessions, SlowConsumer, Storage, SyncMode};
 
 /// Everything that a broker is started with.
 ///
@@ -116,6 +116,19 @@ impl Config {
         self.auth.is_none() && !listener.wants_client_certificate()
     }
 
+    /// The file that this was read from.
+    pub(crate) fn source(&self) -> Option<&Path> {
+        self.source.as_deref()
+    }
+
+    pub(crate) fn check_history(&self) -> Result<(), Error> {
+        self.history.check().map_err(|(key, cause)| Error::Key {
+            source_name: self.source.as_ref().map(|path| path.display().to_string()),
+            key,
+            cause,
+        })
+    }
+
     /// Checks the rules that span several keys, once flags have been applied.
     pub(crate) fn validate(&self) -> Result<(), Error> {
         let fault = |key: &str, cause: String| {
@@ -133,6 +146,7 @@ impl Config {
                 too, or remove this key to keep every message";
             return fault("sessions.slow_consumer", cause.to_owned());
         }
+        self.check_history()?;
         if self.apply_settings && self.cluster.is_none() {
             let cause = "is missing, and --apply-settings is only for a node of a cluster";
             return fault("cluster", cause.to_owned());

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use bytesize::{GIB, KIB, MIB};
+use bytesize::{KIB, MIB};
 use serde::{Deserialize, Deserializer};
 use tracing::level_filters::LevelFilter;
 
@@ -52,31 +52,6 @@ impl<'de> Deserialize<'de> for SyncMode {
                 "{text:?} is neither \"always\" nor an interval such as \"1s\""
             )),
         })
-    }
-}
-
-/// `[history]`: what can be replayed, and for how long.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct History {
-    #[serde(deserialize_with = "value::filters")]
-    pub topics: Vec<String>,
-    #[serde(deserialize_with = "value::filters")]
-    pub exclude: Vec<String>,
-    #[serde(deserialize_with = "value::size::<_, _, { 8 * MIB }, { u64::MAX }>")]
-    pub max_size: u64,
-    #[serde(deserialize_with = "value::positive_duration")]
-    pub max_age: Duration,
-}
-
-impl Default for History {
-    fn default() -> Self {
-        Self {
-            topics: vec!["#".to_owned()],
-            exclude: Vec::new(),
-            max_size: GIB,
-            max_age: Duration::from_hours(7 * 24),
-        }
     }
 }
 

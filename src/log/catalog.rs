@@ -1,11 +1,12 @@
 //! The catalog of segments, which the writer, the readers and the compactor share.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::{Mutex, RwLock};
 
+use super::budget::{Budgets, ShareCounter, Shares, Trimmed};
 use super::damage::Reporter;
 use super::erasure::SharedErasures;
 use super::error::Result;
@@ -22,11 +23,14 @@ const OPEN_SEGMENTS: usize = 48;
 /// What the data folder takes on disk.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct DiskUsage {
-    /// The bytes that count towards `history.max_size`.
+    /// The bytes that count towards the budgets of history.
     pub history_bytes: u64,
     /// The bytes that count towards `storage.max_size`.
     pub total_bytes: u64,
 }
+
+/// What has been trimmed, as the journal last set it.
+pub(super) type SharedTrimmed = Arc<Mutex<Arc<Trimmed>>>;
 
 /// An open segment. It stays readable after it is removed or rewritten.
 pub(super) struct Segment {
@@ -43,6 +47,11 @@ impl Segment {
     pub fn summary(&self) -> Summary {
         self.contents.read().summary
     }
+
+    /// Has a new active segment count its shares. Nothing that is written to it has been trimmed.
+    fn count_shares(&self, budgets: &Arc<Budgets>) {
+        self.contents.write().counter = Some(ShareCounter::new(budgets.clone(), Arc::default()));
+    }
 }
 
 pub(super) struct Catalog {
@@ -53,18 +62,30 @@ pub(super) struct Catalog {
     /// The open segments, with the most recently used first.
     open: VecDeque<(u64, Arc<Segment>)>,
     pub state_bytes: u64,
+    budgets: Arc<Budgets>,
+    /// The shares of the finished segments that have been counted, by number.
+    shares: HashMap<u64, Arc<Shares>>,
     /// The segment that was last given to be compressed, and the flag that cancels that.
     compressing: Option<(u64, Arc<AtomicBool>)>,
 }
 
 impl Catalog {
-    pub fn new(finished: Vec<Summary>, active: Arc<Segment>, state_bytes: u64) -> Self {
+    pub fn new(
+        finished: Vec<Summary>,
+        active: Arc<Segment>,
+        state_bytes: u64,
+        budgets: Budgets,
+    ) -> Self {
+        let budgets = Arc::new(budgets);
+        active.count_shares(&budgets);
         Self {
             finished_bytes: finished.iter().map(Summary::disk_bytes).sum(),
             finished,
             active,
             open: VecDeque::new(),
             state_bytes,
+            budgets,
+            shares: HashMap::new(),
             compressing: None,
         }
     }
@@ -75,6 +96,41 @@ impl Catalog {
 
     pub fn active(&self) -> Summary {
         self.active.summary()
+    }
+
+    pub fn summary(&self, number: u64) -> Option<Summary> {
+        self.place(number).map(|at| self.finished[at])
+    }
+
+    pub fn budgets(&self) -> &Arc<Budgets> {
+        &self.budgets
+    }
+
+    pub fn set_budgets(&mut self, budgets: &Arc<Budgets>) {
+        if !Arc::ptr_eq(&self.budgets, budgets) {
+            self.budgets = budgets.clone();
+            if let Some(counter) = &mut self.active.contents.write().counter {
+                counter.set_budgets(budgets.clone());
+            }
+        }
+    }
+
+    /// A finished segment's shares, unless its file has yet to be counted.
+    pub fn shares(&self, segment: &Summary) -> Option<Arc<Shares>> {
+        let shares = self.shares.get(&segment.number);
+        shares.filter(|it| it.describe(segment)).cloned()
+    }
+
+    pub fn set_shares(&mut self, number: u64, shares: Option<Arc<Shares>>) {
+        match shares {
+            Some(shares) => self.shares.insert(number, shares),
+            None => self.shares.remove(&number),
+        };
+    }
+
+    pub fn active_shares(&self) -> (Summary, Option<Arc<Shares>>) {
+        let contents = self.active.contents.read();
+        (contents.summary, contents.shares(&contents.summary))
     }
 
     pub fn compressing(&self) -> Option<u64> {
@@ -88,6 +144,9 @@ impl Catalog {
     pub fn roll(&mut self, finished: Summary, active: Arc<Segment>) {
         self.finished.push(finished);
         self.finished_bytes += finished.disk_bytes();
+        let shares = self.active.contents.read().shares(&finished);
+        self.set_shares(finished.number, shares);
+        active.count_shares(&self.budgets);
         self.active = active;
     }
 
@@ -98,6 +157,9 @@ impl Catalog {
         self.finished_bytes += summary.map_or(0, |summary| summary.disk_bytes());
         self.finished_bytes -= self.finished[at].disk_bytes();
         self.finished.splice(at..=at, summary);
+        if summary.is_none() {
+            self.shares.remove(&number);
+        }
         self.close(number)
     }
 
@@ -128,7 +190,7 @@ pub(super) struct SharedLog {
     pub salt: u64,
     pub damage: Reporter,
     pub disk_space: DiskSpace,
-    pub start_offset: Arc<AtomicU64>,
+    pub trimmed: SharedTrimmed,
     pub erasures: Arc<SharedErasures>,
     /// History's start offset at the last checkpoint. The space below it has been reclaimed.
     pub reclaimed_until: AtomicU64,
@@ -143,7 +205,11 @@ pub(super) struct SharedLog {
 
 impl SharedLog {
     pub fn start_offset(&self) -> Offset {
-        self.start_offset.load(Ordering::Relaxed)
+        self.trimmed.lock().start()
+    }
+
+    pub fn trimmed(&self) -> Arc<Trimmed> {
+        self.trimmed.lock().clone()
     }
 
     /// How much more may be written before all writes are refused.
@@ -165,10 +231,19 @@ impl SharedLog {
     }
 
     pub fn usage(&self) -> DiskUsage {
-        let history_bytes = self.history_size(self.start_offset());
+        let (trimmed, catalog) = (self.trimmed(), self.catalog.lock());
+        let size_of = |segment: &Summary| {
+            let size = segment.history_size(trimmed.start());
+            (catalog.shares(segment)).map_or(size, |it| it.kept_part(size, &trimmed))
+        };
         DiskUsage {
-            history_bytes,
-            total_bytes: self.catalog.lock().total_bytes(),
+            history_bytes: catalog
+                .finished
+                .iter()
+                .chain([&catalog.active()])
+                .map(size_of)
+                .sum(),
+            total_bytes: catalog.total_bytes(),
         }
     }
 
@@ -250,7 +325,14 @@ impl SharedLog {
                 }
             }
         };
-        let segment = Segment::new(file, SegmentContents { summary, index });
+        let segment = Segment::new(
+            file,
+            SegmentContents {
+                summary,
+                index,
+                counter: None,
+            },
+        );
         let mut catalog = self.catalog.lock();
         catalog.replace(number, Some(summary));
         catalog.open.truncate(OPEN_SEGMENTS - 1);

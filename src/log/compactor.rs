@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use super::budget::{self, Retention, Trim, Trims};
 use super::catalog::SharedLog;
 use super::entry::Entry;
 use super::error::Result;
 use super::journal::Checkpoint;
 use super::live_set::{HeldCounts, LiveSet};
 use super::reader::{Blocks, Piece, Reader};
-use super::rewrite::SegmentRewriter;
-use super::rewrite::{Compression, CompressionSchedule};
+use super::rewrite::{Compression, CompressionSchedule, SegmentRewriter, Shrunk};
 use super::segment::Summary;
 use super::state::{self, Changes, Manifest, RowReader, StateFile, StateWriter};
 use super::wipe::Wiper;
@@ -38,22 +38,6 @@ pub struct CheckpointStats {
     pub segments_rewritten: u64,
 }
 
-/// How much history is kept.
-#[derive(Clone, Copy, Debug)]
-pub struct Retention {
-    pub max_size: u64,
-    /// A segment is trimmed once all of it is older than this time.
-    pub oldest_time: u64,
-}
-
-/// A new start offset for history.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Trim {
-    pub start_offset: Offset,
-    /// No message below the start offset is later than this time.
-    pub time: u64,
-}
-
 pub struct Compactor {
     shared: Arc<SharedLog>,
     /// The state files, oldest first.
@@ -76,12 +60,13 @@ pub struct Compactor {
 struct LastCheckpoint {
     written: u64,
     start_offset: Offset,
+    trims: u64,
     time: u64,
     segment: u64,
     state_bytes: u64,
     /// Whether another checkpoint could free space even if the start offset does not move.
     left_work: bool,
-    /// Whether a segment has been compressed since, so that a start would have to read it.
+    /// Whether a rewrite was put off, or a start would have to read a segment that was compressed since.
     is_outdated: bool,
     has_failed: bool,
 }
@@ -93,10 +78,17 @@ impl Compactor {
         state: Vec<StateFile>,
         is_state_damaged: bool,
     ) -> Self {
+        for (&number, shares) in &manifest.shares {
+            shared
+                .catalog
+                .lock()
+                .set_shares(number, Some(shares.clone()));
+        }
         Self {
             last: LastCheckpoint {
                 written: 0,
                 start_offset: manifest.start_offset,
+                trims: manifest.trims,
                 time: shared.now.load(Ordering::Relaxed),
                 segment: manifest.position.segment,
                 state_bytes: 0,
@@ -121,16 +113,11 @@ impl Compactor {
         Reader::new(self.shared.clone())
     }
 
-    /// Where history should start by its size and age, unless it starts there already.
-    pub fn next_trim(&self, now: u64, retention: Retention) -> Option<Trim> {
+    /// What the budgets must give up to keep their sizes and ages, unless that is nothing.
+    pub fn next_trims(&mut self, now: u64, retention: &Retention) -> Result<Option<Trims>> {
         self.shared.now.store(now, Ordering::Relaxed);
-        let mut left = self.shared.history_size(self.shared.start_offset());
-        self.trim_while(|segment, size| {
-            // The newest history stays whatever its size, or a large message would never be read.
-            let is_over = left > size && left > retention.max_size;
-            left = left.saturating_sub(size);
-            is_over || segment.time < retention.oldest_time
-        })
+        self.compression.measure(&self.shared);
+        budget::next_trims(&self.shared, retention)
     }
 
     /// Where history should start so that there is room again, if room is short.
@@ -141,24 +128,14 @@ impl Compactor {
             return None;
         }
         let mut wanted = shared.disk_space.low().saturating_sub(shared.headroom());
-        self.trim_while(|_, size| {
+        let (start_offset, catalog) = (shared.start_offset(), shared.catalog.lock());
+        let history = (catalog.finished().iter()).filter(|it| it.history_size(start_offset) > 0);
+        let given_up = history.take_while(|it| {
             let is_wanted = wanted > 0;
-            wanted = wanted.saturating_sub(size);
+            wanted = wanted.saturating_sub(it.history_size(start_offset));
             is_wanted
-        })
-    }
-
-    /// Trims whole segments, oldest first, while `goes` accepts a segment and its size.
-    fn trim_while(&self, mut goes: impl FnMut(&Summary, u64) -> bool) -> Option<Trim> {
-        let (start_offset, catalog) = (self.shared.start_offset(), self.shared.catalog.lock());
-        let history = catalog
-            .finished()
-            .iter()
-            .filter(|it| it.history_size(start_offset) > 0);
-        let last = history
-            .take_while(|it| goes(it, it.history_size(start_offset)))
-            .last()?;
-        Some(Trim {
+        });
+        given_up.last().map(|last| Trim {
             start_offset: last.end,
             time: last.time,
         })
@@ -191,8 +168,10 @@ impl Compactor {
         if last.has_failed {
             return waited >= WHEN_CHANGED_MS;
         }
+        let trimmed = shared.trimmed();
         if self.wiper.wants_checkpoint(shared)
-            || shared.start_offset() > last.start_offset
+            || trimmed.start() > last.start_offset
+            || trimmed.count() > last.trims
             || written >= 2 * shared.disk_space.segment_size
         {
             return true;
@@ -213,9 +192,11 @@ impl Compactor {
     pub fn checkpoint(&mut self, checkpoint: Checkpoint) -> Result<CheckpointStats> {
         let mark = checkpoint.mark.get();
         let &(position, written) = mark.expect("a checkpoint is run only once it is synced");
+        let (start_offset, trims) = (checkpoint.trimmed.start(), checkpoint.trimmed.count());
         self.last = LastCheckpoint {
             written,
-            start_offset: checkpoint.start_offset,
+            start_offset,
+            trims,
             time: self.shared.now.load(Ordering::Relaxed),
             segment: position.segment,
             state_bytes: 0,
@@ -227,18 +208,23 @@ impl Compactor {
 
         let counts = std::mem::take(&mut self.counts);
         let mut live = LiveSet::new(
-            checkpoint.start_offset,
+            self.shared.clone(),
+            checkpoint.trimmed,
             checkpoint.pinned,
             checkpoint.cursors,
             counts,
         );
         let mut segments = self.shared.catalog.lock().finished().to_vec();
         segments.retain(|segment| segment.number < position.segment);
-        self.last.left_work = live.count(&self.shared, &segments)?;
-        let (segments, unneeded) = segments.iter().partition(|it| live.needs(it));
+        self.last.left_work = live.count(&segments)?;
+        let (segments, unneeded): (Vec<_>, _) = segments.iter().partition(|it| live.needs(it));
         let manifest = Manifest {
             position,
-            start_offset: checkpoint.start_offset,
+            start_offset,
+            trims,
+            shares: (segments.iter())
+                .filter_map(|it: &Summary| Some((it.number, live.shares(it)?)))
+                .collect(),
             next_offset: checkpoint.next_offset,
             time: checkpoint.time,
             segments,
@@ -257,7 +243,7 @@ impl Compactor {
         let stats = self.reclaim(unneeded, manifest.segments, &live)?;
         self.counts = live.counts;
         self.shared.disk_space.measure();
-        (self.shared.reclaimed_until).store(checkpoint.start_offset, Ordering::Relaxed);
+        (self.shared.reclaimed_until).store(start_offset, Ordering::Relaxed);
         Ok(CheckpointStats {
             state_bytes_written,
             ..stats
@@ -394,8 +380,13 @@ impl Compactor {
         // On a full disk, each small rewrite makes room for a larger one.
         rest.sort_by_key(|segment| segment.len);
         for segment in rest {
-            let shrunk = self.rewriter.shrink(&self.shared, segment, live);
-            stats.segments_rewritten += self.unless_full(shrunk.map(u64::from))?;
+            let is_lasting = self.compression.is_lasting(&segment, self.last.time);
+            let shrunk = self
+                .rewriter
+                .shrink(&self.shared, segment, live, is_lasting);
+            self.last.is_outdated |= matches!(shrunk, Ok(Shrunk::Later));
+            stats.segments_rewritten +=
+                self.unless_full(shrunk.map(|it| u64::from(it == Shrunk::Yes)))?;
         }
         let mut rest = self.shared.catalog.lock().finished().to_vec();
         rest.retain(|segment| segment.number <= last);

@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 
+use super::budget::Trimmed;
+use super::catalog::SharedTrimmed;
 use super::entry::{Message, Note, Record, Row};
 use super::erasure::{self, Erasure, Erasures, SharedErasures};
 use super::live_set::Cursors;
@@ -46,7 +47,9 @@ pub struct Journal {
     tail: VecDeque<SharedRecord>,
     written_bytes: usize,
     unsealed: Batch,
-    start_offset: Arc<AtomicU64>,
+    /// What has been trimmed, and where the other threads find the same.
+    trimmed: Arc<Trimmed>,
+    shared_trimmed: SharedTrimmed,
     pub(super) erasures: Arc<SharedErasures>,
     pub(super) jump: Option<(Jump, Offset)>,
     pub(super) max_unsealed: usize,
@@ -55,12 +58,13 @@ pub struct Journal {
 /// A new, empty log with no disk behind it.
 impl Default for Journal {
     fn default() -> Self {
-        Self::resume(1, 0, Arc::new(AtomicU64::new(1)))
+        Self::resume(1, 0, SharedTrimmed::default())
     }
 }
 
 impl Journal {
-    pub(super) fn resume(next_offset: Offset, time: u64, start_offset: Arc<AtomicU64>) -> Self {
+    pub(super) fn resume(next_offset: Offset, time: u64, shared_trimmed: SharedTrimmed) -> Self {
+        let trimmed = shared_trimmed.lock().clone();
         Self {
             open: Record {
                 first: next_offset,
@@ -71,7 +75,8 @@ impl Journal {
             tail: VecDeque::new(),
             written_bytes: 0,
             unsealed: Batch::new(Ticket(1)),
-            start_offset,
+            trimmed,
+            shared_trimmed,
             erasures: Arc::default(),
             jump: None,
             max_unsealed: 8 << 20,
@@ -167,7 +172,7 @@ impl Journal {
     /// Answers a query from memory. Returns `None` if the query starts on disk.
     pub fn read(&self, query: &Query) -> Option<Found> {
         let erasures = self.erasures();
-        let mut search = Search::new(query, self.history_start(), &erasures);
+        let mut search = Search::new(query, &self.trimmed, &erasures);
         let oldest = self.tail.front().map_or(self.open.first, |r| r.first);
         // A wipe does not reach the records in memory.
         if search
@@ -202,16 +207,22 @@ impl Journal {
     /// The offset at which history starts.
     #[inline]
     pub fn history_start(&self) -> Offset {
-        self.start_offset.load(Ordering::Relaxed)
+        self.trimmed.start()
     }
 
-    /// Trims history, as part of the current command. The start offset never falls.
-    pub fn set_history_start(&mut self, start_offset: Offset) {
-        let start_offset = start_offset.min(self.next_offset);
-        if start_offset > self.history_start() {
-            self.start_offset.store(start_offset, Ordering::Relaxed);
-            Note::StartOffset(start_offset).encode(&mut self.open.body);
+    #[inline]
+    pub fn trimmed(&self) -> &Arc<Trimmed> {
+        &self.trimmed
+    }
+
+    /// Trims history, as part of the current command. The log itself stores only where history
+    /// starts, so the caller stores the rest in a row, and gives it back after a start.
+    pub fn set_trimmed(&mut self, trimmed: Trimmed) {
+        if trimmed.start() > self.history_start() {
+            Note::StartOffset(trimmed.start()).encode(&mut self.open.body);
         }
+        self.trimmed = Arc::new(trimmed.starting_at(self.history_start()));
+        *self.shared_trimmed.lock() = self.trimmed.clone();
     }
 
     pub fn erasures(&self) -> Arc<Erasures> {
@@ -239,7 +250,7 @@ impl Journal {
         Checkpoint {
             ticket: self.ticket(),
             mark,
-            start_offset,
+            trimmed: self.trimmed.clone(),
             next_offset: self.next_offset,
             time: self.open.time,
             erasures: self.erasures(),
@@ -313,7 +324,7 @@ impl Batch {
 pub struct Checkpoint {
     ticket: Ticket,
     pub(super) mark: Mark,
-    pub(super) start_offset: Offset,
+    pub(super) trimmed: Arc<Trimmed>,
     pub(super) next_offset: Offset,
     pub(super) time: u64,
     pub(super) erasures: Arc<Erasures>,

@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::Offset;
+use super::budget::{Shares, Trimmed};
 use super::catalog::SharedLog;
 use super::codec::Malformed;
 use super::entry::{Entry, Note, RawMessage, Record};
@@ -13,7 +15,7 @@ use super::format::FileName;
 use super::pinned::PinnedOffsets;
 use super::reader::{Blocks, Piece};
 use super::rewrite::{Keep, OnDamage};
-use super::segment::Summary;
+use super::segment::{Span, Summary};
 
 /// One checkpoint reads at most about this many bytes to learn what cursors hold.
 const COUNTED_BYTES: u64 = 256 << 20;
@@ -42,7 +44,8 @@ pub struct HeldCount {
 pub type HeldCounts = HashMap<u64, HeldCount>;
 
 pub struct LiveSet {
-    start_offset: Offset,
+    shared: Arc<SharedLog>,
+    trimmed: Arc<Trimmed>,
     /// The pinned offsets, as ranges that ascend and do not touch.
     pinned: Vec<Range<Offset>>,
     cursors: Option<Box<dyn Cursors>>,
@@ -51,13 +54,15 @@ pub struct LiveSet {
 
 impl LiveSet {
     pub fn new(
-        start_offset: Offset,
+        shared: Arc<SharedLog>,
+        trimmed: Arc<Trimmed>,
         pinned: PinnedOffsets,
         cursors: Option<Box<dyn Cursors>>,
         counts: HeldCounts,
     ) -> Self {
         Self {
-            start_offset,
+            shared,
+            trimmed,
             pinned: pinned.into_ranges(),
             cursors,
             counts,
@@ -65,13 +70,14 @@ impl LiveSet {
     }
 
     /// Brings the counts of trimmed segments up to date, and returns whether any is left stale.
-    pub fn count(&mut self, shared: &SharedLog, segments: &[Summary]) -> Result<bool> {
+    pub fn count(&mut self, segments: &[Summary]) -> Result<bool> {
+        let shared = self.shared.clone();
         let (now, is_pressing) = (
             shared.now.load(Ordering::Relaxed),
             shared.headroom() < shared.disk_space.low(),
         );
         let (mut stale, mut counts) = (Vec::new(), HeldCounts::new());
-        for segment in segments.iter().rev().filter(|it| !self.has_history(it)) {
+        for segment in segments.iter().rev().filter(|it| self.has_trimmed(it)) {
             let Some(fingerprint) = self.fingerprint(segment) else {
                 continue;
             };
@@ -90,7 +96,7 @@ impl LiveSet {
                 return Ok(true);
             }
             budget = budget.saturating_sub(segment.len);
-            let messages = self.count_in(shared, segment)?;
+            let messages = self.count_in(&shared, segment)?;
             let count = HeldCount {
                 messages,
                 fingerprint,
@@ -113,7 +119,7 @@ impl LiveSet {
             let mut entries = record.entries();
             while let Some(entry) = entries.read().map_err(|_| file.unreadable())? {
                 count +=
-                    u64::from(matches!(entry, Entry::Message(it) if self.is_ahead_of_cursor(&it)));
+                    u64::from(matches!(entry, Entry::Message(it) if !self.is_history(&it) && self.is_ahead_of_cursor(&it)));
             }
             Ok(())
         })?;
@@ -126,7 +132,7 @@ impl LiveSet {
     }
 
     fn fingerprint(&self, segment: &Summary) -> Option<u64> {
-        let trimmed = segment.first..segment.end.min(self.start_offset);
+        let trimmed = segment.first..segment.end.min(self.trimmed.end());
         let cursors = self
             .cursors
             .as_ref()
@@ -139,6 +145,14 @@ impl LiveSet {
             str::from_utf8(message.topic).is_ok_and(|topic| cursors.hold(message.offset, topic))
         };
         message.in_history && self.cursors.as_deref().is_some_and(is_held)
+    }
+
+    #[inline]
+    fn is_history(&self, message: &RawMessage<'_>) -> bool {
+        let is_trimmed = |topic| self.trimmed.hides(message.offset, topic);
+        message.in_history
+            && (message.offset >= self.trimmed.end()
+                || !str::from_utf8(message.topic).is_ok_and(is_trimmed))
     }
 
     fn pinned_from(&self, offset: Offset) -> &[Range<Offset>] {
@@ -156,7 +170,7 @@ impl LiveSet {
             .take_while(|range| range.start < segment.end)
             .map(|range| range.end.min(segment.end) - range.start.max(segment.first))
             .sum();
-        if self.has_history(segment) || self.fingerprint(segment).is_none() {
+        if !self.has_trimmed(segment) || self.fingerprint(segment).is_none() {
             return named;
         }
         let held = self
@@ -165,8 +179,35 @@ impl LiveSet {
         named.saturating_add(held).min(segment.messages.max(1))
     }
 
+    /// A segment's shares, unless they rest on a later trim, which a crash may yet undo.
+    pub fn shares(&self, segment: &Summary) -> Option<Arc<Shares>> {
+        let shares = self.shared.catalog.lock().shares(segment);
+        shares.filter(|it| it.hold_under(&self.trimmed))
+    }
+
     pub fn has_history(&self, segment: &Summary) -> bool {
-        segment.history_size(self.start_offset) > 0
+        segment.history_size(self.trimmed.start()) > 0
+            && self
+                .shares(segment)
+                .is_none_or(|it| it.has_history(&self.trimmed))
+    }
+
+    /// The bytes of a segment that budgets have trimmed.
+    pub fn trimmed_bytes(&self, segment: &Summary) -> u64 {
+        let all = segment.history_bytes;
+        (self.shares(segment)).map_or(0, |it| all - it.kept_part(all, &self.trimmed))
+    }
+
+    fn has_trimmed(&self, segment: &Summary) -> bool {
+        !self.has_history(segment) || self.trimmed_bytes(segment) > 0
+    }
+
+    /// Whether each budget could still be trimmed in small steps if these were one segment.
+    pub fn fit_together(&self, segments: &[Summary]) -> bool {
+        let budgets = self.shared.catalog.lock().budgets().clone();
+        let shares = |it| self.shares(it).filter(|it| it.are_by(&budgets));
+        let shares: Option<Vec<_>> = segments.iter().map(shares).collect();
+        shares.is_some_and(|it| Shares::fit_together(&it, &budgets, &self.trimmed))
     }
 
     /// Whether a replay may yet pass through the segment.
@@ -180,12 +221,36 @@ impl LiveSet {
 
     /// Whether acknowledgements could free much of a segment.
     pub fn is_held_by_subscribers(&self, segment: &Summary) -> bool {
-        segment.history_size(self.start_offset) < segment.disk_bytes()
+        (segment.history_size(0) < segment.disk_bytes() || self.has_trimmed(segment))
             && self.pinned_in(segment) > 0
     }
 }
 
 impl Keep for LiveSet {
+    /// After a flood little is left of a segment, and then only the blocks with that are read.
+    fn spans(&self, shared: &SharedLog, segment: &Summary) -> Result<Vec<Span>> {
+        let Some(shares) = self
+            .shares(segment)
+            .filter(|_| self.fingerprint(segment).is_none())
+        else {
+            return Ok(vec![segment.span()]);
+        };
+        let open = shared.segment(|it| it.number < segment.number)?;
+        let (contents, mut spans) = (open.contents.read(), Vec::<Span>::new());
+        for span in (0..).map_while(|block| contents.span(block)) {
+            let pinned = self.pinned_from(span.offsets.start).first();
+            let has_pinned = pinned.is_some_and(|it| it.start < span.offsets.end);
+            match spans.last_mut() {
+                _ if !has_pinned && !shares.may_keep(&span.bytes, &self.trimmed) => {}
+                Some(last) if last.bytes.end == span.bytes.start => {
+                    (last.bytes.end, last.offsets.end) = (span.bytes.end, span.offsets.end);
+                }
+                _ => spans.push(span),
+            }
+        }
+        Ok(spans)
+    }
+
     fn on_damage(&self, segment: &Summary) -> OnDamage {
         match self.is_replayed(segment) {
             true => OnDamage::GiveUp,
@@ -201,7 +266,7 @@ impl Keep for LiveSet {
                 continue;
             };
             let offset = message.offset;
-            if message.in_history && offset >= self.start_offset
+            if self.is_history(&message)
                 || self.is_pinned(offset)
                 || self.is_ahead_of_cursor(&message)
             {

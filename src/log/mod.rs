@@ -4,6 +4,7 @@
 //! times are milliseconds that never go back, and only the broker can turn them into dates.
 //! `docs/storage.md` gives the byte layout, the commit protocol and the recovery rules.
 
+mod budget;
 mod catalog;
 pub mod codec;
 mod compactor;
@@ -41,22 +42,26 @@ mod writer;
 
 use std::time::Duration;
 
+pub use budget::{Budgets, Retention, Trim, Trimmed, Trims, UNKNOWN_TIME};
 pub use catalog::DiskUsage;
 #[cfg(test)]
 pub use compactor::CheckpointStats;
-pub use compactor::{Compactor, Retention, Trim};
+pub use compactor::Compactor;
 pub use disk::{Disk, Folder};
 #[cfg(any(test, fuzzing))]
 pub use entry::sound_entries;
 pub use entry::{Message, Recovered};
 pub use erasure::{Erasure, ErasureRows, Erasures};
 pub use error::Error;
+#[cfg(any(test, fuzzing))]
+pub use frame::compression::fuzz_compression;
 pub use journal::{Batch, Checkpoint, Journal};
 pub use live_set::Cursors;
 pub use query::{Found, Messages, Query};
 pub use reader::Reader;
 pub use recover::open;
 pub use restore::Jump;
+pub use rewrite::Compression;
 pub use snapshot::{Snapshot, Verification};
 pub use space::Space;
 pub use transfer::{TransferError, import};
@@ -102,7 +107,12 @@ impl Options {
         }
     }
 
-    fn max_age_ms(&self) -> u64 {
-        u64::try_from(self.history_max_age.as_millis()).unwrap_or(u64::MAX)
+    /// The budgets until the compactor is told of any rules.
+    fn budgets(&self) -> Budgets {
+        Budgets::new(&crate::config::History {
+            max_size: self.history_max_size,
+            max_age: self.history_max_age,
+            ..Default::default()
+        })
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Offset;
+use super::budget::Trimmed;
 use super::codec::Malformed;
 use super::entry::{Entry, Message, RawMessage, Record};
 use super::erasure::Erasures;
@@ -29,16 +30,6 @@ pub enum Query {
         max_messages: usize,
         max_bytes: usize,
     },
-}
-
-impl Query {
-    /// The offset below which the messages asked for may have been removed.
-    pub(super) fn start_offset(&self, history_start: Offset) -> Offset {
-        match self {
-            Self::Scan { is_owed: false, .. } => history_start,
-            _ => 1,
-        }
-    }
 }
 
 /// A message's fixed fields, and where its parts are in the buffers of [`Messages`].
@@ -226,6 +217,7 @@ enum Wanted<'q> {
 pub(super) struct Search<'q> {
     wanted: Wanted<'q>,
     erasures: &'q Erasures,
+    is_owed: bool,
     max_messages: usize,
     max_bytes: usize,
     messages: Messages,
@@ -235,11 +227,11 @@ pub(super) struct Search<'q> {
 }
 
 impl<'q> Search<'q> {
-    pub fn new(query: &'q Query, history_start: Offset, erasures: &'q Erasures) -> Self {
-        let (next, lost);
+    pub fn new(query: &'q Query, trimmed: &Trimmed, erasures: &'q Erasures) -> Self {
+        let next;
         let (wanted, max_messages, max_bytes) = match query {
             Query::Offsets { offsets, max_bytes } => {
-                (next, lost) = (offsets.first().copied().unwrap_or(Offset::MAX), false);
+                next = offsets.first().copied().unwrap_or(Offset::MAX);
                 (Wanted::Offsets(offsets), offsets.len(), *max_bytes)
             }
             Query::Scan {
@@ -249,12 +241,12 @@ impl<'q> Search<'q> {
                 max_bytes,
                 ..
             } => {
-                next = query.start_offset(history_start).max(*from);
-                lost = next > (*from).max(1);
+                next = (*from).max(1);
                 (Wanted::Matching(filter), *max_messages, *max_bytes)
             }
         };
-        Self {
+        let mut search = Self {
+            is_owed: !matches!(query, Query::Scan { is_owed: false, .. }),
             is_done: matches!(wanted, Wanted::Offsets([])),
             wanted,
             erasures,
@@ -262,7 +254,21 @@ impl<'q> Search<'q> {
             max_bytes,
             messages: Messages::default(),
             next,
-            lost,
+            lost: false,
+        };
+        search.pass_trimmed(trimmed);
+        search
+    }
+
+    /// Moves past where retention has left nothing that is wanted. Where it has left some, because
+    /// the filter spans budgets, the caller must ask [`Trimmed`] what is hidden and what is lost.
+    pub fn pass_trimmed(&mut self, trimmed: &Trimmed) {
+        if let Some(filter) = self
+            .filter()
+            .filter(|_| !self.is_owed && self.next < trimmed.end())
+        {
+            self.lose(trimmed.lost_below(filter));
+            self.pass(trimmed.start());
         }
     }
 

@@ -46,14 +46,14 @@ impl Reader {
 
     pub fn read(&self, query: &Query) -> Result<Found> {
         let erasures = self.shared.erasures.current();
-        let mut search = Search::new(query, self.shared.start_offset(), &erasures);
+        let mut search = Search::new(query, &self.shared.trimmed(), &erasures);
         let mut effort = self.turn();
         while let Some(position) = search.position()
             && !effort.is_spent()
         {
             let segment = self.shared.segment(|it| it.end <= position)?;
             // Retention may have overtaken the search, and removed the segment it needed.
-            search.lose(query.start_offset(self.shared.start_offset()));
+            search.pass_trimmed(&self.shared.trimmed());
             let summary = segment.summary();
             search.pass(summary.first);
             if summary.end <= position {

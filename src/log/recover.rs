@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 
+use super::budget::Trimmed;
 use super::catalog::{Catalog, SharedLog};
 use super::codec::Malformed;
 use super::damage::{Damage, Loss, Reporter, is_blank};
@@ -255,7 +256,9 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> LogRecovery<Visit> {
             options,
             salt: inventory.salt,
             damage: self.damage,
-            start_offset: Arc::new(AtomicU64::new(self.start_offset)),
+            trimmed: Arc::new(Mutex::new(Arc::new(
+                Trimmed::default().starting_at(self.start_offset),
+            ))),
             erasures: Arc::default(),
             reclaimed_until: AtomicU64::new(inventory.manifest.start_offset),
             now: AtomicU64::new(next.time),
@@ -264,11 +267,12 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> LogRecovery<Visit> {
                 self.finished,
                 active.segment.clone(),
                 state_bytes,
+                options.budgets(),
             )),
             naming: Mutex::default(),
         });
         shared.disk_space.measure();
-        let mut journal = Journal::resume(next.first, next.time, shared.start_offset.clone());
+        let mut journal = Journal::resume(next.first, next.time, shared.trimmed.clone());
         (journal.jump, journal.max_unsealed) =
             (jump.zip(Some(end)), shared.disk_space.max_unsealed());
         journal.erasures = shared.erasures.clone();

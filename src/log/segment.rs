@@ -1,8 +1,11 @@
 //! A segment: one file of records, with what is known of its contents.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::Offset;
+use super::budget::{ShareCounter, Shares};
+use super::catalog::SharedLog;
 use super::codec::{Decoder, Encode, Malformed};
 use super::damage::{Damage, Loss};
 use super::entry::{Entry, Record};
@@ -149,6 +152,8 @@ pub struct Span {
 pub struct SegmentContents {
     pub summary: Summary,
     pub index: Index,
+    /// This is set while the budgets' shares are being counted.
+    pub counter: Option<ShareCounter>,
 }
 
 /// What a scan of a segment comes across.
@@ -162,7 +167,21 @@ impl SegmentContents {
         Self {
             summary: Summary::empty(summary.number, summary.first, summary.time),
             index: Index::new(salt),
+            counter: None,
         }
+    }
+
+    /// Does as `new` does, and counts shares by the budgets in force.
+    pub fn counted(shared: &SharedLog, summary: Summary) -> Self {
+        let budgets = shared.catalog.lock().budgets().clone();
+        Self {
+            counter: Some(ShareCounter::new(budgets, shared.trimmed())),
+            ..Self::new(shared.salt, summary)
+        }
+    }
+
+    pub fn shares(&self, segment: &Summary) -> Option<Arc<Shares>> {
+        Some(Arc::new(self.counter.as_ref()?.shares(segment)))
     }
 
     /// Reads the first `expected.len` bytes of a segment whose other figures may be unknown.
@@ -170,9 +189,20 @@ impl SegmentContents {
         file: &Handle,
         salt: u64,
         expected: Summary,
+        visit: impl FnMut(ScanItem) -> Result<()>,
+    ) -> Result<Self> {
+        Self::new(salt, expected).read(file, salt, expected, visit)
+    }
+
+    /// Does as `scan` does, into contents that are still empty.
+    pub fn read(
+        self,
+        file: &Handle,
+        salt: u64,
+        expected: Summary,
         mut visit: impl FnMut(ScanItem) -> Result<()>,
     ) -> Result<Self> {
-        let mut contents = Self::new(salt, expected);
+        let mut contents = self;
         let mut walk = Walk::new(file, salt, HEADER_LEN..expected.len);
         while let Some(step) = walk.step()? {
             match step {
@@ -220,6 +250,9 @@ impl SegmentContents {
                     messages += 1;
                     if message.in_history {
                         history_bytes += len;
+                        if let Some(counter) = &mut self.counter {
+                            counter.add(message.topic, message.offset, len as u64, &footprint);
+                        }
                         index.add_topic(message.topic, message.offset, footprint.share(len as u64));
                     }
                 }
@@ -228,6 +261,9 @@ impl SegmentContents {
             }
         }
         index.block.has_rows |= row_bytes > 0;
+        if let Some(counter) = &mut self.counter {
+            counter.end_record(summary.len - footprint.len, record.time, &footprint);
+        }
         if history_bytes > 0 {
             summary.history_bytes += footprint.share((FRAME_HEADER_LEN + history_bytes) as u64);
         }
@@ -245,6 +281,10 @@ impl SegmentContents {
         let len = bytes.end - bytes.start;
         let index = self.index.add(bytes.start, len, summary.end, time);
         index.block.is_damaged = true;
+        if let Some(counter) = &mut self.counter {
+            counter.add_damage(len);
+            counter.end_record(bytes.start, summary.time, &Footprint::default());
+        }
         summary.history_bytes += len;
         summary.len = bytes.end;
     }

@@ -3,8 +3,11 @@
 //! A new checkpoint merges the newest files into its own while they are no more than about twice
 //! its size. So there are few files, and a row is rewritten only a logarithmic number of times.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
+use super::budget::Shares;
 use super::codec::{Decoder, Encode, Malformed};
 use super::damage::{Damage, Loss};
 use super::entry::{Entry, Record, Row};
@@ -40,6 +43,10 @@ pub struct Manifest {
     pub time: u64,
     /// The segments before the checkpoint's position that are still needed.
     pub segments: Vec<Summary>,
+    /// The shares of those that have been counted, by number.
+    pub shares: BTreeMap<u64, Arc<Shares>>,
+    /// How many trims there have been.
+    pub trims: u64,
 }
 
 impl Manifest {
@@ -54,6 +61,8 @@ impl Manifest {
             next_offset: 1,
             time: 0,
             segments: Vec::new(),
+            shares: BTreeMap::new(),
+            trims: 0,
         }
     }
 
@@ -71,8 +80,11 @@ impl Manifest {
         }
         self.segments.iter().for_each(|it| it.encode(&mut out));
         out.put_u8(END_OF_SUMMARIES);
+        out.put_varint(self.trims);
         for segment in &self.segments {
-            out.put_u8(segment.is_compressed.into());
+            let shares = self.shares.get(&segment.number);
+            out.put_u8(u8::from(segment.is_compressed) | u8::from(shares.is_some()) << 1);
+            shares.inspect(|it| it.encode(&mut out));
         }
         out
     }
@@ -88,14 +100,22 @@ impl Manifest {
             next_offset: input.varint()?,
             time: input.varint()?,
             segments: Vec::new(),
+            shares: BTreeMap::new(),
+            trims: 0,
         };
         while { input }.u8().is_ok_and(|next| next != END_OF_SUMMARIES) {
             manifest.segments.push(Summary::decode(&mut input)?);
         }
         // A manifest of format 1 ends here.
         if input.u8().is_ok() {
+            manifest.trims = input.varint()?;
             for segment in &mut manifest.segments {
-                segment.is_compressed = input.u8()? != 0;
+                let flags = input.u8()?;
+                segment.is_compressed = flags & 1 != 0;
+                if flags & 2 != 0 {
+                    let shares = Shares::decode(&mut input, segment)?;
+                    manifest.shares.insert(segment.number, Arc::new(shares));
+                }
             }
         }
         Ok(manifest)

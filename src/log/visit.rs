@@ -171,9 +171,12 @@ impl Reader {
         while !unseen.is_empty() && !effort.is_spent() {
             let segment = self.shared.segment(|it| it.end <= unseen.start)?;
             // Retention may have overtaken the visit, and removed the segment that it needed.
-            if pass_hole(unseen, self.shared.start_offset(), &mut visit).is_break() {
+            let trimmed = self.shared.trimmed();
+            let lost_below = filter.map_or(trimmed.start(), |it| trimmed.lost_below(it));
+            if pass_hole(unseen, lost_below, &mut visit).is_break() {
                 return Ok(ControlFlow::Break(()));
             }
+            advance(unseen, trimmed.start());
             // The active segment grows meanwhile, and the candidates know only what it has now.
             let summary = segment.summary();
             if summary.end <= unseen.start {

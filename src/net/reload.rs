@@ -1,4 +1,5 @@
-//! Reading certificates, passwords and the ACL again, on request or when their files change.
+//! Reading certificates, passwords and the ACL again, on request or when their files change, and
+//! `[history]` on request.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -13,7 +14,7 @@ use tracing::{error, info};
 use super::acceptor::{Acceptor, ServerContext};
 use super::tls;
 use crate::auth::Policy;
-use crate::config::{Config, FileError};
+use crate::config::{Config, FileError, History};
 
 /// Files are polled, since that also sees a swapped symlink and works on every file system. A
 /// change counts once it has held still for this long, so a file is not read while half written.
@@ -87,6 +88,9 @@ fn stamps(files: &[PathBuf]) -> Vec<Stamp> {
 
 pub(crate) struct Reloader {
     watches: Vec<WatchedFiles>,
+    /// The configuration file, and what it last said of history.
+    config_file: Option<PathBuf>,
+    history: History,
 }
 
 impl Reloader {
@@ -110,7 +114,11 @@ impl Reloader {
                 ));
             }
         }
-        Self { watches }
+        Self {
+            watches,
+            config_file: config.source().map(Into::into),
+            history: config.history.clone(),
+        }
     }
 
     /// Reloads until `requests` is closed. `acceptors` are in the order of the listeners.
@@ -126,10 +134,33 @@ impl Reloader {
         };
         loop {
             match requests.recv_timeout(interval) {
-                Ok(()) if self.watches.is_empty() => info!("there are no files to reload"),
-                Ok(()) => self.reload(context, acceptors, true),
+                Ok(()) if self.watches.is_empty() && self.config_file.is_none() => {
+                    info!("there are no files to reload")
+                }
+                Ok(()) => {
+                    self.reload(context, acceptors, true);
+                    self.reload_history(context);
+                }
                 Err(RecvTimeoutError::Timeout) => self.reload(context, acceptors, false),
                 Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    /// A mistake here can remove history, so it is read only on request, and never half saved.
+    fn reload_history(&mut self, context: &ServerContext) {
+        let Some(file) = self.config_file.as_deref() else {
+            return;
+        };
+        let loaded = Config::from_file_and_environment(Some(file));
+        match loaded.and_then(|it| it.check_history().map(|()| it.history)) {
+            Err(cause) => error!(%cause, "cannot read [history] again, so it stays as it was"),
+            Ok(history) if history == self.history => info!(?file, "[history] has not changed"),
+            Ok(history) => {
+                history.warn_of_idle_rules();
+                context.runtime.set_history(history.clone());
+                self.history = history;
+                info!(?file, "reloaded [history]");
             }
         }
     }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Runtime;
+use super::compressor::CompressorThread;
 use crate::broker::{Census, CheckpointDraft};
 use crate::log::{Compactor, Error, Reader};
 
@@ -15,6 +16,17 @@ const BETWEEN_TURNS: Duration = Duration::from_micros(200);
 
 impl Runtime {
     pub(super) fn run_compactor(&self, mut compactor: Compactor) -> Result<(), Error> {
+        std::thread::scope(|scope| {
+            let outcome = self.compact(&mut compactor, CompressorThread::spawn(scope));
+            outcome.and(compactor.cancel_compression())
+        })
+    }
+
+    fn compact(
+        &self,
+        compactor: &mut Compactor,
+        mut compressor: CompressorThread,
+    ) -> Result<(), Error> {
         let mut interval = BUSY_INTERVAL;
         loop {
             let mut state = self.lock_from_thread();
@@ -31,14 +43,14 @@ impl Runtime {
                 self.run_census(census, compactor.reader());
             }
             interval = (interval + Duration::from_millis(1)).min(QUIET_INTERVAL);
-            if let Some(trim) = compactor.next_trim(now, retention) {
-                self.lock_from_thread().core.trim_history(trim);
+            if let Some(trims) = compactor.next_trims(now, &retention)? {
+                self.lock_from_thread().core.trim_budgets(trims);
             }
             if let Some(trim) = compactor.next_yield() {
                 self.lock_from_thread().core.yield_history(trim);
             }
             if compactor.checkpoint_due() {
-                self.checkpoint(&mut compactor)?;
+                self.checkpoint(compactor)?;
                 interval = BUSY_INTERVAL;
                 // Writes may be waiting for the space that the checkpoint has freed.
                 self.lock_from_thread().core.measure_again();
@@ -46,6 +58,7 @@ impl Runtime {
             if compactor.wipe()? {
                 interval = Duration::ZERO;
             }
+            compressor.tend(compactor)?;
         }
     }
 

@@ -6,6 +6,7 @@
 
 mod cluster;
 mod compactor;
+mod compressor;
 mod dispatcher;
 mod lock;
 mod monitoring;
@@ -33,7 +34,7 @@ use tokio::sync::{Notify, watch};
 use crate::Error;
 use crate::auth::{Identity, Policy};
 use crate::broker::{Binding, Charge, Core, Memory, Recovery};
-use crate::config::{Config, SyncMode};
+use crate::config::{Config, History, SyncMode};
 use crate::log::{self, Compactor, Disk, Folder, Reader, Writer};
 use crate::mqtt::Connect;
 use cluster::NodeTask;
@@ -226,6 +227,10 @@ impl Runtime {
 
     pub fn set_policy(&self, policy: Arc<Policy>) {
         self.lock().core.set_policy(policy);
+    }
+
+    pub fn set_history(&self, history: History) {
+        self.lock().core.set_history(history);
     }
 
     /// A reader of the log, whose calls block. It is `None` while the data folder is closed.

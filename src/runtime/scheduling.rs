@@ -1,4 +1,4 @@
-//! A hint to the kernel's scheduler about the writer's thread.
+//! Hints to the kernel's scheduler about the threads that write and compress the log.
 
 /// Asks that this thread run as soon as it wakes, though for no more time in all.
 ///
@@ -7,23 +7,34 @@
 /// thread that asks for a shorter slice preempts them (since 6.12; older kernels ignore it), which
 /// was measured to raise the QoS 1 rate on one core by about a quarter.
 #[cfg(target_os = "linux")]
+pub fn prefer_short_turns() {
+    const SLICE_NS: u64 = 100_000;
+    schedule(libc::SCHED_OTHER, libc::SCHED_FLAG_KEEP_POLICY, SLICE_NS);
+}
+
+/// Asks that this thread give way at once to every other that wants its core.
+#[cfg(target_os = "linux")]
+pub fn run_only_when_idle() {
+    schedule(libc::SCHED_IDLE, 0, 0);
+}
+
+#[cfg(target_os = "linux")]
 #[expect(
     unsafe_code,
     reason = "no safe wrapper of sched_setattr sets the slice"
 )]
-pub fn prefer_short_turns() {
-    const SLICE_NS: u64 = 100_000;
+fn schedule(policy: libc::c_int, flags: libc::c_int, slice_ns: u64) {
     // On Linux this gives the priority of the calling thread.
     let Ok(nice) = rustix::process::getpriority_process(None) else {
         return;
     };
     let attributes = libc::sched_attr {
         size: size_of::<libc::sched_attr>() as u32,
-        sched_policy: libc::SCHED_OTHER as u32,
-        sched_flags: libc::SCHED_FLAG_KEEP_POLICY as u64,
+        sched_policy: policy as u32,
+        sched_flags: flags as u64,
         sched_nice: nice,
         sched_priority: 0,
-        sched_runtime: SLICE_NS,
+        sched_runtime: slice_ns,
         sched_deadline: 0,
         sched_period: 0,
     };
@@ -42,3 +53,6 @@ pub fn prefer_short_turns() {
 
 #[cfg(not(target_os = "linux"))]
 pub fn prefer_short_turns() {}
+
+#[cfg(not(target_os = "linux"))]
+pub fn run_only_when_idle() {}

@@ -18,6 +18,7 @@ const HISTORY: &str = "[history]\nmax_size = '8MiB'\nmax_age = '36500d'\nexclude
 const NAMES: [&str; 2] = ["early", "late"];
 const HEADER_LEN: usize = 64;
 const RECORD_HEADER_LEN: usize = 32;
+const ZSTD_TAG: u8 = 0x1b;
 
 /// The folder of format 2 has users, since it stores their rights.
 const USERS: [&str; 2] = ["ann", "bob"];
@@ -75,29 +76,52 @@ fn ask(client: &mut Client, op: &str, fields: Value) -> Value {
     reply
 }
 
+fn padding() -> String {
+    "21.5,".repeat(1000)
+}
+
 fn write_fixture(folder: &Path) {
     let original = Broker::with_config(HISTORY);
     let backup = original.path("backup");
     assert_eq!(data("backup", &original.data_dir(), &[&backup]).0, 0);
-    let mut broker = setup_on(&backup, &config(2, "1h"))
+    let rule = "[[history.rule]]\ntopics = ['camera']\nmax_age = '1ms'";
+    let mut broker = setup_on(&backup, &format!("{}\n{rule}", config(2, "1h")))
         .users(&USERS, ACL)
         .start();
     leave_stub(&broker);
     leave_sessions(&broker, "early");
     leave_what_is_owed(&broker, "early");
     let _stays = leave_store(&broker, "early");
+    admin(&broker).publish("compressed", padding(), 1);
     let mut bulk = broker.connect(&durable(V5, "bulk"));
     bulk.subscribe("bulk", 1);
     for _ in 0..30 {
         bulk.publish("bulk", [0; 100_000], 1);
         bulk.receive();
     }
+    bulk.publish("camera", "trimmed", 1);
     bulk.disconnect();
     // Ends the last segment, so that a checkpoint can leave the bulk out of that one too.
     broker.stop();
     broker.restart();
     eventually("the bulk is compacted away", || {
         (broker.disk_usage() < 100_000).then_some(())
+    });
+    eventually("the early messages are compressed", || {
+        let mut files = broker
+            .data_dir()
+            .read_dir()
+            .unwrap()
+            .map(|it| it.unwrap().path());
+        let tag = |path| {
+            fs::read(path)
+                .ok()?
+                .get(HEADER_LEN + RECORD_HEADER_LEN)
+                .copied()
+        };
+        files
+            .any(|it| it.extension() == Some("log".as_ref()) && tag(it) == Some(ZSTD_TAG))
+            .then_some(())
     });
     leave_sessions(&broker, "late");
     leave_what_is_owed(&broker, "late");
@@ -341,6 +365,15 @@ fn what_format_2_added_is_read() {
     assert_eq!(ask(&mut ops, "history/read", read)["gap"], true);
     broker.connect(&durable(V5, "stub")).expect(["kept"]);
     assert!(!broker.log().contains("damaged"));
+    let [trimmed, kept] = ["camera", "compressed"].map(|it| {
+        ask(
+            &mut ops,
+            "history/read",
+            json!({ "filter": it, "from": "36500d" }),
+        )
+    });
+    assert_eq!([&trimmed["gap"], &kept["gap"]], [true, false]);
+    assert_eq!(kept["messages"][0]["payload"], padding());
     broker.stop();
 
     let setup = setup_on(&broker.data_dir(), &config(2, "1h"));

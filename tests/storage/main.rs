@@ -4,6 +4,7 @@
 mod support;
 
 mod backup;
+mod budgets;
 mod damage;
 mod erasure;
 mod fixture;

@@ -31,6 +31,7 @@ pub(super) fn page(fields: &mut Fields<'_>) -> Result<Action> {
         filter: messages::filter(fields)?.into(),
         from: messages::position(fields, "from")?.unwrap_or(Position::Earliest),
         to: messages::position(fields, "to")?.unwrap_or(Position::Latest),
+        known_trims: fields.integer("trims", 0..=u64::MAX)?,
         kind: QueryKind::Export {
             layout: RowLayout::new(format.transpose()?.unwrap_or_default(), paths)?,
             not_before: fields.counter("notBefore")?.unwrap_or(0),
@@ -60,6 +61,8 @@ pub struct Export {
     end: Option<Offset>,
     /// Where its first page ended, and where its last did.
     done: Option<(Offset, Offset)>,
+    /// The count of trims that came before, and so took nothing from this export.
+    trims: Option<u64>,
     is_complete: bool,
 }
 
@@ -71,6 +74,7 @@ struct ExportReply<'a> {
     next: Offset,
     more: bool,
     gap: bool,
+    trims: Option<u64>,
     end: Option<Offset>,
 }
 
@@ -94,6 +98,7 @@ impl Export {
             layout: RowLayout::new(options.format, options.fields)?,
             not_before,
             end: None,
+            trims: None,
             done: None,
             is_complete: false,
         })
@@ -115,6 +120,9 @@ impl Export {
                     (Some(end), None) => request.put("from", &self.from).put("to", end),
                     (Some(_), Some(to)) => request.put("from", &self.from).put("to", to),
                 };
+                if let Some(trims) = self.trims {
+                    request.put("trims", trims);
+                }
             })
         })
     }
@@ -135,6 +143,7 @@ impl Export {
         if page.gap {
             return Err(self.gap());
         }
+        self.trims = page.trims.or(self.trims);
         let mut output = match self.done {
             None => self.layout.header(),
             Some(_) => Vec::new(),

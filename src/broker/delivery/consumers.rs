@@ -5,7 +5,7 @@ use foldhash::HashMap;
 use super::Delivery;
 use super::fetch::Fetch;
 use crate::broker::state::{ConsumerKey, CursorPosition, DropCause, View};
-use crate::log::{Message, Offset};
+use crate::log::{Message, Offset, Trimmed};
 
 /// How far this node has read the log for one consumer.
 #[derive(Default)]
@@ -186,10 +186,17 @@ impl Delivery {
         }
     }
 
-    /// Counts a gap for each cursor that is not owed, if history is about to `start` past it.
-    pub(super) fn count_passed_cursors(&mut self, view: &View<'_>, start: Offset) {
+    /// Counts a gap for each cursor that is not owed, if history is about to be trimmed past it.
+    pub(super) fn count_passed_cursors(&mut self, view: &View<'_>, new: &Trimmed) {
         for (key, consumer) in view.consumers() {
-            let is_passed = |oldest: Offset| (view.history_start()..start).contains(&oldest);
+            // One that an earlier trim has passed was counted then.
+            let (old, filter) = (view.trimmed(), &*consumer.filter);
+            let known = self.position_of(view, key).map_or(0, |it| it.trims);
+            let is_passed = |oldest: Offset| {
+                (oldest < new.lost_below(filter) || new.overtakes(filter, oldest, old.count()))
+                    && oldest >= old.lost_below(filter)
+                    && !old.overtakes(filter, oldest, known)
+            };
             if consumer.cursor.as_ref().is_none_or(|it| it.is_owed)
                 || !self
                     .oldest_unread(view, key)

@@ -160,7 +160,7 @@ impl Delivery {
                 was_live,
                 is_wanted,
             } => self.cursor_matched(view, consumer, message, was_live, is_wanted),
-            Event::Trimming(start) => self.count_passed_cursors(view, start),
+            Event::Trimming(new) => self.count_passed_cursors(view, new),
             Event::SharedLive {
                 consumer,
                 member,

@@ -221,7 +221,8 @@ impl Delivery {
             .cursor
             .as_ref()
             .filter(|it| it.position.offset(head) < head && !fetch.is_pending())?;
-        let start = cursor.position;
+        let mut start = cursor.position;
+        cursor.note_trims(&mut start, view.trimmed(), &group.filter);
         let query = || query_history(group.filter.clone(), start.next, cursor.is_owed, plan.most);
         let Page { mut found, .. } =
             *(fetch.page.take()).or_else(|| self.fetch(view, ReadFor::Cursor(key), query()))?;
@@ -229,6 +230,7 @@ impl Delivery {
         while let Some(message) = found.peek() {
             if view.timeline().wall_of(&message) >= cursor.not_before
                 && !view.has_expired(&message)
+                && !cursor.has_lost(&message, view.trimmed())
                 && !self.is_excluded(view, key, &message)
             {
                 match self.pick(view, &mut plan, &message) {
@@ -244,6 +246,7 @@ impl Delivery {
             next,
             is_live: next >= head,
             after_gap: after_gap && plan.picks.is_empty(),
+            trims: start.trims,
         };
         (next > start.next).then_some(Assignment {
             group: group.number,

@@ -75,7 +75,7 @@ impl Delivery {
         let reader = &mut self.readers[key];
         reader.cursor_fetch = Fetch::default();
         if let Some(position) = &mut reader.position {
-            position.skip_to(view.history_start());
+            position.skip_trimmed(view.trimmed(), &view.consumers()[key].filter);
             self.touch_replay(view, key);
         }
     }
@@ -242,7 +242,13 @@ impl Delivery {
         key: ConsumerKey,
         page: &mut Option<Box<Page>>,
     ) -> Progress {
-        let is_owed = cursor_of(view, key).is_owed;
+        let cursor = cursor_of(view, key);
+        let is_owed = cursor.is_owed;
+        cursor.note_trims(
+            self.position(key),
+            view.trimmed(),
+            &view.consumers()[key].filter,
+        );
         let Some(Page {
             found,
             bytes,
@@ -271,13 +277,10 @@ impl Delivery {
             *page = None;
             return Progress::Made(1);
         };
-        if message.offset < view.history_start() && !is_owed {
-            // Retention has overtaken the page, so this could not be sent again. The next read
-            // reports the gap.
-            *page = None;
-            return Progress::Made(1);
-        }
-        let is_gone = view.has_expired(&message) || self.is_excluded(view, key, &message);
+        // Retention may have overtaken the page, and what it has trimmed could not be sent again.
+        let is_gone = cursor.has_lost(&message, view.trimmed())
+            || view.has_expired(&message)
+            || self.is_excluded(view, key, &message);
         if !is_gone && !self.offer(view, connection, key, &message, Backing::Buffer(bytes)) {
             self.readers[key].oldest = Oldest::At(message.offset);
             return Progress::Blocked;

@@ -32,7 +32,7 @@ impl Delivery {
                 locator: Locator::start(lookup, cursor.position.next),
                 filter: consumer.filter.clone(),
                 readers: view.readers_of(key),
-                history: view.history(),
+                history: view.history_for(cursor),
             };
             self.ask_disk(view, ReadFor::Cursor(key), question, view.ticket());
         } else if let Some(step) =
@@ -79,7 +79,8 @@ impl Delivery {
             return Some(SeekStepKind::Sweep { swept, released });
         }
         let mut page = self.page_for(view, ReadFor::Cursor(key), &offsets)?;
-        let (history, mut follows_released) = (view.history(), false);
+        let history = view.history_for(view.consumers()[key].cursor.as_ref()?);
+        let mut follows_released = false;
         for offset in offsets {
             if released.len() == MAX_RANGES || !page.seek(offset) {
                 break;

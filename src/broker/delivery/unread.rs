@@ -8,8 +8,8 @@ use super::Delivery;
 use super::consumers::Oldest;
 use super::fetch::{query_history, query_offsets};
 use crate::auth::Rights;
-use crate::broker::state::{Backlog, ConsumerKey, Cursor, HistoryView, Trie, View};
-use crate::log::{self, Cursors, Message, Offset, Reader};
+use crate::broker::state::{Backlog, ConsumerKey, HistoryView, Trie, View};
+use crate::log::{self, Cursors, Message, Offset, Reader, Trimmed};
 
 /// Beyond this many, a count is an estimate.
 const EXACT_UP_TO: u64 = 100_000;
@@ -61,7 +61,8 @@ impl Tally {
 pub struct Unread {
     filter: Arc<str>,
     from: Offset,
-    is_owed: bool,
+    /// What is hidden from it, if it is owed its messages.
+    hidden: Option<Arc<Trimmed>>,
     not_before: u64,
     readers: Vec<Rights>,
 }
@@ -75,8 +76,10 @@ impl Delivery {
             // What is known of a replay that is connected here is about a later position.
             let may_have_unread = self.readers[key].position.is_some()
                 || self.oldest_unread(view, key) != Oldest::None;
-            (from < view.history_start() && may_have_unread)
-                .then(|| (consumer.number, Unread::new(view, key, from)))
+            let (trimmed, filter) = (view.trimmed(), &consumer.filter);
+            let is_passed = from < trimmed.end()
+                && (from < trimmed.start() || from < trimmed.reach(filter).start_offset);
+            (is_passed && may_have_unread).then(|| (consumer.number, Unread::new(view, key, from)))
         }));
         (!owed.is_empty()).then_some(OwedCursors {
             owed,
@@ -88,16 +91,12 @@ impl Delivery {
 impl Unread {
     pub fn new(view: &View<'_>, key: ConsumerKey, from: Offset) -> Self {
         let consumer = &view.consumers()[key];
-        let &Cursor {
-            is_owed,
-            not_before,
-            ..
-        } = consumer.cursor.as_ref().expect("the consumer has a cursor");
+        let cursor = consumer.cursor.as_ref().expect("the consumer has a cursor");
         Self {
             filter: consumer.filter.clone(),
             from,
-            is_owed,
-            not_before,
+            hidden: cursor.hidden_if_owed(),
+            not_before: cursor.not_before,
             readers: view.readers_of(key),
         }
     }
@@ -109,7 +108,7 @@ impl Unread {
     fn wants(&self, history: &HistoryView, message: &Message<'_>) -> bool {
         message.offset < history.head
             && history.timeline.wall_of(message) >= self.not_before
-            && history.is_replayable(message)
+            && history.was_kept(message)
             && history.is_deliverable(message, &self.readers)
     }
 
@@ -119,15 +118,20 @@ impl Unread {
         reader: &Reader,
         history: &HistoryView,
         from: Offset,
-        visit: impl FnMut(&Message<'_>),
+        mut visit: impl FnMut(&Message<'_>),
     ) -> Result<Offset, log::Error> {
         let mut found = reader.read(&query_history(
             self.filter.clone(),
             from,
-            self.is_owed,
+            self.hidden.is_some(),
             usize::MAX,
         ))?;
-        found.for_each(visit);
+        let hidden = self.hidden.as_ref().unwrap_or(&history.trimmed);
+        found.for_each(|message| {
+            if !hidden.hides(message.offset, message.topic) {
+                visit(message);
+            }
+        });
         Ok(if found.next() > from {
             found.next()
         } else {
@@ -179,11 +183,8 @@ impl Unread {
     }
 
     pub fn begin_count(&self, history: &HistoryView) -> CursorCount {
-        let start = if self.is_owed {
-            self.from
-        } else {
-            self.from.max(history.start)
-        };
+        let hidden = self.hidden.as_ref().unwrap_or(&history.trimmed);
+        let start = self.from.max(hidden.start_of(&self.filter));
         CursorCount {
             tally: Tally::default(),
             start,
@@ -357,7 +358,10 @@ impl Cursors for Compiled {
             let mut behind = self.by_filter[index]
                 .iter()
                 .take_while(|it| it.from <= offset);
-            behind.any(|it| it.readers.iter().any(|rights| rights.may_read(topic)))
+            behind.any(|it| {
+                it.readers.iter().any(|rights| rights.may_read(topic))
+                    && !it.hidden.as_ref().is_some_and(|it| it.hides(offset, topic))
+            })
         })
     }
 

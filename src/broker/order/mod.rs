@@ -22,8 +22,6 @@ mod sharing;
 mod time;
 mod wire;
 
-use std::sync::Arc;
-
 pub use binding::{Binding, ClusterState};
 pub use chain::{Chain, Fingerprint, Lineage};
 pub use membership::{ClusterStatus, NodeStatus};
@@ -32,7 +30,6 @@ pub use settings::Settings;
 
 use super::notice::{Durability, Proposal, Role, Signal};
 use super::state::{Command, Context, Mode, Rules, State};
-use crate::auth::Policy;
 use crate::log::Message;
 use crate::store::Now;
 
@@ -197,20 +194,21 @@ impl Order {
         self.change_alone(state, cx, |state, cx| state.announce(cx, message))
     }
 
-    /// Puts a reloaded policy in force, or offers it to the cluster.
-    pub fn set_policy(&mut self, state: &mut State, cx: &mut Context<'_>, policy: Arc<Policy>) {
+    /// Puts reloaded settings in force, or offers them to the cluster.
+    pub fn reload(
+        &mut self,
+        state: &mut State,
+        cx: &mut Context<'_>,
+        change: impl FnOnce(&mut Rules),
+    ) {
         match self {
             Self::Local(_) => {
+                let mut rules = state.rules().clone();
+                change(&mut rules);
                 state.begin(cx);
-                state.set_rules(
-                    cx,
-                    Rules {
-                        policy,
-                        ..state.rules().clone()
-                    },
-                );
+                state.set_rules(cx, rules);
             }
-            Self::Replicated(replica) => replica.share_policy(policy),
+            Self::Replicated(replica) => replica.share_reloaded(change),
         }
     }
 

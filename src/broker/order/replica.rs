@@ -108,6 +108,7 @@ impl Replica {
     pub fn take_over_from(&mut self, earlier: &Self) {
         (self.process, self.has_joined) = (earlier.process, earlier.has_joined);
         self.intent = earlier.intent.clone();
+        self.settings.rules.history = earlier.settings.rules.history.clone();
     }
 
     pub fn binding(&self) -> Option<Binding> {

@@ -11,7 +11,7 @@ use super::ClusterState;
 use crate::auth::{Identity, Policy};
 use crate::broker::state::rows::{self, decode_number, decode_optional, put_optional};
 use crate::broker::state::{Context, Rules, State};
-use crate::config::{Config, Limits, Sessions, SlowConsumer};
+use crate::config::{Config, HistoryRule, Limits, Sessions, SlowConsumer};
 use crate::log::codec::{Decoder, Encode, Malformed};
 
 /// Starts the settings of format 2. Format 1 starts with a varint, and never pads one like this.
@@ -68,6 +68,16 @@ fn decode_filters(input: &mut Decoder<'_>) -> Result<Vec<String>, Malformed> {
     input.list(|it| it.str().map(str::to_owned))
 }
 
+fn decode_rule(input: &mut Decoder<'_>) -> Result<HistoryRule, Malformed> {
+    Ok(HistoryRule {
+        topics: Some(decode_filters(input)?)
+            .filter(|it| !it.is_empty())
+            .ok_or(Malformed)?,
+        max_size: decode_optional(input)?,
+        max_age: decode_optional(input)?.map(Duration::from_millis),
+    })
+}
+
 impl Settings {
     pub fn new(config: &Config, policy: Arc<Policy>) -> Self {
         Self {
@@ -99,6 +109,11 @@ impl Settings {
         }
         out.put_varint(history.max_size);
         out.put_varint(millis(history.max_age));
+        out.put_list(&history.rules, |out, rule| {
+            out.put_list(&rule.topics, |out, filter| out.put_str(filter));
+            put_optional(out, rule.max_size);
+            put_optional(out, rule.max_age.map(millis));
+        });
         put_optional(&mut out, sessions.max_absence.map(millis));
         out.put_varint(sessions.max_inflight.into());
         put_optional(&mut out, self.rules.limits.max_payload_size);
@@ -130,6 +145,7 @@ impl Settings {
         if format_2.is_some() {
             history.max_size = input.varint()?;
             history.max_age = Duration::from_millis(input.varint()?);
+            history.rules = input.list(decode_rule)?;
             sessions.max_absence = decode_optional(input)?.map(Duration::from_millis);
             sessions.max_inflight = decode_number(input)?;
             limits.max_payload_size = decode_optional(input)?;
@@ -138,6 +154,7 @@ impl Settings {
             }
         } else {
             // Entries of that time were applied without these limits, whatever this node's files say.
+            history.rules.clear();
             sessions.max_absence = None;
             sessions.max_inflight = Sessions::default().max_inflight;
             limits.max_payload_size = None;
@@ -191,11 +208,23 @@ impl Settings {
         let max_absence = optional(sessions.max_absence.map(time));
         let max_payload_size = optional(limits.max_payload_size.map(size));
 
+        let rules = history.rules.iter().map(|rule| {
+            let (max_size, max_age) = (rule.max_size.map(size), rule.max_age.map(time));
+            let (max_size, max_age) = (optional(max_size), optional(max_age));
+            format!(
+                "{:?} with max_size {max_size} and max_age {max_age}",
+                rule.topics
+            )
+        });
         let mut values = vec![
             ("history.topics", format!("{:?}", history.topics)),
             ("history.exclude", format!("{:?}", history.exclude)),
             ("history.max_size", size(history.max_size)),
             ("history.max_age", time(history.max_age)),
+            (
+                "history.rule",
+                format!("[{}]", Vec::from_iter(rules).join(", ")),
+            ),
             ("sessions.max_backlog", max_backlog),
             ("sessions.slow_consumer", slow_consumer),
             ("sessions.max_absence", max_absence),

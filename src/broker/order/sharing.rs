@@ -4,15 +4,13 @@
 //! cluster's reloads its files. A node offers its settings with an `Intent`, and every node judges
 //! that alike at its place in the stream. So a node that is behind cannot undo a change.
 
-use std::sync::Arc;
-
 use super::chain::digest;
 use super::entry::Header;
 use super::settings::{FORMAT_2, Settings, has_auth};
 use super::wire::Control;
 use super::{Replica, ReplicaError};
-use crate::auth::Policy;
-use crate::broker::state::{Context, State};
+
+use crate::broker::state::{Context, Rules, State};
 use crate::log::codec::{Decoder, Encode, Malformed};
 
 /// How many reloads a node remembers while none of them has been read back.
@@ -189,10 +187,11 @@ impl Replica {
         self.differences = differences;
     }
 
-    /// Offers the cluster the policy in the files that this node has reloaded.
-    pub(super) fn share_policy(&mut self, policy: Arc<Policy>) {
+    /// Offers the cluster what this node has reloaded from its files.
+    pub(super) fn share_reloaded(&mut self, change: impl FnOnce(&mut Rules)) {
         let before = self.settings.encode();
-        let earlier = std::mem::replace(&mut self.settings.rules.policy, policy);
+        let earlier = self.settings.rules.clone();
+        change(&mut self.settings.rules);
         let encoded = self.settings.encode();
         if encoded == before {
             return;
@@ -203,8 +202,10 @@ impl Replica {
         {
             self.intent = intent;
         } else {
-            tracing::error!("the ACL is larger than NATS's max_payload, so the old one stays");
-            self.settings.rules.policy = earlier;
+            tracing::error!(
+                "the ACL and [history] are larger than NATS's max_payload, so the old ones stay"
+            );
+            self.settings.rules = earlier;
         }
     }
 }

@@ -8,7 +8,7 @@ use super::{
     Refusal, Report, ScriptEnd, SeekStep, SessionKey, Shortage, State,
 };
 use crate::auth::Identity;
-use crate::log::{Message, Trim};
+use crate::log::{Message, Trim, Trims};
 use crate::mqtt::{Subscribe, Unsubscribe};
 
 pub enum Command<'a> {
@@ -35,6 +35,7 @@ pub enum Command<'a> {
     Postpone(Postponement),
     Purge(Purge),
     TrimHistory(Trim),
+    TrimBudgets(Box<Trims>),
     Assign(Box<Assignment>),
     Seek(SeekStep),
     Erase(Box<ErasureStep>),
@@ -92,6 +93,7 @@ impl State {
             Command::Postpone(ref postponement) => self.postpone(cx, postponement),
             Command::Purge(ref purge) => self.purge(cx, purge),
             Command::TrimHistory(trim) => self.trim_history(cx, trim),
+            Command::TrimBudgets(ref trims) => self.trim_budgets(cx, trims),
             Command::Assign(ref assignment) => self.assign(cx, assignment),
             Command::Erase(ref step) => self.take_erasure_step(cx, step),
             Command::Seek(ref step) => self.take_seek_step(cx, step),

@@ -139,6 +139,16 @@ impl Consumer {
         self.cursor.as_mut().expect("the consumer has a cursor")
     }
 
+    /// Whether retention may have taken messages from its cursor at this offset.
+    pub(super) fn is_gap_at(&self, offset: Offset, trimmed: &crate::log::Trimmed) -> bool {
+        self.cursor.as_ref().is_some_and(|cursor| {
+            let overtakes = |lost: &crate::log::Trimmed| {
+                lost.overtakes(&self.filter, offset, cursor.position.trims)
+            };
+            cursor.lost(trimmed).is_some_and(overtakes)
+        })
+    }
+
     /// Returns false, and does nothing, if the move is stale.
     pub(super) fn move_cursor(&mut self, moved: &CursorMove, head: Offset) -> bool {
         let Some(cursor) = self

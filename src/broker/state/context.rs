@@ -142,6 +142,11 @@ impl<'a> View<'a> {
         self.journal.history_start()
     }
 
+    #[inline]
+    pub fn trimmed(&self) -> &'a std::sync::Arc<crate::log::Trimmed> {
+        self.journal.trimmed()
+    }
+
     /// Once this is synced, all commands so far are on disk.
     #[inline]
     pub fn ticket(&self) -> Ticket {

@@ -1,8 +1,10 @@
 //! A consumer's place in history, which follows the log until it reaches the head and then goes live.
 
+use std::sync::Arc;
+
 use super::{ConsumerKey, Context, DropCause, Event, Lookup, Start, State, Via, rows};
 use crate::log::codec::{Decoder, Encode, Malformed};
-use crate::log::{Message, Offset};
+use crate::log::{Message, Offset, Trimmed};
 use crate::mqtt::QoS;
 
 // These are the flags of a stored cursor.
@@ -12,6 +14,8 @@ const IS_PLAIN: u8 = 4;
 const HAS_SWEEP: u8 = 8;
 const IS_LIVE: u8 = 16;
 const HAS_LAST_MATCH: u8 = 32;
+const HAS_TRIMS: u8 = 64;
+const HAS_HIDDEN: u8 = 128;
 
 #[derive(Default)]
 pub struct Cursor {
@@ -20,6 +24,8 @@ pub struct Cursor {
     pub position: CursorPosition,
     /// Whether checkpoints keep what it has yet to read, so that it may be before the start of history.
     pub is_owed: bool,
+    /// What had been trimmed ahead of it when it came to be owed. Some nodes may have removed that.
+    pub hidden: Option<Arc<Trimmed>>,
     /// Whether its subscription was a plain one, and so also gets topics outside history.
     pub is_plain: bool,
     /// Messages that show an earlier time than this, in Unix milliseconds, are passed over.
@@ -39,6 +45,8 @@ pub struct CursorPosition {
     pub is_live: bool,
     /// Whether messages may have been removed since the last delivery.
     pub after_gap: bool,
+    /// A count of trims. Those up to it have taken nothing that the cursor has yet to be told of.
+    pub trims: u64,
 }
 
 /// Says how far a cursor has been read. It is live if it was at the head where it was read.
@@ -77,13 +85,24 @@ impl CursorPosition {
         }
     }
 
-    /// Skips what retention has removed. Returns whether there was any.
-    pub fn skip_to(&mut self, history_start: Offset) -> bool {
-        let is_passed = !self.is_live && self.next < history_start;
-        if is_passed {
-            (self.next, self.after_gap) = (history_start, true);
+    /// Notes a gap if a budget has been trimmed past a cursor that is not owed. Other budgets'
+    /// messages may lie among those that are gone, so each follows a gap until it has passed them.
+    #[inline]
+    fn note_trims(&mut self, trimmed: &Trimmed, filter: &str) {
+        if !self.is_live && trimmed.overtakes(filter, self.next, self.trims) {
+            self.after_gap = true;
+        } else {
+            self.trims = trimmed.count();
         }
-        is_passed
+    }
+
+    /// Skips what retention has removed.
+    pub fn skip_trimmed(&mut self, trimmed: &Trimmed, filter: &str) {
+        self.note_trims(trimmed, filter);
+        if !self.is_live {
+            self.after_gap |= self.next < trimmed.lost_below(filter);
+            self.next = self.next.max(trimmed.start_of(filter));
+        }
     }
 }
 
@@ -91,6 +110,37 @@ impl Cursor {
     /// Whether it knows where it is, and what it was owed before has been let go.
     pub fn is_placed(&self) -> bool {
         self.lookup.is_none() && self.sweep.is_none()
+    }
+
+    /// What retention has taken from it.
+    #[inline]
+    pub fn lost<'a>(&'a self, trimmed: &'a Trimmed) -> Option<&'a Trimmed> {
+        if self.is_owed {
+            self.hidden.as_deref()
+        } else {
+            Some(trimmed)
+        }
+    }
+
+    #[inline]
+    pub fn has_lost(&self, message: &Message<'_>, trimmed: &Trimmed) -> bool {
+        (self.lost(trimmed)).is_some_and(|it| it.hides(message.offset, message.topic))
+    }
+
+    /// Has a position of this cursor tell of what retention has taken just ahead of it.
+    #[inline]
+    pub fn note_trims(&self, position: &mut CursorPosition, trimmed: &Trimmed, filter: &str) {
+        if !self.is_owed {
+            position.note_trims(trimmed, filter);
+        } else if let Some(hidden) = &self.hidden {
+            position.after_gap |= hidden.overtakes(filter, position.next, position.trims);
+        }
+    }
+
+    /// All that is hidden from it, or `None` if that is whatever has been trimmed.
+    pub fn hidden_if_owed(&self) -> Option<Arc<Trimmed>> {
+        self.is_owed
+            .then(|| self.hidden.clone().unwrap_or_default())
     }
 
     pub(super) fn go_live_at(&mut self, head: Offset) {
@@ -101,6 +151,12 @@ impl Cursor {
     pub(super) fn start_at(&mut self, start: Start) {
         self.position.next = self.position.next.max(start.offset);
         self.position.after_gap |= start.after_gap;
+        // Earlier trims have left it holes only if it asked for what they removed.
+        if start.after_gap {
+            self.position.trims = 0;
+        } else if let Some(hidden) = &mut self.hidden {
+            Arc::make_mut(hidden).mark_known();
+        }
         self.lookup = None;
         if let Some(sweep) = &mut self.sweep {
             sweep.position = start.offset;
@@ -110,6 +166,8 @@ impl Cursor {
     /// Unless `stays_live`, a restart has the cursor read the log from here, and so notice damage.
     pub(super) fn encode(&self, head: Offset, stays_live: bool, out: &mut Vec<u8>) {
         let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
+        let is_ahead = |it: &&Trimmed| !self.is_placed() || self.position.offset(head) < it.end();
+        let hidden = self.hidden.as_deref().filter(is_ahead);
         out.put_str(&self.from);
         out.put_varint(self.position.offset(head));
         out.put_u8(
@@ -118,6 +176,8 @@ impl Cursor {
                 | flag(self.is_plain, IS_PLAIN)
                 | flag(self.sweep.is_some(), HAS_SWEEP)
                 | flag(self.position.is_live && stays_live, IS_LIVE)
+                | flag(self.position.trims > 0, HAS_TRIMS)
+                | flag(hidden.is_some(), HAS_HIDDEN)
                 | HAS_LAST_MATCH,
         );
         out.put_varint(self.not_before);
@@ -131,17 +191,21 @@ impl Cursor {
             out.put_varints([sweep.below, sweep.position, sweep.swept]);
         }
         out.put_varint(self.last_match);
+        out.put_varints(Some(self.position.trims).filter(|&it| it > 0));
+        hidden.inspect(|it| it.encode(out));
     }
 
     pub(super) fn decode(input: &mut Decoder<'_>) -> Result<Self, Malformed> {
         let (from, next, flags) = (input.str()?.into(), input.varint()?, input.u8()?);
         let (not_before, has) = (input.varint()?, |flag| flags & flag != 0);
-        Ok(Self {
+        let mut cursor = Self {
             from,
+            hidden: None,
             position: CursorPosition {
                 next,
                 is_live: has(IS_LIVE),
                 after_gap: has(AFTER_GAP),
+                trims: 0,
             },
             is_owed: has(IS_OWED),
             is_plain: has(IS_PLAIN),
@@ -169,7 +233,14 @@ impl Cursor {
             } else {
                 0
             },
-        })
+        };
+        if has(HAS_TRIMS) {
+            cursor.position.trims = input.varint()?;
+        }
+        if has(HAS_HIDDEN) {
+            cursor.hidden = Some(Arc::new(Trimmed::decode(input)?));
+        }
+        Ok(cursor)
     }
 }
 
@@ -186,10 +257,13 @@ impl State {
         let Some(cursor) = consumer.cursor.as_mut().filter(|it| it.is_owed != is_owed) else {
             return;
         };
-        cursor.is_owed = is_owed;
+        (cursor.is_owed, cursor.hidden) = (is_owed, None);
         if is_owed {
             // What retention passed while the cursor was not owed is gone.
-            cursor.position.skip_to(cx.journal.history_start());
+            let (trimmed, filter) = (cx.journal.trimmed(), &consumer.filter);
+            cursor.position.skip_trimmed(trimmed, filter);
+            cursor.hidden = (!cursor.position.is_live)
+                .then(|| Arc::new(trimmed.hidden_from(filter, Offset::MAX, None)));
             consumer.version += 1;
             cx.emit(self, Event::CursorBecameOwed(key));
         }
@@ -197,7 +271,7 @@ impl State {
         cx.emit(self, Event::ConsumerChanged(key));
     }
 
-    /// Before the start of history, checkpoints pin only what a group's readers could read at the time.
+    /// Of what has been trimmed, checkpoints pin only what a group's readers could read at the time.
     /// New readers may be assigned other messages from there, which a checkpoint is about to remove.
     pub(super) fn readers_changed(
         &mut self,
@@ -205,7 +279,7 @@ impl State {
         key: ConsumerKey,
         is_by_rights: bool,
     ) {
-        let (start, head) = (cx.journal.history_start(), cx.journal.next_offset());
+        let (start, head) = (cx.journal.trimmed().end(), cx.journal.next_offset());
         let consumer = &self.consumers[key];
         let is_behind = (consumer.cursor.as_ref())
             .is_some_and(|it| it.is_owed && it.position.offset(head) < start);

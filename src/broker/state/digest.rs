@@ -70,6 +70,7 @@ impl State {
         let counters = [
             journal.next_offset(),
             journal.history_start(),
+            journal.trimmed().count(),
             store.revision(),
         ];
         let erasures = self.erasures.values().map(|job| job.steps);

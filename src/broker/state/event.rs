@@ -127,7 +127,7 @@ pub enum Event<'a> {
         is_wanted: bool,
     },
     /// History is about to start at this offset.
-    Trimming(Offset),
+    Trimming(&'a crate::log::Trimmed),
     /// It is this member's turn for a message that its group does not queue.
     SharedLive {
         consumer: ConsumerKey,

@@ -158,7 +158,10 @@ impl State {
                     after_gap = true;
                     continue;
                 }
-                Some(_) => Some(std::mem::take(&mut after_gap)),
+                Some(_) => {
+                    let next_gap = self.consumers[key].is_gap_at(offset + 1, cx.journal.trimmed());
+                    Some(std::mem::replace(&mut after_gap, next_gap))
+                }
                 None => self.consumers[key].take_owed(offset),
             };
             match (follows_gap, assignee) {

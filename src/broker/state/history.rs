@@ -3,47 +3,57 @@
 use std::sync::Arc;
 
 use super::{Context, Event, State, View, rows};
-use crate::config;
-use crate::log::{Retention, Trim};
+use crate::config::{self, STORE_TREES};
+use crate::log::{Budgets, Retention, Trim, Trimmed, Trims};
 use crate::mqtt::topic;
 
-/// The topics of keys, services and rooms. They are in history unless they are excluded, and the
-/// store holds their retained messages.
-const STORE_TREES: [&str; 3] = ["$kv/#", "$services/#", "$rooms/#"];
-
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone)]
 pub struct HistoryTopics {
-    topics: Arc<[String]>,
-    exclude: Arc<[String]>,
+    config: Arc<config::History>,
+    budgets: Arc<Budgets>,
+}
+
+/// Two are equal if they keep the same topics, whatever their budgets.
+impl PartialEq for HistoryTopics {
+    fn eq(&self, other: &Self) -> bool {
+        self.config.topics == other.config.topics && self.config.exclude == other.config.exclude
+    }
 }
 
 impl HistoryTopics {
     pub fn new(config: &config::History) -> Self {
         Self {
-            topics: config.topics.as_slice().into(),
-            exclude: config.exclude.as_slice().into(),
+            config: Arc::new(config.clone()),
+            budgets: Arc::new(Budgets::new(config)),
         }
     }
 
     /// Whether messages on this topic are stored in history, and may be read from it.
     pub fn includes(&self, name: &str) -> bool {
         let any_matches = |filters: &[String]| filters.iter().any(|f| topic::matches(f, name));
-        (is_store_topic(name) || any_matches(&self.topics)) && !any_matches(&self.exclude)
+        (is_store_topic(name) || any_matches(&self.config.topics))
+            && !any_matches(&self.config.exclude)
     }
 
     /// Returns false if some topic that matches `filter` may be outside history.
     pub fn covers(&self, filter: &str) -> bool {
-        let mut kept = self.topics.iter().map(String::as_str).chain(STORE_TREES);
+        let mut kept = self
+            .config
+            .topics
+            .iter()
+            .map(String::as_str)
+            .chain(STORE_TREES);
         kept.any(|kept| topic::covers(kept, filter))
-            && !self.exclude.iter().any(|it| topic::overlaps(it, filter))
+            && !self
+                .config
+                .exclude
+                .iter()
+                .any(|it| topic::overlaps(it, filter))
     }
 
     /// Returns false if no topic that matches `filter` is in history.
     pub fn may_match(&self, filter: &str) -> bool {
-        let is_excluded = |part: &str| self.exclude.iter().any(|outer| topic::covers(outer, part));
-        let kept = self.topics.iter().map(String::as_str).chain(STORE_TREES);
-        kept.filter_map(|kept| topic::intersection(kept, filter))
-            .any(|part| !is_excluded(&part))
+        self.config.may_match(filter)
     }
 }
 
@@ -63,28 +73,45 @@ impl State {
         self.router.history.includes(topic)
     }
 
-    pub(super) fn trim_history(&mut self, cx: &mut Context<'_>, trim: Trim) {
-        if trim.start_offset > cx.journal.history_start() {
-            for key in self.consumer_keys() {
-                self.review_cursor(cx, key);
+    /// Trims every topic alike.
+    pub(super) fn trim_history(&mut self, cx: &mut Context<'_>, mut trim: Trim) {
+        trim.start_offset = trim.start_offset.min(cx.journal.next_offset());
+        let trimmed = (cx.journal.trimmed()).with_all(trim, !self.rules.is_format_1);
+        self.set_trimmed(cx, trimmed);
+    }
+
+    pub(super) fn trim_budgets(&mut self, cx: &mut Context<'_>, trims: &Trims) {
+        let trimmed = (cx.journal.trimmed()).with(&self.router.history.budgets, trims);
+        let head = cx.journal.next_offset();
+        self.set_trimmed(cx, trimmed.filter(|it| it.end() <= head));
+    }
+
+    fn set_trimmed(&mut self, cx: &mut Context<'_>, trimmed: Option<Trimmed>) {
+        let Some(trimmed) = trimmed else { return };
+        for key in self.consumer_keys() {
+            self.review_cursor(cx, key);
+            let (group, known) = (&mut self.consumers[key], cx.journal.trimmed().count());
+            let is_overtaken = group.cursor.as_ref().is_some_and(|it| {
+                let from = it.position.offset(cx.journal.next_offset());
+                !it.is_owed && it.is_placed() && trimmed.overtakes(&group.filter, from, known)
+            });
+            // An assignment on its way may name messages that some nodes are about to remove.
+            if group.is_shared() && is_overtaken {
+                group.version += 1;
+                self.store_consumer_now(cx, key);
             }
-            cx.emit(self, Event::Trimming(trim.start_offset));
-            cx.journal.set_history_start(trim.start_offset);
-            self.trimmed_until = trim.time;
-            (cx.journal).put(rows::BROKER, rows::TRIMMED_UNTIL, &trim.time.to_be_bytes());
         }
+        cx.emit(self, Event::Trimming(&trimmed));
+        let mut row = Vec::new();
+        trimmed.encode(&mut row);
+        cx.journal.put(rows::BROKER, rows::TRIMMED, &row);
+        cx.journal.set_trimmed(trimmed);
     }
 }
 
 impl View<'_> {
     pub fn retention(&self) -> Retention {
-        let config::History {
-            max_size, max_age, ..
-        } = self.rules.history;
-        let (now, max_age) = (self.log_time(self.now), max_age.as_millis() as u64);
-        Retention {
-            max_size,
-            oldest_time: self.timeline.certainly_ago(now, max_age),
-        }
+        let (budgets, now) = (&self.router.history.budgets, self.log_time(self.now));
+        Retention::new(budgets, |ms| self.timeline.certainly_ago(now, ms))
     }
 }

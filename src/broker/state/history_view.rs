@@ -2,16 +2,13 @@
 
 use std::sync::Arc;
 
-use super::View;
 use super::history::HistoryTopics;
 use super::locator::Lookup;
 use super::timeline::Timeline;
+use super::{Cursor, View};
 use crate::auth::Rights;
-use crate::log::{Erasures, Message, Offset, Trim};
+use crate::log::{Erasures, Message, Offset, Trimmed, UNKNOWN_TIME};
 use crate::mqtt::position::Position;
-
-/// The value of `State::trimmed_until` for a folder whose history was last trimmed in format 1.
-pub const UNKNOWN_TIME: u64 = u64::MAX;
 
 #[derive(Clone)]
 pub struct HistoryView {
@@ -20,7 +17,9 @@ pub struct HistoryView {
     pub timeline: Arc<Timeline>,
     topics: HistoryTopics,
     erasures: Arc<Erasures>,
-    trimmed_until: u64,
+    pub trimmed: Arc<Trimmed>,
+    /// What the reader cannot see of that. It is less only for a cursor that is owed its messages.
+    hidden: Arc<Trimmed>,
     clock: u64,
     time: u64,
 }
@@ -41,14 +40,33 @@ impl View<'_> {
             timeline: self.timeline.clone(),
             topics: self.router.history.clone(),
             erasures: self.erasures(),
-            trimmed_until: self.trimmed_until,
+            trimmed: self.trimmed().clone(),
+            hidden: self.trimmed().clone(),
             clock: self.now.clock,
             time: self.log_time(self.now),
         }
     }
+
+    /// History as a cursor sees it.
+    pub fn history_for(&self, cursor: &Cursor) -> HistoryView {
+        self.history().hiding(cursor.hidden_if_owed())
+    }
 }
 
 impl HistoryView {
+    /// This for a cursor, from which only `hidden` is hidden if it is owed its messages.
+    pub fn hiding(self, hidden: Option<Arc<Trimmed>>) -> Self {
+        Self {
+            hidden: hidden.unwrap_or(self.hidden),
+            ..self
+        }
+    }
+
+    /// Where to start reading for a filter.
+    pub fn start_of(&self, filter: &str) -> Offset {
+        self.hidden.start_of(filter)
+    }
+
     /// Whether a read of history shows a message to one of `readers`.
     #[inline]
     pub fn shows(&self, message: &Message<'_>, readers: &[Rights]) -> bool {
@@ -91,20 +109,9 @@ impl HistoryView {
         self.timeline.wall(self.head, self.time)
     }
 
-    /// Where history has every message that matches a filter from.
-    pub fn trimmed(&self, _filter: &str) -> Trim {
-        Trim {
-            start_offset: self.start,
-            time: self.trimmed_until,
-        }
-    }
-
-    /// The same, for a reader who can start at `bound`. That is below history's start if it is owed.
-    fn complete_from(&self, filter: &str, bound: Offset) -> Offset {
-        match bound < self.start {
-            true => bound,
-            false => self.trimmed(filter).start_offset,
-        }
+    /// The offset from which the reader can have every message that matches a filter.
+    fn complete_from(&self, filter: &str) -> Offset {
+        self.hidden.reach(filter).start_offset
     }
 
     /// Whether one of `readers` may be given a message now.
@@ -128,6 +135,11 @@ impl HistoryView {
 
     /// Whether a message may be read from history.
     pub fn is_replayable(&self, message: &Message<'_>) -> bool {
+        self.was_kept(message) && !self.hidden.hides(message.offset, message.topic)
+    }
+
+    /// Whether a message may be read from history, unless it has been trimmed.
+    pub fn was_kept(&self, message: &Message<'_>) -> bool {
         message.in_history && self.topics.includes(message.topic)
     }
 
@@ -141,20 +153,14 @@ impl HistoryView {
         self.timeline.ago(self.time, ms)
     }
 
-    /// Where a position lies for a reader who can start at `bound`, or else what to ask the disk.
-    pub fn resolve(
-        &self,
-        filter: &str,
-        position: Position,
-        bound: Offset,
-    ) -> Result<Start, Lookup> {
+    /// Where a position lies, or else what to ask the disk.
+    pub fn resolve(&self, filter: &str, position: Position) -> Result<Start, Lookup> {
         let (offset, after_gap) = match position {
             Position::Earliest => (1, false),
             Position::Latest | Position::Last(0) => (self.head, false),
             Position::Offset(offset) => (
                 offset,
-                offset.max(1) < self.complete_from(filter, bound)
-                    || self.timeline.is_forgotten(offset),
+                offset.max(1) < self.complete_from(filter) || self.timeline.is_forgotten(offset),
             ),
             Position::Time(unix_ms) => return Err(Lookup::Wall(unix_ms)),
             Position::Ago(ms) => return Err(Lookup::Since(self.ago(ms))),
@@ -169,14 +175,8 @@ impl HistoryView {
     }
 
     /// Whether retention has removed messages that a look-up asks for, given the offset that it found.
-    pub fn is_trimmed_at(
-        &self,
-        filter: &str,
-        lookup: Lookup,
-        offset: Offset,
-        bound: Offset,
-    ) -> bool {
-        let (trim, complete_from) = (self.trimmed(filter), self.complete_from(filter, bound));
+    pub fn is_trimmed_at(&self, filter: &str, lookup: Lookup, offset: Offset) -> bool {
+        let (trim, complete_from) = (self.trimmed.reach(filter), self.complete_from(filter));
         let reaches_trimmed = match lookup {
             Lookup::Wall(unix_ms) => {
                 unix_ms <= self.timeline.wall(trim.start_offset - 1, trim.time)

@@ -88,7 +88,7 @@ impl Locator {
         };
         Ok(offset.map(|offset| Start {
             offset: offset.min(history.head),
-            after_gap: history.is_trimmed_at(filter, self.lookup, offset, self.bound),
+            after_gap: history.is_trimmed_at(filter, self.lookup, offset),
         }))
     }
 

@@ -76,7 +76,7 @@ pub use expiry::{Postponement, Purge, seconds_after};
 pub use filter::{Filter, inner_of, is_shared};
 pub use groups::{Assignee, Assignment};
 pub use history::is_store_topic;
-pub use history_view::{HistoryView, Start, UNKNOWN_TIME};
+pub use history_view::{HistoryView, Start};
 pub use locator::{Audience, Locator, Lookup};
 pub use message::{OwnedMessage, Stamp};
 pub use options::{DeliveryOptions, SubscriptionOptions};
@@ -183,8 +183,6 @@ pub struct State {
     skew: i64,
     /// The time that `begin` was last given.
     last_begun: Now,
-    /// No message before the start of history is later than this time of the log.
-    trimmed_until: u64,
     /// Below this offset, a group's cursor may have read messages that no checkpoint pinned for it.
     unpinned_below: Offset,
 
@@ -229,7 +227,7 @@ impl State {
             timeline: Arc::default(),
             skew: 0,
             last_begun: Now::default(),
-            trimmed_until: UNKNOWN_TIME,
+
             unpinned_below: 0,
             dirty_sessions: Vec::new(),
             dirty_consumers: Vec::new(),

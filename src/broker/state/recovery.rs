@@ -20,7 +20,7 @@ use super::{
 use crate::auth::Rights;
 use crate::config::SlowConsumer;
 use crate::log::codec::{Decoder, Malformed};
-use crate::log::{Journal, Recovered};
+use crate::log::{Journal, Recovered, Trimmed};
 use crate::store::Now;
 
 /// The rows whose owner is missing, by table and key.
@@ -32,6 +32,7 @@ pub struct Restorer {
     /// The state's own functions do the restoring. What they write is in the log already, and goes here.
     scratch: Journal,
     orphans: Orphans,
+    trimmed: Trimmed,
 }
 
 impl Restorer {
@@ -40,6 +41,7 @@ impl Restorer {
             state: State::new(rules, mode),
             scratch: Journal::default(),
             orphans: BTreeSet::new(),
+            trimmed: Trimmed::default(),
         }
     }
 
@@ -65,6 +67,11 @@ impl Restorer {
                 });
             }
             Recovered::Message(_) => {}
+            Recovered::Row {
+                table: rows::BROKER,
+                key: rows::TRIMMED,
+                value: Some(value),
+            } => self.trimmed = Trimmed::decode(&mut Decoder::new(value))?,
             Recovered::Row { table, key, value } => {
                 let has_owner = self.change(|state, cx| state.restore(cx, table, key, value))?;
                 if !has_owner && value.is_some() {
@@ -96,9 +103,11 @@ impl Restorer {
         let Self {
             mut state,
             mut orphans,
+            trimmed,
             ..
         } = self;
         state.is_recovering = false;
+        journal.set_trimmed(trimmed);
         orphans.extend(
             state
                 .replaced_sessions
@@ -150,7 +159,7 @@ impl State {
                     self.last_number = self.last_number.max(split_key(value)?.0)
                 }
                 rows::TIMELINE => self.timeline = Arc::new(Timeline::decode(value)?),
-                rows::TRIMMED_UNTIL => self.trimmed_until = split_key(value)?.0,
+
                 rows::UNPINNED_BELOW => self.unpinned_below = split_key(value)?.0,
                 rows::SHORTAGES => self.shortages.restore(value)?,
                 rows::AUDIT => self.audit = Audit::decode(value)?,

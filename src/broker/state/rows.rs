@@ -45,7 +45,7 @@ pub const FIRST_OF_STORE: u8 = 32;
 pub const CLOCK_SKEW: &[u8] = b"skew";
 pub const RESERVED_NUMBERS: &[u8] = b"numbers";
 pub const TIMELINE: &[u8] = b"timeline";
-pub const TRIMMED_UNTIL: &[u8] = b"trimmed";
+pub const TRIMMED: &[u8] = b"trimmed";
 pub const UNPINNED_BELOW: &[u8] = b"unkept";
 /// The key of a rule set's row is this, and then its id.
 pub const RULE_SET: &[u8] = b"rules";

@@ -100,8 +100,16 @@ impl State {
             }),
             ..Cursor::default()
         };
-        cursor.position.next = owed.map_or(history.start, |owed| owed.min(history.start));
-        match history.resolve(filter, position, cursor.position.next) {
+        cursor.position.trims = history.trimmed.count();
+        if let Some((old, owed)) = old.zip(owed) {
+            let hidden = history
+                .trimmed
+                .hidden_from(filter, owed, old.hidden.as_deref());
+            (cursor.hidden, cursor.position.trims) = (Some(hidden.into()), old.position.trims);
+        }
+        let history = history.hiding(cursor.hidden_if_owed());
+        cursor.position.next = history.start_of(filter);
+        match history.resolve(filter, position) {
             Ok(start) => cursor.start_at(start),
             Err(lookup) => cursor.lookup = Some(lookup),
         }
@@ -120,7 +128,7 @@ impl State {
         if consumer.version == step.version && consumer.is_seeking() {
             consumer.version += 1;
             match &step.kind {
-                SeekStepKind::Start(start) => consumer.cursor_mut().start_at(*start),
+                SeekStepKind::Start(start) => self.place_cursor(cx, key, *start),
                 SeekStepKind::Sweep { swept, released } => self.sweep(cx, key, *swept, released),
             }
             self.consumers[key]
@@ -130,6 +138,22 @@ impl State {
             cx.emit(self, Event::CursorMoved(key));
         }
         cx.emit(self, Event::PlanApplied(key));
+    }
+
+    fn place_cursor(&mut self, cx: &Context<'_>, key: ConsumerKey, mut start: Start) {
+        let consumer = &self.consumers[key];
+        if let Some(
+            cursor @ &Cursor {
+                lookup: Some(lookup),
+                ..
+            },
+        ) = consumer.cursor.as_ref()
+        {
+            // Retention may have come between the question and the disk's answer.
+            let history = cx.view(self).history_for(cursor);
+            start.after_gap |= history.is_trimmed_at(&consumer.filter, lookup, start.offset);
+        }
+        self.consumers[key].cursor_mut().start_at(start);
     }
 
     fn sweep(

@@ -37,6 +37,11 @@ fn user(name: &str) -> Identity {
 /// The cluster of format 2 has users, since it stores their rights.
 fn configure_for_format_2(rig: &mut Rig) {
     rig.config.history.max_size = 1 << 20;
+    rig.config.history.rules.push(crate::config::HistoryRule {
+        topics: vec!["camera/#".into()],
+        max_size: Some(1 << 20),
+        max_age: None,
+    });
     rig.policy = Arc::new(Policy::with_acl(ACL, &["admin"]));
     rig.identity = user("admin");
 }

@@ -335,8 +335,8 @@ impl Rig {
             ..
         } = self.process();
         if checkpoint.is_none() {
-            if let Some(trim) = compactor.next_trim(core.log_time(), core.retention()) {
-                core.trim_history(trim);
+            if let Ok(Some(trims)) = compactor.next_trims(core.log_time(), &core.retention()) {
+                core.trim_budgets(trims);
             }
             if let Some(trim) = compactor.next_yield() {
                 core.yield_history(trim);
@@ -360,6 +360,21 @@ impl Rig {
         let pending = (process.checkpoint).take_if(|it| it.ticket() <= process.on_disk)?;
         let outcome = process.compactor.checkpoint(pending.finish());
         outcome.map_err(|error| self.failure = Some(error)).ok()
+    }
+
+    /// Compresses a segment if one is due, and returns whether it was replaced.
+    pub fn step_compressor(&mut self) -> bool {
+        let Some(process) = self.process.as_mut().filter(|_| self.failure.is_none()) else {
+            return false;
+        };
+        let compactor = &mut process.compactor;
+        let outcome = compactor.next_compression().and_then(|compression| {
+            compression.map_or(Ok(false), |mut it| {
+                it.run();
+                compactor.finish_compression(it)
+            })
+        });
+        outcome.map_err(|error| self.failure = Some(error)) == Ok(true)
     }
 
     /// Finds out what subscribers hold, as the keeper does every second.

@@ -46,16 +46,13 @@ impl CompressionSchedule {
         is_ready: impl Fn(&Summary) -> bool,
     ) -> Result<Option<Compression>> {
         let now = shared.now.load(Ordering::Relaxed);
-        self.measure(now, shared.written.load(Ordering::Relaxed));
+        self.measure(shared);
         if now < self.not_before || shared.is_tight() {
             return Ok(None);
         }
         let smallest = SMALLEST_FILE.min(shared.disk_space.segment_size / 4);
-        let is_due = |it: &&Summary| {
-            !it.is_compressed
-                && it.len > smallest
-                && (self.is_calm || now.saturating_sub(it.time) >= FLOOD_AGE_MS)
-        };
+        let is_due =
+            |it: &&Summary| !it.is_compressed && it.len > smallest && self.is_lasting(it, now);
         let due = Vec::from_iter(
             shared
                 .catalog
@@ -68,16 +65,23 @@ impl CompressionSchedule {
         let Some(segment) = due.into_iter().rfind(is_ready) else {
             return Ok(None);
         };
-        self.unless_full(now, Compression::new(shared, segment))
+        self.unless_failed(shared, segment.number, Compression::new(shared, segment))
     }
 
     /// Puts what was made in its segment's place. Returns false if there is nothing to put there.
     pub fn finish(&mut self, compression: Compression) -> Result<bool> {
-        let now = compression.shared.now.load(Ordering::Relaxed);
-        Ok(self.unless_full(now, compression.finish())? == Some(true))
+        let (shared, number) = (compression.shared.clone(), compression.old.number);
+        Ok(self.unless_failed(&shared, number, compression.finish())? == Some(true))
     }
 
-    fn measure(&mut self, now: u64, written: u64) {
+    /// Whether a segment is likely to stay for long enough to be worth working on.
+    pub fn is_lasting(&self, segment: &Summary, now: u64) -> bool {
+        self.is_calm || now.saturating_sub(segment.time) >= FLOOD_AGE_MS
+    }
+
+    /// Measures the rate of writing. Call it several times a second.
+    pub fn measure(&mut self, shared: &SharedLog) {
+        let [now, written] = [&shared.now, &shared.written].map(|it| it.load(Ordering::Relaxed));
         let (since, before) = *self.measured.get_or_insert((now, written));
         let (elapsed, bytes) = (now.saturating_sub(since), written - before);
         if elapsed >= RATE_INTERVAL_MS {
@@ -88,10 +92,21 @@ impl CompressionSchedule {
         }
     }
 
-    fn unless_full<T>(&mut self, now: u64, outcome: Result<T>) -> Result<Option<T>> {
+    /// Nothing depends on compression, so only a failed write or sync stops the broker.
+    fn unless_failed<T>(
+        &mut self,
+        shared: &SharedLog,
+        segment: u64,
+        outcome: Result<T>,
+    ) -> Result<Option<T>> {
         match outcome {
             Err(error) if error.is_full() => {
-                self.not_before = now + WHEN_FULL_MS;
+                self.not_before = shared.now.load(Ordering::Relaxed) + WHEN_FULL_MS;
+                Ok(None)
+            }
+            Err(error) if shared.files.check().is_ok() => {
+                tracing::error!("a segment is left uncompressed: {error}");
+                shared.leave_uncompressed(segment);
                 Ok(None)
             }
             other => other.map(Some),

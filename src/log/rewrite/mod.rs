@@ -22,10 +22,28 @@ const REWRITE_DELAY_MS: u64 = 60 * 60 * 1000;
 /// Small segments are left until this many are next to each other.
 const JOINED_AT_ONCE: usize = 8;
 
+/// No more than this many are looked at to find some that are worth joining.
+const MOST_JOINED: usize = 64;
+
+/// A segment is rewritten when budgets have trimmed this part of it. During a flood the rest may
+/// soon follow, so it then takes more.
+const WORTH_FREEING: f64 = 0.125;
+const WORTH_FREEING_IN_FLOOD: f64 = 0.5;
+
+/// Whether a segment was rewritten.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shrunk {
+    Yes,
+    No,
+    Later,
+}
+
 /// The circumstances in which a segment was last rewritten.
 struct Rewrite {
     pinned: u64,
     had_history: bool,
+    /// The part of it that budgets had trimmed, and that stayed because it was owed.
+    trimmed: f64,
     time: u64,
 }
 
@@ -53,40 +71,38 @@ impl SegmentRewriter {
         remove_files(&shared.files, number)
     }
 
-    /// Joins small neighbours below the start offset, and returns how many files it wrote.
-    /// Otherwise a session owed one message of each segment could leave two files for each.
+    /// Joins small neighbours, and returns how many files it wrote. Otherwise one message of each
+    /// segment, owed or under another budget, could leave two files for each.
     pub fn join(
         &mut self,
         shared: &SharedLog,
-        segments: &[Summary],
+        mut segments: &[Summary],
         live: &LiveSet,
     ) -> Result<u64> {
-        let enough = shared.disk_space.segment_size / 4;
-        let (mut start, mut len, mut written) = (0, 0, 0);
-        let is_small = |it: &Summary| it.len < enough && !live.has_history(it);
-        for (at, segment) in segments.iter().enumerate() {
-            if !is_small(segment) {
-                (start, len) = (at + 1, 0);
-                continue;
+        let mut written = 0;
+        while !segments.is_empty() {
+            let count = joinable(shared, segments, live);
+            let (group, rest) = segments.split_at(count.unwrap_or(1));
+            if count.is_some() && rewrite(shared, group, live)? {
+                (group.iter()).for_each(|it| _ = self.rewrites.remove(&it.number));
+                written += 1;
             }
-            len += segment.len;
-            let group = &segments[start..=at];
-            if len >= enough || group.len() >= JOINED_AT_ONCE {
-                if rewrite(shared, group, live)? {
-                    group
-                        .iter()
-                        .for_each(|it| _ = self.rewrites.remove(&it.number));
-                    written += 1;
-                }
-                (start, len) = (at + 1, 0);
-            }
+            segments = rest;
         }
         Ok(written)
     }
 
-    /// Rewrites a segment with only what is needed, if that is worth it. Returns whether it did.
-    pub fn shrink(&mut self, shared: &SharedLog, segment: Summary, live: &LiveSet) -> Result<bool> {
-        let now = Rewrite {
+    /// Rewrites a segment with only what is needed, if that is worth it.
+    pub fn shrink(
+        &mut self,
+        shared: &SharedLog,
+        segment: Summary,
+        live: &LiveSet,
+        is_lasting: bool,
+    ) -> Result<Shrunk> {
+        let trimmed = |it: &Summary| live.trimmed_bytes(it) as f64 / it.len as f64;
+        let mut now = Rewrite {
+            trimmed: trimmed(&segment),
             pinned: live.pinned_in(&segment),
             had_history: live.has_history(&segment),
             time: shared.now.load(Ordering::Relaxed),
@@ -111,13 +127,47 @@ impl SegmentRewriter {
         let is_time = self.rewrites.get(&segment.number).is_none_or(|last| {
             let is_pressing = shared.is_tight() || now.time.abs_diff(last.time) >= REWRITE_DELAY_MS;
             now.had_history != last.had_history
+                || now.had_history && now.trimmed >= last.trimmed + WORTH_FREEING
                 || now.pinned < last.pinned && (is_pressing || now.pinned * 4 <= last.pinned * 3)
         });
-        if !has_waste || !is_time {
-            return Ok(false);
+        let has_trimmed = now.had_history && now.trimmed >= WORTH_FREEING;
+        if !is_time || !has_waste && !has_trimmed {
+            return Ok(Shrunk::No);
+        } else if !has_waste
+            && now.trimmed < WORTH_FREEING_IN_FLOOD
+            && !is_lasting
+            && !shared.is_tight()
+        {
+            return Ok(Shrunk::Later);
         }
         let is_rewritten = rewrite(shared, &[segment], live)?;
+        let new = shared.catalog.lock().summary(segment.number);
+        now.trimmed = trimmed(&new.unwrap_or(segment));
         self.rewrites.insert(segment.number, now);
-        Ok(is_rewritten)
+        Ok(if is_rewritten {
+            Shrunk::Yes
+        } else {
+            Shrunk::No
+        })
     }
+}
+
+/// How many of the first segments are worth joining. A join at least doubles the file that a message
+/// is in, so no message is part of many.
+fn joinable(shared: &SharedLog, segments: &[Summary], live: &LiveSet) -> Option<usize> {
+    let has_history = live.has_history(&segments[0]);
+    // A full segment of history is an eighth of its size once it is compressed, and is not small.
+    let enough = shared.disk_space.segment_size / if has_history { 32 } else { 4 };
+    let is_small = |it: &&Summary| it.len < enough && live.has_history(it) == has_history;
+    let (mut len, mut largest) = (0, 0);
+    let last = segments
+        .iter()
+        .take(MOST_JOINED)
+        .take_while(is_small)
+        .enumerate()
+        .position(|(at, it)| {
+            (len, largest) = (len + it.len, largest.max(it.len));
+            (len >= enough || at + 1 >= JOINED_AT_ONCE) && len >= 2 * largest
+        })?;
+    (!has_history || live.fit_together(&segments[..=last])).then_some(last + 1)
 }

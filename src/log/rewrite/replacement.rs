@@ -35,7 +35,7 @@ impl Replacement {
         Ok(Self {
             key: FrameKey::new(shared.salt, &name),
             temp_file: shared.files.temp_file(name)?,
-            contents: SegmentContents::new(shared.salt, first),
+            contents: SegmentContents::counted(shared, first),
             unwritten: vec![0; HEADER_LEN as usize],
             compressor: BlockCompressor::new(level),
             block: RecordBlock::default(),
@@ -178,6 +178,7 @@ impl Replacement {
         };
         let mut catalog = shared.catalog.lock();
         let mut closed = vec![catalog.replace(first.number, Some(new))];
+        catalog.set_shares(first.number, self.contents.shares(&new));
         closed.extend(old[1..].iter().map(|it| catalog.replace(it.number, None)));
         drop((catalog, naming));
         // Neither the removals nor the next checkpoint's record of the length may outlive the new file.

@@ -1,5 +1,7 @@
 //! Tests of the log through its public parts, on the simulated disk.
 
+mod budgets;
+mod compression;
 mod damage;
 mod power;
 mod reading;
@@ -82,6 +84,7 @@ impl Replay {
 struct Log {
     disk: SimDisk,
     options: Options,
+    budgets: std::sync::Arc<Budgets>,
     now: u64,
     journal: Journal,
     writer: Writer,
@@ -115,6 +118,7 @@ impl Log {
             flusher: opened.writer.flusher(),
             disk: disk.clone(),
             options,
+            budgets: options.budgets().into(),
             now,
             journal: opened.journal,
             writer: opened.writer,
@@ -177,20 +181,31 @@ impl Log {
         self.writer.sync()
     }
 
+    /// Trims as the broker does, but with no row, so that a start remembers only where history starts.
     fn trim(&mut self) {
         self.journal.begin(self.now);
-        let retention = Retention {
-            max_size: self.options.history_max_size,
-            oldest_time: self.now - self.options.history_max_age.as_millis() as u64,
-        };
-        for trim in [
-            self.compactor.next_trim(self.now, retention),
-            self.compactor.next_yield(),
-        ]
-        .into_iter()
-        .flatten()
+        let retention = Retention::new(&self.budgets, |ms| self.now - ms);
+        let trims = self
+            .compactor
+            .next_trims(self.now, &retention)
+            .ok()
+            .flatten();
+        if let Some(new) = trims.and_then(|it| self.journal.trimmed().with(&self.budgets, &it)) {
+            self.journal.set_trimmed(new);
+        }
+        if let Some(trim) = self.compactor.next_yield() {
+            self.trim_to(trim.start_offset);
+        }
+    }
+
+    fn trim_to(&mut self, start_offset: Offset) {
+        let time = self.now;
+        if let Some(new) = self
+            .journal
+            .trimmed()
+            .with_all(Trim { start_offset, time }, true)
         {
-            self.journal.set_history_start(trim.start_offset);
+            self.journal.set_trimmed(new);
         }
     }
 

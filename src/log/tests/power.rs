@@ -164,10 +164,29 @@ impl Model {
         }
     }
 
+    /// Takes the next step of a compression, so that anything may come between two of them.
+    fn compress(log: &mut Log, under_way: &mut Option<(Compression, bool)>) -> Result<()> {
+        match under_way.take() {
+            None => {
+                log.now += 1000;
+                log.writer.tick(log.now)?;
+                *under_way = log.compactor.next_compression()?.map(|it| (it, false));
+            }
+            Some((mut compression, false)) => {
+                compression.run();
+                *under_way = Some((compression, true));
+            }
+            Some((compression, true)) => _ = log.compactor.finish_compression(compression)?,
+        }
+        Ok(())
+    }
+
     fn live(&mut self, mut log: Log) -> Result<()> {
+        let mut compression = None;
         for _ in 0..self.rng.usize(..120) {
             match self.rng.u8(..100) {
-                0..56 => self.command(&mut log),
+                0..46 => self.command(&mut log),
+                46..56 => Self::compress(&mut log, &mut compression)?,
                 56..62 => self.read_back(&mut log)?,
                 62..65 => log.flusher.step()?,
                 65..67 => self.retry(&mut log, Writer::record_sync)?,

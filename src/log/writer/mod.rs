@@ -40,7 +40,7 @@ const MAX_EXPANSION: u64 = 4;
 /// A segment also ends with a block for each of these bytes, to bound the index of tiny messages.
 const BYTES_PER_BLOCK: u64 = 8 * 1024;
 
-/// On a full disk, a segment is not ended early for less than this.
+/// Neither for a full disk nor for a small budget is a segment ended early for less than this.
 const WORTH_FREEING: u64 = 256 * 1024;
 
 /// Writes wait for history to make room for at most this many ticks without progress.
@@ -73,6 +73,8 @@ pub(super) struct Active {
     key: FrameKey,
     summary: Summary,
     blocks: usize,
+    /// Whether one budget has as much here as it can give up at once.
+    has_full_share: bool,
     /// What the segment's length would be without compression.
     plain_len: u64,
     /// The segment's length when it was last written, or the flusher was asked to.
@@ -110,6 +112,7 @@ impl Active {
             spool,
             key,
             blocks: 0,
+            has_full_share: false,
             plain_len: HEADER_LEN,
             flushed: HEADER_LEN,
             synced: HEADER_LEN,
@@ -226,6 +229,11 @@ impl Writer {
         let mut contents = active.segment.contents.write();
         let added = contents.add(record, footprint);
         added.expect("the journal encoded this record");
+        let least = WORTH_FREEING.min(self.shared.disk_space.segment_size);
+        active.has_full_share = contents
+            .counter
+            .as_ref()
+            .is_some_and(|it| it.is_full(least));
         (active.summary, active.blocks) = (contents.summary, contents.index.blocks().len());
         footprint
     }
@@ -360,9 +368,10 @@ impl Writer {
         self.frame.clear();
         self.frame.shrink_to(FRAME_CAPACITY);
         self.traffic.tick();
-        let age = |since| now.saturating_sub(since);
-        let max_age = self.shared.options.max_age_ms() / 8;
-        let is_old = self.active.since.is_some_and(|it| age(it) > max_age);
+        let is_old = self.active.since.is_some_and(|since| {
+            let counter = &self.active.segment.contents.read().counter;
+            counter.as_ref().is_some_and(|it| it.is_old(since, now))
+        });
         // Only a finished segment can be given back, and a full disk would never finish this one.
         let could_free_room = self.active.summary.len >= WORTH_FREEING;
         match is_old || could_free_room && self.shared.is_tight() {
@@ -400,6 +409,7 @@ impl Writer {
         let size = self.shared.disk_space.segment_size;
         let active = &self.active;
         active.summary.len >= size
+            || active.has_full_share
             || active.blocks as u64 > size.div_ceil(BYTES_PER_BLOCK)
             || active.plain_len >= MAX_EXPANSION * size
     }

@@ -13,7 +13,7 @@ use crate::broker::state::{
     Start, Will,
 };
 use crate::log::codec::Malformed;
-use crate::log::{Message, Ticket, Trim};
+use crate::log::{Message, Ticket, Trim, Trims};
 use crate::mqtt::{QoS, Reason, Subscribe, SubscribeOptions, Unsubscribe};
 use crate::store::script::{Plan, Script};
 
@@ -73,6 +73,15 @@ pub fn decode<'p, 'a>(
             start_offset: fields.number(1)?,
             time: fields.added(2)?.wrapping_sub(1),
         })),
+        TRIM_BUDGETS => Item::Command(Command::TrimBudgets(Box::new(Trims {
+            start_offset: fields.number(1)?,
+            by_budget: fields.nested(2, |input| {
+                input.list(|it| {
+                    let (id, start_offset, time) = (it.varint()?, it.varint()?, it.varint()?);
+                    Ok((id, Trim { start_offset, time }))
+                })
+            })?,
+        }))),
         ASSIGN => Item::Command(Command::Assign(decode_assignment(fields)?.into())),
         SEEK => Item::Command(Command::Seek(SeekStep {
             consumer: fields.number(1)?,
@@ -230,6 +239,7 @@ fn decode_move(input: &mut Decoder<'_>) -> Result<CursorMove, Malformed> {
         next,
         is_live: flags & 2 != 0,
         after_gap: flags & 1 != 0,
+        trims: if flags & 4 != 0 { input.varint()? } else { 0 },
     };
     Ok(CursorMove {
         consumer,

@@ -69,6 +69,14 @@ pub fn put_command(out: &mut Vec<u8>, state: &State, command: &Command<'_>) {
             .number(1, trim.start_offset)
             .number(2, trim.time.wrapping_add(1))
             .end(),
+        Command::TrimBudgets(trims) => FieldWriter::new(out, TRIM_BUDGETS)
+            .number(1, trims.start_offset)
+            .nested(2, |out| {
+                out.put_list(&trims.by_budget, |out, (id, trim)| {
+                    out.put_varints([*id, trim.start_offset, trim.time])
+                })
+            })
+            .end(),
         Command::Assign(it) => {
             let put_pick = |out: &mut Vec<u8>, &(offset, assignee): &(u64, Assignee)| {
                 out.put_varints([
@@ -203,8 +211,14 @@ fn put_move(
         to,
     }: &CursorMove,
 ) {
-    let flags = u64::from(to.is_live) << 1 | u64::from(to.after_gap);
-    out.put_varints([*consumer, *version, to.next, flags]);
+    let trims = Some(to.trims).filter(|&it| it > 0);
+    let flags =
+        u64::from(trims.is_some()) << 2 | u64::from(to.is_live) << 1 | u64::from(to.after_gap);
+    out.put_varints(
+        [*consumer, *version, to.next, flags]
+            .into_iter()
+            .chain(trims),
+    );
 }
 
 fn put_connect(out: &mut Vec<u8>, request: &ConnectRequest) {

@@ -45,8 +45,9 @@ const PROBE: u8 = 25;
 const PROBED: u8 = 26;
 const DIGEST: u8 = 27;
 const END_SCRIPT: u8 = 32;
-const PADDING: u8 = 41;
 const ERASE: u8 = 40;
+const PADDING: u8 = 41;
+const TRIM_BUDGETS: u8 = 42;
 
 /// These are in the order that numbers them in the stream.
 const DISCONNECT_CAUSES: [DisconnectCause; 8] = [

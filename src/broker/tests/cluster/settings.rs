@@ -54,7 +54,14 @@ fn limits_in_force(rig: &mut Rig) -> String {
 
 #[test]
 fn a_node_changes_a_shared_setting_only_when_told_to() {
-    let changes: [fn(&mut Config); 12] = [
+    let changes: [fn(&mut Config); 13] = [
+        |it| {
+            it.history.rules.push(crate::config::HistoryRule {
+                topics: vec!["camera/#".into()],
+                max_size: Some(1 << 20),
+                max_age: None,
+            })
+        },
         |it| it.history.topics.clear(),
         |it| it.history.exclude.push("x".into()),
         |it| it.history.max_size = 8 << 20,

@@ -172,21 +172,29 @@ impl Ledger {
         self.check_retained(KEY_TOPIC, &retained);
 
         let history = self.look(rig, ["$replay/earliest/#", "$replay/earliest/$kv/#"]);
-        let floor = rig.core().journal.history_start();
+        let trimmed = rig.core().journal.trimmed().clone();
         let offsets: BTreeSet<_> = history.iter().filter_map(|it| it.offset).collect();
         assert_eq!(offsets.len(), history.len(), "history repeats an offset");
         assert!(history.iter().all(|it| !it.after_gap), "history has a hole");
-        for (offset, Logged { topic: name, .. }) in rig.history.range(floor..) {
-            assert!(offsets.contains(offset), "history lost {offset} on {name}");
+        for (offset, Logged { topic: name, .. }) in &rig.history {
+            let is_trimmed = trimmed.hides(*offset, name);
+            assert!(
+                offsets.contains(offset) || is_trimmed,
+                "history lost {offset} on {name}"
+            );
+            assert!(
+                !offsets.contains(offset) || !is_trimmed,
+                "{offset} is back on {name}"
+            );
         }
         let numbers: Vec<_> = history.iter().filter_map(number_of).collect();
         for (number, entry) in self.acknowledged() {
             let copies = numbers.iter().filter(|&&it| it == number).count();
-            let must_be_there = floor == 1 && !entry.topic.starts_with("unkept/");
+            let must_be_there = trimmed.end() == 1 && !entry.topic.starts_with("unkept/");
             assert!(copies > 0 || !must_be_there, "history lost {number}");
             assert!(copies < 2 || entry.qos < 2, "history repeats {number}");
         }
-        Self::check_transactions(&retained, &history);
+        Self::check_transactions(&retained, &history, trimmed.end() == 1);
     }
 
     /// Each topic has one publisher, so its newest message has its highest number.
@@ -204,7 +212,7 @@ impl Ledger {
         }
     }
 
-    fn check_transactions(retained: &[Received], history: &[Received]) {
+    fn check_transactions(retained: &[Received], history: &[Received], is_whole: bool) {
         let values = |messages: &[Received], name: &str| -> Vec<Value> {
             let payloads = messages.iter().filter(|it| it.topic == name);
             let entries = payloads.map(|it| parse(&it.payload));
@@ -213,7 +221,13 @@ impl Ledger {
         let (now, past) = (values(retained, "$kv/a"), values(history, "$kv/a"));
         assert_eq!(now, values(retained, "$kv/b"), "half a transaction");
         assert_eq!(past, values(history, "$kv/b"), "half a transaction");
-        assert_eq!(past, values(history, "txn"), "keys without their message");
+        // Keys and messages have different budgets, so either may reach further back.
+        let sent = values(history, "txn");
+        let is_tail = past.ends_with(&sent) || sent.ends_with(&past);
+        assert!(
+            past == sent || is_tail && !is_whole,
+            "keys {past:?} without their messages {sent:?}"
+        );
         assert!(
             past.is_empty() || past.last() == now.last(),
             "keys left their history"
@@ -291,7 +305,8 @@ impl Ledger {
     }
 
     fn judge_replay(filter: &Filter<'_>, owed_from: Offset, seen: &[&Received], rig: &mut Rig) {
-        let (inner, floor) = (filter.inner, rig.core().journal.history_start());
+        let inner = filter.inner;
+        let floor = rig.core().journal.trimmed().reach(inner).start_offset;
         let mut gaps: BTreeMap<Offset, bool> = BTreeMap::new();
         for message in seen {
             let offset = message.offset.unwrap();

@@ -77,6 +77,7 @@ struct Coverage {
     cuts_in_checkpoints: u64,
     cuts_in_recovery: u64,
     compactions: u64,
+    compressions: u64,
     gaps: u64,
     wills: u64,
     owed_past_retention: u64,
@@ -128,6 +129,12 @@ impl World {
         let history_size = rng.choice([8 << 10, 24 << 10, 1 << 20]).unwrap();
         for rig in &mut rigs {
             rig.config.history.max_size = history_size;
+            rig.config.history.rules =
+                Vec::from_iter((seed % 2 == 1).then(|| crate::config::HistoryRule {
+                    topics: vec!["t/1/#".into(), "+/2/#".into()],
+                    max_size: Some(history_size / 2),
+                    max_age: None,
+                }));
             rig.config.history.exclude = vec!["unkept/#".into()];
             rig.config.history.max_age = Duration::from_hours(48);
             rig.identity = Identity::Certificate(users::ADMIN.into());
@@ -247,6 +254,7 @@ impl World {
             Step::Keeper => {
                 let stats = rig.step_keeper().unwrap_or_default();
                 self.coverage.compactions += stats.segments_rewritten;
+                self.coverage.compressions += u64::from(rig.step_compressor());
                 self.coverage.cuts_in_checkpoints += u64::from(rig.disk.has_crashed());
             }
             Step::Engine => rig.step_engine_at_random(rng),
@@ -266,7 +274,7 @@ impl World {
 
     fn observe(&mut self, node: usize) {
         let core = self.rigs[node].core();
-        self.ledger.floor = self.ledger.floor.max(core.journal.history_start());
+        self.ledger.floor = self.ledger.floor.max(core.journal.trimmed().end());
         self.coverage.parked += u64::from(
             core.state
                 .consumers()
@@ -426,6 +434,7 @@ fn simulate(usual_seeds: u64, rigs: impl Fn(u64) -> Vec<Rig>) -> Option<Coverage
     let is_covered = !cuts.contains(&0)
         && ![
             total.compactions,
+            total.compressions,
             total.gaps,
             total.wills,
             total.owed_past_retention,

@@ -145,6 +145,7 @@ impl Gather for MessagePage {
             reply.put("next", selection.unseen.start);
             reply.put("more", !selection.unseen.is_empty());
             selection.put_end(reply.put("gap", selection.gap));
+            selection.put_trims(reply);
         })
     }
 

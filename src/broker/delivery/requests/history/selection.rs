@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 use std::slice;
+use std::sync::Arc;
 
 use crate::api::HistoryQuery;
 use crate::auth::Rights;
 use crate::broker::state::{Audience, HistoryView, Locator, Lookup, Start};
-use crate::log::{self, Effort, Message, Offset, Reader};
+use crate::log::{self, Effort, Message, Offset, Reader, Trimmed};
 use crate::mqtt::position::Position;
 use crate::store::json::Object;
 
@@ -26,15 +27,17 @@ pub struct Selection {
     times: Range<u64>,
     /// The lowest offset that was unseen when the last turn began.
     turn_start: Option<Offset>,
-    /// How far retention is known to have come for this filter.
-    trimmed_below: Offset,
+    /// Where `from` lies.
+    begin: Offset,
+    /// What had been trimmed when the last turn ended.
+    trimmed: Arc<Trimmed>,
 }
 
 impl Selection {
     pub fn new(query: HistoryQuery, rights: Rights, history: HistoryView) -> Self {
+        let start = history.start_of(&query.filter);
         let resolve = |position, locator: fn(Lookup, Offset) -> Locator| {
-            (history.resolve(&query.filter, position, history.start))
-                .map_err(|lookup| locator(lookup, history.start))
+            (history.resolve(&query.filter, position)).map_err(|lookup| locator(lookup, start))
         };
         let time_or = |position, default| match position {
             Position::Time(unix_ms) => unix_ms,
@@ -50,7 +53,8 @@ impl Selection {
             end: 0,
             times: time_or(query.from, 0)..time_or(query.to, u64::MAX),
             turn_start: None,
-            trimmed_below: history.trimmed(&query.filter).start_offset,
+            begin: 0,
+            trimmed: history.trimmed.clone(),
             query,
             rights,
             history,
@@ -85,12 +89,35 @@ impl Selection {
                 return Ok(false);
             };
             self.end = to.offset.min(self.history.head);
-            self.unseen = from.offset.max(self.history.start)..self.end;
-            self.gap = from.after_gap && !self.query.from.is_at_or_after(self.query.to);
+            self.begin = from.offset.max(self.history.start_of(&self.query.filter));
+            self.unseen = self.begin..self.end;
+            self.gap = self.follows_gap(from) && !self.query.from.is_at_or_after(self.query.to);
             self.locating = None;
         }
         self.turn_start = Some(self.unseen.start);
         Ok(true)
+    }
+
+    fn follows_gap(&self, from: Start) -> bool {
+        let HistoryView {
+            trimmed, timeline, ..
+        } = &self.history;
+        match (self.query.from, self.query.known_trims) {
+            (Position::Offset(offset), Some(known)) => {
+                trimmed.overtakes(&self.query.filter, offset, known)
+                    || timeline.is_forgotten(offset)
+            }
+            _ => from.after_gap,
+        }
+    }
+
+    /// Where a filter spans budgets, one may start after the next page does. Whoever pages then needs
+    /// the count of trims, to tell what is lost meanwhile from what was gone before.
+    pub fn put_trims(&self, reply: &mut Object<'_>) {
+        let trimmed = &self.history.trimmed;
+        if trimmed.overtakes(&self.query.filter, self.unseen.start, 0) {
+            reply.put("trims", trimmed.count());
+        }
     }
 
     /// Whether a message that matches the filter, at an offset that was unseen, is selected.
@@ -105,18 +132,22 @@ impl Selection {
         let Some(needed) = self.turn_start else {
             return false;
         };
-        let below = now.trimmed(&self.query.filter).start_offset;
-        let has_moved = std::mem::replace(&mut self.trimmed_below, below) < below;
-        // A position that was looked up after the trim lies just at the new start.
-        has_moved
-            && (..=below).contains(&needed)
+        let known = std::mem::replace(&mut self.trimmed, now.trimmed.clone()).count();
+        let filter = &self.query.filter;
+        let overtakes = |offset| now.trimmed.overtakes(filter, offset, known);
+        // A position that was looked up after the trim lies past what that removed.
+        let is_misplaced = || {
+            let lookup = self.history.resolve(filter, self.query.from).err();
+            overtakes(0) && lookup.is_some_and(|it| now.is_trimmed_at(filter, it, needed))
+        };
+        (overtakes(needed) || needed == self.begin && is_misplaced())
             && needed < self.end
             && !std::mem::replace(&mut self.gap, true)
     }
 
     /// Whether retention has removed anything that the filter could match.
     pub fn is_trimmed(&self) -> bool {
-        self.trimmed_below > 1
+        self.trimmed.reach(&self.query.filter).start_offset > 1
     }
 
     /// An age or a count lies elsewhere at each request, so whoever pages needs its offset.
