@@ -234,6 +234,9 @@ impl Delivery {
                 ));
             }
             Packet::Subscribe(request) => {
+                // The state reads no other, and each part of a long packet would take them into the stream.
+                request.user_properties.retain(|it| it.0 == "replay-from");
+                request.user_properties.truncate(1);
                 for (filter, options) in request.filters.iter_mut().filter(|_| connection.is_bridge)
                 {
                     (options.no_local, options.retain_as_published) = (!is_shared(filter), true);

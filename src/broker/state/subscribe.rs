@@ -16,6 +16,7 @@ use crate::mqtt::{Reason, RetainHandling, Subscribe, Unsubscribe};
 const REPLAY_FROM: &str = "replay-from";
 /// A cursor keeps the text of its position, which leading zeros could make any length.
 const MAX_POSITION_LEN: usize = 128;
+const FEW_SCANS: usize = 16;
 
 /// A subscription that a session may have, and what it has of it so far.
 pub(super) struct Authorized {
@@ -234,7 +235,11 @@ impl State {
     }
 
     fn cancel_scan(&mut self, cx: &mut Context<'_>, key: SessionKey, name: &str) {
-        if (self.sessions[key].outbox.as_mut()).is_some_and(|outbox| outbox.cancel_scan(name)) {
+        // Each cancellation may store all the others again. So of many, those that have ended are left
+        // for the connection's next report to take out, or for `resume_outbox`.
+        let outbox = self.sessions[key].outbox.as_mut();
+        let outbox = outbox.filter(|it| it.scans.len() <= FEW_SCANS || self.rules.is_format_1);
+        if outbox.is_some_and(|it| it.cancel_scan(name)) {
             self.outbox_changed(cx, key);
         }
         cx.emit(self, Event::ScanCancelled(key, name));

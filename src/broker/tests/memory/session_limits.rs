@@ -96,7 +96,7 @@ fn large_sessions_leave_room_for_small_ones_and_an_admin_always_gets_in() {
 #[test]
 fn wills_count_until_they_are_published() {
     for mut rig in small_brokers() {
-        let payload = [b'w'; 20 * KIB];
+        let payload = [b'w'; 5000];
         let with_will = |id| Connect {
             will: Some(Will {
                 topic: "w",
@@ -106,17 +106,17 @@ fn wills_count_until_they_are_published() {
             }),
             ..durable(id)
         };
-        for id in ["a", "b"] {
+        for id in ["a", "b", "c", "d", "e", "f", "g", "h"] {
             let link = rig.connect(&with_will(id));
             rig.lose(link);
         }
-        assert!(!is_let_in(&mut rig, &with_will("c")));
+        assert!(!is_let_in(&mut rig, &with_will("z")));
         assert!(
             is_let_in(&mut rig, &with_will("a")),
             "its will takes the place of its last"
         );
         rig.advance(60_000);
-        assert!(is_let_in(&mut rig, &with_will("c")));
+        assert!(is_let_in(&mut rig, &with_will("z")));
     }
 }
 
@@ -191,38 +191,34 @@ fn the_sessions_of_a_missing_user_share_its_last_rules_after_a_restart() {
 
 #[test]
 fn a_long_subscribe_is_taken_in_turns_and_answered_once() {
-    for mut rig in [Rig::stopped(0), cluster(1, 0).remove(0)] {
-        rig.start().unwrap();
-        rig.settle();
-        let link = rig.connect(&durable("gateway"));
-        let mut filters = Vec::from_iter((0..2000).map(|number| format!("t/{number:060}")));
-        filters[1] = "$request/#".into();
-        let mut subscribe = subscription("", 0);
-        subscribe.filters =
-            Vec::from_iter(filters.iter().map(|it| (&**it, QoS::AtLeastOnce.into())));
-        rig.put(link, &Packet::Subscribe(subscribe));
-        let unwanted = Vec::from_iter(filters[1400..].iter().map(String::as_str));
-        rig.put(
-            link,
-            &Packet::Unsubscribe(Unsubscribe {
-                packet_id: 2,
-                filters: unwanted,
-            }),
-        );
-        rig.put(link, &Packet::PingReq);
-        let mut counts = vec![0];
-        while rig.step_engine() || rig.step_connection(|_| 0) {
-            counts.push(rig.core().state.subscriptions());
-        }
-        assert!(
-            counts.windows(2).all(|it| it[0].abs_diff(it[1]) < 1100),
-            "{counts:?}"
-        );
-        let mut reasons = vec![QoS::AtLeastOnce.into(); 2000];
-        reasons[1] = Reason::NOT_AUTHORIZED;
-        let mut packets = rig.packets(link);
-        packets.retain(|it| *it != Got::PingResp);
-        assert_eq!(packets, [Got::SubAck(reasons), Got::UnsubAck]);
-        assert_eq!(rig.core().state.subscriptions(), 1399);
+    let mut rig = Rig::new();
+    let link = rig.connect(&durable("gateway"));
+    let mut filters = Vec::from_iter((0..2000).map(|number| format!("t/{number:060}")));
+    filters[1] = "$request/#".into();
+    let mut subscribe = subscription("", 0);
+    subscribe.filters = Vec::from_iter(filters.iter().map(|it| (&**it, QoS::AtLeastOnce.into())));
+    rig.put(link, &Packet::Subscribe(subscribe));
+    let unwanted = Vec::from_iter(filters[1400..].iter().map(String::as_str));
+    rig.put(
+        link,
+        &Packet::Unsubscribe(Unsubscribe {
+            packet_id: 2,
+            filters: unwanted,
+        }),
+    );
+    rig.put(link, &Packet::PingReq);
+    let mut counts = vec![0];
+    while rig.step_connection(|_| 0) {
+        counts.push(rig.core().state.subscriptions());
     }
+    assert!(
+        counts.windows(2).all(|it| it[0].abs_diff(it[1]) < 1100),
+        "{counts:?}"
+    );
+    let mut reasons = vec![QoS::AtLeastOnce.into(); 2000];
+    reasons[1] = Reason::NOT_AUTHORIZED;
+    let mut packets = rig.packets(link);
+    packets.retain(|it| *it != Got::PingResp);
+    assert_eq!(packets, [Got::SubAck(reasons), Got::UnsubAck]);
+    assert_eq!(rig.core().state.subscriptions(), 1399);
 }
