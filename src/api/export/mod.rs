@@ -116,6 +116,10 @@ impl Export {
                     .put("fields", &self.layout.fields);
                 match (self.end, &self.to) {
                     // This asks only where the log ends, so that an export of a busy broker does too.
+                    // A count is located at the same moment, or later messages would push it past that end.
+                    (None, _) if matches!(self.from.parse(), Ok(Position::Last(_))) => {
+                        request.put("from", "latest").put("to", &self.from)
+                    }
                     (None, _) => request.put("from", "latest"),
                     (Some(end), None) => request.put("from", &self.from).put("to", end),
                     (Some(_), Some(to)) => request.put("from", &self.from).put("to", to),
@@ -138,6 +142,9 @@ impl Export {
         let page: ExportReply<'_> = serde_json::from_slice(reply).map_err(unreadable)?;
         let Some(head) = self.end else {
             self.end = Some(page.next);
+            if let Some(first) = page.end {
+                self.from = first.to_string();
+            }
             return Ok(Vec::new());
         };
         if page.gap {
@@ -160,11 +167,9 @@ impl Export {
     fn gap(&self) -> Error {
         let from = &self.from;
         Code::Conflict.because(match self.done {
-            None => format!(
-                "history no longer has all that matches from {from} on: export from earliest to get what is left"
+            None if from != "earliest" => format!( "history no longer has all that matches from {from} on: export from earliest to get what is left"
             ),
-            Some(_) => format!(
-                "the export is incomplete: retention overtook it, or the log is damaged, at offset {from}"
+            _ => format!( "the export is incomplete: retention overtook it, or the log is damaged, from {from} on"
             ),
         })
     }

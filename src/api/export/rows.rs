@@ -204,11 +204,26 @@ fn write_json(
 }
 
 /// Puts an apostrophe before text that a spreadsheet would run as a formula. A number is left alone.
+///
+/// Spreadsheets that split at semicolons or tabs see no quotes there, so each piece counts as a cell.
 fn cell(text: &str) -> Cow<'_, str> {
-    let shown = text.trim_start_matches(|it: char| it.is_whitespace() || it.is_control());
-    let is_number = || (text.trim_ascii().parse()).is_ok_and(f64::is_finite);
-    match shown.starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']) && !is_number() {
-        true => format!("'{text}").into(),
-        false => text.into(),
+    const SEPARATORS: [char; 4] = [';', '\t', '\r', '\n'];
+    // This is one pass that the compiler can vectorise, and nearly all text is one piece.
+    let is_split = (text.bytes()).fold(false, |found, it| found | (it == b';') | (it < b' '));
+    if !is_split && !is_formula(text) {
+        return text.into();
     }
+    let mut safe = String::with_capacity(text.len() + 1);
+    for piece in text.split_inclusive(SEPARATORS) {
+        safe.extend(is_formula(piece.trim_end_matches(SEPARATORS)).then_some('\''));
+        safe.push_str(piece);
+    }
+    safe.into()
+}
+
+fn is_formula(text: &str) -> bool {
+    let shown =
+        text.trim_start_matches(|it: char| it.is_whitespace() || it.is_control() || it == '"');
+    let is_number = || (text.trim_ascii().parse()).is_ok_and(f64::is_finite);
+    shown.starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']) && !is_number()
 }

@@ -35,10 +35,11 @@ fn numbers_stay_numbers_and_no_text_becomes_a_formula() {
         ("-1+cmd|' /C calc'!A0", "'-1+cmd|' /C calc'!A0"),
         ("-inf", "'-inf"),
         ("@SUM(A1)", "'@SUM(A1)"),
-        (" \t\0=1", "' \t\0=1"),
+        (" \t\0=1", " \t'\0=1"),
         ("＝1", "'＝1"),
-        ("a;=1", "\"a;=1\""),
-        ("a,\"b\"\n=1", "\"a,\"\"b\"\"\n=1\""),
+        ("a;=1", "\"a;'=1\""),
+        ("-1;-2\t=3", "\"-1;-2\t'=3\""),
+        ("a,\"b\"\n=1", "\"a,\"\"b\"\"\n'=1\""),
     ] {
         let csv = written(ExportFormat::Csv, &[], &[("t", payload.as_bytes())]);
         assert_eq!(csv, format!("offset,time,topic,payload\n1,T,t,{cell}\n"));
@@ -85,6 +86,24 @@ fn both_ends_stay_where_they_were_at_the_start() {
     assert_eq!(
         (&request["from"], &request["to"]),
         (&json!("11"), &json!(30))
+    );
+
+    let from = Some("last-5".into());
+    let mut export = Export::new(ExportOptions {
+        from,
+        ..ExportOptions::default()
+    })
+    .unwrap();
+    assert!(
+        export
+            .next_request()
+            .unwrap()
+            .ends_with(br#""to":"last-5"}"#)
+    );
+    let request = answer(&mut export, 50, Some(45)).unwrap();
+    assert_eq!(
+        (&request["from"], &request["to"]),
+        (&json!("45"), &json!(50))
     );
 
     let mut export = between("1970-01-02", "2999-01-01");

@@ -54,6 +54,7 @@ pub(super) async fn run(args: Args) -> Result {
             let asked_at = Instant::now();
             let counts =
                 (requester.quietly(async |it| erase(it, filter, &range, true).await)).await?;
+            let counted_at = Instant::now();
             confirm(
                 requester,
                 &format!("{filter} has {counts}. Erase for good?"),
@@ -64,6 +65,11 @@ pub(super) async fn run(args: Args) -> Result {
                 if let Ok(Position::Ago(ms)) = position.parse() {
                     *position = format!("{}s", ms.saturating_add(waited).div_ceil(1000));
                 }
+            }
+            // The age is cut short, so that it leaves out nothing that was counted.
+            let seconds = counted_at.elapsed().as_secs();
+            if seconds > 1 && range[1].as_deref().is_none_or(|it| it == "latest") {
+                range[1] = Some(format!("{}s", seconds - 1));
             }
         }
         let counts = erase(requester, filter, &range, false).await?;

@@ -153,6 +153,7 @@ impl Delivery {
     pub(super) fn erased(&mut self, view: &View<'_>) {
         self.erasing.erased_at = Some(counters(view));
         self.holders.first_expiries.clear();
+        self.restart_listings();
         self.forget_pages(view);
     }
 

@@ -25,12 +25,24 @@ pub struct RetainedRequests {
 }
 
 struct Listing {
+    filter: Arc<str>,
+    paging: Paging,
     scan: Scan,
     rights: Rights,
     page: ListPage,
 }
 
 impl Listing {
+    fn new(filter: Arc<str>, paging: Paging, rights: Rights) -> Self {
+        Self {
+            scan: Scan::of_all(filter.clone(), paging.after.clone().unwrap_or_default()),
+            page: ListPage::new(paging.limit),
+            filter,
+            paging,
+            rights,
+        }
+    }
+
     /// Does one turn's work. Returns the reply if that completes it.
     fn advance(&mut self, view: &View<'_>, others: &Retained) -> Option<Reply> {
         let mut effort = TICK_EFFORT;
@@ -77,11 +89,7 @@ impl Delivery {
         if let Err(error) = checked.and_then(|()| pending.check_room_for_read(&requester)) {
             return self.reply(view, requester, error.into(), Reveals::Nothing);
         }
-        let listing = Listing {
-            scan: Scan::of_all(filter, paging.after.unwrap_or_default()),
-            rights: requester.caller.rights.clone(),
-            page: ListPage::new(paging.limit),
-        };
+        let listing = Listing::new(filter, paging, requester.caller.rights.clone());
         let read = pending.add_read(requester);
         self.requests.retained.listings.push_back((read, listing));
     }
@@ -89,6 +97,13 @@ impl Delivery {
     #[inline]
     pub(in crate::broker::delivery) fn has_listings(&self) -> bool {
         !self.requests.retained.listings.is_empty()
+    }
+
+    /// Has the listings start again, since what they have gathered may have been erased.
+    pub(in crate::broker::delivery) fn restart_listings(&mut self) {
+        for (_, it) in &mut self.requests.retained.listings {
+            *it = Listing::new(it.filter.clone(), it.paging.clone(), it.rights.clone());
+        }
     }
 
     /// Gives a turn to the next listing whose caller is still there.
