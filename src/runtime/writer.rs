@@ -22,6 +22,8 @@ struct Schedule {
     /// When the records of the last write and the last sync were sealed.
     last_write: Instant,
     last_sync: Instant,
+    /// The same for the last sync that had any records.
+    last_commit: Instant,
     /// The longest that a commit has lately taken.
     slowest: Duration,
     is_short_of_room: bool,
@@ -33,6 +35,7 @@ impl Schedule {
             mode,
             last_write: now,
             last_sync: now,
+            last_commit: now,
             slowest: Duration::ZERO,
             is_short_of_room: false,
         }
@@ -52,6 +55,11 @@ impl Schedule {
                 SyncMode::Always => self.patience(),
                 SyncMode::Every(interval) => interval,
             }
+    }
+
+    /// Whether the log has been quiet for so long that a record of its own must say how far it is synced.
+    fn is_mark_due(&self, now: Instant) -> bool {
+        now - self.last_commit >= self.patience()
     }
 
     /// Without a sync, a write goes only to the system's cache, which wears nothing.
@@ -97,7 +105,7 @@ impl Runtime {
             if let Some(batch) = &mut commit.batch {
                 self.retry_while_full(|| writer.spool(batch))?;
                 has_unsynced = true;
-            } else if !has_unsynced && now - schedule.last_sync >= schedule.patience() {
+            } else if !has_unsynced && schedule.is_mark_due(now) {
                 self.retry_while_full(|| writer.record_sync())?;
             }
             if syncs {
@@ -107,6 +115,7 @@ impl Runtime {
                 schedule.synced(now, end);
                 // A sync with nothing to write is not timed, as it would make the disk look faster.
                 if std::mem::take(&mut has_unsynced) {
+                    schedule.last_commit = now;
                     self.0.syncs.observe((end - start).as_secs_f64());
                     writer.note_sync_time(end - start);
                 }
@@ -240,6 +249,17 @@ mod tests {
         for commit_time in [1, 100, 350, 490] {
             assert!(play(commit_time * MS).1 < 1000 * MS, "{commit_time} ms");
         }
+    }
+
+    #[test]
+    fn syncs_of_nothing_do_not_put_off_the_mark_of_the_last_commit() {
+        let start = Instant::now();
+        let mut schedule = Schedule::new(SyncMode::Every(100 * MS), start);
+        for tenths in 1..10 {
+            let now = start + tenths * 100 * MS;
+            schedule.synced(now, now);
+        }
+        assert!(schedule.is_mark_due(start + 950 * MS));
     }
 
     #[test]

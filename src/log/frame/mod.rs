@@ -317,6 +317,8 @@ impl SegmentEnd {
     /// Finds the end of a segment, of which `synced` bytes are already known to be synced.
     pub fn find(file: &Handle, salt: u64, start: u64, mut synced: u64) -> Result<Self> {
         let size = file.size()?;
+        // A page that was cached during a direct write would make a synced commit look torn.
+        file.uncache(0..size);
         let mut walk = Walk::new(file, salt, start..size);
         let mut faults = Vec::new();
         while let Some(step) = walk.step()? {

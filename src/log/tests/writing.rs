@@ -75,6 +75,17 @@ fn a_page_that_was_cached_before_a_direct_write_is_not_taken_for_damage() {
 }
 
 #[test]
+fn a_start_does_not_take_such_a_page_for_a_torn_write() {
+    let mut log = Log::new(history_of(8 * MIB));
+    log.fill("t", 10);
+    log.disk.freeze_cache("0000000001.log");
+    log.fill("t", 10);
+    log.disk.restart_process();
+    let log = Log::open(&log.disk, log.options, log.now).unwrap();
+    assert_eq!(log.stored().len(), 20);
+}
+
+#[test]
 fn a_stream_is_synced_as_it_goes() {
     let payload = noise(MIB as usize);
     for seed in 0..3 {

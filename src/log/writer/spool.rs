@@ -228,6 +228,8 @@ impl Flusher {
                 let mut file = spool.file.lock();
                 match spool.write_next(&mut file) {
                     Ok(true) => MutexGuard::unlock_fair(file),
+                    // The writer has failed first, and it has the cause.
+                    Err(Error::Stopped(_)) => break,
                     Err(error) if !error.is_full() => return fail(error),
                     Ok(false) | Err(_) => break,
                 }
