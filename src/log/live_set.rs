@@ -31,13 +31,15 @@ pub trait Cursors: Send {
     fn fingerprint(&self, offsets: Range<Offset>) -> Option<u64>;
 }
 
-/// How many messages cursors held in a trimmed segment when it was last read. That never grows.
+/// How many trimmed messages cursors held in a segment when it was last read. That never grows once
+/// the segment has no history left.
 #[derive(Clone, Copy)]
 pub struct HeldCount {
     messages: u64,
     fingerprint: u64,
     time: u64,
     end: Offset,
+    had_history: bool,
 }
 
 /// The counts, by segment number.
@@ -102,6 +104,7 @@ impl LiveSet {
                 fingerprint,
                 time: now,
                 end: segment.end,
+                had_history: self.has_history(segment),
             };
             self.counts.insert(segment.number, count);
         }
@@ -126,9 +129,11 @@ impl LiveSet {
         Ok(count)
     }
 
-    /// The segment's last count, unless it has since been joined with its neighbours.
+    /// The segment's last count, unless it has since been joined with its neighbours, or lost the
+    /// last of its history.
     fn count_of(&self, segment: &Summary) -> Option<HeldCount> {
-        (self.counts.get(&segment.number).copied()).filter(|count| count.end == segment.end)
+        let count = self.counts.get(&segment.number).copied();
+        count.filter(|it| it.end == segment.end && it.had_history == self.has_history(segment))
     }
 
     fn fingerprint(&self, segment: &Summary) -> Option<u64> {

@@ -140,6 +140,29 @@ fn an_owed_cursor_gets_all_but_what_was_trimmed_before_it_began() {
 }
 
 #[test]
+fn what_is_owed_stays_when_budgets_leave_its_segment_one_after_another() {
+    for mut rig in lone_and_node(&history(&[("camera/#", 16)])) {
+        for (name, filter) in [
+            ("a", "$replay/latest/sensor/#"),
+            ("b", "$replay/latest/+/rare"),
+        ] {
+            let link = rig.subscriber(&durable(name), filter, 1);
+            rig.disconnect(link);
+        }
+        rig.publish(message("sensor/1", "owed", 1));
+        rig.pour("camera/1", 8);
+        rig.publish(message("camera/rare", "owed", 1));
+        rig.pour("camera/1", 48);
+        rig.pour("other", 96);
+        assert_eq!(rig.count("sensor/#", "1"), (0, json!(true)));
+        for name in ["a", "b"] {
+            let link = rig.resume(&durable(name));
+            assert_eq!(rig.payloads(link), ["owed"]);
+        }
+    }
+}
+
+#[test]
 fn a_cursor_that_is_not_owed_is_told_after_each_hole_and_only_of_its_own() {
     for prefix in ["$replay/latest", "$share/g/$replay/latest"] {
         for mut rig in lone_and_node(&history(&[("camera/#", 16)])) {

@@ -27,7 +27,9 @@ fn with_camera(max_size: u64) -> Log {
 fn flood(log: &mut Log) -> (Offset, CheckpointStats) {
     let reading = log.fill("sensor", 1).start;
     for _ in 0..4 {
-        log.append(message("camera/door", &[7; 17_000]));
+        let mut frame = [0; 17_000];
+        fastrand::Rng::with_seed(reading).fill(&mut frame);
+        log.append(message("camera/door", &frame));
     }
     log.commit().unwrap();
     (reading, log.checkpoint([]))

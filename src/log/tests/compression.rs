@@ -108,8 +108,11 @@ fn what_does_not_shrink_is_sampled_once_and_left() {
 #[test]
 fn during_a_flood_only_segments_that_have_lasted_are_compressed() {
     let mut log = Log::new(history_of(64 * MIB)).at_rest();
+    // LZ4 cannot shrink random digits on their way in, and zstd can.
+    let mut rng = fastrand::Rng::with_seed(1);
+    let digits = Vec::from_iter((0..100_000).map(|_| rng.u8(b'0'..=b'9')));
     for _ in 0..100 {
-        log.append(message("flood", &[7; 100_000]));
+        log.append(message("flood", &digits));
     }
     log.commit().unwrap();
     log.checkpoint([]);
