@@ -197,7 +197,8 @@ impl State {
         let key = *self.clients.get(client_id)?;
         self.disconnect(cx, key, DisconnectCause::Takeover, Some(TAKEN_OVER));
         self.follow_up(cx);
-        self.sessions.get(key)?;
+        // The session may have ended by now. What is left of one keeps its key, but not its client id.
+        self.clients.get(client_id).filter(|&&it| it == key)?;
         if clean_start {
             self.end_session(cx, key);
         }

@@ -65,7 +65,7 @@ impl State {
     }
 
     pub(super) fn delete_session(&mut self, cx: &mut Context<'_>, caller: Caller, client_id: &str) {
-        let Some(&key) = self.clients.get(client_id) else {
+        let Some(&key) = self.clients.get(client_id).filter(|_| !is_ended(client_id)) else {
             return self.answer_delete(cx, caller, false);
         };
         self.evict(
