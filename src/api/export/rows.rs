@@ -113,6 +113,11 @@ enum Lines {
 }
 
 impl RowWriter {
+    /// How many bytes `write` goes through for a message's fields, each of which takes a pass.
+    pub fn bytes_to_parse(&self, message: &Message<'_>) -> usize {
+        self.fields.len() * message.payload.len()
+    }
+
     pub fn new(layout: &RowLayout) -> Self {
         Self {
             fields: layout.fields.clone(),

@@ -94,7 +94,7 @@ impl HistoryView {
     }
 
     /// This view of the messages that an earlier one had, at the time of that one.
-    pub fn as_of(self, earlier: &Self) -> Self {
+    pub fn at_time_of(self, earlier: &Self) -> Self {
         Self {
             head: earlier.head,
             timeline: earlier.timeline.clone(),
@@ -114,10 +114,14 @@ impl HistoryView {
         self.hidden.reach(filter).start_offset
     }
 
+    #[inline]
+    pub fn is_erased(&self, message: &Message<'_>) -> bool {
+        message.is_erased() || self.erasures.hide(message)
+    }
+
     /// Whether one of `readers` may be given a message now.
     pub fn is_deliverable(&self, message: &Message<'_>, readers: &[Rights]) -> bool {
-        !message.is_erased()
-            && !self.erasures.hide(message)
+        !self.is_erased(message)
             && !self.timeline.has_expired(message, self.clock)
             && readers.iter().any(|rights| rights.may_read(message.topic))
     }

@@ -245,3 +245,31 @@ fn info_shows_the_oldest_time_and_tells_admins_what_takes_the_room() {
     rig.identity = Identity::Certificate("guest".into());
     assert_eq!(rig.request("history/info", json!({})).get("trees"), None);
 }
+
+#[test]
+fn info_does_not_show_the_time_of_an_erased_message() {
+    let mut rig = Rig::new();
+    rig.fill(pairs(&[("secret", "x")]));
+    rig.skip(60_000);
+    rig.fill(pairs(&[("t", "y")]));
+    rig.request("history/erase", json!({"filter": "secret"}));
+    let oldest = rig.request("history/read", json!({"filter": "#"}))["messages"][0].take();
+    assert_eq!(oldest["topic"], "t");
+    assert_eq!(
+        rig.request("history/info", json!({}))["earliestAt"],
+        oldest["time"]
+    );
+}
+
+#[test]
+fn an_export_of_many_fields_has_short_pages() {
+    let mut rig = Rig::new();
+    let payload = json!({"pad": "x".repeat(30_000)}).to_string();
+    rig.fill((0..5).map(|_| ("t".into(), payload.clone())));
+    let names = Vec::from_iter((0..100).map(|it| format!("f{it}")));
+    let reply = rig.request(
+        "history/export",
+        json!({"filter": "t", "format": "csv", "fields": names}),
+    );
+    assert_eq!((&reply["next"], &reply["more"]), (&json!(3), &json!(true)));
+}

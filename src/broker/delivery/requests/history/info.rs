@@ -33,6 +33,15 @@ impl Info {
         }
     }
 
+    /// Starts again, and returns false, if the oldest message may have been hidden meanwhile.
+    pub fn review(&mut self, now: HistoryView) -> bool {
+        let is_stale = now.hides_more_than(&self.history, "#");
+        if is_stale {
+            *self = Self::new(now.at_time_of(&self.history), self.rights.clone());
+        }
+        !is_stale
+    }
+
     pub fn take_turn(
         &mut self,
         reader: &Reader,
@@ -43,7 +52,9 @@ impl Info {
             &mut self.unsearched,
             effort,
             |visited| match visited {
-                Visited::Message(message) if self.history.is_replayable(message) => {
+                Visited::Message(message)
+                    if self.history.is_replayable(message) && !self.history.is_erased(message) =>
+                {
                     self.earliest_at = Some(self.history.timeline.wall_of(message));
                     ControlFlow::Break(())
                 }

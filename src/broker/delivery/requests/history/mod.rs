@@ -104,7 +104,7 @@ impl HistoryRead {
     /// made is out of date, and must be made again.
     pub fn review(&mut self, now: HistoryView) -> bool {
         match self {
-            Self::Info(_) => true,
+            Self::Info(info) => info.review(now),
             Self::Query(selection, _)
                 if now.hides_more_than(&selection.history, &selection.query.filter) =>
             {

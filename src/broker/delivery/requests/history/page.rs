@@ -17,6 +17,8 @@ const MAX_TURNS: usize = 256;
 
 /// A page of an export ends with the row that takes it to this size.
 const EXPORT_PAGE_BYTES: usize = 512 << 10;
+/// It also ends once this much JSON has been searched for fields, which keeps its turns short.
+const EXPORT_PARSED_BYTES: usize = 4 << 20;
 
 pub struct MessagePage {
     page: PageContent,
@@ -30,6 +32,8 @@ enum PageContent {
         writer: RowWriter,
         not_before: u64,
         is_empty: bool,
+
+        parsed_bytes: usize,
     },
 }
 
@@ -46,10 +50,17 @@ impl PageContent {
         match self {
             Self::Messages(page, writer) => return page.push(writer.write(message, wall)),
             Self::Rows { writer, .. } if writer.bytes().len() >= EXPORT_PAGE_BYTES => return false,
+            Self::Rows { parsed_bytes, .. } if *parsed_bytes >= EXPORT_PARSED_BYTES => {
+                return false;
+            }
             Self::Rows { not_before, .. } if wall < *not_before => {}
             Self::Rows {
-                writer, is_empty, ..
+                writer,
+                is_empty,
+                parsed_bytes,
+                ..
             } => {
+                *parsed_bytes += writer.bytes_to_parse(message);
                 writer.write(message, wall);
                 *is_empty = false;
             }
@@ -84,6 +95,8 @@ impl MessagePage {
             writer: RowWriter::new(layout),
             not_before,
             is_empty: true,
+
+            parsed_bytes: 0,
         })
     }
 

@@ -66,7 +66,7 @@ impl Selection {
         Self::new(
             self.query.clone(),
             self.rights.clone(),
-            now.as_of(&self.history),
+            now.at_time_of(&self.history),
         )
     }
 
