@@ -3,17 +3,6 @@
 use super::*;
 use crate::support::secrets::{CONFIG, Secrets};
 
-#[track_caller]
-fn await_clean(secrets: &Secrets, folder: &std::path::Path, patience: Duration) {
-    let deadline = Instant::now() + patience;
-    while let holders = secrets.files_under(folder)
-        && !holders.is_empty()
-    {
-        assert!(Instant::now() < deadline, "secrets are left in {holders:?}");
-        thread::sleep(Duration::from_secs(1));
-    }
-}
-
 /// Node `c` is away meanwhile, and `a` is killed at a random point. With `returns_late`, `c` returns to
 /// a stream that has been purged, and otherwise reads the erasures from it.
 fn erase_on_three_nodes(nats: &Nats, returns_late: bool, patience: Duration) {
@@ -43,10 +32,10 @@ fn erase_on_three_nodes(nats: &Nats, returns_late: bool, patience: Duration) {
 
     for node in &nodes {
         secrets.assert_unreachable(node);
-        await_clean(&secrets, &node.data_dir(), Duration::from_mins(1));
+        secrets.await_gone_from(&node.data_dir(), Duration::from_mins(1));
     }
     for server in &nats.servers {
-        await_clean(&secrets, &server.store(), patience);
+        secrets.await_gone_from(&server.store(), patience);
     }
     secrets.assert_undelivered(&nodes[2]);
 }

@@ -18,9 +18,7 @@ fn planted() -> (Broker, Secrets) {
 }
 
 fn await_clean_folder(broker: &Broker, secrets: &Secrets) {
-    eventually("no file holds a secret", || {
-        (secrets.files_under(&broker.data_dir()).is_empty()).then_some(())
-    });
+    secrets.await_gone_from(&broker.data_dir(), Duration::from_mins(1));
 }
 
 #[test]
@@ -60,16 +58,20 @@ fn secrets_reach_nobody_from_the_reply_on() {
 
 #[test]
 fn secrets_go_from_damaged_bytes_and_from_their_copies() {
-    let (mut broker, secrets) = planted();
+    let (mut broker, mut secrets) = planted();
+    // Only this message is damaged. Lost rows could bring back a will or a value, which would stay.
+    let noise = Vec::from_iter((0..500).map(|_| secrets.rng.u8(..)));
+    let mut device = broker.client("device");
+    device.publish("dev/x/a", [secrets.secret().as_bytes(), &noise].concat(), 1);
+    device.publish("dev/y/a", "after it", 1);
     broker.stop();
-    let segment = broker.data_dir().join("0000000001.log");
-    let mut bytes = fs::read(&segment).unwrap();
-    let middle = bytes.len() / 2;
-    bytes[middle..]
-        .iter_mut()
-        .step_by(200)
-        .for_each(|it| *it ^= 1);
-    fs::write(&segment, bytes).unwrap();
+    for entry in broker.data_dir().read_dir().unwrap().map(Result::unwrap) {
+        let mut bytes = fs::read(entry.path()).unwrap();
+        if let Some(at) = bytes.windows(32).position(|it| it == &noise[200..232]) {
+            bytes[at] ^= 1;
+            fs::write(entry.path(), bytes).unwrap();
+        }
+    }
     broker.restart();
     broker
         .http()
@@ -78,11 +80,6 @@ fn secrets_go_from_damaged_bytes_and_from_their_copies() {
     let is_set_aside = |path: &Path| path.extension().is_some_and(|it| it == "damaged");
     assert!(holders.iter().any(|it| is_set_aside(&it.0)), "{holders:?}");
 
-    // Damage may have taken the writes that replaced these, and a present value would stay.
-    for key in ["x/a", "x/will", "x/deleted", "x/set"] {
-        broker.http().request("kv/delete", json!({"key": key}));
-    }
-    (broker.http()).request("service/deregister", json!({"service": "x", "instance": 1}));
     for request in secrets.requests() {
         assert_eq!(broker.http().request("history/erase", request)["ok"], true);
     }

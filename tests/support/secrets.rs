@@ -63,7 +63,7 @@ impl Secrets {
         secrets
     }
 
-    fn secret(&mut self) -> String {
+    pub fn secret(&mut self) -> String {
         let secret = String::from_iter((0..SECRET_LEN).map(|_| self.rng.digit(16)));
         self.all.insert(secret.clone());
         secret
@@ -229,6 +229,17 @@ impl Secrets {
     pub fn files_under(&self, folder: &Path) -> Vec<(PathBuf, usize)> {
         let found = self.search(folder).into_iter();
         found.map(|(path, found)| (path, found.len())).collect()
+    }
+
+    #[track_caller]
+    pub fn await_gone_from(&self, folder: &Path, patience: Duration) {
+        let deadline = Instant::now() + patience;
+        while let holders = self.files_under(folder)
+            && !holders.is_empty()
+        {
+            assert!(Instant::now() < deadline, "secrets are left in {holders:?}");
+            thread::sleep(Duration::from_millis(500));
+        }
     }
 
     /// The secrets that no file under a folder holds.

@@ -28,6 +28,8 @@ pub struct Locator {
     is_end: bool,
     /// How many periods between steps of the wall clock have been searched.
     periods_passed: usize,
+    /// The oldest message that a count has passed so far.
+    oldest_counted: Option<Offset>,
 }
 
 /// The messages that a count is of: those that match `filter` and that one of `readers` may have.
@@ -46,6 +48,7 @@ impl Locator {
             bound,
             is_end: false,
             periods_passed: 0,
+            oldest_counted: None,
         }
     }
 
@@ -76,6 +79,7 @@ impl Locator {
                     count,
                     in_block: Vec::new(),
                     found: None,
+                    oldest: &mut self.oldest_counted,
                 };
                 let mut unseen = self.bound..below;
                 reader.visit_back(filter, &mut unseen, effort, &mut counter)?;
@@ -90,6 +94,11 @@ impl Locator {
             offset: offset.min(history.head),
             after_gap: history.is_trimmed_at(filter, self.lookup, offset),
         }))
+    }
+
+    /// The oldest message that a count has taken in. If there were too few, the position lies before it.
+    pub fn oldest_counted(&self) -> Option<Offset> {
+        self.oldest_counted
     }
 
     /// Times grow with offsets only within a period, so the periods are searched one by one.
@@ -133,6 +142,7 @@ struct Countdown<'a> {
     /// The offsets that count in the block being shown.
     in_block: Vec<Offset>,
     found: Option<Offset>,
+    oldest: &'a mut Option<Offset>,
 }
 
 impl BackwardVisitor for Countdown<'_> {
@@ -149,9 +159,11 @@ impl BackwardVisitor for Countdown<'_> {
         let seen = self.in_block.len() as u64;
         if let Some(older) = seen.checked_sub(self.count) {
             self.found = self.in_block.get(older as usize).copied();
+            *self.oldest = self.found.or(*self.oldest);
             return 0;
         }
         self.count -= seen;
+        *self.oldest = self.in_block.first().copied().or(*self.oldest);
         self.in_block.clear();
         reached
     }

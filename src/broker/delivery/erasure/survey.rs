@@ -89,8 +89,9 @@ impl Survey {
             filter: &self.job.filter,
             readers: &[Rights::unrestricted()],
         };
-        let edges = [&mut self.job.from, &mut self.job.to];
-        for (edge, found) in edges.into_iter().zip(&mut self.step.edges) {
+        // A count is only of what history shows. If that falls short, the range takes in nothing older.
+        let edges = [(&mut self.job.from, true), (&mut self.job.to, false)];
+        for ((edge, is_from), found) in edges.into_iter().zip(&mut self.step.edges) {
             let Edge::Last(count) = *edge else { continue };
             let lookup = Lookup::Last {
                 count,
@@ -101,7 +102,11 @@ impl Survey {
             let Some(start) = locator.advance(reader, audience, effort)? else {
                 return Ok(false);
             };
-            (*found, *edge, self.locator) = (start.offset, Edge::Offset(start.offset), None);
+            *found = match is_from {
+                true => locator.oldest_counted().unwrap_or(Offset::MAX),
+                false => start.offset,
+            };
+            (*edge, self.locator) = (Edge::Offset(*found), None);
         }
         Ok(true)
     }
