@@ -152,6 +152,7 @@ impl Delivery {
 
     /// Proposes a connect that the order has cleared, unless its connection has ended since.
     pub(super) fn propose_connect(&mut self, view: &View<'_>, mut request: Box<ConnectRequest>) {
+        self.refuse_if_removed(view, &request);
         if self.opening.contains_key(&request.link.epoch) {
             self.hasten_departure(view, &request.client_id);
             if let Some(old) = self.connection_of(view, &request.client_id) {
@@ -160,6 +161,18 @@ impl Delivery {
             }
             request.inheritance = self.inheritance(view, &request.client_id, &request.identity);
             self.propose(Command::Connect(request));
+        }
+    }
+
+    /// Refuses a connection whose user has been removed since its login, which the state cannot know.
+    fn refuse_if_removed(&mut self, view: &View<'_>, request: &ConnectRequest) {
+        let (client_id, identity) = (&request.client_id, &request.identity);
+        if !self.login_policy.lets_in(identity)
+            && let Some(&key) = self.opening.get(&request.link.epoch)
+        {
+            let Refusal { reason, why } = Refusal::NOT_LET_IN;
+            self.log_refused_connect(view, key, client_id, identity, None, why);
+            self.refuse_connect(view, key, reason, why);
         }
     }
 
@@ -240,6 +253,9 @@ impl Delivery {
     ) {
         self.forget_allowance(&request.client_id);
         let epoch = request.link.epoch;
+        if self.is_own(view) {
+            self.refuse_if_removed(view, request);
+        }
         if !self.is_own(view) {
             // Another node has the connection.
         } else if let Some(key) = self.opening.remove(&epoch) {
@@ -261,7 +277,11 @@ impl Delivery {
             });
             self.attach(view, key, session);
         } else {
-            let command = ClientAction::Disconnect(DisconnectCause::ConnectionLost);
+            let command =
+                ClientAction::Disconnect(match self.login_policy.lets_in(&request.identity) {
+                    true => DisconnectCause::ConnectionLost,
+                    false => DisconnectCause::Removed,
+                });
             self.propose(Command::Client {
                 session,
                 epoch,

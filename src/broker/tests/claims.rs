@@ -1,8 +1,9 @@
-//! Who gets a client id whose user is no longer let in.
+//! Users who are no longer let in, and who gets their client ids.
 
 use std::sync::Arc;
 
 use super::client::{Got, durable, message};
+use super::deadlines::with_will;
 use super::rig::Rig;
 use super::stream::cluster;
 use crate::auth::{Identity, Policy};
@@ -59,6 +60,32 @@ fn a_removed_user_gives_up_its_client_id_only_if_it_is_owed_nothing() {
             let link = rig.dial(&durable("device"), user("new"));
             let refused = Got::Refused(Reason::CLIENT_IDENTIFIER_NOT_VALID);
             assert_eq!(rig.packets(link), [refused], "{filter}");
+        }
+    }
+}
+
+#[test]
+fn a_user_who_is_removed_at_any_step_of_its_connect_is_shut_out_and_leaves_no_will() {
+    for steps in 0.. {
+        let mut rig = cluster(1, 0).remove(0);
+        rig.identity = Identity::Certificate("admin".into());
+        rig.policy = Arc::new(policy().with_passwords(&["old"]));
+        rig.start().unwrap();
+        rig.settle();
+        let link = rig.dial(&with_will(durable("device"), 0), user("old"));
+        let is_under_way = (0..steps).all(|_| rig.step_engine() || rig.step_connection(|_| 0));
+        (rig.core()).set_policy(Arc::new(policy().with_passwords(&["new"])));
+        rig.advance(1000);
+        assert!(rig.socket(link).is_shut_by_broker, "after {steps} steps");
+        let session = rig.core().state.session_of("device");
+        assert!(session.is_none_or(|it| it.link.is_none()));
+        assert_eq!(rig.wills().len(), 0, "after {steps} steps");
+        if steps == 0 {
+            assert_eq!(rig.packets(link), [Got::Refused(Reason::NOT_AUTHORIZED)]);
+            assert!(!rig.has_session("device"));
+        }
+        if !is_under_way {
+            break;
         }
     }
 }
