@@ -46,9 +46,15 @@ pub(super) async fn run(args: Args) -> Result {
         let (filter, mut range) = (&args.filter, [args.from, args.to]);
         if !args.yes {
             // What is erased must be what was counted, however long the answer takes.
-            for position in range.iter_mut().flatten() {
-                if let Ok(Position::Last(_)) = position.parse() {
-                    *position = requester.locate(filter, position).await?.to_string();
+            for (position, is_end) in range.iter_mut().zip([false, true]) {
+                if let Some(position) = position
+                    && let Ok(Position::Last(_)) = position.parse()
+                {
+                    // A count of more than history has lies at 1, from where erasure would also take what is only owed.
+                    let offset = requester.locate(filter, position).await?;
+                    if offset > 1 || is_end {
+                        *position = offset.to_string();
+                    }
                 }
             }
             let asked_at = Instant::now();
