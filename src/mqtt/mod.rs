@@ -1,6 +1,6 @@
 //! MQTT 3.1, 3.1.1 and 5: packets, topics and filters.
 //!
-//! [`frame`] finds where a packet ends, and [`Connect::decode`] and [`Packet::decode`] check all
+//! [`frame`] finds where a packet ends, and [`Connect::decode`] and [`Packet::decode_part`] check all
 //! of it and borrow its fields from the input. [`encode`] writes what a broker sends, and
 //! [`client`] is the other direction.
 //!

@@ -19,7 +19,7 @@ pub enum Packet<'a> {
 }
 
 impl<'a> Packet<'a> {
-    #[inline]
+    #[cfg(any(test, fuzzing))]
     pub fn decode(frame: Frame<'a>, version: Version) -> Result<Self, Violation> {
         Self::decode_part(frame, version, &mut { FilterWindow::WHOLE })
     }

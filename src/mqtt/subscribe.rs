@@ -17,6 +17,7 @@ pub struct FilterWindow {
 }
 
 impl FilterWindow {
+    #[cfg(any(test, fuzzing))]
     pub const WHOLE: Self = Self {
         left: 0,
         most: usize::MAX,

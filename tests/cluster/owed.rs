@@ -2,10 +2,13 @@
 
 use serde_json::{Value, json};
 
+use crate::support::bulky;
 use crate::support::{AUTH, Broker, Reason, Setup, V5, durable, eventually, message};
 use crate::{Nats, await_health, config, history, ok};
 
-const CHUNK: &[u8] = &[b' '; 64 << 10];
+fn chunk(number: usize) -> String {
+    bulky(number, 64 << 10)
+}
 
 fn two_nodes(nats: &Nats, more: &str, adjust: impl Fn(Setup) -> Setup) -> [Broker; 2] {
     let nodes = ["a", "b"].map(|name| adjust(Setup::new(&config(name, nats, more))).start());
@@ -37,7 +40,7 @@ fn a_durable_member_gets_its_orders_on_another_node_after_a_flood_and_a_crash() 
     subscribe_and_leave(&a, "member", "$share/g/$replay/latest/orders/#");
     let mut shop = a.client("shop");
     shop.publish_all("orders/1", ["1", "2", "3"], 1);
-    shop.publish_all("flood", vec![CHUNK; 320], 1);
+    shop.publish_all("flood", (0..320).map(chunk), 1);
     eventually("history has moved on", || {
         history(&b, "orders/#").is_empty().then_some(())
     });
@@ -105,9 +108,10 @@ fn short_nodes_give_up_history_and_then_refuse_the_largest_holder() {
     let [a, b] = two_nodes(&nats, "[storage]\nmax_size = '16MiB'", |it| it);
     subscribe_and_leave(&b, "hoarder", "big");
     let mut writer = a.client("writer");
-    (0..320).for_each(|_| writer.publish("flood", CHUNK, 1));
-    let is_refused =
-        |_: &usize| writer.try_publish(message("big", CHUNK, 1)).reason == Reason::QUOTA_EXCEEDED;
+    (0..320).for_each(|it| writer.publish("flood", chunk(it), 1));
+    let is_refused = |&it: &usize| {
+        writer.try_publish(message("big", &chunk(it), 1)).reason == Reason::QUOTA_EXCEEDED
+    };
     let accepted = (0..1000).find(is_refused).expect("room runs out");
     for node in [&a, &b] {
         node.client("other").publish("other", "passes", 1);
@@ -127,7 +131,7 @@ fn a_clock_that_is_eight_days_ahead_for_a_moment_costs_no_node_anything() {
     );
     let mut writer = nodes[0].client("writer");
     writer.publish("t", "before", 1);
-    writer.publish_all("flood", vec![CHUNK; 40], 1);
+    writer.publish_all("flood", (0..40).map(chunk), 1);
     let lease = json!({"key": "lease", "value": 1, "expire": 3600});
     ok(writer.request("kv/set", lease));
     nodes.iter().for_each(|node| node.upset_clock(8));

@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use crate::support::bulky;
 use crate::support::{Broker, Reason, Setup, eventually, message};
 use crate::{Nats, await_health, config, history, metric};
 
@@ -54,7 +55,7 @@ fn a_node_with_a_small_history_cuts_nobodys() {
     let mut client = first.client("publisher");
     client.publish("oldest", "", 1);
     // Retention comes with a checkpoint, which even the largest segments take by then.
-    (0..70).for_each(|_| client.publish("bulk", vec![0; 1_000_000], 1));
+    (0..70).for_each(|it| client.publish("bulk", bulky(it, 1_000_000), 1));
     eventually("the stray node has taken a checkpoint", || {
         (metric(&stray, "caddis_checkpoints_total") > 0.0).then_some(())
     });

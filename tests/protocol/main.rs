@@ -39,13 +39,6 @@ fn numbers(range: Range<usize>) -> impl Iterator<Item = String> {
     range.map(|number| number.to_string())
 }
 
-/// A payload of `len` bytes that starts with a number.
-fn bulky(number: usize, len: usize) -> String {
-    let text = number.to_string();
-    let padding = " ".repeat(len - text.len());
-    text + &padding
-}
-
 #[track_caller]
 fn number_in(message: &Message) -> usize {
     let digits = message.text().split(' ').next().unwrap();

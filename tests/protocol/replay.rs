@@ -343,7 +343,7 @@ fn a_bad_position_fails_in_suback_and_changes_nothing() {
         "yesterday",
         "-1",
         "last-",
-        "5w",
+        "5y",
         "2026-13-01T00:00:00Z",
         "99999999999999999999",
         &beyond,

@@ -20,7 +20,7 @@ fn gap_is_right_for_every_kind_of_position() {
     for from in ["1h", "2020-01-01T00:00:00Z", "last-5", "1"] {
         assert_eq!(read(&broker, "t", from)["gap"], false, "{from}");
     }
-    writer.publish_all("flood", vec![[b' '; 64 << 10]; 200], 1);
+    writer.publish_all("flood", (0..200).map(|it| bulky(it, 64 << 10)), 1);
     writer.publish("t", "kept", 1);
     let new = eventually("the first is evicted", || {
         let first = read(&broker, "t", "earliest")["messages"][0].take();

@@ -134,7 +134,7 @@ fn a_clean_session_is_still_owed_its_messages_after_a_seek() {
     let mut writer = broker.client("writer");
     writer.publish_all("t", numbers(0..10), 1);
     seek(&broker, "t", "15m");
-    writer.publish_all("flood", vec![[b' '; 64 << 10]; 320], 1);
+    writer.publish_all("flood", (0..320).map(|it| bulky(it, 64 << 10)), 1);
     eventually("history has moved on", || {
         let info = ok(writer.request("history/info", json!({})));
         (info["earliest"].as_u64() > Some(10)).then_some(())

@@ -25,7 +25,7 @@ fn on_a_small_disk() -> Broker {
 fn publish_until_refused(client: &mut Client, len: usize) -> Vec<String> {
     let mut accepted = Vec::new();
     loop {
-        let payload = accepted.len().to_string() + &" ".repeat(len);
+        let payload = bulky(accepted.len(), len);
         match client.try_publish(message("t", &payload, 1)).reason {
             Reason::QUOTA_EXCEEDED => return accepted,
             reason => assert!(!reason.is_failure(), "{reason}"),

@@ -7,12 +7,8 @@ use super::*;
 const SMALL: &str = "storage.max_size = '16MiB'";
 const CHUNK: usize = 64 << 10;
 
-/// Text that compression does not shrink, so that it takes its size on disk.
 fn chunk(number: usize) -> String {
-    let mut bytes = vec![0; CHUNK];
-    fastrand::Rng::with_seed(number as u64).fill(&mut bytes);
-    bytes.iter_mut().for_each(|it| *it &= 0x7f);
-    number.to_string() + str::from_utf8(&bytes).unwrap()
+    bulky(number, CHUNK)
 }
 
 #[track_caller]

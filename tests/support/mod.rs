@@ -50,3 +50,15 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
         thread::sleep(Duration::from_millis(20));
     }
 }
+
+/// A payload of `len` bytes that starts with a number and a space. Compression does not shrink the
+/// rest, so it takes its size on disk.
+pub fn bulky(number: usize, len: usize) -> String {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(number as u64).fill(&mut bytes);
+    bytes.iter_mut().for_each(|it| *it &= 0x7f);
+    let start = format!("{number} ");
+    let start = &start.as_bytes()[..start.len().min(len)];
+    bytes[..start.len()].copy_from_slice(start);
+    String::from_utf8(bytes).unwrap()
+}

@@ -136,7 +136,7 @@ pub struct Delivery {
     sharing: Sharing,
     pages: SharedPages,
     pool: Pool,
-    /// See `Delivery::routed`.
+    /// A wrapping count of the subscriptions that messages have been routed to, to share out time by.
     routed: usize,
     stamper: Stamper,
     shared_packet: SharedPacket,

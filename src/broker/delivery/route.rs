@@ -121,12 +121,6 @@ impl Delivery {
         }
     }
 
-    /// A wrapping count of the subscriptions that messages have been routed to, to share out time by.
-    #[inline]
-    pub fn routed(&self) -> usize {
-        self.routed
-    }
-
     /// Retains a statistic for this node's subscribers.
     pub fn retain_statistic(&mut self, message: &Message<'_>) {
         self.sys_retained.insert(OwnedMessage::new(message, 0));
