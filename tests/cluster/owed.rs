@@ -2,8 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::bulky;
-use crate::support::{AUTH, Broker, Reason, Setup, V5, durable, eventually, message};
+use crate::support::{AUTH, Broker, Reason, Setup, V5, bulky, durable, eventually, message};
 use crate::{Nats, await_health, config, history, ok};
 
 fn chunk(number: usize) -> String {

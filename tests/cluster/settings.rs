@@ -2,8 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::bulky;
-use crate::support::{Broker, Reason, Setup, eventually, message};
+use crate::support::{Broker, Reason, Setup, bulky, eventually, message};
 use crate::{Nats, await_health, config, history, metric};
 
 const DIFFERS: &str = "caddis_cluster_settings_differ";

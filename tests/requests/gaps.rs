@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Broker, eventually};
+use crate::support::{Broker, bulky, eventually};
 use crate::{column, ok, set};
 
 #[track_caller]

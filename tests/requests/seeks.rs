@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde_json::{Value, json};
 
 use crate::ok;
-use crate::support::{Broker, Client, Connect, V5, durable, eventually};
+use crate::support::{Broker, Client, Connect, V5, bulky, durable, eventually};
 
 fn numbers(range: Range<usize>) -> impl Iterator<Item = String> {
     range.map(|number| number.to_string())
