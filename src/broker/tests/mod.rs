@@ -8,12 +8,15 @@ mod client;
 mod clocks;
 mod cluster;
 mod deadlines;
+mod erasure;
 mod fixture;
 mod history;
 mod mayhem;
 mod memory;
 mod model;
 mod owed;
+#[path = "../../../tests/support/plain.rs"]
+mod plain;
 mod power;
 mod requests;
 mod rig;

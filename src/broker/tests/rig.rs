@@ -377,6 +377,26 @@ impl Rig {
         outcome.map_err(|error| self.failure = Some(error)) == Ok(true)
     }
 
+    /// Wipes one segment of what has been erased.
+    pub fn step_wipe(&mut self) -> bool {
+        let Some(process) = self.process.as_mut().filter(|_| self.failure.is_none()) else {
+            return false;
+        };
+        let outcome = process.compactor.wipe();
+        outcome.map_err(|error| self.failure = Some(error)) == Ok(true)
+    }
+
+    /// Runs all the reads that are waiting, and leaves it to the test to answer them.
+    pub fn run_reads_without_answering(&mut self) -> Vec<(Read, Answer)> {
+        let Process { core, reader, .. } = self.process();
+        let run = |mut read: Read| loop {
+            if let Some(answer) = read.take_turn(reader).unwrap() {
+                return (read, answer);
+            }
+        };
+        std::iter::from_fn(|| core.next_read()).map(run).collect()
+    }
+
     /// Finds out what subscribers hold, as the keeper does every second.
     pub fn take_census(&mut self) {
         let Process { core, reader, .. } = self.process();
@@ -401,7 +421,8 @@ impl Rig {
                 || self.step_engine()
                 || self.step_writer()
                 || self.step_reader()
-                || self.step_keeper().is_some())
+                || self.step_keeper().is_some()
+                || self.step_wipe())
             {
                 return steps > 0;
             }

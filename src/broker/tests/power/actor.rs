@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
+use serde_json::json;
 
-use super::ledger::{Ledger, Number};
+use super::erasures;
+use super::ledger::{Ledger, Number, number_of};
 use super::users::ADMIN;
 use crate::auth::Identity;
 use crate::broker::tests::client::{Got, Received, clean, durable, message, subscription};
@@ -33,6 +35,8 @@ pub enum Role {
     Testator,
     /// Is owed nothing. Its sessions, subscriptions and wills come and go.
     Drifter,
+    /// Asks for erasures, and never asks again for one that a crash may have lost.
+    Eraser,
 }
 
 pub struct Actor {
@@ -55,6 +59,10 @@ pub struct Actor {
     link: Option<Link>,
     /// A testator's.
     estate: usize,
+    /// The latest erasure that had been answered when it dialled.
+    erased_before: usize,
+    /// An eraser's request that awaits its PUBACK.
+    erasing: Option<usize>,
     is_accepted: bool,
     has_session: bool,
     /// Its chance in 100 of using a turn.
@@ -82,10 +90,13 @@ impl Actor {
             node: 0,
             link: None,
             estate: 0,
+            erased_before: 0,
+            erasing: None,
             is_accepted: false,
             has_session: false,
             diligence: match role {
                 Role::Subscriber { .. } => rng.choice([5, 30, 100]).unwrap(),
+                Role::Eraser => 30,
                 _ => 100,
             },
         }
@@ -143,7 +154,9 @@ impl Actor {
             self.estate = ledger.estates.open();
             client_id = self.estate.to_string();
         }
+        (self.erased_before, self.erasing) = (ledger.erasures.answered, None);
         let mut connect = match self.role {
+            Role::Eraser => clean(&client_id),
             Role::Subscriber { is_durable, .. } if !is_durable => clean(&client_id),
             Role::Drifter => Connect {
                 clean_start: rng.bool(),
@@ -252,6 +265,9 @@ impl Actor {
                 self.unreleased.remove(&packet_id);
                 rig.put_ack(link, PubComp, packet_id);
             }
+            Got::Ack(PubAck, _, Reason::SUCCESS) if self.role == Role::Eraser => {
+                (ledger.erasures).note_promise(self.erasing.take().expect("it has asked"));
+            }
             Got::Ack(kind, packet_id, reason) => {
                 let index = (self.sending.iter().position(|it| it.packet_id == packet_id))
                     .expect("an acknowledgement answers something");
@@ -285,7 +301,7 @@ impl Actor {
         self.is_accepted = true;
         self.has_session = match role {
             Role::Subscriber { is_durable, .. } => is_durable,
-            _ => role != Role::Drifter,
+            _ => !matches!(role, Role::Drifter | Role::Eraser),
         };
         if !self.has_session {
             self.unreleased.clear();
@@ -298,6 +314,7 @@ impl Actor {
             Role::Publisher(_) | Role::Testator => return,
             _ if self.has_session && self.owed_from.is_some() && rng.bool() => return,
             Role::Clerk(qos) => ("reply", qos),
+            Role::Eraser => ("erased", 0),
             Role::Subscriber { filter, qos, .. } => (filter, qos),
             Role::Drifter => {
                 let filters = [
@@ -315,6 +332,9 @@ impl Actor {
 
     fn receive(&mut self, link: Link, rig: &mut Rig, ledger: &mut Ledger, message: Received) {
         ledger.observe(&message);
+        if let Some(number) = number_of(&message) {
+            ledger.erasures.check_delivery(self.erased_before, number);
+        }
         self.below_floor += u64::from(message.offset.is_some_and(|it| it < ledger.floor));
         let packet_id = message.packet_id;
         match message.qos {
@@ -332,6 +352,15 @@ impl Actor {
     }
 
     fn publish(&mut self, link: Link, rig: &mut Rig, rng: &mut Rng, ledger: &mut Ledger) {
+        if self.role == Role::Eraser && self.erasing.is_none() && rng.u8(..3) == 0 {
+            let request = *self.erasing.insert(ledger.erasures.next_request());
+            let fields =
+                json!({"filter": erasures::FILTER, "replyTo": "erased", "requestId": request});
+            rig.put_publish(
+                link,
+                message("$request/history/erase", &fields.to_string(), 1),
+            );
+        }
         let is_free = |id: &u16| self.sending.iter().all(|it| it.packet_id != *id);
         let Some(packet_id) = (1..=PACKET_IDS).find(is_free) else {
             return;

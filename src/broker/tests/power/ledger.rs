@@ -6,6 +6,7 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 use super::actor::{Actor, Role};
+use super::erasures::{self, Erasures, is_erasable};
 use super::estates::Estates;
 use crate::broker::state::Filter;
 use crate::broker::tests::client::Received;
@@ -22,6 +23,7 @@ const KEY_TOPIC: &str = "$kv/a";
 #[derive(Default)]
 pub struct Ledger {
     pub estates: Estates,
+    pub erasures: Erasures,
     /// The highest offset at which history has started on any node.
     pub floor: Offset,
     /// The broker runs with files that lack its subscribers.
@@ -54,7 +56,7 @@ fn parse(payload: &str) -> Value {
     serde_json::from_str(payload).unwrap()
 }
 
-fn number_of(message: &Received) -> Option<Number> {
+pub fn number_of(message: &Received) -> Option<Number> {
     match message.topic.as_str() {
         KEY_TOPIC => parse(&message.payload)["value"].as_u64().map(|it| it as _),
         name if name.matches('/').count() == 2 => message.payload.trim_end().parse().ok(),
@@ -78,10 +80,14 @@ impl Ledger {
             _ => ("t", qos),
         };
         let (number, width) = (self.next_number(), rng.choice([0, 40, 200, 900]).unwrap());
+        let (level, text) = match rng.u8(..5) {
+            4 => ("secret".into(), erasures::payload_of(number)),
+            level => (level.to_string(), number.to_string()),
+        };
         self.entries.push(Entry {
             publisher,
-            topic: format!("{tree}/{publisher}/{}", rng.u8(..4)),
-            payload: format!("{number:<width$}"),
+            topic: format!("{tree}/{publisher}/{level}"),
+            payload: format!("{text:<width$}"),
             qos,
             retain: qos > 0 && rng.u8(..4) == 0,
             is_acknowledged: false,
@@ -109,7 +115,10 @@ impl Ledger {
     }
 
     pub fn acknowledge(&mut self, number: Number) {
-        self.entries[number].is_acknowledged = true;
+        match is_erasable(&self.entries[number].topic) {
+            true => self.erasures.note_message(number),
+            false => self.entries[number].is_acknowledged = true,
+        }
     }
 
     fn acknowledged(&self) -> impl Iterator<Item = (Number, &Entry)> {
@@ -125,6 +134,11 @@ impl Ledger {
         }
         if message.topic.starts_with("$kv/") && !message.payload.is_empty() {
             self.observe_key(&parse(&message.payload));
+        } else if message.topic == "erased" {
+            let reply = parse(&message.payload);
+            if reply["ok"] == true {
+                (self.erasures).note_answer(reply["requestId"].as_u64().unwrap() as usize);
+            }
         } else if message.topic == "reply" {
             let reply = parse(&message.payload);
             assert_eq!(reply["succeeded"], true, "{reply}");
@@ -160,6 +174,9 @@ impl Ledger {
     fn look(&mut self, rig: &mut Rig, filters: [&str; 2]) -> Vec<Received> {
         let messages = filters.map(|filter| rig.look(filter)).concat();
         messages.iter().for_each(|message| self.observe(message));
+        for number in messages.iter().filter_map(number_of) {
+            self.erasures.check_delivery(self.erasures.answered, number);
+        }
         messages
     }
 
@@ -179,7 +196,7 @@ impl Ledger {
         for (offset, Logged { topic: name, .. }) in &rig.history {
             let is_trimmed = trimmed.hides(*offset, name);
             assert!(
-                offsets.contains(offset) || is_trimmed,
+                offsets.contains(offset) || is_trimmed || is_erasable(name),
                 "history lost {offset} on {name}"
             );
             assert!(
@@ -284,7 +301,13 @@ impl Ledger {
         let routed = seen.iter().filter(|it| !it.retain);
         for number in routed.filter_map(|it| number_of(it)) {
             let Entry { publisher, qos, .. } = self.entries[number];
-            if number >= owed_from && arrived.insert(number) && filter.group.is_none() {
+            // What a publisher sends again at QoS 1 comes late if the first copy was erased.
+            let may_be_late = qos == 1 && is_erasable(&self.entries[number].topic);
+            if number >= owed_from
+                && arrived.insert(number)
+                && filter.group.is_none()
+                && !may_be_late
+            {
                 let before = last.insert((publisher, qos), number);
                 assert!(
                     before < Some(number),
@@ -324,7 +347,7 @@ impl Ledger {
         let wanted = rig
             .history
             .iter()
-            .filter(|(_, it)| topic::matches(inner, &it.topic));
+            .filter(|(_, it)| topic::matches(inner, &it.topic) && !is_erasable(&it.topic));
         for (offset, _) in wanted.filter(|(offset, _)| !gaps.contains_key(offset)) {
             assert!(
                 *offset < owed_from,

@@ -5,6 +5,7 @@
 //! `actor` is a client that keeps to the protocol, and `ledger` judges what the clients saw.
 
 mod actor;
+mod erasures;
 mod estates;
 mod ledger;
 mod lost_tail;
@@ -19,6 +20,7 @@ use super::for_each_seed;
 use super::rig::Rig;
 use super::stream::{advance_all, cluster, settle_all};
 use crate::auth::Identity;
+use crate::broker::state::DropCause;
 use crate::log::Ticket;
 use crate::log::sim::Skip;
 use actor::{Actor, Role};
@@ -84,6 +86,8 @@ struct Coverage {
     parked: u64,
     doubts: u64,
     wrong_acls: u64,
+    erased: u64,
+    cuts_in_wipes: u64,
 }
 
 fn cast(rng: &mut Rng) -> Vec<Role> {
@@ -94,6 +98,7 @@ fn cast(rng: &mut Rng) -> Vec<Role> {
         Role::Testator,
     ];
     roles.push(Role::Clerk(rng.u8(1..3)));
+    roles.extend(rng.bool().then_some(Role::Eraser));
     let mut subscriber = |filter, is_durable: bool, is_first: bool| Role::Subscriber {
         filter,
         reads_all: is_first || rng.bool(),
@@ -205,6 +210,12 @@ impl World {
 
         advance_all(&mut self.rigs, 40_000);
         self.coverage.wills += self.ledger.estates.judge(&mut self.rigs[0]);
+        for rig in &mut self.rigs {
+            // The first may only finish a wipe that began before the last erasure.
+            (0..2).for_each(|_| rig.checkpoint());
+            assert_eq!(rig.core().stats().dropped[DropCause::Damaged as usize], 0);
+        }
+        self.coverage.erased += self.ledger.erasures.judge(&self.rigs);
         let first = &self.rigs[0].history;
         assert!(self.rigs.iter().all(|rig| rig.history == *first));
         self.coverage.owed_past_retention +=
@@ -256,6 +267,10 @@ impl World {
                 self.coverage.compactions += stats.segments_rewritten;
                 self.coverage.compressions += u64::from(rig.step_compressor());
                 self.coverage.cuts_in_checkpoints += u64::from(rig.disk.has_crashed());
+                if !rig.disk.has_crashed() && rng.bool() {
+                    rig.step_wipe();
+                    self.coverage.cuts_in_wipes += u64::from(rig.disk.has_crashed());
+                }
             }
             Step::Engine => rig.step_engine_at_random(rng),
             Step::Fault => self.fault(node),
@@ -302,6 +317,10 @@ impl World {
                 rig.disk.crash_after(self.rng.u64(..16));
                 rig.step_keeper();
                 self.coverage.cuts_in_checkpoints += u64::from(rig.disk.has_crashed());
+                while !rig.disk.has_crashed() && rig.step_wipe() {}
+                self.coverage.cuts_in_wipes += u64::from(
+                    rig.disk.has_crashed() && rig.core().journal.erasures().pending() > 0,
+                );
             }
             _ => rig.stop(),
         }
@@ -440,6 +459,7 @@ fn simulate(usual_seeds: u64, rigs: impl Fn(u64) -> Vec<Rig>) -> Option<Coverage
             total.owed_past_retention,
             total.parked,
             total.doubts,
+            total.erased,
         ]
         .contains(&0);
     let is_usual = runs >= usual_seeds as usize;
