@@ -10,6 +10,7 @@ use serde_json::json;
 use super::client::{clean, durable, message, retained};
 use super::rig::Rig;
 use super::stream::{advance_all, cluster, settle_all};
+use super::turns::unfinished::{check_unfinished_work, leave_unfinished_work};
 use crate::auth::{Identity, Policy};
 use crate::log::codec::{Decoder, Encode};
 use crate::log::sim::SimDisk;
@@ -105,8 +106,10 @@ fn write_fixture(folder: &Path) {
     leave_state(&mut rigs, "early");
     rigs[0].checkpoint();
     leave_state(&mut rigs, "late");
+    leave_unfinished_work(&mut rigs);
     let mut copy = Rig::stopped(0);
     copy.restore_from(&rigs[0], 0);
+    settle_all(&mut rigs);
     leave_state(&mut rigs, "unapplied");
 
     let (mut files, mut stream) = (copy.disk.files(), Vec::new());
@@ -203,6 +206,11 @@ fn a_nodes_folder_and_stream_of_format_2_are_read() {
         });
         assert_eq!(before - after, 8000, "{name}");
     }
+}
+
+#[test]
+fn a_node_finishes_the_sweeps_and_the_review_that_format_2_stored() {
+    check_unfinished_work(open_fixture(2));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Work that grows with a scan or a deletion is done in turns, and nobody can tell but by the time.
 
 mod ending;
+pub mod unfinished;
 
 use std::sync::Arc;
 
