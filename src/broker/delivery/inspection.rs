@@ -17,6 +17,11 @@ impl Delivery {
         self.attached.contains_key(session)
     }
 
+    /// Whether someone waits for room under `limits.max_buffered`, which only a timer finds.
+    pub fn is_looking_for_room(&self) -> bool {
+        self.timers.iter().any(|(_, it)| *it == Timer::Room)
+    }
+
     /// How many consumers hold a page, or wait for one.
     pub fn count_pages(&self) -> usize {
         let fetches = (self.readers.values())

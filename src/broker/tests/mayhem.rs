@@ -226,12 +226,24 @@ impl Mayhem {
         for (node, link) in self.abandoned.drain(..) {
             self.rigs[node].socket(link).is_shut_by_client = true;
         }
-        settle_all(&mut self.rigs);
-        while (0..USERS.len()).any(|client| self.link(client).is_some_and(|it| self.read(it))) {
-            settle_all(&mut self.rigs);
+        self.read_everything();
+        // Room is found on a timer. This ends before a client that is stuck would be disconnected.
+        for _ in 0..1000 {
+            if !(self.rigs.iter_mut()).any(|rig| rig.core().delivery.is_looking_for_room()) {
+                break;
+            }
+            advance_all(&mut self.rigs, 10);
+            self.read_everything();
         }
         for core in self.rigs.iter_mut().map(Rig::core) {
             core.delivery.assert_nothing_waits(&core.view());
+        }
+    }
+
+    fn read_everything(&mut self) {
+        settle_all(&mut self.rigs);
+        while (0..USERS.len()).any(|client| self.link(client).is_some_and(|it| self.read(it))) {
+            settle_all(&mut self.rigs);
         }
     }
 
