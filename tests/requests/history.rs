@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Broker, Publish, eventually, message};
+use crate::support::{Broker, Publish, bulky, eventually, message};
 use crate::{code, column, ok};
 
 #[test]
@@ -111,7 +111,7 @@ fn expired_messages_are_left_out() {
 fn a_page_stops_at_four_mebibytes_and_retention_shows_as_a_gap() {
     let broker = Broker::with_config("[history]\nmax_size = \"8MiB\"");
     let mut client = broker.client("client");
-    client.publish_all("t", vec!["x".repeat(1_000_000); 16], 1);
+    client.publish_all("t", (0..16).map(|it| bulky(it, 1_000_000)), 1);
     let http = broker.http();
     eventually("history is trimmed", || {
         (http.request("history/info", json!({}))["earliest"] != 1).then_some(())

@@ -79,7 +79,7 @@ pub fn check_that_only_the_largest_holder_is_refused(broker: &Broker, filter: &s
     broker.connect(&durable(V5, "modest")).expect(["passes"]);
     let mut hoarder = broker.connect(&durable(V5, "hoarder"));
     for number in 0..accepted {
-        assert_eq!(hoarder.receive().text().trim_end(), number.to_string());
+        assert!(hoarder.receive().text() == chunk(number), "{number}");
     }
     eventually("its messages are accepted again", || {
         is_accepted(&mut publisher, message("big", "again", 1)).then_some(())

@@ -17,7 +17,6 @@ struct Node<K, V> {
     /// The levels after the one that its parent knows it by, each with the `/` before it.
     tail: Box<str>,
     /// Most nodes are leaves, which a map in place would make half as large again.
-    #[expect(clippy::box_collection)]
     literals: Option<Box<HashMap<Box<str>, usize>>>,
     /// The child for `+`, which every lookup asks for.
     plus: Option<u32>,

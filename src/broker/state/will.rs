@@ -210,7 +210,7 @@ impl State {
 
     /// Gives clients whose connection went with their broker `grace_ms` to return.
     pub(super) fn start_wills_grace(&mut self, cx: &mut Context<'_>, grace_ms: u64) {
-        for client_id in Vec::from_iter(self.wills.iter().map(|(id, _)| id.clone())) {
+        for client_id in Vec::from_iter(self.wills.keys().cloned()) {
             self.start_will_grace(cx, &client_id, grace_ms);
         }
     }

@@ -3,6 +3,8 @@
 use std::ops::Bound;
 use std::sync::Arc;
 
+use foldhash::HashSet;
+
 use crate::api::Reply;
 use crate::broker::delivery::Delivery;
 use crate::broker::delivery::unread::{
@@ -123,9 +125,16 @@ impl Delivery {
                 (consumer.members.iter()).filter_map(|&(it, _)| self.outbox_of(view, it));
             let sent = (outboxes.flat_map(|it| it.window.iter()))
                 .filter(|it| it.consumer == consumer.number && !it.is_assigned);
+            // The state hears of these acknowledgements only with the members' next reports.
+            let finished: HashSet<_> = (consumer.members.iter())
+                .filter_map(|&(it, _)| self.connections[*self.attached.get(it)?].outgoing.as_ref())
+                .flat_map(|it| &it.acknowledged)
+                .filter_map(|&(group, offset)| (group == consumer.number).then_some(offset))
+                .collect();
             let others = Vec::from_iter(
                 consumer
                     .unacknowledged()
+                    .filter(|it| !finished.contains(it))
                     .chain(sent.filter_map(InFlight::offset)),
             );
             if unread.is_some() || !others.is_empty() || !consumer.backlog.is_empty() {
