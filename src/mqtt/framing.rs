@@ -99,6 +99,11 @@ pub fn announced_len(input: &[u8]) -> Option<usize> {
     Some(1 + header.remaining_len_len + header.remaining_len)
 }
 
+#[inline]
+pub fn starts_with_subscribe(input: &[u8]) -> bool {
+    input.first() == Some(&first_byte::SUBSCRIBE)
+}
+
 /// The size of a packet whose body has `body_len` bytes.
 #[inline]
 pub(super) const fn packet_len(body_len: usize) -> usize {

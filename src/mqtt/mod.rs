@@ -21,7 +21,7 @@ mod subscribe;
 mod wire;
 
 pub use connect::{Connect, Will};
-pub use framing::{Frame, MAX_PACKET_SIZE, announced_len, frame};
+pub use framing::{Frame, MAX_PACKET_SIZE, announced_len, frame, starts_with_subscribe};
 pub use packet::{Ack, AckKind, Disconnect, Packet};
 pub use publish::Publish;
 pub use reason::{Reason, Violation};

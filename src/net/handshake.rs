@@ -87,6 +87,7 @@ pub(super) async fn resume<S>(
         });
     };
 
+    runtime.await_turn().await;
     let mut refusal = Vec::new();
     match Connect::decode(frame) {
         Ok(connect) => {

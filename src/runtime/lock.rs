@@ -158,7 +158,7 @@ impl Runtime {
             woken: Woken {
                 connections: SmallVec::new(),
                 crowd: Vec::new(),
-                pacer: &self.0.pacer,
+                pacer: &self.0.turn_pacer,
                 callers: Vec::new(),
                 dispatcher: None,
             },

@@ -55,7 +55,9 @@ struct Inner {
     state: Mutex<LockedState>,
     clock: Clock,
     syncs: Histogram,
-    pacer: Pacer,
+    /// One paces short turns and the other long writes, so that neither waits behind the other.
+    turn_pacer: Pacer,
+    write_pacer: Pacer,
     wake_dispatcher: Notify,
     wake_appender: Notify,
     // Each of these condition variables is used with the lock of `state`.
@@ -123,7 +125,8 @@ impl Runtime {
             clock: Clock::starting_at(clock),
             state: Mutex::new(LockedState::new(core)),
             syncs: crate::monitor::sync_histogram(),
-            pacer: Pacer::default(),
+            turn_pacer: Pacer::default(),
+            write_pacer: Pacer::default(),
             wake_dispatcher: Notify::new(),
             wake_appender: Notify::new(),
             wake_writer: Condvar::new(),
@@ -183,10 +186,18 @@ impl Runtime {
     pub fn start_tasks(&self) {
         let runtime = self.clone();
         tokio::spawn(async move {
+            let Inner {
+                turn_pacer,
+                write_pacer,
+                ..
+            } = &*runtime.0;
             tokio::select! {
-                () = runtime.clone().run_dispatcher() => runtime.0.pacer.release_all(),
-                never = runtime.0.pacer.run() => match never {},
+                () = runtime.clone().run_dispatcher() => {}
+                never = turn_pacer.run() => match never {},
+                never = write_pacer.run() => match never {},
             }
+            turn_pacer.release_all();
+            write_pacer.release_all();
         });
         self.start_sys_topics();
         self.start_node();
@@ -207,6 +218,11 @@ impl Runtime {
         drop(state);
         input.offer(new.rest, |_| {});
         tokio::spawn(Pump::new(self.clone(), key, stream, input, permit));
+    }
+
+    /// Waits for a turn, if a crowd of clients is connecting at once.
+    pub async fn await_turn(&self) {
+        self.0.turn_pacer.turn().await;
     }
 
     /// What counts buffers against `limits.max_buffered`.

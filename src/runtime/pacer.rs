@@ -5,9 +5,11 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::future::poll_fn;
+use std::num::NonZeroU64;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Waker;
+use std::task::{Poll, Waker};
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -22,31 +24,70 @@ pub const WAKE_COST: usize = 32 << 10;
 pub struct Pacer {
     /// How many bytes this round may yet write.
     left: AtomicUsize,
-    /// A task is here at most twice: once woken by the core, and once of its own accord.
-    queue: Mutex<VecDeque<(Waker, usize)>>,
+    queue: Mutex<Queue>,
     wake: Notify,
 }
 
+#[derive(Default)]
+struct Queue {
+    /// A task is here at most once for each thing that it waits to do.
+    waiting: VecDeque<(Waker, usize)>,
+    /// How many have left it.
+    served: u64,
+}
+
+/// A task's place in the queue.
+#[derive(Clone, Copy)]
+pub struct Place(NonZeroU64);
+
 impl Pacer {
-    /// Whether a task may write `bytes` now. If not, it is woken when it may.
-    pub fn admit(&self, waker: &Waker, bytes: usize) -> bool {
+    /// Lets a task write `bytes` now, or else gives it a place, and wakes it when that is served.
+    pub fn admit(&self, waker: &Waker, bytes: usize) -> Result<(), Place> {
         let spend = |left: usize| left.checked_sub(bytes);
-        let is_admitted = self.left.try_update(Relaxed, Relaxed, spend).is_ok();
-        if !is_admitted {
-            self.enqueue([(waker.clone(), bytes)]);
-        }
-        is_admitted
+        (self.left.try_update(Relaxed, Relaxed, spend).map(drop))
+            .map_err(|_| self.enqueue([(waker.clone(), bytes)]))
     }
 
-    pub fn enqueue(&self, turns: impl IntoIterator<Item = (Waker, usize)>) {
-        self.queue.lock().extend(turns);
+    pub fn is_served(&self, place: Place) -> bool {
+        self.queue.lock().served >= place.0.get()
+    }
+
+    /// Waits until the task may do a little work.
+    pub async fn turn(&self) {
+        let mut has_waited = false;
+        poll_fn(|context| {
+            match std::mem::replace(&mut has_waited, true)
+                || self.admit(context.waker(), WAKE_COST).is_ok()
+            {
+                true => Poll::Ready(()),
+                false => Poll::Pending,
+            }
+        })
+        .await;
+    }
+
+    /// Returns the place of the last of them.
+    pub fn enqueue(&self, turns: impl IntoIterator<Item = (Waker, usize)>) -> Place {
+        let mut queue = self.queue.lock();
+        queue.waiting.extend(turns);
         self.wake.notify_one();
+        Place(NonZeroU64::new(queue.served + queue.waiting.len() as u64).unwrap_or(NonZeroU64::MIN))
+    }
+
+    /// Wakes the first task, and returns how much it may write.
+    fn serve_next(&self) -> Option<usize> {
+        let mut queue = self.queue.lock();
+        let (waker, bytes) = queue.waiting.pop_front()?;
+        queue.served += 1;
+        drop(queue);
+        waker.wake();
+        Some(bytes)
     }
 
     /// Lets everyone go on from now on, once there are no more rounds.
     pub fn release_all(&self) {
         self.left.store(usize::MAX, Relaxed);
-        self.queue.lock().drain(..).for_each(|(it, _)| it.wake());
+        while self.serve_next().is_some() {}
     }
 
     /// Runs rounds for as long as anyone is queued.
@@ -55,10 +96,9 @@ impl Pacer {
         loop {
             let mut left = round;
             while left > 0
-                && let Some((waker, bytes)) = { self.queue.lock().pop_front() }
+                && let Some(bytes) = self.serve_next()
             {
                 left = left.saturating_sub(bytes);
-                waker.wake();
             }
             self.left.store(left, Relaxed);
             if left > 0 {
@@ -66,5 +106,24 @@ impl Pacer {
             }
             tokio::task::yield_now().await;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_round_serves_only_its_share_of_the_queue_and_in_order() {
+        let pacer = Pacer::default();
+        let admit = |_| pacer.admit(Waker::noop(), ROUND_BYTES / 4).unwrap_err();
+        let places = Vec::from_iter((0..10).map(admit));
+        let mut rounds = std::pin::pin!(pacer.run());
+        for served in [4, 8, 10] {
+            poll_fn(|context| Poll::Ready(rounds.as_mut().poll(context).is_pending())).await;
+            assert!((0..10).all(|it| pacer.is_served(places[it]) == (it < served)));
+        }
+        assert!(pacer.admit(Waker::noop(), ROUND_BYTES / 2).is_ok());
+        assert!(pacer.admit(Waker::noop(), 1).is_err());
     }
 }

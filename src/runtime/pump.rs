@@ -12,8 +12,9 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::task::coop;
 
 use super::Runtime;
-use super::pacer::WAKE_COST;
+use super::pacer::{Place, WAKE_COST};
 use crate::broker::{ConnectionKey, Flow, Input, Lease, Packets, SendBuffer};
+use crate::mqtt;
 
 /// The most bytes that one turn reads, and so handles under the lock.
 const READ_BYTES: usize = 64 << 10;
@@ -44,8 +45,8 @@ pub struct Pump<S, Permit> {
     output: Lease,
     /// How much of the output the core was last told is left.
     noted_unsent: usize,
-    /// Whether the task waits in the pacer's queue, so that it may go on when it is woken.
-    is_paced: bool,
+    /// Its place among those that have much to write.
+    place: Option<Place>,
     flow: Flow,
     may_have_more: bool,
     has_read_all: bool,
@@ -77,7 +78,7 @@ impl<S: Transport, Permit> Pump<S, Permit> {
             input,
             output: None,
             noted_unsent: 0,
-            is_paced: false,
+            place: None,
             // Starting paused makes the first turn offer `input` before anything is read.
             flow: Flow::Paused,
             may_have_more: true,
@@ -91,11 +92,30 @@ impl<S: Transport, Permit> Pump<S, Permit> {
         self.output.as_ref().map_or(0, |it| it.len())
     }
 
-    /// Whether the task may do work that costs as much as writing `bytes`. If not, it will be woken.
-    fn has_turn(&mut self, context: &Context<'_>, bytes: usize) -> bool {
-        let has_waited = std::mem::take(&mut self.is_paced);
-        self.is_paced = !has_waited && !self.runtime.0.pacer.admit(context.waker(), bytes);
-        !self.is_paced
+    /// Whether the task may write `bytes` now. If not, it will be woken.
+    fn may_write(&mut self, context: &Context<'_>, bytes: usize) -> bool {
+        let pacer = &self.runtime.0.write_pacer;
+        self.place = match self.place {
+            Some(place) => Some(place).filter(|&it| !pacer.is_served(it)),
+            None => pacer.admit(context.waker(), bytes).err(),
+        };
+        self.place.is_none()
+    }
+
+    /// Puts off a subscription, or the end of the connection, while a crowd has the same to do. Both
+    /// are costly, and come by the thousand when a network fails or returns. Any wake ends the wait.
+    fn defers(&mut self, context: &Context<'_>, fresh: &[u8], has_just_ended: bool) -> bool {
+        let is_costly = match fresh {
+            [] => has_just_ended,
+            _ => !self.has_read_all && mqtt::starts_with_subscribe(fresh),
+        };
+        let defers =
+            is_costly && (self.runtime.0.turn_pacer.admit(context.waker(), WAKE_COST)).is_err();
+        if defers && !fresh.is_empty() {
+            self.input.offer(fresh, |_| {});
+            self.flow = Flow::Paused;
+        }
+        defers
     }
 
     /// Reads all that has arrived and fits. An error ends the input just as a close does, and is returned
@@ -194,7 +214,7 @@ impl<S: Transport, Permit> Pump<S, Permit> {
     /// Sends output. Returns true if there was some and the socket has taken all that it was offered.
     fn send(&mut self, context: &mut Context<'_>) -> bool {
         let unsent = self.unsent();
-        if unsent > WAKE_COST && !self.has_turn(context, unsent.min(WRITE_BYTES)) {
+        if unsent > WAKE_COST && !self.may_write(context, unsent.min(WRITE_BYTES)) {
             return false;
         }
         let Some(mut output) = self.output.take() else {
@@ -253,9 +273,8 @@ impl<S: Transport, Permit: Unpin> Future for Pump<S, Permit> {
             let violation = is_reading
                 .then(|| pump.read(context, &mut buffer))
                 .flatten();
-            // Ending a connection is costly, and a failing network ends thousands at once.
-            let has_only_ended = pump.has_read_all && !had_read_all && buffer.filled().is_empty();
-            if has_only_ended && violation.is_none() && !pump.has_turn(context, WAKE_COST) {
+            let has_just_ended = pump.has_read_all && !had_read_all && violation.is_none();
+            if pump.defers(context, buffer.filled(), has_just_ended) {
                 return Poll::Pending;
             }
             let is_listening = is_reading && buffer.remaining() > 0;
