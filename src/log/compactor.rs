@@ -143,7 +143,11 @@ impl Compactor {
 
     /// A segment to compress, if one is due. It must come back before the next is asked for.
     pub fn next_compression(&mut self) -> Result<Option<Compression>> {
-        let is_ready = |it: &Summary| it.number < self.replaceable_below;
+        // A start that falls back to an earlier state file goes on from a byte of that file's segment.
+        let is_ready = |it: &Summary| {
+            it.number < self.replaceable_below
+                && self.state.iter().all(|file| file.segment != it.number)
+        };
         self.compression.next(&self.shared, is_ready)
     }
 

@@ -116,6 +116,7 @@ impl Inventory {
                 uncovered = uncovered.map(|_| first.saturating_sub(1));
                 continue;
             };
+            let segment = manifest.position.segment;
             if uncovered.is_none() {
                 self.manifest = manifest;
             }
@@ -124,6 +125,7 @@ impl Inventory {
             self.state.push(StateFile {
                 first,
                 last,
+                segment,
                 len,
                 rows,
                 deletions,

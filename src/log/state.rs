@@ -141,6 +141,8 @@ pub struct StateFile {
     /// The first and the last of the checkpoints that the file covers.
     pub first: u64,
     pub last: u64,
+    /// The segment that its position is in.
+    pub segment: u64,
     pub len: u64,
     pub rows: u64,
     /// How many of the file's rows are deletions.
@@ -325,6 +327,7 @@ impl StateWriter {
             file: StateFile {
                 first,
                 last,
+                segment: of.position.segment,
                 ..StateFile::default()
             },
             manifest: of.encode(),

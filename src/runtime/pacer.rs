@@ -20,7 +20,6 @@ const ROUND_BYTES: usize = 2 << 20;
 /// A turn that writes little costs about as much as writing this many bytes.
 pub const WAKE_COST: usize = 32 << 10;
 
-#[derive(Default)]
 pub struct Pacer {
     /// How many bytes this round may yet write.
     left: AtomicUsize,
@@ -39,6 +38,16 @@ struct Queue {
 /// A task's place in the queue.
 #[derive(Clone, Copy)]
 pub struct Place(NonZeroU64);
+
+impl Default for Pacer {
+    fn default() -> Self {
+        Self {
+            left: AtomicUsize::new(ROUND_BYTES),
+            queue: Mutex::default(),
+            wake: Notify::new(),
+        }
+    }
+}
 
 impl Pacer {
     /// Lets a task write `bytes` now, or else gives it a place, and wakes it when that is served.
@@ -116,6 +125,7 @@ mod tests {
     #[tokio::test]
     async fn a_round_serves_only_its_share_of_the_queue_and_in_order() {
         let pacer = Pacer::default();
+        assert!(pacer.admit(Waker::noop(), ROUND_BYTES).is_ok());
         let admit = |_| pacer.admit(Waker::noop(), ROUND_BYTES / 4).unwrap_err();
         let places = Vec::from_iter((0..10).map(admit));
         let mut rounds = std::pin::pin!(pacer.run());

@@ -136,6 +136,24 @@ fn a_compression_gives_way_to_the_removal_of_its_segment() {
 }
 
 #[test]
+fn rows_after_an_earlier_checkpoint_survive_the_loss_of_the_newest_state_file() {
+    let mut log = Log::new(history_of(64 * MIB));
+    log.telemetry(2000, 1);
+    log.put("large", &[0; 100_000]);
+    log.checkpoint([]);
+    log.put("later", b"kept");
+    let mut log = log.at_rest();
+    log.compress();
+    let log = log.restart(|disk| {
+        let names = disk.files().into_keys();
+        let states = Vec::from_iter(names.filter(|it| it.ends_with(".state")));
+        assert_eq!(states.len(), 2);
+        disk.remove(&states[1]).unwrap();
+    });
+    assert_eq!(log.rows.len(), 2);
+}
+
+#[test]
 fn damage_costs_one_block_and_is_reported_as_a_gap() {
     let mut log = Log::new(history_of(64 * MIB));
     log.telemetry(2000, 1);
