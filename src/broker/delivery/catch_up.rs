@@ -27,6 +27,8 @@ pub struct Outgoing {
     pub assigned: VecDeque<AssignedMessage>,
     /// The assigned messages that it has finished with since its last report, by their group's number.
     pub acknowledged: Vec<(u64, Offset)>,
+    /// The numbers of the groups whose next message must tell of a gap. Each is here once.
+    pub untold_gaps: Vec<u64>,
     pub fetch: Fetch,
     /// The backlog below this offset was there when the connection began.
     resumed_below: Offset,
@@ -233,6 +235,9 @@ impl Delivery {
                     Numbering::Again(packet_id),
                 )
         });
+        if !is_sent && entry.offset().is_some() && entry.via == (Via::Replay { after_gap: true }) {
+            self.pass_gap_on(view, key, entry.consumer);
+        }
         if !is_sent && entry.options.qos == QoS::ExactlyOnce {
             // The client may hold this packet id, and only PUBREL frees it.
             (self.in_flight(key, packet_id).expect("it was resent")).is_released = true;

@@ -347,7 +347,12 @@ impl Delivery {
         if !page.as_mut().is_some_and(|page| page.seek(offset)) {
             return self.turn_page(view, key, page);
         }
-        let mut awaits_ack = false;
+        let untold = &self.connections[key].outgoing().untold_gaps;
+        let via = match untold.contains(&group) {
+            true => Via::Replay { after_gap: true },
+            false => via,
+        };
+        let (mut is_sent, mut awaits_ack) = (false, false);
         if let Some(message) = self.deliverable(view, key, page, offset, via) {
             let options = DeliveryOptions::of(&message, options);
             if !self.has_room(key, options.qos) {
@@ -363,7 +368,17 @@ impl Delivery {
             let is_assigned = options.qos == QoS::AtLeastOnce;
             let mut entry = InFlight::new(Source::Log(offset), options, via);
             (entry.consumer, entry.is_assigned) = (group, is_assigned);
-            awaits_ack = self.send(view, key, &message, backing_of(page), entry) && is_assigned;
+            is_sent = self.send(view, key, &message, backing_of(page), entry);
+            awaits_ack = is_sent && is_assigned;
+        }
+        if via == (Via::Replay { after_gap: true }) {
+            match is_sent {
+                true => self.connections[key]
+                    .outgoing()
+                    .untold_gaps
+                    .retain(|&it| it != group),
+                false => self.pass_gap_on(view, key, group),
+            }
         }
         self.connections[key].outgoing().assigned.pop_front();
         if !awaits_ack {

@@ -98,6 +98,27 @@ impl Delivery {
         }
     }
 
+    /// A message that was to tell of a gap is withheld, so the next one from its consumer tells instead.
+    #[cold]
+    pub(super) fn pass_gap_on(&mut self, view: &View<'_>, connection: ConnectionKey, number: u64) {
+        self.touch(connection);
+        let outgoing = self.connections[connection].outgoing();
+        if outgoing.outbox.window.note_gap_for(number) {
+            return;
+        }
+        let mut consumers = self.session_of(view, connection).consumers.iter();
+        let Some(&key) = consumers.find(|&&it| view.consumers()[it].number == number) else {
+            return;
+        };
+        let untold = &mut self.connections[connection].outgoing().untold_gaps;
+        if let Some(position) = &mut self.readers[key].position {
+            position.after_gap = true;
+            self.touch_replay(view, key);
+        } else if !untold.contains(&number) {
+            untold.push(number);
+        }
+    }
+
     /// Offers a new message to a live replay. If that returns false, the replay has fallen behind.
     pub(super) fn offer_live(
         &mut self,

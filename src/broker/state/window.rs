@@ -165,6 +165,16 @@ impl Window {
         }
     }
 
+    /// Has the consumer's next message that is yet to be sent again say so. Returns whether it has one.
+    pub fn note_gap_for(&mut self, consumer: u64) -> bool {
+        let is_next = |it: &&mut InFlight| {
+            it.is_unsent && it.consumer == consumer && it.via != Via::Plain && it.offset().is_some()
+        };
+        let next = self.entries.iter_mut().find(is_next);
+        next.map(|it| it.via = Via::Replay { after_gap: true })
+            .is_some()
+    }
+
     /// Notes that the first unsent entry has been sent again.
     pub fn resent(&mut self) {
         let index = self.sent();

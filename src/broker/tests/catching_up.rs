@@ -71,6 +71,21 @@ fn a_gap_is_not_shown_before_the_trimming_is_on_disk() {
 }
 
 #[test]
+fn a_gap_is_told_by_the_next_message_if_the_one_that_told_it_is_erased() {
+    let mut rig = Rig::with_short_history();
+    rig.publish(message("t/lost", "", 1));
+    rig.flood();
+    rig.publish_all([message("t/secret", "", 1), message("t/next", "", 1)]);
+    let link = rig.subscriber(&one_at_a_time(durable("a")), "$replay/1/t/#", 1);
+    assert!(matches!(&rig.packets(link)[..], [Got::Message(it)] if it.after_gap));
+    rig.lose(link);
+    rig.request("history/erase", json!({"filter": "t/secret"}));
+    let link = rig.resume(&durable("a"));
+    let next = &rig.messages(link)[0];
+    assert_eq!((next.topic.as_str(), next.after_gap), ("t/next", true));
+}
+
+#[test]
 fn a_gap_is_shown_again_to_the_member_who_takes_the_message_over() {
     let mut rig = Rig::with_short_history();
     let filter = "$share/g/$replay/1/t";
