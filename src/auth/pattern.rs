@@ -12,13 +12,13 @@ pub(super) struct Names<'a> {
 #[derive(Debug)]
 pub(super) struct Pattern {
     pub text: Box<str>,
-    pieces: Box<[Piece]>,
+    pieces: Box<[PatternPiece]>,
     /// Whether it grants. A denial applies whatever the names are.
     is_grant: bool,
 }
 
 #[derive(Debug)]
-enum Piece {
+enum PatternPiece {
     Text(String),
     User,
     ClientId,
@@ -28,7 +28,7 @@ enum Piece {
     Subtree,
 }
 
-impl Piece {
+impl PatternPiece {
     /// Its text in a filter, or `None` if the client has no such name.
     #[inline]
     fn spell<'a>(&'a self, names: Names<'a>) -> Option<&'a str> {
@@ -52,22 +52,25 @@ impl Pattern {
         let (mut pieces, mut rest) = (Vec::new(), filter.chars());
         while let Some(next) = rest.next() {
             let piece = match (next, rest.as_str().as_bytes(), pieces.last_mut()) {
-                ('%', [b'u', ..], _) => Piece::User,
-                ('%', [b'c', ..], _) => Piece::ClientId,
-                ('/', [b'#'], _) => Piece::Subtree,
-                ('+', ..) => Piece::Level,
-                (_, _, Some(Piece::Text(text))) => {
+                ('%', [b'u', ..], _) => PatternPiece::User,
+                ('%', [b'c', ..], _) => PatternPiece::ClientId,
+                ('/', [b'#'], _) => PatternPiece::Subtree,
+                ('+', ..) => PatternPiece::Level,
+                (_, _, Some(PatternPiece::Text(text))) => {
                     text.push(next);
                     continue;
                 }
-                _ => Piece::Text(next.into()),
+                _ => PatternPiece::Text(next.into()),
             };
-            if matches!(piece, Piece::User | Piece::ClientId | Piece::Subtree) {
+            if matches!(
+                piece,
+                PatternPiece::User | PatternPiece::ClientId | PatternPiece::Subtree
+            ) {
                 rest.next();
             }
             pieces.push(piece);
         }
-        pieces.iter().any(Piece::is_name).then(|| Self {
+        pieces.iter().any(PatternPiece::is_name).then(|| Self {
             text: filter.into(),
             pieces: pieces.into(),
             is_grant,
@@ -108,8 +111,8 @@ impl Pattern {
         let mut rest = topic;
         for piece in &self.pieces {
             rest = match piece {
-                Piece::Subtree => return rest.is_empty() || rest.starts_with('/'),
-                Piece::Level => &rest[rest.find('/').unwrap_or(rest.len())..],
+                PatternPiece::Subtree => return rest.is_empty() || rest.starts_with('/'),
+                PatternPiece::Level => &rest[rest.find('/').unwrap_or(rest.len())..],
                 _ => match piece.spell(names).and_then(|it| rest.strip_prefix(it)) {
                     Some(rest) => rest,
                     None => return false,

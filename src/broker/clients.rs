@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::delivery::{Decoded, Ending, Finished, Task, Turn};
 use super::state::{ClientAction, Command, DisconnectCause};
-use super::{CallId, ConnectionKey, Core, Flow, Input, Lease, Memory, Packets};
+use super::{BufferSlot, CallId, ConnectionKey, Core, Flow, Input, Memory, Packets};
 use crate::api::Reply;
 use crate::auth::Identity;
 use crate::mqtt::{Connect, Packet, Publish, Reason, Version, Violation};
@@ -111,13 +111,13 @@ impl Core {
     }
 
     /// Replaces `written`, a buffer that the driver has finished with, by what is to be sent next.
-    pub fn take_output(&mut self, key: ConnectionKey, written: &mut Lease) -> Flow {
+    pub fn take_output(&mut self, key: ConnectionKey, written: &mut BufferSlot) -> Flow {
         self.deliver(|it, view| it.take_output(view, key, written))
     }
 
     /// Takes back a buffer from `take_output`.
     #[inline]
-    pub fn recycle(&mut self, written: Lease) {
+    pub fn recycle(&mut self, written: BufferSlot) {
         self.delivery.recycle(written);
     }
 

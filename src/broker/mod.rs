@@ -35,7 +35,7 @@ mod turns;
 use std::sync::Arc;
 
 pub use delivery::{
-    Census, ConnectionKey, Flow, Input, Lease, Packets, SendBuffer, SyncPoint, stats,
+    BufferSlot, Census, ConnectionKey, Flow, Input, Packets, SendBuffer, SyncPoint, stats,
 };
 pub use durability::{CheckpointDraft, Commit};
 pub use memory::{Charge, Memory, SMALL_BYTES, UploadMeter};

@@ -64,18 +64,18 @@ type Inode = Arc<Mutex<Bytes>>;
 struct Bytes {
     visible: Vec<u8>,
     synced: Vec<u8>,
-    unsynced: Vec<Change>,
+    unsynced: Vec<DiskChange>,
     is_unreadable: bool,
     /// What reads find in place of `visible`, until the cache is dropped.
     stale: Option<Vec<u8>>,
 }
 
-enum Change {
+enum DiskChange {
     Write(usize, Vec<u8>),
     SetLen(usize),
 }
 
-impl Change {
+impl DiskChange {
     fn apply(&self, bytes: &mut Vec<u8>) {
         let grow = |bytes: &mut Vec<u8>, len: usize| {
             bytes.extend_from_slice(&vec![0; len.saturating_sub(bytes.len())]);
@@ -94,7 +94,7 @@ impl Change {
 }
 
 impl Bytes {
-    fn change(&mut self, change: Change) {
+    fn change(&mut self, change: DiskChange) {
         change.apply(&mut self.visible);
         self.unsynced.push(change);
     }
@@ -107,7 +107,7 @@ impl Bytes {
             (self.synced).extend(grown.map(|_| if has_junk { rng.u8(..) } else { 0 }));
         }
         for change in std::mem::take(&mut self.unsynced) {
-            let Change::Write(mut position, bytes) = change else {
+            let DiskChange::Write(mut position, bytes) = change else {
                 if rng.f64() < survival {
                     change.apply(&mut self.synced);
                 }
@@ -116,7 +116,7 @@ impl Bytes {
             let (first, rest) = bytes.split_at(bytes.len().min(SECTOR - position % SECTOR));
             for sector in [first].into_iter().chain(rest.chunks(SECTOR)) {
                 if rng.f64() < survival {
-                    Change::Write(position, sector.to_vec()).apply(&mut self.synced);
+                    DiskChange::Write(position, sector.to_vec()).apply(&mut self.synced);
                 }
                 position += sector.len();
             }
@@ -408,7 +408,7 @@ impl File for SimFile {
         let disk_space = (bytes.visible.len() as u64 + free).saturating_sub(position);
         let len = (new.len() as u64).min(disk_space) as usize;
         if len > 0 {
-            bytes.change(Change::Write(position as usize, new[..len].to_vec()));
+            bytes.change(DiskChange::Write(position as usize, new[..len].to_vec()));
         }
         machine.bytes_written += len as u64;
         if len < new.len() {
@@ -420,7 +420,7 @@ impl File for SimFile {
     fn set_len(&self, len: u64) -> io::Result<()> {
         let mut machine = self.machine()?;
         machine.count_change()?;
-        self.inode.lock().change(Change::SetLen(len as usize));
+        self.inode.lock().change(DiskChange::SetLen(len as usize));
         Ok(())
     }
 
@@ -436,7 +436,9 @@ impl File for SimFile {
         machine.count_change()?;
         let bytes = &mut *self.inode.lock();
         if std::mem::take(&mut machine.fails_next_sync) {
-            bytes.unsynced.retain(|it| matches!(it, Change::SetLen(_)));
+            bytes
+                .unsynced
+                .retain(|it| matches!(it, DiskChange::SetLen(_)));
             return Err(io::Error::other("the sync failed"));
         }
         if machine.skips != Some(Skip::FileSyncs) {

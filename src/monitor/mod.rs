@@ -41,12 +41,12 @@ pub fn sync_histogram() -> Histogram {
 }
 
 /// The process's resident memory in bytes.
-struct Memory {
+struct ProcessMemory {
     current: u64,
     peak: u64,
 }
 
-impl Memory {
+impl ProcessMemory {
     /// Returns `None` on a system without Linux's `/proc`.
     fn read() -> Option<Self> {
         let status = std::fs::read_to_string("/proc/self/status").ok()?;

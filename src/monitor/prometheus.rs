@@ -8,7 +8,7 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 
-use super::{Memory, Reading};
+use super::{ProcessMemory, Reading};
 use crate::broker::stats::DropCause;
 use crate::broker::{ClusterStatus, NodeStatus};
 
@@ -32,7 +32,7 @@ pub fn encode(reading: &Reading) -> String {
         "The running release",
         Info::new([("version", env!("CARGO_PKG_VERSION"))]),
     );
-    if let Some(memory) = Memory::read() {
+    if let Some(memory) = ProcessMemory::read() {
         registry.register(
             "process_resident_memory_bytes",
             "Resident memory",

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use super::{Memory, Reading};
+use super::{ProcessMemory, Reading};
 
 pub const INTERVAL: Duration = Duration::from_secs(10);
 const LOAD_MINUTES: [u8; 3] = [1, 5, 15];
@@ -92,7 +92,7 @@ fn totals(
         ),
         ("store/messages/bytes", disk.total_bytes),
     ];
-    if let Some(Memory { current, peak }) = Memory::read() {
+    if let Some(ProcessMemory { current, peak }) = ProcessMemory::read() {
         numbers.extend([("heap/current", current), ("heap/maximum", peak)]);
     }
     let texts = [

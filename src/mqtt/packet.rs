@@ -126,9 +126,9 @@ impl Ack {
         version: Version,
     ) -> Result<(Self, Option<&str>), Violation> {
         let packet_id = body.packet_id()?;
-        let mut ending = Ending::default();
+        let mut ending = Trailer::default();
         if !body.is_empty() {
-            ending = Ending::decode(body, version, PropertyContext::Ack)?;
+            ending = Trailer::decode(body, version, PropertyContext::Ack)?;
             if !kind.allows(ending.reason) {
                 return Err(BAD_REASON);
             }
@@ -151,7 +151,7 @@ impl Disconnect {
         body: PacketReader<'_>,
         version: Version,
     ) -> Result<(Self, Option<&str>), Violation> {
-        let ending = Ending::decode(body, version, PropertyContext::Disconnect)?;
+        let ending = Trailer::decode(body, version, PropertyContext::Disconnect)?;
         if !matches!(ending.reason.0, 0x00 | 0x04 | 0x80..=0xA2) {
             return Err(BAD_REASON);
         }
@@ -167,13 +167,13 @@ const BAD_REASON: Violation = Violation::protocol("the reason code does not belo
 
 /// The reason code and properties that may end a packet in MQTT 5. Each can be left out.
 #[derive(Default)]
-struct Ending<'a> {
+struct Trailer<'a> {
     reason: Reason,
     why: Option<&'a str>,
     session_expiry: Option<u32>,
 }
 
-impl<'a> Ending<'a> {
+impl<'a> Trailer<'a> {
     fn decode(
         mut body: PacketReader<'a>,
         version: Version,

@@ -21,7 +21,7 @@ use crate::config::{Config, FileError, History};
 const POLL_INTERVAL: Duration = Duration::from_millis(400);
 
 /// The metadata that changes when a file is written, replaced or made readable, if the file exists.
-type Stamp = Option<[i128; 4]>;
+type FileStamp = Option<[i128; 4]>;
 
 /// Something that is loaded as a whole.
 enum Subject {
@@ -35,8 +35,8 @@ struct WatchedFiles {
     subject: Subject,
     files: Vec<PathBuf>,
     /// The files' stamps at the last attempt to load, so that a broken file is reported once.
-    tried: Vec<Stamp>,
-    last_seen: Vec<Stamp>,
+    tried: Vec<FileStamp>,
+    last_seen: Vec<FileStamp>,
 }
 
 impl WatchedFiles {
@@ -77,7 +77,7 @@ impl WatchedFiles {
     }
 }
 
-fn stamps(files: &[PathBuf]) -> Vec<Stamp> {
+fn stamps(files: &[PathBuf]) -> Vec<FileStamp> {
     let stamp = |file: fs::Metadata| {
         let (inode, len) = (file.ino().into(), file.len().into());
         [inode, len, file.ctime().into(), file.ctime_nsec().into()]

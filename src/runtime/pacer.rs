@@ -23,12 +23,12 @@ pub const WAKE_COST: usize = 32 << 10;
 pub struct Pacer {
     /// How many bytes this round may yet write.
     left: AtomicUsize,
-    queue: Mutex<Queue>,
+    queue: Mutex<WakerQueue>,
     wake: Notify,
 }
 
 #[derive(Default)]
-struct Queue {
+struct WakerQueue {
     /// A task is here at most once for each thing that it waits to do.
     waiting: VecDeque<(Waker, usize)>,
     /// How many have left it.

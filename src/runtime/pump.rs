@@ -13,7 +13,7 @@ use tokio::task::coop;
 
 use super::Runtime;
 use super::pacer::{Place, WAKE_COST};
-use crate::broker::{ConnectionKey, Flow, Input, Lease, Packets, SendBuffer};
+use crate::broker::{BufferSlot, ConnectionKey, Flow, Input, Packets, SendBuffer};
 use crate::mqtt;
 
 /// The most bytes that one turn reads, and so handles under the lock.
@@ -27,7 +27,7 @@ const WRITE_PIECES: usize = 256;
 thread_local! {
     static READ_BUFFER: RefCell<Box<[u8]>> = RefCell::new(vec![0; READ_BYTES].into());
     /// An output buffer that has been written. The next task to take the lock gives it back.
-    static SPENT: Cell<Lease> = const { Cell::new(None) };
+    static SPENT: Cell<BufferSlot> = const { Cell::new(None) };
 }
 
 /// A client's byte stream, such as TCP, TLS or WebSocket.
@@ -42,7 +42,7 @@ pub struct Pump<S, Permit> {
     key: ConnectionKey,
     stream: S,
     input: Input,
-    output: Lease,
+    output: BufferSlot,
     /// How much of the output the core was last told is left.
     noted_unsent: usize,
     /// Its place among those that have much to write.

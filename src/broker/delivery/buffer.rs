@@ -191,7 +191,7 @@ pub(super) fn bytes_of(shared: &Shared) -> &[u8] {
 }
 
 /// A connection's hold on a buffer, which it has only while there is something in it.
-pub type Lease = Option<Box<SendBuffer>>;
+pub type BufferSlot = Option<Box<SendBuffer>>;
 
 pub(super) struct Pool {
     memory: Arc<Memory>,
@@ -210,8 +210,8 @@ impl Pool {
     }
 
     #[inline]
-    pub fn supply<'a>(&mut self, lease: &'a mut Lease) -> &'a mut SendBuffer {
-        lease.get_or_insert_with(|| self.take())
+    pub fn supply<'a>(&mut self, slot: &'a mut BufferSlot) -> &'a mut SendBuffer {
+        slot.get_or_insert_with(|| self.take())
     }
 
     fn take(&mut self) -> Box<SendBuffer> {
@@ -230,9 +230,9 @@ impl Pool {
         })
     }
 
-    pub fn recycle(&mut self, lease: Lease) {
+    pub fn recycle(&mut self, slot: BufferSlot) {
         let most = POOLED_BYTES.min(self.memory.limit() / 16);
-        if let Some(mut buffer) = lease
+        if let Some(mut buffer) = slot
             && self.buffers.len() < POOLED_BUFFERS
             && self.bytes + buffer.charge.bytes() <= most
         {

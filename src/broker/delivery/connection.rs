@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use super::Delivery;
 use super::aliases::Aliases;
 use super::arrivals::ProbeStage;
-use super::buffer::{Lease, Pool, SendBuffer};
+use super::buffer::{BufferSlot, Pool, SendBuffer};
 use super::catch_up::Outgoing;
 use super::inbound::RateMeter;
 use super::output::{Lane, Output};
@@ -366,7 +366,7 @@ impl Delivery {
         &mut self,
         view: &View<'_>,
         key: ConnectionKey,
-        written: &mut Lease,
+        written: &mut BufferSlot,
     ) -> Flow {
         self.pool.recycle(written.take());
         let connection = &mut self.connections[key];
@@ -396,7 +396,7 @@ impl Delivery {
     }
 
     #[inline]
-    pub fn recycle(&mut self, written: Lease) {
+    pub fn recycle(&mut self, written: BufferSlot) {
         self.pool.recycle(written);
     }
 

@@ -33,16 +33,16 @@ enum LeftBytes {
     /// The start of one packet.
     Unfinished(Vec<u8>),
     /// Whole packets that the core has put off, from this position on.
-    Whole(Arc<Chunk>, usize),
+    Whole(Arc<InputChunk>, usize),
 }
 
 /// Bytes as they were read. Subscribers may be sent parts of it, and then it counts as output.
-struct Chunk {
+struct InputChunk {
     bytes: Vec<u8>,
     charge: OnceLock<Charge>,
 }
 
-impl AsRef<[u8]> for Chunk {
+impl AsRef<[u8]> for InputChunk {
     #[inline]
     fn as_ref(&self) -> &[u8] {
         &self.bytes
@@ -142,10 +142,10 @@ impl Input {
         };
         let (chunk, start) = match left.as_mut().map(|it| &mut it.bytes) {
             None if fresh.is_empty() => return receive(&mut packets),
-            None => (Chunk::new(fresh.to_vec()), 0),
+            None => (InputChunk::new(fresh.to_vec()), 0),
             Some(LeftBytes::Whole(chunk, start)) if fresh.is_empty() => (chunk.clone(), *start),
             Some(LeftBytes::Whole(chunk, start)) => {
-                (Chunk::new([&chunk.bytes[*start..], fresh].concat()), 0)
+                (InputChunk::new([&chunk.bytes[*start..], fresh].concat()), 0)
             }
             Some(LeftBytes::Unfinished(bytes)) => {
                 let reserved = packets.reservation.as_ref().map_or(0, Charge::bytes);
@@ -157,7 +157,7 @@ impl Input {
                     self.keep(left, &mut packets);
                     return outcome;
                 }
-                (Chunk::new(std::mem::take(bytes)), 0)
+                (InputChunk::new(std::mem::take(bytes)), 0)
             }
         };
         // Otherwise its hold on the chunk would be taken for a subscriber's.
@@ -168,7 +168,7 @@ impl Input {
     #[inline]
     fn offer_chunk<T>(
         &mut self,
-        chunk: &Arc<Chunk>,
+        chunk: &Arc<InputChunk>,
         start: usize,
         reservation: Option<Charge>,
         receive: impl FnOnce(&mut Packets<'_>) -> T,
@@ -225,7 +225,7 @@ impl Input {
         mqtt::frame(bytes, self.max_packet_size as usize)
     }
 
-    fn decode<'a>(&self, chunk: &'a Arc<Chunk>, mut at: usize) -> Packets<'a> {
+    fn decode<'a>(&self, chunk: &'a Arc<InputChunk>, mut at: usize) -> Packets<'a> {
         // The packets of one read tend to be alike.
         let first_len = mqtt::announced_len(&chunk.bytes[at..]).unwrap_or(usize::MAX);
         let expected = (chunk.bytes.len() - at) / first_len;
@@ -295,7 +295,7 @@ impl Leftover {
     }
 }
 
-impl Chunk {
+impl InputChunk {
     #[inline]
     fn new(bytes: Vec<u8>) -> Arc<Self> {
         let charge = OnceLock::new();

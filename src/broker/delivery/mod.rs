@@ -46,7 +46,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use slotmap::{SecondaryMap, SlotMap};
 
-pub use buffer::{Lease, SendBuffer};
+pub use buffer::{BufferSlot, SendBuffer};
 pub use census::Census;
 pub use connection::{ConnectionKey, Flow};
 pub use inbound::Turn;

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::buffer::{Lease, Pool, SendBuffer};
+use super::buffer::{BufferSlot, Pool, SendBuffer};
 use crate::log::Ticket;
 use crate::mqtt::encode;
 
@@ -26,10 +26,10 @@ pub enum Lane {
 
 #[derive(Default)]
 pub struct Output {
-    ready: Lease,
+    ready: BufferSlot,
     held: Option<Box<Held>>,
     /// Live QoS 0 messages that wait until a resumed backlog or retained messages have gone.
-    deferred: Lease,
+    deferred: BufferSlot,
     /// What must be on disk before they leave.
     deferred_needs: Ticket,
     deferred_count: u32,
@@ -41,7 +41,7 @@ pub struct Output {
 #[derive(Default)]
 struct Held {
     /// What each sync lets go, in ticket order. Only a few are ever outstanding.
-    groups: VecDeque<(Ticket, Lease)>,
+    groups: VecDeque<(Ticket, BufferSlot)>,
     last_barrier: Ticket,
     last_delivery: Ticket,
 }
@@ -146,7 +146,7 @@ impl Output {
         self.held = None;
     }
 
-    pub fn take_ready(&mut self, pool: &mut Pool) -> Lease {
+    pub fn take_ready(&mut self, pool: &mut Pool) -> BufferSlot {
         let mut ready = self.ready.take();
         if self.pings_owed > 0 {
             let mut pings = Vec::new();
@@ -159,8 +159,8 @@ impl Output {
 }
 
 #[inline]
-fn len_of(lease: &Lease) -> usize {
-    lease.as_deref().map_or(0, SendBuffer::len)
+fn len_of(slot: &BufferSlot) -> usize {
+    slot.as_deref().map_or(0, SendBuffer::len)
 }
 
 impl Held {
@@ -177,7 +177,7 @@ impl Held {
     }
 
     #[inline]
-    fn group(&mut self, ticket: Ticket) -> &mut Lease {
+    fn group(&mut self, ticket: Ticket) -> &mut BufferSlot {
         let index = self.groups.partition_point(|group| group.0 < ticket);
         if self.groups.get(index).is_none_or(|group| group.0 != ticket) {
             self.groups.insert(index, (ticket, None));

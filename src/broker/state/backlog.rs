@@ -22,7 +22,7 @@ pub struct Backlog {
     head: Option<Run>,
     /// How far the first chunk has been decoded.
     decoded: Coder,
-    chunks: VecDeque<Chunk>,
+    chunks: VecDeque<BacklogChunk>,
     /// The end of the last chunk.
     encoded: Coder,
     /// The newest run, which may still grow.
@@ -46,7 +46,7 @@ struct Run {
 }
 
 #[derive(Clone)]
-struct Chunk {
+struct BacklogChunk {
     /// Its first offset.
     id: Offset,
     bytes: Vec<u8>,
@@ -95,7 +95,7 @@ impl Coder {
         }))
     }
 
-    fn next_run(&mut self, chunk: &Chunk) -> Option<Run> {
+    fn next_run(&mut self, chunk: &BacklogChunk) -> Option<Run> {
         self.decode(&chunk.bytes).expect("we encoded this chunk")
     }
 }
@@ -128,7 +128,7 @@ impl Backlog {
     pub fn memory(&self) -> usize {
         self.chunks
             .iter()
-            .map(|chunk| size_of::<Chunk>() + chunk.bytes.capacity())
+            .map(|chunk| size_of::<BacklogChunk>() + chunk.bytes.capacity())
             .sum()
     }
 
@@ -174,7 +174,7 @@ impl Backlog {
         let Some(run) = self.tail.take() else { return };
         if (self.chunks.back()).is_none_or(|last| last.bytes.len() >= CHUNK_BYTES) {
             self.encoded = Coder::default();
-            self.chunks.push_back(Chunk {
+            self.chunks.push_back(BacklogChunk {
                 id: run.offsets.start,
                 bytes: Vec::new(),
                 stored_len: 0,

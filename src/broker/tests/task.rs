@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use super::rig::{Process, Rig};
 use crate::auth::Identity;
-use crate::broker::{ConnectionKey, Core, Flow, Input, Lease};
+use crate::broker::{BufferSlot, ConnectionKey, Core, Flow, Input};
 use crate::mqtt::{Connect, Version};
 
 const READ_BYTES: usize = 64 << 10;
@@ -18,7 +18,7 @@ pub struct Task {
     flow: Flow,
     is_woken: bool,
     input: Input,
-    output: Lease,
+    output: BufferSlot,
 }
 
 pub struct Socket {

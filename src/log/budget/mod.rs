@@ -78,20 +78,20 @@ impl TopicSet {
 }
 
 #[derive(Debug)]
-struct Budget {
+struct TopicBudget {
     topics: Arc<TopicSet>,
     max_size: u64,
     max_age_ms: u64,
 }
 
-impl Budget {
+impl TopicBudget {
     /// History is trimmed a segment at a time, so a segment holds about this part of a budget at most.
     const STEPS: u64 = 8;
 }
 
 /// One of the budgets' filters, prepared for matching every message that is written.
 #[derive(Debug)]
-struct Matcher {
+struct RuleMatcher {
     prefix: Box<[u8]>,
     filter: String,
     budget: usize,
@@ -101,17 +101,17 @@ struct Matcher {
 #[derive(Debug)]
 pub struct Budgets {
     /// The last has the topics that no other has.
-    list: Vec<Budget>,
+    list: Vec<TopicBudget>,
     /// A hash of which topics go with which, whatever the limits.
     layout: u64,
-    matchers: Vec<Matcher>,
+    matchers: Vec<RuleMatcher>,
     /// Whether any filter can match a topic that starts with each byte.
     may_match: [bool; 256],
 }
 
 impl Budgets {
     pub fn new(history: &config::History) -> Self {
-        let (mut list, mut matchers) = (Vec::new(), Vec::<Matcher>::new());
+        let (mut list, mut matchers) = (Vec::new(), Vec::<RuleMatcher>::new());
         let last = (Vec::new(), history.max_size, history.max_age);
         for (filters, max_size, max_age) in history.budgets().chain([last]) {
             let takes_some = |earlier: &&String| {
@@ -120,19 +120,20 @@ impl Budgets {
             let earlier = matchers.iter().map(|it| &it.filter);
             let mut except = Vec::from_iter(earlier.filter(takes_some).cloned());
             except.sort_unstable();
-            matchers.extend(filters.iter().map(|filter| Matcher {
+            matchers.extend(filters.iter().map(|filter| RuleMatcher {
                 prefix: topic::literal_prefix(filter).as_bytes().into(),
                 filter: filter.clone(),
                 budget: list.len(),
             }));
-            list.push(Budget {
+            list.push(TopicBudget {
                 topics: Arc::new(TopicSet::new(filters, except)),
                 max_size,
                 max_age_ms: max_age.as_millis().try_into().unwrap_or(u64::MAX),
             });
         }
-        let starts =
-            |byte: usize, it: &Matcher| it.prefix.first().is_none_or(|&it| byte == usize::from(it));
+        let starts = |byte: usize, it: &RuleMatcher| {
+            it.prefix.first().is_none_or(|&it| byte == usize::from(it))
+        };
         Self {
             layout: list.iter().fold(1, |layout, it| mix(layout, it.topics.id)),
             may_match: std::array::from_fn(|byte| matchers.iter().any(|it| starts(byte, it))),
@@ -144,7 +145,7 @@ impl Budgets {
     /// The index of a topic's budget.
     #[inline]
     fn index_of(&self, name: &[u8]) -> usize {
-        let matches = |it: &&Matcher| {
+        let matches = |it: &&RuleMatcher| {
             name.starts_with(&it.prefix)
                 && str::from_utf8(name).is_ok_and(|name| topic::matches(&it.filter, name))
         };
@@ -155,7 +156,7 @@ impl Budgets {
         (matched.flatten()).map_or(self.list.len() - 1, |it| it.budget)
     }
 
-    fn get(&self, id: u64) -> Option<&Budget> {
+    fn get(&self, id: u64) -> Option<&TopicBudget> {
         self.list.iter().find(|it| it.topics.id == id)
     }
 }

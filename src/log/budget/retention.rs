@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Budget, Budgets, Shares, Trim, Trimmed, Trims};
+use super::{Budgets, Shares, TopicBudget, Trim, Trimmed, Trims};
 use crate::log::catalog::SharedLog;
 use crate::log::error::{Error, Result};
 use crate::log::format::FileName;
@@ -105,7 +105,7 @@ fn read(shared: &SharedLog, segment: &Summary) -> Result<SegmentContents> {
 }
 
 fn trim_of(
-    budget: &Budget,
+    budget: &TopicBudget,
     oldest_time: u64,
     finished: &[Counted],
     active: &Counted,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Budget, Budgets, Trimmed};
+use super::{Budgets, TopicBudget, Trimmed};
 use crate::log::Offset;
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::log::frame::Footprint;
@@ -93,8 +93,8 @@ impl Shares {
             for share in kept.filter(|it| it.budget == budget.topics.id) {
                 (bytes, since, time) = (bytes + share.bytes, since.min(share.since), share.time);
             }
-            bytes <= budget.max_size / Budget::STEPS
-                && time.saturating_sub(since) <= budget.max_age_ms / Budget::STEPS
+            bytes <= budget.max_size / TopicBudget::STEPS
+                && time.saturating_sub(since) <= budget.max_age_ms / TopicBudget::STEPS
         })
     }
 
@@ -140,7 +140,7 @@ pub struct ShareCounter {
 
 impl ShareCounter {
     pub fn new(budgets: Arc<Budgets>, trimmed: Arc<Trimmed>) -> Self {
-        let share = |it: &Budget| Share {
+        let share = |it: &TopicBudget| Share {
             budget: it.topics.id,
             ..Share::default()
         };
@@ -205,14 +205,14 @@ impl ShareCounter {
         }
     }
 
-    fn by_budget(&self) -> impl Iterator<Item = (&Budget, &Share)> {
+    fn by_budget(&self) -> impl Iterator<Item = (&TopicBudget, &Share)> {
         let shares = self.shares.iter().map(|(share, _)| share);
         (self.budgets.list.iter().zip(shares)).filter(|(_, it)| it.bytes > 0)
     }
 
     /// Whether the segment should end, for a budget's size. A share under `least` never ends one.
     pub fn is_full(&self, least: u64) -> bool {
-        let step = |budget: &Budget| (budget.max_size / Budget::STEPS).max(least);
+        let step = |budget: &TopicBudget| (budget.max_size / TopicBudget::STEPS).max(least);
         self.is_outdated
             || self
                 .by_budget()
@@ -221,8 +221,9 @@ impl ShareCounter {
 
     /// Whether the segment should end, for a budget's age. Its first message of any kind came at `since`.
     pub fn is_old(&self, since: u64, now: u64) -> bool {
-        let is_old =
-            |budget: &Budget, since| now.saturating_sub(since) > budget.max_age_ms / Budget::STEPS;
+        let is_old = |budget: &TopicBudget, since| {
+            now.saturating_sub(since) > budget.max_age_ms / TopicBudget::STEPS
+        };
         self.is_outdated
             || self.budgets.list.last().is_some_and(|it| is_old(it, since))
             || self

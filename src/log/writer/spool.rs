@@ -24,14 +24,14 @@ const SMALL_CHUNK: usize = 64 * 1024;
 const MAX_WAITING: u64 = 3;
 
 pub struct Spool {
-    queue: Mutex<Queue>,
+    queue: Mutex<ChunkQueue>,
     /// This is held while a chunk is written, and is taken before `queue`.
     file: Mutex<ActiveFile>,
     large_chunk: usize,
 }
 
 #[derive(Default)]
-struct Queue {
+struct ChunkQueue {
     /// The file has all bytes before this range, and the chunks have all in it.
     unwritten: Range<u64>,
     writing: Option<Arc<Chunk>>,
@@ -44,7 +44,7 @@ struct Queue {
     is_streaming: bool,
 }
 
-impl Queue {
+impl ChunkQueue {
     fn waiting_len(&self) -> u64 {
         let writing = self.writing.as_ref().map(|it| it.range().end);
         self.unwritten.end - writing.unwrap_or(self.unwritten.start)
@@ -82,11 +82,11 @@ impl Spool {
         let large_chunk = (segment_size / 4).next_multiple_of(PAGE) as usize;
         let large_chunk = large_chunk.min(HUGE_PAGE);
         Self {
-            queue: Mutex::new(Queue {
+            queue: Mutex::new(ChunkQueue {
                 unwritten: len..len,
                 last_page: header,
                 capacity: large_chunk.min(SMALL_CHUNK),
-                ..Queue::default()
+                ..ChunkQueue::default()
             }),
             file: Mutex::new(ActiveFile::new(file, len)),
             large_chunk,

@@ -32,7 +32,7 @@ const MAX_ZEROS: u64 = 1024 * 1024;
 const AMPLE_ROOM: u64 = 256 * 1024 * 1024;
 
 #[derive(Clone, Copy, Default)]
-struct Tally {
+struct TrafficTally {
     bytes: u64,
     syncs: u64,
 }
@@ -40,8 +40,8 @@ struct Tally {
 /// What was done since the last tick, and in the interval before it.
 #[derive(Default)]
 pub struct Traffic {
-    current: Tally,
-    previous: Tally,
+    current: TrafficTally,
+    previous: TrafficTally,
 }
 
 impl Traffic {

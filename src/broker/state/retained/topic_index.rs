@@ -26,10 +26,10 @@ const END: &[u8] = &[0xFF];
 
 pub(super) struct TopicIndex {
     /// Each is under the highest topic that it may hold. The last one's is `END`.
-    blocks: BTreeMap<Box<[u8]>, Box<Block>>,
+    blocks: BTreeMap<Box<[u8]>, Box<TopicBlock>>,
 }
 
-struct Block {
+struct TopicBlock {
     messages: Vec<OwnedMessage>,
     bloom: [u64; BLOOM_WORDS],
     /// How many messages are in the Bloom filter, though they have been removed.
@@ -57,7 +57,7 @@ fn levels(topic: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
     (topic.split(|&byte| byte == b'/').take(BLOOM_LEVELS)).enumerate()
 }
 
-impl Block {
+impl TopicBlock {
     fn new(mut messages: Vec<OwnedMessage>) -> Box<Self> {
         messages.shrink_to_fit();
         let mut bloom = [0; BLOOM_WORDS];
@@ -94,19 +94,19 @@ fn past<'a>(messages: &'a [OwnedMessage], place: &[u8]) -> &'a [OwnedMessage] {
 
 impl Default for TopicIndex {
     fn default() -> Self {
-        let blocks = BTreeMap::from([(END.into(), Block::new(Vec::new()))]);
+        let blocks = BTreeMap::from([(END.into(), TopicBlock::new(Vec::new()))]);
         Self { blocks }
     }
 }
 
 impl TopicIndex {
     /// The blocks from the one where `topic` belongs on.
-    fn blocks_from<'a>(&'a self, topic: &[u8]) -> impl Iterator<Item = &'a Block> + use<'a> {
+    fn blocks_from<'a>(&'a self, topic: &[u8]) -> impl Iterator<Item = &'a TopicBlock> + use<'a> {
         let blocks = self.blocks.range::<[u8], _>((Included(topic), Unbounded));
         blocks.map(|(_, block)| &**block)
     }
 
-    fn block_mut(&mut self, topic: &[u8]) -> (&[u8], &mut Box<Block>) {
+    fn block_mut(&mut self, topic: &[u8]) -> (&[u8], &mut Box<TopicBlock>) {
         let mut blocks = (self.blocks).range_mut::<[u8], _>((Included(topic), Unbounded));
         let (bound, block) = blocks.next().expect("the last block takes any topic");
         (bound, block)
@@ -151,9 +151,9 @@ impl TopicIndex {
         }
         if block.messages.len() >= MAX_BLOCK {
             let mut lower = std::mem::take(&mut block.messages);
-            *block = Block::new(lower.split_off(lower.len() / 2));
+            *block = TopicBlock::new(lower.split_off(lower.len() / 2));
             let bound = lower[lower.len() - 1].topic().into();
-            self.blocks.insert(bound, Block::new(lower));
+            self.blocks.insert(bound, TopicBlock::new(lower));
         }
         None
     }
@@ -167,7 +167,7 @@ impl TopicIndex {
             self.blocks.remove(&*bound);
             left.into_iter().for_each(|it| _ = self.replace(it));
         } else if block.stale >= MAX_BLOCK / 2 {
-            *block = Block::new(std::mem::take(&mut block.messages));
+            *block = TopicBlock::new(std::mem::take(&mut block.messages));
         }
         Some(taken)
     }

@@ -22,7 +22,7 @@ const MAX_HELD_BYTES: usize = 4 << 20;
 
 pub struct Newest {
     found: NewestPage,
-    pass: Option<Pass>,
+    pass: Option<SegmentPass>,
     /// Whether the filter names one topic, and that has been found.
     is_certain: bool,
 }
@@ -43,7 +43,7 @@ struct NewestMessage {
 }
 
 /// A way back through one segment, for the topics after `after` and up to `until`.
-struct Pass {
+struct SegmentPass {
     /// The offsets that this pass has yet to go through.
     unseen: Range<Offset>,
     after: String,
@@ -75,8 +75,8 @@ impl Newest {
         reader: &Reader,
         selection: &mut Selection,
         effort: &mut Effort,
-        earlier: Option<Pass>,
-    ) -> Result<Pass, log::Error> {
+        earlier: Option<SegmentPass>,
+    ) -> Result<SegmentPass, log::Error> {
         let (after, most_sought, first) = match earlier {
             Some(it) => (
                 it.until.unwrap_or_default(),
@@ -127,7 +127,7 @@ impl Newest {
         sought.sort_unstable_by_key(|&(last, _)| last);
         selection.gap |= listing.has_hole;
         let first = first.unwrap_or(listing.first);
-        Ok(Pass {
+        Ok(SegmentPass {
             unseen: if (start..end).contains(&first) {
                 first
             } else {
@@ -225,7 +225,7 @@ impl NewestPage {
 }
 
 struct PassVisitor<'a> {
-    pass: &'a mut Pass,
+    pass: &'a mut SegmentPass,
     found: &'a mut NewestPage,
     selection: &'a mut Selection,
 }
