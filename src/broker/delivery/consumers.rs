@@ -57,6 +57,14 @@ impl Oldest {
 }
 
 impl ConsumerReader {
+    pub fn fetches(&mut self) -> [&mut Fetch; 3] {
+        [
+            &mut self.cursor_fetch,
+            &mut self.backlog_fetch,
+            &mut self.parked_fetch,
+        ]
+    }
+
     pub fn note_parked(&mut self, offset: Offset) {
         (self.parked_seen.values_mut()).for_each(|seen| *seen = offset.min(*seen));
     }
@@ -143,11 +151,7 @@ impl Delivery {
     /// No member may be connected here for years.
     fn free_pages_if_unattended(&mut self, view: &View<'_>, key: ConsumerKey) {
         let (consumer, reader) = (&view.consumers()[key], &mut self.readers[key]);
-        let mut fetches = [
-            &mut reader.cursor_fetch,
-            &mut reader.backlog_fetch,
-            &mut reader.parked_fetch,
-        ];
+        let mut fetches = reader.fetches();
         if fetches.iter().any(|it| it.is_in_use())
             && !consumer.is_seeking()
             && !consumer

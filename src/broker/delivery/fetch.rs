@@ -147,15 +147,18 @@ impl Delivery {
         if let Some(page) = self.shared_page(&mut query) {
             return Some(page);
         }
-        let outcome = match self.known_need(&query) {
-            Some(_) => Some(None),
-            None => view.read(&query).map(|it| self.admit_page(&query, it)),
-        };
-        let after = match outcome {
-            Some(Some(page)) => return Some(page),
-            // By the time that there is room, only the disk may have it.
-            Some(None) => view.ticket(),
-            None => Ticket::default(),
+        let mut lacks_room = self.known_need(&query).is_some();
+        if !lacks_room && let Some(found) = view.read(&query) {
+            match self.admit_page(&query, found) {
+                Some(page) => return Some(page),
+                None => lacks_room = true,
+            }
+        }
+        // By the time that there is room, only the disk may have it.
+        let after = if lacks_room {
+            view.ticket()
+        } else {
+            Ticket::default()
         };
         self.ask_disk(view, read_for, Question::Messages(query), after);
         None

@@ -193,11 +193,7 @@ impl Delivery {
 
     /// They can be read again.
     fn drop_pages(&mut self) {
-        for reader in self.readers.values_mut() {
-            reader.cursor_fetch.drop_used_page();
-            reader.backlog_fetch.drop_used_page();
-            reader.parked_fetch.drop_used_page();
-        }
+        (self.readers.values_mut().flat_map(|it| it.fetches())).for_each(|it| it.drop_used_page());
         let outgoing = self
             .connections
             .values_mut()

@@ -6,8 +6,9 @@ use std::time::Instant;
 use serde::Deserialize;
 
 use super::connector::ConnectOptions;
+use super::history::HistoryRange;
 use super::request::{RequestClient, put_some, with_requester};
-use super::{Error, POSITIONS, Result, input_failed, output, parse_filter, parse_position};
+use super::{Error, POSITIONS, Result, input_failed, output};
 use crate::mqtt::position::Position;
 
 #[derive(clap::Args)]
@@ -19,15 +20,8 @@ Examples:
   caddis erase 'devices/sensor-7/#'
   caddis erase home/wifi/config --from 1h --yes"))]
 pub(in crate::cli) struct Args {
-    /// A topic, or a filter with + and #
-    #[arg(value_parser = parse_filter)]
-    filter: String,
-    /// The first position [default: earliest]
-    #[arg(short, long, value_name = "POS", value_parser = parse_position)]
-    from: Option<String>,
-    /// The position to stop before [default: now]
-    #[arg(short, long, value_name = "POS", value_parser = parse_position)]
-    to: Option<String>,
+    #[command(flatten)]
+    range: HistoryRange,
     /// Do not ask
     #[arg(short, long)]
     yes: bool,
@@ -43,7 +37,7 @@ struct EraseReply {
 
 pub(super) async fn run(args: Args) -> Result {
     with_requester(&args.options, async |requester| {
-        let (filter, mut range) = (&args.filter, [args.from, args.to]);
+        let (filter, mut range) = (&args.range.filter, [args.range.from, args.range.to]);
         if !args.yes {
             // What is erased must be what was counted, however long the answer takes.
             for (position, is_end) in range.iter_mut().zip([false, true]) {

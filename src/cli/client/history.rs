@@ -10,6 +10,19 @@ use super::{Error, POSITIONS, Result, output, parse_filter, parse_position};
 use crate::api::{Export, ExportFormat, ExportOptions};
 
 #[derive(clap::Args)]
+pub(super) struct HistoryRange {
+    /// A topic, or a filter with + and #
+    #[arg(value_parser = parse_filter)]
+    pub filter: String,
+    /// The first position [default: earliest]
+    #[arg(short, long, value_name = "POS", value_parser = parse_position)]
+    pub from: Option<String>,
+    /// The position to stop before [default: now]
+    #[arg(short, long, value_name = "POS", value_parser = parse_position)]
+    pub to: Option<String>,
+}
+
+#[derive(clap::Args)]
 #[command(after_help = format!("{POSITIONS}
 
 Examples:
@@ -17,15 +30,8 @@ Examples:
   caddis history 'sensor/+/air' --from 2026-12-24 --to 2026-12-25 --field temp --field battery.level
   caddis history 'orders/#' --format jsonl | jq .payload"))]
 pub(in crate::cli) struct Args {
-    /// A topic, or a filter with + and #
-    #[arg(value_parser = parse_filter)]
-    filter: String,
-    /// The first position [default: earliest]
-    #[arg(short, long, value_name = "POS", value_parser = parse_position)]
-    from: Option<String>,
-    /// The position to stop before [default: now]
-    #[arg(short, long, value_name = "POS", value_parser = parse_position)]
-    to: Option<String>,
+    #[command(flatten)]
+    range: HistoryRange,
     /// [default: csv, or jsonl with --json]
     #[arg(long, conflicts_with = "json")]
     format: Option<ExportFormat>,
@@ -39,9 +45,9 @@ pub(in crate::cli) struct Args {
 pub(super) async fn run(args: Args) -> Result {
     let format = (args.format).or(args.options.json.then_some(ExportFormat::Jsonl));
     let export = Export::new(ExportOptions {
-        filter: args.filter,
-        from: args.from,
-        to: args.to,
+        filter: args.range.filter,
+        from: args.range.from,
+        to: args.range.to,
         format: format.unwrap_or_default(),
         fields: args.fields,
     });

@@ -171,11 +171,7 @@ impl Delivery {
         behind.into_iter().for_each(|key| self.wake(key));
         for key in view.consumers().keys() {
             let reader = &mut self.readers[key];
-            let fetches = [
-                &mut reader.cursor_fetch,
-                &mut reader.backlog_fetch,
-                &mut reader.parked_fetch,
-            ];
+            let fetches = reader.fetches();
             let was_reading = fetches.map(std::mem::take).iter().any(Fetch::is_in_use);
             if let Oldest::At(offset) = reader.oldest {
                 reader.oldest = Oldest::From(offset);
