@@ -5,12 +5,12 @@ use std::num::NonZeroU32;
 use std::str::FromStr;
 
 use argon2::{Algorithm, Argon2, Params, Version};
+use aws_lc_rs::digest::{self, SHA512_OUTPUT_LEN};
+use aws_lc_rs::error::Unspecified;
+use aws_lc_rs::pbkdf2::{self, PBKDF2_HMAC_SHA512};
+use aws_lc_rs::rand::{self, SystemRandom};
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
-use ring::digest::{self, SHA512_OUTPUT_LEN};
-use ring::error::Unspecified;
-use ring::pbkdf2::{self, PBKDF2_HMAC_SHA512};
-use ring::rand::{self, SystemRandom};
 use subtle::ConstantTimeEq;
 
 /// The only length of salt that Mosquitto 2.0 accepts.

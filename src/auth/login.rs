@@ -4,11 +4,11 @@ use std::net::IpAddr;
 use std::num::NonZero;
 use std::sync::Arc;
 
+use aws_lc_rs::error::Unspecified;
+use aws_lc_rs::hmac;
+use aws_lc_rs::rand::SystemRandom;
 use dashmap::{DashMap, DashSet};
 use parking_lot::RwLock;
-use ring::error::Unspecified;
-use ring::hmac;
-use ring::rand::SystemRandom;
 use subtle::ConstantTimeEq;
 use tokio::sync::Semaphore;
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ring::digest;
+use aws_lc_rs::digest;
 
 use super::PasswordHash;
 use crate::config::{LineError, significant_lines};

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::OnceLock;
 
-use ring::digest::{SHA256, digest};
+use aws_lc_rs::digest::{SHA256, digest};
 
 use super::acl::{Access, PRESENCE, Rule, validate_filter};
 use super::filter_set::FilterSet;

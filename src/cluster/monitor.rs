@@ -96,8 +96,7 @@ fn connector(settings: &Cluster) -> Result<TlsConnector, VarzError> {
         Some(path) => CertificateDer::pem_file_iter(path)?.collect::<Result<_, _>>()?,
         None => rustls_native_certs::load_native_certs().certs,
     });
-    #[expect(deprecated, reason = "ring lacks post-quantum key exchange")]
-    let provider = Arc::new(crypto::ring::default_provider());
+    let provider = Arc::new(crypto::aws_lc_rs::default_provider());
     let config = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots);

@@ -8,8 +8,8 @@ use std::path::Path;
 use std::process::{Command, Output, Stdio};
 use std::sync::Arc;
 
+use aws_lc_rs::pbkdf2;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use ring::pbkdf2;
 use rustls_pki_types::pem::PemObject;
 use rustls_pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{
@@ -172,8 +172,7 @@ impl TlsClient {
         let certificate = |name: &str| CertificateDer::from_pem_slice(&read(name)).unwrap();
         let mut roots = RootCertStore::empty();
         roots.add(certificate("ca.crt")).unwrap();
-        #[expect(deprecated, reason = "ring lacks post-quantum key exchange")]
-        let provider = tokio_rustls::rustls::crypto::ring::default_provider();
+        let provider = tokio_rustls::rustls::crypto::aws_lc_rs::default_provider();
         let config = ClientConfig::builder_with_provider(provider.into());
         let config = config.with_protocol_versions(versions).unwrap();
         let config = config.with_root_certificates(roots);

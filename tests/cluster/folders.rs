@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::thread;
 
+use aws_lc_rs::digest::{SHA512, digest};
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE, Engine};
-use ring::digest::{SHA512, digest};
 use serde_json::{Value, json};
 
 use crate::nats::JETSTREAM;

@@ -5,8 +5,8 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
+use aws_lc_rs::digest::{SHA512, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use ring::digest::{SHA512, digest};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
 
 use crate::Result;
@@ -31,8 +31,7 @@ pub fn write_certificate(folder: &Path) -> Result<Arc<ClientConfig>> {
     fs::write(folder.join(KEY), made.signing_key.serialize_pem())?;
     let mut roots = RootCertStore::empty();
     roots.add(made.cert.der().clone())?;
-    #[expect(deprecated, reason = "ring lacks post-quantum key exchange")]
-    let provider = Arc::new(crypto::ring::default_provider());
+    let provider = Arc::new(crypto::aws_lc_rs::default_provider());
     let config = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots);

@@ -7,7 +7,7 @@
 
 use std::ops::RangeInclusive;
 
-use ring::digest::{Context, SHA256};
+use aws_lc_rs::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
 
 use super::entry::{self, ENVELOPE_BYTES, Header};

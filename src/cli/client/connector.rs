@@ -132,7 +132,7 @@ impl Connector {
 }
 
 fn random_client_id() -> Result<String> {
-    let random = ring::rand::generate(&ring::rand::SystemRandom::new());
+    let random = aws_lc_rs::rand::generate(&aws_lc_rs::rand::SystemRandom::new());
     let bytes = random
         .map_err(|_| Error::Failed("the system gave no random bytes for a client id".into()))?;
     Ok(format!(
@@ -172,8 +172,7 @@ fn tls_connector(options: &ConnectOptions) -> Result<TlsConnector> {
         Some(path) => certificates(path)?,
         None => rustls_native_certs::load_native_certs().certs,
     });
-    #[expect(deprecated, reason = "ring lacks post-quantum key exchange")]
-    let provider = Arc::new(crypto::ring::default_provider());
+    let provider = Arc::new(crypto::aws_lc_rs::default_provider());
     let builder = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .map_err(|error| Error::Failed(error.to_string()))?

@@ -1,5 +1,6 @@
 //! The WebSocket opening handshake (RFC 6455, section 4.2).
 
+use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use axum::http::header::{self, HeaderName};
 use axum::http::{HeaderValue, Method, Request, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -7,7 +8,6 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 
 use super::write_timeout::WriteTimeout;
 use crate::net::acceptor::Accepted;

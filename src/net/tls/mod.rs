@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use rustls_pki_types::pem::{self, PemObject};
 use rustls_pki_types::{CertificateDer, PrivateKeyDer};
-use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
+use tokio_rustls::rustls::crypto::{CryptoProvider, aws_lc_rs};
 use tokio_rustls::rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use tokio_rustls::rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
 use tokio_rustls::rustls::{self, CertificateError, ServerConfig, ServerConnection};
@@ -30,8 +30,7 @@ pub(super) const UNSENT_BYTES: usize = 32 << 10;
 /// Reads a listener's files. No ALPN is offered, as that would shut out clients that name a
 /// protocol of their own.
 pub(crate) fn load(tls: &Tls) -> Result<Arc<ServerConfig>, FileError> {
-    #[expect(deprecated, reason = "ring lacks post-quantum key exchange")]
-    let provider = Arc::new(ring::default_provider());
+    let provider = Arc::new(aws_lc_rs::default_provider());
     let verifier = match &tls.client_ca {
         Some(path) => Arc::new(ClientCa::load(path, Arc::clone(&provider))?),
         None => WebPkiClientVerifier::no_client_auth(),
