@@ -99,7 +99,7 @@ fn a_running_broker_is_verified_and_backed_up() {
 #[test]
 #[ignore = "needs curl, mosquitto_pub and mosquitto_sub"]
 fn a_fleet_with_tls_keeps_each_device_to_its_topics() {
-    let page = read("docs/security.md");
+    let page = read("docs/tls.md");
     let (_, section) = page.split_once("## A fleet with TLS").unwrap();
     let [setting_up, using] = blocks(section, "sh").collect::<Vec<_>>()[..] else {
         panic!("the section has changed");
