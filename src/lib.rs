@@ -20,6 +20,7 @@ mod api;
 mod auth;
 mod broker;
 mod cli;
+mod client;
 mod cluster;
 mod config;
 mod error;

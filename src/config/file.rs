@@ -37,14 +37,6 @@ pub(crate) fn read_text(path: &Path) -> Result<String, FileError> {
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-/// The text of a PEM file, as tidy as its parser needs it.
-pub(crate) fn read_pem(path: &Path) -> Result<String, FileError> {
-    let text = read_text(path)?;
-    let lines = significant_lines(&text).flat_map(|(_, line)| [line, "\n"]);
-    // Joining files that lack a last newline puts a block's start on the line that ends another.
-    Ok(String::from_iter(lines).replace("-----BEGIN ", "\n-----BEGIN "))
-}
-
 /// The trimmed lines that are neither blank nor `#` comments, with their numbers.
 pub(crate) fn significant_lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
     // A byte order mark can start any line of a file that was joined from several.

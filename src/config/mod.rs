@@ -5,6 +5,7 @@ mod file;
 mod history;
 mod listener;
 mod load;
+mod pem;
 mod tables;
 mod value;
 
@@ -14,9 +15,10 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 pub(crate) use cluster::{Cluster, Monitor};
-pub(crate) use file::{FileError, LineError, read_pem, read_text, significant_lines};
+pub(crate) use file::{FileError, LineError, read_text, significant_lines};
 pub(crate) use history::{History, HistoryRule, STORE_TREES};
 pub(crate) use listener::{Bind, Listener, Protocol, Tls};
+pub(crate) use pem::{certificates, private_key, read_pem};
 pub(crate) use tables::{Auth, Limits, Log, LogFormat, Sessions, SlowConsumer, Storage, SyncMode};
 
 /// Everything that a broker is started with.

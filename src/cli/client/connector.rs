@@ -10,12 +10,11 @@ use rustls_pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
-use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
 
 use super::{Error, Result, parse_topic};
+use crate::client::tls::TlsPaths;
 use crate::config::FileError;
 use crate::mqtt::topic;
-use crate::net::tls::{certificates, private_key};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
@@ -167,24 +166,14 @@ impl From<FileError> for Error {
 }
 
 fn tls_connector(options: &ConnectOptions) -> Result<TlsConnector> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(match &options.ca {
-        Some(path) => certificates(path)?,
-        None => rustls_native_certs::load_native_certs().certs,
-    });
-    let provider = Arc::new(crypto::aws_lc_rs::default_provider());
-    let builder = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .map_err(|error| Error::Failed(error.to_string()))?
-        .with_root_certificates(roots);
-    let config = match (&options.cert, &options.key_file) {
-        (Some(cert), Some(key)) => builder
-            .with_client_auth_cert(certificates(cert)?, private_key(key)?)
-            .map_err(|error| FileError::new(key, error))?,
-        (None, None) => builder.with_no_client_auth(),
-        _ => return Err(Error::Usage("--cert and --key go together".into())),
+    if options.cert.is_some() != options.key_file.is_some() {
+        return Err(Error::Usage("--cert and --key go together".into()));
+    }
+    let paths = TlsPaths {
+        ca: options.ca.as_deref(),
+        identity: options.cert.as_deref().zip(options.key_file.as_deref()),
     };
-    Ok(Arc::new(config).into())
+    Ok(Arc::new(paths.load()?).into())
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

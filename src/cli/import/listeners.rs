@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use super::access::{self, ListenerAccess};
 use super::directives::{Directive, Directives, Scope};
 use super::toml::{self, Document};
+use crate::config::certificates;
 use crate::config::{Bind, FileError};
-use crate::net::tls::{certificates, entry_without_root};
+use crate::net::tls::entry_without_root;
 
 const DEFAULT_PORT: u16 = 1883;
 

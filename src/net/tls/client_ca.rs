@@ -20,8 +20,8 @@ use tokio_rustls::rustls::{
 use tracing::{info, warn};
 
 use super::certificate::Certificate;
-use super::certificates;
 use crate::config::FileError;
+use crate::config::certificates;
 
 /// The most chains that are tried for one client, which bounds the work that a stranger can cause.
 const MAX_CHAINS: usize = 32;

@@ -7,8 +7,6 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use rustls_pki_types::pem::{self, PemObject};
-use rustls_pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::crypto::{CryptoProvider, aws_lc_rs};
 use tokio_rustls::rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use tokio_rustls::rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
@@ -17,7 +15,7 @@ use tracing::warn;
 use x509_parser::parse_x509_certificate;
 
 use crate::auth::Identity;
-use crate::config::{FileError, Tls, read_pem};
+use crate::config::{FileError, Tls, certificates, private_key};
 use crate::mqtt::topic::is_clean_text;
 pub(crate) use client_ca::entry_without_root;
 use client_ca::{CertificateRefusal, ClientCa};
@@ -75,42 +73,10 @@ fn certified_key(tls: &Tls, provider: &CryptoProvider) -> Result<CertifiedKey, F
     Ok(CertifiedKey::new(chain, key))
 }
 
-/// Reads a file's certificates, and fails unless there is at least one.
-pub(crate) fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, FileError> {
-    let found: Result<Vec<_>, _> =
-        CertificateDer::pem_slice_iter(read_pem(path)?.as_bytes()).collect();
-    match found {
-        Ok(chain) if !chain.is_empty() => Ok(chain),
-        Ok(_) => Err(FileError::new(path, no_pem("certificate"))),
-        Err(_) => Err(FileError::new(path, DAMAGED_PEM)),
-    }
-}
-
-fn no_pem(wanted: &str) -> String {
-    format!("holds no PEM {wanted}, which is UTF-8 text with a -----BEGIN line")
-}
-
-/// This replaces the parser's own errors, which quote the file and so could reveal a key.
-const DAMAGED_PEM: &str = "a PEM block is cut short or damaged";
-
 fn signing_key(path: &Path, provider: &CryptoProvider) -> Result<Arc<dyn SigningKey>, FileError> {
     let cause = "the key is not RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519";
     let loaded = provider.key_provider.load_private_key(private_key(path)?);
     loaded.map_err(|_| FileError::new(path, cause))
-}
-
-pub(crate) fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, FileError> {
-    let text = read_pem(path)?;
-    let fault = |cause| FileError::new(path, cause);
-    if text.contains("BEGIN ENCRYPTED PRIVATE KEY") || text.contains("Proc-Type: 4,ENCRYPTED") {
-        return Err(fault(
-            "the key is encrypted; decrypt it with `openssl pkey -in OLD -out NEW`",
-        ));
-    }
-    PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(|error| match error {
-        pem::Error::NoItemsFound => FileError::new(path, no_pem("private key")),
-        _ => fault(DAMAGED_PEM),
-    })
 }
 
 /// The user that the client's certificate names, or `None` if none was asked for.
