@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
 use tokio::task::{JoinSet, spawn_blocking};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_rustls::rustls::ServerConfig;
 
 use crate::auth::{Authenticator, Policy};
@@ -19,6 +19,7 @@ use crate::{Config, Error, cluster};
 
 /// How long HTTP clients have, at shutdown, to take the answers that they are owed.
 const HTTP_DRAIN: Duration = Duration::from_secs(2);
+const JOIN_POLL: Duration = Duration::from_millis(100);
 
 /// A running broker. End it with [`Server::shutdown`]: dropping it only closes its listeners.
 pub struct Server {
@@ -58,6 +59,13 @@ impl Server {
     /// Reads `[history]`, certificates, passwords and the ACL again, without waiting to see them change.
     pub(crate) fn reload(&self) {
         let _one_is_already_due = self.reload.try_send(());
+    }
+
+    /// Resolves once clients are served: at once alone, and in a cluster when this node has joined.
+    pub(crate) async fn serving(&self) {
+        while !self.context.runtime.is_healthy() {
+            sleep(JOIN_POLL).await;
+        }
     }
 
     /// Resolves if the broker can no longer keep its promises, as after a failed write to disk.

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
 use tokio::runtime::{self, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
@@ -71,8 +72,13 @@ async fn serve(config: Config) -> CliResult {
     let greeting = greeting(&server, &config);
     std::thread::spawn(move || io::stdout().write_all(greeting.as_bytes()));
 
+    let mut is_announced = false;
     let failure = loop {
         tokio::select! {
+            () = server.serving(), if !is_announced => {
+                is_announced = true;
+                tell_systemd(NotifyState::Ready);
+            }
             _ = sighup.recv() => server.reload(),
             _ = terminate.recv() => break None,
             _ = interrupt.recv() => break None,
@@ -80,8 +86,16 @@ async fn serve(config: Config) -> CliResult {
         }
     };
     info!("stopping");
+    tell_systemd(NotifyState::Stopping);
     let flushed = server.shutdown().await;
     Ok(failure.map_or(flushed, Err)?)
+}
+
+/// Does nothing unless systemd has started the broker.
+fn tell_systemd(state: NotifyState) {
+    if let Err(cause) = sd_notify::notify(&[state]) {
+        warn!(%cause, "cannot tell systemd how the broker is");
+    }
 }
 
 fn runtime() -> io::Result<Runtime> {

@@ -16,5 +16,6 @@ mod passwd;
 mod reload;
 mod rights;
 mod start;
+mod systemd;
 mod tls;
 mod web;

@@ -16,6 +16,12 @@ use super::{Client, Connect, Http, PASSWORD, PATIENCE, V5, eventually};
 const CONFIG_FILE: &str = "caddis.toml";
 const ANY_PORT: &str = "127.0.0.1:0";
 
+/// The binary under test. `CADDIS_BINARY` names another, such as a script that runs an ARM build.
+pub fn binary() -> PathBuf {
+    let chosen = std::env::var_os("CADDIS_BINARY");
+    chosen.map_or(env!("CARGO_BIN_EXE_caddis").into(), PathBuf::from)
+}
+
 /// The binary, unaffected by the `CADDIS_*` variables of whoever runs the tests.
 pub fn caddis() -> Command {
     caddis_under("")
@@ -24,7 +30,8 @@ pub fn caddis() -> Command {
 fn caddis_under(wrapper: &str) -> Command {
     let mut words = wrapper
         .split_whitespace()
-        .chain([env!("CARGO_BIN_EXE_caddis")]);
+        .map(PathBuf::from)
+        .chain([binary()]);
     let mut command = Command::new(words.next().unwrap());
     command.args(words);
     for (name, _) in std::env::vars_os() {

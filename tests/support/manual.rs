@@ -9,7 +9,7 @@ use std::thread;
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use super::{Broker, PATIENCE};
+use super::{Broker, PATIENCE, binary};
 
 /// The fenced blocks in this language.
 pub fn blocks<'a>(page: &'a str, language: &str) -> impl Iterator<Item = &'a str> {
@@ -67,7 +67,7 @@ impl Shell {
     pub fn start(&self, commands: &str) -> Script {
         let edit = |script: String, (text, with): &(String, String)| script.replace(text, with);
         let script = self.replacements.iter().fold(commands.to_owned(), edit);
-        let binaries = Path::new(env!("CARGO_BIN_EXE_caddis")).parent().unwrap();
+        let binaries = binary().with_file_name("");
         let path = format!("{}:{}", binaries.display(), env::var("PATH").unwrap());
         let bash = Command::new("bash")
             .args(["-euo", "pipefail", "-c", &script])

@@ -23,7 +23,7 @@ mod websocket;
 use std::thread;
 use std::time::{Duration, Instant};
 
-pub use broker::{Broker, Setup, caddis};
+pub use broker::{Broker, Setup, binary, caddis};
 pub use client::{Client, durable, message, qos};
 pub use http::{Http, Response};
 pub use mqtt::Version::{self, V5, V31, V311};
