@@ -91,10 +91,13 @@ impl Rights {
         self.user.as_ref().is_none_or(|user| user.is_admin)
     }
 
+    /// A dead letter also needs the right to read the topic that it was first published on.
     #[inline]
     pub(crate) fn may_read(&self, topic: &str) -> bool {
-        self.acl()
-            .is_none_or(|(acl, names)| acl.allows(topic, names, |r| r.grants_reading(topic, names)))
+        self.acl().is_none_or(|(acl, names)| {
+            let allows = |topic| acl.allows(topic, names, |r| r.grants_reading(topic, names));
+            allows(topic) && topic::dead_letter_origin(topic).is_none_or(allows)
+        })
     }
 
     /// Prefixes that between them cover every readable topic that starts with `prefix`, so that a
@@ -184,7 +187,7 @@ pub(crate) fn is_reserved(topic: &str) -> bool {
     topic.starts_with('$')
         && match topic.split('/').next() {
             Some("$SYS") => !topic::matches("$SYS/broker/connection/+/state", topic),
-            Some("$kv" | "$services" | "$rooms" | "$replay" | "$share") => true,
+            Some("$kv" | "$services" | "$rooms" | "$replay" | "$share" | "$dead") => true,
             _ => false,
         }
 }

@@ -6,7 +6,7 @@ use bytesize::{GIB, MIB};
 use serde::Deserialize;
 
 use super::value;
-use crate::mqtt::topic;
+use crate::mqtt::topic::{self, DEAD_LETTERS};
 
 /// The topics of keys, services and rooms. They are in history unless they are excluded, and the
 /// store holds their retained messages.
@@ -57,7 +57,8 @@ impl Default for History {
 }
 
 impl History {
-    /// The filters, size and age of each rule, and then of the budget for keys, services and rooms.
+    /// The filters, size and age of each rule, and then of the budgets for keys, services and rooms,
+    /// and for dead letters, which has no limit.
     pub fn budgets(&self) -> impl Iterator<Item = (Vec<String>, u64, Duration)> {
         let store = (
             STORE_TREES.map(str::to_owned).into(),
@@ -72,14 +73,21 @@ impl History {
                 rule.max_age.unwrap_or(self.max_age),
             )
         };
-        self.rules.iter().map(budget).chain([store])
+        let dead_letters = (vec![DEAD_LETTERS.to_owned()], u64::MAX, Duration::MAX);
+        self.rules.iter().map(budget).chain([store, dead_letters])
+    }
+
+    /// The filters of the topics that are in history unless they are excluded.
+    pub fn kept(&self) -> impl Iterator<Item = &str> {
+        let configured = self.topics.iter().map(String::as_str);
+        configured.chain(STORE_TREES).chain([DEAD_LETTERS])
     }
 
     /// Returns false if no topic that matches `filter` is in history.
     pub fn may_match(&self, filter: &str) -> bool {
         let is_excluded = |part: &str| self.exclude.iter().any(|outer| topic::covers(outer, part));
-        let kept = self.topics.iter().map(String::as_str).chain(STORE_TREES);
-        kept.filter_map(|kept| topic::intersection(kept, filter))
+        self.kept()
+            .filter_map(|kept| topic::intersection(kept, filter))
             .any(|part| !is_excluded(&part))
     }
 

@@ -192,7 +192,7 @@ pub(super) struct SharedLog {
     pub disk_space: DiskSpace,
     pub trimmed: SharedTrimmed,
     pub erasures: Arc<SharedErasures>,
-    /// History's start offset at the last checkpoint. The space below it has been reclaimed.
+    /// [`Trimmed::yielded`] at the last checkpoint. The space below it has been reclaimed.
     pub reclaimed_until: AtomicU64,
     /// The latest time that the log has been given.
     pub now: AtomicU64,
@@ -204,8 +204,8 @@ pub(super) struct SharedLog {
 }
 
 impl SharedLog {
-    pub fn start_offset(&self) -> Offset {
-        self.trimmed.lock().start()
+    pub fn yielded(&self) -> Offset {
+        self.trimmed.lock().yielded()
     }
 
     pub fn trimmed(&self) -> Arc<Trimmed> {

@@ -59,7 +59,7 @@ pub struct Compactor {
 /// How things stood at the last checkpoint.
 struct LastCheckpoint {
     written: u64,
-    start_offset: Offset,
+    yielded: Offset,
     trims: u64,
     time: u64,
     segment: u64,
@@ -87,7 +87,7 @@ impl Compactor {
         Self {
             last: LastCheckpoint {
                 written: 0,
-                start_offset: manifest.start_offset,
+                yielded: manifest.start_offset,
                 trims: manifest.trims,
                 time: shared.now.load(Ordering::Relaxed),
                 segment: manifest.position.segment,
@@ -124,11 +124,11 @@ impl Compactor {
     pub fn next_yield(&self) -> Option<Trim> {
         let shared = &self.shared;
         // History that is trimmed but awaits its checkpoint may free all the space needed.
-        if shared.start_offset() > shared.reclaimed_until.load(Ordering::Relaxed) {
+        if shared.yielded() > shared.reclaimed_until.load(Ordering::Relaxed) {
             return None;
         }
         let mut wanted = shared.disk_space.low().saturating_sub(shared.headroom());
-        let (start_offset, catalog) = (shared.start_offset(), shared.catalog.lock());
+        let (start_offset, catalog) = (shared.yielded(), shared.catalog.lock());
         let history = (catalog.finished().iter()).filter(|it| it.history_size(start_offset) > 0);
         let given_up = history.take_while(|it| {
             let is_wanted = wanted > 0;
@@ -174,7 +174,7 @@ impl Compactor {
         }
         let trimmed = shared.trimmed();
         if self.wiper.wants_checkpoint(shared)
-            || trimmed.start() > last.start_offset
+            || trimmed.yielded() > last.yielded
             || trimmed.count() > last.trims
             || written >= 2 * shared.disk_space.segment_size
         {
@@ -197,9 +197,10 @@ impl Compactor {
         let mark = checkpoint.mark.get();
         let &(position, written) = mark.expect("a checkpoint is run only once it is synced");
         let (start_offset, trims) = (checkpoint.trimmed.start(), checkpoint.trimmed.count());
+        let yielded = checkpoint.trimmed.yielded();
         self.last = LastCheckpoint {
             written,
-            start_offset,
+            yielded,
             trims,
             time: self.shared.now.load(Ordering::Relaxed),
             segment: position.segment,
@@ -247,7 +248,7 @@ impl Compactor {
         let stats = self.reclaim(unneeded, manifest.segments, &live)?;
         self.counts = live.counts;
         self.shared.disk_space.measure();
-        (self.shared.reclaimed_until).store(start_offset, Ordering::Relaxed);
+        (self.shared.reclaimed_until).store(yielded, Ordering::Relaxed);
         Ok(CheckpointStats {
             state_bytes_written,
             ..stats

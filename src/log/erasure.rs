@@ -17,7 +17,7 @@ use crate::mqtt::topic;
 /// The log's own table. It has the last serial under the empty key, and each erasure under its serial.
 pub(super) const TABLE: u8 = 0;
 
-/// The messages that match a filter, at some offsets and times.
+/// The messages that match a filter, and their dead letters, at some offsets and times.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Erasure {
     pub filter: Arc<str>,
@@ -46,7 +46,7 @@ impl Erasure {
         let at = self.offsets.partition_point(|range| range.end <= offset);
         let times = || self.times[..self.times.partition_point(|it| it.0 <= offset)].last();
         self.offsets.get(at).is_some_and(|it| it.start <= offset)
-            && topic::matches(&self.filter, message.topic)
+            && topic::matches_either(&self.filter, message.topic)
             && times().is_none_or(|(_, times)| times.contains(&time))
             && !(self.spares_empty && message.payload.is_empty())
     }
@@ -119,7 +119,12 @@ impl Erasures {
     }
 
     fn any_covers(&self, message: &Message<'_>) -> bool {
-        let topic = message.topic;
+        let origin = topic::dead_letter_origin(message.topic);
+        (std::iter::once(message.topic).chain(origin)).any(|it| self.any_covers_as(message, it))
+    }
+
+    /// It looks only at the erasures whose filters may match `topic`.
+    fn any_covers_as(&self, message: &Message<'_>, topic: &str) -> bool {
         let covers = |(_, erasure): &(u64, Arc<Erasure>)| erasure.covers(message);
         if self.pending.len() <= 4 {
             return self.pending.iter().any(covers);
@@ -140,7 +145,13 @@ impl Erasures {
         let mut added = (self.pending.iter()).filter(|&&(serial, _)| serial > earlier.last_serial);
         self.last_serial > earlier.last_serial
             && (self.wiped() > earlier.last_serial
+                || topic::overlaps(topic::DEAD_LETTERS, filter)
                 || added.any(|(_, it)| topic::overlaps(&it.filter, filter)))
+    }
+
+    /// How many the log has ever had. It is the same on every node.
+    pub fn count(&self) -> u64 {
+        self.last_serial
     }
 
     /// How many have yet to be wiped.

@@ -11,11 +11,11 @@ use super::{Message, Offset};
 
 impl Reader {
     /// Shows the messages in `unseen` that have not been erased, and takes them out of that range.
-    /// With a `hint`, it passes over blocks in which history has nothing that matches that filter.
+    /// With `hints`, it passes over blocks in which history has nothing that matches those filters.
     /// A visitor that breaks is still shown the rest of the block.
     pub fn visit_stored(
         &self,
-        hint: Option<&str>,
+        hints: Option<[&str; 2]>,
         unseen: &mut Range<Offset>,
         effort: &mut Effort,
         mut visit: impl FnMut(&Message<'_>) -> ControlFlow<()>,
@@ -29,8 +29,9 @@ impl Reader {
                 // After a crash, the files end short of the head.
                 _ => unseen.end,
             };
-            let candidates = match hint {
-                Some(filter) => self.shared.candidates(&segment, filter)?,
+            let candidates = match hints {
+                Some([one, other]) => (self.shared.candidates(&segment, one)?)
+                    .union(&self.shared.candidates(&segment, other)?),
                 None => Candidates::all(),
             };
             let mut blocks = Blocks::new(&self.shared, &segment.file);

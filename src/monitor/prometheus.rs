@@ -9,7 +9,7 @@ use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 
 use super::{ProcessMemory, Reading};
-use crate::broker::stats::DropCause;
+use crate::broker::stats::{DeadSource, DropCause};
 use crate::broker::{ClusterStatus, NodeStatus};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -100,6 +100,18 @@ fn register_counters(registry: &mut Registry, reading: &Reading) {
             .inc_by(stats.dropped[cause as usize]);
     }
     registry.register("messages_dropped", "Messages dropped, by cause", drops);
+
+    let dead_letters = Family::<_, Counter>::default();
+    for source in DeadSource::ALL {
+        dead_letters
+            .get_or_create(&[("source", source.label())])
+            .inc_by(stats.dead_letters[source as usize]);
+    }
+    registry.register(
+        "dead_letters",
+        "Messages that a group or a bridge has given up on",
+        dead_letters,
+    );
 
     let requests = Family::<_, Counter>::default();
     for (&(op, outcome), &count) in &stats.requests {

@@ -6,6 +6,9 @@
 /// The longest name or filter in bytes, as its length travels in 16 bits.
 pub const MAX_LEN: usize = u16::MAX as usize;
 
+/// The topics of dead letters, which are `$dead/<kind>/<name>/<the message's own topic>`.
+pub const DEAD_LETTERS: &str = "$dead/#";
+
 /// Why text is not a topic name or filter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}", self.as_str())]
@@ -92,6 +95,18 @@ pub fn matches(filter: &str, topic: &str) -> bool {
             _ => return false,
         }
     }
+}
+
+/// The topic that a dead letter was first published on, if this is a dead letter's.
+#[inline]
+pub fn dead_letter_origin(topic: &str) -> Option<&str> {
+    topic.strip_prefix("$dead/")?.splitn(3, '/').nth(2)
+}
+
+/// Whether `filter` matches `topic`, or the topic that a dead letter there was first published on.
+#[inline]
+pub fn matches_either(filter: &str, topic: &str) -> bool {
+    matches(filter, topic) || dead_letter_origin(topic).is_some_and(|it| matches(filter, it))
 }
 
 /// Whether `outer` matches every topic that `inner` matches.
@@ -193,7 +208,7 @@ fn is_printable_ascii(byte: u8) -> bool {
     matches!(byte, b' '..=b'~')
 }
 
-fn is_clean_char(c: char) -> bool {
+pub fn is_clean_char(c: char) -> bool {
     let non_character = matches!(c, '\u{FDD0}'..='\u{FDEF}') || u32::from(c) & 0xFFFE == 0xFFFE;
     !c.is_control() && !non_character
 }

@@ -137,6 +137,29 @@ impl Delivery {
                 cause,
                 count,
             } => self.count_drops(view, whose, cause, count),
+            Event::DeadLetter {
+                source,
+                name,
+                offset,
+                topic,
+                reason,
+                is_published,
+            } if self.is_own(view) => {
+                self.stats.dead_letters[source as usize] += 1;
+                if self.has_log_room(view.now.clock) {
+                    let (source, is_repeated) = (source.label(), !is_published);
+                    tracing::warn!(
+                        source,
+                        ?name,
+                        offset,
+                        ?topic,
+                        ?reason,
+                        is_repeated,
+                        "a message has become a dead letter"
+                    );
+                }
+            }
+            Event::DeadLetter { .. } => {}
             Event::Overflowed(session) => self.propose_end_of_overflowed(session),
             Event::EndingOverflowed(session) => self.count_overflowed(view, session),
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Delivery;
-pub use crate::broker::state::DropCause;
+pub use crate::broker::state::{DeadSource, DropCause};
 use crate::broker::state::{Pass, Target, View};
 
 #[derive(Clone, Default)]
@@ -17,6 +17,8 @@ pub struct Stats {
     pub refused: u64,
     /// The messages dropped, by `DropCause as usize`.
     pub dropped: [u64; DropCause::ALL.len()],
+    /// The messages that this node has given up on, by `DeadSource as usize`.
+    pub dead_letters: [u64; DeadSource::ALL.len()],
     /// The requests answered, by op and outcome, which is `ok` or an error's code.
     pub requests: BTreeMap<(&'static str, &'static str), u64>,
     pub connected: usize,

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{
-    Caller, ConnectRequest, ConsumerKey, DisconnectCause, DisconnectReason, ErasureJob,
+    Caller, ConnectRequest, ConsumerKey, DeadSource, DisconnectCause, DisconnectReason, ErasureJob,
     Postponement, Refusal, Report, Route, ScriptEnd, SessionKey, SubscriptionOptions, View,
 };
 use crate::api::{Action, LuaOp, Reply};
@@ -102,6 +102,16 @@ pub enum Event<'a> {
         whose: &'a Arc<str>,
         cause: DropCause,
         count: u64,
+    },
+    /// The group or the bridge with this name has given up on a message.
+    DeadLetter {
+        source: DeadSource,
+        name: &'a str,
+        offset: Offset,
+        topic: &'a str,
+        reason: &'a str,
+        /// It is false if the message was a dead letter already.
+        is_published: bool,
     },
     /// An absent session is past `sessions.max_backlog`, and should be ended for it.
     Overflowed(SessionKey),

@@ -31,19 +31,13 @@ impl HistoryTopics {
     /// Whether messages on this topic are stored in history, and may be read from it.
     pub fn includes(&self, name: &str) -> bool {
         let any_matches = |filters: &[String]| filters.iter().any(|f| topic::matches(f, name));
-        (is_store_topic(name) || any_matches(&self.config.topics))
-            && !any_matches(&self.config.exclude)
+        let is_brokers = is_store_topic(name) || topic::dead_letter_origin(name).is_some();
+        (is_brokers || any_matches(&self.config.topics)) && !any_matches(&self.config.exclude)
     }
 
     /// Returns false if some topic that matches `filter` may be outside history.
     pub fn covers(&self, filter: &str) -> bool {
-        let mut kept = self
-            .config
-            .topics
-            .iter()
-            .map(String::as_str)
-            .chain(STORE_TREES);
-        kept.any(|kept| topic::covers(kept, filter))
+        self.config.kept().any(|kept| topic::covers(kept, filter))
             && !self
                 .config
                 .exclude
@@ -73,10 +67,16 @@ impl State {
         self.router.history.includes(topic)
     }
 
-    /// Trims every topic alike.
+    /// Trims every topic alike, but for dead letters.
     pub(super) fn trim_history(&mut self, cx: &mut Context<'_>, mut trim: Trim) {
         trim.start_offset = trim.start_offset.min(cx.journal.next_offset());
-        let trimmed = (cx.journal.trimmed()).with_all(trim, !self.rules.is_format_1);
+        let (old, budgets) = (cx.journal.trimmed(), &self.router.history.budgets);
+        let trimmed = match self.first_dead_letter {
+            Some(first) if first < trim.start_offset => {
+                old.with_all_but_dead_letters(budgets, trim)
+            }
+            _ => old.with_all(trim, !self.rules.is_format_1),
+        };
         self.set_trimmed(cx, trimmed);
     }
 

@@ -15,6 +15,7 @@ mod connect;
 mod consumer;
 mod context;
 mod cursor;
+mod dead_letter;
 mod digest;
 mod disconnect;
 mod ending;
@@ -68,6 +69,7 @@ pub use connect::{ConnectRequest, Inheritance, Link};
 pub use consumer::{Consumer, ConsumerKey};
 pub use context::{Context, Fullness, Mode, View};
 pub use cursor::{Cursor, CursorMove, CursorPosition, Sweep};
+pub use dead_letter::{DeadLetter, DeadSource};
 pub use disconnect::{DisconnectCause, DisconnectReason};
 pub use ending::is_ended;
 pub use erasure::{Edge, ErasureJob, ErasureStep};
@@ -185,6 +187,8 @@ pub struct State {
     last_begun: Now,
     /// Below this offset, a group's cursor may have read messages that no checkpoint pinned for it.
     unpinned_below: Offset,
+    /// No dead letter is below this offset.
+    first_dead_letter: Option<Offset>,
 
     /// These have changed since their rows were last written.
     dirty_sessions: Vec<SessionKey>,
@@ -229,6 +233,7 @@ impl State {
             last_begun: Now::default(),
 
             unpinned_below: 0,
+            first_dead_letter: None,
             dirty_sessions: Vec::new(),
             dirty_consumers: Vec::new(),
             follow_ups: Vec::new(),

@@ -161,6 +161,7 @@ impl State {
                 rows::TIMELINE => self.timeline = Arc::new(Timeline::decode(value)?),
 
                 rows::UNPINNED_BELOW => self.unpinned_below = split_key(value)?.0,
+                rows::FIRST_DEAD_LETTER => self.first_dead_letter = Some(split_key(value)?.0),
                 rows::SHORTAGES => self.shortages.restore(value)?,
                 rows::AUDIT => self.audit = Audit::decode(value)?,
                 _ => return Err(Malformed),

@@ -43,6 +43,7 @@ pub const ERASURES: u8 = 21;
 pub const FIRST_OF_STORE: u8 = 32;
 
 pub const CLOCK_SKEW: &[u8] = b"skew";
+pub const FIRST_DEAD_LETTER: &[u8] = b"dead";
 pub const RESERVED_NUMBERS: &[u8] = b"numbers";
 pub const TIMELINE: &[u8] = b"timeline";
 pub const TRIMMED: &[u8] = b"trimmed";

@@ -44,6 +44,14 @@ impl TopicSet {
         self.filters.is_empty() && self.except.is_empty()
     }
 
+    fn all_but_dead_letters() -> Self {
+        Self::new(Vec::new(), vec![topic::DEAD_LETTERS.to_owned()])
+    }
+
+    fn is_all_but_dead_letters(&self) -> bool {
+        self.filters.is_empty() && self.except == [topic::DEAD_LETTERS]
+    }
+
     fn contains(&self, name: &str) -> bool {
         let any_matches = |filters: &[String]| filters.iter().any(|it| topic::matches(it, name));
         (self.filters.is_empty() || any_matches(&self.filters)) && !any_matches(&self.except)
@@ -87,6 +95,11 @@ struct TopicBudget {
 impl TopicBudget {
     /// History is trimmed a segment at a time, so a segment holds about this part of a budget at most.
     const STEPS: u64 = 8;
+
+    /// Only the budget of the dead letters that no rule covers is.
+    fn is_unlimited(&self) -> bool {
+        self.max_age_ms == u64::MAX && self.topics.filters == [topic::DEAD_LETTERS]
+    }
 }
 
 /// One of the budgets' filters, prepared for matching every message that is written.

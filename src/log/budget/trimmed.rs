@@ -55,6 +55,12 @@ impl Trimmed {
         self.start.max(1)
     }
 
+    /// Below this offset, history has nothing left that it would give up for want of room.
+    pub fn yielded(&self) -> Offset {
+        let cut = (self.cuts.iter()).find(|it| it.topics.is_all_but_dead_letters());
+        cut.map_or(0, |it| it.trim.start_offset).max(self.start())
+    }
+
     /// No message from this offset on has been trimmed.
     #[inline]
     pub fn end(&self) -> Offset {
@@ -145,6 +151,25 @@ impl Trimmed {
         })
     }
 
+    /// As `with_all`, but history still starts where it did, since the dead letters stay.
+    pub fn with_all_but_dead_letters(&self, budgets: &Budgets, trim: Trim) -> Option<Self> {
+        (trim.start_offset > self.yielded()).then(|| {
+            let (mut new, serial) = (self.clone(), self.count + 1);
+            // A segment's shares go by each budget's own cut.
+            let limited = budgets.list.iter().filter(|it| !it.is_unlimited());
+            let all = Arc::new(TopicSet::all_but_dead_letters());
+            for topics in limited.map(|it| it.topics.clone()).chain([all]) {
+                new.raise(Cut {
+                    topics,
+                    trim,
+                    serial,
+                });
+            }
+            new.count = serial;
+            new
+        })
+    }
+
     /// This with budgets trimmed, unless that changes nothing or the rules have changed meanwhile.
     pub fn with(&self, budgets: &Budgets, trims: &Trims) -> Option<Self> {
         let (mut new, serial) = (self.clone(), self.count + 1);
@@ -200,7 +225,11 @@ impl Trimmed {
 
     /// A cut that no rule has, and that hides nothing, is from then on a gap for every topic.
     fn forget_old_rules(&mut self, budgets: &Budgets) {
-        let is_old = |it: &Cut| !it.topics.is_everything() && budgets.get(it.topics.id).is_none();
+        let is_old = |Cut { topics, .. }: &Cut| {
+            !topics.is_everything()
+                && !topics.is_all_but_dead_letters()
+                && budgets.get(topics.id).is_none()
+        };
         while let Some(at) = self.cuts.iter().rposition(is_old)
             && (self.cuts[at].trim.start_offset <= self.start || self.cuts.len() > MAX_CUTS)
         {

@@ -81,6 +81,11 @@ impl Candidates {
         (0..blocks).filter(|&it| self.contains(it)).count() <= blocks / 32
     }
 
+    pub fn union(&self, other: &Self) -> Self {
+        // A block past the end of either is a candidate.
+        Self((self.0.iter().zip(&other.0)).map(|(a, b)| a | b).collect())
+    }
+
     pub fn all() -> Self {
         Self(Vec::new())
     }

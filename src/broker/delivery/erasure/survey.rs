@@ -7,6 +7,7 @@ use crate::broker::state::{
     Audience, Edge, ErasureJob, ErasureStep, HistoryView, Locator, Lookup, View,
 };
 use crate::log::{self, Effort, Erasure, Offset, Reader};
+use crate::mqtt::topic::DEAD_LETTERS;
 
 /// About this many of keys' messages, or bytes of them, are compared with the store under the lock
 /// at a time.
@@ -63,9 +64,10 @@ impl Survey {
             }
         };
         // The index knows only what is in history.
-        let hint = Some(&*self.job.filter).filter(|it| self.history.keeps_all_of(it));
+        let hints = Some([&*self.job.filter, DEAD_LETTERS])
+            .filter(|all| all.iter().all(|it| self.history.keeps_all_of(it)));
         let (is_for_store, mut bytes) = (self.job.is_for_store(), 0);
-        reader.visit_stored(hint, unseen, effort, |message| {
+        reader.visit_stored(hints, unseen, effort, |message| {
             match erasure.covers(message) {
                 true if is_for_store => {
                     bytes += message.size();
