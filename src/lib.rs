@@ -35,6 +35,7 @@ mod net;
 mod runtime;
 mod server;
 mod store;
+mod websocket;
 
 #[doc(hidden)]
 pub use cli::run as run_command_line;

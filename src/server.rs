@@ -10,6 +10,7 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::rustls::ServerConfig;
 
 use crate::auth::{Authenticator, Policy};
+use crate::client::tls::TlsPaths;
 use crate::net::acceptor::{Acceptor, ServerContext};
 use crate::net::reload::Reloader;
 use crate::net::socket::{self, Reserved};
@@ -98,6 +99,10 @@ impl ConfigFiles {
         let policy = Policy::load(config.auth.as_ref()).map_err(Error::new)?;
         if let Some(settings) = &config.cluster {
             cluster::connect_options(settings).map_err(Error::new)?;
+        }
+        for bridge in &config.bridges {
+            bridge.read_password().map_err(Error::new)?;
+            TlsPaths::from(&bridge.tls).load().map_err(Error::new)?;
         }
         let listeners = config.listeners.iter();
         let tls = listeners.map(|listener| listener.tls.as_ref().map(tls::load).transpose());

@@ -28,5 +28,9 @@ pub(super) fn run(args: serve::Args) -> CliResult {
             listener.bind
         )?;
     }
+    for bridge in &config.bridges {
+        let urls = Vec::from_iter(bridge.urls.iter().map(ToString::to_string));
+        writeln!(out, "bridge {} goes to {}", bridge.name, urls.join(" or "))?;
+    }
     Ok(writeln!(out, "the configuration is valid")?)
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio_rustls::rustls::crypto::aws_lc_rs;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
-use crate::config::{FileError, certificates, private_key};
+use crate::config::{BridgeTls, FileError, certificates, private_key};
 
 /// The PEM files of an outgoing connection.
 #[derive(Clone, Copy, Debug, Default)]
@@ -34,6 +34,15 @@ impl TlsPaths<'_> {
                 .with_client_auth_cert(certificates(cert)?, private_key(key)?)
                 .map_err(|error| FileError::new(key, error)),
             None => Ok(builder.with_no_client_auth()),
+        }
+    }
+}
+
+impl<'a> From<&'a BridgeTls> for TlsPaths<'a> {
+    fn from(tls: &'a BridgeTls) -> Self {
+        Self {
+            ca: tls.ca.as_deref(),
+            identity: tls.cert.as_deref().zip(tls.key.as_deref()),
         }
     }
 }

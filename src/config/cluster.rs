@@ -135,24 +135,12 @@ impl<'de> Deserialize<'de> for Monitor {
     }
 }
 
-fn name<'de, D: Deserializer<'de>>(input: D, marks: &str) -> Result<String, D::Error> {
-    value::parsed(input, |text| {
-        let is_allowed = |it: char| it.is_ascii_alphanumeric() || marks.contains(it);
-        if (1..=128).contains(&text.len()) && text.chars().all(is_allowed) {
-            return Ok(text.to_owned());
-        }
-        Err(format!(
-            "{text:?} is not 1 to 128 letters, digits and any of {marks:?}"
-        ))
-    })
-}
-
 fn node<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
-    name(input, "-_.")
+    value::name(input, "-_.")
 }
 
 fn stream<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
-    name(input, "-_")
+    value::name(input, "-_")
 }
 
 fn replicas<'de, D: Deserializer<'de>>(input: D) -> Result<usize, D::Error> {

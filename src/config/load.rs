@@ -84,7 +84,7 @@ pub(super) fn load(
         merged = config::Config::builder()
             .add_source(File::from_str(&read_text(path)?, FileFormat::Toml))
             .build()
-            .map_err(|error| FileError::new(path, error.to_string().trim_end()))?;
+            .map_err(|error| FileError::new(path, without_quotation(&error)))?;
         loaded = interpret(&merged, &path.display().to_string())?;
     }
 
@@ -111,6 +111,16 @@ pub(super) fn load(
     Ok(loaded)
 }
 
+/// A syntax error without the line that it quotes, which may hold a password.
+fn without_quotation(error: &ConfigError) -> String {
+    let is_quotation = |line: &str| {
+        let after_margin = line.trim_start_matches(|it: char| it == ' ' || it.is_ascii_digit());
+        after_margin.starts_with('|')
+    };
+    let text = error.to_string();
+    Vec::from_iter(text.trim_end().lines().filter(|line| !is_quotation(line))).join(": ")
+}
+
 fn interpret(merged: &config::Config, source_name: &str) -> Result<Config, Error> {
     let interpreted = merged.clone().try_deserialize();
     interpreted.map_err(|error| describe(error, source_name))
@@ -134,10 +144,8 @@ fn describe(error: ConfigError, source_name: &str) -> Error {
         .replace(']', "].")
         .replace("..", ".");
     let key = key.trim_end_matches('.').to_owned();
-    if key == "listener" {
-        cause += "; write each one in the file, under [[listener]]";
-    } else if key == "history.rule" {
-        cause += "; write each one in the file, under [[history.rule]]";
+    if matches!(&*key, "listener" | "history.rule" | "bridge") {
+        cause += &format!("; write each one in the file, under [[{key}]]");
     }
     Error::Key {
         source_name: Some(source_name.to_owned()),
@@ -166,6 +174,9 @@ fn paths(config: &mut Config) -> Vec<(&'static str, &mut PathBuf)> {
     for tls in config.listeners.iter_mut().filter_map(|l| l.tls.as_mut()) {
         let files = [&mut tls.cert, &mut tls.key].into_iter();
         paths.extend(files.chain(&mut tls.client_ca).map(|p| ("listener", p)));
+    }
+    for bridge in &mut config.bridges {
+        paths.extend(bridge.paths().map(|path| ("bridge", path)));
     }
     paths
 }

@@ -1,11 +1,13 @@
 //! The broker's configuration: its tables, their defaults, and where they are read from.
 
+mod bridge;
 mod cluster;
 mod file;
 mod history;
 mod listener;
 mod load;
 mod pem;
+mod secret;
 mod tables;
 mod value;
 
@@ -14,11 +16,13 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+pub(crate) use bridge::{BridgeConfig, BridgeRule, BridgeTls, MqttConfig, TargetConfig};
 pub(crate) use cluster::{Cluster, Monitor};
 pub(crate) use file::{FileError, LineError, read_text, significant_lines};
 pub(crate) use history::{History, HistoryRule, STORE_TREES};
 pub(crate) use listener::{Bind, Listener, Protocol, Tls};
 pub(crate) use pem::{certificates, private_key, read_pem};
+pub(crate) use secret::{Secret, SecretUrl};
 pub(crate) use tables::{Auth, Limits, Log, LogFormat, Sessions, SlowConsumer, Storage, SyncMode};
 
 /// Everything that a broker is started with.
@@ -39,6 +43,8 @@ pub struct Config {
     pub(crate) sessions: Sessions,
     pub(crate) limits: Limits,
     pub(crate) log: Log,
+    #[serde(rename = "bridge")]
+    pub(crate) bridges: Vec<BridgeConfig>,
     /// The `[cluster]` table, or `None` for a lone broker.
     pub(crate) cluster: Option<Cluster>,
     /// Whether this node's shared settings replace the cluster's when it joins. No file can say so,
@@ -64,6 +70,7 @@ impl Default for Config {
             sessions: Sessions::default(),
             limits: Limits::default(),
             log: Log::default(),
+            bridges: Vec::new(),
             cluster: None,
             apply_settings: false,
             source: None,
@@ -131,6 +138,14 @@ impl Config {
         })
     }
 
+    pub(crate) fn check_bridges(&self) -> Result<(), Error> {
+        bridge::check_together(&self.bridges).map_err(|cause| Error::Key {
+            source_name: self.source.as_ref().map(|path| path.display().to_string()),
+            key: "bridge".to_owned(),
+            cause,
+        })
+    }
+
     /// Checks the rules that span several keys, once flags have been applied.
     pub(crate) fn validate(&self) -> Result<(), Error> {
         let fault = |key: &str, cause: String| {
@@ -149,6 +164,7 @@ impl Config {
             return fault("sessions.slow_consumer", cause.to_owned());
         }
         self.check_history()?;
+        self.check_bridges()?;
         if self.apply_settings && self.cluster.is_none() {
             let cause = "is missing, and --apply-settings is only for a node of a cluster";
             return fault("cluster", cause.to_owned());

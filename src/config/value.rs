@@ -125,3 +125,16 @@ pub(super) fn filters<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>
     }
     Ok(filters)
 }
+
+/// Reads a name of letters, digits and `marks`.
+pub(super) fn name<'de, D: Deserializer<'de>>(input: D, marks: &str) -> Result<String, D::Error> {
+    parsed(input, |text| {
+        let is_allowed = |it: char| it.is_ascii_alphanumeric() || marks.contains(it);
+        if (1..=128).contains(&text.len()) && text.chars().all(is_allowed) {
+            return Ok(text.to_owned());
+        }
+        Err(format!(
+            "{text:?} is not 1 to 128 letters, digits and any of {marks:?}"
+        ))
+    })
+}

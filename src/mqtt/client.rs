@@ -8,8 +8,8 @@ use super::framing::{first_byte, put_packet};
 use super::properties::{self, PropertyContext, Value};
 use super::wire::{PacketReader, Put};
 use super::{
-    Ack, AckKind, Connect, Disconnect, Frame, Packet, Publish, Reason, Subscribe, Version,
-    Violation, Will,
+    Ack, AckKind, Connect, Disconnect, Frame, MAX_PACKET_SIZE, Packet, Publish, QoS, Reason,
+    Subscribe, Version, Violation, Will,
 };
 
 /// Appends CONNECT. Before MQTT 5, `clean_start` alone decides whether the session lasts.
@@ -270,6 +270,62 @@ impl<'a> Incoming<'a> {
             Reason::SUCCESS => Self::Accepted(ack),
             _ => Self::Refused { reason, why },
         })
+    }
+}
+
+/// What a broker's accepting CONNACK asks of its client. The default sets no limit.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BrokerTerms {
+    pub session_present: bool,
+    pub receive_maximum: u16,
+    pub maximum_packet_size: usize,
+    pub maximum_qos: QoS,
+    pub is_retain_available: bool,
+    /// The seconds that replace the client's keepalive.
+    pub keep_alive: Option<u16>,
+    /// All of the CONNACK's properties, without their length.
+    pub properties: Vec<u8>,
+}
+
+impl Default for BrokerTerms {
+    fn default() -> Self {
+        Self {
+            session_present: false,
+            receive_maximum: u16::MAX,
+            maximum_packet_size: MAX_PACKET_SIZE,
+            maximum_qos: QoS::ExactlyOnce,
+            is_retain_available: true,
+            keep_alive: None,
+            properties: Vec::new(),
+        }
+    }
+}
+
+impl BrokerTerms {
+    pub fn decode(frame: Frame<'_>, version: Version) -> Result<Self, Violation> {
+        let Incoming::Accepted(ack) = Incoming::decode(frame, version)? else {
+            return Err(Violation::protocol("expected an accepting CONNACK"));
+        };
+        let mut terms = Self {
+            session_present: ack.session_present,
+            receive_maximum: ack.receive_maximum,
+            maximum_packet_size: MAX_PACKET_SIZE.min(ack.maximum_packet_size as usize),
+            ..Self::default()
+        };
+        let mut body = frame.body(version)?;
+        body.take(2)?;
+        let list = properties::read(&mut body, version, PropertyContext::ConnAck, |property| {
+            use properties::*;
+            match (property.id, property.value) {
+                (MAXIMUM_QOS, Value::Number(0)) => terms.maximum_qos = QoS::AtMostOnce,
+                (MAXIMUM_QOS, _) => terms.maximum_qos = QoS::AtLeastOnce,
+                (RETAIN_AVAILABLE, Value::Number(flag)) => terms.is_retain_available = flag == 1,
+                (SERVER_KEEP_ALIVE, Value::Number(n)) => terms.keep_alive = Some(n as u16),
+                _ => {}
+            }
+        })?;
+        terms.properties = list.to_owned();
+        Ok(terms)
     }
 }
 

@@ -15,4 +15,3 @@ mod tcp;
 mod throttle;
 mod timeout;
 pub(crate) mod tls;
-mod websocket;

@@ -11,6 +11,7 @@ use tokio_rustls::server::TlsStream;
 use super::tcp::Tcp;
 use super::timeout::TimeLimit;
 use crate::runtime::Transport;
+use crate::websocket::WebSocket;
 
 /// How long a client has to read the last bytes that it is sent.
 const LINGER: Duration = Duration::from_secs(1);
@@ -37,6 +38,12 @@ impl Transport for ClientStream {
             Self::Plain(tcp) => tcp.set_exact(is_exact),
             Self::Tls(tls) => tls.get_mut().0.set_exact(is_exact),
         }
+    }
+}
+
+impl<S: Transport> Transport for WebSocket<S> {
+    fn set_exact(&mut self, is_exact: bool) {
+        self.inner_mut().set_exact(is_exact);
     }
 }
 

@@ -1,27 +1,14 @@
-//! One MQTT 5 connection to a broker. Sending only queues; [`ClientConnection::next`] moves the bytes.
+//! A command's MQTT 5 connection, as a series of events. Sending only queues, and
+//! [`ClientConnection::next`] moves the bytes.
 
-use std::fmt::Display;
-use std::io;
-use std::time::Duration;
-
-use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
-use tokio::time::{Instant, Interval, MissedTickBehavior, timeout};
-
-use super::connector::{Address, Connector, Socket};
+use super::connector::Connector;
 use super::{Error, Result};
-use crate::mqtt::client::{self, Incoming};
-use crate::mqtt::{
-    self, Ack, AckKind, Connect, Disconnect, Packet, Publish, QoS, Reason, Subscribe, Version,
-};
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-const READ_SIZE: usize = 64 * 1024;
-/// Publishing pauses while this much is still to be written.
-const MAX_QUEUED_BYTES: usize = 256 * 1024;
+use crate::client::mqtt::{LinkError, MqttConnection, PacketOutput, explain};
+use crate::mqtt::client::Incoming;
+use crate::mqtt::encode::OutgoingPublish;
+use crate::mqtt::{Ack, AckKind, Connect, Packet, Publish, QoS, Reason, Subscribe, Version};
 
 pub(super) enum ClientEvent {
-    Accepted,
     Subscribed,
     /// A QoS 1 or 2 message has completed its exchange.
     Published,
@@ -42,116 +29,76 @@ pub(super) struct ReceivedMessage {
 }
 
 pub(super) struct ClientConnection {
-    address: Address,
-    reader: ReadHalf<Box<dyn Socket>>,
-    writer: WriteHalf<Box<dyn Socket>>,
-    input: Vec<u8>,
-    /// How much of `input` has been handled.
-    consumed: usize,
-    output: Vec<u8>,
-    /// How much of `output` the socket has taken.
-    written: usize,
+    address: String,
+    link: MqttConnection,
     /// Acknowledgements of messages that the caller may not have dealt with yet.
-    receipts: Vec<u8>,
-    pings: Interval,
-    is_awaiting_sign_of_life: bool,
-    last_packet_id: u16,
+    receipts: Vec<(AckKind, u16)>,
     in_flight: u16,
-    receive_maximum: u16,
-    maximum_packet_size: usize,
 }
 
 impl ClientConnection {
     /// Connects to the broker. A durable connection resumes its session, and leaves it behind.
     pub(super) async fn connect(connector: &Connector, is_durable: bool) -> Result<Self> {
-        let unreachable = |why: &dyn Display| {
-            Error::Unreachable(format!("cannot connect to {}: {why}", connector.address))
+        let connect = Connect {
+            clean_start: !is_durable,
+            session_expiry: if is_durable { u32::MAX } else { 0 },
+            keep_alive: connector.keepalive,
+            user_name: connector.user.as_deref(),
+            password: connector.password.as_deref().map(str::as_bytes),
+            ..Connect::new(Version::V5, &connector.client_id)
         };
-        let handshake = async {
-            let socket = connector
-                .connect()
-                .await
-                .map_err(|error| unreachable(&error))?;
-            let mut connection = Self::new(socket, connector);
-            let connect = Connect {
-                clean_start: !is_durable,
-                session_expiry: if is_durable { u32::MAX } else { 0 },
-                keep_alive: connector.keepalive,
-                user_name: connector.user.as_deref(),
-                password: connector.password.as_deref().map(str::as_bytes),
-                ..Connect::new(Version::V5, &connector.client_id)
-            };
-            client::connect(&mut connection.output, &connect);
-            while !matches!(connection.next().await?, ClientEvent::Accepted) {}
-            Ok(connection)
-        };
-        let outcome = timeout(CONNECT_TIMEOUT, handshake).await;
-        outcome.map_err(|_| unreachable(&format_args!("no answer in {CONNECT_TIMEOUT:?}")))?
-    }
-
-    fn new(socket: Box<dyn Socket>, connector: &Connector) -> Self {
-        let (reader, writer) = tokio::io::split(socket);
-        let period = Duration::from_secs(connector.keepalive.into());
-        let mut pings = tokio::time::interval_at(Instant::now() + period, period);
-        pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        Self {
-            address: connector.address.clone(),
-            reader,
-            writer,
-            input: Vec::new(),
-            consumed: 0,
-            output: Vec::new(),
-            written: 0,
+        let address = connector.dialer.to_string();
+        let link = MqttConnection::open(&connector.dialer, &connect).await;
+        Ok(Self {
+            link: link.map_err(|error| describe(&address, error))?,
+            address,
             receipts: Vec::new(),
-            pings,
-            is_awaiting_sign_of_life: false,
-            last_packet_id: 0,
             in_flight: 0,
-            receive_maximum: u16::MAX,
-            maximum_packet_size: mqtt::MAX_PACKET_SIZE,
-        }
+        })
     }
 
     pub(super) fn subscribe(&mut self, filter: &str, qos: QoS, from: Option<&str>) {
         let subscribe = Subscribe {
-            packet_id: self.next_packet_id(),
+            packet_id: self.link.output.next_packet_id(),
             filters: vec![(filter, qos.into())],
             user_properties: from.map(|from| ("replay-from", from)).into_iter().collect(),
             ..Subscribe::default()
         };
-        self.queue(&Packet::Subscribe(subscribe));
+        self.link.output.queue(&Packet::Subscribe(subscribe));
     }
 
-    pub(super) fn publish(&mut self, mut publish: Publish<'_>) -> Result {
-        let limit = self.maximum_packet_size;
-        let too_large = || {
-            Error::Failed(format!(
-                "the message does not fit the broker's limit of {limit} bytes a packet"
-            ))
+    pub(super) fn publish(&mut self, publish: Publish<'_>) -> Result {
+        let mut packet = OutgoingPublish {
+            topic: publish.topic,
+            qos: publish.qos,
+            retain: publish.retain,
+            expiry: publish.expiry,
+            properties: &publish.properties,
+            payload: publish.payload,
+            ..OutgoingPublish::default()
         };
-        if publish.payload.len() + publish.topic.len() > limit {
-            return Err(too_large());
+        let limit = self.link.terms.maximum_packet_size;
+        if packet.len(Version::V5) > limit {
+            return Err(Error::Failed(format!(
+                "the message does not fit the broker's limit of {limit} bytes a packet"
+            )));
         }
         if publish.qos != QoS::AtMostOnce {
-            publish.packet_id = self.next_packet_id();
+            packet.packet_id = self.link.output.next_packet_id();
             self.in_flight += 1;
         }
-        let start = self.output.len();
-        self.queue(&Packet::Publish(publish));
-        if self.output.len() - start > limit {
-            return Err(too_large());
-        }
+        self.link.output.publish(&packet);
         Ok(())
     }
 
     /// Whether another message fits the broker's window and our own buffer.
     pub(super) fn has_room(&self) -> bool {
-        self.in_flight < self.receive_maximum && self.output.len() < MAX_QUEUED_BYTES
+        self.in_flight < self.link.terms.receive_maximum && self.link.output.has_room()
     }
 
     /// Whether everything is written and acknowledged.
     pub(super) fn is_settled(&self) -> bool {
-        self.in_flight == 0 && self.output.is_empty()
+        self.in_flight == 0 && self.link.output.is_empty()
     }
 
     /// Waits for the next event. Cancelling the wait loses nothing.
@@ -160,15 +107,11 @@ impl ClientConnection {
             if let Some(event) = self.next_received()? {
                 return Ok(event);
             }
-            self.output.append(&mut self.receipts);
-            let was_writing = !self.output.is_empty();
-            if let Err(error) = self.exchange().await {
-                return Err(Error::Unreachable(format!(
-                    "lost the connection to {}: {error}",
-                    self.address
-                )));
-            }
-            if was_writing && self.output.is_empty() {
+            self.send_receipts();
+            let was_writing = !self.link.output.is_empty();
+            let exchanged = self.link.exchange().await;
+            exchanged.map_err(|error| describe(&self.address, error))?;
+            if was_writing && self.link.output.is_empty() {
                 return Ok(ClientEvent::Drained);
             }
         }
@@ -176,10 +119,25 @@ impl ClientConnection {
 
     /// The next event among the bytes that have already arrived.
     pub(super) fn next_received(&mut self) -> Result<Option<ClientEvent>> {
-        let input = std::mem::take(&mut self.input);
-        let event = self.decode(&input);
-        self.input = input;
-        event
+        let MqttConnection { input, output, .. } = &mut self.link;
+        while let Some(packet) = input.next().map_err(|it| describe(&self.address, it))? {
+            let event = match packet {
+                Incoming::Publish { publish, .. } => Some(accept(publish, &mut self.receipts)),
+                Incoming::Ack { kind, ack, why } => acknowledged(kind, ack, why, output)
+                    .inspect(|_| self.in_flight = self.in_flight.saturating_sub(1)),
+                Incoming::SubAck(verdicts) => Some(
+                    match verdicts.reasons.iter().find(|reason| reason.is_failure()) {
+                        Some(&it) => ClientEvent::Refused(it, explain(it, verdicts.why)),
+                        None => ClientEvent::Subscribed,
+                    },
+                ),
+                _ => None,
+            };
+            if event.is_some() {
+                return Ok(event);
+            }
+        }
+        Ok(None)
     }
 
     /// Runs `work` on another thread, and sends only pings meanwhile. A pager or a person may take
@@ -188,113 +146,64 @@ impl ClientConnection {
         &mut self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> T {
-        let pinging = async {
-            loop {
-                self.pings.tick().await;
-                self.queue(&Packet::PingReq);
-                // The next exchange meets the same failure, and reports it.
-                let _ = flush(&mut self.writer, &mut self.output, &mut self.written).await;
-            }
+        let mut work = tokio::task::spawn_blocking(work);
+        let outcome = tokio::select! {
+            outcome = &mut work => outcome,
+            // The next exchange meets the same failure, and reports it.
+            _ = self.link.keep_alive() => work.await,
         };
-        tokio::select! {
-            outcome = tokio::task::spawn_blocking(work) => outcome.expect("the work does not panic"),
-            never = pinging => never,
-        }
+        outcome.expect("the work does not panic")
     }
 
     /// Sends DISCONNECT, and waits for the broker to close, by when it has read everything.
     pub(super) async fn disconnect(mut self) {
-        self.output.append(&mut self.receipts);
-        self.queue(&Packet::Disconnect(Disconnect::default()));
-        let until_closed = async {
-            while self.exchange().await.is_ok() {
-                self.consumed = self.input.len();
-            }
-        };
-        // The work is done, so a broker that lingers is no failure.
-        let _ = timeout(DISCONNECT_TIMEOUT, until_closed).await;
+        self.send_receipts();
+        self.link.disconnect().await;
     }
 
-    fn decode(&mut self, input: &[u8]) -> Result<Option<ClientEvent>> {
-        let garbled = |address: &Address, why| {
-            Error::Failed(format!("{address} does not speak MQTT 5: {why}"))
-        };
-        while let Some(frame) = mqtt::frame(&input[self.consumed..], mqtt::MAX_PACKET_SIZE)
-            .map_err(|why| garbled(&self.address, why))?
-        {
-            self.consumed += frame.len();
-            let packet =
-                Incoming::decode(frame, Version::V5).map_err(|why| garbled(&self.address, why))?;
-            if let Some(event) = self.handle(packet)? {
-                return Ok(Some(event));
-            }
-        }
-        Ok(None)
-    }
-
-    fn handle(&mut self, packet: Incoming<'_>) -> Result<Option<ClientEvent>> {
-        Ok(match packet {
-            Incoming::Accepted(limits) => {
-                self.receive_maximum = limits.receive_maximum;
-                self.maximum_packet_size =
-                    mqtt::MAX_PACKET_SIZE.min(limits.maximum_packet_size as usize);
-                Some(ClientEvent::Accepted)
-            }
-            Incoming::Refused { reason, why } => return Err(self.ended("refused", reason, why)),
-            Incoming::Disconnect { reason, why } => return Err(self.ended("closed", reason, why)),
-            Incoming::Publish { publish, .. } => Some(ClientEvent::Message(self.accept(publish))),
-            Incoming::Ack { kind, ack, why } => self.acknowledged(kind, ack, why),
-            Incoming::SubAck(verdicts) => Some(
-                match verdicts.reasons.iter().find(|reason| reason.is_failure()) {
-                    Some(&reason) => ClientEvent::Refused(reason, explain(reason, verdicts.why)),
-                    None => ClientEvent::Subscribed,
-                },
-            ),
-            Incoming::UnsubAck(_) | Incoming::PingResp => None,
-        })
-    }
-
-    fn accept(&mut self, publish: Publish<'_>) -> ReceivedMessage {
-        let ack = success(publish.packet_id);
-        let mut hold = |packet| client::encode(&mut self.receipts, Version::V5, &packet);
-        match publish.qos {
-            QoS::AtMostOnce => {}
-            QoS::AtLeastOnce => hold(Packet::PubAck(ack)),
-            QoS::ExactlyOnce => hold(Packet::PubRec(ack)),
-        }
-        ReceivedMessage {
-            topic: publish.topic.to_owned(),
-            qos: publish.qos,
-            retain: publish.retain,
-            properties: publish.properties.into_owned(),
-            payload: publish.payload.to_owned(),
+    fn send_receipts(&mut self) {
+        for (kind, packet_id) in self.receipts.drain(..) {
+            self.link.output.acknowledge(kind, packet_id);
         }
     }
+}
 
-    fn acknowledged(&mut self, kind: AckKind, ack: Ack, why: Option<&str>) -> Option<ClientEvent> {
-        match kind {
-            AckKind::PubRel => self.queue(&Packet::PubComp(success(ack.packet_id))),
-            AckKind::PubRec if !ack.reason.is_failure() => {
-                self.queue(&Packet::PubRel(success(ack.packet_id)))
-            }
-            AckKind::PubAck | AckKind::PubRec | AckKind::PubComp => {
-                self.in_flight = self.in_flight.saturating_sub(1);
-                return Some(if ack.reason.is_failure() {
-                    ClientEvent::Refused(ack.reason, explain(ack.reason, why))
-                } else {
-                    ClientEvent::Published
-                });
-            }
-        }
-        None
+fn accept(publish: Publish<'_>, receipts: &mut Vec<(AckKind, u16)>) -> ClientEvent {
+    match publish.qos {
+        QoS::AtMostOnce => {}
+        QoS::AtLeastOnce => receipts.push((AckKind::PubAck, publish.packet_id)),
+        QoS::ExactlyOnce => receipts.push((AckKind::PubRec, publish.packet_id)),
     }
+    ClientEvent::Message(ReceivedMessage {
+        topic: publish.topic.to_owned(),
+        qos: publish.qos,
+        retain: publish.retain,
+        properties: publish.properties.into_owned(),
+        payload: publish.payload.to_owned(),
+    })
+}
 
-    fn ended(&self, verb: &str, reason: Reason, why: Option<&str>) -> Error {
-        let message = format!(
-            "{} {verb} the connection: {}",
-            self.address,
-            explain(reason, why)
-        );
+/// Answers a step of QoS 2, or gives the event for a message whose exchange has ended.
+fn acknowledged(
+    kind: AckKind,
+    ack: Ack,
+    why: Option<&str>,
+    output: &mut PacketOutput,
+) -> Option<ClientEvent> {
+    match kind {
+        AckKind::PubRel => output.acknowledge(AckKind::PubComp, ack.packet_id),
+        _ if ack.reason.is_failure() => {
+            return Some(ClientEvent::Refused(ack.reason, explain(ack.reason, why)));
+        }
+        AckKind::PubRec => output.acknowledge(AckKind::PubRel, ack.packet_id),
+        AckKind::PubAck | AckKind::PubComp => return Some(ClientEvent::Published),
+    }
+    None
+}
+
+fn describe(address: &str, error: LinkError) -> Error {
+    let ended = |verb, reason, why| {
+        let message = format!("{address} {verb} the connection: {why}");
         match reason {
             Reason::SERVER_UNAVAILABLE
             | Reason::SERVER_BUSY
@@ -302,62 +211,19 @@ impl ClientConnection {
             | Reason::KEEP_ALIVE_TIMEOUT => Error::Unreachable(message),
             _ => Error::Failed(message),
         }
-    }
-
-    /// Makes one step of progress: a read, a write or a ping.
-    async fn exchange(&mut self) -> io::Result<()> {
-        self.input.drain(..std::mem::take(&mut self.consumed));
-        self.input.reserve(READ_SIZE);
-        let is_writing = !self.output.is_empty();
-        tokio::select! {
-            result = flush(&mut self.writer, &mut self.output, &mut self.written), if is_writing => result?,
-            count = self.reader.read_buf(&mut self.input) => {
-                if count? == 0 {
-                    return Err(io::Error::other("the other end closed it"));
-                }
-                self.is_awaiting_sign_of_life = false;
-            }
-            _ = self.pings.tick() => {
-                if std::mem::replace(&mut self.is_awaiting_sign_of_life, true) {
-                    return Err(io::Error::other("it stopped answering"));
-                }
-                self.queue(&Packet::PingReq);
-            }
+    };
+    let lost = |why: String| Error::Unreachable(format!("lost the connection to {address}: {why}"));
+    match error {
+        LinkError::Unreachable(why) => {
+            Error::Unreachable(format!("cannot connect to {address}: {why}"))
         }
-        Ok(())
+        LinkError::Unanswered => {
+            Error::Unreachable(format!("cannot connect to {address}: {error}"))
+        }
+        LinkError::Refused(reason, why) => ended("refused", reason, why),
+        LinkError::Disconnected(reason, why) => ended("closed", reason, why),
+        LinkError::Lost(why) => lost(why.to_string()),
+        LinkError::Silent => lost(error.to_string()),
+        LinkError::Garbled(why) => Error::Failed(format!("{address} does not speak MQTT 5: {why}")),
     }
-
-    fn queue(&mut self, packet: &Packet<'_>) {
-        client::encode(&mut self.output, Version::V5, packet);
-    }
-
-    fn next_packet_id(&mut self) -> u16 {
-        self.last_packet_id = self.last_packet_id.checked_add(1).unwrap_or(1);
-        self.last_packet_id
-    }
-}
-
-async fn flush(
-    writer: &mut WriteHalf<Box<dyn Socket>>,
-    output: &mut Vec<u8>,
-    written: &mut usize,
-) -> io::Result<()> {
-    while *written < output.len() {
-        *written += writer.write(&output[*written..]).await?;
-    }
-    writer.flush().await?;
-    output.clear();
-    *written = 0;
-    Ok(())
-}
-
-fn success(packet_id: u16) -> Ack {
-    Ack {
-        packet_id,
-        reason: Reason::SUCCESS,
-    }
-}
-
-fn explain(reason: Reason, why: Option<&str>) -> String {
-    why.map_or_else(|| reason.to_string(), |why| format!("{reason}: {why}"))
 }

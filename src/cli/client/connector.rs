@@ -1,25 +1,20 @@
-//! The options that every client command takes, and the way from them to an open socket.
+//! The options that every client command takes, and what connecting needs of them.
 
-use std::fmt;
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
-use std::str::FromStr;
-use std::sync::Arc;
 
-use rustls_pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::ClientConfig;
 
 use super::{Error, Result, parse_topic};
+use crate::client::mqtt::Dialer;
 use crate::client::tls::TlsPaths;
-use crate::config::FileError;
+use crate::config::{FileError, SecretUrl};
 use crate::mqtt::topic;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub(super) struct ConnectOptions {
-    /// The broker: mqtt://HOST[:PORT], or mqtts://HOST[:PORT] for TLS
+    /// The broker: mqtt://HOST[:PORT], mqtts:// for TLS, or ws:// or wss:// for WebSocket
     #[arg(
         long,
         global = true,
@@ -70,38 +65,27 @@ fn parse_name(text: &str) -> std::result::Result<String, &'static str> {
         .ok_or("expected 1 to 65,535 bytes without control characters")
 }
 
-pub(super) trait Socket: AsyncRead + AsyncWrite + Unpin {}
-impl<S: AsyncRead + AsyncWrite + Unpin> Socket for S {}
-
 /// Everything needed to connect, with files read and questions asked.
 pub(super) struct Connector {
-    pub address: Address,
+    pub dialer: Dialer,
     pub client_id: String,
     pub reply_topic: String,
     pub user: Option<String>,
     pub password: Option<String>,
     pub keepalive: u16,
-    tls: Option<(TlsConnector, ServerName<'static>)>,
 }
 
 impl Connector {
     pub(super) fn new(options: &ConnectOptions) -> Result<Self> {
         // This is not a clap value parser, whose message would repeat a password in the URL.
-        let address: Address = options
-            .url
-            .parse()
-            .map_err(|why| Error::Usage(format!("bad --url: {why}")))?;
-        let tls = if address.is_tls {
-            let name = ServerName::try_from(address.host.clone())
-                .map_err(|error| Error::Usage(format!("bad --url: {error}")))?;
-            Some((tls_connector(options)?, name))
-        } else if options.ca.is_some() || options.cert.is_some() {
+        let url =
+            parse_url(&options.url).map_err(|why| Error::Usage(format!("bad --url: {why}")))?;
+        let dialer = Dialer::new(url, || tls_config(options))?;
+        if !dialer.has_tls() && (options.ca.is_some() || options.cert.is_some()) {
             return Err(Error::Usage(
-                "--ca and --cert need a --url that starts with mqtts://".into(),
+                "--ca and --cert need a --url that starts with mqtts:// or wss://".into(),
             ));
-        } else {
-            None
-        };
+        }
         let client_id = options
             .client_id
             .clone()
@@ -114,20 +98,19 @@ impl Connector {
             password: password(options)?,
             user: options.user.clone(),
             keepalive: options.keepalive,
-            address,
+            dialer,
             client_id,
-            tls,
         })
     }
+}
 
-    pub(super) async fn connect(&self) -> io::Result<Box<dyn Socket>> {
-        let socket = TcpStream::connect((self.address.host.as_str(), self.address.port)).await?;
-        socket.set_nodelay(true)?;
-        Ok(match &self.tls {
-            Some((connector, name)) => Box::new(connector.connect(name.clone(), socket).await?),
-            None => Box::new(socket),
-        })
+fn parse_url(text: &str) -> std::result::Result<SecretUrl, String> {
+    let mut url = SecretUrl::parse(text).map_err(|why| why + "; try mqtt://HOST[:PORT]")?;
+    if url.take_login() != (None, None) {
+        return Err("give the login with --user and CADDIS_PASSWORD".into());
     }
+    url.check_as_broker()?;
+    Ok(url)
 }
 
 fn random_client_id() -> Result<String> {
@@ -165,7 +148,7 @@ impl From<FileError> for Error {
     }
 }
 
-fn tls_connector(options: &ConnectOptions) -> Result<TlsConnector> {
+fn tls_config(options: &ConnectOptions) -> Result<ClientConfig> {
     if options.cert.is_some() != options.key_file.is_some() {
         return Err(Error::Usage("--cert and --key go together".into()));
     }
@@ -173,86 +156,5 @@ fn tls_connector(options: &ConnectOptions) -> Result<TlsConnector> {
         ca: options.ca.as_deref(),
         identity: options.cert.as_deref().zip(options.key_file.as_deref()),
     };
-    Ok(Arc::new(paths.load()?).into())
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Address {
-    is_tls: bool,
-    host: String,
-    port: u16,
-}
-
-impl FromStr for Address {
-    type Err = &'static str;
-
-    fn from_str(url: &str) -> std::result::Result<Self, Self::Err> {
-        const FORM: &str = "expected mqtt://HOST[:PORT] or mqtts://HOST[:PORT]";
-        let (is_tls, default_port, rest) = match url.split_once("://") {
-            Some(("mqtt", rest)) => (false, 1883, rest),
-            Some(("mqtts", rest)) => (true, 8883, rest),
-            _ => return Err(FORM),
-        };
-        if rest.contains('@') {
-            return Err("give the login with --user and CADDIS_PASSWORD");
-        }
-        let authority: hyper::http::uri::Authority =
-            rest.trim_end_matches('/').parse().map_err(|_| FORM)?;
-        let port = match authority.port_u16() {
-            Some(port) => port,
-            None if authority.as_str() == authority.host() => default_port,
-            None => return Err("the port is not a number up to 65535"),
-        };
-        let host = authority.host().trim_matches(['[', ']']).to_owned();
-        if host.is_empty() {
-            return Err(FORM);
-        }
-        Ok(Self { is_tls, host, port })
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { is_tls, host, port } = self;
-        let scheme = if *is_tls { "mqtts" } else { "mqtt" };
-        if host.contains(':') {
-            write!(out, "{scheme}://[{host}]:{port}")
-        } else {
-            write!(out, "{scheme}://{host}:{port}")
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_url_gets_its_scheme_s_port() {
-        for (url, full) in [
-            ("mqtt://localhost", "mqtt://localhost:1883"),
-            ("mqtts://localhost/", "mqtts://localhost:8883"),
-            ("mqtt://127.0.0.1:7", "mqtt://127.0.0.1:7"),
-            ("mqtt://[::1]", "mqtt://[::1]:1883"),
-            ("mqtts://[::1]:7", "mqtts://[::1]:7"),
-        ] {
-            assert_eq!(url.parse::<Address>().unwrap().to_string(), full);
-        }
-    }
-
-    #[test]
-    fn other_urls_are_refused() {
-        for url in [
-            "localhost",
-            "http://localhost",
-            "mqtt://",
-            "mqtt://:7",
-            "mqtt://a:70000",
-            "mqtt://a:x",
-            "mqtt://a/b",
-            "mqtt://u:p@a",
-        ] {
-            assert!(url.parse::<Address>().is_err(), "{url}");
-        }
-    }
+    Ok(paths.load()?)
 }

@@ -1,10 +1,9 @@
 //! The WebSocket opening handshake (RFC 6455, section 4.2).
 
-use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use axum::http::header::{self, HeaderName};
 use axum::http::{HeaderValue, Method, Request, StatusCode};
 use axum::response::{IntoResponse, Response};
-use base64::prelude::{BASE64_STANDARD, Engine};
+
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
@@ -13,10 +12,8 @@ use super::write_timeout::WriteTimeout;
 use crate::net::acceptor::Accepted;
 use crate::net::handshake::{self, Handshake};
 use crate::net::limiter::Permit;
-use crate::net::websocket::WebSocket;
+use crate::websocket::{self, VERSION, WebSocket};
 
-const VERSION: &str = "13";
-const KEY_SUFFIX: &[u8] = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11";
 const SUBPROTOCOLS: [&str; 2] = ["mqtt", "mqttv3.1"];
 
 /// An upgrade that has been agreed, and happens once the response is out.
@@ -60,17 +57,14 @@ impl Upgrade {
             return Err("the WebSocket subprotocol must be mqtt or mqttv3.1");
         }
 
-        let proof = digest(
-            &SHA1_FOR_LEGACY_USE_ONLY,
-            &[key.as_bytes(), KEY_SUFFIX].concat(),
-        );
+        let proof = websocket::proof_of(key.as_bytes());
         let response = (
             StatusCode::SWITCHING_PROTOCOLS,
             [
                 (header::CONNECTION, "Upgrade"),
                 (header::UPGRADE, "websocket"),
             ],
-            [(header::SEC_WEBSOCKET_ACCEPT, BASE64_STANDARD.encode(proof))],
+            [(header::SEC_WEBSOCKET_ACCEPT, proof)],
             subprotocol.map(|name| [(header::SEC_WEBSOCKET_PROTOCOL, name)]),
             (),
         );

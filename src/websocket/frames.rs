@@ -1,4 +1,4 @@
-//! The server's side of WebSocket framing (RFC 6455, section 5), with no I/O.
+//! WebSocket framing (RFC 6455, section 5), with no I/O.
 
 use std::mem;
 
@@ -32,6 +32,16 @@ impl FrameHeader {
     pub(super) fn as_bytes(&self) -> &[u8] {
         &self.bytes[..self.len]
     }
+
+    /// Appends the frame as a client must send it.
+    pub(super) fn put_masked(mut self, payload: &[u8], out: &mut Vec<u8>) {
+        let mut mask = [0; 4];
+        aws_lc_rs::rand::fill(&mut mask).expect("AWS-LC aborts if it gets no randomness");
+        self.bytes[1] |= MASKED;
+        out.extend_from_slice(self.as_bytes());
+        out.extend_from_slice(&mask);
+        out.extend(payload.iter().zip(mask.iter().cycle()).map(|(a, b)| a ^ b));
+    }
 }
 
 /// Why no more data will come.
@@ -41,10 +51,12 @@ pub(super) enum End {
     Violation(&'static str),
 }
 
-/// Strips the framing from a client's bytes as they come. It never holds a data frame, so a length
+/// Strips the framing from the peer's bytes as they come. It never holds a data frame, so a length
 /// that is announced costs nothing.
 #[derive(Default)]
 pub(super) struct Deframer {
+    /// Whether this end is the client, which gets frames with no mask.
+    pub is_client: bool,
     header: [u8; 14],
     header_len: usize,
     /// This field and the next ones describe the frame whose payload is arriving.
@@ -90,23 +102,27 @@ impl Deframer {
     fn push_header_byte(&mut self, byte: u8) {
         self.header[self.header_len] = byte;
         self.header_len += 1;
-        let (first, length, mask) = match self.header[..self.header_len] {
-            [_, second] if second & MASKED == 0 => {
-                self.end = Some(End::Violation("a WebSocket frame is not masked"));
-                return;
-            }
-            [first, short @ ..=0xFD, a, b, c, d] => {
-                (first, u64::from(short & !MASKED), [a, b, c, d])
-            }
-            [first, 0xFE, high, low, a, b, c, d] => {
-                (first, u16::from_be_bytes([high, low]).into(), [a, b, c, d])
-            }
-            [first, 0xFF, ref long @ .., a, b, c, d] if long.len() == 8 => {
-                let length = long.iter().fold(0, |sum, &b| sum << 8 | u64::from(b));
-                (first, length, [a, b, c, d])
-            }
+        let [first, second, ref rest @ ..] = self.header[..self.header_len] else {
+            return;
+        };
+        if (second & MASKED != 0) == self.is_client {
+            self.end = Some(End::Violation(match self.is_client {
+                true => "a server's WebSocket frame is masked",
+                false => "a WebSocket frame is not masked",
+            }));
+            return;
+        }
+        let (short, long_len) = match second & !MASKED {
+            126 => (0, 2),
+            127 => (0, 8),
+            short => (short.into(), 0),
+        };
+        let (long, mask) = match rest.split_at_checked(long_len) {
+            Some((long, [])) if self.is_client => (long, [0; 4]),
+            Some((long, &[a, b, c, d])) => (long, [a, b, c, d]),
             _ => return,
         };
+        let length = long.iter().fold(short, |sum, &b| sum << 8 | u64::from(b));
         self.header_len = 0;
         (self.opcode, self.remaining, self.mask) = (first & 0x0F, length, mask);
         match self.start_frame(first) {

@@ -10,20 +10,29 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use smallvec::SmallVec;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::runtime::Transport;
 use frames::{BINARY, CLOSE, Deframer, End, FrameHeader, PONG};
 
+pub(crate) const VERSION: &str = "13";
+const KEY_SUFFIX: &[u8] = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11";
 const NORMAL_CLOSURE: u16 = 1000;
 const PROTOCOL_ERROR: u16 = 1002;
 
+/// What a server answers to a client's key in the opening handshake.
+pub(crate) fn proof_of(key: &[u8]) -> String {
+    let text = [key, KEY_SUFFIX].concat();
+    BASE64_STANDARD.encode(digest(&SHA1_FOR_LEGACY_USE_ONLY, &text))
+}
+
 /// A WebSocket stream. Reading may write, to answer a ping, so one task must drive both ways.
-pub(super) struct WebSocket<S> {
+pub(crate) struct WebSocket<S> {
     inner: S,
     deframer: Deframer,
-    /// The part of a header or of a control frame that the socket has not taken yet.
+    /// The part of a header, a control frame or a masked frame that the socket has not taken yet.
     unsent: Vec<u8>,
     /// How many bytes the current frame lacks. The caller still has them, and no other frame starts
     /// until it has written them.
@@ -32,9 +41,15 @@ pub(super) struct WebSocket<S> {
     has_sent_close: bool,
 }
 
+impl<S> WebSocket<S> {
+    pub(crate) fn inner_mut(&mut self) -> &mut S {
+        &mut self.inner
+    }
+}
+
 impl<S: AsyncRead + AsyncWrite + Unpin> WebSocket<S> {
-    /// Wraps a stream, and deframes in place the `early` bytes that came with the upgrade.
-    pub(super) fn new(inner: S, early: &mut Vec<u8>) -> Self {
+    /// Wraps a server's stream, and deframes in place the `early` bytes that came with the upgrade.
+    pub(crate) fn new(inner: S, early: &mut Vec<u8>) -> Self {
         let mut deframer = Deframer::default();
         let kept = deframer.deframe(early);
         early.truncate(kept);
@@ -48,6 +63,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> WebSocket<S> {
         }
     }
 
+    /// Wraps a client's stream. What it writes leaves with the next write or flush.
+    pub(crate) fn client(inner: S) -> Self {
+        let mut socket = Self::new(inner, &mut Vec::new());
+        socket.deframer.is_client = true;
+        socket
+    }
+
     /// Sends what is unsent, and then any pong that is owed, unless a frame is under way.
     fn poll_unsent(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         loop {
@@ -58,16 +80,20 @@ impl<S: AsyncRead + AsyncWrite + Unpin> WebSocket<S> {
                 }
             }
             match self.deframer.unanswered_ping.take_if(|_| self.lacking == 0) {
-                Some(payload) if !self.has_sent_close => self.queue_control(PONG, &payload),
+                Some(payload) if !self.has_sent_close => self.queue_frame(PONG, &payload),
                 _ => return Poll::Ready(Ok(())),
             }
         }
     }
 
-    fn queue_control(&mut self, opcode: u8, payload: &[u8]) {
+    fn queue_frame(&mut self, opcode: u8, payload: &[u8]) {
         let header = FrameHeader::new(opcode, payload.len() as u16);
-        self.unsent.extend_from_slice(header.as_bytes());
-        self.unsent.extend_from_slice(payload);
+        if self.deframer.is_client {
+            header.put_masked(payload, &mut self.unsent);
+        } else {
+            self.unsent.extend_from_slice(header.as_bytes());
+            self.unsent.extend_from_slice(payload);
+        }
     }
 
     fn queue_close(&mut self) {
@@ -77,7 +103,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> WebSocket<S> {
                 Some(End::Violation(_)) => PROTOCOL_ERROR,
                 _ => NORMAL_CLOSURE,
             };
-            self.queue_control(CLOSE, &status.to_be_bytes());
+            self.queue_frame(CLOSE, &status.to_be_bytes());
         }
     }
 
@@ -88,12 +114,6 @@ impl<S: AsyncRead + AsyncWrite + Unpin> WebSocket<S> {
             // A failure shows again in the next read or write.
             self.owes_flush = Pin::new(&mut *self).poll_flush(cx).is_pending();
         }
-    }
-}
-
-impl<S: Transport> Transport for WebSocket<S> {
-    fn set_exact(&mut self, is_exact: bool) {
-        self.inner.set_exact(is_exact);
     }
 }
 
@@ -147,6 +167,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for WebSocket<S> {
         let this = self.get_mut();
         if this.has_sent_close {
             return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
+        }
+        if this.deframer.is_client {
+            // Masking needs a copy anyway, so the frame is taken whole.
+            ready!(this.poll_unsent(cx))?;
+            let first = slices.iter().find(|it| !it.is_empty());
+            let part = first.map_or(&[][..], |it| &it[..it.len().min(u16::MAX.into())]);
+            this.queue_frame(BINARY, part);
+            return Poll::Ready(Ok(part.len()));
         }
         let offered: usize = slices.iter().map(|it| it.len()).sum();
         loop {
@@ -217,6 +245,28 @@ mod tests {
             b"\x88\x02\x03\xE8",
         ];
         assert!(wire == expected.concat());
+    }
+
+    #[tokio::test]
+    async fn a_client_and_a_server_understand_each_other() {
+        let (server, client) = duplex(1000);
+        let mut server = WebSocket::new(server, &mut Vec::new());
+        let mut client = WebSocket::client(client);
+        let data = Vec::from_iter((0..70_000).map(|n: u32| n as u8));
+        for len in [1, 125, 126, data.len()] {
+            let (mut there, mut back) = (vec![0; len], vec![0; len]);
+            let ask = async {
+                client.write_all(&data[..len]).await?;
+                client.flush().await?;
+                client.read_exact(&mut back).await
+            };
+            let echo = async {
+                server.read_exact(&mut there).await?;
+                server.write_all(&there).await
+            };
+            tokio::try_join!(ask, echo).unwrap();
+            assert!(back == data[..len]);
+        }
     }
 
     #[tokio::test]
