@@ -19,6 +19,7 @@ mod scenarios;
 mod server;
 mod telemetry;
 
+use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
@@ -29,7 +30,7 @@ use crate::figures::{Figures, MIB};
 use crate::process::Cores;
 use crate::report::{Origin, Outcome, Record, Runs};
 use crate::scenarios::{Case, Scenario};
-use crate::server::{Program, Server, Setup};
+use crate::server::{BASELINE, Program, Server, Setup};
 
 /// Every fault here ends a run and is shown as text, so none needs a type.
 type Error = Box<dyn std::error::Error + Send + Sync>;
@@ -63,6 +64,9 @@ struct Options {
         hide_default_value = true
     )]
     case: String,
+    /// Another build of Caddis, which `cluster` runs in turn with this one
+    #[arg(long, value_name = "BINARY")]
+    baseline: Option<PathBuf>,
     /// Lifts the cap on the server's memory, in the scenarios that have one
     #[arg(long)]
     no_cap: bool,
@@ -151,6 +155,9 @@ fn run(options: &Options) -> Result<()> {
 
 /// The programs to run, with their versions.
 fn find_programs(options: &Options) -> Result<Vec<(Program, String)>> {
+    if let Some(binary) = &options.baseline {
+        BASELINE.get_or_init(|| binary.clone());
+    }
     let mut found = Vec::new();
     for &program in Program::value_variants() {
         let is_named = options.only.contains(&program);
@@ -159,7 +166,8 @@ fn find_programs(options: &Options) -> Result<Vec<(Program, String)>> {
         }
         match program.version() {
             Some(version) => found.push((program, version)),
-            None if is_named || program == Program::Caddis => {
+            None if program == Program::Baseline && options.baseline.is_none() => {}
+            None if is_named || matches!(program, Program::Caddis | Program::Baseline) => {
                 return Err(format!("cannot run {}", program.name()).into());
             }
             None => eprintln!("{} is not on PATH, so it is left out.", program.name()),

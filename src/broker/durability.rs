@@ -326,6 +326,12 @@ impl Core {
         self.order.replica().is_some_and(Replica::has_full_entry)
     }
 
+    /// How many commands the entry that is still growing has.
+    #[inline]
+    pub fn waiting_commands(&self) -> usize {
+        self.order.replica().map_or(0, Replica::waiting_commands)
+    }
+
     /// The next entry to append to the stream.
     pub fn next_entry(&mut self) -> Option<Bytes> {
         self.check_membership();

@@ -7,9 +7,11 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use tokio::task::JoinHandle;
-use tokio::time::{MissedTickBehavior, interval, sleep};
+use tokio::time::{MissedTickBehavior, interval, sleep, sleep_until};
 
+use super::cadence::MAX_UNCONFIRMED;
 use super::lock::{LockedState, wall_ms};
 use super::stream_erasure::StreamErasure;
 use super::{FailOnPanic, Runtime};
@@ -19,8 +21,6 @@ use crate::broker::{Core, Lineage};
 use crate::cluster::{self, Appender, Continuity, DataFolder, EntryStream, Fault, Nats, Tail};
 use crate::config::{Cluster, Config, SyncMode};
 
-/// The most full entries that may be unconfirmed at once. See `wants_append`.
-const MAX_UNCONFIRMED: usize = 4;
 const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
 const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 const TRIM_RETRY: Duration = Duration::from_secs(10);
@@ -41,14 +41,31 @@ pub(super) struct NodeSetup {
 }
 
 impl LockedState {
-    /// Whether to append now. An entry costs two syncs, so a small one waits for the last.
+    /// Whether to append now.
     #[inline]
     pub(super) fn wants_append(&self) -> bool {
+        let core = &self.core;
         self.is_appender_idle
-            && match self.core.unconfirmed_count() {
-                0 => self.core.wants_entry(),
-                count => count < MAX_UNCONFIRMED && self.core.has_full_entry(),
-            }
+            && core.wants_entry()
+            && core.unconfirmed_count() < MAX_UNCONFIRMED
+            && (core.has_full_entry() || !self.cadence.holds_back(core.waiting_commands()))
+    }
+
+    /// The entry that is to be appended now, if there is one.
+    fn take_entry(&mut self) -> Option<Bytes> {
+        let (now, commands) = (Instant::now(), self.core.waiting_commands());
+        self.is_appender_idle = true;
+        self.cadence.tick(now);
+        let entry = self.wants_append().then(|| self.core.next_entry())??;
+        self.cadence.note_sent(commands, now);
+        Some(entry)
+    }
+
+    /// Returns whether any of this node's entries has been read back since the last call.
+    fn note_arrivals(&mut self) -> bool {
+        let (unconfirmed, waiting) = (self.core.unconfirmed_count(), self.core.waiting_commands());
+        self.cadence
+            .note_arrivals(unconfirmed, waiting, Instant::now())
     }
 }
 
@@ -200,9 +217,19 @@ impl Runtime {
                 break;
             }
             let (lineage, is_member, mut is_disk_far_behind) = {
-                let core = &mut self.lock().core;
-                let lineage = core.apply_entry(sequence, &entry).map_err(Fault::fatal)?;
-                (lineage, core.is_member(), core.is_disk_far_behind())
+                let mut state = self.lock();
+                let applied = state.core.apply_entry(sequence, &entry);
+                // The writer must not get the lock first, or it would store half of an entry.
+                let applied = applied.inspect_err(|error| self.fail(error.to_string()));
+                let lineage = applied.map_err(Fault::fatal)?;
+                if state.note_arrivals() {
+                    self.0.wake_appender.notify_one();
+                }
+                (
+                    lineage,
+                    state.core.is_member(),
+                    state.core.is_disk_far_behind(),
+                )
             };
             if let Lineage::Forked(fork) = lineage {
                 self.resolve_fork(stream, fork).await?;
@@ -228,7 +255,9 @@ impl Runtime {
     ) -> Result<(), Fault> {
         let mut reviews = interval(REVIEW_INTERVAL);
         reviews.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut held_until = None;
         loop {
+            let hold = sleep_until(held_until.unwrap_or_else(Instant::now).into());
             tokio::select! {
                 biased;
                 _ = reviews.tick() => {
@@ -246,16 +275,18 @@ impl Runtime {
                     }
                 }
                 () = self.0.wake_appender.notified() => {}
+                () = hold, if held_until.is_some() => {}
             }
             if !self.is_in_step(stream).await? {
                 return Ok(());
             }
             let entry = {
                 let mut state = self.lock();
-                state.is_appender_idle = true;
-                state.wants_append().then(|| state.core.next_entry())
+                let entry = state.take_entry();
+                held_until = state.cadence.deadline();
+                entry
             };
-            if let Some(Some(entry)) = entry {
+            if let Some(entry) = entry {
                 appender.send(entry).await;
             }
         }

@@ -9,6 +9,7 @@ use slotmap::SecondaryMap;
 use smallvec::SmallVec;
 use tokio::sync::{Notify, oneshot};
 
+use super::cadence::Cadence;
 use super::pacer::{Pacer, WAKE_COST};
 use super::requests::{CallReply, Callers};
 use super::{FailOnPanic, Runtime};
@@ -30,6 +31,7 @@ pub struct LockedState {
     /// How many times the core has been replaced.
     pub generation: u64,
     pub is_appender_idle: bool,
+    pub(super) cadence: Cadence,
     /// When the dispatcher will wake by itself, or 0 if it has already been notified.
     pub dispatch_at: u64,
     pub is_writer_idle: bool,
@@ -52,6 +54,7 @@ impl LockedState {
             is_replacing_core: false,
             generation: 0,
             is_appender_idle: false,
+            cadence: Cadence::default(),
             dispatch_at: 0,
             is_writer_idle: false,
             is_script_thread_called: false,

@@ -4,6 +4,7 @@
 //! what blocks on the disk (`writer`, `compactor`, `readers`) and run `scripts`. None does either
 //! while it holds the lock. In a `cluster`, a further task talks to NATS.
 
+mod cadence;
 mod cluster;
 mod compactor;
 mod compressor;

@@ -1,12 +1,12 @@
-//! Three NATS servers and three nodes of Caddis.
+//! Three NATS servers and some nodes of Caddis.
 
 use super::{Ports, Program, Server, Setup};
 use crate::Result;
 use crate::process::Cores;
 
 impl<'a> Server<'a> {
-    /// The first node, which holds the five other servers.
-    pub(super) fn start_cluster(setup: &Setup, cores: &'a Cores) -> Result<Self> {
+    /// The first node, which holds the other servers.
+    pub(super) fn start_cluster(program: Program, setup: &Setup, cores: &'a Cores) -> Result<Self> {
         let all_ports = Ports::find_free::<3>()?;
         let url = |port| format!("nats://127.0.0.1:{port}");
         let routes = all_ports.map(|ports| url(ports.layered));
@@ -21,15 +21,18 @@ impl<'a> Server<'a> {
         }
         let servers = all_ports.map(|ports| url(ports.plain));
         let monitor = all_ports.map(|ports| format!("http://127.0.0.1:{}", ports.http));
-        let node = |name: &str| {
-            let more = format!(
-                "[cluster]\nnode = '{name}'\nservers = {servers:?}\nmonitor = {monitor:?}\n"
-            );
+        let node = |index: u8| {
+            let table = format!("[cluster]\nnode = '{index}'\nservers = {servers:?}\n");
             let [ports] = Ports::find_free()?;
-            Self::launch(Program::Caddis, setup, cores, ports, &more)
+            let launch = |more: &str| Self::launch(program, setup, cores, ports, more);
+            match launch(&format!("{table}monitor = {monitor:?}\n")) {
+                // The first release does not know that key, and later ones need it.
+                Err(_) if program == Program::Baseline => launch(&table),
+                launched => launched,
+            }
         };
-        let mut first = node("a")?;
-        first.other_nodes = vec![node("b")?, node("c")?];
+        let mut first = node(0)?;
+        first.other_nodes = (1..setup.nodes).map(node).collect::<Result<_>>()?;
         first.engines = engines;
         Ok(first)
     }

@@ -17,7 +17,7 @@ use tempfile::TempDir;
 
 pub use self::credentials::{PASSWORD, fleet_acl, user_name};
 pub use self::disk::SLOW_SYNC;
-pub use self::program::Program;
+pub use self::program::{BASELINE, Program};
 pub use self::settings::{Access, Listener, Setup};
 use crate::Result;
 use crate::client::Client;
@@ -72,7 +72,7 @@ pub struct Server<'a> {
 impl<'a> Server<'a> {
     pub fn start(program: Program, setup: &Setup, cores: &'a Cores) -> Result<Self> {
         if setup.is_cluster {
-            return Self::start_cluster(setup, cores);
+            return Self::start_cluster(program, setup, cores);
         }
         let [ports] = Ports::find_free()?;
         Self::launch(program, setup, cores, ports, "")

@@ -3,11 +3,16 @@
 use std::env;
 use std::path::{self, PathBuf};
 use std::process::Command;
+use std::sync::OnceLock;
+
+/// The build of Caddis that `--baseline` names.
+pub static BASELINE: OnceLock<PathBuf> = OnceLock::new();
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 #[value(rename_all = "lower")]
 pub enum Program {
     Caddis,
+    Baseline,
     FlashMq,
     Mosquitto,
     Redis,
@@ -19,6 +24,7 @@ impl Program {
     pub fn name(self) -> &'static str {
         match self {
             Self::Caddis => "Caddis",
+            Self::Baseline => "Baseline",
             Self::FlashMq => "FlashMQ",
             Self::Mosquitto => "Mosquitto",
             Self::Redis => "Redis",
@@ -34,6 +40,7 @@ impl Program {
                 let built = env!("CARGO_BIN_EXE_caddis").into();
                 return path::absolute(env::var_os("BENCH_CADDIS").unwrap_or(built)).ok();
             }
+            Self::Baseline => return path::absolute(BASELINE.get()?).ok(),
             Self::FlashMq => "flashmq",
             Self::Mosquitto => "mosquitto",
             Self::Redis => "redis-server",

@@ -40,8 +40,9 @@ pub struct Setup {
     pub history_size: Option<u64>,
     /// For Caddis only: filters that each get a history budget of their own.
     pub budgets: &'static [&'static str],
-    /// For Caddis only: three nodes, on three NATS servers.
+    /// For Caddis only: `nodes` nodes, on three NATS servers.
     pub is_cluster: bool,
+    pub nodes: u8,
 }
 
 impl Setup {
@@ -54,6 +55,7 @@ impl Setup {
         history_size: None,
         budgets: &[],
         is_cluster: false,
+        nodes: 3,
     };
 }
 
@@ -66,7 +68,9 @@ pub fn command(
     more: &str,
 ) -> Result<Command> {
     let (flag, file, text) = match program {
-        Program::Caddis => (Some("--config"), "caddis.toml", caddis(setup, ports)),
+        Program::Caddis | Program::Baseline => {
+            (Some("--config"), "caddis.toml", caddis(setup, ports))
+        }
         Program::FlashMq => (Some("-c"), "flashmq.conf", flashmq(setup, ports)?),
         Program::Mosquitto => (Some("-c"), "mosquitto.conf", mosquitto(setup, ports)),
         Program::Redis => (None, "redis.conf", redis(ports)),

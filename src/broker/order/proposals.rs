@@ -25,6 +25,8 @@ pub struct Proposals {
     pub max_command_bytes: usize,
     /// The commands of entries to come. The last is still growing.
     unsent: VecDeque<Vec<u8>>,
+    /// How many commands the last of them has.
+    pub waiting_commands: usize,
     unconfirmed: VecDeque<Bytes>,
     /// The work of each entry, the unconfirmed ones first, and its sum.
     work: VecDeque<usize>,
@@ -71,7 +73,9 @@ impl Proposals {
             let next = entry.split_off(start);
             self.unsent.push_back(next);
             self.work.push_back(0);
+            self.waiting_commands = 0;
         }
+        self.waiting_commands += 1;
         *self.work.back_mut().expect("an entry is open") += work;
         self.total_work += work;
         true
@@ -103,6 +107,9 @@ impl Proposals {
     /// Takes the next entry. `header` is given its number.
     pub fn cut<'a>(&mut self, header: impl FnOnce(u64) -> Header<'a>) -> Option<Bytes> {
         let commands = self.unsent.pop_front()?;
+        if self.unsent.is_empty() {
+            self.waiting_commands = 0;
+        }
         self.taken += 1;
         let entry = Bytes::from(header(self.taken).encode(&commands));
         self.unconfirmed.push_back(entry.clone());

@@ -188,6 +188,11 @@ impl Replica {
         self.proposals.has_unsent()
     }
 
+    #[inline]
+    pub fn waiting_commands(&self) -> usize {
+        self.proposals.waiting_commands
+    }
+
     pub fn has_full_entry(&self) -> bool {
         self.proposals.has_full_entry()
     }
