@@ -22,6 +22,12 @@ const MAX_WAIT_SECONDS: u32 = 3600;
 /// The longest lease, which is ten years.
 const MAX_LEASE_SECONDS: u32 = 315_360_000;
 
+/// The fields whose values the broker's log may show. It gets only the name of any other, so a new
+/// field is secret until it is listed here.
+const LOGGED_FIELDS: &str = "acl admin after clientId disabled dryRun filter from generatePassword \
+    group limit maxDeliveries name online orderBy qos roles search sha to";
+const MAX_LOGGED_LEN: usize = 512;
+
 /// The members of an object that have not been read yet. A getter gives `None` for one that is
 /// missing or `null`, except where `null` is a value.
 pub(super) struct Fields<'a>(Vec<(Cow<'a, str>, &'a RawValue)>);
@@ -59,6 +65,23 @@ impl<'a> Fields<'a> {
             }
         }
         Ok(())
+    }
+
+    /// The unread members as `name=value`, for the broker's log.
+    pub fn summary(&self) -> Box<str> {
+        let members = self.0.iter().map(|(name, value)| {
+            match (LOGGED_FIELDS.split(' ').any(|it| it == name), value.get()) {
+                (true, json) if json.len() > MAX_LOGGED_LEN => {
+                    format!(
+                        "{name}={}...",
+                        &json[..json.floor_char_boundary(MAX_LOGGED_LEN)]
+                    )
+                }
+                (true, json) => format!("{name}={json}"),
+                (false, _) => format!("{}=(not shown)", excerpt(name)),
+            }
+        });
+        Vec::from_iter(members).join(" ").into()
     }
 
     /// Reads a field with `get`, and fails if it is missing.

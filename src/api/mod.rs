@@ -28,7 +28,7 @@ pub use reply::Reply;
 pub use retained::RetainedOp;
 pub use script::lua::{LuaOp, unknown_script};
 pub use script::{ScriptOp, needs_lua};
-pub use sessions::SessionOp;
+pub use sessions::{SessionOp, SessionQuery};
 pub use table::{OPS, OpSpec};
 
 use crate::store::{Code, Json, Op, Result, Watch};
@@ -68,7 +68,9 @@ impl Action {
                     ..
                 })
                 | Self::Retained(RetainedOp::List { .. })
-                | Self::Session(SessionOp::Get { .. } | SessionOp::List(_))
+                | Self::Session(
+                    SessionOp::Get { .. } | SessionOp::List(_) | SessionOp::Events { .. }
+                )
                 | Self::Store(
                     Op::Get { .. }
                         | Op::List { .. }
@@ -86,6 +88,8 @@ pub struct Request {
     pub spec: Option<&'static OpSpec>,
     pub id: Option<Json>,
     pub reply_to: Option<Result<String>>,
+    /// Its fields as the broker's log may show them, if the op can take an admin.
+    pub summary: Option<Box<str>>,
     pub action: Result<Action>,
 }
 
@@ -103,6 +107,7 @@ impl Request {
                     spec,
                     id: None,
                     reply_to: None,
+                    summary: None,
                     action: known().and(Err(error)),
                 };
             }
@@ -114,6 +119,8 @@ impl Request {
             )),
             id => Ok(id),
         });
+        let may_take_admin = |it: &&OpSpec| it.is_for_admins || it.name.starts_with("session/");
+        let summary = spec.filter(may_take_admin).map(|_| fields.summary());
         let action = match (&reply_to, &id) {
             (Some(Err(error)), _) | (_, Err(error)) => Err(error.clone()),
             _ => known().and_then(|spec| spec.parse(&mut fields)),
@@ -121,6 +128,7 @@ impl Request {
         Self {
             spec,
             id: id.ok().flatten(),
+            summary,
             reply_to,
             action,
         }

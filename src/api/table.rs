@@ -112,13 +112,20 @@ pub static OPS: &[OpSpec] = &[
     op("script/list", &[], script::list).for_admins(),
     op("script/delete", &["sha"], script::delete).for_admins(),
     op("session/get", &["clientId"], sessions::get),
-    op("session/list", &["after", "limit"], sessions::list).for_admins(),
+    op(
+        "session/list",
+        &["search", "online", "after", "limit"],
+        sessions::list,
+    )
+    .for_admins(),
     op(
         "session/seek",
         &["clientId", "filter", "from", "qos"],
         sessions::seek,
     ),
+    op("session/disconnect", &["clientId"], sessions::disconnect).for_admins(),
     op("session/delete", &["clientId"], sessions::delete).for_admins(),
+    op("client/events", &["clientId"], sessions::events).for_admins(),
 ];
 
 const fn op(

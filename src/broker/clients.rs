@@ -24,6 +24,18 @@ impl Core {
         self.deliver(|it, view| it.connect(view, connect, identity, address))
     }
 
+    /// Notes a CONNECT that did not get as far as `connect`, for `client/events` and traces. The
+    /// refusal has the reason code of its CONNACK, if it got one, and the cause.
+    pub fn login_refused(
+        &mut self,
+        connect: &Connect<'_>,
+        user: Option<&str>,
+        address: SocketAddr,
+        refusal: (Option<Reason>, &str),
+    ) {
+        self.deliver(|it, view| it.login_refused(view, connect, user, address, refusal));
+    }
+
     /// Makes what the driver holds a connection's input in.
     pub fn input(&self, version: Version) -> Input {
         self.delivery.input(version)
@@ -52,6 +64,7 @@ impl Core {
         packets: &mut Packets<'_>,
     ) -> Result<(), Violation> {
         let is_blocked = self.awaits_room() || self.order.is_backed_up();
+        let is_traced = self.delivery.is_traced(&self.view(), turn.key);
         // Packets are used by reference, as moving one costs as much as decoding it.
         for Decoded {
             packet,
@@ -65,6 +78,9 @@ impl Core {
                 return Ok(());
             }
             packets.taken += 1;
+            if is_traced {
+                delivery.trace_received(&view, turn.key, packet);
+            }
             if let Packet::Publish(publish) = packet {
                 delivery.note_verbatim(turn, publish, is_verbatim.then_some(bytes));
                 self.take_publish(turn, publish)?;

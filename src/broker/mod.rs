@@ -19,6 +19,7 @@
 //! | HTTP | `call`, `abandon_call` | `next_answered_call` |
 //! | scripts | `finish_script` | `next_script` |
 //! | the stream | `apply_entry` | `wants_entry`, `next_entry` |
+//! | gossip | `hear_gossip` | `has_gossip`, `next_gossip` |
 
 mod clients;
 mod delivery;
@@ -43,7 +44,7 @@ pub use memory::{Charge, Memory, SMALL_BYTES, UploadMeter};
 pub use order::fuzzing::fuzz_cluster_formats;
 pub use order::{Binding, Chain, ClusterStatus, Fingerprint, Lineage, NodeStatus};
 pub use recovery::Recovery;
-pub use state::CallId;
+pub use state::{CallId, trace_topic};
 
 use crate::auth::Policy;
 use crate::log::{Journal, Message};
@@ -233,6 +234,20 @@ impl Core {
                 delivery.route_locally(view, &message);
             }
         });
+    }
+
+    #[inline]
+    pub fn has_gossip(&self) -> bool {
+        self.delivery.has_gossip()
+    }
+
+    /// A message for all other nodes, which need not arrive and must not be stored.
+    pub fn next_gossip(&mut self) -> Option<Vec<u8>> {
+        self.delivery.next_gossip()
+    }
+
+    pub fn hear_gossip(&mut self, message: &[u8]) {
+        self.deliver(|it, view| it.hear_gossip(view, message));
     }
 
     pub fn stats(&self) -> Stats {

@@ -69,6 +69,8 @@ pub struct Role {
     pub is_member: bool,
     /// Whether it does the work that only one broker should.
     pub is_first: bool,
+    /// How many other nodes are taken to be alive.
+    pub other_nodes: usize,
 }
 
 /// What makes a command durable, and so what output waits for.

@@ -10,6 +10,7 @@ mod detach;
 mod erasure;
 mod fault;
 mod folder;
+mod gossip;
 mod joining;
 mod metadata;
 mod monitor;

@@ -116,6 +116,15 @@ impl<'a> Connect<'a> {
         }
     }
 
+    /// What can be read of a CONNECT that `decode` refuses, to say whose it was.
+    pub fn decode_start(frame: Frame<'a>) -> Option<Self> {
+        let mut body = frame.unchecked_body();
+        let (name, level) = (body.binary().ok()?, body.u8().ok()?);
+        let mut connect = Self::new(identify(name, level & !BRIDGE).ok()?, "");
+        let _violation = connect.read_fields(body);
+        Some(connect)
+    }
+
     pub fn decode(frame: Frame<'a>) -> Result<Self, ConnectError> {
         if frame.first_byte != first_byte::CONNECT {
             return Err(Violation::protocol("the first packet is not CONNECT").into());

@@ -92,6 +92,17 @@ pub fn frame(input: &[u8], max_packet_size: usize) -> Result<Option<Frame<'_>>, 
     }))
 }
 
+/// Takes the start of a packet for a whole one, whose last field ends early.
+pub fn truncated_frame(head: &[u8]) -> Option<Frame<'_>> {
+    let header = primitives::parse_fixed_header(head.iter()).ok()?;
+    let body = &head[1 + header.remaining_len_len..];
+    Some(Frame {
+        first_byte: head[0],
+        header_len: 1 + len_len(body.len()) as u8,
+        body,
+    })
+}
+
 /// The size of the packet that `input` starts with, once a sound fixed header has arrived.
 #[inline]
 pub fn announced_len(input: &[u8]) -> Option<usize> {

@@ -21,7 +21,9 @@ mod subscribe;
 mod wire;
 
 pub use connect::{Connect, Will};
-pub use framing::{Frame, MAX_PACKET_SIZE, announced_len, frame, starts_with_subscribe};
+pub use framing::{
+    Frame, MAX_PACKET_SIZE, announced_len, frame, starts_with_subscribe, truncated_frame,
+};
 pub use packet::{Ack, AckKind, Disconnect, Packet};
 pub use publish::Publish;
 pub use reason::{Reason, Violation};
@@ -33,6 +35,15 @@ pub enum Version {
     V31 = 3,
     V311 = 4,
     V5 = 5,
+}
+
+/// What people call the version with this protocol level.
+pub fn version_name(level: u8) -> &'static str {
+    match level {
+        3 => "3.1",
+        4 => "3.1.1",
+        _ => "5",
+    }
 }
 
 /// A delivery guarantee. Its discriminant is its level.

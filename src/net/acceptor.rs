@@ -25,6 +25,7 @@ use super::timeout::TimeLimit;
 use super::{handshake, http, tls};
 use crate::auth::{Authenticator, Credentials, Identity, LoginError};
 use crate::config::{Limits, Listener, Protocol};
+use crate::mqtt::{Connect, Reason};
 use crate::runtime::Runtime;
 
 /// How long a connection that is over a limit is kept, to be told so.
@@ -231,6 +232,14 @@ impl Accepted {
             Some(outcome) => outcome.map_err(AuthFailure::Login),
             None => Err(AuthFailure::Busy),
         }
+    }
+
+    /// Tells the core of a CONNECT that goes no further, for the client's events and its trace.
+    pub(super) fn note_refusal(&self, connect: &Connect<'_>, reason: Option<Reason>, cause: &str) {
+        let certified = self.certified.as_ref().and_then(Identity::user);
+        let user = certified.or(connect.user_name);
+        let core = &mut self.context().runtime.lock().core;
+        core.login_refused(connect, user, self.address, (reason, cause));
     }
 
     pub(super) fn log_refusal(&self, client: Option<&str>, user: Option<&str>, cause: &str) {

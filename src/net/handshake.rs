@@ -109,13 +109,21 @@ pub(super) async fn resume<S>(
                 }
                 Some(Err(Violation { reason, cause })) => {
                     accepted.log_refusal(Some(connect.client_id), connect.user_name, cause);
+                    accepted.note_refusal(&connect, Some(reason), cause);
                     encode::refuse_connect(&mut refusal, connect.peer(), reason, cause);
                 }
-                None => return accepted.log_disconnect(&io::Error::from(ErrorKind::UnexpectedEof)),
+                None => {
+                    accepted.note_refusal(&connect, None, "the client left while its login waited");
+                    return accepted.log_disconnect(&io::Error::from(ErrorKind::UnexpectedEof));
+                }
             }
         }
         Err(error) => {
             refuse(error.violation.cause);
+            if let Some(connect) = Connect::decode_start(frame) {
+                let reason = error.answer_in.map(|_| error.violation.reason);
+                accepted.note_refusal(&connect, reason, error.violation.cause);
+            }
             error.encode(&mut refusal);
         }
     }

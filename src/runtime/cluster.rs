@@ -145,6 +145,7 @@ impl Runtime {
             tokio::select! {
                 ended = self.apply_entries(&stream, tail, catching_up, &nats) => ended?,
                 ended = self.append_entries(&stream, appender) => ended?,
+                Err(fault) = self.carry_gossip(&nats) => return Err(fault),
                 never = self.trim_stream(&stream, &node.folder) => match never {},
             }
             tracing::warn!("the stream has moved on without this node, which needs a snapshot");

@@ -205,6 +205,9 @@ impl Locked<'_> {
             let caller = state.callers.take(call);
             (self.woken.callers).extend(caller.map(|caller| (caller, (reply, request_id))));
         }
+        if state.core.has_gossip() {
+            shared.wake_gossip.notify_one();
+        }
         if state.core.has_reads() {
             shared.wake_reader.notify_one();
         }

@@ -9,6 +9,7 @@ mod cluster;
 mod compactor;
 mod compressor;
 mod dispatcher;
+mod gossip;
 mod lock;
 mod monitoring;
 mod pacer;
@@ -61,6 +62,7 @@ struct Inner {
     write_pacer: Pacer,
     wake_dispatcher: Notify,
     wake_appender: Notify,
+    wake_gossip: Notify,
     // Each of these condition variables is used with the lock of `state`.
     wake_writer: Condvar,
     wake_compactor: Condvar,
@@ -130,6 +132,7 @@ impl Runtime {
             write_pacer: Pacer::default(),
             wake_dispatcher: Notify::new(),
             wake_appender: Notify::new(),
+            wake_gossip: Notify::new(),
             wake_writer: Condvar::new(),
             wake_compactor: Condvar::new(),
             wake_reader: Condvar::new(),

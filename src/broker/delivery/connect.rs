@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::aliases::TOPIC_ALIAS_MAXIMUM;
+use super::client_events::ClientLabel;
 use super::connection::{Connection, Phase};
 use super::output::Lane;
 use super::{ConnectionKey, Delivery};
@@ -30,7 +31,13 @@ impl Delivery {
     ) -> ConnectionKey {
         self.last_epoch += 1;
         self.stats.connects += 1;
-        let connection = Connection::new(connect, address, self.last_epoch, view);
+        let client_id = match connect.client_id {
+            "" => self.assign_client_id(view),
+            given => given.into(),
+        };
+        self.trace_connect(view, &client_id, address, connect);
+        let connection =
+            Connection::new(connect, client_id.clone(), address, self.last_epoch, view);
         let link = Link {
             node: self.role.node,
             epoch: connection.epoch,
@@ -38,10 +45,7 @@ impl Delivery {
             receive_maximum: connection.receive_maximum,
         };
         let key = self.connections.insert(connection);
-        let client_id = match connect.client_id {
-            "" => self.assign_client_id(view),
-            given => given.into(),
-        };
+
         if let Err(refusal) = self.authorize_login(view, connect, &identity, &client_id) {
             let will = connect.will.as_ref().map(|will| will.topic);
             self.log_refused_connect(view, key, connect.client_id, &identity, will, refusal.why);
@@ -183,6 +187,7 @@ impl Delivery {
     pub(super) fn refuse_large_connect(&mut self, view: &View<'_>, request: &ConnectRequest) {
         if let Some(&key) = self.opening.get(&request.link.epoch) {
             let why = "the will is larger than the cluster's stream allows";
+            self.log_refused_connect(view, key, &request.client_id, &request.identity, None, why);
             self.refuse_connect(view, key, Reason::SERVER_UNAVAILABLE, why);
         }
     }
@@ -219,6 +224,12 @@ impl Delivery {
         will: Option<&str>,
         why: &str,
     ) {
+        let label = ClientLabel {
+            client_id: &client.into(),
+            user: identity.user(),
+            address: Some(self.connections[key].address),
+        };
+        self.note_refused(view, label, None, why);
         if self.has_log_room(view.now.clock) {
             tracing::warn!(
                 ?client,
@@ -302,12 +313,15 @@ impl Delivery {
         debug_assert!(earlier.is_none(), "a session has one connection at a time");
         (connection.session, connection.phase) = (Some(session_key), Phase::Open);
         connection.is_durable = session.is_durable;
+        // The two then share one copy.
+        connection.client_id = session.client_id.clone();
         if let Some(outbox) = view.resume_outbox(session) {
             connection.outgoing().resume(outbox, view.head());
         }
         tracing::debug!(client = ?session.client_id, address = %connection.address, "connected");
         let silent_at = connection.silent_at();
         self.set_connection_timer(key, silent_at);
+        self.note_connected(view, key);
         self.stats.most_connected = self.stats.most_connected.max(self.attached.len());
         for &consumer in &session.consumers {
             self.attach_replay(view, key, consumer);

@@ -2,12 +2,14 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use super::Delivery;
 use super::aliases::Aliases;
 use super::arrivals::ProbeStage;
 use super::buffer::{BufferSlot, Pool, SendBuffer};
 use super::catch_up::Outgoing;
+use super::client_events::ConnectionFacts;
 use super::inbound::RateMeter;
 use super::output::{Lane, Output};
 use super::pressure::{Unsent, Upload};
@@ -78,7 +80,11 @@ pub struct Connection {
     /// Whether its session is durable.
     pub is_durable: bool,
     pub peer: Peer,
+    pub client_id: Arc<str>,
     pub address: SocketAddr,
+    pub facts: ConnectionFacts,
+    /// Whether the client's events say why it has ended.
+    pub has_noted_end: bool,
     pub output: Output,
     pub unsent: Unsent,
     pub upload: Option<Box<Upload>>,
@@ -101,19 +107,31 @@ pub struct Connection {
     is_answered: bool,
     /// Whether its driver will call again without being told.
     pub is_woken: bool,
-    keep_alive: u16,
     pub last_heard: u64,
     timer_at: Option<u64>,
 }
 
 impl Connection {
-    pub fn new(connect: &Connect<'_>, address: SocketAddr, epoch: u64, view: &View<'_>) -> Self {
+    pub fn new(
+        connect: &Connect<'_>,
+        client_id: Arc<str>,
+        address: SocketAddr,
+        epoch: u64,
+        view: &View<'_>,
+    ) -> Self {
         Self {
             session: None,
             epoch,
             is_durable: false,
             peer: connect.peer(),
+            client_id,
             address,
+            facts: ConnectionFacts {
+                version: connect.version as u8,
+                keep_alive: connect.keep_alive,
+                ..ConnectionFacts::default()
+            },
+            has_noted_end: false,
             output: Output::new(),
             unsent: Unsent::default(),
             upload: None,
@@ -132,7 +150,6 @@ impl Connection {
             phase: Phase::Opening,
             is_answered: false,
             is_woken: true,
-            keep_alive: connect.keep_alive,
             last_heard: view.now.clock,
             timer_at: None,
         }
@@ -213,7 +230,8 @@ impl Connection {
 
     /// One and a half times the keepalive after the client was last heard, rounded up.
     pub fn silent_at(&self) -> Option<u64> {
-        (self.keep_alive > 0).then(|| self.last_heard + u64::from(self.keep_alive) * 1500 + 1)
+        let keep_alive = u64::from(self.facts.keep_alive);
+        (keep_alive > 0).then(|| self.last_heard + keep_alive * 1500 + 1)
     }
 }
 
@@ -389,6 +407,11 @@ impl Delivery {
         }
         self.stats.bytes_sent += written.as_ref().map_or(0, |it| it.len() as u64);
         let flow = self.flow(key);
+        if let Some(output) = written
+            && self.is_traced(view, key)
+        {
+            self.trace_sent(view, key, output);
+        }
         if has_more && written.is_none() {
             self.wake(key);
         }

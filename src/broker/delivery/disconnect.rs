@@ -11,6 +11,8 @@ use crate::broker::state::{DisconnectCause, DisconnectReason, Refusal, SessionKe
 use crate::log::Ticket;
 use crate::mqtt::{Reason, encode};
 
+const LOST: &str = "the client or the network closed the connection, without a DISCONNECT";
+
 impl Delivery {
     /// Does nothing to a connection that has no session.
     pub(super) fn disconnect(
@@ -21,6 +23,8 @@ impl Delivery {
         reason: DisconnectReason<'_>,
     ) {
         if let Some(session) = self.connections[key].session {
+            let why = reason.map_or(LOST, |(_, why)| why);
+            self.note_disconnected(view, key, cause.as_str(), why);
             self.report(view, key, true);
             if self.depart(view, key, session, cause) {
                 self.close(view, key, reason);
@@ -69,7 +73,12 @@ impl Delivery {
             if let (DisconnectCause::Takeover, Some((_, why))) = (cause, reason) {
                 self.log_disconnect(view, key, why);
             }
+            let why = reason.map_or(LOST, |(_, why)| why);
+            self.note_disconnected(view, key, cause.as_str(), why);
             self.close(view, key, reason);
+        } else if cause == DisconnectCause::ConnectionLost && reason.is_some() {
+            // The state gives this cause a reason only when it is the node that has gone.
+            self.note_node_lost(view, &view.sessions()[session]);
         }
     }
 
@@ -123,6 +132,7 @@ impl Delivery {
 
     pub fn transport_violated(&mut self, view: &View<'_>, key: ConnectionKey, cause: &str) {
         self.log_disconnect(view, key, cause);
+        self.note_disconnected(view, key, DisconnectCause::ProtocolError.as_str(), cause);
         self.disconnect(view, key, DisconnectCause::ProtocolError, None);
     }
 
@@ -206,6 +216,7 @@ impl Delivery {
         for key in Vec::from_iter(self.connections.keys()) {
             if self.connections[key].session.is_some() {
                 self.report(view, key, true);
+                self.note_disconnected(view, key, DisconnectCause::Kicked.as_str(), why);
                 self.close(view, key, Some((reason, why)));
             } else if self.is_opening(key) {
                 self.refuse_connect(view, key, Reason::SERVER_UNAVAILABLE, why);

@@ -102,6 +102,10 @@ impl Delivery {
         topic: &str,
         why: &str,
     ) {
+        // Every node judges a will.
+        if self.role.is_first || self.connection_of(view, client).is_some() {
+            self.note_refused_topic(view, client, identity.user(), topic, why);
+        }
         if self.has_log_room(view.now.clock) {
             let user = identity.user().unwrap_or_default();
             tracing::warn!(?client, ?user, ?topic, "refused {what}: {why}");

@@ -205,6 +205,9 @@ impl Delivery {
             } => self.sweep(view, consumer, member, by_consumer, by_backlog),
 
             Event::RequestOrdered(session, topic) => self.request_ordered(session, topic),
+            Event::AdminOp(caller, only_reads) => {
+                self.admin_op_authorized(view, caller, only_reads)
+            }
             Event::Replied(caller, reply, reveals) => self.replied(view, caller, reply, reveals),
             Event::Read(caller, action) => self.read_for(view, caller, action),
             Event::Sought {

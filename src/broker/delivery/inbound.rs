@@ -270,7 +270,13 @@ impl Delivery {
             self.propose(self.connections[key].command(ClientAction::SetExpiry(seconds)));
         }
         let keeps_will = disconnect.reason != Reason::SUCCESS;
-        self.disconnect(view, key, DisconnectCause::Client { keeps_will }, None);
+        let cause = DisconnectCause::Client { keeps_will };
+        let why = match keeps_will {
+            true => &format!("the client sent DISCONNECT with {}", disconnect.reason),
+            false => "the client sent DISCONNECT",
+        };
+        self.note_disconnected(view, key, cause.as_str(), why);
+        self.disconnect(view, key, cause, None);
         Ok(())
     }
 
@@ -292,6 +298,7 @@ impl Delivery {
         topic: &'p str,
     ) -> Publication<'p> {
         self.stats.messages_received += 1;
+        self.connections[turn.key].facts.received += 1;
         let session = &view.sessions()[turn.session];
         let message = Message {
             topic,

@@ -8,6 +8,7 @@ mod arrivals;
 mod buffer;
 mod catch_up;
 mod census;
+mod client_events;
 mod connect;
 mod connection;
 mod consumers;
@@ -16,6 +17,7 @@ mod drops;
 mod erasure;
 mod events;
 mod fetch;
+mod gossip;
 mod groups;
 mod inbound;
 mod input;
@@ -38,6 +40,7 @@ mod sharing;
 pub mod stats;
 mod storage;
 mod timers;
+mod trace;
 mod unread;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -63,10 +66,12 @@ use crate::config::Limits;
 use arrivals::Arrivals;
 use buffer::Pool;
 use census::Holders;
+use client_events::ClientEvents;
 use connection::Connection;
 use consumers::ConsumerReader;
 use drops::LogLimiter;
 use erasure::Erasing;
+use gossip::UnsentGossip;
 use pages::SharedPages;
 use pressure::Pressure;
 use progress::Reports;
@@ -79,6 +84,7 @@ use sharing::Sharing;
 use stats::Stats;
 use storage::LocalStorage;
 use timers::Timer;
+use trace::TraceMeters;
 
 pub struct Delivery {
     /// The limits in this broker's own files. Those that commands go by are the state's.
@@ -140,6 +146,9 @@ pub struct Delivery {
     routed: usize,
     stamper: Stamper,
     shared_packet: SharedPacket,
+    client_events: ClientEvents,
+    trace_meters: TraceMeters,
+    unsent_gossip: UnsentGossip,
     log_limiter: LogLimiter,
     stats: Stats,
 }
@@ -197,6 +206,9 @@ impl Delivery {
             routed: 0,
             stamper: Stamper::default(),
             shared_packet: SharedPacket::default(),
+            client_events: ClientEvents::default(),
+            trace_meters: TraceMeters::default(),
+            unsent_gossip: UnsentGossip::default(),
             log_limiter: LogLimiter::default(),
             stats: Stats::default(),
         }

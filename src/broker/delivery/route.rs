@@ -312,6 +312,7 @@ impl Delivery {
             return self.count_drop_for(view, key, DropCause::TooLarge);
         }
         self.stats.messages_sent += 1;
+        connection.facts.sent += 1;
         let is_resuming = (connection.outgoing.as_ref()).is_some_and(|it| it.is_resuming());
         let out = if deferred > 0 || is_resuming {
             connection.output.defer(live.ticket, &mut self.pool)

@@ -169,6 +169,7 @@ impl Delivery {
         let fits = peer.accepts(packet.len(peer.version));
         if fits {
             self.stats.messages_sent += 1;
+            self.connections[key].facts.sent += 1;
             let ticket = self.ticket_for(view, key, message, entry);
             self.write_shared(key, Lane::Delivery, ticket, |out, sharing| {
                 sharing.put(out, &packet, peer.version, backing)

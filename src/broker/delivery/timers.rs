@@ -21,6 +21,9 @@ pub enum Timer {
     StallHold,
     /// Ends the wait for a SUBSCRIBE after a seek.
     Cursor(ConsumerKey),
+    /// Ends the wait for other nodes' answers to the pending request with this number.
+    ClientQuery(u64),
+    SessionSearch,
     LogInterval,
     /// Looks for room for those who wait for `limits.max_buffered`.
     Room,
@@ -71,6 +74,8 @@ impl Delivery {
                 Timer::Allowance(client_id) => self.forget_allowance(&client_id),
                 Timer::StallHold => self.arrivals.held_until = 0,
                 Timer::Cursor(key) => self.release_cursor(view, key),
+                Timer::ClientQuery(number) => self.end_client_query(view, number),
+                Timer::SessionSearch => self.continue_session_search(view),
                 Timer::LogInterval => self.end_log_interval(),
                 Timer::Room => self.look_for_room(view),
             }

@@ -154,6 +154,7 @@ impl Replica {
             node: self.incarnation.id.unwrap_or(u64::MAX),
             is_member: self.is_member(clock),
             is_first: self.rank(clock) == Some(0),
+            other_nodes: self.cluster.living().count().saturating_sub(1),
         }
     }
 

@@ -95,6 +95,7 @@ impl Order {
                 node: 0,
                 is_member: true,
                 is_first: true,
+                other_nodes: 0,
             },
             Self::Replicated(replica) => replica.role(clock),
         }

@@ -37,7 +37,7 @@ pub enum DisconnectCause {
 }
 
 impl DisconnectCause {
-    fn as_str(self) -> &'static str {
+    pub fn as_str(self) -> &'static str {
         match self {
             Self::Client { .. } => "disconnect",
             Self::ConnectionLost => "connection-lost",
@@ -54,7 +54,8 @@ pub(super) enum FollowUp {
     PublishWill(Arc<str>, Will),
     StartOwnersGrace(Owner),
     StartSessionExpiry(SessionKey),
-    AnswerDelete(Box<Caller>),
+    /// Replies to a request that ended a connection, with this member true.
+    Answer(Box<Caller>, &'static str),
 }
 
 impl State {
@@ -73,7 +74,7 @@ impl State {
                 // The will may have been a request that ended this very session.
                 FollowUp::StartSessionExpiry(key) if !self.sessions.contains_key(key) => {}
                 FollowUp::StartSessionExpiry(key) => self.start_session_expiry(cx, key),
-                FollowUp::AnswerDelete(caller) => self.answer_delete(cx, *caller, true),
+                FollowUp::Answer(caller, name) => self.answer_with_flag(cx, *caller, name, true),
             }
             self.follow_ups[earlier..].reverse();
         }
@@ -221,7 +222,12 @@ impl State {
 }
 
 pub(super) fn presence_topic(client_id: &str) -> String {
-    let mut topic = String::from("$SYS/clients/");
+    client_topic("$SYS/clients/", client_id)
+}
+
+/// `prefix` and then a client id, made into one level.
+pub(super) fn client_topic(prefix: &str, client_id: &str) -> String {
+    let mut topic = String::from(prefix);
     for c in client_id.chars() {
         match c {
             '%' | '/' | '+' | '#' => topic.push_str(percent_encode_byte(c as u8)),

@@ -163,6 +163,8 @@ pub enum Event<'a> {
 
     /// A session's request has its place in the order. The second field is its topic.
     RequestOrdered(SessionKey, &'a str),
+    /// An op that takes an admin has been authorized. The second field says whether it only reads.
+    AdminOp(&'a Caller, bool),
     Replied(Caller, Reply, Reveals),
     /// A request that changes nothing is left to whoever will send its reply.
     Read(Caller, Action),

@@ -51,6 +51,7 @@ mod storage;
 mod stored_rights;
 mod subscribe;
 mod timeline;
+mod traces;
 mod trie;
 mod will;
 mod window;
@@ -99,6 +100,7 @@ pub use session::{Session, SessionKey};
 pub use session_memory::SMALL_SESSION_BYTES;
 pub use shortage::Shortage;
 pub use timeline::Timeline;
+pub use traces::{TRACE_PREFIX, trace_topic};
 pub use trie::Trie;
 pub use will::Will;
 pub use window::{InFlight, Source, Via};
@@ -119,6 +121,7 @@ use rights::Edition;
 use router::Router;
 use shortage::Shortages;
 use stored_rights::RuleSets;
+use traces::Traces;
 
 /// The settings that decide what a command does.
 #[derive(Clone)]
@@ -170,6 +173,7 @@ pub struct State {
     session_memory: usize,
     rule_sets: RuleSets,
     router: Router,
+    traces: Traces,
     retained: Retained,
     /// Wills are kept by client id, since one can outlive its session.
     wills: HashMap<Arc<str>, Will>,
@@ -222,6 +226,7 @@ impl State {
             session_memory: 0,
             router: Router::new(HistoryTopics::new(&rules.history)),
             rule_sets: RuleSets::default(),
+            traces: Traces::default(),
             retained: Retained::default(),
             wills: HashMap::default(),
             store: RefCell::new(Store::new(&rules.limits)),

@@ -182,7 +182,8 @@ impl State {
     ) {
         let link = self.sessions.get(publish.session).and_then(|it| it.link);
         if publish.qos > QoS::AtMostOnce && may_succeed_later && link.is_some_and(|it| !it.is_v5) {
-            return self.disconnect(cx, publish.session, DisconnectCause::Kicked, None);
+            let reason = Some((reason, why));
+            return self.disconnect(cx, publish.session, DisconnectCause::Kicked, reason);
         }
         self.acknowledge(cx, publish, reason, Some(why));
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::rows::{self, put_optional};
 use super::session::Subscription;
 use super::session_memory::subscription_size;
+use super::traces::traced_by;
 use super::{
     ConsumerKey, Context, Cursor, Event, Filter, Refusal, SessionKey, State, SubscriptionOptions,
     Target, is_shared,
@@ -79,6 +80,11 @@ impl State {
             return Err(Refusal::forbidden("no one can subscribe to requests"));
         } else if !session.rights().may_subscribe(filter.inner) {
             return Err(Refusal::forbidden("the ACL denies the whole filter"));
+        } else if traced_by(filter.inner).is_some()
+            && !session.rights().is_admin()
+            && !self.rules.is_format_1
+        {
+            return Err(Refusal::forbidden("a trace is for admins"));
         } else if filter.from.is_some_and(|it| it.len() > MAX_POSITION_LEN)
             && !self.rules.is_format_1
         {
@@ -268,7 +274,10 @@ impl State {
         match old {
             Some(old) if old.consumer != new.consumer => self.unroute(cx, key, &name, old),
             Some(_) => {}
-            None => self.subscriptions += 1,
+            None => {
+                self.subscriptions += 1;
+                self.traces.add(&name, key);
+            }
         }
         let Some(consumer) = new.consumer else {
             return self
@@ -340,6 +349,7 @@ impl State {
             session.subscriptions.shrink_to_fit();
         }
         self.subscriptions -= 1;
+        self.traces.remove(name, key);
         self.cancel_scan(cx, key, name);
         self.unroute(cx, key, name, old);
         true

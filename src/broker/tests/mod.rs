@@ -14,6 +14,7 @@ mod history;
 mod mayhem;
 mod memory;
 mod model;
+mod one_client;
 mod owed;
 #[path = "../../../tests/support/plain.rs"]
 mod plain;

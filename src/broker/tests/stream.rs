@@ -26,6 +26,8 @@ pub struct Stream {
     in_transit: VecDeque<Bytes>,
     /// By sequence: the state of the first node to get that far.
     states: BTreeMap<u64, String>,
+    /// All that the nodes have said outside the stream.
+    gossip: Vec<Vec<u8>>,
     /// How often it has lost its tail.
     losses: u64,
     /// The highest sequence that any node has applied.
@@ -53,6 +55,8 @@ pub struct Seat {
     pub name: String,
     stream: Rc<RefCell<Stream>>,
     pub is_cut_off: bool,
+    /// How much of the gossip it has heard.
+    heard: usize,
     /// The process that last compared its past with the stream, and the stream's losses by then.
     compared: Option<(u64, u64)>,
     /// The entries that the node has applied, by which its own comparison is judged. A crash may
@@ -69,6 +73,7 @@ pub fn cluster(size: u64, seed: u64) -> Vec<Rig> {
             name: format!("node-{index}"),
             stream: Rc::clone(&stream),
             is_cut_off: false,
+            heard: 0,
             compared: None,
             applied: BTreeMap::new(),
         });
@@ -231,9 +236,22 @@ impl Rig {
         true
     }
 
+    /// Sends one message of gossip, or else hears one.
+    fn carry_gossip(&mut self) -> bool {
+        let Some(stream) = self.stream() else {
+            return false;
+        };
+        let gossip = &mut stream.borrow_mut().gossip;
+        gossip.extend(self.core().next_gossip());
+        let heard = &mut self.seat.as_mut().expect("it is a node").heard;
+        let next = gossip.get(*heard).inspect(|_| *heard += 1);
+        next.map(|it| self.core().hear_gossip(it)).is_some()
+    }
+
     /// One step of an engine on a sound network.
     pub fn step_engine(&mut self) -> bool {
-        let has_moved = self.apply_entry() || self.append_entry() || self.send_entry();
+        let has_moved =
+            self.apply_entry() || self.append_entry() || self.send_entry() || self.carry_gossip();
         // A node that has been declared dead would never read its last entry back.
         has_moved || (!self.core().delivery.is_stopping() && self.send_again())
     }

@@ -1,5 +1,6 @@
 //! The commands that talk to a running broker, over MQTT 5.
 
+mod client_events;
 mod connection;
 mod connector;
 mod erase;
@@ -16,6 +17,7 @@ mod service;
 mod session;
 mod state;
 mod subscribe;
+mod trace;
 
 use std::io::{self, Read};
 
@@ -54,6 +56,10 @@ pub(super) enum ClientCommand {
     Room(room::Args),
     /// Inspect, rewind and end sessions
     Session(session::Args),
+    /// Show what has happened to one client
+    Client(client_events::Args),
+    /// Print one client's packets as they pass
+    Trace(trace::Args),
     /// Send any request
     Request(request::Args),
 }
@@ -76,6 +82,8 @@ impl ClientCommand {
                 Self::Service(args) => service::run(args).await,
                 Self::Room(args) => room::run(args).await,
                 Self::Session(args) => session::run(args).await,
+                Self::Client(args) => client_events::run(args).await,
+                Self::Trace(args) => trace::run(args).await,
                 Self::Request(args) => request::run(args).await,
             }
         });

@@ -2,10 +2,11 @@
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde_json::Value;
 
 use super::connector::ConnectOptions;
 use super::output::TableRow;
-use super::request::{ListItem, RequestClient, with_requester};
+use super::request::{ListItem, RequestClient, put_some, with_requester};
 use super::{Error, Result, parse_filter, parse_position, parse_qos};
 use crate::mqtt::QoS;
 
@@ -29,7 +30,17 @@ enum SessionCommand {
     #[command(
         after_help = "Example:\n  caddis session list --json | jq '.sessions[] | select(.backlog > 0)'"
     )]
-    List,
+    List {
+        /// Only those with this in their client id or user name, in any case
+        #[arg(long, value_name = "TEXT")]
+        search: Option<String>,
+        /// Only those that are connected
+        #[arg(long)]
+        online: bool,
+        /// Only those that are not
+        #[arg(long, conflicts_with = "online")]
+        offline: bool,
+    },
     /// Show a session with its subscriptions
     #[command(after_help = "Example:\n  caddis session get billing")]
     Get {
@@ -53,6 +64,12 @@ enum SessionCommand {
         #[arg(short, long, default_value = "1", value_parser = parse_qos)]
         qos: QoS,
     },
+    /// Disconnect a client, and keep its session
+    #[command(after_help = "Example:\n  caddis session disconnect sensor-7")]
+    Disconnect {
+        /// The session's client id
+        client: String,
+    },
     /// Disconnect a client and discard its session
     #[command(after_help = "Example:\n  caddis session delete old-sensor")]
     Delete {
@@ -63,11 +80,18 @@ enum SessionCommand {
 
 pub(super) async fn run(Args { command, options }: Args) -> Result {
     with_requester(&options, async |requester| match command {
-        SessionCommand::List => {
-            requester
-                .list::<SessionRow>("session/list", "sessions", |_| {})
-                .await
+        SessionCommand::List {
+            search,
+            online,
+            offline,
+        } => {
+            let list = requester.list::<SessionRow>("session/list", "sessions", |fields| {
+                put_some(fields, "search", search.as_ref());
+                put_some(fields, "online", (online || offline).then_some(online));
+            });
+            list.await
         }
+        SessionCommand::Disconnect { client } => disconnect(requester, &client).await,
         SessionCommand::Get { client } => get(requester, &client).await,
         SessionCommand::Seek {
             client,
@@ -100,7 +124,25 @@ async fn get(requester: &mut RequestClient, client: &str) -> Result {
         .await?;
     requester.show(std::slice::from_ref(&session))?;
     requester.say("")?;
+    requester.show(std::slice::from_ref(&session.connection))?;
+    requester.say("")?;
     requester.show(&session.subscriptions)
+}
+
+async fn disconnect(requester: &mut RequestClient, client: &str) -> Result {
+    #[derive(Deserialize)]
+    struct Reply {
+        disconnected: bool,
+    }
+    let Reply { disconnected } = requester
+        .ask("session/disconnect", |fields| {
+            _ = fields.put("clientId", client)
+        })
+        .await?;
+    requester.say(&match disconnected {
+        true => format!("disconnected {client}"),
+        false => format!("{client} is not connected"),
+    })
 }
 
 async fn delete(requester: &mut RequestClient, client: &str) -> Result {
@@ -127,6 +169,51 @@ struct SessionRow {
     subscriptions: Vec<SubscriptionRow>,
     backlog: u64,
     dropped: u64,
+    #[serde(flatten)]
+    connection: ConnectionRow,
+}
+
+/// A session's open connection, or else its last one. `session/list` has only the user.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ConnectionRow {
+    user: Option<Value>,
+    address: Option<Value>,
+    protocol: Option<Value>,
+    keepalive: Option<Value>,
+    #[serde(alias = "disconnectedAt")]
+    connected_at: Option<Value>,
+    received: Option<Value>,
+    sent: Option<Value>,
+}
+
+impl TableRow for ConnectionRow {
+    const TITLES: &[&str] = &[
+        "USER",
+        "ADDRESS",
+        "MQTT",
+        "KEEPALIVE",
+        "SINCE",
+        "RECEIVED",
+        "SENT",
+    ];
+
+    fn cells(&self) -> Vec<String> {
+        let values = [
+            &self.user,
+            &self.address,
+            &self.protocol,
+            &self.keepalive,
+            &self.connected_at,
+            &self.received,
+            &self.sent,
+        ];
+        Vec::from(values.map(|value| match value {
+            None => "-".into(),
+            Some(Value::String(text)) => text.clone(),
+            Some(number) => number.to_string(),
+        }))
+    }
 }
 
 impl TableRow for SessionRow {

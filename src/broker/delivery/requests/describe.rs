@@ -1,28 +1,26 @@
 //! A session as `session/get` and `session/list` show it.
 
-use std::ops::Bound;
 use std::sync::Arc;
 
 use foldhash::HashSet;
 
 use crate::api::Reply;
 use crate::broker::delivery::Delivery;
+use crate::broker::delivery::client_events::{EventKind, EventRecord};
 use crate::broker::delivery::unread::{
     Budget, CursorCount, OffsetsCount, OwedOffsets, Tally, Unread,
 };
-use crate::broker::state::{
-    ConsumerKey, HistoryView, InFlight, SessionKey, View, inner_of, is_ended,
-};
+use crate::broker::state::{ConsumerKey, HistoryView, InFlight, SessionKey, View, inner_of};
 use crate::log::{self, Offset, Reader};
-use crate::mqtt::QoS;
+use crate::mqtt::{self, QoS};
 use crate::store::json::{self, Object};
-use crate::store::{ListPage, Paging};
 
 /// One request reads at most this many pages for the backlog, and as many for cursors and groups.
 const MAX_PAGES: usize = 4096;
 
 pub struct Description {
     client_id: Arc<str>,
+    user: Option<Box<str>>,
     is_online: bool,
     /// They are in order of name.
     subscriptions: Vec<SubscriptionItem>,
@@ -53,6 +51,10 @@ enum PendingSource {
 /// A session, with what it takes the disk to count its pending messages.
 pub struct SessionRead {
     description: Description,
+    /// Its open connection, or else its last one, if a node remembers it.
+    connection: Option<EventRecord>,
+    /// The Unix time since which the state has taken it to be away.
+    left_at: Option<u64>,
     history: HistoryView,
     uncounted: Vec<PendingPart>,
     /// There is one for each subscription.
@@ -60,26 +62,7 @@ pub struct SessionRead {
 }
 
 impl Delivery {
-    pub(super) fn list_sessions(&self, view: &View<'_>, paging: &Paging) -> Reply {
-        let start = paging
-            .after
-            .as_deref()
-            .map_or(Bound::Unbounded, Bound::Excluded);
-        let mut page = ListPage::new(paging.limit);
-        let sessions = view.clients().range::<str, _>((start, Bound::Unbounded));
-        for (_, &key) in sessions.filter(|(id, _)| !is_ended(id)) {
-            if !page.push(&self.describe(view, key).to_json(|_, _| {})) {
-                break;
-            }
-        }
-        Reply::success(|reply| {
-            _ = reply
-                .raw("sessions", page.as_json())
-                .put("more", page.has_more())
-        })
-    }
-
-    fn describe(&self, view: &View<'_>, key: SessionKey) -> Description {
+    pub(super) fn describe(&self, view: &View<'_>, key: SessionKey) -> Description {
         let (session, outbox) = (&view.sessions()[key], self.outbox_of(view, key));
         let mut subscriptions = Vec::from_iter(session.subscriptions.iter().map(|(name, it)| {
             let position = it.consumer.and_then(|it| self.position_of(view, it));
@@ -98,6 +81,7 @@ impl Delivery {
             .sum();
         Description {
             client_id: session.client_id.clone(),
+            user: session.identity.user().map(Box::from),
             is_online: session.link.is_some(),
             subscriptions,
             backlog: outbox.map_or(0, |it| it.owed()),
@@ -189,8 +173,11 @@ impl Delivery {
                 add(vec![index], PendingSource::Cursor(unread, count), pages);
             }
         }
+        let away_ms = (view.sessions()[key].left_at).map(|at| view.now.clock.saturating_sub(at));
         SessionRead {
             description,
+            connection: None,
+            left_at: away_ms.map(|ms| view.now.wall.saturating_sub(ms)),
             history,
             uncounted,
             tallies,
@@ -204,6 +191,7 @@ impl Description {
         json::object(|object| {
             object
                 .put("clientId", &*self.client_id)
+                .put("user", &self.user)
                 .put("online", self.is_online);
             object.array(
                 "subscriptions",
@@ -225,6 +213,40 @@ impl Description {
 }
 
 impl SessionRead {
+    /// Finds the session's connection among all nodes' events of its client id.
+    pub fn add_connection(&mut self, events: Vec<EventRecord>) {
+        let is_online = self.description.is_online;
+        let connections = events.into_iter().filter(|it| match it.kind {
+            EventKind::Open(_) => is_online,
+            EventKind::Ended(_) => !is_online,
+            EventKind::Refused(_) => false,
+        });
+        self.connection = connections.max_by_key(|it| it.time);
+    }
+
+    fn put_connection(&self, object: &mut Object<'_>) {
+        let connection = self.connection.as_ref();
+        let facts = connection.and_then(|it| match it.kind {
+            EventKind::Open(facts) => Some(facts),
+            EventKind::Ended(facts) => facts,
+            EventKind::Refused(_) => None,
+        });
+        let time = connection.map(|it| it.time.wall());
+        let (name, time) = match self.description.is_online {
+            true => ("connectedAt", time),
+            false => ("disconnectedAt", time.or(self.left_at)),
+        };
+        match time {
+            Some(time) => object.time(name, time),
+            None => object.put(name, ()),
+        }
+        .put("address", connection.and_then(|it| it.address))
+        .put("protocol", facts.map(|it| mqtt::version_name(it.version)))
+        .put("keepalive", facts.map(|it| it.keep_alive))
+        .put("received", facts.map(|it| it.received))
+        .put("sent", facts.map(|it| it.sent));
+    }
+
     /// The reply, once nothing remains to be read.
     pub fn finished(&self) -> Option<Reply> {
         self.uncounted.is_empty().then(|| self.reply(&self.tallies))
@@ -276,6 +298,10 @@ impl SessionRead {
             item.put("pending", tallies[index].messages)
                 .put("lag", lag_ms.div_ceil(1000));
         });
-        Reply::success(|reply| _ = reply.raw("session", &session))
+        Reply::success(|reply| {
+            Object::write(reply.name("session"), |it| {
+                self.put_connection(it.splice(&session))
+            });
+        })
     }
 }

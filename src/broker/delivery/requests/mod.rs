@@ -1,5 +1,7 @@
 //! This node's side of requests: the reads that only a reply needs, waits, scripts and replies.
 
+mod admin_log;
+mod client_queries;
 mod describe;
 mod erase;
 mod history;
@@ -7,6 +9,7 @@ mod pending;
 mod replies;
 mod retained;
 mod scripts;
+mod session_list;
 mod waitlist;
 mod waits;
 
@@ -43,6 +46,9 @@ pub struct Requests {
     effort: usize,
     retained: retained::RetainedRequests,
     scripts: scripts::Jobs,
+    searches: session_list::SessionSearches,
+    client_queries: client_queries::ClientQueries,
+    logged_reads: admin_log::LoggedReads,
 }
 
 /// A caller whom this node answers.
@@ -121,7 +127,7 @@ impl Delivery {
             return;
         };
         let caller = &requester.caller;
-        let reply = match action {
+        let reply: Reply = match action {
             _ if requester.channel.is_none() && matches!(caller.origin, Origin::Client(..)) => {
                 return;
             }
@@ -142,26 +148,25 @@ impl Delivery {
                 return self.list_retained(view, requester, filter, paging);
             }
             Action::Erase(op) => return self.dry_run(view, requester, &op),
-            Action::Session(SessionOp::List(paging)) => self.list_sessions(view, &paging),
+            Action::Session(SessionOp::List(query)) => {
+                return self.list_sessions(view, requester, query);
+            }
+            Action::Session(SessionOp::Events { client_id }) => {
+                return self.query_client(view, requester, &client_id, None);
+            }
             Action::Session(SessionOp::Get { client_id }) => {
                 match view.session_named(caller, client_id.as_deref()) {
                     Err(error) => error.into(),
                     Ok(key) => {
-                        let read = self.session_read(view, key);
-                        match read.finished() {
-                            Some(reply) => reply,
-                            None => {
-                                return self.ask_disk_for(
-                                    view,
-                                    requester,
-                                    Ok(Question::Session(read.into())),
-                                );
-                            }
-                        }
+                        let read = Some(self.session_read(view, key).into());
+                        let client_id = &view.sessions()[key].client_id;
+                        return self.query_client(view, requester, client_id, read);
                     }
                 }
             }
-            Action::Session(SessionOp::Seek { .. } | SessionOp::Delete { .. })
+            Action::Session(
+                SessionOp::Seek { .. } | SessionOp::Disconnect { .. } | SessionOp::Delete { .. },
+            )
             | Action::Retained(RetainedOp::Delete { .. })
             | Action::Script(_) => {
                 unreachable!("the state handles what may write")

@@ -188,6 +188,15 @@ impl Delivery {
                 error.code,
                 Code::Conflict | Code::NotFound | Code::Unavailable
             );
+        if let (false, Origin::Client(client_id, _)) = (is_routine, &caller.origin) {
+            let (user, topic) = (caller.rights.user(), format!("{REQUEST_PREFIX}{op}"));
+            // A script's error may quote anything, and the code is enough to go on.
+            let why = match error.code {
+                Code::ScriptError => outcome,
+                _ => &error.one_line(),
+            };
+            self.note_refused_topic(view, client_id, user, &topic, why);
+        }
         if !is_routine && self.has_log_room(view.now.clock) {
             tracing::warn!(
                 client = caller.client_id().map(tracing::field::debug),

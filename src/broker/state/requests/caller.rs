@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::api::OpSpec;
+use crate::api::{Action, OpSpec, SessionOp};
 use crate::auth::Rights;
-use crate::broker::state::SessionKey;
 use crate::broker::state::options::qos_of;
 use crate::broker::state::publish::Unacknowledged;
+use crate::broker::state::{SessionKey, is_shared};
 use crate::log::Message;
 use crate::mqtt::{QoS, properties};
 use crate::store::{self, Code, Json, Result};
@@ -54,6 +54,8 @@ pub struct Caller {
     /// It is `None` for an unknown op.
     pub spec: Option<&'static OpSpec>,
     pub request_id: Option<Json>,
+    /// This is `Request::summary`.
+    pub summary: Option<Box<str>>,
     pub reply_to: Option<ReplyTopic>,
     /// The PUBLISH that the request came in, until it has been acknowledged.
     pub publish: Option<Unacknowledged>,
@@ -73,6 +75,7 @@ impl Caller {
             rights,
             spec,
             request_id,
+            summary: None,
             reply_to: None,
             publish: None,
             hears_reason_code: false,
@@ -105,6 +108,19 @@ impl Caller {
             Some(spec) if spec.is_for_admins => check_admin(&self.rights, spec.name),
             _ => Ok(()),
         }
+    }
+
+    /// Whether the caller may do this only because it is an admin.
+    pub fn acts_as_admin(&self, action: &Action) -> bool {
+        let is_other = |id: &Option<String>| id.is_some() && id.as_deref() != self.client_id();
+        let takes_admin = match action {
+            Action::Session(SessionOp::Get { client_id }) => is_other(client_id),
+            Action::Session(SessionOp::Seek {
+                client_id, filter, ..
+            }) => is_other(client_id) || is_shared(filter),
+            _ => self.spec.is_some_and(|it| it.is_for_admins),
+        };
+        takes_admin && self.rights.is_admin()
     }
 
     /// How many of its bytes the client chose.

@@ -15,7 +15,8 @@ pub use scripts::{JobNumber, Receipt, ScriptEnd, ScriptOutcome, asks_for_lua};
 use super::publish::Unacknowledged;
 use super::{Context, Event, Refusal, Reveals, State, View};
 use crate::api::{
-    Action, HistoryOp, HistoryQuery, REQUEST_PREFIX, Reply, Request, RetainedOp, SessionOp, excerpt,
+    Action, HistoryOp, HistoryQuery, REQUEST_PREFIX, Reply, Request, RetainedOp, ScriptOp,
+    SessionOp, excerpt,
 };
 use crate::auth::{Identity, Rights};
 use crate::log::Message;
@@ -98,6 +99,7 @@ impl State {
             spec,
             id,
             reply_to,
+            summary,
             mut action,
         } = Request::parse(op, payload);
         if reply_to.is_some() {
@@ -108,11 +110,9 @@ impl State {
             action = Err(Refusal::NOT_LET_IN.into());
             Rights::unrestricted()
         });
-        self.handle(
-            cx,
-            Caller::new(Origin::Call(call), rights, spec, id),
-            action,
-        );
+        let mut caller = Caller::new(Origin::Call(call), rights, spec, id);
+        caller.summary = summary;
+        self.handle(cx, caller, action);
     }
 
     fn read_request(
@@ -123,6 +123,7 @@ impl State {
     ) -> (Caller, Result<Action>) {
         let request = Request::parse(&message.topic[REQUEST_PREFIX.len()..], message.payload);
         let mut caller = Caller::new(origin, rights, request.spec, request.id);
+        caller.summary = request.summary;
         let response_topic =
             properties::response_topic(message.properties).map(|topic| Ok(topic.to_owned()));
         let Some(topic) = response_topic.or(request.reply_to) else {
@@ -151,6 +152,13 @@ impl State {
 
     /// Every request passes through here.
     fn handle(&mut self, cx: &mut Context<'_>, mut caller: Caller, action: Result<Action>) {
+        if let Ok(action) = &action
+            && caller.acts_as_admin(action)
+        {
+            let only_reads =
+                action.only_reads() || matches!(action, Action::Script(ScriptOp::List));
+            cx.emit(self, Event::AdminOp(&caller, only_reads));
+        }
         let (reply, reveals) = match caller.check_op().and(action) {
             Err(error) => (error.into(), Reveals::Nothing),
             Ok(action) if action.only_reads() && caller.is_listening() => {
@@ -178,7 +186,9 @@ impl State {
                     Err(error) => (error.into(), Reveals::Nothing),
                 }
             }
-            Ok(Action::Session(SessionOp::List(_))) => (reply_of(Ok(())), Reveals::Nothing),
+            Ok(Action::Session(SessionOp::List(_) | SessionOp::Events { .. })) => {
+                (reply_of(Ok(())), Reveals::Nothing)
+            }
             Ok(Action::Session(SessionOp::Get { client_id })) => (
                 reply_of(self.session_named(&caller, client_id.as_deref())),
                 Reveals::Nothing,
@@ -202,6 +212,9 @@ impl State {
                 }
                 Err(error) => (error.into(), Reveals::Everything),
             },
+            Ok(Action::Session(SessionOp::Disconnect { client_id })) => {
+                return self.disconnect_session(cx, caller, &client_id);
+            }
             Ok(Action::Session(SessionOp::Delete { client_id })) => {
                 return self.delete_session(cx, caller, &client_id);
             }

@@ -5,7 +5,8 @@ use super::caller::check_admin;
 use crate::api::{Reply, excerpt};
 use crate::broker::state::disconnect::FollowUp;
 use crate::broker::state::{
-    ConsumerKey, Context, Filter, Reveals, SessionKey, State, SubscriptionOptions, is_ended,
+    ConsumerKey, Context, DisconnectCause, Filter, Reveals, SessionKey, State, SubscriptionOptions,
+    is_ended,
 };
 use crate::mqtt::{QoS, Reason};
 use crate::store::{Code, Result};
@@ -66,7 +67,7 @@ impl State {
 
     pub(super) fn delete_session(&mut self, cx: &mut Context<'_>, caller: Caller, client_id: &str) {
         let Some(&key) = self.clients.get(client_id).filter(|_| !is_ended(client_id)) else {
-            return self.answer_delete(cx, caller, false);
+            return self.answer_with_flag(cx, caller, "deleted", false);
         };
         self.evict(
             cx,
@@ -74,16 +75,37 @@ impl State {
             Reason::ADMINISTRATIVE_ACTION,
             "an admin deleted the session",
         );
-        self.follow_ups.push(FollowUp::AnswerDelete(caller.into()));
+        self.follow_ups
+            .push(FollowUp::Answer(caller.into(), "deleted"));
     }
 
-    pub(in crate::broker::state) fn answer_delete(
+    pub(super) fn disconnect_session(
         &mut self,
         cx: &mut Context<'_>,
         caller: Caller,
-        was_there: bool,
+        client_id: &str,
     ) {
-        let reply = Reply::success(|reply| _ = reply.put("deleted", was_there));
+        let key = self.clients.get(client_id).copied();
+        let Some(key) = key.filter(|&it| self.sessions[it].link.is_some()) else {
+            return self.answer_with_flag(cx, caller, "disconnected", false);
+        };
+        let reason = (
+            Reason::ADMINISTRATIVE_ACTION,
+            "an admin disconnected the client",
+        );
+        self.disconnect(cx, key, DisconnectCause::Kicked, Some(reason));
+        self.follow_ups
+            .push(FollowUp::Answer(caller.into(), "disconnected"));
+    }
+
+    pub(in crate::broker::state) fn answer_with_flag(
+        &mut self,
+        cx: &mut Context<'_>,
+        caller: Caller,
+        name: &'static str,
+        flag: bool,
+    ) {
+        let reply = Reply::success(|reply| _ = reply.put(name, flag));
         self.reply(cx, caller, reply, Reveals::Everything);
     }
 }

@@ -142,6 +142,9 @@ impl Delivery {
                     Err(Code::BadRequest.because("a stored will cannot be read, and is not run")),
                 )
             });
+            if matches!(op, Ok(LuaOp::Load(_))) && self.role.is_first {
+                self.log_admin_op(view, &caller, false);
+            }
             self.queue_job(
                 Requester {
                     caller,
