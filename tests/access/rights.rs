@@ -302,6 +302,8 @@ fn request_operations() -> Vec<(&'static str, Need, Value)> {
         ),
         ("session/list", Admin, json!({})),
         ("history/erase", Admin, json!({"filter": "t/ID/#"})),
+        ("client/events", Admin, json!({"clientId": "ID"})),
+        ("session/disconnect", Admin, json!({"clientId": "ID"})),
         ("session/delete", Admin, json!({"clientId": "ID"})),
         ("script/load", Admin, json!({"source": "return 1"})),
         ("script/list", Admin, json!({})),

@@ -12,6 +12,7 @@ mod load;
 mod lost_tail;
 mod nats;
 mod one_broker;
+mod one_client;
 mod owed;
 mod proxy;
 mod settings;

@@ -148,6 +148,11 @@ fn sessions_are_shown_rewound_and_deleted() {
             .contains(&"billing offline 2 1 0".to_owned())
     );
     let mut table = run(&broker, &["session", "get", "billing"]).table();
+    assert!(
+        table[4].starts_with("- 127.0.0.1:") && table[4].ends_with("Z 0 0"),
+        "{table:?}"
+    );
+    table.drain(3..6);
     assert_eq!(table[3], "FILTER QOS CURSOR PENDING LAG");
     table[4..].sort();
     let lag = table[4].strip_prefix("orders/# 1 - 1 ").expect(&table[4]);
@@ -161,6 +166,40 @@ fn sessions_are_shown_rewound_and_deleted() {
     audit.expect_close();
     run(&broker, &["session", "delete", "audit"]).fails(1, "no session");
     run(&broker, &["session", "get", "audit"]).fails(1, "not-found");
+}
+
+#[test]
+fn a_client_is_traced_disconnected_and_explained() {
+    let broker = Broker::start();
+    let mut device = broker.connect(&durable(V5, "hall/1"));
+    let trace = Running::start(&mut command(&broker, &["trace", "hall/1", "-n", "3"]));
+    eventually("the trace runs", || {
+        (broker.metric("caddis_subscriptions") > 0.0).then_some(())
+    });
+    device.publish("t", "\x1B[2J", 1);
+    assert!(
+        trace
+            .line()
+            .ends_with(r#"in  PUBLISH topic="t" qos=1 packetId=1 size=4 payload="\u001b[2J""#)
+    );
+    assert!(trace.line().ends_with("out PUBACK packetId=1"));
+    assert_eq!(
+        run(&broker, &["session", "disconnect", "hall/1"]).ok(),
+        ["disconnected hall/1"]
+    );
+    assert!(trace.finish().ok()[0].contains("an admin disconnected"));
+
+    let events = run(&broker, &["client", "events", "hall/1"]).table();
+    assert!(
+        events[1].ends_with("- - kicked: an admin disconnected the client"),
+        "{events:?}"
+    );
+    let listed = run(
+        &broker,
+        &["session", "list", "--search", "HALL", "--offline"],
+    )
+    .table();
+    assert_eq!(listed[1..], ["hall/1 offline 0 0 0"]);
 }
 
 #[test]

@@ -14,6 +14,7 @@ mod lifetimes;
 mod linearizability;
 mod model;
 mod no_scripts;
+mod one_client;
 mod pending;
 mod replies;
 mod seeks;
