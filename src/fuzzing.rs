@@ -129,6 +129,16 @@ pub fn access(input: &[u8]) {
     }
 }
 
+/// Reads a PROXY header, and the lines of an `X-Forwarded-For`.
+pub fn proxies(input: &[u8]) {
+    crate::net::proxy::fuzz_proxy_headers(input);
+}
+
+/// Reads a client's certificate, and a revocation list.
+pub fn certificates(input: &[u8]) {
+    crate::net::tls::fuzz_x509(input);
+}
+
 #[cfg(test)]
 mod tests {
     use std::fs;
@@ -144,6 +154,8 @@ mod tests {
             ("records", super::records),
             ("frames", super::frames),
             ("access", super::access),
+            ("proxies", super::proxies),
+            ("certificates", super::certificates),
         ];
         let seeds = Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/seeds");
         let mut random = fastrand::Rng::with_seed(1);

@@ -7,14 +7,13 @@ use std::time::Duration;
 
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{sleep, timeout};
-use tokio_rustls::rustls::ServerConfig;
 
 use crate::auth::{Authenticator, Policy};
 use crate::client::tls::TlsPaths;
 use crate::net::acceptor::{Acceptor, ServerContext};
 use crate::net::reload::Reloader;
 use crate::net::socket::{self, Reserved};
-use crate::net::tls;
+use crate::net::tls::ListenerTls;
 use crate::runtime::Runtime;
 use crate::{Config, Error, cluster};
 
@@ -46,7 +45,7 @@ impl Server {
         started
     }
 
-    /// Each listening socket's scheme (`mqtt`, `mqtts`, `http` or `https`) and bound address.
+    /// Each listening TCP socket's scheme (`mqtt`, `mqtts`, `http` or `https`) and bound address.
     pub fn listeners(&self) -> impl Iterator<Item = (&'static str, SocketAddr)> {
         self.listeners.iter().copied()
     }
@@ -88,7 +87,7 @@ impl Server {
 pub(crate) struct ConfigFiles {
     policy: Arc<Policy>,
     /// The TLS settings of each listener.
-    tls: Vec<Option<Arc<ServerConfig>>>,
+    tls: Vec<Option<ListenerTls>>,
 }
 
 impl ConfigFiles {
@@ -96,6 +95,7 @@ impl ConfigFiles {
     pub(crate) fn check_and_load(config: &Config) -> Result<Self, Error> {
         config.validate().map_err(Error::new)?;
         config.history.warn_of_idle_rules();
+        config.warn_of_open_proxies();
         let policy = Policy::load(config.auth.as_ref()).map_err(Error::new)?;
         if let Some(settings) = &config.cluster {
             cluster::connect_options(settings).map_err(Error::new)?;
@@ -105,7 +105,8 @@ impl ConfigFiles {
             TlsPaths::from(&bridge.tls).load().map_err(Error::new)?;
         }
         let listeners = config.listeners.iter();
-        let tls = listeners.map(|listener| listener.tls.as_ref().map(tls::load).transpose());
+        let tls =
+            listeners.map(|listener| listener.tls.as_ref().map(ListenerTls::load).transpose());
         Ok(Self {
             policy: Arc::new(policy),
             tls: tls.collect::<Result<_, _>>().map_err(Error::new)?,
@@ -131,7 +132,9 @@ impl Prepared {
         let authenticator = Authenticator::new(Arc::clone(&files.policy))
             .map_err(|_| Error::new("the system has no source of randomness"))?;
         let listeners = &config.listeners;
-        let sockets = listeners.iter().map(|l| socket::reserve(l.bind, listeners));
+        let sockets = listeners
+            .iter()
+            .map(|l| socket::reserve(&l.bind, listeners));
         let sockets = sockets.collect::<Result<_, _>>().map_err(Error::new)?;
         let runtime = Runtime::open(&config, Arc::clone(&files.policy)).map_err(Error::new)?;
         let context = ServerContext::new(runtime, authenticator, config.limits.clone());
@@ -155,7 +158,8 @@ impl Prepared {
         let (mut listeners, mut accept_tasks) = (Vec::new(), JoinSet::new());
         for (acceptor, sockets) in acceptors.iter().zip(self.sockets) {
             for reserved in sockets {
-                listeners.push((acceptor.listener.scheme(), reserved.address));
+                let scheme = acceptor.listener.scheme();
+                listeners.extend(reserved.address().map(|address| (scheme, address)));
                 let socket = reserved.listen().map_err(Error::new)?;
                 accept_tasks.spawn(Arc::clone(acceptor).accept_all(socket));
             }

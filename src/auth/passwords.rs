@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use aws_lc_rs::digest;
+use tracing::warn;
 
 use super::PasswordHash;
 use crate::config::{LineError, significant_lines};
@@ -16,17 +17,37 @@ pub(super) struct Passwords {
 }
 
 impl Passwords {
-    /// Where a user has several lines, the last counts.
+    /// Where a user has several lines, the last counts. As in Mosquitto, a line that lacks a name or
+    /// a hash is passed over, and so is a third field.
     pub(super) fn parse(text: &str) -> Result<Self, LineError> {
-        let mut passwords = Self::default();
+        let (mut passwords, mut strays) = (Self::default(), Vec::new());
+        let fault = |line, cause: &str| LineError {
+            line,
+            cause: cause.to_owned(),
+        };
         for (line, content) in significant_lines(text) {
-            let (user, hash) = parse_entry(content).map_err(|cause| LineError {
-                line,
-                cause: cause.to_owned(),
-            })?;
-            let hash = Arc::new(hash);
+            let mut fields = content
+                .split(':')
+                .map(|it| Some(it.trim()).filter(|it| !it.is_empty()));
+            let (Some(user), Some(hash)) = (fields.next().flatten(), fields.next().flatten())
+            else {
+                strays.push(line);
+                continue;
+            };
+            let hash = Arc::new(hash.parse().map_err(|cause| fault(line, cause))?);
             passwords.hashes.push(Arc::clone(&hash));
             passwords.users.insert(user.into(), hash);
+        }
+        match strays[..] {
+            [] => {}
+            // This is some other file, and taking it for an empty one would shut everyone out.
+            [line, ..] if passwords.users.is_empty() => {
+                return Err(fault(line, "expected user:hash"));
+            }
+            [first, ..] => warn!(
+                count = strays.len(),
+                first, "some lines of the password file are not user:hash, so they let nobody in"
+            ),
         }
         Ok(passwords)
     }
@@ -42,13 +63,5 @@ impl Passwords {
         let mixed = digest::digest(&digest::SHA256, &[secret, unknown_user.as_bytes()].concat());
         let number = usize::from_le_bytes(*mixed.as_ref().first_chunk()?);
         self.hashes.get(number % self.hashes.len())
-    }
-}
-
-fn parse_entry(line: &str) -> Result<(&str, PasswordHash), &'static str> {
-    let (user, hash) = line.split_once(':').ok_or("expected user:hash")?;
-    match user.trim() {
-        "" => Err("the user's name is missing"),
-        user => Ok((user, hash.trim().parse()?)),
     }
 }

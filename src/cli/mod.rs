@@ -7,6 +7,7 @@ mod data;
 mod import;
 mod logging;
 mod passwd;
+mod replace;
 mod serve;
 
 use std::fmt;
@@ -46,8 +47,10 @@ enum TopCommand {
   caddis passwd /etc/caddis/passwd ann
   caddis passwd /etc/caddis/passwd ann --delete")]
     Passwd(passwd::Args),
-    /// Make a development CA, with server and client certificates
-    #[command(after_help = "Example:\n  caddis cert --host broker.example.com --client sensor-1")]
+    /// Make a development CA, with server and client certificates, or revoke one
+    #[command(after_help = "Examples:
+  caddis cert --host broker.example.com --client sensor-1
+  caddis cert --revoke sensor-1")]
     Cert(cert::Args),
     /// Convert a mosquitto.conf, and name what does not carry over
     Import(import::Args),

@@ -1,11 +1,11 @@
 //! `caddis passwd`: sets or removes one user's entry in a password file.
 
-use std::fs::{self, File, OpenOptions};
-use std::io::{self, BufRead, ErrorKind, IsTerminal, Write};
+use std::fs;
+use std::io::{self, BufRead, ErrorKind, IsTerminal};
 use std::num::NonZeroU32;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
+use super::replace::LockedFile;
 use super::{CliError, CliResult};
 use crate::auth::PasswordHash;
 use crate::config::{FileError, significant_lines};
@@ -73,30 +73,27 @@ fn read_password() -> Result<Vec<u8>, CliError> {
 }
 
 fn update(path: &Path, user: &str, entry: Option<&str>) -> io::Result<()> {
-    // Symlinks are resolved, so that a link survives the replacement.
-    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-    // Two runs at once must not lose an entry. The file is about to be replaced, so lock its folder.
-    let folder = File::open(path.parent().unwrap_or(&path))?;
-    folder.lock()?;
-    let old = match fs::read(&path) {
+    let file = LockedFile::lock(path)?;
+    let old = match fs::read(&file.path) {
         Err(error) if error.kind() == ErrorKind::NotFound && entry.is_some() => Vec::new(),
         read => read?,
     };
-    replace(&path, &edited(&old, user, entry)?)?;
-    folder.sync_all()
+    file.replace(&edited(&old, user, entry)?, 0o600)
 }
 
 /// Replaces or removes a user's line. Every other line is kept byte for byte.
 fn edited(old: &[u8], user: &str, mut entry: Option<&str>) -> io::Result<Vec<u8>> {
     let (mut new, mut was_there) = (Vec::new(), false);
     let old = old.strip_prefix(BYTE_ORDER_MARK).unwrap_or(old);
+    if is_another_kind_of_file(&String::from_utf8_lossy(old)) {
+        return Err(io::Error::other("this is not a file of user:hash lines"));
+    }
     let is_same_line = |&byte: &u8, &next: &u8| byte != b'\n' && (byte != b'\r' || next == b'\n');
     for line in old.chunk_by(is_same_line) {
         let text = String::from_utf8_lossy(line);
         let content = significant_lines(&text).next();
-        match content.map(|(_, content)| content.split_once(':')) {
-            Some(None) => return Err(io::Error::other("this is not a file of user:hash lines")),
-            Some(Some((name, _))) if name.trim() == user => {
+        match content.and_then(|(_, content)| content.split_once(':')) {
+            Some((name, _)) if name.trim() == user => {
                 was_there = true;
                 new.extend(entry.take().unwrap_or_default().bytes());
             }
@@ -114,23 +111,9 @@ fn edited(old: &[u8], user: &str, mut entry: Option<&str>) -> io::Result<Vec<u8>
     Ok(new)
 }
 
-/// Replaces the file atomically, keeping its owner and mode. A new file is for its owner alone.
-fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
-    let draft = path.with_added_extension(format!("{}.new", std::process::id()));
-    let mut options = OpenOptions::new();
-    let mut file = options
-        .write(true)
-        .create_new(true)
-        .mode(0o600)
-        .open(&draft)?;
-    let mut finish = || {
-        if let Ok(old) = fs::metadata(path) {
-            fchown(&file, Some(old.uid()), Some(old.gid()))?;
-            file.set_permissions(old.permissions())?;
-        }
-        file.write_all(content)?;
-        file.sync_all()?;
-        fs::rename(&draft, path)
-    };
-    finish().inspect_err(|_| drop(fs::remove_file(&draft)))
+/// Whether some line has no colon, and none has a hash that would show it to be a stray.
+fn is_another_kind_of_file(text: &str) -> bool {
+    let lines = || significant_lines(text).map(|(_, line)| line.split_once(':'));
+    let has_hash = |(_, hash): (_, &str)| hash.trim_start().starts_with('$');
+    lines().any(|it| it.is_none()) && !lines().flatten().any(has_hash)
 }

@@ -135,8 +135,10 @@ fn grow_descriptor_table(max_connections: usize) {
 
 /// Where the broker listens, and a command to try.
 fn greeting(server: &Server, config: &Config) -> String {
-    let lines = server.listeners();
-    let lines = lines.map(|(scheme, address)| format!("listening on {scheme}://{address}\n"));
+    let ports = (server.listeners()).map(|(scheme, address)| (scheme, Bind::Address(address)));
+    let files = (config.listeners.iter()).filter(|it| matches!(it.bind, Bind::Unix(_)));
+    let lines = ports.chain(files.map(|it| (it.scheme(), it.bind.clone())));
+    let lines = lines.map(|(scheme, bind)| format!("listening on {scheme}://{bind}\n"));
     lines.collect::<String>() + &format!("try: {}\n", command_to_try(server, config))
 }
 

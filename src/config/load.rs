@@ -171,9 +171,8 @@ fn paths(config: &mut Config) -> Vec<(&'static str, &mut PathBuf)> {
         }
         paths.extend((files.into_iter()).filter_map(|(key, path)| Some((key, path.as_mut()?))));
     }
-    for tls in config.listeners.iter_mut().filter_map(|l| l.tls.as_mut()) {
-        let files = [&mut tls.cert, &mut tls.key].into_iter();
-        paths.extend(files.chain(&mut tls.client_ca).map(|p| ("listener", p)));
+    for listener in &mut config.listeners {
+        paths.extend(listener.paths().into_iter().map(|path| ("listener", path)));
     }
     for bridge in &mut config.bridges {
         paths.extend(bridge.paths().map(|path| ("bridge", path)));

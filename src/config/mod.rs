@@ -20,7 +20,7 @@ pub(crate) use bridge::{BridgeConfig, BridgeRule, BridgeTls, MqttConfig, TargetC
 pub(crate) use cluster::{Cluster, Monitor};
 pub(crate) use file::{FileError, LineError, read_text, significant_lines};
 pub(crate) use history::{History, HistoryRule, STORE_TREES};
-pub(crate) use listener::{Bind, Listener, Protocol, Tls};
+pub(crate) use listener::{Bind, Listener, Protocol, Tls, TrustedProxies};
 pub(crate) use pem::{certificates, private_key, read_pem};
 pub(crate) use secret::{Secret, SecretUrl};
 pub(crate) use tables::{Auth, Limits, Log, LogFormat, Sessions, SlowConsumer, Storage, SyncMode};
@@ -125,6 +125,19 @@ impl Config {
         self.auth.is_none() && !listener.wants_client_certificate()
     }
 
+    pub(crate) fn warn_of_open_proxies(&self) {
+        let proxied = self
+            .listeners
+            .iter()
+            .filter(|it| !it.trusted_proxies.is_empty());
+        for listener in proxied.filter(|it| self.is_open(it)) {
+            tracing::warn!(
+                listener = %listener.bind,
+                "there is no [auth], so whoever a proxy lets through is an admin"
+            );
+        }
+    }
+
     /// The file that this was read from.
     pub(crate) fn source(&self) -> Option<&Path> {
         self.source.as_deref()
@@ -173,8 +186,8 @@ impl Config {
             return fault(key, cause.to_owned());
         }
         for (index, listener) in self.listeners.iter().enumerate() {
-            let bind = listener.bind;
-            let mut earlier = self.listeners[..index].iter().map(|other| other.bind);
+            let bind = &listener.bind;
+            let mut earlier = self.listeners[..index].iter().map(|other| &other.bind);
             if let Some(other) = earlier.find(|other| other.clashes_with(bind)) {
                 let cause = format!("{other} and {bind} overlap: give each its own port");
                 return fault("listener.bind", cause);
@@ -182,9 +195,8 @@ impl Config {
             if self.is_open(listener) && !bind.is_loopback() {
                 return fault("listener", open_to_the_network(bind));
             }
-            if listener.protocol == Protocol::Mqtt && !listener.allowed_origins.is_empty() {
-                let cause = format!("applies to http listeners only, and {bind} is mqtt");
-                return fault("listener.allowed_origins", cause);
+            if let Err((key, cause)) = listener.check() {
+                return fault(key, cause);
             }
         }
         if let Some(auth) = &self.auth
@@ -205,7 +217,7 @@ impl Config {
     }
 }
 
-fn open_to_the_network(bind: Bind) -> String {
+fn open_to_the_network(bind: &Bind) -> String {
     format!(
         "{bind} is not a loopback address, and anyone who reached it would be an admin. \
          Add users to the configuration file:\n\n    \

@@ -126,12 +126,15 @@ impl<'a> Connect<'a> {
     }
 
     pub fn decode(frame: Frame<'a>) -> Result<Self, ConnectError> {
-        if frame.first_byte != first_byte::CONNECT {
+        if frame.first_byte & first_byte::TYPE != first_byte::CONNECT {
             return Err(Violation::protocol("the first packet is not CONNECT").into());
         }
         let mut body = frame.unchecked_body();
         let (name, level) = (body.binary()?, body.u8()?);
         let version = identify(name, level & !BRIDGE)?;
+        if frame.kind(version) != first_byte::CONNECT {
+            return Err(Violation::malformed("the CONNECT's header has reserved flags").into());
+        }
         let mut connect = Self::new(version, "");
         connect.is_bridge = level & BRIDGE != 0;
         match frame.body(version).and_then(|_| connect.read_fields(body)) {

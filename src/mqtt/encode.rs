@@ -166,14 +166,34 @@ pub struct ConnAck<'a> {
     pub topic_alias_maximum: u16,
 }
 
+/// Appends a CONNACK that accepts the connection. It leaves out the limits if the client takes no
+/// packet that large, since a client does without them.
 pub fn connack(out: &mut Vec<u8>, peer: Peer, ack: &ConnAck) {
+    let start = out.len();
+    put_connack(out, peer.version, ack, true);
+    if !peer.accepts(out.len() - start) {
+        out.truncate(start);
+        put_connack(out, peer.version, ack, false);
+    }
+}
+
+/// Whether the client takes the shortest CONNACK that would accept it.
+pub fn connack_fits(peer: Peer, assigned_client_id: Option<&str>) -> bool {
+    let properties_len = assigned_client_id.map_or(0, |id| 3 + id.len());
+    peer.accepts(packet_len(2 + len_len(properties_len) + properties_len))
+}
+
+fn put_connack(out: &mut Vec<u8>, version: Version, ack: &ConnAck, has_limits: bool) {
     put_packet(out, first_byte::CONNACK, |out| {
         // MQTT 3.1 reserves the byte that later says whether the session was there.
-        let session_present = ack.session_present && peer.version != Version::V31;
+        let session_present = ack.session_present && version != Version::V31;
         out.extend_from_slice(&[session_present.into(), Reason::SUCCESS.0]);
-        properties::put_list(out, peer.version, |out| {
+        properties::put_list(out, version, |out| {
             if let Some(id) = ack.assigned_client_id {
                 properties::put_bytes(out, properties::ASSIGNED_CLIENT_ID, id.as_bytes());
+            }
+            if !has_limits {
+                return;
             }
             if ack.receive_maximum != u16::MAX {
                 properties::put_u16(out, properties::RECEIVE_MAXIMUM, ack.receive_maximum);
@@ -308,6 +328,10 @@ fn explained(
             && peer.accepts(packet_len(body_len))
             && topic::is_clean_text(why)
     });
+    // The specification has a packet that the client cannot take discarded.
+    if !peer.accepts(packet_len(head.len() + 1 + reasons.len())) {
+        return;
+    }
     put_packet(out, first_byte, |out| {
         out.extend_from_slice(head);
         out.put_sized(|out| {

@@ -29,6 +29,8 @@ pub(super) mod first_byte {
     pub const AUTH: u8 = 0xF0;
 
     pub const DUP: u8 = 0x08;
+    /// The bits that say which packet it is.
+    pub const TYPE: u8 = 0xF0;
 }
 
 /// One whole packet, not yet decoded.
@@ -44,6 +46,19 @@ impl<'a> Frame<'a> {
     #[inline]
     pub fn len(&self) -> usize {
         usize::from(self.header_len) + self.body.len()
+    }
+
+    /// The first byte as MQTT 3.1.1 would have it. Version 3.1 fixes no flags, and its clients set
+    /// them in all manner of ways.
+    #[inline]
+    pub(super) fn kind(&self, version: Version) -> u8 {
+        use first_byte::{PUBLISH, PUBREL, SUBSCRIBE, TYPE, UNSUBSCRIBE};
+        let bare = self.first_byte & TYPE;
+        if version != Version::V31 || bare == PUBLISH {
+            return self.first_byte;
+        }
+        let mut flagged = [PUBREL, SUBSCRIBE, UNSUBSCRIBE].into_iter();
+        flagged.find(|it| it & TYPE == bare).unwrap_or(bare)
     }
 
     /// Starts reading what follows the fixed header.

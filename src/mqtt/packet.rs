@@ -33,7 +33,7 @@ impl<'a> Packet<'a> {
     ) -> Result<Self, Violation> {
         let body = frame.body(version)?;
         let ack = |kind, body| Ack::decode(kind, body, version).map(|(ack, _)| ack);
-        match frame.first_byte {
+        match frame.kind(version) {
             flags @ PUBLISH..=PUBLISH_MAX => {
                 Publish::decode(flags, body, version, PropertyContext::Publish, |_| {})
                     .map(Self::Publish)
@@ -52,13 +52,7 @@ impl<'a> Packet<'a> {
         version: Version,
         window: &mut FilterWindow,
     ) -> Result<Self, Violation> {
-        // MQTT 3.1 marks every packet that is sent again, not only PUBLISH.
-        let first = match (version, first & !DUP) {
-            (Version::V31, unmarked @ (PUBREL | SUBSCRIBE | UNSUBSCRIBE)) => unmarked,
-            _ => first,
-        };
         match first {
-            PUBREL => Ack::decode(AckKind::PubRel, body, version).map(|(ack, _)| Self::PubRel(ack)),
             SUBSCRIBE => Subscribe::decode(body, version, window).map(Self::Subscribe),
             UNSUBSCRIBE => Unsubscribe::decode(body, version, window).map(Self::Unsubscribe),
             PINGREQ => body.finish().map(|()| Self::PingReq),

@@ -1,28 +1,26 @@
 //! Accepting connections on a listener, and taking them through TLS.
 
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use parking_lot::RwLock;
 use rustix::process::{Resource, getrlimit};
-use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::time::sleep;
-use tokio_rustls::TlsAcceptor;
-use tokio_rustls::rustls::ServerConfig;
 use tracing::{debug, error, warn};
 
+use super::client_socket::ClientSocket;
 use super::limiter::{self, ConnectionLimiter, OverLimit, Permit};
 use super::order::{AcceptOrder, AcceptPosition};
+use super::socket::Listening;
 use super::stream::ClientStream;
-use super::tcp::Tcp;
 use super::throttle::Throttle;
 use super::timeout::TimeLimit;
-use super::{handshake, http, tls};
+use super::tls::ListenerTls;
+use super::{handshake, http, proxy};
 use crate::auth::{Authenticator, Credentials, Identity, LoginError};
 use crate::config::{Limits, Listener, Protocol};
 use crate::mqtt::{Connect, Reason};
@@ -69,31 +67,30 @@ impl ServerContext {
 pub(crate) struct Acceptor {
     pub(super) context: Arc<ServerContext>,
     pub listener: Listener,
-    /// The TLS settings, which are replaced when the listener's files change.
-    pub(super) tls: Option<RwLock<Arc<ServerConfig>>>,
+    pub(super) tls: Option<ListenerTls>,
 }
 
 impl Acceptor {
     pub(crate) fn new(
         context: Arc<ServerContext>,
         listener: Listener,
-        tls: Option<Arc<ServerConfig>>,
+        tls: Option<ListenerTls>,
     ) -> Self {
         Self {
             context,
             listener,
-            tls: tls.map(RwLock::new),
+            tls,
         }
     }
 
     /// Accepts connections until it is cancelled.
-    pub(crate) async fn accept_all(self: Arc<Self>, socket: TcpListener) {
+    pub(crate) async fn accept_all(self: Arc<Self>, socket: Listening) {
         let mut is_starved = false;
         loop {
             match socket.accept().await {
                 Ok((stream, address)) => {
                     is_starved = false;
-                    self.admit(Tcp::new(stream), address);
+                    self.admit(stream, address);
                 }
                 Err(error) if is_disconnect(&error) => {}
                 Err(cause) => {
@@ -106,28 +103,25 @@ impl Acceptor {
         }
     }
 
-    fn admit(self: &Arc<Self>, stream: Tcp, address: SocketAddr) {
+    fn admit(self: &Arc<Self>, stream: ClientSocket, address: SocketAddr) {
         let mut accepted = Accepted {
             acceptor: Arc::clone(self),
-            address: SocketAddr::new(address.ip().to_canonical(), address.port()),
+            address,
             certified: None,
             over_limit: None,
         };
-        let permit = match self.context.limiter.admit(address.ip()) {
-            Ok(permit) => permit,
-            Err(OverLimit { cause, permit }) => {
-                let Some(permit) = permit else {
-                    return accepted.log_refusal(None, None, cause);
-                };
-                accepted.over_limit = Some(cause);
-                permit
-            }
+        let is_proxy = self.listener.trusted_proxies.contains(address.ip());
+        if self.listener.proxy_protocol && !is_proxy {
+            return accepted.log_refusal(None, None, proxy::UNTRUSTED);
+        }
+        let Some(permit) = accepted.take_permit((!is_proxy).then(|| address.ip())) else {
+            return accepted.log_limit();
         };
         let position =
             (self.listener.protocol == Protocol::Mqtt).then(|| self.context.order.join());
         match position {
             // Plain MQTT has its own kind of task, which is smaller than that for TLS and HTTP.
-            Some(position) if self.tls.is_none() => {
+            Some(position) if self.tls.is_none() && !is_proxy => {
                 let (stream, time) = (ClientStream::Plain(stream), accepted.time_limit());
                 tokio::spawn(handshake::run(accepted, stream, permit, time, position));
             }
@@ -137,8 +131,10 @@ impl Acceptor {
 }
 
 /// A connection that has been accepted, and has not proved who it is.
+#[derive(Clone)]
 pub(super) struct Accepted {
     pub acceptor: Arc<Acceptor>,
+    /// The client's own address, once any trusted proxy has given it.
     pub address: SocketAddr,
     /// The user that the client's certificate names.
     certified: Option<Identity>,
@@ -179,26 +175,59 @@ impl Accepted {
         TimeLimit::new(self.max_wait())
     }
 
-    /// Runs TLS, and then MQTT or HTTP. Only a connection to an MQTT listener has a `position`.
-    async fn enter(mut self, stream: Tcp, permit: Permit, position: Option<AcceptPosition>) {
-        let mut time = self.time_limit();
-        let secured = {
-            let securing = pin!(self.secure(stream));
-            match &position {
-                Some(position) => time.run(pin!(position.read(securing))).await,
-                None => time.run(securing).await,
+    /// Counts the connection against the limits. If it is over one, it gets a permit only to be told
+    /// so, or none if too many are being told already.
+    pub(super) fn take_permit(&mut self, address: Option<IpAddr>) -> Option<Permit> {
+        match self.context().limiter.admit(address) {
+            Ok(permit) => Some(permit),
+            Err(OverLimit { cause, permit }) => {
+                self.over_limit = Some(cause);
+                permit
             }
-        };
-        let stream = match secured {
-            Some(Ok(stream)) => stream,
-            Some(Err(error)) if is_disconnect(&error) => return self.log_disconnect(&error),
-            Some(Err(error)) => {
-                let cause = format!("TLS failed: {}", tls::explain(&error));
-                return self.log_refusal(None, None, &cause);
+        }
+    }
+
+    fn log_limit(&self) {
+        self.log_refusal(None, None, self.over_limit.unwrap_or_default());
+    }
+
+    /// Reads any PROXY header, and runs TLS and then MQTT or HTTP. Only a connection to an MQTT
+    /// listener has a `position`.
+    async fn enter(
+        mut self,
+        mut socket: ClientSocket,
+        mut permit: Permit,
+        position: Option<AcceptPosition>,
+    ) {
+        let (acceptor, mut time) = (Arc::clone(&self.acceptor), self.time_limit());
+        if acceptor.listener.proxy_protocol {
+            socket.is_at_start = false;
+            let reading = proxy::read_header(&mut socket);
+            let waited = self.wait_for("PROXY header", reading, &mut time, position.as_ref());
+            let Some(client) = waited.await else { return };
+            socket.is_at_start = true;
+            self.address = client.unwrap_or(self.address);
+            drop(permit);
+            permit = match self.take_permit(Some(self.address.ip())) {
+                Some(permit) => permit,
+                None => return self.log_limit(),
+            };
+            if self.over_limit.is_some() {
+                time = self.time_limit();
             }
-            None => {
-                let cause = "no TLS handshake in time (limits.connect_timeout)";
-                return self.log_refusal(None, None, cause);
+        }
+        let stream = match &acceptor.tls {
+            None => ClientStream::Plain(socket),
+            Some(tls) => {
+                // The handshake is boxed, so that the task does not keep its size afterwards.
+                let accepting = Box::pin(tls.accept(socket));
+                let waited =
+                    self.wait_for("TLS handshake", accepting, &mut time, position.as_ref());
+                let Some((secured, user)) = waited.await else {
+                    return;
+                };
+                self.certified = user.map(Identity::Certificate);
+                ClientStream::Tls(secured)
             }
         };
         match position {
@@ -207,15 +236,29 @@ impl Accepted {
         }
     }
 
-    async fn secure(&mut self, stream: Tcp) -> io::Result<ClientStream> {
-        let Some(tls) = &self.acceptor.tls else {
-            return Ok(ClientStream::Plain(stream));
+    /// Runs a step that waits for the client, and logs why if it fails.
+    async fn wait_for<T>(
+        &self,
+        what: &str,
+        step: impl Future<Output = io::Result<T>>,
+        time: &mut TimeLimit,
+        position: Option<&AcceptPosition>,
+    ) -> Option<T> {
+        let step = pin!(step);
+        let outcome = match position {
+            Some(position) => time.run(pin!(position.read(step))).await,
+            None => time.run(step).await,
         };
-        let config = Arc::clone(&tls.read());
-        let mut stream = Box::new(TlsAcceptor::from(config).accept(stream).await?);
-        stream.get_mut().1.set_buffer_limit(Some(tls::UNSENT_BYTES));
-        self.certified = tls::certified_user(stream.get_ref().1)?;
-        Ok(ClientStream::Tls(stream))
+        match outcome {
+            Some(Ok(done)) => return Some(done),
+            Some(Err(error)) if is_disconnect(&error) => self.log_disconnect(&error),
+            Some(Err(error)) => self.log_refusal(None, None, &error.to_string()),
+            None => {
+                let cause = format!("no {what} in time (limits.connect_timeout)");
+                self.log_refusal(None, None, &cause);
+            }
+        }
+        None
     }
 
     /// Authenticates the client. A certificate settles who it is, whatever else it presents.

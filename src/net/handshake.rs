@@ -187,8 +187,8 @@ async fn read_packet(
     let mut room = None;
     loop {
         let mistake = match input[..] {
-            [] | [0x10, ..] => None,
             [0x16, 0x03, ..] => Some("the client speaks TLS, and this listener does not"),
+            [] | [0x10..=0x1F, ..] => None,
             [b'G', b'E', b'T', ..] => {
                 Some("the client speaks HTTP; WebSocket needs an http listener")
             }

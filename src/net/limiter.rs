@@ -31,8 +31,14 @@ struct ConnectionCounts {
 /// The right to hold a socket open. Dropping it makes room for another connection.
 pub(super) struct Permit {
     limiter: Arc<ConnectionLimiter>,
-    /// The address that it counts against, or `None` if the connection is only to be refused.
-    address: Option<IpAddr>,
+    purpose: PermitPurpose,
+}
+
+#[derive(Clone, Copy)]
+enum PermitPurpose {
+    /// The connection counts against this address, or against none while it is just a proxy's.
+    Serve(Option<IpAddr>),
+    Refuse,
 }
 
 /// The refusal of a connection that exceeds a limit.
@@ -64,27 +70,29 @@ impl ConnectionLimiter {
         }
     }
 
-    pub(super) fn admit(self: &Arc<Self>, address: IpAddr) -> Result<Permit, OverLimit> {
-        let permit = |address| Permit {
+    /// Counts a connection, and against `address` unless its proxy has yet to say whose it is.
+    pub(super) fn admit(self: &Arc<Self>, address: Option<IpAddr>) -> Result<Permit, OverLimit> {
+        let permit = |purpose| Permit {
             limiter: Arc::clone(self),
-            address,
+            purpose,
         };
-        let address = source(address);
+        let address = address.map(source);
         let counts = &mut *self.counts.lock();
-        let cause = if counts.admitted < self.max_connections {
-            let from_there = counts.by_address.entry(address).or_default();
-            if *from_there < self.max_per_address {
-                *from_there += 1;
-                counts.admitted += 1;
-                return Ok(permit(Some(address)));
-            }
+        let from_there = address.and_then(|address| counts.by_address.get(&address));
+        let cause = if counts.admitted >= self.max_connections {
+            self.full
+        } else if from_there.is_some_and(|&count| count >= self.max_per_address) {
             "too many connections from this address (limits.max_connections_per_address)"
         } else {
-            self.full
+            if let Some(address) = address {
+                *counts.by_address.entry(address).or_default() += 1;
+            }
+            counts.admitted += 1;
+            return Ok(permit(PermitPurpose::Serve(address)));
         };
         let permit = (counts.refusing < self.max_refusing).then(|| {
             counts.refusing += 1;
-            permit(None)
+            permit(PermitPurpose::Refuse)
         });
         Err(OverLimit { cause, permit })
     }
@@ -93,12 +101,14 @@ impl ConnectionLimiter {
 impl Drop for Permit {
     fn drop(&mut self) {
         let counts = &mut *self.limiter.counts.lock();
-        let Some(address) = self.address else {
+        let PermitPurpose::Serve(address) = self.purpose else {
             counts.refusing -= 1;
             return;
         };
         counts.admitted -= 1;
-        if let Entry::Occupied(mut from_there) = counts.by_address.entry(address) {
+        if let Some(address) = address
+            && let Entry::Occupied(mut from_there) = counts.by_address.entry(address)
+        {
             *from_there.get_mut() -= 1;
             if *from_there.get() == 0 {
                 from_there.remove();
@@ -120,7 +130,7 @@ mod tests {
     use super::*;
 
     fn admit(limiter: &Arc<ConnectionLimiter>, address: &str) -> Result<Permit, OverLimit> {
-        limiter.admit(address.parse().unwrap())
+        limiter.admit(Some(address.parse().unwrap()))
     }
 
     #[test]

@@ -12,7 +12,7 @@ use std::time::Duration;
 use tracing::{error, info};
 
 use super::acceptor::{Acceptor, ServerContext};
-use super::tls;
+use super::tls::ListenerTls;
 use crate::auth::Policy;
 use crate::config::{Config, FileError, History};
 
@@ -29,6 +29,8 @@ enum Subject {
     Acl,
     /// The certificates of the listener with this index.
     Certificates(usize),
+    /// Its revocation lists.
+    Revocations(usize),
 }
 
 struct WatchedFiles {
@@ -62,16 +64,15 @@ impl WatchedFiles {
 
     /// Loads a changed file into `policy`, or into its listener.
     fn load(&self, policy: &mut Policy, acceptors: &[Arc<Acceptor>]) -> Result<(), FileError> {
+        let tls = |index: usize| acceptors[index].tls.as_ref();
         match self.subject {
             Subject::Passwords => policy.read_passwords(&self.files[0]),
             Subject::Acl => policy.read_acl(&self.files[0]),
             Subject::Certificates(index) => {
-                let acceptor = &acceptors[index];
-                if let (Some(files), Some(current)) = (&acceptor.listener.tls, &acceptor.tls) {
-                    let loaded = tls::load(files)?;
-                    *current.write() = loaded;
-                }
-                Ok(())
+                tls(index).map_or(Ok(()), ListenerTls::reload_certificates)
+            }
+            Subject::Revocations(index) => {
+                tls(index).map_or(Ok(()), ListenerTls::reload_revocations)
             }
         }
     }
@@ -107,7 +108,16 @@ impl Reloader {
         }
         for (index, listener) in config.listeners.iter().enumerate() {
             if let Some(tls) = listener.tls.clone() {
-                let files = [tls.cert, tls.key].into_iter().chain(tls.client_ca);
+                if let (Some(crl), Some(client_ca)) = (tls.crl, tls.client_ca.clone()) {
+                    watches.push(WatchedFiles::new(
+                        Subject::Revocations(index),
+                        vec![crl, client_ca],
+                    ));
+                }
+                let files = [tls.cert, tls.key]
+                    .into_iter()
+                    .chain(tls.chain)
+                    .chain(tls.client_ca);
                 watches.push(WatchedFiles::new(
                     Subject::Certificates(index),
                     files.collect(),
@@ -179,7 +189,12 @@ impl Reloader {
             let mut after = Policy::clone(&before);
             match watch.load(&mut after, acceptors) {
                 Err(cause) => error!(%cause, "cannot reload, so the old file stays in force"),
-                Ok(()) if matches!(watch.subject, Subject::Certificates(_)) => {
+                Ok(())
+                    if matches!(
+                        watch.subject,
+                        Subject::Certificates(_) | Subject::Revocations(_)
+                    ) =>
+                {
                     loaded.extend(&watch.files);
                 }
                 // The file was read in the middle of a write. It is read again once it holds still.

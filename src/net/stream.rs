@@ -6,10 +6,10 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
-use tokio_rustls::server::TlsStream;
 
-use super::tcp::Tcp;
+use super::client_socket::ClientSocket;
 use super::timeout::TimeLimit;
+use super::tls::Secured;
 use crate::runtime::Transport;
 use crate::websocket::WebSocket;
 
@@ -17,16 +17,22 @@ use crate::websocket::WebSocket;
 const LINGER: Duration = Duration::from_secs(1);
 
 pub(super) enum ClientStream {
-    Plain(Tcp),
+    Plain(ClientSocket),
     /// The TLS stream is boxed, so that a plain connection does not pay for its size.
-    Tls(Box<TlsStream<Tcp>>),
+    Tls(Box<Secured>),
 }
 
+/// Passes a call on, unless the client's certificate has been revoked.
 macro_rules! delegate {
-    ($stream:expr, $method:ident($($argument:expr),*)) => {
+    ($stream:expr, $method:ident($cx:ident $(, $argument:expr)*)) => {
         match $stream.get_mut() {
-            ClientStream::Plain(inner) => Pin::new(inner).$method($($argument),*),
-            ClientStream::Tls(inner) => Pin::new(inner).$method($($argument),*),
+            ClientStream::Plain(inner) => Pin::new(inner).$method($cx $(, $argument)*),
+            ClientStream::Tls(inner) => {
+                if let Some(revocation) = &inner.revocation {
+                    revocation.check($cx)?;
+                }
+                Pin::new(&mut inner.stream).$method($cx $(, $argument)*)
+            }
         }
     };
 }
@@ -35,8 +41,8 @@ impl Transport for ClientStream {
     #[inline]
     fn set_exact(&mut self, is_exact: bool) {
         match self {
-            Self::Plain(tcp) => tcp.set_exact(is_exact),
-            Self::Tls(tls) => tls.get_mut().0.set_exact(is_exact),
+            Self::Plain(socket) => socket.set_exact(is_exact),
+            Self::Tls(tls) => tls.stream.get_mut().0.set_exact(is_exact),
         }
     }
 }

@@ -65,7 +65,8 @@ pub(super) struct Deframer {
     /// The mask, rotated so that its first byte always goes with the next byte of the payload.
     mask: [u8; 4],
     is_mid_message: bool,
-    ping: Vec<u8>,
+    /// The payload of a Ping or a Close.
+    control: Vec<u8>,
     /// Only the latest ping need be answered, which bounds what a flood of them can queue.
     pub unanswered_ping: Option<Vec<u8>>,
     pub end: Option<End>,
@@ -89,7 +90,7 @@ impl Deframer {
                     bytes.copy_within(piece.clone(), kept);
                     kept += piece.len();
                 }
-                PING => self.ping.extend_from_slice(&bytes[piece.clone()]),
+                PING | CLOSE => self.control.extend_from_slice(&bytes[piece.clone()]),
                 _ => {}
             }
             read = piece.end;
@@ -149,8 +150,9 @@ impl Deframer {
 
     fn finish_frame_if_whole(&mut self) {
         match (self.remaining, self.opcode) {
-            (0, PING) => self.unanswered_ping = Some(mem::take(&mut self.ping)),
-            (0, CLOSE) => self.end = Some(End::Closed),
+            (0, PING) => self.unanswered_ping = Some(mem::take(&mut self.control)),
+            (0, CLOSE) if is_valid_close(&self.control) => self.end = Some(End::Closed),
+            (0, CLOSE) => self.end = Some(End::Violation("a WebSocket Close frame is malformed")),
             _ => {}
         }
     }
@@ -166,6 +168,15 @@ impl Deframer {
         }
         self.mask.rotate_left(tail.len());
     }
+}
+
+/// A Close is empty, or has a status that may be sent and then text (sections 5.5.1 and 7.4).
+fn is_valid_close(payload: &[u8]) -> bool {
+    let Some((&status, reason)) = payload.split_first_chunk() else {
+        return payload.is_empty();
+    };
+    matches!(u16::from_be_bytes(status), 1000..=1003 | 1007..=1014 | 3000..=4999)
+        && str::from_utf8(reason).is_ok()
 }
 
 #[cfg(test)]
@@ -233,6 +244,15 @@ pub(super) mod tests {
             (masked(PING, b"x"), "fragmented"),
             (masked(FINAL | PING, &[0; 126]), "too long"),
             (masked(FINAL | 0x3, b""), "unknown opcode"),
+            (masked(FINAL | CLOSE, b"\x03"), "Close frame is malformed"),
+            (
+                masked(FINAL | CLOSE, &1005_u16.to_be_bytes()),
+                "Close frame is malformed",
+            ),
+            (
+                masked(FINAL | CLOSE, b"\x03\xE8\xFF"),
+                "Close frame is malformed",
+            ),
         ];
         for (bad, expected) in cases {
             let good = masked(FINAL | BINARY, b"ok");

@@ -1,7 +1,7 @@
 //! Which certificates `tls.client_ca` admits, on a first connection and on later ones.
 
 use std::fs;
-use std::io::{Read, Write};
+
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
@@ -136,19 +136,6 @@ impl Attempt {
     }
 }
 
-/// How the handshake went, if the broker then answered. Clones of a client share its sessions.
-fn visit(broker: &Broker, tls: &TlsClient, scheme: &str) -> Option<HandshakeKind> {
-    let (request, answer): (&[u8], &[u8; 4]) = match scheme {
-        "mqtts" => (b"\x10\x0c\0\x04MQTT\x04\x02\0\0\0\0", b"\x20\x02\0\0"),
-        _ => (b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n", b"HTTP"),
-    };
-    let (mut stream, mut start) = (tls.wrap(socket(broker.address(scheme))), [0; 4]);
-    stream.write_all(request).ok()?;
-    stream.read_exact(&mut start).ok()?;
-    assert_eq!(&start, answer);
-    stream.conn.handshake_kind()
-}
-
 fn is_admitted(broker: &Broker, tls: &TlsClient) -> bool {
     let [mqtt, http] = ["mqtts", "https"].map(|scheme| visit(broker, tls, scheme).is_some());
     assert_eq!(mqtt, http);
@@ -165,6 +152,8 @@ const ADMITTED: &[&str] = &[
     "[ca] > [ca] > ca > leaf",
     "[leaf]",
     "[ca]",
+    "[ca] > ca",
+    "[ca only-a.example] > leaf",
 ];
 
 /// OpenSSL admits these with `-partial_chain`.
@@ -187,6 +176,15 @@ const REFUSED: &[&str] = &[
     "[ca expired] > [ca] > leaf",
     "[ca] > [ca expired] > leaf",
     "[ca] > ca expired > leaf",
+    "[ca] > ca future > leaf",
+    "[ca] > keyCertSign > leaf",
+    "[ca] > [keyCertSign] > leaf",
+    "[ca] > ca serverAuth > leaf",
+    "[ca] > ca critical > leaf",
+    "[ca] > pathlen:0 > ca > leaf",
+    "[ca] > ca only-a.example > leaf b.example",
+    "[ca] > leaf critical",
+    "[ca] > leaf future",
     "[pathlen:0] > ca > leaf",
     "[pathlen:0] > [ca] > leaf",
     "[pathlen:1] > [ca] > ca > leaf",
@@ -255,6 +253,58 @@ fn a_version_1_certificate_is_a_ca_only_if_it_is_a_root() {
         };
         assert_eq!(attempt.is_admitted(), verdict, "{signer}");
         assert_eq!(attempt.satisfies_openssl(&["-partial_chain"]), verdict);
+    }
+}
+
+#[test]
+#[ignore = "needs openssl"]
+fn a_version_1_client_gets_in_with_its_own_key_and_signs_for_nobody_even_under_its_cas_name() {
+    let files = Setup::new("");
+    let new_key = "genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256 -out";
+    for (name, common_name) in [("ca", "root"), ("ann", "ann"), ("twin", "root")] {
+        openssl(&files, &format!("{new_key} {name}.key"));
+        sign_as_version_1(&files, name, common_name);
+    }
+    for signer in ["ann", "twin"] {
+        openssl(&files, "req -new -key ann.key -subj /CN=ops -out csr");
+        let by = format!("-CA {signer}.crt -CAkey {signer}.key");
+        openssl(
+            &files,
+            &format!("x509 -req -in csr {by} -out by-{signer}.crt"),
+        );
+    }
+    let read = |name: &str| fs::read_to_string(files.path(name)).unwrap();
+    for (sent, key, verdict) in [
+        ("ann.crt", "ann.key", true),
+        ("ann.crt", "twin.key", false),
+        ("by-ann.crt ann.crt", "ann.key", false),
+        ("by-twin.crt twin.crt", "ann.key", false),
+    ] {
+        let attempt = Attempt {
+            trusted: read("ca.crt"),
+            sent: sent.split(' ').map(read).collect(),
+            key: read(key),
+        };
+        assert_eq!(attempt.is_admitted(), verdict, "{sent} with {key}");
+    }
+}
+
+#[test]
+fn every_link_of_a_chain_must_be_signed_by_the_next() {
+    let [root, impostor] = [(); 2].map(|()| issue("root", "ca", None));
+    let [middle, unsigned] = [&root, &impostor].map(|by| issue("middle", "ca", Some(by)));
+    for (signer, sent, verdict) in [
+        (&middle, &middle, true),
+        (&unsigned, &unsigned, false),
+        (&unsigned, &middle, false),
+    ] {
+        let client = issue("ann", "leaf", Some(signer));
+        let attempt = Attempt {
+            trusted: root.pem.clone(),
+            sent: client.pem + &sent.pem,
+            key: client.key.serialize_pem(),
+        };
+        assert_eq!(attempt.is_admitted(), verdict);
     }
 }
 

@@ -1,7 +1,7 @@
 //! Users, certificates and outside programs.
 
 use std::fs;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::num::NonZeroU32;
 use std::path::Path;
@@ -13,7 +13,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rustls_pki_types::pem::PemObject;
 use rustls_pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{
-    ClientConfig, ClientConnection, DEFAULT_VERSIONS, RootCertStore, StreamOwned,
+    ClientConfig, ClientConnection, DEFAULT_VERSIONS, HandshakeKind, RootCertStore, StreamOwned,
     SupportedProtocolVersion,
 };
 
@@ -184,7 +184,7 @@ impl TlsClient {
         Self(config.with_client_auth_cert(chain, key).unwrap())
     }
 
-    pub fn wrap<S: std::io::Read + Write>(&self, socket: S) -> StreamOwned<ClientConnection, S> {
+    pub fn wrap<S: Read + Write>(&self, socket: S) -> StreamOwned<ClientConnection, S> {
         let name = "localhost".try_into().unwrap();
         let session = ClientConnection::new(Arc::new(self.0.clone()), name).unwrap();
         StreamOwned::new(session, socket)
@@ -214,4 +214,17 @@ pub fn assert_round_trip(client: &mut Client, payload: &[u8]) {
     client.subscribe("round/trip", 1);
     client.publish("round/trip", payload, 1);
     assert!(client.receive().payload == payload);
+}
+
+/// How the handshake went, if the broker then answered. Clones of a client share its sessions.
+pub fn visit(broker: &Broker, tls: &TlsClient, scheme: &str) -> Option<HandshakeKind> {
+    let (request, answer): (&[u8], &[u8; 4]) = match scheme {
+        "mqtts" => (b"\x10\x0c\0\x04MQTT\x04\x02\0\0\0\0", b"\x20\x02\0\0"),
+        _ => (b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n", b"HTTP"),
+    };
+    let (mut stream, mut start) = (tls.wrap(socket(broker.address(scheme))), [0; 4]);
+    stream.write_all(request).ok()?;
+    stream.read_exact(&mut start).ok()?;
+    assert_eq!(&start, answer);
+    stream.conn.handshake_kind()
 }

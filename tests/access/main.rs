@@ -12,10 +12,15 @@ mod limits;
 mod log_output;
 mod login;
 mod mosquitto;
+mod old_clients;
 mod passwd;
+#[cfg(target_os = "linux")]
+mod proxies;
 mod reload;
+mod revocation;
 mod rights;
 mod start;
 mod systemd;
 mod tls;
+mod unix_sockets;
 mod web;

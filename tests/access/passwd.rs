@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 use std::thread;
 
-use crate::fixtures::*;
+use crate::fixtures::{PASSWORD, *};
 use crate::support::*;
 
 fn passwd(file: &Path, arguments: &[&str]) -> Command {
@@ -84,4 +84,53 @@ fn bad_input_changes_nothing() {
     let wrong_file = &mut passwd(&setup.path("acl"), &["bob", "--iterations", "1"]);
     assert_says(&fail(wrong_file, "x", 1), &["acl", "user:hash"]);
     assert_eq!(fs::read_to_string(file).unwrap(), passwords(&["ann"]));
+}
+
+#[test]
+fn stray_lines_let_nobody_in_and_keep_nobody_out() {
+    let text = format!(
+        "hunter2\nbob:\n:x\n{}:her laptop\n",
+        entry("ann", PASSWORD).trim()
+    );
+    let setup = guarded("", &[], "").file("passwd", &text);
+    set(&setup.path("passwd"), "cat", PASSWORD);
+    assert!(
+        fs::read_to_string(setup.path("passwd"))
+            .unwrap()
+            .starts_with(&text)
+    );
+    let broker = setup.start();
+    for (user, password, is_admitted) in [
+        ("ann", PASSWORD, true),
+        ("cat", PASSWORD, true),
+        ("bob", "", false),
+        ("hunter2", "", false),
+    ] {
+        let outcome = try_login(broker.address("mqtt"), user, password);
+        assert_eq!(outcome.is_ok(), is_admitted, "{user}");
+    }
+    let warning = broker.wait_for_log(&["not user:hash", "count=3", "first=1"]);
+    assert!(!warning.contains("hunter2"));
+}
+
+#[test]
+#[ignore = "needs root, to mount"]
+fn a_file_that_is_bind_mounted_alone_is_changed_in_place() {
+    for folder_mode in ["rw", "ro"] {
+        let setup = Setup::new("").file("outside", passwords(&["ann", "bob"]));
+        let script = format!(
+            "mkdir etc && touch etc/passwd && mount --bind -o {folder_mode} etc etc && \
+             mount --bind outside etc/passwd && \"$0\" passwd etc/passwd ann --delete"
+        );
+        let mut command = Command::new("unshare");
+        command
+            .args(["--mount", "sh", "-c", &script])
+            .arg(caddis().get_program());
+        succeed(command.current_dir(folder_of(&setup)), "");
+        assert_eq!(
+            fs::read_to_string(setup.path("outside")).unwrap(),
+            passwords(&["bob"])
+        );
+        assert_eq!(fs::read_dir(setup.path("etc")).unwrap().count(), 1);
+    }
 }

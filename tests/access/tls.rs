@@ -79,11 +79,11 @@ fn a_client_without_an_acceptable_certificate_is_refused_and_the_log_says_why() 
     let cases = [
         (
             Some(TlsClient::new(&broker.path(""), None)),
-            "no certificates",
+            "sent no certificate",
         ),
         (
             Some(TlsClient::new(&broker.path("other"), Some("ann"))),
-            "invalid peer certificate",
+            "was made with another key",
         ),
         (None, "not speaking TLS"),
     ];
@@ -212,6 +212,10 @@ fn every_kind_of_key_is_served_with_its_chain() {
         ),
         ("genpkey -algorithm RSA -out server.key", "BEGIN PRIVATE"),
         (
+            "ecparam -genkey -name secp521r1 -out server.key",
+            "BEGIN EC PRIVATE",
+        ),
+        (
             "ecparam -genkey -name prime256v1 -out server.key",
             "BEGIN EC PRIVATE",
         ),
@@ -225,7 +229,8 @@ fn every_kind_of_key_is_served_with_its_chain() {
         ),
     ];
     for (generate, label) in kinds {
-        let setup = Setup::new(&listener("mqtt", SERVER_TLS)).file("ext", extensions);
+        let tls = SERVER_TLS.replace(" }", ", chain = 'pool' }");
+        let setup = Setup::new(&listener("mqtt", &tls)).file("ext", extensions);
         let new_key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
         let sign = "x509 -req -in csr -extfile ext -extensions";
         for step in [
@@ -240,8 +245,13 @@ fn every_kind_of_key_is_served_with_its_chain() {
         }
         let read = |name| fs::read_to_string(setup.path(name)).unwrap();
         assert_says(&read("server.key"), &[label]);
-        let chain = read("leaf.crt") + &read("middle.crt");
-        let broker = setup.file("server.crt", chain).start();
+        // The intermediate is in the certificate's own file, or among others in `tls.chain`.
+        let [leaf, middle, root] = ["leaf.crt", "middle.crt", "ca.crt"].map(read);
+        let (own, pool) = match label {
+            "BEGIN PRIVATE" => (leaf + &middle, root),
+            _ => (leaf, root + &middle),
+        };
+        let broker = setup.file("server.crt", own).file("pool", pool).start();
         for version in [&TLS12, &TLS13] {
             let tls = TlsClient::with_versions(&broker.path(""), None, &[version]);
             tls.dial(broker.address("mqtts"))
@@ -265,7 +275,7 @@ fn keys_that_openssl_encrypted_are_reported_as_such() {
 
 #[test]
 #[ignore = "needs openssl and mosquitto_pub"]
-fn a_version_1_certificate_serves_the_broker_and_a_client_is_told_the_cure() {
+fn a_version_1_certificate_serves_the_broker() {
     let setup = with_certificates(&listener("mqtt", MUTUAL_TLS));
     sign_as_version_1(&setup, "server", "127.0.0.1");
     let broker = setup.start();
@@ -279,15 +289,6 @@ fn a_version_1_certificate_serves_the_broker_and_a_client_is_told_the_cure() {
         output(command.args(arguments.split(' ')), "")
     };
     assert!(publish("ann").status.success());
-
-    let scratch = Setup::new("");
-    for name in ["ca.crt", "ca.key", "ann.key"] {
-        fs::copy(broker.path(name), scratch.path(name)).unwrap();
-    }
-    sign_as_version_1(&scratch, "ann", "ann");
-    fs::copy(scratch.path("ann.crt"), broker.path("ann.crt")).unwrap();
-    assert!(!publish("ann").status.success());
-    broker.wait_for_log(&["X.509 v1", "-extfile"]);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! WebSocket, and what web pages may do.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpStream};
 
 use serde_json::json;
 
@@ -38,6 +38,10 @@ fn the_upgrade_is_answered_as_the_rfc_says() {
     );
     assert_eq!(response.header("Sec-WebSocket-Protocol"), None);
 
+    for name in ["Upgrade", "Connection"] {
+        let response = upgrade.clone().header(name, "other").get("/mqtt");
+        assert_eq!(response.status, 400, "{name}");
+    }
     let response = upgrade.header("Sec-WebSocket-Version", "8").get("/mqtt");
     assert_eq!(
         (response.status, response.header("Sec-WebSocket-Version")),
@@ -47,6 +51,8 @@ fn the_upgrade_is_answered_as_the_rfc_says() {
 
     for (path, offered, chosen) in [
         ("/", "mqtt", "mqtt"),
+        ("/ws", "mqtt", "mqtt"),
+        ("/any/other/path", "mqtt", "mqtt"),
         ("/mqtt?x", "chat, mqttv3.1", "mqttv3.1"),
     ] {
         let socket = open(&broker, broker.http(), path, offered).unwrap();
@@ -57,6 +63,66 @@ fn the_upgrade_is_answered_as_the_rfc_says() {
     }
     let refusal = open(&broker, broker.http(), "/mqtt", "chat").err().unwrap();
     assert_eq!(refusal.status, 400);
+}
+
+#[test]
+fn an_upgrade_in_http_1_0_carries_mqtt_and_a_malformed_close_is_a_protocol_error() {
+    let broker = Broker::start();
+    for connection in ["Upgrade", "keep-alive, Upgrade"] {
+        let mut socket = socket(broker.address("http"));
+        let request = format!(
+            "GET /ws HTTP/1.0\r\nConnection: {connection}\r\nUpgrade: websocket\r\n\
+             Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\n\r\n"
+        );
+        let connect = b"\x82\x8E\0\0\0\0\x10\x0c\0\x04MQTT\x04\x02\0\0\0\0";
+        socket
+            .write_all(&[request.as_bytes(), connect].concat())
+            .unwrap();
+        let mut answer = Vec::new();
+        while !answer.ends_with(b"\r\n\r\n\x82\x04\x20\x02\0\0") {
+            let mut byte = [0];
+            socket.read_exact(&mut byte).unwrap();
+            answer.extend(byte);
+        }
+        assert_says(
+            &String::from_utf8_lossy(&answer),
+            &[" 101 ", "connection: Upgrade\r\n"],
+        );
+
+        let mut close = [0; 4];
+        socket.write_all(b"\x88\x81\0\0\0\0\x03").unwrap();
+        socket.read_exact(&mut close).unwrap();
+        assert_eq!(close, [0x88, 2, 0x03, 0xEA]);
+    }
+}
+
+#[test]
+fn a_request_is_answered_after_a_half_close_and_a_wait_is_not_kept_for_a_client_that_has_gone() {
+    let send = |broker: &Broker, requests: &str| {
+        let (mut socket, mut answer) = (socket(broker.address("http")), String::new());
+        socket.write_all(requests.as_bytes()).unwrap();
+        socket.shutdown(Shutdown::Write).unwrap();
+        socket.read_to_string(&mut answer).unwrap();
+        answer
+    };
+    let broker = Broker::start();
+    let put = "PUT /v1/kv/keys/k HTTP/1.1\r\nContent-Length: 1\r\n\r\n7";
+    assert_says(&send(&broker, put), &["200 OK"]);
+    assert_eq!(send(&broker, &put.repeat(3)).matches("200 OK").count(), 3);
+    assert_says(
+        &send(&broker, "GET /v1/kv/keys/k HTTP/1.0\r\n\r\n"),
+        &["\"value\":7"],
+    );
+    assert_eq!(send(&broker, ""), "");
+
+    let broker = Broker::with_config("[limits]\nconnect_timeout = '1s'");
+    assert_eq!(
+        send(&broker, "GET /v1/kv/keys/k?waitVersion=0 HTTP/1.1\r\n\r\n"),
+        ""
+    );
+    eventually("the wait has ended", || {
+        (broker.metric("caddis_waits") == 0.0).then_some(())
+    });
 }
 
 #[test]

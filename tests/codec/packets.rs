@@ -71,8 +71,19 @@ fn only_mqtt_5_refuses_a_padded_length() {
 }
 
 #[test]
-fn only_mqtt_3_1_may_mark_other_packets_as_sent_again() {
+fn only_mqtt_3_1_may_set_the_flags_of_other_packets_as_it_likes() {
+    let connect = |name: &[u8]| packet(0x12, &[name, b"\x02\0\0\0\x01c"].concat());
+    assert!(Connect::decode(whole(&connect(b"\0\x06MQIsdp\x03"))).is_ok());
+    assert!(Connect::decode(whole(&connect(b"\0\x04MQTT\x04"))).is_err());
     for bytes in [
+        packet(0x42, b"\0\x01"),
+        packet(0x52, b"\0\x01"),
+        packet(0x60, b"\0\x01"),
+        packet(0x72, b"\0\x01"),
+        packet(0x80, b"\0\x01\0\x01t\0"),
+        packet(0xA0, b"\0\x01\0\x01t"),
+        packet(0xC2, b""),
+        packet(0xE2, b""),
         packet(0x6A, b"\0\x01"),
         packet(0x8A, b"\0\x01\0\x01t\0"),
         packet(0xAA, b"\0\x01\0\x01t"),

@@ -35,11 +35,11 @@ fn dial(peer: &Peer) -> Client {
 fn the_result_goes_to_standard_output_and_passes_the_check() {
     let folder = TempDir::new().unwrap();
     let (file, result) = (folder.path().join("m.conf"), folder.path().join("c.toml"));
-    fs::write(&file, "listener 1883 127.0.0.1\nconnection up\n").unwrap();
+    fs::write(&file, "listener 1883 127.0.0.1\npid_file p\n").unwrap();
     let output = import(&file);
     assert!(output.status.success());
     let notes = String::from_utf8(output.stderr).unwrap();
-    assert!(notes.contains("m.conf:2: dropped connection"), "{notes}");
+    assert!(notes.contains("m.conf:2: dropped pid_file"), "{notes}");
 
     fs::write(&result, output.stdout).unwrap();
     let check = caddis()

@@ -155,3 +155,46 @@ fn the_longest_client_id_and_topic_work() {
     broker.restart();
     assert_eq!(resume(&broker, &id).receive().topic, topic);
 }
+
+#[test]
+fn mqtt_3_1_connects_and_unsubscribes_whatever_its_header_flags() {
+    let broker = Broker::start();
+    let mut client = broker.dial();
+    client.version = V31;
+    client.send_bytes(b"\x12\x0f\0\x06MQIsdp\x03\x02\0\0\0\x01c");
+    assert!(matches!(client.read(), Some(Reply::Accepted(_))));
+    client.subscribe("t", 1);
+    client.send_bytes(b"\xA0\x05\0\x09\0\x01t");
+    client.reply();
+    client.publish("t", "x", 1);
+    client.expect_silence();
+}
+
+#[test]
+fn no_connack_is_larger_than_the_client_takes() {
+    use std::io::{Read, Write};
+
+    let broker = Broker::start();
+    // The reason is that of the CONNACK, if there is room for one.
+    for (most, client_id, reason) in [
+        (4, "c", None),
+        (5, "c", Some(0)),
+        (15, "c", Some(0)),
+        (28, "", Some(0x95)),
+        (29, "", Some(0)),
+    ] {
+        let (mut bytes, mut answer) = (Vec::new(), Vec::new());
+        let connect = Connect {
+            maximum_packet_size: most,
+            ..Connect::new(V5, client_id)
+        };
+        mqtt::client::connect(&mut bytes, &connect);
+        bytes.extend(b"\xE0\0");
+        let mut socket = std::net::TcpStream::connect(broker.address("mqtt")).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.write_all(&bytes).unwrap();
+        socket.read_to_end(&mut answer).unwrap();
+        assert!(answer.len() <= most as usize, "{most}: {answer:?}");
+        assert_eq!(answer.get(3).copied(), reason, "{most}");
+    }
+}

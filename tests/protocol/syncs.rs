@@ -106,3 +106,20 @@ fn after_a_failed_sync_nothing_more_is_acknowledged() {
     broker.restart();
     subscriber(&broker, "reader", "$replay/earliest/t", 1).expect(numbers(0..acknowledged));
 }
+
+#[test]
+#[ignore = "needs strace"]
+fn a_system_without_fallocate_stores_messages_all_the_same() {
+    let strace = "strace -D -f --seccomp-bpf -o calls.txt -e trace=fallocate";
+    let setup = Setup::new("").under(&format!("{strace} -e inject=fallocate:error=ENOSYS"));
+    let mut broker = setup.start();
+    broker.client("publisher").retain("a", "kept");
+    eventually("fallocate has failed", || {
+        let calls = std::fs::read_to_string(broker.path("calls.txt")).ok()?;
+        calls.contains("ENOSYS").then_some(())
+    });
+    broker.restart();
+    let mut client = broker.client("subscriber");
+    client.subscribe("a", 1);
+    client.expect(["kept"]);
+}

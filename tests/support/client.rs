@@ -88,7 +88,7 @@ impl Client {
         Some(client)
     }
 
-    fn on<S: Stream + 'static>(socket: TcpStream, layer: impl FnOnce(TcpStream) -> S) -> Self {
+    pub fn on<S: Stream + 'static>(socket: TcpStream, layer: impl FnOnce(TcpStream) -> S) -> Self {
         Self {
             version: V5,
             client_id: String::new(),

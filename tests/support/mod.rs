@@ -24,7 +24,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 pub use broker::{Broker, Setup, binary, caddis};
-pub use client::{Client, durable, message, qos};
+pub use client::{Client, Stream, durable, message, qos};
 pub use http::{Http, Response};
 pub use mqtt::Version::{self, V5, V31, V311};
 pub use mqtt::{AckKind, Connect, Packet, Publish, Reason, Will};

@@ -96,6 +96,13 @@ impl Delivery {
             });
         }
         (self.login_policy.rights(identity, Some(client_id))).ok_or(Refusal::NOT_LET_IN)?;
+        let assigned_id = connect.client_id.is_empty().then_some(client_id);
+        if !encode::connack_fits(connect.peer(), assigned_id) {
+            return Err(Refusal {
+                reason: Reason::PACKET_TOO_LARGE,
+                why: "the client's Maximum Packet Size has no room for a CONNACK",
+            });
+        }
         // The right to publish a will is judged when it is due.
         (connect.will.as_ref()).map_or(Ok(()), |will| {
             view.check_levels(will.topic, Reason::TOPIC_NAME_INVALID)

@@ -2,8 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use super::directives::{Directive, Scope};
+use super::directives::{Directive, Directives, Scope};
 use super::listeners::ImportedListener;
+use super::plugins::Authorities;
+use super::shown;
 use super::toml::{self, Document};
 use crate::config::FileError;
 
@@ -16,7 +18,14 @@ pub struct ListenerAccess<'a> {
     /// A directive for an outside authority on access, which Caddis cannot consult.
     external_auth: Option<&'a Directive>,
     /// The directives that these settings come from.
-    sources: Vec<&'a Directive>,
+    sources: Vec<(AccessSetting, &'a Directive)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum AccessSetting {
+    AllowAnonymous,
+    PasswordFile,
+    AclFile,
 }
 
 /// Who may log in, and under which ACL. By default nobody can.
@@ -29,16 +38,17 @@ struct LoginRules {
 
 impl<'a> ListenerAccess<'a> {
     pub fn read(
-        all: &Scope<'a>,
+        directives: &'a Directives,
         listener: &Scope<'a>,
         is_local_only: bool,
     ) -> Result<Self, FileError> {
-        let scope = if is_per_listener(all)? { listener } else { all };
-        let anonymous = listener.get("listener_allow_anonymous");
-        let mut anonymous = anonymous.or_else(|| scope.get("allow_anonymous"));
-        let password_file = scope.path("password_file")?;
-        let by_default = is_local_only && password_file.is_none();
-        let mut allow_anonymous = anonymous.map_or(Ok(by_default), Directive::flag)?;
+        let all = directives.all();
+        let is_per_listener = is_per_listener(&all)?;
+        let mut anonymous = match is_per_listener {
+            true => listener.last_of(&["listener_allow_anonymous", "allow_anonymous"]),
+            false => (listener.get("listener_allow_anonymous")).or(all.get("allow_anonymous")),
+        };
+        let mut allow_anonymous = anonymous.map_or(Ok(is_local_only), Directive::flag)?;
         if allow_anonymous && needs_user_name(listener)? {
             allow_anonymous = false;
             let why = "use_username_as_clientid refuses a client that gives no name, \
@@ -47,21 +57,30 @@ impl<'a> ListenerAccess<'a> {
                 directive.drop_because(why);
             }
         }
-        let sources = [anonymous, scope.get("password_file"), scope.get("acl_file")];
+        let Authorities {
+            password_file,
+            acl_file,
+            external,
+        } = Authorities::of(directives, listener, is_per_listener);
+        let path = |lines: &[&Directive]| lines.last().map(|line| line.path()).transpose();
+        let rules = LoginRules {
+            allow_anonymous,
+            password_file: path(&password_file)?,
+            acl_file: path(&acl_file)?,
+        };
+        let sources = (anonymous
+            .into_iter()
+            .map(|it| (AccessSetting::AllowAnonymous, it)))
+        .chain(
+            password_file
+                .into_iter()
+                .map(|it| (AccessSetting::PasswordFile, it)),
+        )
+        .chain(acl_file.into_iter().map(|it| (AccessSetting::AclFile, it)));
         Ok(Self {
-            rules: LoginRules {
-                allow_anonymous,
-                password_file,
-                acl_file: scope.path("acl_file")?,
-            },
-            external_auth: scope
-                .every("plugin")
-                .chain(scope.every("auth_plugin"))
-                .chain(listener.every("plugin_use"))
-                .chain(all.every("global_plugin"))
-                .chain(all.every("clientid_prefixes"))
-                .next(),
-            sources: sources.into_iter().flatten().collect(),
+            rules,
+            external_auth: external,
+            sources: sources.collect(),
         })
     }
 
@@ -115,7 +134,7 @@ impl<'a> ListenerAccess<'a> {
     pub fn drop_because(&self, reason: &str) {
         self.sources
             .iter()
-            .for_each(|source| source.drop_because(reason));
+            .for_each(|(_, source)| source.drop_because(reason));
     }
 
     /// Writes `[auth]`, even if it lets everyone in: without it they would all be admins.
@@ -138,27 +157,49 @@ impl<'a> ListenerAccess<'a> {
         if let Some(acl_file) = acl_file {
             out.set("acl_file", toml::path(acl_file));
         }
-        out.comment("admins = [\"ops\"]");
+        (self.how_to_get_an_admin().iter()).for_each(|line| out.comment(line));
 
         for listener in listeners {
             self.report(listener);
         }
     }
 
+    /// Mosquitto has no admins, and making one of any user would give it more than it had.
+    pub fn how_to_get_an_admin(&self) -> Vec<String> {
+        let mut lines = vec![
+            "Nobody is an admin, which managing sessions, users and bridges takes. To make one,"
+                .to_owned(),
+        ];
+        match &self.rules.password_file {
+            Some(file) => lines.push(format!(
+                "run `caddis passwd {} ops`, and add under [auth]:",
+                shown(file)
+            )),
+            None => lines.extend([
+                "run `caddis passwd passwd ops` beside the new file. Any client that gives a name"
+                    .to_owned(),
+                "then needs its password, once you set under [auth]:".to_owned(),
+                "password_file = \"passwd\"".to_owned(),
+            ]),
+        }
+        lines.push("admins = [\"ops\"]".to_owned());
+        lines
+    }
+
     fn report(&self, listener: &ImportedListener) {
         let (ours, theirs) = (&self.rules, &listener.access.rules);
         let is_guarded = listener.access.external_auth.is_some();
-        for source in listener.access.sources.iter().filter(|_| !is_guarded) {
-            let is_same = match source.name.as_str() {
-                "password_file" => ours.password_file == theirs.password_file,
-                "acl_file" => ours.acl_file == theirs.acl_file,
-                _ => ours.allow_anonymous == theirs.allow_anonymous,
+        for &(setting, source) in listener.access.sources.iter().filter(|_| !is_guarded) {
+            let is_same = match setting {
+                AccessSetting::PasswordFile => ours.password_file == theirs.password_file,
+                AccessSetting::AclFile => ours.acl_file == theirs.acl_file,
+                AccessSetting::AllowAnonymous => ours.allow_anonymous == theirs.allow_anonymous,
             };
             if is_same {
                 source.carry();
             }
             let ignores_names = ours.allow_anonymous && ours.password_file.is_none();
-            if source.name == "acl_file" && ignores_names && !listener.wants_certificate() {
+            if source.name.ends_with("acl_file") && ignores_names && !listener.wants_certificate() {
                 source.remark(
                     "with no password_file every client is anonymous, \
                      so `user` sections and %u grant nothing",

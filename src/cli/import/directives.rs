@@ -16,8 +16,13 @@ pub struct Directive {
     pub name: String,
     /// The value, which is never shown unless the directive is known to hold no secret.
     pub value: String,
-    /// The index of the `listener` that it follows in its own file.
+    /// The same, with anything that looks like a comment.
+    pub raw_value: String,
+    /// The indexes of the lines in its own file that began the listener, the bridge and the plugin
+    /// that it would belong to.
     pub listener: Option<usize>,
+    pub bridge: Option<usize>,
+    pub plugin: Option<usize>,
     file: PathBuf,
     line: usize,
     /// What a relative path is taken to start from.
@@ -41,7 +46,7 @@ impl Directives {
     }
 
     fn read_file(&mut self, file: &Path, base: &Path, is_main: bool) -> Result<(), FileError> {
-        let mut listener = None;
+        let (mut listener, mut bridge, mut plugin) = (None, None, None);
         let text = read_text(file)?;
         for (line, text) in significant_lines(&text) {
             let (name, value) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
@@ -51,13 +56,21 @@ impl Directives {
                 return Err(FileError::new(file, cause));
             }
             let name = name.to_ascii_lowercase();
-            if name == "listener" {
-                listener = Some(self.0.len());
+            let here = Some(self.0.len());
+            match &*name {
+                "listener" => listener = here,
+                "connection" => bridge = here,
+                "plugin" | "auth_plugin" | "global_plugin" | "plugin_load" => plugin = here,
+                "plugin_use" => plugin = self.plugin_named(without_comment(value)),
+                _ => {}
             }
             let directive = Directive {
                 name,
                 value: without_comment(value).to_owned(),
+                raw_value: value.trim().to_owned(),
                 listener,
+                bridge,
+                plugin,
                 file: file.to_owned(),
                 line,
                 base: base.to_owned(),
@@ -76,6 +89,11 @@ impl Directives {
         Ok(())
     }
 
+    fn plugin_named(&self, name: &str) -> Option<usize> {
+        let is_it = |it: &Directive| it.value.split_whitespace().next() == Some(name);
+        (self.0.iter()).position(|it| it.name == "plugin_load" && is_it(it))
+    }
+
     pub fn all(&self) -> Scope<'_> {
         Scope(self.0.iter().collect())
     }
@@ -85,13 +103,21 @@ impl Directives {
         Scope(self.0.iter().filter(|d| d.listener == listener).collect())
     }
 
+    pub fn of_bridge(&self, bridge: Option<usize>) -> Scope<'_> {
+        Scope(self.0.iter().filter(|d| d.bridge == bridge).collect())
+    }
+
+    pub fn of_plugin(&self, plugin: Option<usize>) -> Scope<'_> {
+        Scope(self.0.iter().filter(|d| d.plugin == plugin).collect())
+    }
+
     /// One line for each directive that was dropped, or carried over with a difference.
     pub fn notes(&self) -> impl Iterator<Item = String> {
         self.0.iter().filter_map(Directive::note)
     }
 }
 
-/// The directives of the whole file, or of one listener.
+/// The directives of the whole file, or of one listener, bridge or plugin.
 #[derive(Clone)]
 pub struct Scope<'a>(pub Vec<&'a Directive>);
 
@@ -100,9 +126,18 @@ impl<'a> Scope<'a> {
         self.0.iter().copied().filter(move |d| d.name == name)
     }
 
+    pub fn named(&self, names: &[&str]) -> Vec<&'a Directive> {
+        Vec::from_iter(self.0.iter().copied().filter(|d| names.contains(&&*d.name)))
+    }
+
     /// The directive with this name that takes effect.
     pub fn get(&self, name: &str) -> Option<&'a Directive> {
-        self.every(name).reduce(|earlier, later| {
+        self.last_of(&[name])
+    }
+
+    /// The same, for a setting that has several names.
+    pub fn last_of(&self, names: &[&str]) -> Option<&'a Directive> {
+        self.named(names).into_iter().reduce(|earlier, later| {
             earlier.drop_because("a later line replaces it");
             later
         })
@@ -174,13 +209,21 @@ impl Directive {
         number.map_err(|_| self.invalid("a whole number in range"))
     }
 
-    /// Mosquitto starts a relative path from its working folder, which the file does not name.
+    pub fn is_for_bridge(&self) -> bool {
+        dropped::is_for_bridge(&self.name)
+    }
+
     pub fn path(&self) -> Result<PathBuf, FileError> {
-        if self.value.is_empty() {
+        self.resolve(&self.value)
+    }
+
+    /// Mosquitto starts a relative path from its working folder, which the file does not name.
+    pub fn resolve(&self, written: &str) -> Result<PathBuf, FileError> {
+        if written.is_empty() {
             return Err(self.invalid("a path"));
         }
-        let path: PathBuf = self.base.join(&self.value).components().collect();
-        if Path::new(&self.value).is_relative() {
+        let path: PathBuf = self.base.join(written).components().collect();
+        if Path::new(written).is_relative() {
             self.remark(format!("the relative path is taken to be {}", shown(&path)));
         }
         Ok(path)

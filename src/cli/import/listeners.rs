@@ -17,22 +17,26 @@ const OWN_DIRECTIVES: &[&str] = &[
     "listener",
     "port",
     "bind_address",
+    "bind_interface",
     "socket_domain",
     "protocol",
+    "enable_proxy_protocol",
+    "proxy_protocol_v2_require_tls",
     "certfile",
     "keyfile",
 ];
-const CLIENT_CERTIFICATE_DIRECTIVES: &[&str] =
-    &["require_certificate", "cafile", "use_identity_as_username"];
+const CLIENT_CERTIFICATE_DIRECTIVES: &[&str] = &[
+    "require_certificate",
+    "cafile",
+    "crlfile",
+    "use_identity_as_username",
+];
 
 /// Restrictions that Caddis cannot keep, so that the listener would be more open than it was.
-const IRREPLACEABLE: &[&str] = &[
-    "mount_point",
-    "bind_interface",
-    "psk_hint",
-    "tls_engine",
-    "enable_proxy_protocol",
-];
+const IRREPLACEABLE: &[&str] = &["mount_point", "psk_hint", "tls_engine"];
+
+/// What systems call their loopback interface.
+const LOOPBACK_INTERFACES: [&str; 2] = ["lo", "lo0"];
 
 pub struct ImportedListener<'a> {
     pub scope: Scope<'a>,
@@ -45,7 +49,9 @@ pub struct ImportedListener<'a> {
 struct TlsFiles {
     cert: PathBuf,
     key: PathBuf,
+    chain: Option<PathBuf>,
     client_ca: Option<PathBuf>,
+    crl: Option<PathBuf>,
 }
 
 /// Why a listener is left out.
@@ -80,7 +86,7 @@ pub fn read(directives: &Directives) -> Result<Vec<ImportedListener<'_>>, FileEr
 
     let mut listeners = Vec::new();
     for scope in scopes {
-        let access = ListenerAccess::read(&all, &scope, is_local_only)?;
+        let access = ListenerAccess::read(directives, &scope, is_local_only)?;
         match ImportedListener::new(&scope, access.clone(), is_local_only)? {
             Ok(listener) => listeners.push(listener),
             Err(obstacle) => leave_out(&scope, &access, &obstacle),
@@ -98,11 +104,7 @@ fn is_default(directive: &&Directive) -> bool {
 /// second in 2.1. A wrong guess would leave one of them unguarded.
 fn check_owner_is_clear(scope: &Scope, is_per_listener: bool) -> Result<(), FileError> {
     let mut names = [OWN_DIRECTIVES, CLIENT_CERTIFICATE_DIRECTIVES, IRREPLACEABLE].concat();
-    names.extend([
-        "crlfile",
-        "use_subject_as_username",
-        "use_username_as_clientid",
-    ]);
+    names.extend(["use_subject_as_username", "use_username_as_clientid"]);
     names.extend(["listener_allow_anonymous", "plugin_use"]);
     if is_per_listener {
         names.extend(access::DIRECTIVES);
@@ -136,6 +138,11 @@ impl<'a> ImportedListener<'a> {
         if let Some(directive) = scope.first_of(IRREPLACEABLE) {
             return Ok(Err(format!("Caddis has no {}", directive.name)));
         }
+        if scope.is_on("proxy_protocol_v2_require_tls")? {
+            return Ok(Err(
+                "Caddis cannot tell whether a proxy's client used TLS".into()
+            ));
+        }
         if scope.is_on("use_username_as_clientid")? && access.has_acl() {
             let why = "without use_username_as_clientid a client could choose the ACL's %c";
             return Ok(Err(why.into()));
@@ -159,7 +166,7 @@ impl<'a> ImportedListener<'a> {
         leave_out(&self.scope, &self.access, obstacle);
     }
 
-    fn write(&self, bind: Bind, out: &mut Document) {
+    fn write(&self, bind: &Bind, out: &mut Document) {
         out.table("[[listener]]");
         let protocol = if self.is_websocket { "http" } else { "mqtt" };
         out.set("protocol", toml::string(protocol));
@@ -167,8 +174,21 @@ impl<'a> ImportedListener<'a> {
         if let Some(tls) = &self.tls {
             out.set("tls.cert", toml::path(&tls.cert));
             out.set("tls.key", toml::path(&tls.key));
-            if let Some(client_ca) = &tls.client_ca {
-                out.set("tls.client_ca", toml::path(client_ca));
+            for (key, file) in [
+                ("tls.chain", &tls.chain),
+                ("tls.client_ca", &tls.client_ca),
+                ("tls.crl", &tls.crl),
+            ] {
+                file.iter().for_each(|file| out.set(key, toml::path(file)));
+            }
+        }
+        if let Some(directive) = self.scope.get("enable_proxy_protocol") {
+            out.set("proxy_protocol", true);
+            out.set("trusted_proxies", r#"["0.0.0.0/0", "::/0"]"#);
+            if !bind.is_loopback() {
+                directive.remark(
+                    "as in Mosquitto, anyone's header is believed; narrow trusted_proxies to your proxies' addresses",
+                );
             }
         }
         let origins = self.scope.every("websockets_origin");
@@ -178,11 +198,10 @@ impl<'a> ImportedListener<'a> {
         }
     }
 
-    /// Whether the chain may be incomplete. OpenSSL would complete it, and rustls does not.
+    /// Whether the chain may be incomplete, since OpenSSL would complete it from a folder too.
     fn may_lack_chain(&self) -> bool {
         let has_chain = |tls: &TlsFiles| certificates(&tls.cert).is_ok_and(|chain| chain.len() > 1);
-        self.scope.first_of(&["cafile", "capath"]).is_some()
-            && !self.tls.as_ref().is_none_or(has_chain)
+        self.scope.get("capath").is_some() && !self.tls.as_ref().is_none_or(has_chain)
     }
 
     fn report(&self) {
@@ -190,9 +209,12 @@ impl<'a> ImportedListener<'a> {
         if self.wants_certificate() {
             self.scope.carry(CLIENT_CERTIFICATE_DIRECTIVES);
         }
+        if self.tls.is_some() {
+            self.scope.carry(&["cafile"]);
+        }
         if let Some(certfile) = self.scope.get("certfile").filter(|_| self.may_lack_chain()) {
             certfile.remark(
-                "Mosquitto also sent intermediates from cafile or capath; if there are any, \
+                "Mosquitto also sent intermediates from capath; if there are any, \
                  tls.cert must hold them, as Let's Encrypt's fullchain.pem does",
             );
         }
@@ -210,7 +232,7 @@ impl<'a> ImportedListener<'a> {
 
 pub fn write(listeners: &[ImportedListener], out: &mut Document) {
     for listener in listeners {
-        listener.write(listener.bind, out);
+        listener.write(&listener.bind, out);
         listener.report();
         let Bind::Address(address) = listener.bind else {
             continue;
@@ -218,7 +240,7 @@ pub fn write(listeners: &[ImportedListener], out: &mut Document) {
         let is_ipv4_twin = |other: &ImportedListener| matches!(other.bind, Bind::Address(SocketAddr::V4(v4)) if v4.port() == address.port());
         if address.ip() == Ipv6Addr::UNSPECIFIED && !listeners.iter().any(is_ipv4_twin) {
             let loopback = SocketAddr::new(Ipv4Addr::LOCALHOST.into(), address.port());
-            listener.write(Bind::Address(loopback), out);
+            listener.write(&Bind::Address(loopback), out);
             out.comment("Without this listener, the one above would accept IPv4 from anywhere.");
         }
     }
@@ -239,9 +261,7 @@ pub fn write(listeners: &[ImportedListener], out: &mut Document) {
 
 fn leave_out(scope: &Scope, access: &ListenerAccess, obstacle: &str) {
     let names = [OWN_DIRECTIVES, CLIENT_CERTIFICATE_DIRECTIVES, IRREPLACEABLE].concat();
-    let names = names
-        .iter()
-        .chain(&["crlfile", "capath", "max_connections"]);
+    let names = names.iter().chain(&["capath", "max_connections"]);
     let drop_reason = format!("the listener is left out, because {obstacle}");
     for directive in names.flat_map(|name| scope.every(name)) {
         directive.drop_because(&drop_reason);
@@ -272,12 +292,29 @@ fn bind(scope: &Scope, is_local_only: bool) -> Result<Result<Bind, Obstacle>, Fi
         Some(domain) => return Err(domain.invalid("ipv4 or ipv6")),
         None => None,
     };
-    let ip: IpAddr = match host.or(is_local_only.then_some("localhost")) {
-        _ if port == 0 => return Ok(Err("Caddis has no Unix sockets".into())),
-        Some("localhost") => return Ok(Ok(Bind::Localhost(port))),
-        Some(host) => match host.trim_matches(['[', ']']).parse() {
+    if let Some(listener) = scope.get("listener").filter(|_| port == 0) {
+        return Ok(Ok(Bind::Unix(listener.resolve(host.unwrap_or_default())?)));
+    }
+    let address = host.and_then(|host| host.trim_matches(['[', ']']).parse::<IpAddr>().ok());
+    let host = match scope.get("bind_interface").map(|it| it.value.as_str()) {
+        // Mosquitto does not start unless such an address is the interface's.
+        Some(_) if address.is_some_and(|ip| !ip.is_unspecified()) => host,
+        Some(interface) => Some(interface),
+        None => host.or(is_local_only.then_some("localhost")),
+    };
+    let ip: IpAddr = match host {
+        Some(name) if name == "localhost" || LOOPBACK_INTERFACES.contains(&name) => match is_ipv6 {
+            None => return Ok(Ok(Bind::Localhost(port))),
+            Some(true) => Ipv6Addr::LOCALHOST.into(),
+            Some(false) => Ipv4Addr::LOCALHOST.into(),
+        },
+        Some(name) => match name.trim_matches(['[', ']']).parse() {
             Ok(ip) => ip,
-            Err(_) => return Ok(Err(format!("{host:?} is not an IP address"))),
+            Err(_) => {
+                return Ok(Err(format!(
+                    "Caddis binds to addresses: put that of {name:?} in the listener line"
+                )));
+            }
         },
         None if is_ipv6 == Some(true) => Ipv6Addr::UNSPECIFIED.into(),
         None => {
@@ -301,17 +338,16 @@ fn tls(
         (None, None) if !wants_certificate => return Ok(Ok(None)),
         _ => return Ok(Err("TLS needs both certfile and keyfile".into())),
     };
-    let mut client_ca = None;
+    let chain = scope.path("cafile")?;
+    let (mut client_ca, mut crl) = (None, None);
     if wants_certificate {
-        client_ca = scope.path("cafile")?;
+        (client_ca, crl) = (chain.clone(), scope.path("crlfile")?);
         // In Caddis a certificate is a whole login, and its common name is the user.
         let is_same_login = scope.is_on("use_identity_as_username")?
             || (scope.is_on("use_subject_as_username")? && !access.has_acl())
             || access.trusts_any_name();
         let obstacle = if client_ca.is_none() {
             Some("client certificates need a cafile: join the files of capath into one")
-        } else if scope.get("crlfile").is_some() {
-            Some("Caddis would accept the certificates that crlfile revokes")
         } else if !is_same_login {
             Some("in Caddis a certificate alone logs in, as with use_identity_as_username true")
         } else {
@@ -341,6 +377,8 @@ fn tls(
     Ok(Ok(Some(TlsFiles {
         cert,
         key,
+        chain,
         client_ca,
+        crl,
     })))
 }

@@ -4,9 +4,11 @@
 //! carried over faithfully is closed. And a directive is reported unless something has carried it.
 
 mod access;
+mod bridges;
 mod directives;
 mod dropped;
 mod listeners;
+mod plugins;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -32,14 +34,16 @@ pub(super) struct Args {
 
 pub(super) fn run(args: Args) -> CliResult {
     let directives = Directives::read(&args.file)?;
-    io::stdout().write_all(convert(&directives)?.as_bytes())?;
-    for note in directives.notes() {
+    let (toml, advice) = convert(&directives)?;
+    io::stdout().write_all(toml.as_bytes())?;
+    for note in directives.notes().chain(advice) {
         writeln!(io::stderr(), "{note}")?;
     }
     Ok(())
 }
 
-fn convert(directives: &Directives) -> Result<String, FileError> {
+/// The configuration, and the lines that say how to get an admin.
+fn convert(directives: &Directives) -> Result<(String, Vec<String>), FileError> {
     let mut listeners = listeners::read(directives)?;
     let access = ListenerAccess::choose(&mut listeners);
 
@@ -49,7 +53,8 @@ fn convert(directives: &Directives) -> Result<String, FileError> {
     listeners::write(&listeners, &mut out);
     access.write(&listeners, &mut out);
     settings::write_tables(directives, &listeners, &mut out)?;
-    Ok(out.finish())
+    bridges::write(directives, &mut out)?;
+    Ok((out.finish(), access.how_to_get_an_admin()))
 }
 
 /// A path for a terminal, which control characters must not reach.

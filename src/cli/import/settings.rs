@@ -39,8 +39,10 @@ const LEVELS: [(&str, &[&str]); 5] = [
 
 pub fn write_data_dir(directives: &Directives, out: &mut Document) -> Result<(), FileError> {
     let all = directives.all();
-    if all.is_on("persistence")? {
-        all.carry(&["persistence"]);
+    if let Some(persistence) = all.last_of(&["persistence", "retained_persistence"])
+        && persistence.flag()?
+    {
+        persistence.carry();
     }
     if let Some(location) = all.get("persistence_location") {
         location.carry();
@@ -74,10 +76,16 @@ pub fn write_tables(
     out.table_if_any("[sessions]", &sessions);
 
     let (packet_size, payload_size) = size_limits(&all)?;
+    let max_clients = max_clients(&all)?;
+    let max_connections = max_connections(&all, listeners)?
+        .into_iter()
+        .chain(max_clients)
+        .min();
     let limits = [
         ("max_packet_size", packet_size.map(u64::from)),
         ("max_payload_size", payload_size.map(u64::from)),
-        ("max_connections", max_connections(&all, listeners)?),
+        ("max_connections", max_connections),
+        ("max_sessions", max_clients),
     ];
     out.table_if_any("[limits]", &limits);
 
@@ -154,6 +162,15 @@ fn size_limits(all: &Scope) -> Result<(Option<u32>, Option<u32>), FileError> {
         size => size.clamp(SMALLEST_PACKET, LARGEST_PACKET),
     });
     Ok((packet, payload.filter(|size| *size > 0)))
+}
+
+/// Mosquitto counts connected clients and absent ones together.
+fn max_clients(all: &Scope) -> Result<Option<u64>, FileError> {
+    let most = number::<i64>(all, "global_max_clients")?.filter(|most| *most > 0);
+    if let Some(directive) = most.and(all.get("global_max_clients")) {
+        directive.remark("it now bounds connections and durable sessions, each by itself");
+    }
+    Ok(most.map(i64::unsigned_abs))
 }
 
 /// The sum of Mosquitto's limits for each listener, if all have one. Caddis has a single limit.

@@ -27,6 +27,14 @@ impl Document {
         self.lines.push(format!("{key} = {value}"));
     }
 
+    /// Writes a list with an item on each line, or nothing if it is empty.
+    pub fn list(&mut self, key: &str, items: impl Iterator<Item = String>) {
+        let lines = String::from_iter(items.map(|item| format!("    {item},\n")));
+        if !lines.is_empty() {
+            self.set(key, format_args!("[\n{lines}]"));
+        }
+    }
+
     /// Writes a table of the keys that have values, or nothing if none has.
     pub fn table_if_any(&mut self, header: &str, keys: &[(&str, Option<impl Display>)]) {
         if keys.iter().any(|(_, value)| value.is_some()) {

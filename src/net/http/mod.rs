@@ -6,8 +6,8 @@ mod connection;
 mod dashboard;
 mod export;
 mod login;
+mod stream;
 mod upgrade;
-mod write_timeout;
 
 use axum::Router;
 use axum::extract::State;

@@ -1,35 +1,31 @@
 //! The WebSocket opening handshake (RFC 6455, section 4.2).
 
+use std::sync::Arc;
+
 use axum::http::header::{self, HeaderName};
 use axum::http::{HeaderValue, Method, Request, StatusCode};
 use axum::response::{IntoResponse, Response};
 
 use hyper::body::Incoming;
-use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioIo;
 
-use super::write_timeout::WriteTimeout;
 use crate::net::acceptor::Accepted;
 use crate::net::handshake::{self, Handshake};
 use crate::net::limiter::Permit;
+use crate::net::stream::ClientStream;
 use crate::websocket::{self, VERSION, WebSocket};
 
 const SUBPROTOCOLS: [&str; 2] = ["mqtt", "mqttv3.1"];
 
 /// An upgrade that has been agreed, and happens once the response is out.
 pub(super) struct Upgrade {
-    socket: OnUpgrade,
+    caller: Arc<Accepted>,
     is_from_foreign_page: bool,
 }
 
+/// Any path will do, as in Mosquitto. `/mqtt` is for nothing else.
 pub(super) fn is_asked_for(request: &Request<Incoming>) -> bool {
-    let wants_websocket =
-        tokens(request, header::UPGRADE).any(|name| name.eq_ignore_ascii_case("websocket"));
-    match request.uri().path() {
-        "/mqtt" | "/mqtt/" => true,
-        "/" => wants_websocket,
-        _ => false,
-    }
+    has_token(request, header::UPGRADE, "websocket")
+        || matches!(request.uri().path(), "/mqtt" | "/mqtt/")
 }
 
 /// Adds the supported WebSocket version, which a refusal must state.
@@ -42,13 +38,21 @@ pub(super) fn with_version(mut refusal: Response) -> Response {
 
 impl Upgrade {
     pub(super) fn accept(
-        request: &mut Request<Incoming>,
+        request: &Request<Incoming>,
+        caller: &Arc<Accepted>,
         is_from_foreign_page: bool,
     ) -> Result<(Response, Self), &'static str> {
         let key = request.headers().get(header::SEC_WEBSOCKET_KEY);
         let key = key.filter(|_| request.method() == Method::GET);
         let key = key.ok_or("this route is for MQTT over WebSocket")?;
-        if !tokens(request, header::SEC_WEBSOCKET_VERSION).any(|version| version == VERSION) {
+        if !has_token(request, header::UPGRADE, "websocket")
+            || !has_token(request, header::CONNECTION, "upgrade")
+        {
+            return Err(
+                "a WebSocket needs Upgrade: websocket and Connection: upgrade, which a proxy must pass on",
+            );
+        }
+        if !has_token(request, header::SEC_WEBSOCKET_VERSION, VERSION) {
             return Err("the WebSocket version must be 13");
         }
         let offered = || tokens(request, header::SEC_WEBSOCKET_PROTOCOL);
@@ -68,23 +72,20 @@ impl Upgrade {
             subprotocol.map(|name| [(header::SEC_WEBSOCKET_PROTOCOL, name)]),
             (),
         );
-        let response = response.into_response();
+        let mut response = response.into_response();
+        // Otherwise hyper would offer to keep an HTTP/1.0 connection alive.
+        *response.version_mut() = request.version();
         let upgrade = Self {
-            socket: hyper::upgrade::on(request),
+            caller: Arc::clone(caller),
             is_from_foreign_page,
         };
         Ok((response, upgrade))
     }
 
-    pub(super) async fn carry_mqtt(self, accepted: &Accepted, permit: Permit) {
+    /// `input` is what arrived behind the request.
+    pub(super) async fn carry_mqtt(self, stream: ClientStream, mut input: Vec<u8>, permit: Permit) {
+        let accepted = &self.caller;
         let position = accepted.context().order.join();
-        // Taking the bare socket back frees HTTP's buffers.
-        let upgraded = self.socket.await;
-        let (stream, mut input) = match upgraded.map(|it| it.downcast::<TokioIo<WriteTimeout>>()) {
-            Ok(Ok(parts)) => (parts.io.into_inner().stream, parts.read_buf.to_vec()),
-            Ok(Err(_)) => unreachable!("every HTTP connection is served on a WriteTimeout"),
-            Err(error) => return accepted.log_disconnect(&error),
-        };
         let socket = WebSocket::new(stream, &mut input);
         let handshake = Handshake {
             input,
@@ -101,4 +102,8 @@ fn tokens(request: &Request<Incoming>, name: HeaderName) -> impl Iterator<Item =
     let lines = request.headers().get_all(name).into_iter();
     let items = lines.flat_map(|line| line.to_str().unwrap_or_default().split(','));
     items.map(str::trim).filter(|item| !item.is_empty())
+}
+
+fn has_token(request: &Request<Incoming>, name: HeaderName, wanted: &str) -> bool {
+    tokens(request, name).any(|token| token.eq_ignore_ascii_case(wanted))
 }

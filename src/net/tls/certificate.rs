@@ -1,20 +1,43 @@
 //! What a certificate says that it may be used for, read by OpenSSL's rules for TLS clients.
 
+use std::sync::Arc;
+
 use rustls_pki_types::{CertificateDer, UnixTime};
+use x509_parser::asn1_rs::Tag;
 use x509_parser::error::X509Error;
 use x509_parser::extensions::{ParsedExtension, X509Extension};
 use x509_parser::parse_x509_certificate;
-use x509_parser::prelude::{Validity, X509Version};
+use x509_parser::prelude::{Validity, X509Name, X509Version};
+
+use crate::mqtt::topic::is_clean_text;
+
+/// The most characters of a subject that are logged, since a stranger chooses it.
+const MAX_NAME_CHARS: usize = 200;
+
+/// What a revocation list knows a certificate by.
+#[derive(Clone)]
+pub(super) struct CertificateId {
+    pub issuer: Vec<u8>,
+    pub serial: Vec<u8>,
+}
 
 pub(super) struct Certificate {
     pub der: CertificateDer<'static>,
     /// The subject as text, for messages.
     pub name: String,
+    pub issuer_name: String,
+    /// The common name, if it can serve as a user's.
+    pub user: Option<Arc<str>>,
     pub subject: Vec<u8>,
-    pub issuer: Vec<u8>,
+    pub id: CertificateId,
+    /// The `SubjectPublicKeyInfo`.
+    pub key: Vec<u8>,
     pub validity: Validity,
     /// Whether the certificate may sign clients' certificates.
     pub is_ca: bool,
+    /// Whether it may do so on another CA's word. That takes `CA:TRUE`, so X.509 v1 never can.
+    pub is_intermediate: bool,
+    pub has_name_constraints: bool,
     /// Whether the certificate's own holder may log in with it.
     pub is_for_clients: bool,
     /// How many intermediates may stand between this certificate and a client's.
@@ -24,6 +47,9 @@ pub(super) struct Certificate {
 impl Certificate {
     pub fn parse(der: &CertificateDer<'_>) -> Result<Self, X509Error> {
         let (_, x509) = parse_x509_certificate(der)?;
+        if x509.signature_algorithm != x509.tbs_certificate.signature {
+            return Err(X509Error::InvalidAlgorithmIdentifier);
+        }
         let (subject, issuer) = (x509.subject().as_raw(), x509.issuer().as_raw());
         let constraints = x509.basic_constraints()?.map(|found| found.value);
         let usage = x509.key_usage()?.map(|found| found.value);
@@ -44,14 +70,23 @@ impl Certificate {
                     || netscape_type.is_some_and(|kind| kind.ssl_ca())
             }
         };
+        let is_ca = is_usable && claims_to_be_ca && usage.is_none_or(|it| it.key_cert_sign());
         let max_path_len = constraints.and_then(|it| it.path_len_constraint);
         Ok(Self {
             der: der.clone().into_owned(),
-            name: x509.subject().to_string(),
+            name: shown(x509.subject()),
+            issuer_name: shown(x509.issuer()),
+            user: common_name(x509.subject()).map(Arc::from),
             subject: subject.to_vec(),
-            issuer: issuer.to_vec(),
+            id: CertificateId {
+                issuer: issuer.to_vec(),
+                serial: x509.serial.to_bytes_be(),
+            },
+            key: x509.public_key().raw.to_vec(),
             validity: x509.validity().clone(),
-            is_ca: is_usable && claims_to_be_ca && usage.is_none_or(|it| it.key_cert_sign()),
+            is_ca,
+            is_intermediate: is_ca && constraints.is_some(),
+            has_name_constraints: x509.name_constraints()?.is_some(),
             is_for_clients: is_usable
                 && usage.is_none_or(|it| it.digital_signature() || it.key_agreement())
                 && netscape_type.is_none_or(|kind| kind.ssl_client()),
@@ -60,13 +95,33 @@ impl Certificate {
     }
 
     pub fn is_self_issued(&self) -> bool {
-        self.subject == self.issuer
+        self.subject == self.id.issuer
     }
 
     pub fn is_valid_at(&self, now: UnixTime) -> bool {
         let (from, until) = (self.validity.not_before, self.validity.not_after);
         (from.timestamp()..=until.timestamp()).contains(&now.as_secs().cast_signed())
     }
+}
+
+fn shown(name: &X509Name) -> String {
+    name.to_string().chars().take(MAX_NAME_CHARS).collect()
+}
+
+/// Takes the bytes of any 8-bit string as UTF-8, as Mosquitto does. Old tools wrote a T61String
+/// for a name with so much as an underscore.
+fn common_name<'a>(subject: &'a X509Name) -> Option<&'a str> {
+    let value = subject.iter_common_name().next()?.attr_value();
+    let is_8_bit = matches!(
+        value.tag(),
+        Tag::Utf8String
+            | Tag::PrintableString
+            | Tag::Ia5String
+            | Tag::NumericString
+            | Tag::T61String
+    );
+    let name = str::from_utf8(value.data).ok()?;
+    (is_8_bit && !name.is_empty() && is_clean_text(name)).then_some(name)
 }
 
 /// Whether an extension is known or harmless. An unknown critical one may be a restriction.

@@ -1,27 +1,23 @@
 //! Which client certificates `tls.client_ca` admits.
-//!
-//! rustls takes a trust anchor to be a name and a key, and ignores the rest of its certificate. So
-//! this module picks the chains that the certificates themselves allow, and rustls verifies those.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use rustls_pki_types::{CertificateDer, TrustAnchor, UnixTime};
+use rustls_pki_types::{CertificateDer, UnixTime};
 use tokio_rustls::rustls::client::danger::HandshakeSignatureValid;
-use tokio_rustls::rustls::crypto::{self, CryptoProvider};
-use tokio_rustls::rustls::server::WebPkiClientVerifier;
+use tokio_rustls::rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use tokio_rustls::rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use tokio_rustls::rustls::{
-    CertificateError, DigitallySignedStruct, DistinguishedName, Error, OtherError, RootCertStore,
-    SignatureScheme,
+    CertificateError, DigitallySignedStruct, DistinguishedName, Error, OtherError, SignatureScheme,
 };
 use tracing::{info, warn};
 
 use super::certificate::Certificate;
-use crate::config::FileError;
-use crate::config::certificates;
+use super::revocation::{RevocationWatch, Revocations};
+use super::{chain, signature};
+use crate::config::{FileError, certificates};
 
 /// The most chains that are tried for one client, which bounds the work that a stranger can cause.
 const MAX_CHAINS: usize = 32;
@@ -29,7 +25,7 @@ const MAX_CHAINS: usize = 32;
 /// The most bytes of CAs' names that a handshake lists. TLS has room for 64 KiB, and devices less.
 const MAX_HINT_BYTES: usize = 16 * 1024;
 
-/// A reason to refuse a certificate for which rustls has no error of its own.
+/// Why a certificate is refused. rustls's own errors have no room to say whose it is.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(super) struct CertificateRefusal(String);
@@ -40,22 +36,22 @@ fn refusal(cause: String) -> Error {
 
 pub(super) struct ClientCa {
     /// The CAs at which a chain may end, by subject.
-    roots: HashMap<Vec<u8>, Vec<Root>>,
+    roots: HashMap<Vec<u8>, Vec<Certificate>>,
     /// The CAs whose issuers are in the file too, and whose issuers' limits therefore bind them.
     intermediates: Vec<Certificate>,
     /// The certificates that admit their own holders with no chain.
     pinned: HashSet<Vec<u8>>,
+    revocations: Option<Arc<Revocations>>,
     hints: Vec<DistinguishedName>,
-    provider: Arc<CryptoProvider>,
-}
-
-struct Root {
-    certificate: Certificate,
-    anchor: TrustAnchor<'static>,
+    algorithms: WebPkiSupportedAlgorithms,
 }
 
 impl ClientCa {
-    pub fn load(path: &Path, provider: Arc<CryptoProvider>) -> Result<Self, FileError> {
+    pub fn load(
+        path: &Path,
+        revocations: Option<Arc<Revocations>>,
+        algorithms: WebPkiSupportedAlgorithms,
+    ) -> Result<Self, FileError> {
         let entries = read(path)?;
         report(path, &entries);
         let authorities = entries.iter().filter(|entry| entry.is_ca);
@@ -65,108 +61,110 @@ impl ClientCa {
             intermediates: Vec::new(),
             pinned: HashSet::new(),
             hints: hints(&entries),
-            provider,
+            revocations,
+            algorithms,
         };
         for entry in entries {
-            if entry.is_ca && !entry.is_self_issued() && names.contains(&entry.issuer) {
+            if entry.is_ca && !entry.is_self_issued() && names.contains(&entry.id.issuer) {
                 this.intermediates.push(entry);
                 continue;
             }
             this.pinned.insert(entry.der.to_vec());
             if entry.is_ca {
-                let mut store = RootCertStore::empty();
-                let added = store.add(entry.der.clone());
-                added
-                    .map_err(|error| FileError::new(path, format!("{:?}: {error}", entry.name)))?;
                 let namesakes = this.roots.entry(entry.subject.clone()).or_default();
-                namesakes.push(Root {
-                    certificate: entry,
-                    anchor: store.roots.remove(0),
-                });
+                namesakes.push(entry);
             }
         }
         Ok(this)
     }
 
-    /// Tries the chains whose names fit, shortest first.
-    fn verify_any_chain(
+    /// The user of a client whose handshake has succeeded, and a watch if its chain can be revoked.
+    pub fn admit(
         &self,
-        client: &Certificate,
-        sent: &[Certificate],
+        presented: &[CertificateDer<'_>],
+    ) -> Result<(Arc<str>, Option<RevocationWatch>), String> {
+        let (client, sent) = presented.split_first().ok_or("there is no certificate")?;
+        let client = parse_client(client)?;
+        let user = client.user.clone().ok_or_else(|| {
+            let name = &client.name;
+            format!("the certificate {name:?} has no common name (CN) in UTF-8 to be its user name")
+        })?;
+        let Some(revocations) = &self.revocations else {
+            return Ok((user, None));
+        };
+        // rustls does not keep the chain that it was shown to be good.
+        let sent = parse_intermediates(sent);
+        let chain = self.find_chain(&client, &sent, UnixTime::now())?;
+        Ok((user, Some(revocations.watch(&chain))))
+    }
+
+    /// Tries the chains whose names fit, shortest first, and gives the first that holds.
+    fn find_chain<'a>(
+        &'a self,
+        client: &'a Certificate,
+        sent: &'a [Certificate],
         now: UnixTime,
-    ) -> Result<ClientCertVerified, Error> {
-        let mut failure = None;
-        let mut chains = vec![Vec::<&Certificate>::new()];
+    ) -> Result<Vec<&'a Certificate>, String> {
+        if self.pinned.contains(&client.der[..]) {
+            // The handshake's signature proves that the client has the key.
+            return self.verify(vec![client], now);
+        }
+        let (name, issuer) = (&client.name, &client.issuer_name);
+        let mut failure = format!(
+            "{name:?} is signed by {issuer:?}, which leads to no CA in tls.client_ca; add that CA, \
+             or have the client send its intermediates"
+        );
+        let mut chains = vec![vec![client]];
         let mut tried = 0;
         while let Some(chain) = chains.get(tried).cloned() {
             tried += 1;
-            let issuer = &chain.last().unwrap_or(&client).issuer;
-            if let Some(roots) = self.roots.get(issuer) {
-                match self.verify_chain(client, &chain, roots, now) {
-                    Ok(verified) => return Ok(verified),
-                    Err(error) => failure = Some(error),
+            let issuer = &chain[chain.len() - 1].id.issuer;
+            let ending_with = |ca: &'a Certificate| [&chain[..], &[ca]].concat();
+            for root in self.roots.get(issuer).into_iter().flatten() {
+                match self.verify(ending_with(root), now) {
+                    Ok(chain) => return Ok(chain),
+                    Err(cause) => failure = cause,
                 }
             }
-            // No name comes twice, so that rustls has only this one path to try.
-            if chain.iter().all(|link| link.subject != *issuer) {
+            // No CA's name comes twice, so that a chain cannot go round in a circle.
+            if chain[1..].iter().all(|ca| ca.subject != *issuer) {
                 let known = sent.iter().chain(&self.intermediates);
-                let issuers = known.filter(|ca| ca.is_ca && ca.subject == *issuer);
-                let longer = issuers.map(|ca| [&chain[..], &[ca]].concat());
-                chains.extend(longer.take(MAX_CHAINS - chains.len()));
+                let issuers = known.filter(|ca| ca.is_intermediate && ca.subject == *issuer);
+                chains.extend(issuers.map(ending_with).take(MAX_CHAINS - chains.len()));
             }
         }
-        Err(failure.unwrap_or(CertificateError::UnknownIssuer.into()))
+        Err(failure)
     }
 
-    fn verify_chain(
+    fn verify<'a>(
         &self,
-        client: &Certificate,
-        chain: &[&Certificate],
-        roots: &[Root],
+        chain: Vec<&'a Certificate>,
         now: UnixTime,
-    ) -> Result<ClientCertVerified, Error> {
-        let path_len = chain.iter().filter(|ca| !ca.is_self_issued()).count();
-        let (mut store, mut failure) = (RootCertStore::empty(), None);
-        for root in roots {
-            match check_root(&root.certificate, path_len, now) {
-                Ok(()) => store.roots.push(root.anchor.clone()),
-                Err(error) => failure = Some(error),
-            }
+    ) -> Result<Vec<&'a Certificate>, String> {
+        chain::verify(&chain, now)?;
+        if let Some(revocations) = &self.revocations {
+            revocations.lists.read().check(&chain, now)?;
         }
-        if let Some(error) = failure.filter(|_| store.is_empty()) {
-            return Err(error);
-        }
-        let chain: Vec<_> = chain.iter().map(|ca| ca.der[..].into()).collect();
-        WebPkiClientVerifier::builder_with_provider(store.into(), Arc::clone(&self.provider))
-            .build()
-            .map_err(|error| Error::General(error.to_string()))?
-            .verify_client_cert(&client.der, &chain, now)
+        Ok(chain)
     }
 }
 
-fn check_root(root: &Certificate, path_len: usize, now: UnixTime) -> Result<(), Error> {
-    check_validity(root, now)?;
-    if path_len > root.max_path_len {
-        let (name, most) = (&root.name, root.max_path_len);
-        return Err(refusal(format!(
-            "the chain has more intermediates than the CA {name:?} allows (pathlen:{most})"
-        )));
+fn parse_client(der: &CertificateDer<'_>) -> Result<Certificate, String> {
+    let client = Certificate::parse(der).map_err(|error| format!("it is malformed ({error})"))?;
+    if !client.is_for_clients {
+        let name = &client.name;
+        return Err(format!(
+            "the key usage of {name:?}, or another extension, does not allow a TLS client's login"
+        ));
     }
-    Ok(())
+    Ok(client)
 }
 
-fn check_validity(entry: &Certificate, now: UnixTime) -> Result<(), Error> {
-    if entry.is_valid_at(now) {
-        return Ok(());
-    }
-    let (from, until) = (entry.validity.not_before, entry.validity.not_after);
-    Err(refusal(format!(
-        "{:?} in tls.client_ca has expired or is not yet valid: it runs from {from} to {until}",
-        entry.name
-    )))
+fn parse_intermediates(sent: &[CertificateDer<'_>]) -> Vec<Certificate> {
+    sent.iter().flat_map(Certificate::parse).collect()
 }
 
-fn read(path: &Path) -> Result<Vec<Certificate>, FileError> {
+pub(super) fn read(path: &Path) -> Result<Vec<Certificate>, FileError> {
     let parse = |(der, number): (_, usize)| {
         Certificate::parse(&der)
             .map_err(|error| FileError::new(path, format!("bad certificate {number}: {error}")))
@@ -181,7 +179,7 @@ pub(crate) fn entry_without_root(path: &Path) -> Result<Option<String>, FileErro
     let entries = read(path)?;
     let authorities = entries.iter().filter(|entry| entry.is_ca);
     let names: HashSet<_> = authorities.map(|ca| &ca.subject).collect();
-    let is_rootless = |it: &&Certificate| !it.is_self_issued() && !names.contains(&it.issuer);
+    let is_rootless = |it: &&Certificate| !it.is_self_issued() && !names.contains(&it.id.issuer);
     Ok(entries.iter().find(is_rootless).map(|it| it.name.clone()))
 }
 
@@ -212,7 +210,7 @@ fn report(file: &Path, entries: &[Certificate]) {
 fn hints(entries: &[Certificate]) -> Vec<DistinguishedName> {
     let issuers = entries.iter().map(|entry| match entry.is_ca {
         true => &entry.subject,
-        false => &entry.issuer,
+        false => &entry.id.issuer,
     });
     let names: HashSet<_> = issuers.collect();
     if names.iter().map(|name| name.len()).sum::<usize>() > MAX_HINT_BYTES {
@@ -232,43 +230,50 @@ impl ClientCertVerifier for ClientCa {
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        let client = Certificate::parse(end_entity).map_err(|_| CertificateError::BadEncoding)?;
-        if !client.is_for_clients {
-            let cause = "its key usage, or another extension, does not allow a TLS client's login";
-            return Err(refusal(cause.to_owned()));
-        }
-        if self.pinned.contains(&end_entity[..]) {
-            // The handshake's signature, which is checked below, proves that the client has the key.
-            return check_validity(&client, now).map(|()| ClientCertVerified::assertion());
-        }
-        let sent: Vec<_> = intermediates.iter().flat_map(Certificate::parse).collect();
-        self.verify_any_chain(&client, &sent, now)
+        let client = parse_client(end_entity).map_err(refusal)?;
+        let sent = parse_intermediates(intermediates);
+        self.find_chain(&client, &sent, now).map_err(refusal)?;
+        Ok(ClientCertVerified::assertion())
     }
 
     fn verify_tls12_signature(
         &self,
         message: &[u8],
         certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
+        signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        let algorithms = &self.provider.signature_verification_algorithms;
-        crypto::verify_tls12_signature(message, certificate, signature, algorithms)
+        let client = parse_client(certificate).map_err(refusal)?;
+        let schemes = self.algorithms.mapping.iter();
+        let named = schemes.filter(|(scheme, _)| *scheme == signed.scheme);
+        let algorithms = named.flat_map(|(_, algorithms)| algorithms.iter().copied());
+        signature::verify(algorithms, &client.key, message, signed.signature())
+            .map(|()| HandshakeSignatureValid::assertion())
+            .map_err(|_| unproven(&client))
     }
 
     fn verify_tls13_signature(
         &self,
         message: &[u8],
         certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
+        signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        let algorithms = &self.provider.signature_verification_algorithms;
-        crypto::verify_tls13_signature(message, certificate, signature, algorithms)
+        let client = parse_client(certificate).map_err(refusal)?;
+        let key = client.key[..].into();
+        crypto::verify_tls13_signature_with_raw_key(message, &key, signed, &self.algorithms)
+            .map_err(|_| unproven(&client))
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        let algorithms = &self.provider.signature_verification_algorithms;
-        algorithms.supported_schemes()
+        self.algorithms.supported_schemes()
     }
+}
+
+fn unproven(client: &Certificate) -> Error {
+    refusal(format!(
+        "the client does not have the key of {:?}, or that key is not RSA of 2048 bits or more, \
+         P-256, P-384, P-521 or Ed25519",
+        client.name
+    ))
 }
 
 impl fmt::Debug for ClientCa {

@@ -1,4 +1,9 @@
-//! A stream whose writes time out when the client has stopped reading.
+//! A client's stream as hyper is given it.
+//!
+//! - Writes time out. HTTP has no keepalive timer, so a client could hold a response for ever.
+//! - The end of the input is reported aside. Hyper would either drop the request of a client that
+//!   has closed only its own side, or never notice a client that has gone.
+//! - It is never shut down, since it may go on as a WebSocket.
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::pin::Pin;
@@ -6,22 +11,28 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::sync::watch;
 use tokio::time::{Sleep, sleep};
 
 use crate::net::stream::ClientStream;
 
-/// HTTP has no keepalive timer, so without this a client could hold a response for ever.
-pub(super) struct WriteTimeout {
+pub(super) struct HttpStream {
     pub stream: ClientStream,
+    /// Whether the client has sent all that it will.
+    pub has_input_ended: watch::Sender<bool>,
+    /// A read that the socket or TLS refused. Hyper forgets it between requests.
+    pub violation: Option<io::Error>,
     max_wait: Duration,
     /// The timer that runs while a write makes no progress.
     stall: Option<Pin<Box<Sleep>>>,
 }
 
-impl WriteTimeout {
+impl HttpStream {
     pub(super) fn new(stream: ClientStream, max_wait: Duration) -> Self {
         Self {
             stream,
+            has_input_ended: watch::Sender::new(false),
+            violation: None,
             max_wait,
             stall: None,
         }
@@ -47,17 +58,28 @@ impl WriteTimeout {
     }
 }
 
-impl AsyncRead for WriteTimeout {
+impl AsyncRead for HttpStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(cx, buffer)
+        let before = buffer.filled().len();
+        match ready!(Pin::new(&mut self.stream).poll_read(cx, buffer)) {
+            Ok(()) if buffer.filled().len() == before => {
+                (self.has_input_ended).send_if_modified(|it| !std::mem::replace(it, true));
+                Poll::Pending
+            }
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                self.violation = Some(error);
+                Poll::Ready(Err(ErrorKind::InvalidData.into()))
+            }
+            outcome => Poll::Ready(outcome),
+        }
     }
 }
 
-impl AsyncWrite for WriteTimeout {
+impl AsyncWrite for HttpStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -83,6 +105,6 @@ impl AsyncWrite for WriteTimeout {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.in_time(cx, AsyncWrite::poll_shutdown)
+        self.in_time(cx, AsyncWrite::poll_flush)
     }
 }

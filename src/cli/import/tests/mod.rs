@@ -1,3 +1,6 @@
+mod bridges;
+mod features;
+
 use std::fs;
 
 use super::{Directives, convert};
@@ -21,7 +24,7 @@ fn try_import(files: &[(&str, &str)]) -> Result<Imported, String> {
     let tidy = |text: String| text.replace(&format!("{}/", folder.path().display()), "");
     let directives = Directives::read(&folder.path().join(files[0].0));
     let directives = directives.map_err(|error| tidy(error.to_string()))?;
-    let toml = convert(&directives).map_err(|error| tidy(error.to_string()))?;
+    let (toml, _) = convert(&directives).map_err(|error| tidy(error.to_string()))?;
 
     let output = folder.path().join("caddis.toml");
     fs::write(&output, &toml).unwrap();
@@ -96,7 +99,7 @@ fn defaults_are_those_of_mosquitto_2() {
     for (lines, access) in [
         ("", "mqtt://localhost:1883 anonymous"),
         ("allow_anonymous false", CLOSED),
-        ("password_file /p", "mqtt://localhost:1883 /p"),
+        ("password_file /p", "mqtt://localhost:1883 anonymous /p"),
         ("listener 1883", "mqtt://0.0.0.0:1883 /dev/null"),
         (
             "listener 1;allow_anonymous true",
@@ -176,10 +179,9 @@ fn a_listener_that_would_be_more_open_is_left_out() {
         "2;use_username_as_clientid true",
         "2;protocol http_api",
         "2 broker.internal",
-        "0 /run/m.sock",
+        "2;enable_proxy_protocol 2;proxy_protocol_v2_require_tls true",
         &format!("2;{mutual}"),
         &format!("2;{mutual};use_subject_as_username true"),
-        &format!("2;{mutual};use_identity_as_username true;crlfile /crl"),
         "2;certfile /c;keyfile /k;capath /cas;require_certificate true;use_identity_as_username true",
     ] {
         let imported = import(&format!(
@@ -258,10 +260,10 @@ fn listeners_with_their_own_rules_get_the_strictest_or_go() {
 #[test]
 fn every_dropped_line_is_named_and_no_secret_is_shown() {
     let imported = import(
-        "connection up;address a:1;remote_password hunter2;topic # both;topic a in;\
+        "connection up;bridge_psk hunter2;remote_password hunter2;topic # both;topic a in;\
          auth_opt_db_password hunter2;no_such_thing hunter2;acl_file /a;acl_file /b",
     );
-    let names = "connection address remote_password topic topic auth_opt_db_password no_such_thing acl_file";
+    let names = "connection bridge_psk remote_password topic topic auth_opt_db_password no_such_thing acl_file";
     assert_eq!(imported.dropped().join(" "), names);
     assert!(imported.notes[2].starts_with("m.conf:3: dropped remote_password: "));
     assert!(!(imported.notes.concat() + &imported.toml).contains("hunter2"));
@@ -276,7 +278,7 @@ fn what_would_stop_working_without_a_word_is_remarked_on() {
     let open = "allow_anonymous true;acl_file /a";
     let mutual = format!("{TLS};require_certificate true;use_identity_as_username true");
     for (lines, name, expected) in [
-        (TLS, "certfile", true),
+        (TLS, "certfile", false),
         ("certfile /c;keyfile /k;capath /cas", "certfile", true),
         ("certfile /c;keyfile /k", "certfile", false),
         (open, "acl_file", true),
@@ -329,6 +331,23 @@ fn what_cannot_be_understood_stops_the_import() {
             "m.conf: line 1: max_inflight_messages needs at most 65535",
         ),
         ("listener 70000", "m.conf: line 1: listener needs a port"),
+        (
+            "connection a\ntopic #",
+            "m.conf: line 1: connection needs an address",
+        ),
+        (
+            "connection a\naddress b:c\ntopic #",
+            "m.conf: line 2: address needs HOST",
+        ),
+        (
+            "connection a\ntopic # up",
+            "m.conf: line 2: topic needs out, in or both",
+        ),
+        (
+            "connection a\ntopic # in 3",
+            "m.conf: line 2: topic needs a QoS",
+        ),
+        ("listener 0", "m.conf: line 1: listener needs a path"),
         ("acl_file", "m.conf: line 1: acl_file needs a path"),
         ("include_dir gone", "m.conf: line 1: include_dir gone: "),
         ("a\0c\0l\0", "m.conf: line 1: expected a directive"),

@@ -1,5 +1,7 @@
 //! `caddis cert`: a development CA, with server and client certificates.
 
+mod revoke;
+
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -8,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
-    Issuer, KeyPair, KeyUsagePurpose, PublicKeyData,
+    Issuer, KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PKCS_RSA_SHA256, PublicKeyData,
 };
 use x509_parser::pem::parse_x509_pem;
 
@@ -33,6 +35,13 @@ pub(super) struct Args {
     /// A user to make NAME.crt and NAME.key for. May be repeated [default: client]
     #[arg(long, value_name = "NAME", value_parser = client_name)]
     client: Vec<String>,
+    /// Make a CA whose keys are RSA, for clients that know no elliptic-curve certificates
+    #[arg(long)]
+    rsa: bool,
+    /// Add NAME.crt to ca.crl, the file for tls.crl. May be repeated
+    #[arg(long, value_name = "NAME", value_parser = client_name)]
+    #[arg(conflicts_with_all = ["host", "client", "rsa"])]
+    revoke: Vec<String>,
 }
 
 fn host_name(name: &str) -> Result<String, &'static str> {
@@ -55,9 +64,19 @@ fn client_name(name: &str) -> Result<String, &'static str> {
     }
 }
 
-pub(super) fn run(Args { dir, host, client }: Args) -> CliResult {
+pub(super) fn run(args: Args) -> CliResult {
+    let Args {
+        dir,
+        host,
+        client,
+        rsa,
+        revoke,
+    } = args;
     let pair = |name: &str| Pair::new(&dir, name);
     let (ca, server) = (pair("ca"), pair("server"));
+    if !revoke.is_empty() {
+        return revoke::revoke(&dir, &load_ca(&ca)?, &revoke);
+    }
 
     // A file that is asked for by name must be new. The defaults are made only if missing.
     let mut leaves = Vec::new();
@@ -76,34 +95,54 @@ pub(super) fn run(Args { dir, host, client }: Args) -> CliResult {
         let cause = "already exists; remove it and its key to make new ones";
         return Err(FileError::new(&taken.cert, cause).into());
     }
-    if leaves.is_empty() {
-        let folder = dir.display();
-        let advice = "add a user with --client NAME";
-        return Ok(writeln!(
+    let lacks_list =
+        !dir.join(revoke::LIST_FILE).exists() && (ca.key.exists() || !leaves.is_empty());
+    if leaves.is_empty() && !lacks_list {
+        let (folder, advice) = (
+            dir.display(),
+            "add a user with --client NAME, or choose another --dir",
+        );
+        let said = writeln!(
             io::stdout(),
             "{folder} has its certificates already; {advice}"
-        )?);
+        );
+        return Ok(said?);
     }
 
     fs::create_dir_all(&dir).map_err(|error| FileError::new(&dir, error))?;
-    let issuer = if ca.exists() {
-        load_ca(&ca)
-    } else {
-        make_ca(&ca)
-    }?;
-    for (pair, params) in leaves {
-        let key = KeyPair::generate()?;
+    let issuer = match ca.exists() {
+        true => load_ca(&ca)?,
+        false => make_ca(&ca, rsa)?,
+    };
+    let algorithm = issuer.key().algorithm();
+    if rsa && *algorithm != PKCS_RSA_SHA256 {
+        let cause = "this CA is not RSA, so such clients could not check it; choose another --dir";
+        return Err(FileError::new(&ca.cert, cause).into());
+    }
+    if lacks_list {
+        revoke::revoke(&dir, &issuer, &[])?;
+    }
+    for (pair, mut params) in leaves {
+        if *algorithm == PKCS_RSA_SHA256 {
+            // Old clients exchange keys by RSA, with a TLS proxy.
+            params.key_usages.push(KeyUsagePurpose::KeyEncipherment);
+        }
+        let key = KeyPair::generate_for(algorithm)?;
         pair.write(&params.signed_by(&key, &issuer)?.pem(), &key)?;
     }
     Ok(())
+}
+
+/// When what is signed starts to count, for devices whose clocks are behind.
+fn yesterday() -> SystemTime {
+    SystemTime::now() - Duration::from_hours(24)
 }
 
 fn params(name: &str, hosts: Vec<String>, life: Duration) -> Result<CertificateParams, CliError> {
     let mut params = CertificateParams::new(hosts)?;
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
-    // It is valid from yesterday, for devices whose clocks are behind.
-    params.not_before = (SystemTime::now() - Duration::from_hours(24)).into();
+    params.not_before = yesterday().into();
     params.not_after = (SystemTime::now() + life).into();
     Ok(params)
 }
@@ -129,8 +168,12 @@ fn ca_params() -> Result<CertificateParams, CliError> {
     Ok(params)
 }
 
-fn make_ca(pair: &Pair) -> Result<Issuer<'static, KeyPair>, CliError> {
-    let (params, key) = (ca_params()?, KeyPair::generate()?);
+fn make_ca(pair: &Pair, is_rsa: bool) -> Result<Issuer<'static, KeyPair>, CliError> {
+    let algorithm = match is_rsa {
+        true => &PKCS_RSA_SHA256,
+        false => &PKCS_ECDSA_P256_SHA256,
+    };
+    let (params, key) = (ca_params()?, KeyPair::generate_for(algorithm)?);
     pair.write(&params.self_signed(&key)?.pem(), &key)?;
     Ok(Issuer::new(params, key))
 }
