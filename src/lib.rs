@@ -18,6 +18,7 @@
 
 mod api;
 mod auth;
+mod bridge;
 mod broker;
 mod cli;
 mod client;

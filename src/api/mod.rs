@@ -3,6 +3,7 @@
 //! [`OPS`] lists every op with its fields. Parsing yields an [`Action`] that is valid in itself;
 //! whether it is allowed, and what comes of it, is for the broker and the store to say.
 
+mod bridges;
 mod erasure;
 mod export;
 mod fields;
@@ -19,6 +20,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
+pub use bridges::BridgeOp;
 pub use erasure::EraseOp;
 pub use export::{Export, ExportFormat, ExportOptions, RowLayout, RowWriter};
 pub use fields::excerpt;
@@ -54,6 +56,7 @@ pub enum Action {
     Retained(RetainedOp),
     Session(SessionOp),
     Script(ScriptOp),
+    Bridge(BridgeOp),
 }
 
 impl Action {
@@ -62,6 +65,7 @@ impl Action {
         matches!(
             self,
             Self::Wait { .. }
+                | Self::Bridge(BridgeOp::List)
                 | Self::History(_)
                 | Self::Erase(EraseOp {
                     is_dry_run: true,

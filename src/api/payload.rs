@@ -9,6 +9,7 @@ use serde_json::value::RawValue;
 
 use super::fields::{unquote, without_bom};
 use crate::log::Message;
+use crate::mqtt::bridge::origin_time;
 use crate::mqtt::position::format_time;
 use crate::store::json::Object;
 
@@ -36,6 +37,9 @@ impl MessageWriter {
                 .raw("time", time.as_bytes());
             object.put("topic", message.topic).put("qos", message.qos);
             put_payload(object, message.payload);
+            if let Some(time) = origin_time(message.properties) {
+                object.put("originTime", time);
+            }
         });
         &self.json
     }

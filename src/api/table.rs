@@ -1,7 +1,9 @@
 //! The table that lists every op.
 
 use super::fields::Fields;
-use super::{Action, erasure, export, keys, messages, retained, rooms, script, services, sessions};
+use super::{
+    Action, bridges, erasure, export, keys, messages, retained, rooms, script, services, sessions,
+};
 use crate::store::Result;
 
 #[derive(Debug)]
@@ -125,6 +127,9 @@ pub static OPS: &[OpSpec] = &[
     ),
     op("session/disconnect", &["clientId"], sessions::disconnect).for_admins(),
     op("session/delete", &["clientId"], sessions::delete).for_admins(),
+    op("bridge/list", &[], bridges::list).for_admins(),
+    op("bridge/seek", &["name", "from"], bridges::seek).for_admins(),
+    op("bridge/delete", &["name"], bridges::delete).for_admins(),
     op("client/events", &["clientId"], sessions::events).for_admins(),
 ];
 

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use std::sync::Arc;
 
-use super::delivery::{Decoded, Ending, Finished, Task, Turn};
+use super::delivery::{Decoded, Ending, Finished, LinkPacket, Task, Turn};
 use super::state::{ClientAction, Command, DisconnectCause};
 use super::{BufferSlot, CallId, ConnectionKey, Core, Flow, Input, Memory, Packets};
 use crate::api::Reply;
@@ -108,8 +108,39 @@ impl Core {
             None => publish.topic,
         };
 
+        if delivery.is_for_link(turn.key, topic) {
+            return self.take_link_publish(turn, publish, topic);
+        }
         let publication = delivery.take_publish(&view, turn, publish, topic);
-        let command = turn.command(ClientAction::Publish(&publication));
+        self.propose_publish(turn, ClientAction::Publish(&publication))
+    }
+
+    #[inline(never)]
+    fn take_link_publish(
+        &mut self,
+        turn: &mut Turn,
+        publish: &Publish<'_>,
+        topic: &str,
+    ) -> Result<(), Violation> {
+        let (delivery, view) = self.delivering();
+        match delivery.take_link_packet(&view, turn, publish, topic)? {
+            LinkPacket::Ordinary => {
+                let publication = delivery.take_publish(&view, turn, publish, topic);
+                self.propose_publish(turn, ClientAction::Publish(&publication))
+            }
+            LinkPacket::Relayed(publication, sequence) => {
+                self.propose_publish(turn, ClientAction::Relay(&publication, sequence))
+            }
+            LinkPacket::Taken => {
+                self.exchange();
+                Ok(())
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn propose_publish(&mut self, turn: &Turn, action: ClientAction<'_>) -> Result<(), Violation> {
+        let command = turn.command(action);
         let cause = "with its alias spelled out, the packet is too large";
         (self.propose(&command).then_some(()))
             .ok_or(Violation::new(Reason::PACKET_TOO_LARGE, cause))

@@ -103,6 +103,7 @@ impl Core {
 
     pub fn synced(&mut self, point: SyncPoint) {
         self.delivery.synced(point);
+        self.deliver(Delivery::wake_unsynced_bridges);
     }
 
     pub fn set_space(&mut self, space: Space) {

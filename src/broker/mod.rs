@@ -17,10 +17,12 @@
 //! | retention | `finish_census`, `trim_history`, `yield_history` | `is_census_due`, `census`, `continue_census`, `retention` |
 //! | reads | `finish_read` | `next_read` |
 //! | HTTP | `call`, `abandon_call` | `next_answered_call` |
+//! | bridges | `claim_bridge`, `step_bridge` | `take_woken_bridges`, `take_excerpt` |
 //! | scripts | `finish_script` | `next_script` |
 //! | the stream | `apply_entry` | `wants_entry`, `next_entry` |
 //! | gossip | `hear_gossip` | `has_gossip`, `next_gossip` |
 
+mod bridges;
 mod clients;
 mod delivery;
 mod durability;
@@ -35,8 +37,10 @@ mod turns;
 
 use std::sync::Arc;
 
+pub use bridges::BridgeRun;
 pub use delivery::{
-    BufferSlot, Census, ConnectionKey, Flow, Input, Packets, SendBuffer, SyncPoint, stats,
+    BufferSlot, Census, ConnectionKey, Excerpt, ExcerptEntry, Flow, Input, Packets, SendBuffer,
+    SyncPoint, stats,
 };
 pub use durability::{CheckpointDraft, Commit};
 pub use memory::{Charge, Memory, SMALL_BYTES, UploadMeter};
@@ -44,7 +48,10 @@ pub use memory::{Charge, Memory, SMALL_BYTES, UploadMeter};
 pub use order::fuzzing::fuzz_cluster_formats;
 pub use order::{Binding, Chain, ClusterStatus, Fingerprint, Lineage, NodeStatus};
 pub use recovery::Recovery;
-pub use state::{CallId, trace_topic};
+pub use state::{
+    BridgeProgress, BridgeRules, BridgeStatus, BridgeStep, CallId, Fetched, FetchedMessage,
+    OwnedMessage, is_bridged, trace_topic,
+};
 
 use crate::auth::Policy;
 use crate::log::{Journal, Message};
@@ -185,6 +192,7 @@ impl Core {
         self.deliver(Delivery::fire_timers);
         self.deliver(Delivery::answer_due_waits);
         self.deliver(Delivery::plan);
+        self.announce_bridges();
     }
 
     /// The driver calls this several times a second, and before it lets a client in. A long gap means

@@ -90,6 +90,11 @@ impl Messages {
         offsets.iter().take_while(is_here).count()
     }
 
+    pub fn at(&self, offset: Offset) -> Option<Message<'_>> {
+        let index = self.index_of(offset);
+        (self.headers.get(index)?.offset == offset).then(|| self.get(index))
+    }
+
     fn offsets(&self) -> impl Iterator<Item = Offset> {
         self.headers.iter().map(|it| it.offset)
     }

@@ -1,4 +1,4 @@
-//! A reading in the OpenMetrics text format. Every label's values are a fixed set, or nodes' names.
+//! A reading in the OpenMetrics text format. Every label's values are a fixed set, or nodes' and bridges' names.
 
 use std::sync::atomic::AtomicU64;
 
@@ -9,7 +9,7 @@ use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 
 use super::{ProcessMemory, Reading};
-use crate::broker::stats::{DeadSource, DropCause};
+use crate::broker::stats::{BridgeReport, DeadSource, DropCause};
 use crate::broker::{ClusterStatus, NodeStatus};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -21,6 +21,12 @@ pub fn encode(reading: &Reading) -> String {
     register_gauges(own, reading);
     if let Some(cluster) = &reading.cluster {
         register_cluster(own.sub_registry_with_prefix("cluster"), cluster);
+    }
+    if !reading.gauges.bridges.is_empty() {
+        register_bridges(
+            own.sub_registry_with_prefix("bridge"),
+            &reading.gauges.bridges,
+        );
     }
     own.register(
         "sync_duration_seconds",
@@ -171,6 +177,57 @@ fn register_cluster(registry: &mut Registry, cluster: &ClusterStatus) {
         "node_silence_seconds",
         "Time since a node's last entry",
         |node| node.silent_ms as f64 / 1000.0,
+    );
+}
+
+fn register_bridges(registry: &mut Registry, bridges: &[BridgeReport]) {
+    let label = |bridge: &BridgeReport| [("bridge", bridge.name.to_string())];
+    let mut gauge = |name, help, value: fn(&BridgeReport) -> u64| {
+        let family = Family::<_, Gauge<u64, AtomicU64>>::default();
+        for bridge in bridges {
+            family.get_or_create(&label(bridge)).set(value(bridge));
+        }
+        registry.register(name, help, family);
+    };
+    gauge(
+        "configured",
+        "0 for a bridge that has left the configuration",
+        |it| it.is_configured.into(),
+    );
+    gauge(
+        "connected",
+        "1 while a bridge is connected to its peer",
+        |it| it.status.is_connected.into(),
+    );
+    gauge(
+        "pending_messages",
+        "Messages that a bridge has yet to send",
+        |it| it.pending,
+    );
+    gauge("lag_seconds", "The age of the oldest of those", |it| {
+        it.lag_ms.div_ceil(1000)
+    });
+    let mut counter = |name, help, value: fn(&BridgeReport) -> u64| {
+        let family = Family::<_, Counter>::default();
+        for bridge in bridges {
+            family.get_or_create(&label(bridge)).inc_by(value(bridge));
+        }
+        registry.register(name, help, family);
+    };
+    counter(
+        "messages_sent",
+        "Messages that a bridge's peer has taken",
+        |it| it.counts.sent,
+    );
+    counter(
+        "messages_received",
+        "Messages that a bridge has fetched and stored",
+        |it| it.counts.received,
+    );
+    counter(
+        "dead_letters",
+        "Messages that a bridge has given up on",
+        |it| it.counts.dead,
     );
 }
 

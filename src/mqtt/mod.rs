@@ -6,6 +6,7 @@
 //!
 //! Nothing here refers to the rest of the crate, so tests and benchmarks include it by path.
 
+pub mod bridge;
 pub mod client;
 pub mod encode;
 pub mod position;

@@ -1,5 +1,5 @@
 //! Reading certificates, passwords and the ACL again, on request or when their files change, and
-//! `[history]` on request.
+//! `[history]` and `[[bridge]]` on request.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -14,6 +14,7 @@ use tracing::{error, info};
 use super::acceptor::{Acceptor, ServerContext};
 use super::tls::ListenerTls;
 use crate::auth::Policy;
+use crate::bridge::BridgeSettings;
 use crate::config::{Config, FileError, History};
 
 /// Files are polled, since that also sees a swapped symlink and works on every file system. A
@@ -92,6 +93,8 @@ pub(crate) struct Reloader {
     /// The configuration file, and what it last said of history.
     config_file: Option<PathBuf>,
     history: History,
+    /// It is there once the bridges have been started.
+    pub(crate) bridges: Option<BridgeSettings>,
 }
 
 impl Reloader {
@@ -128,6 +131,7 @@ impl Reloader {
             watches,
             config_file: config.source().map(Into::into),
             history: config.history.clone(),
+            bridges: None,
         }
     }
 
@@ -150,6 +154,7 @@ impl Reloader {
                 Ok(()) => {
                     self.reload(context, acceptors, true);
                     self.reload_history(context);
+                    self.reload_bridges();
                 }
                 Err(RecvTimeoutError::Timeout) => self.reload(context, acceptors, false),
                 Err(RecvTimeoutError::Disconnected) => return,
@@ -171,6 +176,23 @@ impl Reloader {
                 context.runtime.set_history(history.clone());
                 self.history = history;
                 info!(?file, "reloaded [history]");
+            }
+        }
+    }
+
+    fn reload_bridges(&self) {
+        let Some((file, settings)) = self.config_file.as_deref().zip(self.bridges.as_ref()) else {
+            return;
+        };
+        let loaded = Config::from_file_and_environment(Some(file));
+        match loaded.and_then(|it| it.check_bridges().map(|()| it.bridges)) {
+            Err(cause) => {
+                error!(%cause, "cannot read [[bridge]] again, so the bridges stay as they were")
+            }
+            Ok(bridges) => {
+                if settings.replace(bridges) {
+                    info!(?file, "reloaded [[bridge]]");
+                }
             }
         }
     }

@@ -138,6 +138,7 @@ struct Woken<'a> {
     crowd: Vec<(Waker, usize)>,
     pacer: &'a Pacer,
     callers: Vec<(oneshot::Sender<CallReply>, CallReply)>,
+    bridges: Option<&'a Notify>,
     dispatcher: Option<&'a Notify>,
 }
 
@@ -163,6 +164,7 @@ impl Runtime {
                 crowd: Vec::new(),
                 pacer: &self.0.turn_pacer,
                 callers: Vec::new(),
+                bridges: None,
                 dispatcher: None,
             },
             runtime: self,
@@ -208,11 +210,15 @@ impl Locked<'_> {
         if state.core.has_gossip() {
             shared.wake_gossip.notify_one();
         }
+        if self.wakes_tasks && state.core.take_woken_bridges() {
+            self.woken.bridges = Some(&shared.wake_bridges);
+        }
         if state.core.has_reads() {
             shared.wake_reader.notify_one();
         }
         let is_dispatch_due = state.core.has_woken()
             || state.core.has_answered_calls()
+            || state.core.has_woken_bridges()
             || state.wants_append()
             || (state.is_writer_idle && state.core.wants_commit())
             || state
@@ -262,6 +268,9 @@ impl Drop for Woken<'_> {
         }
         while let Some((caller, answer)) = self.callers.pop() {
             let _caller_has_gone = caller.send(answer);
+        }
+        if let Some(bridges) = self.bridges {
+            bridges.notify_waiters();
         }
         // The dispatcher is woken last, so that one commit covers all that the other tasks do.
         if let Some(dispatcher) = self.dispatcher {

@@ -4,6 +4,7 @@
 //! what blocks on the disk (`writer`, `compactor`, `readers`) and run `scripts`. None does either
 //! while it holds the lock. In a `cluster`, a further task talks to NATS.
 
+mod bridges;
 mod cadence;
 mod cluster;
 mod compactor;
@@ -39,6 +40,7 @@ use crate::broker::{Binding, Charge, Core, Memory, Recovery};
 use crate::config::{Config, History, SyncMode};
 use crate::log::{self, Compactor, Disk, Folder, Reader, Writer};
 use crate::mqtt::Connect;
+pub use bridges::Attempt;
 use cluster::NodeTask;
 use lock::{Clock, LockedState, wall_ms};
 use pacer::Pacer;
@@ -62,6 +64,7 @@ struct Inner {
     write_pacer: Pacer,
     wake_dispatcher: Notify,
     wake_appender: Notify,
+    wake_bridges: Notify,
     wake_gossip: Notify,
     // Each of these condition variables is used with the lock of `state`.
     wake_writer: Condvar,
@@ -132,6 +135,7 @@ impl Runtime {
             write_pacer: Pacer::default(),
             wake_dispatcher: Notify::new(),
             wake_appender: Notify::new(),
+            wake_bridges: Notify::new(),
             wake_gossip: Notify::new(),
             wake_writer: Condvar::new(),
             wake_compactor: Condvar::new(),

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::bridges::ServedLink;
 use super::fetch::{Fetch, Page, ReadFor, backing_of, query_offsets};
 use super::groups::AssignedMessage;
 use super::output::Lane;
@@ -30,6 +31,8 @@ pub struct Outgoing {
     /// The numbers of the groups whose next message must tell of a gap. Each is here once.
     pub untold_gaps: Vec<u64>,
     pub fetch: Fetch,
+    /// Another broker's bridge has one, if it has asked to be sent anything.
+    pub link: Option<Box<ServedLink>>,
     /// The backlog below this offset was there when the connection began.
     resumed_below: Offset,
     /// Whether one of the session's replays may have messages waiting.
@@ -100,7 +103,7 @@ impl Delivery {
         let Some(outgoing) = &self.connections[key].outgoing else {
             return false;
         };
-        let has_lagging_replay = outgoing.has_lagging_replay;
+        let (has_lagging_replay, has_link) = (outgoing.has_lagging_replay, outgoing.link.is_some());
         let must_wait = || has_lagging_replay && self.awaits_sweep(view, key);
         let has_more = !outgoing.is_idle() && !must_wait() && self.drain_outbox(view, key);
         let connection = &mut self.connections[key];
@@ -111,7 +114,9 @@ impl Delivery {
                 out.append(&mut deferred)
             });
         }
-        has_more | (has_lagging_replay && self.drain_replays(view, key))
+        has_more
+            | (has_lagging_replay && self.drain_replays(view, key))
+            | (has_link && self.drain_link(view, key))
     }
 
     /// Whether the backlog may hold messages that a seek is about to let go.

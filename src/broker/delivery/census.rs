@@ -93,6 +93,8 @@ pub struct Census {
     is_memory_short: bool,
     oldest_time: Option<u64>,
     day_old_below: Offset,
+    /// Each configured bridge's number and oldest offset, and after `run` that message's time.
+    bridges: Vec<(u64, Offset, Option<u64>)>,
 }
 
 impl Census {
@@ -136,6 +138,13 @@ impl Census {
         for (index, unread) in &self.to_measure {
             let budget = &mut Budget(READS_PER_MEASURE);
             self.holders[*index].bytes += unread.tally(reader, &self.history, budget)?.bytes;
+        }
+        for (_, offset, time) in self
+            .bridges
+            .iter_mut()
+            .filter(|it| it.1 < self.history.head)
+        {
+            *time = reader.time_of(*offset)?;
         }
         self.purges.search(reader, &self.history)?;
         if let Some(offset) = self.oldest {
@@ -183,6 +192,7 @@ impl Delivery {
             is_memory_short: false,
             oldest_time: None,
             day_old_below: 0,
+            bridges: Vec::new(),
         }
     }
 
@@ -228,6 +238,8 @@ impl Delivery {
         let consumer = &view.consumers()[key];
         let is_owed = consumer.cursor.as_ref().is_some_and(|it| it.is_owed);
         let (mut unread, mut oldest) = (self.oldest_unread(view, key), consumer.oldest());
+        let of_bridge = oldest.filter(|_| consumer.is_named_bridge());
+        (census.bridges).extend(of_bridge.map(|it| (consumer.number, it, None)));
         if consumer.is_seeking() {
             // The node that was placing it may have gone.
             self.to_plan.insert(key);
@@ -294,8 +306,8 @@ impl Delivery {
         {
             self.holders.named_at.insert(holder.number, clock);
             tracing::warn!(
-                subscriber = ?holder.name,
-                "a message has been owed for over a day, and stays on disk until it is acknowledged: if the subscriber has gone for good, use session/delete"
+                           subscriber = ?holder.name,
+                           "a message has been owed for over a day, and stays on disk until it is acknowledged: if the subscriber has gone for good, use session/delete or bridge/delete"
             );
         }
     }
@@ -316,6 +328,8 @@ impl Delivery {
             }
             self.finish_purges(census.purges);
         }
+        let times = census.bridges.iter().filter_map(|it| Some((it.0, it.2?)));
+        self.bridging.oldest_times = times.collect();
         self.holders.oldest_time = census.oldest_time;
         self.holders.day_old_below = census.day_old_below;
         self.holders.has_judged = census.is_disk_short;
@@ -342,7 +356,7 @@ impl Delivery {
                 tracing::error!(
                     subscriber = ?holder.name,
                     bytes = holder.size(is_for_memory),
-                    "{short} is nearly full, so messages for the largest holder are refused: let it catch up, or use session/seek or session/delete"
+                    "{short} is nearly full, so messages for the largest holder are refused: let it catch up, or use session/seek, session/delete or bridge/seek"
                 );
             }
         }

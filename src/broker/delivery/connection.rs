@@ -96,6 +96,8 @@ pub struct Connection {
     /// How many deliveries may be in flight.
     pub receive_maximum: u16,
     pub is_bridge: bool,
+    /// Whether another Caddis has made it a link of its bridge.
+    pub is_link: bool,
     /// Whether one of its requests is a script that has not finished.
     pub has_script: bool,
     pub aliases: Aliases,
@@ -142,6 +144,7 @@ impl Connection {
                 .receive_maximum
                 .min(view.rules().sessions.max_inflight),
             is_bridge: connect.is_bridge,
+            is_link: false,
             has_script: false,
             aliases: Aliases::default(),
             rate: RateMeter::default(),
@@ -433,7 +436,8 @@ impl Delivery {
         } = &self.connections[key];
         *phase != Phase::Open
             || replies.is_some()
-            || (outgoing.as_ref()).is_some_and(|it| it.has_lagging_replay || !it.is_idle())
+            || (outgoing.as_ref())
+                .is_some_and(|it| it.has_lagging_replay || it.link.is_some() || !it.is_idle())
     }
 
     pub fn flow(&mut self, key: ConnectionKey) -> Flow {

@@ -3,6 +3,7 @@
 use foldhash::HashMap;
 
 use super::Delivery;
+use super::bridges::BridgeFeed;
 use super::fetch::Fetch;
 use crate::broker::state::{ConsumerKey, CursorPosition, DropCause, View};
 use crate::log::{Message, Offset, Trimmed};
@@ -20,6 +21,7 @@ pub struct ConsumerReader {
     pub oldest: Oldest,
     /// How often retention has passed the replay while its session was away.
     pub gaps: u64,
+    pub feed: Option<Box<BridgeFeed>>,
     pub cursor_fetch: Fetch,
     pub backlog_fetch: Fetch,
     pub parked_fetch: Fetch,
@@ -100,7 +102,9 @@ impl Delivery {
         if consumer.is_shared() || consumer.is_seeking() {
             self.to_plan.insert(key);
         }
-        if let Some(&connection) = consumer.owner().and_then(|it| self.attached.get(it)) {
+        if consumer.bridge.is_some() {
+            self.wake_bridge(view, key);
+        } else if let Some(&connection) = consumer.owner().and_then(|it| self.attached.get(it)) {
             self.connections[connection].outgoing().has_lagging_replay = true;
             self.wake(connection);
         }

@@ -103,6 +103,9 @@ impl Delivery {
                 encode::disconnect(out, peer, reason, why);
             });
         }
+        if let Some(link) = self.served_link(key).map(|it| it.bridge) {
+            self.free_feed(link);
+        }
         let connection = &mut self.connections[key];
         (connection.phase, connection.outgoing) = (Phase::Closing, None);
         self.opening.remove(&connection.epoch);
@@ -204,6 +207,7 @@ impl Delivery {
             "the node has lost touch with the cluster",
         );
         self.proposals.clear();
+        self.fence_bridges();
         self.is_expiring = false;
         self.readers
             .values_mut()

@@ -204,6 +204,13 @@ impl Delivery {
                 by_backlog,
             } => self.sweep(view, consumer, member, by_consumer, by_backlog),
 
+            Event::BridgeChanged(bridge) => self.bridge_changed(view, bridge),
+            Event::BridgeStepped {
+                bridge,
+                serial,
+                taken,
+            } => self.bridge_stepped(view, bridge, serial, taken),
+            Event::LinkOpened(session, opened) => self.link_opened(view, session, opened),
             Event::RequestOrdered(session, topic) => self.request_ordered(session, topic),
             Event::AdminOp(caller, only_reads) => {
                 self.admin_op_authorized(view, caller, only_reads)

@@ -102,7 +102,8 @@ impl Delivery {
         match members.iter().find_map(|&(it, _)| view.sessions()[it].link) {
             Some(link) => link.node == self.role.node,
             None => {
-                !members.is_empty() && (self.role.is_first || !self.readers[key].seeks.is_empty())
+                (!members.is_empty() || view.consumers()[key].bridge.is_some())
+                    && (self.role.is_first || !self.readers[key].seeks.is_empty())
             }
         }
     }

@@ -297,10 +297,51 @@ impl Delivery {
         publish: &'p Publish<'_>,
         topic: &'p str,
     ) -> Publication<'p> {
-        self.stats.messages_received += 1;
-        self.connections[turn.key].facts.received += 1;
+        let session = &view.sessions()[turn.session];
+        let message = self.message_of(view, turn, session, publish, topic);
+        Publication {
+            refusal: self.authorize_publish(view, turn, session, &message).err(),
+            message,
+            packet_id: publish.packet_id,
+        }
+    }
+
+    /// Takes a PUBLISH that another broker's bridge has sent. `properties` are without its position.
+    pub(super) fn take_relayed<'p>(
+        &mut self,
+        view: &View<'_>,
+        turn: &mut Turn,
+        publish: &'p Publish<'_>,
+        topic: &'p str,
+        properties: &'p [u8],
+    ) -> Publication<'p> {
         let session = &view.sessions()[turn.session];
         let message = Message {
+            properties,
+            ..self.message_of(view, turn, session, publish, topic)
+        };
+        self.sharing.verbatim = None;
+        let checked = view.check_relayed(session.rights(), &message);
+        Publication {
+            refusal: (checked.and_then(|()| self.authorize_publish(view, turn, session, &message)))
+                .err(),
+            message,
+            packet_id: publish.packet_id,
+        }
+    }
+
+    #[inline]
+    fn message_of<'p>(
+        &mut self,
+        view: &View<'_>,
+        turn: &Turn,
+        session: &Session,
+        publish: &'p Publish<'_>,
+        topic: &'p str,
+    ) -> Message<'p> {
+        self.stats.messages_received += 1;
+        self.connections[turn.key].facts.received += 1;
+        Message {
             topic,
             qos: publish.qos as u8,
             retain: publish.retain,
@@ -311,12 +352,6 @@ impl Delivery {
             properties: &publish.properties,
             payload: publish.payload,
             ..Message::default()
-        };
-        let refusal = self.authorize_publish(view, turn, session, &message).err();
-        Publication {
-            message,
-            packet_id: publish.packet_id,
-            refusal,
         }
     }
 

@@ -5,6 +5,7 @@
 
 mod aliases;
 mod arrivals;
+mod bridges;
 mod buffer;
 mod catch_up;
 mod census;
@@ -49,6 +50,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use slotmap::{SecondaryMap, SlotMap};
 
+pub use bridges::{Excerpt, ExcerptEntry, LinkPacket};
 pub use buffer::{BufferSlot, SendBuffer};
 pub use census::Census;
 pub use connection::{ConnectionKey, Flow};
@@ -64,6 +66,7 @@ use super::state::{ClientAction, Command, ConsumerKey, Retained, SessionKey, Vie
 use crate::auth::Policy;
 use crate::config::Limits;
 use arrivals::Arrivals;
+use bridges::Bridging;
 use buffer::Pool;
 use census::Holders;
 use client_events::ClientEvents;
@@ -131,6 +134,7 @@ pub struct Delivery {
     storage: LocalStorage,
     requests: Requests,
     erasing: Erasing,
+    bridging: Bridging,
 
     timers: BTreeSet<(u64, Timer)>,
     /// Whether this node has a `Command::Expire` under way.
@@ -195,6 +199,7 @@ impl Delivery {
             storage: LocalStorage::new(view.head(), durability),
             requests: Requests::default(),
             erasing: Erasing::new(view),
+            bridging: Bridging::new(view),
             timers: BTreeSet::new(),
             is_expiring: false,
             sys_retained: Retained::default(),

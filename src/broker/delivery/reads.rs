@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Delivery;
+use super::bridges::RefillSearch;
 use super::erasure::Survey;
 use super::fetch::{Fetch, Page, ReadFor};
 use super::read_queue::{Queued, ReadClass};
@@ -25,13 +26,14 @@ pub enum Question {
     History(Box<HistoryRead>),
     Session(Box<SessionRead>),
     Erasure(Box<Survey>),
+    Refill(Box<RefillSearch>),
 }
 
 pub enum Answer {
     Messages(Found),
     Start(Start),
     Reply(Reply),
-    /// The survey itself has what it has found.
+    /// The question itself has what it has found.
     Surveyed,
 }
 
@@ -89,6 +91,7 @@ impl Read {
             }
             Question::History(read) => reply(read.take_turn(reader, self.is_crowded)),
             Question::Session(read) => reply(read.take_turn(reader)),
+            Question::Refill(search) => search.take_turn(reader)?.then_some(Answer::Surveyed),
             Question::Erasure(survey) => survey.take_turn(reader)?.then_some(Answer::Surveyed),
         })
     }
@@ -114,6 +117,7 @@ impl Queued for Read {
             Question::Messages(Query::Offsets { .. }) => ReadClass::Backlog,
             Question::Messages(Query::Scan { .. })
             | Question::Start { .. }
+            | Question::Refill(_)
             | Question::Erasure(_) => ReadClass::Search,
             Question::History(read) => read.class(),
             Question::Session(_) => ReadClass::Request,
@@ -250,6 +254,9 @@ impl Delivery {
             }
             (_, Answer::Reply(reply), ReadFor::Request(read)) => {
                 self.answer_read(view, read, reply)
+            }
+            (Question::Refill(search), _, ReadFor::Cursor(key)) => {
+                self.propose_refill(view, key, *search)
             }
             (Question::Erasure(survey), Answer::Surveyed, read_for) => {
                 self.surveyed(view, read_for, survey)

@@ -123,7 +123,10 @@ impl Delivery {
 
     /// Retains a statistic for this node's subscribers.
     pub fn retain_statistic(&mut self, message: &Message<'_>) {
-        self.sys_retained.insert(OwnedMessage::new(message, 0));
+        match message.payload {
+            [] => _ = self.sys_retained.remove(message.topic.as_bytes()),
+            _ => self.sys_retained.insert(OwnedMessage::new(message, 0)),
+        }
     }
 
     /// Sends a QoS 0 message that no command has published to this node's plain subscriptions.

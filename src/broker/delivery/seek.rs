@@ -20,6 +20,9 @@ impl Delivery {
     /// Takes the next step for a cursor that is not placed.
     pub(super) fn plan_seek(&mut self, view: &View<'_>, key: ConsumerKey) {
         let consumer = &view.consumers()[key];
+        if consumer.bridge.is_some() {
+            return self.plan_refill(view, key);
+        }
         let Some(cursor) = consumer
             .cursor
             .as_ref()

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Delivery;
+pub use super::bridges::BridgeReport;
 pub use crate::broker::state::{DeadSource, DropCause};
 use crate::broker::state::{Pass, Target, View};
 
@@ -42,6 +43,7 @@ pub struct Gauges {
     pub keys: usize,
     pub waits: usize,
     pub is_storage_full: bool,
+    pub bridges: Vec<BridgeReport>,
 }
 
 /// `Gauges::backlog`, as far as it has been counted.
@@ -86,6 +88,7 @@ impl Delivery {
             session_memory: view.session_memory(),
             keys: view.store().usage().keys,
             waits: self.count_waits(),
+            bridges: self.bridge_reports(view),
             is_storage_full: self.fullness().check().is_err(),
         }
     }

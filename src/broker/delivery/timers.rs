@@ -34,7 +34,7 @@ impl Delivery {
     pub fn next_deadline(&self, view: &View<'_>) -> Option<u64> {
         let mut next = self.timers.first().map_or(u64::MAX, |(at, _)| *at);
         next = next.min(self.waits_deadline(view.now.clock).unwrap_or(u64::MAX));
-        if self.has_searches() {
+        if self.has_searches() || self.must_announce_bridges() {
             next = next.min(view.now.clock);
         }
         if self.role.is_member {

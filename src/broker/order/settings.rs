@@ -10,12 +10,14 @@ use bytesize::ByteSize;
 use super::ClusterState;
 use crate::auth::{Identity, Policy};
 use crate::broker::state::rows::{self, decode_number, decode_optional, put_optional};
-use crate::broker::state::{Context, Rules, State};
+use crate::broker::state::{BridgeRules, Context, Rules, State};
 use crate::config::{Config, HistoryRule, Limits, Sessions, SlowConsumer};
 use crate::log::codec::{Decoder, Encode, Malformed};
 
 /// Starts the settings of format 2. Format 1 starts with a varint, and never pads one like this.
 pub const FORMAT_2: [u8; 2] = [0x80, 0x00];
+/// Starts the list of bridges.
+const HAS_BRIDGES: u8 = 1;
 /// What `sessions.max_backlog` was in format 1 unless it was set.
 const FORMAT_1_MAX_BACKLOG: u64 = 1_000_000;
 
@@ -120,6 +122,11 @@ impl Settings {
         for (_, limit) in memory_limits(&mut self.rules.limits.clone()) {
             out.put_varint(*limit as u64);
         }
+        // The JSON starts with a bracket, so the list can be left out where there are no bridges.
+        if !self.rules.bridges.is_empty() {
+            out.put_u8(HAS_BRIDGES);
+            out.put_list(&self.rules.bridges, |out, bridge| bridge.encode(out));
+        }
         self.rules.policy.encode_rules(&mut out);
         out
     }
@@ -162,6 +169,10 @@ impl Settings {
                 *limit = usize::MAX;
             }
         }
+        self.rules.bridges = match input.clone().u8()? {
+            HAS_BRIDGES => input.u8().and_then(|_| input.list(BridgeRules::decode))?,
+            _ => Vec::new(),
+        };
         self.rules.is_format_1 = format_2.is_none();
         self.rules.policy = Arc::new(Policy::decode_rules(input.rest()).ok_or(Malformed)?);
         Ok(self)
@@ -251,6 +262,14 @@ impl Settings {
             settings.rules.policy.encode_rules(&mut rules);
             rules
         });
+        let (own, shared) = (&self.rules.bridges, &cluster.rules.bridges);
+        let unlike =
+            (own.iter().chain(shared)).filter(|it| !own.contains(it) || !shared.contains(it));
+        for name in std::collections::BTreeSet::from_iter(unlike.map(|it| &it.name)) {
+            differences.push(format!(
+                "the bridge {name:?} is not as in the cluster, so this node does not run it"
+            ));
+        }
         if own_rules != shared_rules {
             differences.push("the ACL or auth.admins is not the cluster's".to_owned());
         }

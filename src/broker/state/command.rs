@@ -4,11 +4,13 @@
 //! never evaluates a command again.
 
 use super::{
-    Assignment, CallId, ConnectRequest, Context, DisconnectCause, ErasureStep, Postponement, Purge,
-    Refusal, Report, ScriptEnd, SeekStep, SessionKey, Shortage, State,
+    Assignment, BridgeCommand, CallId, ConnectRequest, Context, DisconnectCause, ErasureStep,
+    LinkRequest, Postponement, Purge, Refusal, Report, ScriptEnd, SeekStep, SessionKey, Shortage,
+    State,
 };
 use crate::auth::Identity;
 use crate::log::{Message, Trim, Trims};
+use crate::mqtt::bridge::Sequence;
 use crate::mqtt::{Subscribe, Unsubscribe};
 
 pub enum Command<'a> {
@@ -39,6 +41,7 @@ pub enum Command<'a> {
     Assign(Box<Assignment>),
     Seek(SeekStep),
     Erase(Box<ErasureStep>),
+    Bridge(Box<BridgeCommand>),
     /// Replaces what the proposer asks for while it is short of room.
     Shortage(Shortage),
 }
@@ -46,6 +49,9 @@ pub enum Command<'a> {
 /// A command that comes from a session's connection.
 pub enum ClientAction<'a> {
     Publish(&'a Publication<'a>),
+    /// Another broker's bridge has sent a message, with its position.
+    Relay(&'a Publication<'a>, Sequence),
+    OpenLink(Box<LinkRequest>),
     /// PUBREL has freed this packet id.
     Release(u16),
     Subscribe(&'a Subscribe<'a>),
@@ -96,6 +102,7 @@ impl State {
             Command::TrimBudgets(ref trims) => self.trim_budgets(cx, trims),
             Command::Assign(ref assignment) => self.assign(cx, assignment),
             Command::Erase(ref step) => self.take_erasure_step(cx, step),
+            Command::Bridge(ref command) => self.take_bridge_step(cx, command),
             Command::Seek(ref step) => self.take_seek_step(cx, step),
             Command::Shortage(ref shortage) => self.set_shortage(cx, cx.proposer, shortage.clone()),
         }
@@ -113,6 +120,10 @@ impl State {
     ) {
         match *command {
             ClientAction::Publish(publication) => self.publish_for(cx, key, publication),
+            ClientAction::Relay(publication, sequence) => {
+                self.relay_for(cx, key, publication, sequence)
+            }
+            ClientAction::OpenLink(ref request) => self.open_link(cx, key, request),
             ClientAction::Release(packet_id) => self.release_packet_id(cx, key, packet_id),
             ClientAction::Subscribe(request) => self.subscribe(cx, key, request),
             ClientAction::Unsubscribe(request) => self.unsubscribe(cx, key, request),

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::bridges::Bridge;
 use super::{
     Backlog, Context, Cursor, CursorMove, Event, SessionKey, State, SubscriptionOptions, Target,
     Via, inner_of, is_shared, rows,
@@ -43,6 +44,7 @@ pub struct Consumer {
     pub turn: usize,
     /// While a replay's session has a link, this is the cursor as of its last report.
     pub cursor: Option<Cursor>,
+    pub bridge: Option<Box<Bridge>>,
     /// It counts the times that a command has put the cursor somewhere.
     pub version: u64,
     pub backlog: Backlog,
@@ -76,6 +78,7 @@ impl Consumer {
 
     pub fn is_seeking(&self) -> bool {
         self.cursor.as_ref().is_some_and(|it| !it.is_placed())
+            || self.bridge.as_ref().is_some_and(|it| it.refill.is_some())
     }
 
     /// The session whose own replay this is.
@@ -320,6 +323,7 @@ impl State {
     }
 
     pub(super) fn remove_consumer(&mut self, cx: &mut Context<'_>, key: ConsumerKey) {
+        self.detach_bridge(cx, key);
         let consumer = self.consumers.remove(key).expect("it has not been removed");
         let number = consumer.number;
         self.consumer_numbers.remove(&number);

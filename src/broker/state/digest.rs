@@ -74,7 +74,8 @@ impl State {
             store.revision(),
         ];
         let erasures = self.erasures.values().map(|job| job.steps);
-        let numbers = counters.into_iter().chain(self.counters()).chain(erasures);
+        let sources = Some(self.count_bridge_sources() as u64).filter(|&it| it > 0);
+        let numbers = (counters.into_iter().chain(self.counters())).chain(erasures.chain(sources));
         (numbers.chain(counts.map(|it| it as u64))).for_each(|it| totals.put_varint(it));
         let (hasher, after) = (&mut crc32fast::Hasher::new(), &self.audit);
         hasher.update(&totals);
@@ -159,4 +160,5 @@ fn describe_consumer(consumer: &Consumer, out: &mut Vec<u8>) {
     ] {
         out.put_varint(number);
     }
+    consumer.bridge.iter().for_each(|it| it.encode(true, out));
 }

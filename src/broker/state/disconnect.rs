@@ -136,6 +136,7 @@ impl State {
     /// Does to a node's clients what a restart does to all: their wills and keys wait for them.
     pub fn forget_proposer(&mut self, cx: &mut Context<'_>, node: u64) {
         self.set_shortage(cx, node, Shortage::default());
+        self.release_bridges(cx, Some(node));
         cx.emit(self, Event::ProposerGone(node));
         if self.rules.is_format_1 {
             for key in self.session_keys() {
@@ -180,7 +181,7 @@ impl State {
     /// Starts the clocks of all whose connections went with their broker, and so never disconnected.
     pub fn start_graces(&mut self, cx: &mut Context<'_>) {
         for key in self.consumer_keys() {
-            if self.consumers[key].members.is_empty() {
+            if self.consumers[key].members.is_empty() && !self.is_lasting_bridge(key) {
                 self.remove_consumer(cx, key);
             }
         }

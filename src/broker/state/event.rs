@@ -10,6 +10,7 @@ use super::{
 use crate::api::{Action, LuaOp, Reply};
 use crate::auth::Identity;
 use crate::log::{Message, Offset};
+use crate::mqtt::bridge::Opened;
 use crate::mqtt::{AckKind, Reason};
 use crate::store::{self, Effect};
 
@@ -161,6 +162,16 @@ pub enum Event<'a> {
         by_backlog: &'a [Range<Offset>],
     },
 
+    /// A bridge has changed in a way that must be on disk before it sends more, or is about to be removed.
+    BridgeChanged(ConsumerKey),
+    /// A step of a bridge has been applied, and has stored or buried this many messages.
+    BridgeStepped {
+        bridge: Option<ConsumerKey>,
+        serial: u64,
+        taken: usize,
+    },
+    /// The session's connection has become a link, and is to be told this.
+    LinkOpened(SessionKey, Opened),
     /// A session's request has its place in the order. The second field is its topic.
     RequestOrdered(SessionKey, &'a str),
     /// An op that takes an admin has been authorized. The second field says whether it only reads.

@@ -9,6 +9,7 @@
 #![forbid(clippy::disallowed_types)]
 
 mod backlog;
+mod bridges;
 mod clocks;
 mod command;
 mod connect;
@@ -65,6 +66,10 @@ use foldhash::HashMap;
 use slotmap::SlotMap;
 
 pub use backlog::Backlog;
+pub use bridges::{
+    BridgeCommand, BridgeCounts, BridgeProgress, BridgeRules, BridgeStatus, BridgeStep, Fetched,
+    FetchedMessage, LinkRequest, Refill, RefillStep, hash_of, is_bridged,
+};
 pub use command::{ClientAction, Command, Publication};
 pub use connect::{ConnectRequest, Inheritance, Link};
 pub use consumer::{Consumer, ConsumerKey};
@@ -92,7 +97,7 @@ pub use requests::{
     CallId, Caller, JobNumber, Origin, Receipt, ReplyTopic, ScriptEnd, ScriptOutcome, asks_for_lua,
     unwritable,
 };
-pub use retained::Retained;
+pub use retained::{Retained, SearchStep, TopicSearch};
 pub use router::{Matches, Route, Target};
 pub use scan::{Scan, ScanStep};
 pub use seek::{SeekStep, SeekStepKind};
@@ -112,6 +117,7 @@ use crate::auth::Policy;
 use crate::config::{Config, History, Limits, Sessions};
 use crate::log::Offset;
 use crate::store::{Now, Store};
+use bridges::Bridges;
 use digest::Audit;
 use disconnect::FollowUp;
 use expiry::Deadline;
@@ -130,6 +136,7 @@ pub struct Rules {
     pub sessions: Sessions,
     pub limits: Limits,
     pub policy: Arc<Policy>,
+    pub bridges: Vec<BridgeRules>,
     /// Whether these were stored in format 1. Commands then do exactly what they did in that release,
     /// since other nodes may have applied the same ones before they were upgraded.
     pub is_format_1: bool,
@@ -142,6 +149,7 @@ impl Rules {
             sessions: config.sessions.clone(),
             limits: config.limits.clone(),
             policy,
+            bridges: config.bridges.iter().map(BridgeRules::of).collect(),
             is_format_1: false,
         }
     }
@@ -182,6 +190,7 @@ pub struct State {
     deadlines: BTreeSet<(u64, Deadline)>,
     /// The erasures that have steps left, by number.
     erasures: BTreeMap<u64, ErasureJob>,
+    bridges: Bridges,
     shortages: Shortages,
 
     timeline: Arc<Timeline>,
@@ -232,6 +241,7 @@ impl State {
             store: RefCell::new(Store::new(&rules.limits)),
             deadlines: BTreeSet::new(),
             erasures: BTreeMap::new(),
+            bridges: Bridges::default(),
             shortages: Shortages::default(),
             timeline: Arc::default(),
             skew: 0,
@@ -282,6 +292,10 @@ impl State {
         self.consumer_numbers
             .get(&number)
             .map(|&key| &self.consumers[key])
+    }
+
+    pub fn consumer_key(&self, number: u64) -> Option<ConsumerKey> {
+        self.consumer_numbers.get(&number).copied()
     }
 
     pub fn retained(&self) -> &Retained {

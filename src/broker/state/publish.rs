@@ -103,7 +103,7 @@ impl State {
 
     /// Checks that there is room for a message. `publish` itself refuses nothing.
     #[inline]
-    fn admit(&mut self, cx: &Context<'_>, message: &Message<'_>) -> Result<(), Refusal> {
+    pub(super) fn admit(&mut self, cx: &Context<'_>, message: &Message<'_>) -> Result<(), Refusal> {
         if message.retain {
             self.retained.has_room_for([message], &self.rules.limits)?;
         }
@@ -130,7 +130,7 @@ impl State {
     }
 
     #[cold]
-    fn refuse_publish(
+    pub(super) fn refuse_publish(
         &mut self,
         cx: &mut Context<'_>,
         publish: Unacknowledged,

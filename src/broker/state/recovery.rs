@@ -160,6 +160,7 @@ impl State {
                 }
                 rows::TIMELINE => self.timeline = Arc::new(Timeline::decode(value)?),
 
+                rows::BROKER_ID => self.restore_broker_id(value)?,
                 rows::UNPINNED_BELOW => self.unpinned_below = split_key(value)?.0,
                 rows::FIRST_DEAD_LETTER => self.first_dead_letter = Some(split_key(value)?.0),
                 rows::SHORTAGES => self.shortages.restore(value)?,
@@ -179,6 +180,9 @@ impl State {
             (rows::WILLS, None) => _ = self.remove_will(rows::text(key)?),
             (rows::SESSIONS, _) => self.restore_session(cx, split_key(key)?.0, value)?,
             (rows::CONSUMERS, _) => self.restore_consumer(cx, split_key(key)?.0, value)?,
+            (rows::BRIDGES | rows::BRIDGE_SOURCES | rows::ADDITIONS, _) => {
+                return self.restore_for_bridge(table, split_key(key)?.0, value);
+            }
             (rows::BACKLOG_CHUNKS, _) => return self.restore_chunk(key, value),
             (rows::PARKED, _) => {
                 let (number, offset) = split_key(key)?;
@@ -420,7 +424,10 @@ impl State {
             .into_iter()
             .filter(|_| policy != SlowConsumer::Backpressure)
         {
-            while self.consumers[key].backlog.len() > limit && self.drop_oldest_of_group(cx, key) {}
+            while self.consumers[key].backlog.len() > limit
+                && !self.consumers[key].is_named_bridge()
+                && self.drop_oldest_of_group(cx, key)
+            {}
         }
     }
 
@@ -428,6 +435,7 @@ impl State {
     /// here, since the next start gives clients all of theirs.
     pub fn end_all_links(&mut self, cx: &mut Context<'_>) {
         cx.journal.delete(rows::BROKER, rows::SHORTAGES);
+        self.release_bridges(cx, None);
         if self.review.take().is_some() {
             cx.journal.delete(rows::BROKER, rows::REVIEW);
         }

@@ -84,6 +84,9 @@ impl State {
         } else if !self.is_recovering {
             self.start_review(cx, |review| review.has_new_rules = true);
         }
+        if !self.is_recovering {
+            self.configure_bridges(cx);
+        }
         cx.emit(self, Event::RulesChanged);
     }
 
@@ -116,10 +119,14 @@ impl State {
         for (target, _) in route.by_target() {
             match target {
                 Target::Session(key) => check(key),
-                Target::Consumer(key) => self.consumers[key]
-                    .members
-                    .iter()
-                    .for_each(|it| check(it.0)),
+                Target::Consumer(key) => {
+                    let consumer = &self.consumers[key];
+                    let served = consumer
+                        .bridge
+                        .as_ref()
+                        .and_then(|it| self.session_numbered(it.session?));
+                    (consumer.members.iter().map(|it| it.0).chain(served)).for_each(&mut check);
+                }
             }
         }
         outdated

@@ -59,7 +59,10 @@ impl State {
             self.update_rights_for(cx, &route, message.topic);
         }
         message.in_history = route.in_history;
-        message.owed = message.qos > 0 && route.may_queue;
+        message.owed = match message.qos {
+            0 => self.any_bridge_wants(&route, &message),
+            _ => route.may_queue,
+        };
         if message.qos == 0 && cx.fullness.check().is_err() {
             self.skip_storing(cx, &mut message, &mut retains);
         } else if message.qos == 0 && self.reaches_throttled(&route, &message) {
@@ -115,7 +118,7 @@ impl State {
     ) {
         let needs_room =
             *retains && !message.payload.is_empty() && !message.topic.starts_with("$SYS/");
-        if message.in_history || needs_room {
+        if message.in_history || message.owed || needs_room {
             cx.emit(
                 self,
                 Event::Dropped {
@@ -125,7 +128,7 @@ impl State {
                 },
             );
         }
-        message.in_history = false;
+        (message.in_history, message.owed) = (false, false);
         if needs_room {
             self.remove_outdated(cx, message.topic);
             *retains = false;
@@ -224,7 +227,9 @@ impl State {
         message: &Message<'_>,
     ) {
         let consumer = &self.consumers[key];
-        if consumer.cursor.is_some() && message.in_history {
+        if consumer.bridge.is_some() {
+            self.queue_for_bridge(cx, key, message);
+        } else if consumer.cursor.is_some() && message.in_history {
             self.match_cursor(cx, key, message);
         } else if self.group_queues(key, message) {
             self.queue_for_group(cx, key, message);
@@ -255,7 +260,10 @@ impl State {
                 options.is_some_and(|it| it.qos > QoS::AtMostOnce)
                     && session.may_read(message.topic)
             }
-            Target::Consumer(key) => self.group_queues(key, message),
+            Target::Consumer(key) => {
+                let is_served = !self.consumers[key].is_named_bridge() && message.qos > 0;
+                self.group_queues(key, message) || is_served && self.bridge_wants(key, message)
+            }
         }
     }
 
@@ -291,6 +299,7 @@ impl State {
                 let by_cursor = (self.consumers[key].cursor.as_ref()).is_some_and(|it| it.is_owed);
                 by_cursor && message.in_history && self.candidates(key, 0, message).next().is_some()
                     || self.group_queues(key, message)
+                    || self.bridge_wants(key, message)
             }
             Target::Consumer(_) => false,
         };

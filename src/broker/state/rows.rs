@@ -39,12 +39,19 @@ pub const RELEASES: u8 = 13;
 pub const CLEARINGS: u8 = 20;
 /// The erasures that have steps left, by number.
 pub const ERASURES: u8 = 21;
+/// What makes a consumer a bridge, by its number.
+pub const BRIDGES: u8 = 24;
+/// The positions of other brokers' bridges that send here, by a hash of who they are.
+pub const BRIDGE_SOURCES: u8 = 25;
+/// Offsets that a refill has put into a bridge's backlog. Like a release, the row is deleted at once.
+pub const ADDITIONS: u8 = 26;
 /// The tables from here up are the store's.
 pub const FIRST_OF_STORE: u8 = 32;
 
 pub const CLOCK_SKEW: &[u8] = b"skew";
 pub const FIRST_DEAD_LETTER: &[u8] = b"dead";
 pub const RESERVED_NUMBERS: &[u8] = b"numbers";
+pub const BROKER_ID: &[u8] = b"id";
 pub const TIMELINE: &[u8] = b"timeline";
 pub const TRIMMED: &[u8] = b"trimmed";
 pub const UNPINNED_BELOW: &[u8] = b"unkept";

@@ -285,6 +285,7 @@ impl State {
             "it is disconnected first"
         );
         let client_id = self.sessions[key].client_id.clone();
+        self.end_link_of(cx, self.sessions[key].number);
         match self.ends_in_turns(key) {
             true => self.take_turn_at_ending(cx, key),
             false => self.remove_session(cx, key),

@@ -52,12 +52,22 @@ impl State {
     /// Works `session_memory` out afresh.
     pub(super) fn count_session_memory(&self) -> usize {
         let wills = self.wills.iter().map(|(id, will)| will_size(id, will));
-        self.sessions.values().map(Session::size).chain(wills).sum()
+        let bridges = self.consumers.values().filter_map(|it| it.bridge.as_ref());
+        let sessions = self.sessions.values().map(Session::size);
+        (sessions
+            .chain(wills)
+            .chain(bridges.map(|it| it.session_size())))
+        .sum()
     }
 
     /// Checks that there is room for `growth` more bytes, after which their holder has `size`.
     /// Only growth is refused, so a broker that is over a lowered limit can still be put right.
-    fn check_room(&self, size: usize, growth: usize, is_lasting: bool) -> Result<(), Refusal> {
+    pub(super) fn check_room(
+        &self,
+        size: usize,
+        growth: usize,
+        is_lasting: bool,
+    ) -> Result<(), Refusal> {
         let (limits, is_small) = (&self.rules.limits, size <= SMALL_SESSION_BYTES);
         let (total, most) = (self.session_memory + growth, limits.max_session_memory);
         // What is small and ends with its connection is bounded by the connections. So an admin

@@ -44,7 +44,8 @@ pub struct Rig {
     pub seat: Option<Seat>,
     /// Its process does nothing, and time goes on.
     pub is_paused: bool,
-    starts: u64,
+    /// How often it has been started, which seeds the next start.
+    pub starts: u64,
     /// What stopped the writer or the keeper, until the next start.
     pub failure: Option<log::Error>,
     pub process: Option<Process>,

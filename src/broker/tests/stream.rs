@@ -297,6 +297,11 @@ fn shared_state(core: &mut Core) -> String {
         view.store().is_sweeping()
     ));
     line(format_args!("{:?}", view.next_erasure()));
+    line(format_args!(
+        "{:?} {}",
+        view.broker_id(),
+        view.count_bridge_sources()
+    ));
     for (id, &key) in view.clients() {
         let session = &view.sessions()[key];
         let (number, link, received) = (session.number, session.link, &session.received);
@@ -350,7 +355,9 @@ fn shared_state(core: &mut Core) -> String {
             &it.requeued,
             &it.parked,
         );
-        line(format_args!("{} {assigned:?} {owed:?}", it.name));
+        let mut bridge = Vec::new();
+        it.bridge.iter().for_each(|it| it.encode(true, &mut bridge));
+        line(format_args!("{} {assigned:?} {owed:?} {bridge:?}", it.name));
     }
     for (id, will) in BTreeMap::from_iter(view.wills()) {
         line(format_args!("will of {id} {:?}", will.due));

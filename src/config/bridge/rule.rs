@@ -52,11 +52,36 @@ impl BridgeRule {
         rules.iter().find_map(|rule| rule.map(topic))
     }
 
+    /// As `map_by_first`, for a message that was owed under earlier rules too. If no filter matches it
+    /// now, it is named by the first rule whose prefix it has.
+    pub(crate) fn map_owed<'a>(rules: &[Self], topic: &'a str) -> Option<Cow<'a, str>> {
+        if rules
+            .iter()
+            .any(|it| topic::matches(&it.source_filter, topic))
+        {
+            return Self::map_by_first(rules, topic);
+        }
+        let mut fitting = rules
+            .iter()
+            .filter(|it| topic.starts_with(&it.source_prefix));
+        fitting.find_map(|rule| rule.rename(topic))
+    }
+
+    /// All that decides which topics it carries, and what it calls them.
+    pub(crate) fn parts(&self) -> [&str; 3] {
+        [
+            &self.source_filter,
+            &self.source_prefix,
+            &self.destination_prefix,
+        ]
+    }
+
     /// What a topic is called on the other side, or `None` if this rule does not carry it.
     pub(crate) fn map<'a>(&self, topic: &'a str) -> Option<Cow<'a, str>> {
-        if !topic::matches(&self.source_filter, topic) {
-            return None;
-        }
+        topic::matches(&self.source_filter, topic).then(|| self.rename(topic))?
+    }
+
+    fn rename<'a>(&self, topic: &'a str) -> Option<Cow<'a, str>> {
         let prefix = &self.destination_prefix;
         let mapped = match topic.strip_prefix(&self.source_prefix) {
             Some(rest) if prefix.is_empty() => {

@@ -25,7 +25,7 @@ pub use scripts::{Finished, Task};
 use super::fetch::{Fetch, ReadFor};
 use super::reads::Question;
 use super::{ConnectionKey, Delivery};
-use crate::api::{Action, Reply, RetainedOp, SessionOp};
+use crate::api::{Action, BridgeOp, Reply, RetainedOp, SessionOp};
 use crate::auth::Identity;
 use crate::broker::state::{CallId, Caller, ConsumerKey, Origin, Refusal, Reveals, View};
 use crate::log::Ticket;
@@ -147,6 +147,7 @@ impl Delivery {
             Action::Retained(RetainedOp::List { filter, paging }) => {
                 return self.list_retained(view, requester, filter, paging);
             }
+            Action::Bridge(BridgeOp::List) => self.list_bridges(view),
             Action::Erase(op) => return self.dry_run(view, requester, &op),
             Action::Session(SessionOp::List(query)) => {
                 return self.list_sessions(view, requester, query);
@@ -168,6 +169,7 @@ impl Delivery {
                 SessionOp::Seek { .. } | SessionOp::Disconnect { .. } | SessionOp::Delete { .. },
             )
             | Action::Retained(RetainedOp::Delete { .. })
+            | Action::Bridge(_)
             | Action::Script(_) => {
                 unreachable!("the state handles what may write")
             }

@@ -7,13 +7,14 @@ use crate::auth::Identity;
 use crate::broker::notice::{ForwardedReply, Successor};
 use crate::broker::state::rows::{decode_identity, decode_ranges};
 use crate::broker::state::{
-    Assignee, Assignment, CallId, ClientAction, ConnectRequest, CursorMove, CursorPosition,
-    DeliveryOptions, ErasureStep, Inheritance, Link, OutboxProgress, Postponement, Publication,
-    Purge, Receipt, Refusal, Report, ScriptEnd, ScriptOutcome, SeekStep, SeekStepKind, Shortage,
-    Start, Will,
+    Assignee, Assignment, BridgeCommand, BridgeStep, CallId, ClientAction, ConnectRequest,
+    CursorMove, CursorPosition, DeliveryOptions, ErasureStep, Inheritance, Link, LinkRequest,
+    OutboxProgress, Postponement, Publication, Purge, Receipt, Refusal, Report, ScriptEnd,
+    ScriptOutcome, SeekStep, SeekStepKind, Shortage, Start, Will,
 };
 use crate::log::codec::Malformed;
 use crate::log::{Message, Ticket, Trim, Trims};
+use crate::mqtt::bridge::{BridgePosition, BrokerId, Sequence};
 use crate::mqtt::{QoS, Reason, Subscribe, SubscribeOptions, Unsubscribe};
 use crate::store::script::{Plan, Script};
 
@@ -34,7 +35,7 @@ pub fn decode<'p, 'a>(
 ) -> Result<Item<'p>, Malformed> {
     let item = match fields.input.u8()? {
         kind @ (PUBLISH | RELEASE | SUBSCRIBE | UNSUBSCRIBE | REPORT | SET_EXPIRY | DISCONNECT
-        | END_OVERFLOWED) => {
+        | OPEN_LINK | END_OVERFLOWED) => {
             let (number, epoch) = (fields.number(1)?, fields.number(2)?);
             let command =
                 (kind != END_OVERFLOWED).then(|| decode_for_client(kind, number, fields, parts));
@@ -105,6 +106,11 @@ pub fn decode<'p, 'a>(
             messages: fields.number(6)?,
             spared: fields.nested(7, ErasureStep::decode_spared)?,
         }))),
+        BRIDGE => Item::Command(Command::Bridge(Box::new(BridgeCommand {
+            bridge: fields.number(1)?,
+            serial: fields.number(2)?,
+            step: fields.nested(3, BridgeStep::decode)?,
+        }))),
         SHORTAGE => Item::Command(Command::Shortage(Shortage {
             trim: Trim {
                 start_offset: fields.number(1)?,
@@ -170,7 +176,7 @@ fn decode_for_client<'p, 'a>(
     Ok(match kind {
         PUBLISH => {
             let flags = fields.byte(3)?;
-            ClientAction::Publish(parts.publication.insert(Publication {
+            let publication = parts.publication.insert(Publication {
                 packet_id: fields.number(4)?,
                 message: Message {
                     qos: flags & 3,
@@ -189,8 +195,25 @@ fn decode_for_client<'p, 'a>(
                         why: fields.str(10)?,
                     }),
                 },
-            }))
+            });
+            match fields.added(20)? {
+                0 => ClientAction::Publish(publication),
+                1 => ClientAction::Relay(publication, Sequence::Probe),
+                form => {
+                    let (epoch, index) = (fields.number(21)?, fields.number(22)?);
+                    let after = Some(fields.number(23)?).filter(|_| form == 3);
+                    let position = BridgePosition { epoch, index };
+                    ClientAction::Relay(publication, Sequence::At { position, after })
+                }
+            }
         }
+        OPEN_LINK => ClientAction::OpenLink(Box::new(LinkRequest {
+            packet_id: fields.number(3)?,
+            source: fields.number(4)?,
+            user: fields.number(5)?,
+            broker: BrokerId(fields.number(6)?),
+            filters: fields.nested(7, |input| input.list(|it| it.str().map(String::from)))?,
+        })),
         RELEASE => ClientAction::Release(fields.number(3)?),
         SUBSCRIBE => ClientAction::Subscribe(parts.subscribe.insert(Subscribe {
             packet_id: fields.number(3)?,

@@ -9,6 +9,7 @@ use crate::broker::state::{
     SeekStepKind, Will,
 };
 use crate::log::codec::Encode;
+use crate::mqtt::bridge::Sequence;
 
 /// It writes nothing for a command whose session has ended.
 pub fn put_command(out: &mut Vec<u8>, state: &State, command: &Command<'_>) {
@@ -121,6 +122,11 @@ pub fn put_command(out: &mut Vec<u8>, state: &State, command: &Command<'_>) {
             .number(6, step.messages)
             .nested(7, |out| step.put_spared(out))
             .end(),
+        Command::Bridge(it) => FieldWriter::new(out, BRIDGE)
+            .number(1, it.bridge)
+            .number(2, it.serial)
+            .nested(3, |out| it.step.encode(out))
+            .end(),
         Command::Shortage(it) => {
             let holders =
                 |out: &mut Vec<u8>| out.put_list(it.holders.iter().copied(), Vec::put_varint);
@@ -138,7 +144,8 @@ fn put_for_client(out: &mut Vec<u8>, number: u64, epoch: u64, command: &ClientAc
     let mut fields = FieldWriter::new(
         out,
         match command {
-            ClientAction::Publish(_) => PUBLISH,
+            ClientAction::Publish(_) | ClientAction::Relay(..) => PUBLISH,
+            ClientAction::OpenLink(_) => OPEN_LINK,
             ClientAction::Release(_) => RELEASE,
             ClientAction::Subscribe(_) => SUBSCRIBE,
             ClientAction::Unsubscribe(_) => UNSUBSCRIBE,
@@ -149,22 +156,26 @@ fn put_for_client(out: &mut Vec<u8>, number: u64, epoch: u64, command: &ClientAc
     );
     fields.number(1, number).number(2, epoch);
     match command {
-        ClientAction::Publish(Publication {
-            message,
-            packet_id,
-            refusal,
-        }) => fields
-            .number(
-                3,
-                u8::from(refusal.is_some()) << 3 | u8::from(message.retain) << 2 | message.qos,
-            )
-            .number(4, *packet_id)
-            .number(5, message.expires_at.unwrap_or(0))
-            .bytes(6, message.topic)
-            .bytes(7, message.properties)
-            .bytes(8, message.payload)
-            .number(9, refusal.map_or(0, |it| it.reason.0))
-            .bytes(10, refusal.map_or("", |it| it.why)),
+        ClientAction::Publish(publication) => put_publication(&mut fields, publication),
+        ClientAction::Relay(publication, sequence) => {
+            let fields = put_publication(&mut fields, publication);
+            match *sequence {
+                Sequence::Probe => fields.number(20, 1_u8),
+                Sequence::At { position, after } => fields
+                    .number(20, 2 + u8::from(after.is_some()))
+                    .number(21, position.epoch)
+                    .number(22, position.index)
+                    .number(23, after.unwrap_or(0)),
+            }
+        }
+        ClientAction::OpenLink(request) => fields
+            .number(3, request.packet_id)
+            .number(4, request.source)
+            .number(5, request.user)
+            .number(6, request.broker.0)
+            .nested(7, |out| {
+                out.put_list(&request.filters, |out, it| out.put_str(it))
+            }),
         ClientAction::Release(packet_id) => fields.number(3, *packet_id),
         ClientAction::Subscribe(request) => fields
             .number(3, request.packet_id)
@@ -201,6 +212,30 @@ fn put_for_client(out: &mut Vec<u8>, number: u64, epoch: u64, command: &ClientAc
         }
     }
     .end();
+}
+
+#[inline]
+fn put_publication<'f, 'o>(
+    fields: &'f mut FieldWriter<'o>,
+    publication: &Publication<'_>,
+) -> &'f mut FieldWriter<'o> {
+    let Publication {
+        message,
+        packet_id,
+        refusal,
+    } = publication;
+    fields
+        .number(
+            3,
+            u8::from(refusal.is_some()) << 3 | u8::from(message.retain) << 2 | message.qos,
+        )
+        .number(4, *packet_id)
+        .number(5, message.expires_at.unwrap_or(0))
+        .bytes(6, message.topic)
+        .bytes(7, message.properties)
+        .bytes(8, message.payload)
+        .number(9, refusal.map_or(0, |it| it.reason.0))
+        .bytes(10, refusal.map_or("", |it| it.why))
 }
 
 fn put_move(

@@ -48,6 +48,8 @@ const END_SCRIPT: u8 = 32;
 const ERASE: u8 = 40;
 const PADDING: u8 = 41;
 const TRIM_BUDGETS: u8 = 42;
+const BRIDGE: u8 = 56;
+const OPEN_LINK: u8 = 57;
 
 /// These are in the order that numbers them in the stream.
 const DISCONNECT_CAUSES: [DisconnectCause; 8] = [

@@ -15,8 +15,8 @@ pub use scripts::{JobNumber, Receipt, ScriptEnd, ScriptOutcome, asks_for_lua};
 use super::publish::Unacknowledged;
 use super::{Context, Event, Refusal, Reveals, State, View};
 use crate::api::{
-    Action, HistoryOp, HistoryQuery, REQUEST_PREFIX, Reply, Request, RetainedOp, ScriptOp,
-    SessionOp, excerpt,
+    Action, BridgeOp, HistoryOp, HistoryQuery, REQUEST_PREFIX, Reply, Request, RetainedOp,
+    ScriptOp, SessionOp, excerpt,
 };
 use crate::auth::{Identity, Rights};
 use crate::log::Message;
@@ -228,6 +228,30 @@ impl State {
                     return cx.emit(self, Event::ErasureBegun(caller, job));
                 }
                 Err(error) => (error.into(), Reveals::Nothing),
+            },
+            Ok(Action::Bridge(BridgeOp::List)) => (reply_of(Ok(())), Reveals::Nothing),
+            Ok(Action::Bridge(BridgeOp::Seek { name, from })) => {
+                match self.seek_bridge(cx, &name, from) {
+                    Ok(consumer) => {
+                        self.accept(cx, &mut caller);
+                        return cx.emit(
+                            self,
+                            Event::Sought {
+                                caller,
+                                consumer,
+                                is_new: false,
+                            },
+                        );
+                    }
+                    Err(error) => (error.into(), Reveals::Everything),
+                }
+            }
+            Ok(Action::Bridge(BridgeOp::Delete { name })) => match self.delete_bridge(cx, &name) {
+                Ok(was_there) => (
+                    Reply::success(|it| _ = it.put("deleted", was_there)),
+                    Reveals::Everything,
+                ),
+                Err(error) => (error.into(), Reveals::Everything),
             },
             Ok(Action::Script(op)) => return self.handle_script_op(cx, caller, op),
         };

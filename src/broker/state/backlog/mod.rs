@@ -295,6 +295,54 @@ impl Backlog {
         self.shorten_to(len);
     }
 
+    /// Adds the ascending `ranges`, whose messages take `bytes`, wherever they belong. Only the chunks
+    /// that they reach are coded anew.
+    pub fn insert(&mut self, ranges: &[Range<Offset>], bytes: u64) {
+        let (Some(first), Some(last)) = (ranges.first(), ranges.last()) else {
+            return;
+        };
+        self.encode_tail();
+        let after = |offset| self.chunks.partition_point(|chunk| chunk.id <= offset);
+        // The first chunk holds offsets that have left, which must not come back behind new ones.
+        let reached =
+            after(first.start).saturating_sub(1)..after(last.end - 1).max(1).min(self.chunks.len());
+        let end = self.chunks.get(reached.end).map_or(Offset::MAX, |it| it.id);
+        let mut runs = Vec::from_iter(
+            self.ranges_after(reached.start)
+                .take_while(|it| it.start < end),
+        );
+        let old_len: u64 = runs.iter().map(|it| it.end - it.start).sum();
+        runs.extend_from_slice(ranges);
+        runs.sort_unstable_by_key(|it| it.start);
+        let mut merged = Self::default();
+        (runs.into_iter()).for_each(|it| merged.push_run(it, &DeliveryOptions::default()));
+        merged.encode_tail();
+
+        let later = self.chunks.split_off(reached.end);
+        let replaced = self
+            .chunks
+            .drain(reached.start..)
+            .filter(|it| it.stored_len > 0);
+        self.retired.extend(replaced.map(|it| it.id));
+        if reached.start == 0 {
+            (self.head, self.decoded) = (merged.head, merged.decoded);
+        }
+        if later.is_empty() {
+            self.encoded = merged.encoded;
+        }
+        self.chunks.extend(merged.chunks.into_iter().chain(later));
+        let (added, offered) = (
+            merged.len - old_len,
+            ranges.iter().map(|it| it.end - it.start).sum(),
+        );
+        self.bytes += bytes.checked_div(offered).unwrap_or(0) * added;
+        (self.len, self.watermark) = (self.len + added, self.watermark.max(last.end));
+    }
+
+    pub fn contains(&self, offset: Offset) -> bool {
+        self.offsets_from(offset).next() == Some(offset)
+    }
+
     /// The queued offsets, oldest first.
     pub fn ranges(&self) -> impl Iterator<Item = Range<Offset>> {
         self.ranges_after(0)
@@ -387,92 +435,4 @@ fn outside(mut offsets: Range<Offset>, ranges: &[Range<Offset>]) -> Vec<Range<Of
 }
 
 #[cfg(test)]
-mod tests {
-    use std::collections::BTreeMap;
-
-    use super::*;
-    use crate::mqtt::QoS;
-
-    fn drain(mut backlog: Backlog) -> VecDeque<(Offset, DeliveryOptions)> {
-        std::iter::from_fn(|| {
-            let (offset, options) = backlog.front()?;
-            let entry = (offset, options.clone());
-            backlog.pop();
-            Some(entry)
-        })
-        .collect()
-    }
-
-    #[test]
-    fn behaves_as_a_plain_queue_also_across_storage() {
-        for seed in 0..40 {
-            let mut rng = fastrand::Rng::with_seed(seed);
-            let (mut backlog, mut model) = (Backlog::default(), VecDeque::new());
-            let mut stored = BTreeMap::new();
-            let mut store = |backlog: &mut Backlog| {
-                backlog.store(|id, chunk| match chunk {
-                    Some(chunk) => drop(stored.insert(id, chunk.to_vec())),
-                    None => drop(stored.remove(&id)),
-                });
-            };
-            let (mut offset, pops) = (0_u64, rng.u8(10..60));
-            for _ in 0..3000 {
-                match rng.u8(..100) {
-                    0 => store(&mut backlog),
-                    1 => {
-                        let mut ends = [(); 4]
-                            .map(|()| offset.saturating_sub(rng.u64(..1 << (seed % 20))) + 1);
-                        ends.sort_unstable();
-                        let ranges = [ends[0]..ends[1], ends[2]..ends[3]];
-                        backlog.remove(&ranges);
-                        model.retain(|(offset, _)| !ranges.iter().any(|it| it.contains(offset)));
-                    }
-                    roll if roll < pops => {
-                        let front = backlog.front().map(|(at, options)| (at, options.clone()));
-                        assert_eq!(front, model.pop_front(), "seed {seed}");
-                        backlog.pop();
-                    }
-                    _ => {
-                        offset += if rng.bool() { 1 } else { rng.u64(1..500) };
-                        let options = DeliveryOptions {
-                            qos: QoS::AtLeastOnce,
-                            retain: rng.u8(..10) == 0,
-                            ids: (0..rng.u32(..40) / 12).collect(),
-                        };
-                        backlog.push(offset, 1, &options);
-                        model.push_back((offset, options));
-                    }
-                }
-                assert_eq!(backlog.len(), model.len() as u64, "seed {seed}");
-            }
-            let offsets = model.iter().map(|(offset, _)| *offset);
-            assert!(backlog.ranges().flatten().eq(offsets), "seed {seed}");
-
-            let later = model
-                .iter()
-                .map(|(offset, _)| *offset)
-                .filter(|&it| it >= offset / 2);
-            assert!(backlog.offsets_from(offset / 2).eq(later), "seed {seed}");
-            store(&mut backlog);
-            assert!(backlog.stored_chunks().eq(stored.keys().copied()));
-            let mut restored = Backlog::default();
-            restored.discard_below(model.front().map_or(offset + 1, |(offset, _)| *offset));
-            for (id, chunk) in stored.range(MEAN_SIZE + 1..) {
-                restored.restore(*id, chunk).unwrap();
-            }
-            assert_eq!(drain(restored), model, "seed {seed}");
-            assert_eq!(drain(backlog), model, "seed {seed}");
-        }
-    }
-
-    #[test]
-    fn consecutive_offsets_take_a_few_bytes() {
-        let mut backlog = Backlog::default();
-        for offset in 1..=100_000 {
-            backlog.push(offset, 1, &DeliveryOptions::default());
-        }
-        let mut bytes = 0;
-        backlog.store(|_, chunk| bytes += chunk.unwrap().len());
-        assert_eq!(bytes, 4 + 1, "one run, and the mean size");
-    }
-}
+mod tests;

@@ -1,0 +1,196 @@
+//! What a bridge has fetched, on its way to this broker's disk. It does no I/O.
+
+use std::collections::VecDeque;
+
+use crate::broker::{BridgeRun, BridgeStep, Core, Fetched, FetchedMessage, OwnedMessage};
+use crate::config::{BridgeConfig, BridgeRule};
+use crate::log::{Message, Ticket};
+use crate::mqtt::bridge::{BridgePosition, BrokerId, Open, Sequence, VERSION};
+use crate::mqtt::{Publish, QoS};
+use crate::runtime::Attempt;
+
+/// No more is read from the peer while this much waits. While there is no room on disk, QoS 0 messages
+/// get only half of it, so that the link goes on and can drain the disk.
+const MAX_BYTES: usize = 32 << 20;
+/// What a message takes in the queue beside its own bytes.
+const ENTRY_BYTES: usize = 96;
+/// One command holds at most this much, or one message.
+const STEP_BYTES: usize = 256 << 10;
+const BACKED_UP_RETRY_MS: u64 = 2;
+const NO_ROOM_RETRY_MS: u64 = 250;
+
+/// What has reached the disk since the last time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct InboxProgress {
+    /// How many more of the pushed messages may be acknowledged, oldest first.
+    pub count: usize,
+    /// The position of the last that had one.
+    pub position: Option<BridgePosition>,
+}
+
+pub struct Receiver {
+    run: BridgeRun,
+    /// The peer, once it is known to be Caddis.
+    pub peer: Option<BrokerId>,
+    /// Each message, with how many pushes it stands for: its own, and those dropped after it.
+    queue: VecDeque<(FetchedMessage, usize)>,
+    bytes: usize,
+    /// The serial of the step that is on its way, and how many of the queue's first it holds.
+    proposed: Option<(u64, usize)>,
+    /// While there is no room, when to try again.
+    retry_at: Option<u64>,
+    unsynced: VecDeque<(Ticket, InboxProgress)>,
+    pub stored: InboxProgress,
+}
+
+fn size_of_fetched(fetched: &FetchedMessage) -> usize {
+    ENTRY_BYTES + fetched.message.as_ref().map_or(0, OwnedMessage::size)
+}
+
+impl InboxProgress {
+    fn add(&mut self, count: usize, position: Option<BridgePosition>) {
+        (self.count, self.position) = (self.count + count, self.position.max(position));
+    }
+}
+
+impl Receiver {
+    pub fn new(run: BridgeRun) -> Self {
+        Self {
+            run,
+            peer: None,
+            queue: VecDeque::new(),
+            bytes: 0,
+            proposed: None,
+            retry_at: None,
+            unsynced: VecDeque::new(),
+            stored: InboxProgress::default(),
+        }
+    }
+
+    /// What opens a link to a Caddis peer.
+    pub fn open(&self, config: &BridgeConfig) -> Open {
+        Open {
+            version: VERSION,
+            broker: self.run.broker,
+            bridge: config.name.clone(),
+            token: format!("{:016x}", self.run.token),
+            filters: (config.inward().iter().map(|it| it.source_filter.clone())).collect(),
+        }
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.bytes < MAX_BYTES
+    }
+
+    pub fn is_waiting_for_room(&self) -> bool {
+        self.retry_at.is_some()
+    }
+
+    /// Queues a PUBLISH from the peer. One that no rule carries is only acknowledged.
+    pub fn push(&mut self, rules: &[BridgeRule], publish: &Publish<'_>) {
+        let is_of_link = self.peer.is_some() && publish.qos == QoS::AtMostOnce;
+        let (properties, position) = match Sequence::split(&publish.properties) {
+            Some((rest, Sequence::At { position, .. })) if is_of_link => (rest, Some(position)),
+            _ => (&*publish.properties, None),
+        };
+        let is_promised = position.is_some() || publish.qos > QoS::AtMostOnce;
+        if let Some((_, count)) = self.queue.back_mut()
+            && !is_promised
+            && self.retry_at.is_some()
+            && self.bytes >= MAX_BYTES / 2
+        {
+            return *count += 1;
+        }
+        let message = BridgeRule::map_by_first(rules, publish.topic).map(|topic| {
+            let message = Message {
+                topic: &*topic,
+                qos: is_promised.into(),
+                retain: publish.retain,
+                expires_at: publish.expiry.map(|it| (u64::from(it) * 1000).max(1)),
+                properties,
+                payload: publish.payload,
+                ..Message::default()
+            };
+            OwnedMessage::new(&message, 0)
+        });
+        let fetched = FetchedMessage { message, position };
+        self.bytes += size_of_fetched(&fetched);
+        self.queue.push_back((fetched, 1));
+    }
+
+    /// Takes a turn, and says when the next is due. It is done whenever `stored` has grown.
+    pub fn poll(&mut self, core: &mut Core) -> Attempt<()> {
+        let next = self.order(core);
+        let (run, before) = (self.run, self.stored);
+        while let Some((_, done)) =
+            (self.unsynced).pop_front_if(|it| core.is_durable_for(run, it.0))
+        {
+            self.stored.add(done.count, done.position);
+        }
+        if self.stored == before {
+            next
+        } else {
+            Attempt::Done(())
+        }
+    }
+
+    /// One step is under way at a time, so that nothing overtakes a message that has to wait.
+    fn order(&mut self, core: &mut Core) -> Attempt<()> {
+        let clock = core.now().clock;
+        if let Some((serial, count)) = self.proposed {
+            let Some(taken) = core.bridge_step_outcome(self.run, serial) else {
+                return Attempt::Wait;
+            };
+            self.proposed = None;
+            self.retry_at = (taken < count).then_some(clock + NO_ROOM_RETRY_MS);
+            let mut done = InboxProgress::default();
+            for (fetched, pushes) in self.queue.drain(..taken) {
+                self.bytes -= size_of_fetched(&fetched);
+                done.add(pushes, fetched.position);
+            }
+            self.unsynced
+                .extend((taken > 0).then(|| (core.ticket(), done)));
+        }
+        match self.retry_at.filter(|&at| at > clock) {
+            _ if self.queue.is_empty() => Attempt::Wait,
+            Some(at) => Attempt::Retry(at - clock),
+            None if core.is_backed_up() => Attempt::Retry(BACKED_UP_RETRY_MS),
+            None => self.propose(core),
+        }
+    }
+
+    fn propose(&mut self, core: &mut Core) -> Attempt<()> {
+        let mut bytes = 0;
+        let fitting = self.queue.iter().take_while(|(it, _)| {
+            bytes += size_of_fetched(it);
+            bytes <= STEP_BYTES
+        });
+        for count in [fitting.count().max(1), 1] {
+            let fetched = Fetched {
+                peer: self.peer,
+                messages: self
+                    .queue
+                    .iter()
+                    .take(count)
+                    .map(|it| it.0.clone())
+                    .collect(),
+            };
+            if let Some(serial) = core.step_bridge(self.run, BridgeStep::Receive(fetched)) {
+                self.proposed = Some((serial, count));
+                return Attempt::Retry(0);
+            }
+        }
+        if !core.is_running(self.run) {
+            return Attempt::Wait;
+        }
+        if let Some(message) = self.queue[0].0.message.take() {
+            self.bytes -= message.size();
+            let topic = message.name();
+            tracing::error!(
+                ?topic,
+                "dropped a bridge's message: it is larger than NATS's max_payload"
+            );
+        }
+        Attempt::Retry(BACKED_UP_RETRY_MS)
+    }
+}

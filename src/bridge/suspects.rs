@@ -1,0 +1,122 @@
+//! Telling a message that the peer will not have from a peer that will have none.
+//!
+//! A peer that forbids a message, or hangs up on it, may have lost all our rights or be broken. So a
+//! message is given up only once it has failed alone five times, and another topic has passed since
+//! its own first failed. If none has, a later message is sent ahead as a *probe*.
+
+use foldhash::HashMap;
+
+use crate::mqtt::bridge::BridgePosition;
+
+const MAX_STRIKES: u32 = 5;
+/// How many topics are remembered as failing.
+const MAX_TOPICS: usize = 4096;
+
+#[derive(Default)]
+pub struct Suspects {
+    /// The hashes of the topics that have failed, and for each whether another has passed since.
+    topics: HashMap<u64, bool>,
+    has_unproven: bool,
+    first: Option<Suspect>,
+}
+
+/// The first message that is owed, if it has failed alone.
+struct Suspect {
+    position: BridgePosition,
+    topic: u64,
+    strikes: u32,
+    /// How far the search for a probe has come.
+    searched: BridgePosition,
+    is_probing: bool,
+}
+
+/// What follows from a message's failure.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Finding {
+    /// Other topics pass, so it need not wait for its next try.
+    Likely,
+    Unproven,
+    Guilty,
+}
+
+impl Suspects {
+    #[inline]
+    pub fn note_passed(&mut self, topic: u64) {
+        if self.topics.is_empty() {
+            return;
+        }
+        self.topics.remove(&topic);
+        if std::mem::take(&mut self.has_unproven) {
+            self.topics.values_mut().for_each(|proven| *proven = true);
+        }
+        self.first.take_if(|it| it.topic == topic);
+        self.first.iter_mut().for_each(|it| it.is_probing = false);
+    }
+
+    /// Notes the failure of a probe, or of a message behind the first.
+    pub fn note_failed(&mut self, topic: u64) {
+        if self.topics.len() < MAX_TOPICS {
+            self.has_unproven |= !*self.topics.entry(topic).or_default();
+        }
+    }
+
+    /// Counts a failure of the first message that is owed.
+    pub fn strike(&mut self, position: BridgePosition, topic: u64) -> Finding {
+        if self.topics.len() >= MAX_TOPICS && !self.topics.contains_key(&topic) {
+            self.topics.clear();
+        }
+        self.note_failed(topic);
+        self.first.take_if(|it| it.position != position);
+        let suspect = self.first.get_or_insert(Suspect {
+            position,
+            topic,
+            strikes: 0,
+            searched: position,
+            is_probing: false,
+        });
+        suspect.strikes = suspect.strikes.saturating_add(1);
+        let is_proven = self.topics[&topic];
+        suspect.is_probing = !is_proven && suspect.strikes >= MAX_STRIKES - 1;
+        match is_proven {
+            true if suspect.strikes >= MAX_STRIKES => Finding::Guilty,
+            true => Finding::Likely,
+            false => Finding::Unproven,
+        }
+    }
+
+    /// If a probe is due, the position after which to look for one.
+    pub fn probe_after(&self) -> Option<BridgePosition> {
+        let suspect = self.first.as_ref().filter(|it| it.is_probing)?;
+        Some(suspect.searched)
+    }
+
+    pub fn has_failed(&self, topic: u64) -> bool {
+        self.topics.contains_key(&topic)
+    }
+
+    pub fn note_searched(&mut self, position: BridgePosition) {
+        self.first.iter_mut().for_each(|it| it.searched = position);
+    }
+
+    /// Has the suspect tried again. Topics that failed as probes are tried again after it.
+    pub fn stop_probing(&mut self) {
+        if let Some(suspect) = &mut self.first {
+            let before = self.topics.len();
+            (self.topics).retain(|&topic, proven| *proven || topic == suspect.topic);
+            if self.topics.len() < before {
+                suspect.searched = suspect.position;
+            }
+            suspect.is_probing = false;
+        }
+    }
+
+    /// Whether probes have failed on so many topics that the suspect should be tried again first.
+    pub fn is_full(&self) -> bool {
+        self.topics.len() >= MAX_TOPICS
+    }
+
+    /// Forgets the suspect unless the bridge still starts with it.
+    pub fn expect_first(&mut self, position: BridgePosition) {
+        self.first.take_if(|it| it.position != position);
+    }
+}

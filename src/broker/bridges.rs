@@ -1,0 +1,129 @@
+//! The core's interface for the tasks that run bridges.
+
+use super::Core;
+use super::delivery::Excerpt;
+use super::state::{BridgeRules, BridgeStep, Command, ConsumerKey};
+
+use crate::log::Ticket;
+use crate::mqtt::bridge::{BridgePosition, BrokerId};
+
+/// This broker's right to run a bridge. Once that has ended, calls with it do nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BridgeRun {
+    node: u64,
+    number: u64,
+    pub broker: BrokerId,
+    /// The secret that goes with the bridge's position at a Caddis peer.
+    pub token: u64,
+}
+
+impl Core {
+    /// Puts reloaded `[[bridge]]` tables in force, or offers them to the cluster.
+    pub fn set_bridges(&mut self, bridges: Vec<BridgeRules>) {
+        let (order, state, mut cx) = self.ordering();
+        order.reload(state, &mut cx, |rules| rules.bridges = bridges);
+        self.exchange();
+    }
+
+    /// Returns the right to run a bridge if this broker has it, and asks for it if nobody has.
+    ///
+    /// A node whose files say otherwise of the bridge than the cluster's settings gets none.
+    pub fn claim_bridge(&mut self, rules: &BridgeRules) -> Option<BridgeRun> {
+        let is_in_force = self.state.rules().bridges.contains(rules);
+        let key = *self.state.named_bridges().get(&*rules.name)?;
+        let number = self.state.consumers()[key].number;
+        if !is_in_force || !self.delivery.may_propose() {
+            return None;
+        } else if self.state.consumers()[key].as_bridge().runner.is_none() {
+            self.propose_for_bridge(number, self.delivery.claim_for(number));
+        }
+        let run = BridgeRun {
+            node: self.order.role(self.now.clock).node,
+            number,
+            broker: self.state.broker_id()?,
+            token: self.state.consumers()[key].as_bridge().token,
+        };
+        self.key_of(run).map(|_| run)
+    }
+
+    fn key_of(&self, run: BridgeRun) -> Option<ConsumerKey> {
+        let key = self.state.consumer_key(run.number)?;
+        let runner = self.state.consumers()[key].bridge.as_ref()?.runner;
+        let is_ours = runner == Some(run.node) && self.order.role(self.now.clock).node == run.node;
+        (is_ours && self.delivery.may_propose()).then_some(key)
+    }
+
+    pub fn is_running(&self, run: BridgeRun) -> bool {
+        self.key_of(run).is_some()
+    }
+
+    /// Whether `take_excerpt` has found nothing only because it waits for a read of the disk.
+    pub fn is_bridge_reading(&self, run: BridgeRun) -> bool {
+        (self.key_of(run)).is_some_and(|key| self.delivery.is_reading_for(key))
+    }
+
+    fn propose_for_bridge(&mut self, number: u64, step: BridgeStep) -> Option<u64> {
+        let command = self.delivery.number_step(number, step);
+        let serial = command.serial;
+        (self.propose(&Command::Bridge(command.into()))).then_some(serial)
+    }
+
+    /// Has a step ordered, and returns its serial. There is none if the step is too large for a
+    /// cluster's stream, or the run has ended.
+    pub fn step_bridge(&mut self, run: BridgeRun, step: BridgeStep) -> Option<u64> {
+        self.key_of(run)?;
+        self.propose_for_bridge(run.number, step)
+    }
+
+    /// How many messages a step has stored or buried, once it and all earlier ones have been applied.
+    pub fn bridge_step_outcome(&mut self, run: BridgeRun, serial: u64) -> Option<usize> {
+        self.delivery.step_outcome(self.key_of(run)?, serial)
+    }
+
+    /// The next messages that a bridge has to send after a position, or else the first.
+    pub fn take_excerpt(
+        &mut self,
+        run: BridgeRun,
+        after: Option<BridgePosition>,
+        most: usize,
+    ) -> Option<Excerpt> {
+        let key = self.key_of(run)?;
+        self.deliver(|it, view| it.take_excerpt(view, key, after, most))
+    }
+
+    /// The last message that a bridge has stored from a Caddis peer.
+    pub fn received_from(&self, run: BridgeRun, peer: BrokerId) -> Option<BridgePosition> {
+        let consumer = &self.state.consumers()[self.key_of(run)?];
+        consumer.as_bridge().received_from(peer)
+    }
+
+    /// It covers all that has been applied so far.
+    pub fn ticket(&self) -> Ticket {
+        self.journal.ticket()
+    }
+
+    /// Whether all that a ticket covers is durable. If not, the bridges are woken after the next sync.
+    pub fn is_durable_for(&mut self, run: BridgeRun, ticket: Ticket) -> bool {
+        (self.key_of(run)).is_some_and(|key| self.delivery.is_durable_for(key, ticket))
+    }
+
+    #[inline]
+    pub fn has_woken_bridges(&self) -> bool {
+        self.delivery.has_woken_bridges()
+    }
+
+    /// Whether a bridge that had to wait may now be able to go on.
+    #[inline]
+    pub fn take_woken_bridges(&mut self) -> bool {
+        self.delivery.take_woken_bridges()
+    }
+
+    /// Brings `$SYS/broker/connection/<name>/state` up to date.
+    pub(super) fn announce_bridges(&mut self) {
+        if self.delivery.must_announce_bridges() {
+            for (topic, payload) in self.deliver(|it, view| it.bridge_announcements(view)) {
+                self.announce(&topic, payload.as_bytes());
+            }
+        }
+    }
+}
