@@ -3,6 +3,7 @@
 mod ledger;
 mod shape;
 
+use std::iter::repeat_n;
 use std::num::NonZero;
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -43,6 +44,16 @@ impl Load {
     /// A load whose clients are all connected and subscribed.
     pub fn connected(shape: Shape, server: &Server) -> Result<Self> {
         let mut load = Self::new(shape, server)?;
+        load.connect(0..load.subscribers().end)?;
+        Ok(load)
+    }
+
+    /// Likewise, with the publishers on one server and the subscribers on another.
+    pub fn across(shape: Shape, source: &Server, destination: &Server) -> Result<Self> {
+        let mut load = Self::new(shape, source)?;
+        let ports = repeat_n(source.endpoint.port, shape.publishers - 1)
+            .chain(repeat_n(destination.endpoint.port, shape.subscribers));
+        load.sockets = load.sockets.spread_over(ports);
         load.connect(0..load.subscribers().end)?;
         Ok(load)
     }

@@ -2,6 +2,7 @@
 
 pub mod http;
 mod layer;
+pub mod relay;
 mod websocket;
 
 use std::io::{ErrorKind, Read, Write};

@@ -1,5 +1,6 @@
 //! Every scenario: the cases that it compares, and the targets that Caddis should meet.
 
+mod bridges;
 mod churn;
 mod cluster;
 mod disk;
@@ -34,6 +35,7 @@ pub fn all() -> Vec<Scenario> {
         turns::scenarios,
         keys::scenarios,
         scripts::scenarios,
+        bridges::scenarios,
         cluster::scenarios,
         churn::scenarios,
     ];

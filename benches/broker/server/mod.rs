@@ -78,6 +78,12 @@ impl<'a> Server<'a> {
         Self::launch(program, setup, cores, ports, "")
     }
 
+    /// Another server like this one. `more` ends its configuration.
+    pub fn start_another(&self, more: &str) -> Result<Self> {
+        let [ports] = Ports::find_free()?;
+        Self::launch(self.program, &self.setup, self.cores, ports, more)
+    }
+
     /// `more` ends its configuration.
     fn launch(
         program: Program,
