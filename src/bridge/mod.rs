@@ -12,6 +12,7 @@
 
 mod inbox;
 mod link;
+mod mqtt;
 mod pace;
 mod parcel;
 pub mod receiver;
@@ -30,6 +31,7 @@ pub use receiver::InboxProgress;
 pub use supervisor::{BridgeSettings, Supervisor};
 pub use target::{LinkFault, PeerMemory, Target, Verdict};
 
+use self::mqtt::MqttTarget;
 use crate::broker::{BridgeRules, BridgeRun};
 use crate::config::{BridgeConfig, TargetConfig};
 use crate::runtime::Runtime;
@@ -39,7 +41,11 @@ const CLAIM_INTERVAL: Duration = Duration::from_millis(250);
 
 async fn run_bridge(runtime: Runtime, config: Arc<BridgeConfig>) {
     match &config.target {
-        TargetConfig::Mqtt(_) | TargetConfig::Postgres { .. } | TargetConfig::Http { .. } => {}
+        TargetConfig::Mqtt(mqtt) => {
+            let target = MqttTarget::new(&config, mqtt);
+            run_target(runtime, config.clone(), target).await;
+        }
+        TargetConfig::Postgres { .. } | TargetConfig::Http { .. } => {}
     }
 }
 
