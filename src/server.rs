@@ -9,6 +9,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
 use crate::auth::{Authenticator, Policy};
+use crate::bridge::Supervisor;
 use crate::client::tls::TlsPaths;
 use crate::net::acceptor::{Acceptor, ServerContext};
 use crate::net::reload::Reloader;
@@ -27,6 +28,7 @@ pub struct Server {
     listeners: Vec<(&'static str, SocketAddr)>,
     accept_tasks: JoinSet<()>,
     reload: SyncSender<()>,
+    bridges: Supervisor,
 }
 
 impl Server {
@@ -56,7 +58,7 @@ impl Server {
         found.map(|(_, address)| address)
     }
 
-    /// Reads `[history]`, certificates, passwords and the ACL again, without waiting to see them change.
+    /// Reads `[history]`, bridges, certificates, passwords and the ACL again, without waiting to see them change.
     pub(crate) fn reload(&self) {
         let _one_is_already_due = self.reload.try_send(());
     }
@@ -76,6 +78,7 @@ impl Server {
     /// Closes every connection, without publishing wills, and flushes everything to disk.
     pub async fn shutdown(mut self) -> Result<(), Error> {
         self.accept_tasks.shutdown().await;
+        self.bridges.stop().await;
         self.context.stopping.send_replace(true);
         let flushed = self.context.runtime.shutdown().await;
         let _stragglers = timeout(HTTP_DRAIN, self.context.stopping.closed()).await;
@@ -166,7 +169,9 @@ impl Prepared {
         }
 
         let (reload, requests) = mpsc::sync_channel(1);
-        let (reloader, shared) = (self.reloader, Arc::clone(&context));
+        let (mut reloader, shared) = (self.reloader, Arc::clone(&context));
+        let bridges = Supervisor::start(context.runtime.clone(), self.config.bridges);
+        reloader.bridges = Some(bridges.settings());
         std::thread::Builder::new()
             .name("caddis-reload".to_owned())
             .spawn(move || reloader.run(&shared, &acceptors, &requests))
@@ -176,6 +181,7 @@ impl Prepared {
             listeners,
             accept_tasks,
             reload,
+            bridges,
         })
     }
 }

@@ -253,6 +253,7 @@ impl<'a> Incoming<'a> {
             receive_maximum: u16::MAX,
             maximum_packet_size: u32::MAX,
             topic_alias_maximum: 0,
+            bridge_versions: None,
         };
         properties::read(&mut body, version, PropertyContext::ConnAck, |property| {
             use properties::*;
@@ -262,6 +263,7 @@ impl<'a> Incoming<'a> {
                 (RECEIVE_MAXIMUM, Value::Number(n)) => ack.receive_maximum = n as u16,
                 (MAXIMUM_PACKET_SIZE, Value::Number(n)) => ack.maximum_packet_size = n,
                 (TOPIC_ALIAS_MAXIMUM, Value::Number(n)) => ack.topic_alias_maximum = n as u16,
+                (_, Value::Pair(super::bridge::VERSIONS, it)) => ack.bridge_versions = Some(it),
                 _ => {}
             }
         })?;

@@ -164,6 +164,8 @@ pub struct ConnAck<'a> {
     pub receive_maximum: u16,
     pub maximum_packet_size: u32,
     pub topic_alias_maximum: u16,
+    /// The versions of the bridge protocol that the broker speaks.
+    pub bridge_versions: Option<&'a str>,
 }
 
 /// Appends a CONNACK that accepts the connection. It leaves out the limits if the client takes no
@@ -204,6 +206,9 @@ fn put_connack(out: &mut Vec<u8>, version: Version, ack: &ConnAck, has_limits: b
             }
             if aliases != 0 {
                 properties::put_u16(out, properties::TOPIC_ALIAS_MAXIMUM, aliases);
+            }
+            if let Some(versions) = ack.bridge_versions {
+                properties::put_user_property(out, super::bridge::VERSIONS, versions);
             }
         });
     });

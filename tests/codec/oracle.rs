@@ -359,6 +359,7 @@ proptest! {
             receive_maximum: window,
             maximum_packet_size: size,
             topic_alias_maximum: aliases,
+            bridge_versions: session_present.then_some("1"),
         };
         let older = v4::ConnAck::new(v4::ConnectReturnCode::Success, session_present);
         prop_assert_eq!(read_v4(|out| encode::connack(out, Peer::new(V311), &ours)), v4::Packet::ConnAck(older));

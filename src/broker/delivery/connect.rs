@@ -16,10 +16,12 @@ use crate::broker::state::{
 };
 use crate::log::Ticket;
 use crate::mqtt::encode::{self, ConnAck};
-use crate::mqtt::{Connect, Reason, Version};
+use crate::mqtt::{Connect, Reason, Version, bridge};
 
 /// The unacknowledged publishes that a client is told it may have. More only slows it down.
 const RECEIVE_MAXIMUM: u16 = 1024;
+/// A client that takes packets of this size has room for every property of a CONNACK.
+const ROOMY_CONNACK_BYTES: usize = 256;
 
 impl Delivery {
     pub fn connect(
@@ -283,6 +285,10 @@ impl Delivery {
                 receive_maximum: RECEIVE_MAXIMUM,
                 maximum_packet_size: self.limits.max_packet_size as u32,
                 topic_alias_maximum: TOPIC_ALIAS_MAXIMUM,
+                // Only a durable session can be a link, and a small device is spared the bytes.
+                bridge_versions: (request.session_expiry == u32::MAX
+                    && self.connections[key].peer.accepts(ROOMY_CONNACK_BYTES))
+                .then_some(bridge::SPOKEN),
             };
             // A client that left nothing in the log does not wait for others' writes.
             let ticket = if has_logged {
