@@ -41,7 +41,7 @@ impl Passwords {
         match strays[..] {
             [] => {}
             // This is some other file, and taking it for an empty one would shut everyone out.
-            [line, ..] if passwords.users.is_empty() => {
+            [line, ..] if significant_lines(text).all(|(_, it)| !it.contains(':')) => {
                 return Err(fault(line, "expected user:hash"));
             }
             [first, ..] => warn!(

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::process::Command;
 
+use serde_json::json;
 use socket2::{Domain, Socket, Type};
 
 use crate::fixtures::*;
@@ -45,8 +46,10 @@ fn limits_and_the_core_see_the_address_in_a_proxy_header() {
         let mut client = Client::on(socket, |socket| socket);
         client.try_connect(&Connect::new(V5, "")).map(|()| client)
     };
-    let _held = ["192.0.2.1", "192.0.2.2"].map(|client| connect(client).unwrap());
-    broker.wait_for_log(&["connected", "192.0.2.2:4321"]);
+    let mut held = ["192.0.2.1", "192.0.2.2"].map(|client| connect(client).unwrap());
+    let id = held[1].client_id.clone();
+    let session = held[0].request("session/get", json!({"clientId": id}));
+    assert_says(&session.to_string(), &["192.0.2.2:4321"]);
     let refusal = connect("192.0.2.1").err().unwrap();
     assert_eq!(refusal.reason, Reason::QUOTA_EXCEEDED);
     broker.wait_for_log(&["192.0.2.1:4321", "max_connections_per_address"]);

@@ -3,12 +3,14 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod certificates;
+mod configurations;
 mod strictness;
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
-use std::process::{Command, Output};
+use std::process::Output;
 
 use support::*;
 use tempfile::TempDir;
@@ -17,14 +19,57 @@ fn import(file: &Path) -> Output {
     caddis().arg("import").arg(file).output().unwrap()
 }
 
-/// Mosquitto on `config`, where `PORT` stands for its port.
+const MOSQUITTO_2_1: &str = "mosquitto-2.1";
+const PAGE: &str = include_str!("../../docs/mosquitto.md");
+
+/// Who lets a client in. Where they differ, it has words from the manual's row that says why.
+#[derive(Debug)]
+enum Verdict {
+    Both,
+    Neither,
+    OnlyMosquitto(&'static str),
+    OnlyCaddis(&'static str),
+}
+
+impl Verdict {
+    /// Mosquitto's answer, and that of Caddis.
+    fn expected(&self) -> [bool; 2] {
+        if let Self::OnlyMosquitto(words) | Self::OnlyCaddis(words) = self {
+            let (_, section) = PAGE.split_once("## Who gets in\n").unwrap();
+            let (list, _) = section.split_once("\n## ").unwrap();
+            assert!(list.contains(words), "the manual does not mention {words}");
+        }
+        [
+            matches!(self, Self::Both | Self::OnlyMosquitto(_)),
+            matches!(self, Self::Both | Self::OnlyCaddis(_)),
+        ]
+    }
+}
+
 fn mosquitto(folder: &Path, config: &str) -> Peer {
-    Peer::start("mosquitto", " running", |command, port| {
+    start_mosquitto("mosquitto", folder, config)
+}
+
+/// Mosquitto on `config`, where `PORT` stands for its port.
+fn start_mosquitto(program: &str, folder: &Path, config: &str) -> Peer {
+    Peer::start(program, " running", |command, port| {
         // Started by root, it would otherwise become a user who cannot read the folder.
         let config = format!("user root\n{}", config.replace("PORT", &port.to_string()));
         fs::write(folder.join("mosquitto.conf"), config).unwrap();
         command.args(["-c", "mosquitto.conf"]).current_dir(folder);
     })
+}
+
+/// The import of what `original` was started on, with a free port.
+fn convert(folder: &Path, original: &Peer) -> String {
+    let output = import(&folder.join("mosquitto.conf"));
+    assert!(output.status.success(), "{output:?}");
+    let toml = String::from_utf8(output.stdout).unwrap();
+    toml.replace(&format!(":{}\"", original.port), ":0\"")
+}
+
+fn imported(folder: &Path, original: &Peer) -> Broker {
+    Broker::with_config(&convert(folder, original))
 }
 
 fn dial(peer: &Peer) -> Client {
@@ -40,6 +85,7 @@ fn the_result_goes_to_standard_output_and_passes_the_check() {
     assert!(output.status.success());
     let notes = String::from_utf8(output.stderr).unwrap();
     assert!(notes.contains("m.conf:2: dropped pid_file"), "{notes}");
+    assert!(notes.contains("admins = [\"ops\"]"), "{notes}");
 
     fs::write(&result, output.stdout).unwrap();
     let check = caddis()
@@ -51,74 +97,6 @@ fn the_result_goes_to_standard_output_and_passes_the_check() {
 
     let missing = import(&folder.path().join("missing.conf"));
     assert_eq!((missing.status.code(), missing.stdout.len()), (Some(1), 0));
-}
-
-/// For each login: `None` if it is refused, or else whether each topic takes its message.
-fn access(dial: impl Fn() -> Client) -> Vec<Option<[bool; 3]>> {
-    let logins = [
-        None,
-        Some(("ann", "secret")),
-        Some(("ann", "wrong")),
-        Some(("eve", "x")),
-    ];
-    let try_login = |login: Option<(&str, &str)>| {
-        let mut client = dial();
-        let connect = Connect {
-            user_name: login.map(|(user, _)| user),
-            password: login.map(|(_, password)| password.as_bytes()),
-            ..Connect::new(V5, "")
-        };
-        client.try_connect(&connect).ok()?;
-        let is_taken = |topic| {
-            !client
-                .try_publish(message(topic, &"", 1))
-                .reason
-                .is_failure()
-        };
-        Some(["public", "ann/x", "other"].map(is_taken))
-    };
-    logins.map(try_login).into()
-}
-
-#[test]
-#[ignore = "needs mosquitto"]
-fn the_same_clients_get_the_same_access() {
-    let folder = TempDir::new().unwrap();
-    let mut passwd = Command::new("mosquitto_passwd");
-    passwd
-        .args(["-c", "-b", "passwd", "ann", "secret"])
-        .current_dir(&folder);
-    assert!(passwd.status().unwrap().success());
-    fs::write(folder.path().join("acl"), "topic public\npattern %u/#\n").unwrap();
-
-    fs::create_dir(folder.path().join("conf.d")).unwrap();
-    for (name, flag) in [("default", true), ("_local", false)] {
-        let file = folder.path().join(format!("conf.d/{name}.conf"));
-        fs::write(file, format!("allow_anonymous {flag}\n")).unwrap();
-    }
-
-    for rules in [
-        "",
-        "allow_anonymous true",
-        "password_file passwd",
-        "password_file passwd\nacl_file acl",
-        "password_file passwd\nallow_anonymous true\nuse_username_as_clientid true",
-        "password_file passwd\nallow_anonymous true\nuse_identity_as_username true",
-        "password_file passwd\ninclude_dir conf.d",
-        "password_file passwd\nacl_file acl\nallow_anonymous true",
-    ] {
-        let original = mosquitto(
-            folder.path(),
-            &format!("listener PORT 127.0.0.1\n{rules}\n"),
-        );
-        let toml = String::from_utf8(import(&folder.path().join("mosquitto.conf")).stdout).unwrap();
-        let broker = Broker::with_config(&toml.replace(&format!(":{}\"", original.port), ":0\""));
-        assert_eq!(
-            access(|| broker.dial()),
-            access(|| dial(&original)),
-            "{rules}"
-        );
-    }
 }
 
 #[test]
@@ -145,8 +123,7 @@ fn the_documented_bridge_carries_retained_messages_over() {
     let broker = Broker::start();
     let mut watcher = broker.client("watcher");
     watcher.subscribe("#", 1);
-    let page = include_str!("../../docs/mosquitto.md");
-    let config = page
+    let config = PAGE
         .split("```")
         .find(|block| block.contains("\nconnection caddis\n"))
         .unwrap();
