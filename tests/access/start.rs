@@ -265,7 +265,8 @@ fn every_sample_configuration_is_valid() {
     fs::write(folder.join("passwd"), passwords(&["ops"])).unwrap();
     let names = fs::read_dir(&samples)
         .unwrap()
-        .map(|f| f.unwrap().file_name());
+        .map(|f| f.unwrap().file_name())
+        .filter(|name| samples.join(name).is_file());
     let names: Vec<_> = names.map(|name| name.into_string().unwrap()).collect();
     for name in &names {
         // The container's volume stands for the folder here.
