@@ -6,6 +6,7 @@ use crate::config::Limits;
 use crate::log::{Journal, Recovered};
 use crate::mqtt::position::{Position, format_time};
 use crate::mqtt::{self, Connect, MAX_PACKET_SIZE, Packet, Version, client, topic};
+use crate::store::script::source;
 use crate::store::{Now, Principal, Store};
 use crate::{auth, log};
 
@@ -56,6 +57,14 @@ pub fn filters(input: &[u8]) {
 
 /// Runs each line, an op and its JSON, on one store. Every reply must be JSON.
 pub fn requests(input: &[u8]) {
+    // The source of a `script/load` is read before Luau sees it.
+    let text = String::from_utf8_lossy(input);
+    source::named_commands(&text);
+    assert_eq!(
+        source::as_in_lua_5_1(&text).matches('\n').count(),
+        text.matches('\n').count()
+    );
+
     let (mut store, mut journal) = (Store::new(&Limits::default()), Journal::default());
     let rights = auth::Rights::unrestricted();
     let mut now = Now { clock: 0, wall: 0 };

@@ -21,6 +21,8 @@ enum Verdict {
     Written,
     AbsentKey,
     Failed(Error),
+    /// A script returned this error, and its changes hold.
+    Committed(Error),
 }
 
 impl Reply {
@@ -56,6 +58,14 @@ impl Reply {
         }
     }
 
+    /// The reply to a script that ran to its end, and returned an error.
+    pub fn committed(error: Error) -> Self {
+        let mut reply = Self::from(error.clone());
+        reply.body = failure(&error, |details| _ = details.put("committed", true));
+        reply.verdict = Verdict::Committed(error);
+        reply
+    }
+
     /// Notes whether the request changed anything.
     #[must_use]
     pub fn after_writing(mut self, has_written: bool) -> Self {
@@ -69,7 +79,7 @@ impl Reply {
     #[must_use]
     pub fn withheld(&self, code: Code, why: &str) -> Self {
         match self.verdict {
-            Verdict::Written => Code::Unavailable.because(format!(
+            Verdict::Written | Verdict::Committed(_) => Code::Unavailable.because(format!(
                 "the request succeeded, but its reply is withheld: {why}"
             )),
             _ => code.because(format!("the reply is withheld: {why}")),
@@ -92,7 +102,7 @@ impl Reply {
 
     pub fn error(&self) -> Option<&Error> {
         match &self.verdict {
-            Verdict::Failed(error) => Some(error),
+            Verdict::Failed(error) | Verdict::Committed(error) => Some(error),
             _ => None,
         }
     }
@@ -142,18 +152,23 @@ impl Reply {
 
 impl From<Error> for Reply {
     fn from(error: Error) -> Self {
-        let body = json::object(|reply| {
-            Object::write(reply.put("ok", false).name("error"), |details| {
-                details
-                    .put("code", error.code.as_str())
-                    .put("message", &error.message);
-            });
-        });
         Self {
-            body: body.into(),
+            body: failure(&error, |_| {}),
             verdict: Verdict::Failed(error),
         }
     }
+}
+
+/// The body of a failure. `add` may put more members into its `error`.
+fn failure(error: &Error, add: impl FnOnce(&mut Object<'_>)) -> Bytes {
+    let body = json::object(|reply| {
+        Object::write(reply.put("ok", false).name("error"), |details| {
+            add(details
+                .put("code", error.code.as_str())
+                .put("message", &error.message));
+        });
+    });
+    body.into()
 }
 
 fn fill(

@@ -41,7 +41,7 @@ impl Code {
     }
 }
 
-/// A failed request. Unless the code is `Unavailable`, nothing has changed.
+/// A failed request. Unless the code is `Unavailable` or a script returned it, nothing has changed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}: {message}", code.as_str())]
 pub struct Error {

@@ -169,6 +169,29 @@ fn sessions_are_shown_rewound_and_deleted() {
 }
 
 #[test]
+#[cfg(feature = "scripts")]
+fn a_script_is_loaded_run_listed_and_deleted() {
+    let broker = Broker::start();
+    let load = |source: &str| {
+        Running::start(&mut command(&broker, &["script", "load", "-"]))
+            .input(source)
+            .finish()
+    };
+    let source = "\u{FEFF}if ARGV[9] then redis.call('ZADD', 'z') end\r\nreturn ARGV[1] and {KEYS, ARGV}\r\n";
+    let loaded = load(source);
+    assert!(loaded.stderr.contains("ZADD"), "{loaded:?}");
+    let sha = &loaded.ok()[0];
+    let result = run(&broker, &["script", "run", sha, "a", "", ",", "-5", ","]).json();
+    assert_eq!(result, json!([["a", ""], ["-5", ","]]));
+    assert_eq!(run(&broker, &["script", "run", sha]).ok(), ["null"]);
+    assert_eq!(run(&broker, &["script", "list"]).ok(), [sha.as_str()]);
+    run(&broker, &["script", "delete", sha]).ok();
+    run(&broker, &["script", "delete", sha]).fails(1, "no script");
+    run(&broker, &["script", "load", "absent.lua"]).fails(1, "absent.lua");
+    load("return +").fails(1, "syntax error");
+}
+
+#[test]
 fn a_client_is_traced_disconnected_and_explained() {
     let broker = Broker::start();
     let mut device = broker.connect(&durable(V5, "hall/1"));

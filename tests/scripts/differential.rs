@@ -1,5 +1,7 @@
 //! The same scripts on Caddis and on a real Redis.
 
+use std::time::UNIX_EPOCH;
+
 use fastrand::Rng;
 use serde_json::{Value, json};
 
@@ -12,17 +14,37 @@ const KEYS: [&str; 4] = ["a", "b", "c:1", "d é/f"];
 /// Runs a list of commands, and hides what Redis leaves open: the order of a set, the seconds that
 /// pass during the test, and which integer stands for a number that is too large to be one.
 const COMMANDS: &str = "
-    local replies = {}
-    for index, command in ipairs(cjson.decode(ARGV[1])) do
-        local name, reply = command[1]:upper(), redis.pcall(unpack(command))
-        if name == 'SMEMBERS' and not reply.err then table.sort(reply) end
-        if name == 'TTL' and type(reply) == 'number' and reply > 0 then
-            reply = math.ceil(reply / 100)
-        end
-        if reply == 2^63 then reply = tostring(reply) end
-        replies[index] = {type(reply), reply}
+local replies, sets = {}, ' SMEMBERS SPOP SRANDMEMBER SINTER SUNION SDIFF '
+local units = {TTL = 1, PTTL = 1000, EXPIRETIME = 1, PEXPIRETIME = 1000}
+for index, command in ipairs(cjson.decode(ARGV[1])) do
+    local name, reply = command[1]:upper(), redis.pcall(unpack(command))
+    if sets:find(' ' .. name .. ' ') and type(reply) == 'table' then table.sort(reply) end
+    if name == 'SSCAN' and reply[2] then table.sort(reply[2]) end
+    if units[name] and type(reply) == 'number' and reply > 0 then
+        local seconds = reply / units[name]
+        reply = name:find('TTL') and math.ceil(seconds / 1000) or (seconds - ARGV[2]) / 1000
     end
-    return replies";
+    if reply == 2^63 then reply = tostring(reply) end
+    replies[index] = {type(reply), reply}
+end
+return replies";
+
+/// Gives each number as a command, `..`, `cjson` and `bit` see it.
+const NUMBERS: &str = "
+local texts = {}
+for index, text in ipairs(ARGV) do
+    local number = tonumber(text)
+    redis.call('SET', KEYS[1], number)
+    texts[index] = {redis.call('GET', KEYS[1]), number .. '', cjson.encode(number), bit.tobit(number)}
+end
+return texts";
+
+#[cfg(target_arch = "x86_64")]
+const SUMS: &str = "
+local sums = {}
+redis.call('DEL', KEYS[1])
+for index, text in ipairs(ARGV) do sums[index] = redis.call('INCRBYFLOAT', KEYS[1], text) end
+return sums";
 
 struct Both {
     redis: Redis,
@@ -64,11 +86,21 @@ impl Both {
             Some(_) => panic!("{what}: {reply}"),
             None => reply["result"].take(),
         };
-        let agree = agree(&expected, &found);
-        assert!(
-            agree,
-            "{what} {args:?}\n redis: {expected}\ncaddis: {found}"
-        );
+        if !agree(&expected, &found) {
+            let items = |list: &Value| {
+                list.as_array()
+                    .cloned()
+                    .unwrap_or_else(|| vec![list.clone()])
+            };
+            let pairs = items(&expected).into_iter().zip(items(&found)).enumerate();
+            let first = pairs.into_iter().find(|(_, (a, b))| !agree(a, b));
+            let first =
+                first.map(|(index, (a, b))| format!("item {index}: {a} in Redis, {b} here"));
+            panic!(
+                "{what}: {}\n{args:?}\n redis: {expected}\ncaddis: {found}",
+                first.unwrap_or_default()
+            );
+        }
         expected
     }
 }
@@ -92,24 +124,22 @@ fn agree(redis: &Value, caddis: &Value) -> bool {
 struct Generator {
     rng: Rng,
     lifetimes: u64,
+    /// A Unix time just before the test.
+    start: u64,
 }
 
 impl Generator {
-    /// `k` is a key, `w` any word, `t` seconds and `m` milliseconds. Other words stand as they are.
-    const SHAPES: &str = "GET k, SET k w, SET k w NX, set k w xx, SET k w EX t, SET k w PX m NX, \
-        SET k w XX ex t, SET k w NX XX, SET k w EX t PX m, SET k w EX, SET k w w, INCR k, DECR k, \
-        INCRBY k w, DEL k, DEL k k, EXISTS k, EXISTS k k k, EXPIRE k t, EXPIRE k t NX, \
-        EXPIRE k t XX, EXPIRE k t GT, EXPIRE k t lt, EXPIRE k t XX LT, EXPIRE k t NX GT, \
-        EXPIRE k t GT LT, EXPIRE k t w, TTL k, ttl k, HGET k w, HMGET k w w w, HGETALL k, \
-        HSET k w w, hset k w w w w, HSET k w w w, HMSET k w w w w, HMSET k w w w, HSETNX k w w, \
-        HDEL k w, HDEL k w w w w w, HEXISTS k w, HINCRBY k w w, HINCRBY k 1 w, SADD k w, \
-        SADD k w w w, SREM k w, SREM k w w w w w, SISMEMBER k w, SCARD k, SMEMBERS k, PUBLISH k w";
-
     fn command(&mut self) -> Vec<Value> {
-        let shapes: Vec<_> = Self::SHAPES.split(", ").collect();
-        let shape = self.rng.choice(shapes).unwrap().split(' ');
-        let mut words: Vec<_> = shape.map(|word| self.word(word)).collect();
-        if self.rng.u8(..20) == 0 {
+        let lines = include_str!("shapes.txt")
+            .lines()
+            .filter(|it| !it.starts_with('#'));
+        let shape = self
+            .rng
+            .choice(Vec::from_iter(lines.flat_map(|it| it.split(", "))))
+            .unwrap();
+        let mut words: Vec<_> = shape.split(' ').map(|word| self.word(word)).collect();
+        // Without their count, these would pick at random.
+        if self.rng.u8(..20) == 0 && !shape.contains("RAND") && !shape.contains("POP") {
             words.pop();
         }
         words
@@ -128,18 +158,31 @@ impl Generator {
                 "1.5",
                 0.1,
                 1e17,
-                "é\"\n\u{0}",
+                "e\"\n\u{0}",
                 "setSize",
                 i64::MAX.to_string(),
                 i64::MIN.to_string(),
                 "9223372036854775808"
             ]),
+            "n" => json!([-100, -3, -2, -1, 0, 1, 1, 2, 2, 3, 30, "x"]),
+            "f" => json!([
+                0.1, -0.1, "10.5", "5.0e3", ".5", "-0", 1e-9, 1000, "inf", "nan", " 1"
+            ]),
+            "g" => json!([
+                "*", "**", "?", "*1*", "[0-9]", "[^1x]*", "-?", "*\\.5", "[9-0]*7", "[", ""
+            ]),
             "t" | "m" if self.rng.u8(..6) == 0 => json!([0, -5, "x", 1.5, i64::MAX.to_string()]),
-            "t" | "m" => {
+            "T" | "M" if self.rng.u8(..6) == 0 => json!([0, -5, "x", 1]),
+            "t" | "m" | "T" | "M" => {
                 // All far off and far apart, so that no outcome depends on the test's pace.
                 self.lifetimes += 1;
-                let seconds = (self.rng.u64(1..1000) * 10_000 + self.lifetimes) * 100;
-                json!([seconds * if kind == "m" { 1000 } else { 1 }])
+                let since = if matches!(kind, "T" | "M") {
+                    self.start
+                } else {
+                    0
+                };
+                let seconds = since + (self.rng.u64(1..100) * 10_000 + self.lifetimes) * 1000;
+                json!([seconds * if matches!(kind, "m" | "M") { 1000 } else { 1 }])
             }
             literal => json!([literal]),
         };
@@ -156,16 +199,18 @@ fn random_commands_get_the_same_replies() {
     let mut both = Both::start();
     let sha = both.load(COMMANDS);
     let (mut replies, mut errors) = (0, 0);
-    for seed in 0..3 {
+    let start = UNIX_EPOCH.elapsed().unwrap().as_secs() - 1;
+    for seed in 0..4 {
         let mut generator = Generator {
             rng: Rng::with_seed(seed),
             lifetimes: 0,
+            start,
         };
         for step in 0..100 {
             let count = generator.rng.usize(1..60);
             let commands: Value = (0..count).map(|_| generator.command()).collect();
             let what = format!("seed {seed}, step {step}");
-            let outcome = both.run(&what, &sha, &[&commands.to_string()]);
+            let outcome = both.run(&what, &sha, &[&commands.to_string(), &start.to_string()]);
             for reply in outcome.as_array().unwrap() {
                 replies += 1;
                 errors += usize::from(reply[1].get("err").is_some());
@@ -210,5 +255,49 @@ fn the_room_scripts_give_the_same_results() {
         let serial = rng.choice(["s1", "s2"]).unwrap();
         let state = rng.choice(["creating", "active"]).unwrap();
         both.run("room", sha, &["1004", serial, state]);
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn numbers_become_the_same_text() {
+    let mut both = Both::start();
+    let sha = both.load(NUMBERS);
+    let mut rng = Rng::with_seed(1);
+    let number = |index: i32| match index % 4 {
+        0 => f64::from_bits(rng.u64(..f64::INFINITY.to_bits())),
+        1 => rng.f64() * 10_f64.powi(rng.i32(-10..25)),
+        2 => f64::from(rng.i32(-100_000..100_000)) / 10_f64.powi(rng.i32(-20..12)),
+        _ => f64::from_bits(rng.u64(..2047) << 52),
+    };
+    let texts = Vec::from_iter((0..6000).map(number).map(|it| format!("{it:e}")));
+    for part in texts.chunks(50) {
+        both.run(
+            "numbers",
+            &sha,
+            &Vec::from_iter(part.iter().map(String::as_str)),
+        );
+    }
+}
+
+/// Elsewhere Redis has another `long double`, and so other sums.
+#[test]
+#[cfg(target_arch = "x86_64")]
+#[ignore = "needs redis-server"]
+fn floats_add_up_to_the_same_text() {
+    let mut both = Both::start();
+    let sha = both.load(SUMS);
+    let mut rng = Rng::with_seed(1);
+    for largest in (-18..=12).cycle().take(100) {
+        let mut number = |_| {
+            let most = 10_i64.pow(rng.u32(1..8));
+            format!("{}e{}", rng.i64(-most..most), largest - rng.i32(0..18))
+        };
+        let texts = Vec::from_iter((0..50).map(&mut number));
+        both.run(
+            "sums",
+            &sha,
+            &Vec::from_iter(texts.iter().map(String::as_str)),
+        );
     }
 }

@@ -7,6 +7,7 @@ mod support;
 
 mod concurrency;
 mod differential;
+mod examples;
 mod redis;
 mod running;
 mod stored;

@@ -89,11 +89,6 @@ fn a_script_that_fails_changes_nothing() {
         "redis.call('SET', 'a', 1) redis.call('SADD', 'b', 1) redis.call('PUBLISH', 't', 1)";
     for (ending, code, part) in [
         ("error('late')", "script-error", "user_script:1: late"),
-        (
-            "return redis.error_reply('NO thanks')",
-            "script-error",
-            "NO thanks",
-        ),
         ("redis.call('INCR', 'b')", "script-error", "WRONGTYPE"),
         ("redis.call('LPUSH', 'c', 1)", "script-error", "LPUSH"),
         ("redis.call('GET', 'other')", "script-error", "\"other\""),
@@ -121,6 +116,81 @@ fn a_script_that_fails_changes_nothing() {
     assert_eq!(client.request("kv/list", json!({}))["entries"], json!([]));
     assert_eq!(client.eval("return redis.call('SCARD', 'b')", &["b"]), 0);
     client.expect_silence();
+}
+
+#[test]
+fn an_error_that_is_returned_commits_what_came_before_it() {
+    let broker = Broker::start();
+    let mut client = broker.client("client");
+    let source = "redis.call('INCR', KEYS[1]) return redis.error_reply('WRONG guess')";
+    let error = json!({"code": "script-error", "message": "WRONG guess", "committed": true});
+    assert_eq!(client.try_eval(source, &["tries"], &[])["error"], error);
+    let run = json!({"sha": client.load(source), "keys": ["tries"]});
+    assert_eq!(
+        broker.http().request("script/run", run.clone())["error"],
+        error
+    );
+    let answer = client.try_publish(message("$request/script/run", &run.to_string(), 1));
+    assert_eq!(answer.reason, Reason::IMPLEMENTATION_SPECIFIC_ERROR);
+    assert_eq!(
+        client.request("kv/get", json!({"key": "tries"}))["value"],
+        "3"
+    );
+    assert_eq!(
+        client.try_eval("error('raised')", &[], &[])["error"]["committed"],
+        Value::Null
+    );
+}
+
+#[test]
+fn what_only_redis_can_do_cannot_be_caught() {
+    let broker = Broker::start();
+    let mut client = broker.client("client");
+    for (attempt, part) in [
+        (
+            "redis.pcall('HEXPIRE', 'a', 10)",
+            r#""HEXPIRE" is not supported, on user_script:1"#,
+        ),
+        ("redis.pcall('GET', 'other')", r#""other" is not declared"#),
+        ("redis.pcall('GET', KEYS[2])", "empty"),
+        ("redis.pcall('SET', 'a', '\\255')", "not UTF-8"),
+        ("redis.pcall('SET', 'a', 1, 'IFDEQ', 1)", "IFDEQ"),
+        ("redis.pcall('EXPIRE', 'a', 1e10)", "100 years"),
+        ("redis.pcall('INCRBYFLOAT', 'a', 1e300)", "1e+300"),
+        ("redis.pcall('PUBLISH', 'a/#', 1)", "a/#"),
+        ("redis.pcall('SETRANGE', 'a', 1e8, 'x')", "write budget"),
+        (
+            "redis.call('SET', 'a', ('x'):rep(1e4)) redis.pcall('LCS', 'a', 'a')",
+            "memory budget",
+        ),
+        ("return cmsgpack", "cmsgpack"),
+        ("return os", "os is not"),
+        ("return loadstring", "loadstring"),
+        ("return redis.REDIS_VERSION", "REDIS_VERSION"),
+        ("setmetatable({}, {__len = type})", "__len"),
+    ] {
+        let source = format!("redis.call('SET', 'a', 1) pcall(function() {attempt} end)");
+        assert_error(
+            &client.try_eval(&source, &["a", ""], &[]),
+            "script-error",
+            part,
+        );
+    }
+    assert_eq!(
+        client.eval("return {KEYS, redis.call('EXISTS', 'a')}", &["a", ""]),
+        json!([["a", ""], 0])
+    );
+}
+
+#[test]
+fn loading_names_the_commands_that_a_run_would_fail_on() {
+    let broker = Broker::start();
+    let mut client = broker.client("client");
+    let source = "if ARGV[1] then redis.call('zadd', 'z', 1, 1) redis.call('LPOP', 'l') end \
+        return redis.call('TIME')";
+    let loaded = client.request("script/load", json!({ "source": source }));
+    assert_eq!(loaded["unsupported"], json!(["LPOP", "ZADD"]));
+    assert_eq!(client.try_eval(source, &[], &[])["ok"], true);
 }
 
 #[test]

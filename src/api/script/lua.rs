@@ -28,7 +28,10 @@ pub(in crate::api) fn load(fields: &mut Fields<'_>) -> Result<Action> {
 pub(in crate::api) fn run(fields: &mut Fields<'_>) -> Result<Action> {
     require_interpreter()?;
     let sha = fields.need("sha", Fields::word)?;
-    let key = |text: String| Key::plain(&text).map_err(|why| why.to_string());
+    let key = |text: String| {
+        let key = (!text.is_empty()).then(|| Key::plain(&text));
+        key.transpose().map_err(|why| why.to_string())
+    };
     let call = ScriptCall {
         keys: words(fields, "keys", MAX_KEYS, key)?,
         args: words(fields, "args", MAX_ARGS, Ok)?,

@@ -171,6 +171,12 @@ impl<'a> View<'a> {
         self.journal.unsealed_bytes() >= self.journal.max_unsealed() / 4
     }
 
+    /// The time, with the wall clock that messages are stamped by. In a cluster that is one node's.
+    pub fn shared_now(&self) -> Now {
+        let wall = self.timeline.wall(Offset::MAX, self.log_time(self.now));
+        Now { wall, ..self.now }
+    }
+
     pub fn erasures(&self) -> Arc<Erasures> {
         self.journal.erasures()
     }

@@ -407,3 +407,31 @@ fn writes_that_do_not_fit_an_entry_are_refused() {
     assert_eq!(reply.http_status(), 413);
     assert_eq!(cluster.log(), "");
 }
+
+#[test]
+fn an_error_reply_is_committed_on_every_node_and_time_is_the_clusters() {
+    let mut rigs = super::cluster::started::<2>();
+    let source = "redis.call('SET', KEYS[1], redis.call('TIME')[1]) return {err = 'NO thanks'}";
+    call(rigs[0].core(), "script/load", &json!({ "source": source }));
+    rigs[0].settle();
+    assert!(run_script(rigs[0].core(), &mut sandbox()));
+    rigs[0].settle();
+    let sha = Sha::of(source.as_bytes()).to_string();
+    let seconds = (rigs[0].wall / 1000).to_string();
+    rigs[1].jump_wall(3000);
+    let link = rigs[1].subscriber(&clean("caller"), "reply", 0);
+    let run = json!({"sha": sha, "keys": ["k"], "replyTo": "reply"}).to_string();
+    rigs[1].put_publish(link, message("$request/script/run", &run, 0));
+    rigs[1].settle();
+    assert!(run_script(rigs[1].core(), &mut sandbox()));
+    assert!(
+        rigs[1]
+            .payloads(link)
+            .concat()
+            .contains(r#""committed":true"#)
+    );
+    assert_eq!(
+        rigs[0].request("kv/get", json!({"key": "k"}))["value"],
+        seconds
+    );
+}

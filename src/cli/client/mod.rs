@@ -12,6 +12,7 @@ mod publish;
 mod request;
 mod retained;
 mod room;
+mod script;
 mod series;
 mod service;
 mod session;
@@ -54,6 +55,8 @@ pub(super) enum ClientCommand {
     Service(service::Args),
     /// List rooms
     Room(room::Args),
+    /// Load and run Lua scripts, as written for Redis
+    Script(script::Args),
     /// Inspect, rewind and end sessions
     Session(session::Args),
     /// Show what has happened to one client
@@ -81,6 +84,7 @@ impl ClientCommand {
                 Self::Kv(args) => kv::run(args).await,
                 Self::Service(args) => service::run(args).await,
                 Self::Room(args) => room::run(args).await,
+                Self::Script(args) => script::run(args).await,
                 Self::Session(args) => session::run(args).await,
                 Self::Client(args) => client_events::run(args).await,
                 Self::Trace(args) => trace::run(args).await,

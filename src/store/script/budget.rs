@@ -41,7 +41,7 @@ impl Default for ScriptBudget {
 /// Why a run changed nothing.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum ScriptFailure {
-    /// The script raised or returned an error.
+    /// The script raised an error, or asked for what only Redis can do.
     #[error("{0}")]
     Raised(String),
     #[error("no right to {right} {topic:?}")]

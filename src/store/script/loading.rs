@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 
-use super::Sha;
+use super::{Sha, redis, source};
 use crate::log::Journal;
 use crate::store::rows::{OWED_WILLS, SCRIPTS};
 use crate::store::{Code, Key, Result, Store};
@@ -12,6 +12,7 @@ use crate::store::{Code, Key, Result, Store};
 /// The longest source, in bytes.
 const MAX_SOURCE_LEN: usize = 1 << 20;
 const MAX_SCRIPTS: usize = 10_000;
+const MAX_UNSUPPORTED: usize = 256;
 /// The most bytes of all sources together. Owed wills may take as much again.
 const MAX_BYTES: usize = 64 << 20;
 
@@ -34,8 +35,15 @@ pub struct Script {
 #[derive(Clone, Debug)]
 pub struct ScriptCall {
     pub sha: Sha,
-    pub keys: Vec<Key>,
+    /// An empty key is `None`. Libraries pass it for one that a call does not need.
+    pub keys: Vec<Option<Key>>,
     pub args: Vec<String>,
+}
+
+impl ScriptCall {
+    pub fn declared_keys(&self) -> impl Iterator<Item = &Key> {
+        self.keys.iter().flatten()
+    }
 }
 
 impl Script {
@@ -55,6 +63,15 @@ impl Script {
 
     pub fn source(&self) -> &str {
         &self.source
+    }
+
+    /// The first of the commands that the source names and that no run could carry out.
+    pub fn unsupported_commands(&self) -> Vec<String> {
+        let named = source::named_commands(&self.source).into_iter();
+        named
+            .filter(|name| !redis::has_command(name))
+            .take(MAX_UNSUPPORTED)
+            .collect()
     }
 }
 

@@ -20,6 +20,7 @@ mod lua;
 mod plan;
 mod plan_codec;
 mod redis;
+pub mod source;
 #[cfg(all(test, feature = "scripts"))]
 mod tests;
 
@@ -35,11 +36,11 @@ use super::{Code, Result};
 /// Whether this build has the interpreter.
 pub const HAS_INTERPRETER: bool = cfg!(feature = "scripts");
 
-/// A run that did not fail.
+/// A run that came to its end.
 #[derive(Debug)]
 pub struct Success {
-    /// The script's result, as JSON.
-    pub result: String,
+    /// The script's result as JSON, or the error reply that it returned. The plan holds either way.
+    pub result: std::result::Result<String, String>,
     pub plan: Plan,
 }
 

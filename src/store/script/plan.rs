@@ -11,7 +11,7 @@ use crate::store::{Code, Key, Now, PublishOp, Result, Store, Txn};
 /// A script's keys at one moment.
 #[derive(Debug, Default)]
 pub struct KeySnapshot {
-    pub(super) clock: u64,
+    pub(super) now: Now,
     /// The keys in order, without repeats.
     pub(super) keys: Vec<SnapshotKey>,
 }
@@ -66,8 +66,13 @@ pub fn may_use(rights: &Rights, key: &Key) -> bool {
 
 impl Store {
     /// Copies what the caller may read. Of another key it notes only whether it exists, for `DEL`.
-    pub fn snapshot(&self, keys: &[Key], rights: &Rights, now: Now) -> Result<KeySnapshot> {
-        let mut keys: Vec<&Key> = keys.iter().collect();
+    pub fn snapshot<'k>(
+        &self,
+        keys: impl IntoIterator<Item = &'k Key>,
+        rights: &Rights,
+        now: Now,
+    ) -> Result<KeySnapshot> {
+        let mut keys: Vec<&Key> = keys.into_iter().collect();
         keys.sort_unstable();
         keys.dedup();
         let mut bytes = 0;
@@ -90,7 +95,7 @@ impl Store {
             })
         };
         Ok(KeySnapshot {
-            clock: now.clock,
+            now,
             keys: keys.into_iter().map(copy).collect::<Result<_>>()?,
         })
     }

@@ -341,5 +341,9 @@ fn decode_script_end(fields: &mut FieldReader<'_>) -> Result<ScriptEnd, Malforme
                     .because(fields.str(9)?),
             ),
         },
+        error_reply: match fields.added(10)? {
+            0 => None,
+            _ => Some(Code::ScriptError.because(fields.str(11)?)),
+        },
     })
 }

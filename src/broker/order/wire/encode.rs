@@ -305,8 +305,11 @@ fn put_script_end(out: &mut Vec<u8>, end: &ScriptEnd) {
                 .number(8, 2 + code.unwrap_or_default() as u64)
                 .bytes(9, &*error.message)
         }
+    };
+    if let Some(error) = &end.error_reply {
+        fields.number(10, true).bytes(11, &error.message);
     }
-    .end();
+    fields.end();
 }
 
 pub fn put_notice(out: &mut Vec<u8>, notice: &Notice) {

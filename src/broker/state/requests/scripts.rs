@@ -35,6 +35,8 @@ pub struct ScriptEnd {
     /// The number of the owed will that the script is.
     pub will: Option<u64>,
     pub outcome: ScriptOutcome,
+    /// The error that the script returned as its result, which undoes none of its changes.
+    pub error_reply: Option<Error>,
 }
 
 /// The acknowledgement that a request at QoS 1 or 2 is still owed.
@@ -94,9 +96,9 @@ impl State {
         }
         let outcome = self.carry_out(cx, end);
         if let Some((publish, receipt)) = publish.zip(end.receipt.as_ref()) {
-            match &outcome {
-                Ok(_) => self.acknowledge(cx, publish, Reason::SUCCESS, None),
-                Err(error) => self.acknowledge_request(
+            match outcome.as_ref().err().or(end.error_reply.as_ref()) {
+                None => self.acknowledge(cx, publish, Reason::SUCCESS, None),
+                Some(error) => self.acknowledge_request(
                     cx,
                     publish,
                     receipt.has_reply_topic,

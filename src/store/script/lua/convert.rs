@@ -10,9 +10,6 @@ use super::number;
 use crate::store::script::budget::ScriptFailure;
 use crate::store::script::redis::RedisReply;
 
-/// Enough significant digits to name any double.
-const EXACT_DIGITS: usize = 17;
-
 /// How deep a result may nest. Common JSON parsers stop at 128.
 const MAX_DEPTH: usize = 64;
 
@@ -27,8 +24,8 @@ impl Word {
     pub fn new(value: &Value) -> Option<Self> {
         Some(match value {
             Value::String(text) => Self::Text(text.as_bytes()),
-            Value::Integer(whole) => Self::Number(number::format_integer(*whole, EXACT_DIGITS)),
-            Value::Number(real) => Self::Number(number::format(*real, EXACT_DIGITS)),
+            Value::Integer(whole) => Self::Number(number::format_argument(*whole as f64)),
+            Value::Number(real) => Self::Number(number::format_argument(*real)),
             _ => return None,
         })
     }
@@ -44,7 +41,7 @@ impl Word {
 pub fn reply_to_lua(lua: &Lua, reply: RedisReply) -> mlua::Result<Value> {
     Ok(match reply {
         RedisReply::Nil => Value::Boolean(false),
-        RedisReply::Ok => Value::Table(lua.create_table_from([("ok", "OK")])?),
+        RedisReply::Status(status) => Value::Table(lua.create_table_from([("ok", status)])?),
         RedisReply::Integer(integer) => Value::Number(integer as f64),
         RedisReply::Text(text) => Value::String(lua.create_string(text)?),
         RedisReply::List(items) => {
@@ -57,13 +54,15 @@ pub fn reply_to_lua(lua: &Lua, reply: RedisReply) -> mlua::Result<Value> {
     })
 }
 
-/// The JSON for what a script returned. An error reply fails the run.
+/// The text of what a script returned, if that is an error reply.
+pub fn error_reply(value: &Value) -> mlua::Result<Option<LuaString>> {
+    value
+        .as_table()
+        .map_or(Ok(None), |table| text_member(table, "err"))
+}
+
+/// The JSON for anything else that it returned.
 pub fn result_to_json(value: &Value, meter: &Meter) -> mlua::Result<String> {
-    if let Value::Table(table) = value
-        && let Some(error) = text_member(table, "err")?
-    {
-        return Err(meter.stop(super::raised(&error)));
-    }
     let mut writer = ResultWriter {
         json: Vec::new(),
         meter,

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::convert::{Word, reply_to_lua};
 use super::meter::Meter;
-use super::{cjson, excerpt};
+use super::{cjson, excerpt, raised};
 use crate::store::script::Sha;
 use crate::store::script::redis::{self, RedisError, Workspace};
 
@@ -44,6 +44,9 @@ impl Host {
         table.set("sha1", self.function(lua, sha1)?)?;
         let out_of_memory = |host: &Self, _: &Lua, ()| Err::<(), _>(host.meter.out_of_memory());
         table.set("out_of_memory", self.function(lua, out_of_memory)?)?;
+        let fail =
+            |host: &Self, _: &Lua, text: LuaString| Err::<(), _>(host.meter.stop(raised(&text)));
+        table.set("fail", self.function(lua, fail)?)?;
         table.set("null", Value::NULL)?;
         Ok(table)
     }
@@ -61,7 +64,12 @@ impl Host {
         })
     }
 
-    fn command(&self, lua: &Lua, values: MultiValue) -> HostResult {
+    /// The third result says whether the error must end the run.
+    fn command(
+        &self,
+        lua: &Lua,
+        values: MultiValue,
+    ) -> mlua::Result<(Value, Option<String>, bool)> {
         let words: Option<SmallVec<[Word; 8]>> = values.iter().map(Word::new).collect();
         let outcome = match (&words, &mut *self.run.borrow_mut()) {
             (Some(words), Some(run)) => {
@@ -71,8 +79,9 @@ impl Host {
             _ => Err("ERR Lua redis lib command arguments must be strings or integers".into()),
         };
         match outcome {
-            Ok(reply) => Ok((reply_to_lua(lua, reply)?, None)),
-            Err(RedisError::Reply(error)) => Ok((Value::Nil, Some(error))),
+            Ok(reply) => Ok((reply_to_lua(lua, reply)?, None, false)),
+            Err(RedisError::Reply(error)) => Ok((Value::Nil, Some(error), false)),
+            Err(RedisError::Unsupported(error)) => Ok((Value::Nil, Some(error), true)),
             Err(RedisError::Fatal(failure)) => Err(self.meter.stop(failure)),
         }
     }

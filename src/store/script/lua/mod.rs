@@ -2,6 +2,7 @@
 
 mod cjson;
 mod convert;
+mod grisu;
 mod host;
 mod meter;
 mod number;
@@ -16,9 +17,9 @@ use mlua::{Function, Lua, LuaOptions, LuaString, StdLib, Table, Value, VmState};
 
 use super::budget::{ScriptBudget, ScriptFailure};
 use super::redis::Workspace;
-use super::{KeySnapshot, Script, ScriptCall, Sha, Success};
+use super::{KeySnapshot, Script, ScriptCall, Sha, Success, source};
 use crate::auth::Rights;
-use crate::store::{Code, Result};
+use crate::store::{Code, Key, Result};
 use host::{ActiveRun, Host};
 use meter::Meter;
 
@@ -61,9 +62,11 @@ impl Sandbox {
             None => Vm::new(self.budget).map_err(internal)?,
         };
         let function = vm.function(script)?;
+        let mut workspace = Workspace::new(snapshot, rights, self.budget);
+        workspace.is_read_only = split_flags(script).0.contains("no-writes");
         vm.host.run.replace(Some(ActiveRun {
             sha: script.sha(),
-            workspace: Workspace::new(snapshot, rights, self.budget),
+            workspace,
             log_lines: 0,
         }));
         vm.host.meter.start();
@@ -138,8 +141,15 @@ impl Vm {
         Ok(function)
     }
 
-    fn call(&self, function: Function, call: &ScriptCall) -> mlua::Result<String> {
-        let keys = call.keys.iter().map(|key| key.text());
+    fn call(
+        &self,
+        function: Function,
+        call: &ScriptCall,
+    ) -> mlua::Result<std::result::Result<String, String>> {
+        let keys = call
+            .keys
+            .iter()
+            .map(|key| key.as_ref().map_or("", Key::text));
         let args = call.args.iter().map(String::as_str);
         self.bind(
             Value::Table(self.lua.create_sequence_from(keys)?),
@@ -148,7 +158,10 @@ impl Vm {
         // Each `RandomState` has new keys, so no script can steer the next one's `math.random`.
         let seed = RandomState::new().hash_one(()) as i32;
         match self.run.call((function, seed))? {
-            (true, result) => convert::result_to_json(&result, &self.host.meter),
+            (true, result) => Ok(match convert::error_reply(&result)? {
+                Some(error) => Err(excerpt(&error)),
+                None => Ok(convert::result_to_json(&result, &self.host.meter)?),
+            }),
             (false, Value::String(error)) => Err(self.host.meter.stop(raised(&error))),
             (false, other) => Err(mlua::Error::runtime(other.to_string()?)),
         }
@@ -163,18 +176,24 @@ impl Vm {
     }
 }
 
-/// Compiles source. Bytecode that is passed off as a script is a syntax error.
-fn compile(script: &Script) -> Result<Vec<u8>> {
+/// The flags that Redis 7 allows on the first line, and the Lua. That keeps the line's end, and so
+/// its numbering.
+fn split_flags(script: &Script) -> (&str, &str) {
     let source = script.source();
     let source = source.strip_prefix('\u{feff}').unwrap_or(source);
-    // Redis 7 allows a first line of flags. Its line end stays, to keep the numbering.
-    let source = match source.strip_prefix("#!lua") {
-        Some(rest) => rest.trim_start_matches(|character| character != '\n'),
-        None => source,
-    };
+    match source.strip_prefix("#!lua") {
+        Some(rest) => rest.split_at(rest.find('\n').unwrap_or(rest.len())),
+        None => ("", source),
+    }
+}
+
+/// Compiles source. Bytecode that is passed off as a script is a syntax error.
+fn compile(script: &Script) -> Result<Vec<u8>> {
+    let source = source::as_in_lua_5_1(split_flags(script).1);
+    // Luau would call its own versions of these, whatever the prelude has put in their place.
     let compiler = Compiler::new()
         .set_mutable_globals(["KEYS", "ARGV"])
-        .add_disabled_builtin("tostring");
+        .set_disabled_builtins(["tostring", "math.log", "setmetatable"]);
     compiler.compile(source).map_err(|error| match error {
         mlua::Error::SyntaxError { message, .. } => {
             let message = message.trim_start_matches(':');

@@ -1,5 +1,32 @@
 //! Numbers as text, the way Redis's Lua writes them.
 
+use super::grisu;
+
+/// A number as a command gets it: a whole one in full, and any other with just enough digits.
+pub fn format_argument(number: f64) -> String {
+    let sign = if number.is_sign_negative() { "-" } else { "" };
+    if number.is_nan() {
+        return format!("{sign}nan");
+    } else if number.is_infinite() {
+        return format!("{sign}inf");
+    } else if number.fract() == 0.0 && number.abs() <= (1_u64 << 62) as f64 {
+        return (number as i64).to_string();
+    }
+    let (digits, place) = grisu::digits(number.abs());
+    let (digits, zeros) = (digits.to_string(), place.unsigned_abs() as usize);
+    let exponent = place + digits.len() as i32 - 1;
+    if (0..8).contains(&place) {
+        format!("{sign}{digits}{:0<zeros$}", "")
+    } else if place < 0 && (place > -7 || exponent.abs() < 4) {
+        let padded = format!("{digits:0>width$}", width = zeros + 1);
+        let (whole, decimals) = padded.split_at(padded.len() - zeros);
+        format!("{sign}{whole}.{decimals}")
+    } else {
+        let point = if digits.len() > 1 { "." } else { "" };
+        format!("{sign}{}{point}{}e{exponent:+}", &digits[..1], &digits[1..])
+    }
+}
+
 /// C's `%.{digits}g`: that many significant digits, without trailing zeros, and with an exponent
 /// only where the number is very large or very small.
 pub fn format(number: f64, digits: usize) -> String {

@@ -6,12 +6,13 @@
 
 ---The broker's side. A function that can fail returns its error as a second result.
 ---@class Host
----@field command fun(...: any): any, string?
+---@field command fun(...: any): any, string?, boolean The last says whether the error is final.
 ---@field encode fun(value: any): string?, string?
 ---@field decode fun(json: string): any, string?
 ---@field sha1 fun(text: string): string
 ---@field log fun(level: integer, message: string)
 ---@field out_of_memory fun() Stops the run.
+---@field fail fun(message: string) Stops the run.
 ---@field null lightuserdata
 ---@type Host
 local host = ...
@@ -30,10 +31,49 @@ local function pick(library, names)
 end
 
 local env = pick(_G, [[
-  assert error getmetatable ipairs next pairs rawequal rawget rawset select setmetatable
-  tonumber type unpack]])
+  assert error getmetatable ipairs next pairs rawequal rawget rawset select tonumber type unpack]])
 env._G = env
 env._VERSION = "Lua 5.1"
+
+-- What only Redis can do --------------------------------------------------------------------------
+
+---@return integer? # The line at which the script itself is, under any library calls.
+local function script_line()
+  for level = 2, 32 do
+    local source, line = debug.info(level, "sl")
+    if source == "user_script" then
+      return line
+    end
+  end
+  return nil
+end
+
+---Ends the run. A script that could catch this would go on to commit what it never does in Redis.
+---@param message string
+local function fail(message)
+  host.fail(message .. ", on user_script:" .. (script_line() or "?"))
+end
+
+---Has the run end when it reads one of these members of a library.
+---@param library table<string, any>
+---@param prefix string
+---@param names string Separated by spaces.
+local function lacks(library, prefix, names)
+  local is_lacking = {}
+  for name in string.gmatch(names, "%S+") do
+    is_lacking[name] = true
+  end
+  setmetatable(library, freeze({
+    __index = function(_, name)
+      if is_lacking[name] then
+        fail("ERR " .. prefix .. name .. " is not supported")
+      elseif library == env then
+        local quoted = "'" .. tostring(name) .. "'"
+        error("Script attempted to access nonexistent global variable " .. quoted, 2)
+      end
+    end,
+  }))
+end
 
 -- Protected calls ---------------------------------------------------------------------------------
 
@@ -78,18 +118,119 @@ end
 
 ---Luau writes up to 17 digits of a number, and Lua 5.1 writes 14.
 ---@param value any
+---@return any # A number's text, or else `value` itself.
+local function as_text(value)
+  if type(value) == "number" then
+    return string.format("%.14g", value)
+  end
+  return value
+end
+
+-- The source is rewritten to pass the operands of `..` through this.
+env.__operand = as_text
+
+---@param value any
 ---@return string
 function env.tostring(value)
-  return type(value) == "number" and string.format("%.14g", value) or tostring(value)
+  return tostring(as_text(value))
+end
+
+---@param subject table
+---@param metatable table?
+---@return table
+function env.setmetatable(subject, metatable)
+  if type(metatable) == "table" and (rawget(metatable, "__len") or rawget(metatable, "__iter")) then
+    fail("ERR __len and __iter are not supported: Luau obeys them, and Lua 5.1 does not")
+  end
+  return setmetatable(subject, metatable)
 end
 
 env.math = pick(math, [[
-  abs acos asin atan atan2 ceil cos cosh deg exp floor fmod frexp huge ldexp log log10 max min modf
-  pi pow rad random randomseed sin sinh sqrt tan tanh]])
+  abs acos asin atan atan2 ceil cos cosh deg exp floor fmod frexp huge ldexp log10 max min modf pi
+  pow rad sin sinh sqrt tan tanh]])
 env.math.mod = math.fmod
 
-env.string = pick(string, "byte char format gmatch gsub len lower match rep reverse sub upper")
-env.string.gfind = string.gmatch
+---Lua 5.1 takes no base.
+---@param number number
+---@return number
+function env.math.log(number)
+  return math.log(number)
+end
+
+-- The 48 bits of POSIX's lrand48, in two halves. With it a seed gives the same numbers as in Redis.
+local random_high, random_low = 0, 0
+
+---@param seed number
+function env.math.randomseed(seed)
+  seed = math.modf(seed) % 2 ^ 32
+  random_high, random_low = math.floor(seed / 256), seed % 256 * 65536 + 0x330E
+end
+
+---@param first? integer
+---@param last? integer
+---@return number
+function env.math.random(first, last)
+  local low = random_low * 0xECE66D + 11
+  local high = math.floor(low / 2 ^ 24) + random_low * 0x5DE + random_high * 0xECE66D
+  random_high, random_low = high % 2 ^ 24, low % 2 ^ 24
+  local fraction = (random_high * 128 + math.floor(random_low / 2 ^ 17)) % 0x7FFFFFFF / 0x7FFFFFFF
+  if not first then
+    return fraction
+  elseif not last then
+    first, last = 1, first
+  end
+  first, last = math.modf(first), math.modf(last)
+  if first > last then
+    error("bad argument to 'random' (interval is empty)", 2)
+  end
+  return math.floor(fraction * (last - first + 1)) + first
+end
+
+env.string = pick(string, "char")
+for name, operation in pairs(pick(string, "byte len lower rep reverse sub upper")) do
+  env.string[name] = function(text, ...)
+    return operation(as_text(text), ...)
+  end
+end
+for name, operation in pairs(pick(string, "gmatch match")) do
+  env.string[name] = function(text, pattern, ...)
+    return operation(as_text(text), as_text(pattern), ...)
+  end
+end
+env.string.gfind = env.string.gmatch
+
+---@param format string
+---@param ... any
+---@return string
+function env.string.format(format, ...)
+  local values, index = { ... }, 0
+  for conversion in string.gmatch(format, "%%[-+ #%d.]*(.)") do
+    index = index + (conversion == "%" and 0 or 1)
+    if conversion == "s" or conversion == "q" then
+      values[index] = as_text(values[index])
+    end
+  end
+  return string.format(as_text(format), unpack(values, 1, select("#", ...)))
+end
+
+---@param text string
+---@param pattern string
+---@param replacement string|number|table|function
+---@param most? integer
+---@return string, integer
+function env.string.gsub(text, pattern, replacement, most)
+  local replace = as_text(replacement)
+  if type(replacement) == "table" then
+    replace = function(capture)
+      return as_text(replacement[capture])
+    end
+  elseif type(replacement) == "function" then
+    replace = function(...)
+      return as_text((replacement(...)))
+    end
+  end
+  return string.gsub(as_text(text), as_text(pattern), replace, most)
+end
 
 ---A plain search cannot be interrupted, and at worst compares every pair of bytes. So a large one
 ---goes to the pattern matcher, which can be.
@@ -99,6 +240,7 @@ env.string.gfind = string.gmatch
 ---@param plain? boolean
 ---@return integer?, integer?, string ...
 function env.string.find(text, pattern, start, plain)
+  text, pattern = as_text(text), as_text(pattern)
   if type(text) == "string" and type(pattern) == "string" and #text * #pattern > 2 ^ 28 then
     if plain or not string.find(pattern, "[%^$*+?.([%%-]") then
       return string.find(text, string.gsub(pattern, "%p", "%%%0") .. ".-", start)
@@ -107,7 +249,21 @@ function env.string.find(text, pattern, start, plain)
   return string.find(text, pattern, start, plain)
 end
 
-env.table = pick(table, "concat foreach foreachi getn insert maxn remove")
+env.table = pick(table, "foreach foreachi getn insert maxn remove")
+
+---@param list (string|number)[]
+---@param separator? string
+---@param first? integer
+---@param last? integer
+---@return string
+function env.table.concat(list, separator, first, last)
+  local texts = {}
+  first, last = first or 1, last or #list
+  for index = first, last do
+    texts[index] = as_text(rawget(list, index))
+  end
+  return table.concat(texts, as_text(separator), first, last)
+end
 
 ---@generic T
 ---@param a T
@@ -127,18 +283,35 @@ end
 
 -- bit ---------------------------------------------------------------------------------------------
 
+---Redis adds this constant and takes the low bits of the sum's mantissa. So it rounds to the
+---nearest, where `bit32` would cut the fraction off.
+---@param number number
+---@return integer
+local function unsigned(number)
+  local mantissa = math.abs((math.frexp(number + 1.5 * 2 ^ 52)))
+  return mantissa < 1 and mantissa * 2 ^ 53 % 2 ^ 32 or 0
+end
+
 ---@param number number
 ---@return integer
 local function signed(number)
-  return (bit32.bor(number) + 2 ^ 31) % 2 ^ 32 - 2 ^ 31
+  return (unsigned(number) + 2 ^ 31) % 2 ^ 32 - 2 ^ 31
 end
 
 env.bit = { tobit = signed }
-for name, operation in pairs({
-  band = bit32.band, bor = bit32.bor, bxor = bit32.bxor, bnot = bit32.bnot, bswap = bit32.byteswap,
-}) do
-  env.bit[name] = function(...)
-    return signed(operation(...))
+for name, operation in pairs({ bnot = bit32.bnot, bswap = bit32.byteswap }) do
+  env.bit[name] = function(number)
+    return signed(operation(unsigned(number)))
+  end
+end
+
+for name, operation in pairs(pick(bit32, "band bor bxor")) do
+  env.bit[name] = function(first, ...)
+    local result, others = unsigned(first), { ... }
+    for index = 1, select("#", ...) do
+      result = operation(result, unsigned(others[index]))
+    end
+    return signed(result)
   end
 end
 for name, shift in pairs({
@@ -146,7 +319,7 @@ for name, shift in pairs({
   rol = bit32.lrotate, ror = bit32.rrotate,
 }) do
   env.bit[name] = function(number, places)
-    return signed(shift(number, places % 32))
+    return signed(shift(unsigned(number), unsigned(places) % 32))
   end
 end
 
@@ -154,8 +327,8 @@ end
 ---@param digits? integer Negative for upper case.
 ---@return string
 function env.bit.tohex(number, digits)
-  digits = digits or 8
-  local hex = string.format(digits < 0 and "%08X" or "%08x", bit32.bor(number))
+  digits = signed(digits or 8)
+  local hex = string.format(digits < 0 and "%08X" or "%08x", unsigned(number))
   return string.sub(hex, 9 - math.min(math.abs(digits), 8))
 end
 
@@ -199,8 +372,10 @@ local BAD_ARGUMENTS = "ERR wrong number or type of arguments"
 ---@param ... string|number
 ---@return any
 function redis.call(...)
-  local reply, err = host.command(...)
-  if err then
+  local reply, err, is_final = host.command(...)
+  if is_final then
+    fail(err)
+  elseif err then
     error({ err = err })
   end
   return reply
@@ -209,7 +384,10 @@ end
 ---@param ... string|number
 ---@return any
 function redis.pcall(...)
-  local reply, err = host.command(...)
+  local reply, err, is_final = host.command(...)
+  if is_final then
+    fail(err)
+  end
   return err and { err = err } or reply
 end
 
@@ -257,6 +435,15 @@ end
 
 -- Sealing and running -----------------------------------------------------------------------------
 
+lacks(env, "", "cmsgpack collectgarbage coroutine gcinfo load loadstring os struct")
+lacks(env.string, "string.", "dump")
+lacks(env.cjson, "cjson.", [[
+  decode_array_with_array_mt decode_invalid_numbers decode_max_depth encode_invalid_numbers
+  encode_keep_buffer encode_max_depth encode_number_precision encode_sparse_array new]])
+lacks(redis, "redis.", [[
+  REDIS_VERSION REDIS_VERSION_NUM REPL_ALL REPL_AOF REPL_NONE REPL_REPLICA REPL_SLAVE acl_check_cmd
+  breakpoint debug set_repl setresp]])
+
 for _, member in pairs(env) do
   if type(member) == "table" and member ~= env then
     freeze(member)
@@ -266,23 +453,6 @@ end
 -- Methods on strings must not lead back to the whole library.
 getmetatable("").__index = env.string
 freeze(getmetatable(""))
-
-setmetatable(env, freeze({
-  __index = function(_, name)
-    error("Script attempted to access nonexistent global variable '" .. tostring(name) .. "'", 2)
-  end,
-}))
-
----@return integer? # The line at which the script itself is, under any library calls.
-local function script_line()
-  for level = 2, 32 do
-    local source, line = debug.info(level, "sl")
-    if source == "user_script" then
-      return line
-    end
-  end
-  return nil
-end
 
 ---@param err any
 ---@return string
@@ -306,7 +476,7 @@ end
 ---@return boolean ok
 ---@return any result_or_error
 local function run(script, seed)
-  math.randomseed(seed)
+  env.math.randomseed(seed)
   return settle(plain_error, xpcall(script, describe))
 end
 

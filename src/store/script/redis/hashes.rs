@@ -1,10 +1,13 @@
 //! Commands on hashes, which are stored as JSON objects of strings in insertion order.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
+use super::long_double::{self, LongDouble, NOT_A_FLOAT};
 use super::workspace::{Data, DeclaredKey, HashFields, KeyAccess};
 use super::{Arguments, RedisError, RedisReply, RedisResult, WRONG_TYPE, Workspace};
-use super::{add, integer, parse_integer, text};
+use super::{add, integer, is, pairs, parse_count, parse_integer, text};
 
 pub fn hget(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     let hash = hash(workspace.open(arguments[0], KeyAccess::Read)?)?;
@@ -12,27 +15,41 @@ pub fn hget(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
 }
 
 pub fn hmget(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
-    // The reply is bounded, since one large field can be asked for any number of times.
-    let (mut room, exceeded) = workspace.reply_budget();
+    let mut room = workspace.reply_room();
     let hash = hash(workspace.open(arguments[0], KeyAccess::Read)?)?;
-    let mut values = Vec::new();
-    for name in &arguments[1..] {
-        let value = field(hash, name);
-        let Some(left) = room.checked_sub(value.map_or(0, str::len)) else {
-            return Err(exceeded.into());
-        };
-        room = left;
-        values.push(RedisReply::text_or_nil(value));
-    }
-    Ok(RedisReply::List(values))
+    let values = arguments[1..]
+        .iter()
+        .map(|name| room.text(field(hash, name)));
+    values.collect::<RedisResult<_>>().map(RedisReply::List)
 }
 
 pub fn hgetall(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
+    let mut room = workspace.reply_room();
     let hash = hash(workspace.open(arguments[0], KeyAccess::Read)?)?;
-    let pairs = hash.into_iter().flatten();
-    let words = pairs.flat_map(|(name, value)| [Some(name.as_str()), value.as_str()]);
-    Ok(RedisReply::List(
-        words.map(RedisReply::text_or_nil).collect(),
+    room.list(entries(hash).flat_map(<[&str; 2]>::from))
+}
+
+pub fn hkeys(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
+    let mut room = workspace.reply_room();
+    let hash = hash(workspace.open(arguments[0], KeyAccess::Read)?)?;
+    room.list(entries(hash).map(|(name, _)| name))
+}
+
+pub fn hvals(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
+    let mut room = workspace.reply_room();
+    let hash = hash(workspace.open(arguments[0], KeyAccess::Read)?)?;
+    room.list(entries(hash).map(|(_, value)| value))
+}
+
+pub fn hlen(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
+    let hash = hash(workspace.open(arguments[0], KeyAccess::Read)?)?;
+    Ok(RedisReply::count(hash.map_or(0, HashFields::len)))
+}
+
+pub fn hstrlen(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
+    let hash = hash(workspace.open(arguments[0], KeyAccess::Read)?)?;
+    Ok(RedisReply::count(
+        field(hash, arguments[1]).map_or(0, str::len),
     ))
 }
 
@@ -46,7 +63,7 @@ pub fn hset(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
 }
 
 pub fn hmset(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
-    set_fields(workspace, arguments, "hmset").map(|_| RedisReply::Ok)
+    set_fields(workspace, arguments, "hmset").map(|_| RedisReply::OK)
 }
 
 pub fn hsetnx(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
@@ -67,6 +84,44 @@ pub fn hincrby(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     let sum = add(value, increment)?;
     edit(slot)?.insert(name.to_owned(), sum.to_string().into());
     Ok(RedisReply::Integer(sum))
+}
+
+pub fn hincrbyfloat(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
+    let (name, increment) = (
+        text(arguments[1])?,
+        LongDouble::parse(arguments[2], NOT_A_FLOAT)?,
+    );
+    if matches!(increment, LongDouble::Infinite) {
+        return Err("ERR value is NaN or Infinity".into());
+    }
+    let slot = workspace.open(arguments[0], KeyAccess::Update)?;
+    let value = field(hash(slot)?, arguments[1]).unwrap_or("0");
+    let value = LongDouble::parse(value.as_bytes(), "ERR hash value is not a float")?;
+    let sum = long_double::sum(value, increment)?;
+    edit(slot)?.insert(name.to_owned(), sum.as_str().into());
+    Ok(RedisReply::Text(sum.into()))
+}
+
+pub fn hgetdel(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
+    let (mut room, key, names) = (workspace.reply_room(), &arguments[..1], &arguments[3..]);
+    let hash = hash(workspace.open(key[0], KeyAccess::Update)?)?;
+    if !is(arguments[1], "FIELDS") {
+        return Err("ERR Mandatory argument FIELDS is missing or not at the right position".into());
+    } else if parse_count(
+        arguments[2],
+        1,
+        "ERR Number of fields must be a positive integer",
+    )? != names.len()
+    {
+        return Err("ERR The `numfields` parameter must match the number of arguments".into());
+    }
+    // A field that is named twice is gone the second time.
+    let mut seen = BTreeSet::new();
+    let values = names
+        .iter()
+        .map(|name| room.text(field(hash, name).filter(|_| seen.insert(name))));
+    let values = values.collect::<RedisResult<_>>()?;
+    hdel(workspace, &[key, names].concat()).map(|_| RedisReply::List(values))
 }
 
 pub fn hdel(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
@@ -92,22 +147,22 @@ fn set_fields(
     workspace: &mut Workspace,
     arguments: Arguments,
     command: &str,
-) -> Result<usize, RedisError> {
-    let words = arguments[1..].iter().map(|word| text(word));
-    let words = words.collect::<Result<Vec<_>, _>>()?;
-    let (pairs, []) = words.as_chunks() else {
-        let reply = format!("ERR wrong number of arguments for '{command}' command");
-        return Err(RedisError::Reply(reply));
-    };
+) -> RedisResult<usize> {
+    let pairs = pairs(&arguments[1..], command)?;
     let fields = edit(workspace.open(arguments[0], KeyAccess::Update)?)?;
     let before = fields.len();
-    for &[name, value] in pairs {
-        fields.insert(name.to_owned(), value.into());
+    for [name, value] in pairs {
+        fields.insert(text(name)?.to_owned(), text(value)?.into());
     }
     Ok(fields.len() - before)
 }
 
-fn hash(slot: &DeclaredKey) -> Result<Option<&HashFields>, RedisError> {
+pub fn entries(hash: Option<&HashFields>) -> impl Iterator<Item = (&str, &str)> {
+    let fields = hash.into_iter().flatten();
+    fields.map(|(name, value)| (name.as_str(), value.as_str().unwrap_or_default()))
+}
+
+pub fn hash(slot: &DeclaredKey) -> Result<Option<&HashFields>, RedisError> {
     match slot.data() {
         Data::Absent => Ok(None),
         Data::Hash(fields) => Ok(Some(fields)),

@@ -1,13 +1,9 @@
 //! Commands on keys of any type.
 
 use super::workspace::{Data, KeyAccess};
-use super::{Arguments, RedisError, RedisReply, RedisResult, Workspace, integer, is};
+use super::{Arguments, RedisReply, RedisResult, SYNTAX, Workspace, is, unsupported};
 
 pub fn del(workspace: &mut Workspace, keys: Arguments) -> RedisResult {
-    // All keys are checked first, so that an undeclared one leaves the earlier ones alone.
-    for key in keys {
-        workspace.open(key, KeyAccess::Delete)?;
-    }
     let mut deleted = 0;
     for key in keys {
         let slot = workspace.open(key, KeyAccess::Delete)?;
@@ -27,75 +23,67 @@ pub fn exists(workspace: &mut Workspace, keys: Arguments) -> RedisResult {
     Ok(RedisReply::Integer(found))
 }
 
-pub fn ttl(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
-    let now = workspace.clock();
-    let slot = workspace.open(arguments[0], KeyAccess::Read)?;
-    Ok(RedisReply::Integer(match slot.deadline() {
-        _ if !slot.exists() => -2,
-        None => -1,
-        Some(deadline) => ((deadline.saturating_sub(now) + 500) / 1000) as i64,
-    }))
+pub fn type_of(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
+    let name = match workspace.open(arguments[0], KeyAccess::Read)?.data() {
+        Data::Absent => "none",
+        Data::Text(_) => "string",
+        Data::Hash(_) => "hash",
+        Data::Set(_) => "set",
+        Data::Other(_) => return Err(unsupported("TYPE of JSON that is none of Redis's types")),
+    };
+    Ok(RedisReply::Status(name))
 }
 
-pub fn expire(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
-    const INVALID: &str = "ERR invalid expire time in 'expire' command";
-
-    let options = ExpireOptions::parse(&arguments[2..])?;
-    let lifetime = integer(arguments[1])?.checked_mul(1000).ok_or(INVALID)?;
-    let deadline = workspace.deadline_after(lifetime).ok_or(INVALID)?;
-    let slot = workspace.open(arguments[0], KeyAccess::Update)?;
-    if !slot.exists() || !options.allow(slot.deadline(), deadline) {
-        return Ok(RedisReply::flag(false));
-    }
-    if lifetime > 0 {
-        slot.expire_at(deadline);
-    } else {
-        slot.replace(Data::Absent, None);
-    }
-    Ok(RedisReply::flag(true))
+pub fn rename(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
+    move_key(workspace, arguments, true).map(|_| RedisReply::OK)
 }
 
-struct ExpireOptions {
-    if_none: bool,
-    if_some: bool,
-    if_later: bool,
-    if_sooner: bool,
+pub fn renamenx(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
+    move_key(workspace, arguments, false).map(RedisReply::flag)
 }
 
-impl ExpireOptions {
-    fn parse(words: Arguments) -> Result<Self, RedisError> {
-        const NAMES: [&str; 4] = ["NX", "XX", "GT", "LT"];
-
-        let is_known = |word: &[u8]| NAMES.iter().any(|name| is(word, name));
-        if let Some(word) = words.iter().find(|word| !is_known(word)) {
-            let word = String::from_utf8_lossy(word);
-            return Err(RedisError::Reply(format!("ERR Unsupported option {word}")));
-        }
-        let [if_none, if_some, if_later, if_sooner] =
-            NAMES.map(|name| words.iter().any(|word| is(word, name)));
-        if if_none && (if_some || if_later || if_sooner) {
-            return Err(
-                "ERR NX and XX, GT or LT options at the same time are not compatible".into(),
-            );
-        }
-        if if_later && if_sooner {
-            return Err("ERR GT and LT options at the same time are not compatible".into());
-        }
-        Ok(Self {
-            if_none,
-            if_some,
-            if_later,
-            if_sooner,
-        })
+fn move_key(workspace: &mut Workspace, arguments: Arguments, replaces: bool) -> RedisResult<bool> {
+    let (from, to) = (arguments[0], arguments[1]);
+    if !workspace.open(from, KeyAccess::Update)?.exists() {
+        return Err("ERR no such key".into());
     }
-
-    /// Whether the options allow the new deadline. A key with none counts as expiring last.
-    fn allow(&self, current: Option<u64>, new: u64) -> bool {
-        match current {
-            None => !self.if_some && !self.if_later,
-            Some(current) if self.if_later => new > current,
-            Some(current) if self.if_sooner => new < current,
-            Some(_) => !self.if_none,
-        }
+    let is_moved = from != to && copy_key(workspace, from, to, replaces)?;
+    if is_moved {
+        workspace
+            .open(from, KeyAccess::Update)?
+            .replace(Data::Absent, None);
     }
+    Ok(is_moved)
+}
+
+pub fn copy(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
+    let (from, to, options) = (arguments[0], arguments[1], &arguments[2..]);
+    match options.iter().find(|word| !is(word, "REPLACE")) {
+        Some(word) if is(word, "DB") => Err(unsupported("COPY to another database")),
+        Some(_) => Err(SYNTAX.into()),
+        None if from == to => Err("ERR source and destination objects are the same".into()),
+        None => copy_key(workspace, from, to, !options.is_empty()).map(RedisReply::flag),
+    }
+}
+
+/// Copies a key with its deadline. That writes all of it, a set's members too.
+fn copy_key(
+    workspace: &mut Workspace,
+    from: &[u8],
+    to: &[u8],
+    replaces: bool,
+) -> RedisResult<bool> {
+    if !workspace.open(from, KeyAccess::Read)?.exists()
+        || !replaces && workspace.open(to, KeyAccess::Update)?.exists()
+    {
+        return Ok(false);
+    }
+    let size = workspace.open(from, KeyAccess::Read)?.data().cost();
+    workspace.charge_bytes(size)?;
+    let source = workspace.open(from, KeyAccess::Read)?;
+    let (data, deadline) = (source.data().duplicate(), source.deadline());
+    workspace
+        .open(to, KeyAccess::Overwrite)?
+        .replace(data, deadline);
+    Ok(true)
 }

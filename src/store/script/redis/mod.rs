@@ -1,9 +1,19 @@
 //! Redis's commands, run on a private copy of a script's keys. Nothing here knows of Lua.
+//!
+//! A command does what Redis 8 does, and checks its arguments in the same order. Where it cannot, it
+//! ends the script with [`RedisError::Unsupported`].
 
+mod expiry;
 mod hashes;
 mod keys;
+mod lcs;
+mod long_double;
+mod scan;
+mod set_algebra;
 mod sets;
+mod string_options;
 mod strings;
+mod table;
 mod workspace;
 
 pub use workspace::Workspace;
@@ -14,14 +24,15 @@ use super::budget::ScriptFailure;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum RedisReply {
     Nil,
-    /// The status `OK`.
-    Ok,
+    Status(&'static str),
     Integer(i64),
     Text(Vec<u8>),
     List(Vec<RedisReply>),
 }
 
 impl RedisReply {
+    const OK: Self = Self::Status("OK");
+
     fn count(count: usize) -> Self {
         Self::Integer(count as i64)
     }
@@ -35,11 +46,39 @@ impl RedisReply {
     }
 }
 
+/// What is left of the memory budget for one reply. A command can ask for one large value any number
+/// of times.
+#[derive(Clone, Copy)]
+struct ReplyRoom {
+    left: usize,
+    budget: usize,
+}
+
+impl ReplyRoom {
+    fn spend(&mut self, bytes: usize) -> Result<(), ScriptFailure> {
+        self.left = (self.left.checked_sub(bytes)).ok_or(ScriptFailure::Memory(self.budget))?;
+        Ok(())
+    }
+
+    fn text(&mut self, text: Option<impl AsRef<[u8]>>) -> RedisResult {
+        let text = text.as_ref().map(AsRef::as_ref);
+        self.spend(size_of::<RedisReply>() + text.map_or(0, <[u8]>::len))?;
+        Ok(text.map_or(RedisReply::Nil, |text| RedisReply::Text(text.into())))
+    }
+
+    fn list(&mut self, texts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> RedisResult {
+        let items = texts.into_iter().map(|text| self.text(Some(text)));
+        items.collect::<Result<_, _>>().map(RedisReply::List)
+    }
+}
+
 /// Why a command did nothing.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum RedisError {
-    /// An error reply, which the script may catch.
+    /// An error reply that Redis gives too, which the script may catch.
     Reply(String),
+    /// Redis would have done it. A script that caught this would commit the wrong thing, so it ends.
+    Unsupported(String),
     /// A failure that ends the script.
     Fatal(ScriptFailure),
 }
@@ -56,75 +95,24 @@ impl From<ScriptFailure> for RedisError {
     }
 }
 
-type RedisResult = Result<RedisReply, RedisError>;
-
+type RedisResult<T = RedisReply> = Result<T, RedisError>;
 /// A command's arguments, after its name.
 type Arguments<'a> = &'a [&'a [u8]];
 
 const WRONG_TYPE: &str = "WRONGTYPE Operation against a key holding the wrong kind of value";
+const SYNTAX: &str = "ERR syntax error";
 
-struct RedisCommand {
-    name: &'static str,
-    min_arguments: usize,
-    max_arguments: usize,
-    /// Whether the command's arguments count against the write budget.
-    writes: bool,
-    run: fn(&mut Workspace, Arguments) -> RedisResult,
+pub fn has_command(name: &str) -> bool {
+    table::find(name.as_bytes()).is_some()
 }
-
-const fn command(
-    name: &'static str,
-    (min_arguments, max_arguments): (usize, usize),
-    writes: bool,
-    run: fn(&mut Workspace, Arguments) -> RedisResult,
-) -> RedisCommand {
-    RedisCommand {
-        name,
-        min_arguments,
-        max_arguments,
-        writes,
-        run,
-    }
-}
-
-const ANY: usize = usize::MAX;
-const READS: bool = false;
-const WRITES: bool = true;
-
-const COMMANDS: &[RedisCommand] = &[
-    command("GET", (1, 1), READS, strings::get),
-    command("SET", (2, ANY), WRITES, strings::set),
-    command("INCR", (1, 1), WRITES, strings::incr),
-    command("INCRBY", (2, 2), WRITES, strings::incrby),
-    command("DECR", (1, 1), WRITES, strings::decr),
-    command("DEL", (1, ANY), WRITES, keys::del),
-    command("EXISTS", (1, ANY), READS, keys::exists),
-    command("EXPIRE", (2, ANY), WRITES, keys::expire),
-    command("TTL", (1, 1), READS, keys::ttl),
-    command("HGET", (2, 2), READS, hashes::hget),
-    command("HMGET", (2, ANY), READS, hashes::hmget),
-    command("HGETALL", (1, 1), READS, hashes::hgetall),
-    command("HSET", (3, ANY), WRITES, hashes::hset),
-    command("HMSET", (3, ANY), WRITES, hashes::hmset),
-    command("HSETNX", (3, 3), WRITES, hashes::hsetnx),
-    command("HDEL", (2, ANY), WRITES, hashes::hdel),
-    command("HEXISTS", (2, 2), READS, hashes::hexists),
-    command("HINCRBY", (3, 3), WRITES, hashes::hincrby),
-    command("SADD", (2, ANY), WRITES, sets::sadd),
-    command("SREM", (2, ANY), WRITES, sets::srem),
-    command("SISMEMBER", (2, 2), READS, sets::sismember),
-    command("SCARD", (1, 1), READS, sets::scard),
-    command("SMEMBERS", (1, 1), READS, sets::smembers),
-    command("PUBLISH", (2, 2), WRITES, publish),
-];
 
 /// Runs one command: its name, then its arguments.
 pub fn execute(workspace: &mut Workspace, words: &[&[u8]]) -> RedisResult {
     let (name, arguments) = words
         .split_first()
         .ok_or("ERR Please specify at least one argument for this redis lib call")?;
-    let Some(command) = COMMANDS.iter().find(|command| is(name, command.name)) else {
-        return Err(RedisError::Reply(format!(
+    let Some(command) = table::find(name) else {
+        return Err(RedisError::Unsupported(format!(
             "ERR Unknown Redis command called from script: {} is not supported",
             quoted(name)
         )));
@@ -135,16 +123,12 @@ pub fn execute(workspace: &mut Workspace, words: &[&[u8]]) -> RedisResult {
             command.name
         )));
     }
-    if command.writes {
+    if command.writes && workspace.is_read_only {
+        return Err("ERR Write commands are not allowed from read-only scripts.".into());
+    } else if command.writes {
         workspace.charge(arguments)?;
     }
     (command.run)(workspace, arguments)
-}
-
-/// Runs PUBLISH. Redis replies with the number of receivers, which is unknown before the commit.
-fn publish(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
-    workspace.publish(text(arguments[0])?, arguments[1])?;
-    Ok(RedisReply::Integer(0))
 }
 
 fn is(word: &[u8], keyword: &str) -> bool {
@@ -159,10 +143,28 @@ fn quoted(word: &[u8]) -> String {
     )
 }
 
+fn unsupported(what: impl std::fmt::Display) -> RedisError {
+    RedisError::Unsupported(format!("ERR {what} is not supported"))
+}
+
 /// Checks that a word is UTF-8. Strings and hashes are stored as JSON, which has no binary.
-fn text(word: &[u8]) -> Result<&str, RedisError> {
+fn text(word: &[u8]) -> RedisResult<&str> {
     str::from_utf8(word)
-        .map_err(|_| RedisError::Reply(format!("ERR {} is not UTF-8", quoted(word))))
+        .map_err(|_| RedisError::Unsupported(format!("ERR {} is not UTF-8", quoted(word))))
+}
+
+fn wrong_count(command: &str) -> RedisError {
+    RedisError::Reply(format!(
+        "ERR wrong number of arguments for '{command}' command"
+    ))
+}
+
+/// Reads words as names and values.
+fn pairs<'a>(words: Arguments<'a>, command: &str) -> RedisResult<&'a [[&'a [u8]; 2]]> {
+    match words.as_chunks() {
+        (pairs, []) => Ok(pairs),
+        _ => Err(wrong_count(command)),
+    }
 }
 
 /// Parses an integer only as Redis would print it: no `+`, no leading zero and no `-0`.
@@ -175,11 +177,17 @@ fn parse_integer(word: &[u8]) -> Option<i64> {
     }
 }
 
-fn integer(word: &[u8]) -> Result<i64, RedisError> {
+fn integer(word: &[u8]) -> RedisResult<i64> {
     parse_integer(word).ok_or_else(|| "ERR value is not an integer or out of range".into())
 }
 
-fn add(value: i64, increment: i64) -> Result<i64, RedisError> {
+/// Parses a count of at least `least`, or fails with `error`.
+fn parse_count(word: &[u8], least: i64, error: &str) -> RedisResult<usize> {
+    let count = parse_integer(word).filter(|&it| it >= least).ok_or(error)?;
+    Ok(usize::try_from(count).unwrap_or(usize::MAX))
+}
+
+fn add(value: i64, increment: i64) -> RedisResult<i64> {
     let sum = value.checked_add(increment);
     sum.ok_or_else(|| "ERR increment or decrement would overflow".into())
 }

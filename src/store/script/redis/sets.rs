@@ -1,4 +1,4 @@
-//! Commands on sets. None but SMEMBERS walks or copies one.
+//! Commands on one set. None but SMEMBERS walks or copies it.
 
 use std::sync::Arc;
 
@@ -47,21 +47,39 @@ pub fn scard(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     Ok(RedisReply::count(set.map_or(0, SetOverlay::size)))
 }
 
-/// Redis promises no order, but lists a small set of integers in theirs, and scripts rely on it.
-pub fn smembers(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
-    let (room, exceeded) = workspace.reply_budget();
+pub fn smismember(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
     let set = set(workspace.open(arguments[0], KeyAccess::Read)?)?;
-    let members = || set.into_iter().flat_map(SetOverlay::members);
-    let size = |member: &[u8]| member.len() + size_of::<RedisReply>();
-    if members().map(size).sum::<usize>() > room {
-        return Err(exceeded.into());
+    let flags = arguments[1..]
+        .iter()
+        .map(|member| RedisReply::flag(contains(set, member)));
+    Ok(RedisReply::List(flags.collect()))
+}
+
+pub fn smove(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
+    let (from, to, member) = (arguments[0], arguments[1], arguments[2]);
+    let Some(source) = set(workspace.open(from, KeyAccess::Update)?)? else {
+        return Ok(RedisReply::flag(false));
+    };
+    let is_member = source.contains(member);
+    set(workspace.open(to, KeyAccess::Update)?)?;
+    if is_member && from != to {
+        srem(workspace, &[from, member])?;
+        sadd(workspace, &[to, member])?;
     }
-    let mut members: Vec<_> = members()
-        .map(|member| (parse_integer(member), member))
-        .collect();
-    members.sort_unstable();
-    let members = members.iter().map(|&(_, member)| member.to_owned());
-    Ok(RedisReply::List(members.map(RedisReply::Text).collect()))
+    Ok(RedisReply::flag(is_member))
+}
+
+pub fn smembers(workspace: &mut Workspace, arguments: Arguments) -> RedisResult {
+    let mut room = workspace.reply_room();
+    let set = set(workspace.open(arguments[0], KeyAccess::Read)?)?;
+    room.list(in_order(set.into_iter().flat_map(SetOverlay::members)))
+}
+
+/// Redis promises no order, but lists a small set of integers in theirs, and scripts rely on it.
+pub fn in_order<'a>(members: impl IntoIterator<Item = &'a [u8]>) -> Vec<&'a [u8]> {
+    let mut members = Vec::from_iter(members);
+    members.sort_unstable_by_key(|&member| (parse_integer(member), member));
+    members
 }
 
 /// The stored members, which are shared and never copied, under the script's changes.
@@ -83,6 +101,14 @@ impl SetOverlay {
         }
     }
 
+    /// A new set with copies of these members.
+    pub fn of<'a>(members: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        Self {
+            added: members.into_iter().map(Box::from).collect(),
+            ..Self::default()
+        }
+    }
+
     pub fn size(&self) -> usize {
         let stored = self.stored.as_ref().map_or(0, |stored| stored.len());
         stored + self.added.len() - self.removed.len()
@@ -96,13 +122,13 @@ impl SetOverlay {
         }
     }
 
-    fn contains(&self, member: &[u8]) -> bool {
+    pub fn contains(&self, member: &[u8]) -> bool {
         let is_stored = |stored: &Arc<Members>| stored.contains(member);
         self.added.contains(member)
             || (self.stored.as_ref().is_some_and(is_stored) && !self.removed.contains(member))
     }
 
-    fn members(&self) -> impl Iterator<Item = &[u8]> {
+    pub fn members(&self) -> impl Iterator<Item = &[u8]> {
         let stored = self.stored.iter().flat_map(|stored| stored.iter());
         let kept = stored.filter(|member| !self.removed.contains(*member));
         kept.chain(&self.added).map(|member| &**member)
@@ -123,7 +149,7 @@ impl SetOverlay {
     }
 }
 
-fn set(slot: &DeclaredKey) -> Result<Option<&SetOverlay>, RedisError> {
+pub fn set(slot: &DeclaredKey) -> Result<Option<&SetOverlay>, RedisError> {
     match slot.data() {
         Data::Absent => Ok(None),
         Data::Set(set) => Ok(Some(set)),

@@ -3,16 +3,14 @@
 use bytes::Bytes;
 use serde_json::Value;
 
+use super::hashes::entries;
 use super::sets::SetOverlay;
-use super::{Arguments, RedisError, quoted};
+use super::{Arguments, RedisError, RedisResult, ReplyRoom, quoted};
 use crate::auth::{self, Rights};
 use crate::mqtt::{QoS, topic};
-use crate::store::PublishOp;
 use crate::store::script::budget::{ScriptBudget, ScriptFailure};
 use crate::store::script::plan::{Content, KeySnapshot, Plan, SnapshotKey, Write, may_use};
-
-/// The longest lifetime is a century. Much later deadlines could not be written as RFC 3339 times.
-const MAX_LIFETIME_MS: i64 = 100 * 366 * 24 * 60 * 60 * 1000;
+use crate::store::{Now, PublishOp};
 
 /// A hash. Every value is a string.
 pub type HashFields = serde_json::Map<String, Value>;
@@ -40,7 +38,9 @@ pub enum KeyAccess {
 }
 
 pub struct Workspace {
-    clock: u64,
+    now: Now,
+    /// Whether the script has the flag `no-writes`.
+    pub is_read_only: bool,
     /// The declared keys, in order.
     slots: Vec<DeclaredKey>,
     messages: Vec<PublishOp>,
@@ -64,7 +64,8 @@ pub struct DeclaredKey {
 impl Workspace {
     pub fn new(snapshot: KeySnapshot, rights: Rights, budget: ScriptBudget) -> Self {
         Self {
-            clock: snapshot.clock,
+            now: snapshot.now,
+            is_read_only: false,
             slots: snapshot.keys.into_iter().map(DeclaredKey::new).collect(),
             messages: Vec::new(),
             rights,
@@ -95,11 +96,7 @@ impl Workspace {
         key: &[u8],
         access: KeyAccess,
     ) -> Result<&mut DeclaredKey, RedisError> {
-        let by_name = |slot: &DeclaredKey| slot.stored.key.text().as_bytes().cmp(key);
-        let Ok(index) = self.slots.binary_search_by(by_name) else {
-            let reply = format!("ERR the key {} is not declared in KEYS", quoted(key));
-            return Err(RedisError::Reply(reply));
-        };
+        let index = self.index_of(key)?;
         let slot = &mut self.slots[index];
         let topic = slot.stored.key.topic();
         if matches!(access, KeyAccess::Read | KeyAccess::Update) {
@@ -117,28 +114,42 @@ impl Workspace {
         Ok(slot)
     }
 
-    /// The time of the snapshot. As in Redis, time stands still while a script runs.
-    pub(super) fn clock(&self) -> u64 {
-        self.clock
+    /// A key that `open` has been called for.
+    pub(super) fn opened(&self, key: &[u8]) -> RedisResult<&DeclaredKey> {
+        Ok(&self.slots[self.index_of(key)?])
     }
 
-    /// The deadline that is `ms` from now, or `None` if that is too far off.
-    pub(super) fn deadline_after(&self, ms: i64) -> Option<u64> {
-        (ms <= MAX_LIFETIME_MS).then(|| self.clock.saturating_add_signed(ms))
+    fn index_of(&self, key: &[u8]) -> RedisResult<usize> {
+        let by_name = |slot: &DeclaredKey| slot.stored.key.text().as_bytes().cmp(key);
+        self.slots.binary_search_by(by_name).map_err(|_| {
+            RedisError::Unsupported(match key {
+                [] => "ERR a key cannot be empty".into(),
+                _ => format!("ERR the key {} is not declared in KEYS", quoted(key)),
+            })
+        })
     }
 
-    /// How large one command's reply may be, and the failure for a larger one.
-    pub(super) fn reply_budget(&self) -> (usize, ScriptFailure) {
-        (
-            self.budget.memory,
-            ScriptFailure::Memory(self.budget.memory),
-        )
+    /// The time of the snapshot. It stands still while the script runs.
+    pub(super) fn now(&self) -> Now {
+        self.now
+    }
+
+    pub(super) fn reply_room(&self) -> ReplyRoom {
+        let budget = self.budget.memory;
+        ReplyRoom {
+            left: budget,
+            budget,
+        }
     }
 
     /// Counts the arguments of a command that writes.
     pub(super) fn charge(&mut self, arguments: Arguments) -> Result<(), ScriptFailure> {
-        let cost = |argument: &&[u8]| argument.len() + ScriptBudget::ITEM_COST;
-        self.written += arguments.iter().map(cost).sum::<usize>();
+        self.charge_bytes(arguments.iter().copied().map(cost_of).sum())
+    }
+
+    /// Counts what a command writes beyond its arguments.
+    pub(super) fn charge_bytes(&mut self, bytes: usize) -> Result<(), ScriptFailure> {
+        self.written = self.written.saturating_add(bytes);
         if self.written > self.budget.written {
             return Err(ScriptFailure::Written(self.budget.written));
         }
@@ -148,7 +159,7 @@ impl Workspace {
     pub(super) fn publish(&mut self, topic: &str, payload: &[u8]) -> Result<(), RedisError> {
         if let Err(fault) = topic::validate_name(topic) {
             let topic = quoted(topic.as_bytes());
-            return Err(RedisError::Reply(format!(
+            return Err(RedisError::Unsupported(format!(
                 "ERR cannot publish to {topic}: {fault}"
             )));
         }
@@ -197,9 +208,9 @@ impl DeclaredKey {
         &mut self.data
     }
 
-    pub fn expire_at(&mut self, deadline: u64) {
+    pub fn set_deadline(&mut self, deadline: Option<u64>) {
         self.is_changed = true;
-        self.stored.deadline = Some(deadline);
+        self.stored.deadline = deadline;
     }
 
     /// Starts the key afresh.
@@ -240,6 +251,30 @@ impl DeclaredKey {
 }
 
 impl Data {
+    /// What writing all of it counts for in the budget.
+    pub fn cost(&self) -> usize {
+        match self {
+            Self::Absent => 0,
+            Self::Text(text) => text.len(),
+            Self::Hash(fields) => (entries(Some(fields)))
+                .map(|(name, value)| cost_of(name.as_bytes()) + value.len())
+                .sum(),
+            Self::Set(set) => set.members().map(cost_of).sum(),
+            Self::Other(json) => json.len(),
+        }
+    }
+
+    /// The same data for another key, which has none of a set's stored members.
+    pub fn duplicate(&self) -> Self {
+        match self {
+            Self::Absent => Self::Absent,
+            Self::Text(text) => Self::Text(text.clone()),
+            Self::Hash(fields) => Self::Hash(fields.clone()),
+            Self::Set(set) => Self::Set(SetOverlay::of(set.members())),
+            Self::Other(json) => Self::Other(json.clone()),
+        }
+    }
+
     fn parse(json: Box<[u8]>) -> Self {
         let parsed = match json.first() {
             Some(b'"') => serde_json::from_slice(&json).ok().map(Self::Text),
@@ -251,6 +286,10 @@ impl Data {
         };
         parsed.unwrap_or(Self::Other(json))
     }
+}
+
+fn cost_of(word: &[u8]) -> usize {
+    word.len() + ScriptBudget::ITEM_COST
 }
 
 fn permit(is_allowed: bool, right: &'static str, topic: &str) -> Result<(), ScriptFailure> {

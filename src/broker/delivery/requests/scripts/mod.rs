@@ -26,7 +26,7 @@ use crate::broker::state::{
 };
 use crate::mqtt::QoS;
 use crate::store::script::{KeySnapshot, Sandbox, Script, ScriptCall, Success, may_use};
-use crate::store::{Code, Result};
+use crate::store::{Code, Result, json};
 use claims::Claims;
 use turns::{JobId, Turns};
 
@@ -45,7 +45,7 @@ pub struct Jobs {
     /// Each is with the time at which it started. There is one for each of the driver's threads at most.
     running: SmallVec<[(u64, JobId, u64); 4]>,
     /// These are by number, each with the result to reply with if its proposal holds.
-    proposed: HashMap<u64, (JobId, String)>,
+    proposed: HashMap<u64, (JobId, Vec<u8>)>,
     /// The wills up to this one have been given a job.
     last_will: u64,
     last_number: u64,
@@ -77,7 +77,8 @@ enum Work {
 pub struct Finished {
     number: u64,
     outcome: ScriptOutcome,
-    result: String,
+    /// The members that the reply has beside `ok`, or else the error reply that the script returned.
+    result: std::result::Result<Vec<u8>, String>,
 }
 
 impl Task {
@@ -85,21 +86,36 @@ impl Task {
         let done = self.work.and_then(|work| match work {
             Work::Check(script) => {
                 Sandbox::check(&script)?;
-                Ok((ScriptOutcome::Compiled(script), String::new()))
+                let members = describe_loaded(&script);
+                Ok((ScriptOutcome::Compiled(script), Ok(members)))
             }
             Work::Run(script, call, snapshot, rights) => {
                 let Success { result, plan } = sandbox.run(&script, &call, snapshot, rights)?;
-                Ok((ScriptOutcome::Ran(plan), result))
+                let members =
+                    |json: String| json::object(|it| _ = it.raw("result", json.as_bytes()));
+                Ok((ScriptOutcome::Ran(plan), result.map(members)))
             }
         });
         let (outcome, result) =
-            done.unwrap_or_else(|error| (ScriptOutcome::Failed(error), String::new()));
+            done.unwrap_or_else(|error| (ScriptOutcome::Failed(error), Ok(Vec::new())));
         Finished {
             number: self.number,
             outcome,
             result,
         }
     }
+}
+
+/// A script is loaded though it names a command that we lack, since its runs may never reach that.
+fn describe_loaded(script: &Script) -> Vec<u8> {
+    let (sha, unsupported) = (script.sha(), script.unsupported_commands());
+    json::object(|members| {
+        members.put("sha", sha.to_string());
+        if !unsupported.is_empty() {
+            tracing::warn!(script = %sha, ?unsupported, "a script names commands that are not supported");
+            members.put("unsupported", unsupported);
+        }
+    })
 }
 
 impl Delivery {
@@ -159,10 +175,10 @@ impl Delivery {
     fn queue_job(&mut self, requester: Requester, op: Result<LuaOp>, will: Option<u64>) {
         let (keys, text) = match &op {
             Ok(LuaOp::Run(call)) => {
-                let keys = call.keys.iter().map(|key| key.topic().len());
+                let keys = call.declared_keys().map(|key| key.topic().len());
                 let words = keys.chain(call.args.iter().map(String::len));
                 let usable =
-                    (call.keys.iter()).filter(|key| may_use(&requester.caller.rights, key));
+                    (call.declared_keys()).filter(|key| may_use(&requester.caller.rights, key));
                 (
                     usable.cloned().collect(),
                     words.map(|len| len + WORD_OVERHEAD).sum(),
@@ -239,8 +255,10 @@ impl Delivery {
             let rights = &requester.caller.rights;
             let work = match op {
                 Ok(LuaOp::Run(call)) => match store.script(call.sha) {
-                    Some(script) => (store.snapshot(&call.keys, rights, view.now))
-                        .map(|keys| Work::Run(script, call.clone(), keys, rights.clone())),
+                    Some(script) => {
+                        (store.snapshot(call.declared_keys(), rights, view.shared_now()))
+                            .map(|keys| Work::Run(script, call.clone(), keys, rights.clone()))
+                    }
                     None => Err(unknown_script(&call.sha.to_string())),
                 },
                 Ok(LuaOp::Load(script)) => Ok(Work::Check(script.clone())),
@@ -262,7 +280,12 @@ impl Delivery {
             return; // It was given up while it ran.
         };
         let (_, id, _) = jobs.running.swap_remove(index);
-        jobs.proposed.insert(number, (id, result));
+        let error_reply = result
+            .as_ref()
+            .err()
+            .map(|text| Code::ScriptError.because(text));
+        jobs.proposed
+            .insert(number, (id, result.unwrap_or_default()));
         let Job {
             requester: Requester { caller, channel },
             will,
@@ -286,6 +309,7 @@ impl Delivery {
             }),
             will: *will,
             outcome,
+            error_reply,
         };
         self.propose(Command::EndScript(end.into()));
     }
@@ -300,7 +324,7 @@ impl Delivery {
     }
 
     /// If the end is this node's, takes its job and the script's result.
-    fn take_proposed(&mut self, view: &View<'_>, end: &ScriptEnd) -> Option<(JobId, String)> {
+    fn take_proposed(&mut self, view: &View<'_>, end: &ScriptEnd) -> Option<(JobId, Vec<u8>)> {
         self.is_own(view)
             .then(|| self.requests.scripts.proposed.remove(&end.serial))?
     }
@@ -338,16 +362,13 @@ impl Delivery {
         if let Some(Channel::Connection(key)) = requester.channel {
             self.resume_after_script(key);
         }
-        let reply = match (outcome, &end.outcome) {
+        let reply = match (outcome, &end.error_reply) {
             (None, _) => return,
             (Some(Err(error)), _) => error.into(),
-            (Some(Ok(has_written)), outcome) => Reply::success(|reply| {
-                _ = match outcome {
-                    ScriptOutcome::Compiled(script) => reply.put("sha", script.sha().to_string()),
-                    _ => reply.raw("result", result.as_bytes()),
-                }
-            })
-            .after_writing(has_written),
+            (Some(Ok(_)), Some(error)) => Reply::committed(error.clone()),
+            (Some(Ok(has_written)), None) => {
+                Reply::success(|reply| _ = reply.splice(&result)).after_writing(has_written)
+            }
         };
         self.reply(view, requester, reply, Reveals::Store);
     }
