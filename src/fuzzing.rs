@@ -4,6 +4,7 @@ use crate::api::{Action, Reply, Request, number_in};
 use crate::auth::{Identity, Policy};
 use crate::config::Limits;
 use crate::log::{Journal, Recovered};
+use crate::mqtt::bridge::{BrokerId, Passage, Sequence, has_passed};
 use crate::mqtt::position::{Position, format_time};
 use crate::mqtt::{self, Connect, MAX_PACKET_SIZE, Packet, Version, client, topic};
 use crate::store::script::source;
@@ -23,7 +24,11 @@ pub fn packets(mut input: &[u8]) {
             assert_eq!(Connect::decode(whole(&again)), Ok(connect));
         }
         for version in [Version::V31, Version::V311, Version::V5] {
-            let _ = client::Incoming::decode(frame, version);
+            if let Ok(client::Incoming::Publish { publish, .. }) =
+                client::Incoming::decode(frame, version)
+            {
+                relay(&publish.properties);
+            }
             if let Ok(packet) = Packet::decode(frame, version) {
                 let mut again = Vec::new();
                 client::encode(&mut again, version, &packet);
@@ -31,6 +36,21 @@ pub fn packets(mut input: &[u8]) {
             }
         }
     }
+}
+
+/// Passes a message's properties over a bridge. Its position must come off as it went on.
+fn relay(properties: &[u8]) {
+    let (rest, sequence) = Sequence::split(properties).unwrap_or((properties, Sequence::Probe));
+    let (broker, mut sent) = (BrokerId(7), Vec::new());
+    let passage = Passage {
+        time: 0,
+        is_bridged: true,
+        broker: Some(broker),
+    };
+    passage.put(rest, &mut sent);
+    sequence.put(&mut sent);
+    let (arrived, again) = Sequence::split(&sent).unwrap();
+    assert!(again == sequence && has_passed(arrived, broker));
 }
 
 /// Tries each line as a filter, a topic and a replay position.

@@ -89,9 +89,11 @@ impl Receiver {
     /// Queues a PUBLISH from the peer. One that no rule carries is only acknowledged.
     pub fn push(&mut self, rules: &[BridgeRule], publish: &Publish<'_>) {
         let is_of_link = self.peer.is_some() && publish.qos == QoS::AtMostOnce;
-        let (properties, position) = match Sequence::split(&publish.properties) {
-            Some((rest, Sequence::At { position, .. })) if is_of_link => (rest, Some(position)),
-            _ => (&*publish.properties, None),
+        let sequence = is_of_link.then(|| Sequence::split(&publish.properties));
+        let (properties, position, is_too_large) = match sequence.flatten() {
+            Some((rest, Sequence::At { position, .. })) => (rest, Some(position), false),
+            Some((rest, Sequence::TooLarge(position))) => (rest, Some(position), true),
+            Some((_, Sequence::Probe)) | None => (&*publish.properties, None, false),
         };
         let is_promised = position.is_some() || publish.qos > QoS::AtMostOnce;
         if let Some((_, count)) = self.queue.back_mut()
@@ -113,7 +115,11 @@ impl Receiver {
             };
             OwnedMessage::new(&message, 0)
         });
-        let fetched = FetchedMessage { message, position };
+        let fetched = FetchedMessage {
+            message,
+            position,
+            is_too_large,
+        };
         self.bytes += size_of_fetched(&fetched);
         self.queue.push_back((fetched, 1));
     }

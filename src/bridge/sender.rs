@@ -44,8 +44,8 @@ pub struct Sender {
     limit: Option<(usize, BridgePosition)>,
     suspects: Suspects,
     /// A message to make a dead letter of, and why.
-    condemned: Option<(BridgePosition, String)>,
-    last_buried: Option<BridgePosition>,
+    dead_letter: Option<(BridgePosition, String)>,
+    last_given_up: Option<BridgePosition>,
     /// The serials of the last step, and of one that must be applied before more is sent.
     last_step: Option<u64>,
     awaited_step: Option<u64>,
@@ -93,8 +93,8 @@ impl Sender {
             accepted_ahead: BTreeSet::new(),
             limit: None,
             suspects: Suspects::default(),
-            condemned: None,
-            last_buried: None,
+            dead_letter: None,
+            last_given_up: None,
             last_step: None,
             awaited_step: None,
             preparing: (None, None),
@@ -131,10 +131,15 @@ impl Sender {
         self.is_exactly_once = memory != PeerMemory::Nothing;
         if let PeerMemory::Position(stored) = memory {
             self.accepted_ahead.clear();
-            self.awaited_step = core.step_bridge(self.run, BridgeStep::Meet(stored));
+            stored
+                .into_iter()
+                .for_each(|it| self.suspects.forget_through(it));
+            self.awaited_step = core.step_bridge(self.run, BridgeStep::Handshake(stored));
         }
         tracing::info!(bridge = ?self.name, "a bridge has connected");
-        (self.status.is_connected, self.status.error) = (true, None);
+        self.status.is_connected = true;
+        // A peer that hangs up on a message is not mended by taking the next connection.
+        self.status.error.take_if(|_| !self.suspects.has_first());
         self.connected_at = core.now().clock;
         self.report(core);
     }
@@ -249,7 +254,7 @@ impl Sender {
         if !self.accepted_ahead.is_empty() {
             (messages.entries).retain(|it| !self.accepted_ahead.contains(&it.position));
         }
-        let fault_of = |entry: &ExcerptEntry| match &self.condemned {
+        let fault_of = |entry: &ExcerptEntry| match &self.dead_letter {
             Some((position, why)) if *position == entry.position => Some(why.as_str()),
             _ => (BridgeRule::map_owed(&self.rules, messages.message(entry).topic).is_none())
                 .then_some(UNMAPPED),
@@ -258,7 +263,7 @@ impl Sender {
             Some((0, _)) if last_in_flight.is_some() => return self.wait(),
             Some((0, why)) => {
                 let why = why.to_owned();
-                return self.bury(core, &messages, &why);
+                return self.give_up(core, &messages, &why);
             }
             Some((at, _)) => {
                 messages.entries.truncate(at);
@@ -266,13 +271,7 @@ impl Sender {
             }
             None => {}
         }
-        if let Some(first) = messages
-            .entries
-            .first()
-            .filter(|_| last_in_flight.is_none())
-        {
-            self.suspects.expect_first(first.position);
-        }
+
         self.passed = Some(messages.passed);
         self.put_in_flight(&messages, false);
         match self.in_flight.back_mut() {
@@ -287,20 +286,21 @@ impl Sender {
 
     /// The cursor moves in the command that publishes the dead letter. Nothing more is sent until
     /// that is on disk, or the peer's position could pass a message that a crash would bring back.
-    fn bury(&mut self, core: &mut Core, messages: &Excerpt, why: &str) -> Attempt<Parcel> {
+    fn give_up(&mut self, core: &mut Core, messages: &Excerpt, why: &str) -> Attempt<Parcel> {
         let entry = &messages.entries[0];
         let mut propose = |why: &str, has_payload| {
             let letter = messages.dead_letter(entry, why, has_payload);
-            core.step_bridge(self.run, BridgeStep::Bury(entry.position, letter))
+            core.step_bridge(self.run, BridgeStep::DeadLetter(entry.position, letter))
         };
         let too_large =
             "; the dead letter has no payload, which NATS's max_payload has no room for";
         self.last_step =
             propose(why, true).or_else(|| propose(&format!("{why}{too_large}"), false));
         // If the same message comes again, an erasure was in the way.
-        if self.last_buried.replace(entry.position) == Some(entry.position) {
+        if self.last_given_up.replace(entry.position) == Some(entry.position) {
             self.pause_ms = self.backoff.short();
         }
+        self.suspects.forget_through(entry.position);
         (self.is_halted, self.status.error) = (true, None);
         Attempt::Retry(0)
     }
@@ -309,7 +309,7 @@ impl Sender {
         let messages = core.take_excerpt(self.run, Some(after), SEARCHED_AT_ONCE);
         let is_usable = |it: &Excerpt| !self.suspects.is_full() && it.passed >= after;
         let Some(mut messages) = messages.filter(is_usable) else {
-            if core.is_bridge_reading(self.run) {
+            if core.bridge_awaits_disk(self.run) {
                 return Attempt::Wait;
             }
             self.suspects.stop_probing();
@@ -359,6 +359,7 @@ impl Sender {
             self.accepted_ahead.pop_first();
         }
         self.limit.take_if(|it| it.1 <= through);
+        self.suspects.forget_through(through);
     }
 
     /// Takes the peer's verdict on the oldest `count` messages in flight.
@@ -427,9 +428,9 @@ impl Sender {
                 self.note_error(&why);
             }
             Verdict::Refused(_) | Verdict::Forbidden(_) if count > 1 => {}
-            Verdict::Refused(why) => self.condemned = Some((position, why)),
+            Verdict::Refused(why) => self.dead_letter = Some((position, why)),
             Verdict::Forbidden(why) => match self.suspects.strike(position, topic) {
-                Finding::Guilty => self.condemned = Some((position, why)),
+                Finding::GiveUp => self.dead_letter = Some((position, why)),
                 Finding::Likely => {}
                 Finding::Unproven => {
                     self.pause_ms = self.backoff.short();

@@ -78,7 +78,11 @@ async fn supervise(
         for config in wanted.into_iter().map(Arc::new) {
             running.entry(config.name.clone()).or_insert_with(|| {
                 let mut task = JoinSet::new();
-                task.spawn(super::run_bridge(runtime.clone(), config.clone()));
+                let (runtime, run) = (
+                    runtime.clone(),
+                    super::run_bridge(runtime.clone(), config.clone()),
+                );
+                task.spawn(async move { runtime.guard(run).await });
                 (config, task)
             });
         }

@@ -36,7 +36,7 @@ pub enum Finding {
     /// Other topics pass, so it need not wait for its next try.
     Likely,
     Unproven,
-    Guilty,
+    GiveUp,
 }
 
 impl Suspects {
@@ -78,7 +78,7 @@ impl Suspects {
         let is_proven = self.topics[&topic];
         suspect.is_probing = !is_proven && suspect.strikes >= MAX_STRIKES - 1;
         match is_proven {
-            true if suspect.strikes >= MAX_STRIKES => Finding::Guilty,
+            true if suspect.strikes >= MAX_STRIKES => Finding::GiveUp,
             true => Finding::Likely,
             false => Finding::Unproven,
         }
@@ -88,6 +88,10 @@ impl Suspects {
     pub fn probe_after(&self) -> Option<BridgePosition> {
         let suspect = self.first.as_ref().filter(|it| it.is_probing)?;
         Some(suspect.searched)
+    }
+
+    pub fn has_first(&self) -> bool {
+        self.first.is_some()
     }
 
     pub fn has_failed(&self, topic: u64) -> bool {
@@ -115,8 +119,9 @@ impl Suspects {
         self.topics.len() >= MAX_TOPICS
     }
 
-    /// Forgets the suspect unless the bridge still starts with it.
-    pub fn expect_first(&mut self, position: BridgePosition) {
-        self.first.take_if(|it| it.position != position);
+    /// Forgets the suspect if the bridge has passed it.
+    #[inline]
+    pub fn forget_through(&mut self, position: BridgePosition) {
+        self.first.take_if(|it| it.position <= position);
     }
 }

@@ -57,9 +57,10 @@ impl Core {
         self.key_of(run).is_some()
     }
 
-    /// Whether `take_excerpt` has found nothing only because it waits for a read of the disk.
-    pub fn is_bridge_reading(&self, run: BridgeRun) -> bool {
-        (self.key_of(run)).is_some_and(|key| self.delivery.is_reading_for(key))
+    /// Whether `take_excerpt` has found nothing because it waits for a read, or for a change of the
+    /// bridge itself to be synced.
+    pub fn bridge_awaits_disk(&mut self, run: BridgeRun) -> bool {
+        (self.key_of(run)).is_some_and(|key| self.delivery.awaits_disk_for(key))
     }
 
     fn propose_for_bridge(&mut self, number: u64, step: BridgeStep) -> Option<u64> {
@@ -75,7 +76,7 @@ impl Core {
         self.propose_for_bridge(run.number, step)
     }
 
-    /// How many messages a step has stored or buried, once it and all earlier ones have been applied.
+    /// How many messages a step has stored or given up, once it and all earlier ones have been applied.
     pub fn bridge_step_outcome(&mut self, run: BridgeRun, serial: u64) -> Option<usize> {
         self.delivery.step_outcome(self.key_of(run)?, serial)
     }

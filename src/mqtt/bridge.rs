@@ -107,19 +107,25 @@ pub enum Sequence {
     },
     /// The message is only judged, to learn whether its topic is allowed.
     Probe,
+    /// The message stands for one that is larger than the receiver takes, and has only its topic.
+    TooLarge(BridgePosition),
 }
 
 impl Sequence {
     /// Appends it to a message's properties, as the last.
     pub fn put(self, out: &mut Vec<u8>) {
-        let Self::At { position, after } = self else {
-            return properties::put_user_property(out, POSITION, "probe");
-        };
         let mut text = Digits::default();
-        _ = write!(text, "{}.{}", position.epoch, position.index);
-        if let Some(after) = after {
-            _ = write!(text, ".{after}");
-        }
+        _ = match self {
+            Self::At {
+                position: BridgePosition { epoch, index },
+                after,
+            } => match after {
+                None => write!(text, "{epoch}.{index}"),
+                Some(after) => write!(text, "{epoch}.{index}.{after}"),
+            },
+            Self::Probe => text.write_str("probe"),
+            Self::TooLarge(it) => write!(text, "{}.{}.too-large", it.epoch, it.index),
+        };
         properties::put_user_property(out, POSITION, text.as_str());
     }
 
@@ -133,13 +139,16 @@ impl Sequence {
         if text == "probe" {
             return Some((rest, Self::Probe));
         }
-        let mut numbers = text.split('.').map(|it| it.parse().ok());
+        let mut parts = text.splitn(3, '.');
         let position = BridgePosition {
-            epoch: numbers.next()??,
-            index: numbers.next()??,
+            epoch: parts.next()?.parse().ok()?,
+            index: parts.next()?.parse().ok()?,
         };
-        let after = numbers.next().map_or(Some(None), |it| it.map(Some))?;
-        (numbers.next().is_none()).then_some((rest, Self::At { position, after }))
+        let after = match parts.next() {
+            Some("too-large") => return Some((rest, Self::TooLarge(position))),
+            after => after.map(str::parse).transpose().ok()?,
+        };
+        Some((rest, Self::At { position, after }))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Runtime;
+use super::{FailOnPanic, Runtime};
 use crate::broker::Core;
 
 /// What a bridge has found when it has called the core.
@@ -15,6 +15,12 @@ pub enum Attempt<T> {
 }
 
 impl Runtime {
+    /// Runs a bridge's task. If that panics the broker fails, or the bridge would stay claimed and dead.
+    pub async fn guard(&self, task: impl Future<Output = ()>) {
+        let _fails_on_panic = FailOnPanic(self);
+        task.await;
+    }
+
     /// Calls the core, unless the broker has failed or is stopping.
     pub fn with_core<T>(&self, call: impl FnOnce(&mut Core) -> T) -> Option<T> {
         let mut state = (!self.has_failed()).then(|| self.lock())?;

@@ -305,6 +305,13 @@ fn request_operations() -> Vec<(&'static str, Need, Value)> {
         ("client/events", Admin, json!({"clientId": "ID"})),
         ("session/disconnect", Admin, json!({"clientId": "ID"})),
         ("session/delete", Admin, json!({"clientId": "ID"})),
+        ("bridge/list", Admin, json!({})),
+        (
+            "bridge/seek",
+            Admin,
+            json!({"name": "ID", "from": "latest"}),
+        ),
+        ("bridge/delete", Admin, json!({"name": "ID"})),
         ("script/load", Admin, json!({"source": "return 1"})),
         ("script/list", Admin, json!({})),
         ("script/delete", Admin, json!({"sha": "0".repeat(40)})),
@@ -341,7 +348,13 @@ fn furnish(broker: &Broker, admin: &mut Client, id: &str) {
 
 /// A list that leaves everything out is a refusal too.
 fn is_granted(reply: &Value) -> bool {
-    if reply["ok"] == false {
+    // The broker has no bridge, which only an admin is told.
+    if reply["error"]["message"]
+        .as_str()
+        .is_some_and(|it| it.starts_with("there is no bridge"))
+    {
+        return true;
+    } else if reply["ok"] == false {
         assert_eq!(reply["error"]["code"], "forbidden", "{reply}");
         return false;
     }

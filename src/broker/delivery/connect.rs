@@ -156,7 +156,8 @@ impl Delivery {
             it.oldest().is_none() && !has_unread || it.members.iter().any(is_other_durable)
         };
         let keeps_session = session.identity == Identity::Anonymous;
-        let is_spare = || session.is_owed_nothing() && session.consumers.iter().all(loses_nothing);
+        let is_spare =
+            || view.is_owed_nothing(session) && session.consumers.iter().all(loses_nothing);
         (keeps_session || is_spare()).then_some(Inheritance {
             session: session.number,
             keeps_session,

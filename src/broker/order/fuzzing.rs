@@ -7,7 +7,7 @@ use super::fields::FieldReader;
 use super::sharing::Intent;
 use super::{Chain, LOCAL, Settings, wire};
 use crate::auth::Policy;
-use crate::broker::state::{Restorer, Rules, rows};
+use crate::broker::state::{BridgeStep, Restorer, Rules, rows};
 use crate::config::Config;
 use crate::log::codec::Decoder;
 use crate::log::{Journal, Recovered};
@@ -43,6 +43,7 @@ pub fn fuzz_cluster_formats(input: &[u8]) {
         rows::RIGHTS,
         rows::RELEASES,
         rows::ERASURES,
+        rows::BRIDGE_SOURCES,
     ];
     let session = Recovered::Row {
         table: rows::SESSIONS,
@@ -58,6 +59,7 @@ pub fn fuzz_cluster_formats(input: &[u8]) {
         });
     }
     let (state, _) = restorer.finish(&mut Journal::default());
+    let _ = BridgeStep::decode(&mut Decoder::new(input));
     for has_tags in [false, true] {
         let mut fields = FieldReader {
             input: Decoder::new(input),

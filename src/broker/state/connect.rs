@@ -82,7 +82,7 @@ impl State {
             request.inheritance.is_some_and(|it| {
                 it.session == session.number
                     && session.link.is_none()
-                    && (it.keeps_session || session.is_owed_nothing())
+                    && (it.keeps_session || self.is_owed_nothing(session))
             })
         };
         if existing.is_some_and(|it| {

@@ -265,7 +265,8 @@ impl State {
             if cx.may_log() {
                 tracing::warn!(client = ?whose, "ending a session: it was away for sessions.max_absence");
             }
-            let count = session.outbox.as_ref().map_or(0, |outbox| outbox.owed());
+            let count = session.outbox.as_ref().map_or(0, |outbox| outbox.owed())
+                + self.served_backlog(session);
             cx.emit(
                 self,
                 Event::Dropped {

@@ -1,6 +1,7 @@
 //! The core on virtual time and a simulated disk.
 
 mod arrivals;
+mod bridges;
 mod budgets;
 mod catching_up;
 mod claims;

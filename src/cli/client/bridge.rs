@@ -24,7 +24,9 @@ pub(in crate::cli) struct Args {
 #[derive(clap::Subcommand)]
 enum BridgeAction {
     /// List bridges, with what each has yet to send
-    #[command(after_help = "Example:\n  caddis bridge list --json | jq '.bridges[] | select(.connected | not)'")]
+    #[command(
+        after_help = "Example:\n  caddis bridge list --json | jq '.bridges[] | select(.connected | not)'"
+    )]
     List,
     /// Have a bridge send from a position on. Its peer takes the messages as new
     #[command(after_help = "Example:\n  caddis bridge seek cloud 2026-12-25T10:00:00Z")]
@@ -65,7 +67,9 @@ async fn delete(requester: &mut RequestClient, name: &str) -> Result {
     let request = requester.ask("bridge/delete", |fields| _ = fields.put("name", name));
     match request.await? {
         BridgeDeletion { deleted: true } => requester.say(&format!("deleted the bridge {name}")),
-        BridgeDeletion { deleted: false } => Err(Error::Failed(format!("there is no bridge {name:?}"))),
+        BridgeDeletion { deleted: false } => {
+            Err(Error::Failed(format!("there is no bridge {name:?}")))
+        }
     }
 }
 
@@ -92,7 +96,9 @@ struct BridgeRow {
 }
 
 impl TableRow for BridgeRow {
-    const TITLES: &[&str] = &["BRIDGE", "STATE", "PENDING", "LAG", "SENT", "RECEIVED", "DEAD", "ERROR"];
+    const TITLES: &[&str] = &[
+        "BRIDGE", "STATE", "PENDING", "LAG", "SENT", "RECEIVED", "DEAD", "ERROR",
+    ];
 
     fn cells(&self) -> Vec<String> {
         vec![

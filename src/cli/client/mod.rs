@@ -1,5 +1,6 @@
 //! The commands that talk to a running broker, over MQTT 5.
 
+mod bridge;
 mod client_events;
 mod connection;
 mod connector;
@@ -63,6 +64,8 @@ pub(super) enum ClientCommand {
     Client(client_events::Args),
     /// Print one client's packets as they pass
     Trace(trace::Args),
+    /// Inspect, rewind and delete bridges
+    Bridge(bridge::Args),
     /// Send any request
     Request(request::Args),
 }
@@ -88,6 +91,7 @@ impl ClientCommand {
                 Self::Session(args) => session::run(args).await,
                 Self::Client(args) => client_events::run(args).await,
                 Self::Trace(args) => trace::run(args).await,
+                Self::Bridge(args) => bridge::run(args).await,
                 Self::Request(args) => request::run(args).await,
             }
         });

@@ -41,7 +41,7 @@ pub enum LinkPacket<'p> {
 pub struct ServedLink {
     pub bridge: ConsumerKey,
     /// The serial of the step that gave the state the peer's position, once the peer has told it.
-    meeting: Option<u64>,
+    handshake: Option<u64>,
     passed: Option<BridgePosition>,
     in_flight: VecDeque<SentExcerpt>,
     bytes: usize,
@@ -70,6 +70,7 @@ impl Delivery {
         topic: &'p str,
     ) -> Result<LinkPacket<'p>, Violation> {
         let relayed = Sequence::split(&publish.properties);
+        let relayed = relayed.filter(|it| !matches!(it.1, Sequence::TooLarge(_)));
         match (relayed, topic, publish.qos) {
             (Some((properties, sequence)), _, QoS::AtLeastOnce) => {
                 let publication = self.take_relayed(view, turn, publish, topic, properties);
@@ -143,7 +144,7 @@ impl Delivery {
         if let Some(bridge) = view.served_bridge(view.sessions()[session].number) {
             self.connections[key].outgoing().link = Some(Box::new(ServedLink {
                 bridge,
-                meeting: None,
+                handshake: None,
                 passed: None,
                 in_flight: VecDeque::new(),
                 bytes: 0,
@@ -163,9 +164,9 @@ impl Delivery {
             return;
         };
         let (bridge, mut progress) = (link.bridge, BridgeProgress::default());
-        if link.meeting.is_none() {
-            let serial = self.propose_bridge_step(view, bridge, BridgeStep::Meet(stored));
-            return (self.served_link(key).into_iter()).for_each(|it| it.meeting = Some(serial));
+        if link.handshake.is_none() {
+            let serial = self.propose_bridge_step(view, bridge, BridgeStep::Handshake(stored));
+            return (self.served_link(key).into_iter()).for_each(|it| it.handshake = Some(serial));
         }
         while let Some(sent) = link.in_flight.pop_front_if(|it| Some(it.last) <= stored) {
             link.bytes -= sent.bytes;
@@ -188,8 +189,8 @@ impl Delivery {
         let Some(link) = link.filter(|it| has_room && it.bytes < WINDOW_BYTES) else {
             return false;
         };
-        let (bridge, meeting, after) = (link.bridge, link.meeting, link.passed);
-        if meeting.is_none_or(|serial| self.step_outcome(bridge, serial).is_none()) {
+        let (bridge, handshake, after) = (link.bridge, link.handshake, link.passed);
+        if handshake.is_none_or(|serial| self.step_outcome(bridge, serial).is_none()) {
             return false;
         }
         let Some(excerpt) = self.take_excerpt(view, bridge, after, SEARCH_EFFORT) else {
@@ -238,7 +239,7 @@ impl Delivery {
                 after: None,
             }
             .put(&mut properties);
-            let packet = OutgoingPublish {
+            let mut packet = OutgoingPublish {
                 topic: message.topic,
                 retain: message.retain,
                 expiry: entry.expiry,
@@ -246,9 +247,15 @@ impl Delivery {
                 payload: message.payload,
                 ..OutgoingPublish::default()
             };
+            let mut stub = Vec::new();
+            if !peer.accepts(packet.len(peer.version)) {
+                // The peer makes a dead letter of this, so that its operator learns what is missing.
+                Sequence::TooLarge(position).put(&mut stub);
+                (packet.trailing_properties, packet.payload) = (&stub, &[]);
+                self.count_drop_for(view, key, DropCause::TooLarge);
+            }
             let len = packet.len(peer.version);
             if !peer.accepts(len) {
-                self.count_drop_for(view, key, DropCause::TooLarge);
                 continue;
             }
             let backing = excerpt.bytes().map_or(Backing::Nothing, Backing::Buffer);

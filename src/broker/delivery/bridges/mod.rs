@@ -39,6 +39,8 @@ pub struct Bridging {
     is_woken: bool,
     /// Whether the bridges' states under `$SYS` are known to be right.
     is_announced: bool,
+    /// The bridges that the log has named for having left the configuration.
+    unconfigured: BTreeSet<ConsumerKey>,
     /// The log's time of each configured bridge's oldest message, by its number, as of the last census.
     pub oldest_times: HashMap<u64, u64>,
 }
@@ -51,7 +53,7 @@ pub struct BridgeFeed {
     retained: Option<RetainedQueue>,
     /// The last position whose drop has been counted.
     counted: BridgePosition,
-    /// The serial of this node's last step that stored or buried messages, and how many.
+    /// The serial of this node's last step that stored or given up messages, and how many.
     taken: (u64, usize),
 }
 
@@ -99,7 +101,7 @@ impl Delivery {
         self.bridging.proposed
     }
 
-    /// How many messages a step has stored or buried, once it has been applied. Until then the bridge waits.
+    /// How many messages a step has stored or given up, once it has been applied. Until then the bridge waits.
     pub fn step_outcome(&mut self, key: ConsumerKey, serial: u64) -> Option<usize> {
         let is_applied = self.bridging.applied >= serial;
         let feed = self.feed(key);
@@ -146,8 +148,9 @@ impl Delivery {
         self.wake_consumer(view, key);
     }
 
-    pub fn is_reading_for(&self, key: ConsumerKey) -> bool {
+    pub fn awaits_disk_for(&mut self, key: ConsumerKey) -> bool {
         self.readers[key].backlog_fetch.is_pending()
+            || !self.is_durable_for(key, self.bridging.ticket)
     }
 
     /// A peer may be away for years.

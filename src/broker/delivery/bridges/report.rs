@@ -65,9 +65,28 @@ impl Delivery {
         !self.bridging.is_announced
     }
 
+    /// Names each bridge once when it leaves the configuration, and again at every start.
+    fn log_unconfigured(&mut self, view: &View<'_>) {
+        let named = std::mem::take(&mut self.bridging.unconfigured);
+        for (name, &key) in view.named_bridges() {
+            let consumer = &view.consumers()[key];
+            if !consumer.as_bridge().is_active
+                && self.bridging.unconfigured.insert(key)
+                && !named.contains(&key)
+            {
+                tracing::warn!(
+                    bridge = ?name,
+                    pending = consumer.backlog.len(),
+                    "a bridge is not in the configuration, and keeps what it was owed on disk until bridge/delete"
+                );
+            }
+        }
+    }
+
     /// The states under `$SYS` that have changed, each with its new payload. A deleted bridge's is empty.
     pub fn bridge_announcements(&mut self, view: &View<'_>) -> Vec<(String, &'static str)> {
         self.bridging.is_announced = true;
+        self.log_unconfigured(view);
         let mut states = Vec::from_iter(view.named_bridges().iter().map(|(name, &key)| {
             let is_connected = view.consumers()[key].as_bridge().status.is_connected;
             let payload = if is_connected { "1" } else { "0" };

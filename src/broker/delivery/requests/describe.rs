@@ -84,7 +84,7 @@ impl Delivery {
             user: session.identity.user().map(Box::from),
             is_online: session.link.is_some(),
             subscriptions,
-            backlog: outbox.map_or(0, |it| it.owed()),
+            backlog: outbox.map_or(0, |it| it.owed()) + view.served_backlog(session),
             dropped: outbox.map_or(0, |it| it.dropped) + gaps,
         }
     }

@@ -160,7 +160,7 @@ fn put_for_client(out: &mut Vec<u8>, number: u64, epoch: u64, command: &ClientAc
         ClientAction::Relay(publication, sequence) => {
             let fields = put_publication(&mut fields, publication);
             match *sequence {
-                Sequence::Probe => fields.number(20, 1_u8),
+                Sequence::Probe | Sequence::TooLarge(_) => fields.number(20, 1_u8),
                 Sequence::At { position, after } => fields
                     .number(20, 2 + u8::from(after.is_some()))
                     .number(21, position.epoch)

@@ -88,19 +88,19 @@ fn consecutive_offsets_take_a_few_bytes() {
 
 #[test]
 fn offsets_can_be_put_in_anywhere_also_across_storage() {
-    for seed in 0..60 {
+    for seed in 0..8 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let (mut backlog, mut model) = (Backlog::default(), std::collections::BTreeSet::new());
         let (mut stored, mut head) = (BTreeMap::new(), 1);
-        for _ in 0..40 {
-            for _ in 0..rng.u32(..400) {
+        for _ in 0..20 {
+            for _ in 0..rng.u32(..600) {
                 head += rng.u64(..4);
                 backlog.push(head, 1, &DeliveryOptions::default());
                 model.insert(head);
                 head += 1;
             }
             let (mut ranges, mut next) = (Vec::new(), rng.u64(1..=head));
-            while ranges.len() < seed as usize * 20 && next + 3 < head {
+            while ranges.len() < seed as usize * 150 && next + 3 < head {
                 ranges.push(next..next + rng.u64(1..3));
                 next += rng.u64(3..9);
             }

@@ -44,7 +44,7 @@ pub struct Bridge {
     pub is_active: bool,
     /// Names the present peer, and the one that `delivered` is about.
     peer: u64,
-    met: u64,
+    last_peer: u64,
     /// The epoch of the messages in the backlog. It is odd, and retained messages have the one below.
     pub epoch: u64,
     /// The offset at which the epoch began.
@@ -144,6 +144,16 @@ impl State {
         self.bridges.served.get(&session).copied()
     }
 
+    /// How many messages the bridge that is served to a session has yet to send.
+    pub fn served_backlog(&self, session: &Session) -> u64 {
+        (self.served_bridge(session.number)).map_or(0, |it| self.consumers[it].backlog.len())
+    }
+
+    /// Whether a session is owed nothing by its plain subscriptions, nor as another broker's bridge.
+    pub fn is_owed_nothing(&self, session: &Session) -> bool {
+        session.is_owed_nothing() && self.served_backlog(session) == 0
+    }
+
     /// The session that a bridge is served to.
     #[inline]
     pub fn session_served(&self, bridge: &Bridge) -> Option<&Session> {
@@ -190,13 +200,8 @@ impl State {
     pub(super) fn configure_bridges(&mut self, cx: &mut Context<'_>) {
         let configured = self.rules.bridges.clone();
         for (name, key) in self.bridges.named.clone() {
-            if configured.iter().all(|it| it.name != *name) {
-                let pending = self.consumers[key].backlog.len();
-                tracing::warn!(
-                    bridge = ?name,
-                    pending,
-                    "a bridge is not in the configuration, and keeps what it was owed on disk until bridge/delete"
-                );
+            let is_active = self.consumers[key].as_bridge().is_active;
+            if is_active && configured.iter().all(|it| it.name != *name) {
                 self.change_bridge(cx, key, |bridge| {
                     bridge.is_active = false;
                     bridge.release();
@@ -205,6 +210,13 @@ impl State {
         }
         for rules in configured {
             let known = self.bridges.named.get(&*rules.name).copied();
+            if known.is_some_and(|it| {
+                self.consumers[it]
+                    .as_bridge()
+                    .follows(&rules.filters, rules.peer)
+            }) {
+                continue;
+            }
             let key = known.unwrap_or_else(|| self.add_bridge(cx, &rules.name, None));
             self.change_bridge(cx, key, |bridge| bridge.follow(rules.filters, rules.peer));
             if known.is_none() {
@@ -325,6 +337,10 @@ impl State {
 }
 
 impl Bridge {
+    fn follows(&self, filters: &[String], peer: u64) -> bool {
+        self.is_active && self.filters == filters && self.peer == peer
+    }
+
     fn follow(&mut self, filters: Vec<String>, peer: u64) {
         if let Some(refill) = self.refill.as_mut().filter(|_| self.filters != filters) {
             refill.start_again();

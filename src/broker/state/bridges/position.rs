@@ -240,7 +240,7 @@ impl State {
     }
 
     /// Brings a bridge in line with the last position that its peer says it has stored.
-    pub(super) fn meet_peer(
+    pub(super) fn take_handshake(
         &mut self,
         cx: &mut Context<'_>,
         key: ConsumerKey,
@@ -248,7 +248,7 @@ impl State {
     ) {
         let (head, consumer) = (cx.journal.next_offset(), &mut self.consumers[key]);
         let bridge = consumer.bridge_mut();
-        let is_same_peer = std::mem::replace(&mut bridge.met, bridge.peer) == bridge.peer;
+        let is_same_peer = std::mem::replace(&mut bridge.last_peer, bridge.peer) == bridge.peer;
         let unused = BridgePosition {
             epoch: bridge.epoch,
             index: head,

@@ -23,6 +23,9 @@ const MAX_LEFT: usize = 65_536;
 /// How many peers a bridge remembers its position at, should its URLs lead to several.
 const MAX_PEERS: usize = 16;
 
+const TOO_LARGE: &str =
+    "it is larger than limits.max_packet_size, so its payload is only at the peer";
+
 /// Messages that a bridge has fetched from its peer.
 pub struct Fetched {
     /// The peer, if it is Caddis.
@@ -36,6 +39,8 @@ pub struct FetchedMessage {
     /// rule carries the topic.
     pub message: Option<OwnedMessage>,
     pub position: Option<BridgePosition>,
+    /// Whether it only stands for a message that is larger than this broker takes.
+    pub is_too_large: bool,
 }
 
 /// Another broker's bridge that sends here.
@@ -219,12 +224,17 @@ impl State {
         let bridge = self.consumers[key].as_bridge();
         let mut stored = fetched.peer.and_then(|peer| bridge.received_from(peer));
         let mut taken = 0;
-        for FetchedMessage { message, position } in &fetched.messages {
+        for FetchedMessage {
+            message,
+            position,
+            is_too_large,
+        } in &fetched.messages
+        {
             let is_new = position.is_none() || *position > stored;
             if let Some(message) = message.as_ref().map(OwnedMessage::get)
                 && is_new
                 && !(position.is_some() && self.has_been_here(&message))
-                && !self.take_fetched(cx, key, message)
+                && !self.take_fetched(cx, key, message, *is_too_large)
             {
                 break;
             }
@@ -248,13 +258,17 @@ impl State {
         cx: &mut Context<'_>,
         key: ConsumerKey,
         arrived: Message<'_>,
+        is_too_large: bool,
     ) -> bool {
         let message = Message {
             origin: self.consumers[key].echo_origin(),
             expires_at: (arrived.expires_at).map(|ms| cx.now.clock.saturating_add(ms)),
             ..arrived
         };
-        let refusal = self.check_relayed(&Rights::unrestricted(), &message).err();
+        let checked = self.check_relayed(&Rights::unrestricted(), &message);
+        let refusal = is_too_large
+            .then_some(TOO_LARGE)
+            .or(checked.err().map(|it| it.why));
         match (refusal, self.admit(cx, &message)) {
             (None, Ok(())) => {
                 self.publish(cx, &message);
@@ -263,9 +277,9 @@ impl State {
             }
             // QoS 0 promises nothing, and must not hold up what does.
             (_, Err(_)) => message.qos == 0,
-            (Some(refusal), Ok(())) => {
-                let letter = DeadLetter::new(&message, refusal.why, cx.journal.erasures().count());
-                cx.fullness.check().is_ok() && self.bury(cx, key, &letter) || message.qos == 0
+            (Some(why), Ok(())) => {
+                let letter = DeadLetter::new(&message, why, cx.journal.erasures().count());
+                cx.fullness.check().is_ok() && self.give_up(cx, key, &letter) || message.qos == 0
             }
         }
     }

@@ -112,8 +112,10 @@ impl State {
                 .for_each(|it| self.remove_consumer(cx, it));
         }
         let key = known.unwrap_or_else(|| self.add_bridge(cx, &client_id, Some(number)));
-        let bridge = self.consumers[key].as_bridge();
-        if (&bridge.filters, bridge.peer) != (&request.filters, request.source) {
+        if !self.consumers[key]
+            .as_bridge()
+            .follows(&request.filters, request.source)
+        {
             let filters = request.filters.clone();
             self.change_bridge(cx, key, |it| it.follow(filters, request.source));
         }

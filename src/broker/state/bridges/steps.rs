@@ -21,10 +21,10 @@ pub enum BridgeStep {
     Release,
     Status(BridgeStatus),
     /// Gives the last position that the peer has stored, at the start of a connection.
-    Meet(Option<BridgePosition>),
+    Handshake(Option<BridgePosition>),
     Advance(BridgeProgress),
     /// Gives up on the message at this position, which is the next.
-    Bury(BridgePosition, DeadLetter),
+    DeadLetter(BridgePosition, DeadLetter),
     Refill(RefillStep),
     Receive(Fetched),
 }
@@ -56,7 +56,7 @@ impl State {
         cx.emit(self, event);
     }
 
-    /// Returns how many messages it has stored or buried.
+    /// Returns how many messages it has stored or given up.
     fn step_bridge(&mut self, cx: &mut Context<'_>, key: ConsumerKey, step: &BridgeStep) -> usize {
         let (bridge, head) = (self.consumers[key].as_bridge(), cx.journal.next_offset());
         let served_at = self.session_served(bridge).and_then(|it| it.link);
@@ -94,9 +94,9 @@ impl State {
                 consumer.bridge_mut().status = status.clone();
                 self.bridge_changed(cx, key);
             }
-            &BridgeStep::Meet(stored) => self.meet_peer(cx, key, stored),
-            BridgeStep::Bury(position, letter) => {
-                if consumer.is_owed(*position) && self.bury(cx, key, letter) {
+            &BridgeStep::Handshake(stored) => self.take_handshake(cx, key, stored),
+            BridgeStep::DeadLetter(position, letter) => {
+                if consumer.is_owed(*position) && self.give_up(cx, key, letter) {
                     self.consumers[key].pass(*position, head);
                     self.bridge_changed(cx, key);
                     return 1;
@@ -108,15 +108,15 @@ impl State {
     }
 
     /// Publishes and counts a dead letter. Returns false if an erasure is in the way.
-    pub(super) fn bury(
+    pub(super) fn give_up(
         &mut self,
         cx: &mut Context<'_>,
         key: ConsumerKey,
         letter: &DeadLetter,
     ) -> bool {
         let name = self.consumers[key].bridge_name().to_owned();
-        let is_buried = self.publish_dead_letter(cx, DeadSource::Bridge, &name, letter);
-        self.consumers[key].bridge_mut().counts.dead += u64::from(is_buried);
-        is_buried
+        let is_published = self.publish_dead_letter(cx, DeadSource::Bridge, &name, letter);
+        self.consumers[key].bridge_mut().counts.dead += u64::from(is_published);
+        is_published
     }
 }

@@ -138,7 +138,7 @@ impl Bridge {
         put_optional(out, self.session);
         put_filters(out, &self.filters);
         out.put_u8(self.is_active.into());
-        out.put_varints([self.peer, self.met, self.epoch, self.floor]);
+        out.put_varints([self.peer, self.last_peer, self.epoch, self.floor]);
         out.put_varints([self.retained.start, self.retained.end]);
         put_position(out, self.delivered);
         put_option(out, self.refill.as_ref(), |out, it| it.encode(out));
@@ -159,7 +159,7 @@ impl Bridge {
             filters: decode_filters(input)?,
             is_active: input.u8()? != 0,
             peer: input.varint()?,
-            met: input.varint()?,
+            last_peer: input.varint()?,
             epoch: input.varint()?,
             floor: input.varint()?,
             retained: input.varint()?..input.varint()?,
@@ -194,7 +194,7 @@ impl BridgeStep {
                 out.put_u8(2);
                 status.encode(out);
             }
-            Self::Meet(stored) => {
+            Self::Handshake(stored) => {
                 out.put_u8(3);
                 put_position(out, *stored);
             }
@@ -204,7 +204,7 @@ impl BridgeStep {
                 put_position(out, progress.delivered);
                 out.put_varint(progress.sent);
             }
-            Self::Bury(position, letter) => {
+            Self::DeadLetter(position, letter) => {
                 out.put_u8(5);
                 put_position(out, Some(*position));
                 letter.encode(out);
@@ -220,6 +220,7 @@ impl BridgeStep {
                 put_option(out, fetched.peer, |out, it| out.put_varint(it.0));
                 out.put_list(&fetched.messages, |out, it| {
                     put_position(out, it.position);
+                    out.put_u8(it.is_too_large.into());
                     put_option(out, it.message.as_ref(), |out, message| {
                         out.put_bytes(message.topic());
                         out.put_bytes(message.stored());
@@ -237,13 +238,13 @@ impl BridgeStep {
             },
             1 => Self::Release,
             2 => Self::Status(BridgeStatus::decode(input)?),
-            3 => Self::Meet(decode_position(input)?),
+            3 => Self::Handshake(decode_position(input)?),
             4 => Self::Advance(BridgeProgress {
                 through: decode_position(input)?,
                 delivered: decode_position(input)?,
                 sent: input.varint()?,
             }),
-            5 => Self::Bury(
+            5 => Self::DeadLetter(
                 decode_position(input)?.ok_or(Malformed)?,
                 DeadLetter::decode(input)?,
             ),
@@ -262,6 +263,7 @@ impl BridgeStep {
                 messages: input.list(|input| {
                     Ok(FetchedMessage {
                         position: decode_position(input)?,
+                        is_too_large: input.u8()? != 0,
                         message: decode_option(input, |it| {
                             OwnedMessage::restore(it.bytes()?, it.bytes()?)
                         })?,

@@ -5,6 +5,8 @@
 //! `actor` is a client that keeps to the protocol, and `ledger` judges what the clients saw.
 
 mod actor;
+mod archive;
+mod cast;
 mod erasures;
 mod estates;
 mod ledger;
@@ -23,7 +25,9 @@ use crate::auth::Identity;
 use crate::broker::state::DropCause;
 use crate::log::Ticket;
 use crate::log::sim::Skip;
-use actor::{Actor, Role};
+use actor::Actor;
+use archive::Archive;
+use cast::cast;
 use ledger::Ledger;
 use users::Acl;
 
@@ -45,8 +49,10 @@ struct World {
     rigs: Vec<Rig>,
     actors: Vec<Actor>,
     ledger: Ledger,
+    /// Half of the seeds have a bridge. The others have no holder that pins nearly everything.
+    archive: Option<Archive>,
     /// How often each kind of step is taken, which differs from seed to seed.
-    weights: [(Step, u32); 14],
+    weights: [(Step, u32); 15],
     /// How wrong each node's wall clock is.
     clock_errors: Vec<i64>,
     /// The disk may hold narrowed rights until this run has synced this ticket.
@@ -70,6 +76,7 @@ enum Step {
     Timers,
     Census,
     WallClock,
+    Bridge,
 }
 
 /// Shows that the runs reach what they are meant to test.
@@ -87,45 +94,8 @@ struct Coverage {
     doubts: u64,
     wrong_acls: u64,
     erased: u64,
+    bridged: u64,
     cuts_in_wipes: u64,
-}
-
-fn cast(rng: &mut Rng) -> Vec<Role> {
-    let mut roles = vec![
-        Role::Publisher(1),
-        Role::Publisher(2),
-        Role::Drifter,
-        Role::Testator,
-    ];
-    roles.push(Role::Clerk(rng.u8(1..3)));
-    roles.extend(rng.bool().then_some(Role::Eraser));
-    let mut subscriber = |filter, is_durable: bool, is_first: bool| Role::Subscriber {
-        filter,
-        reads_all: is_first || rng.bool(),
-        qos: if is_durable { rng.u8(1..3) } else { 1 },
-        is_durable,
-    };
-    let mut others = vec![];
-    for filter in [
-        "#",
-        "t/#",
-        "unkept/#",
-        "$kv/#",
-        "$replay/1/t/#",
-        "$replay/1/$kv/a",
-    ] {
-        others.push(vec![subscriber(filter, true, true)]);
-    }
-    for filter in ["$share/queue/+/+/+", "$share/log/$replay/1/t/#"] {
-        others.push(
-            [(true, true), (true, false), (false, false)]
-                .map(|(is_durable, is_first)| subscriber(filter, is_durable, is_first))
-                .into(),
-        );
-    }
-    rng.shuffle(&mut others);
-    roles.extend(others.into_iter().take(rng.usize(2..6)).flatten());
-    roles
 }
 
 impl World {
@@ -150,6 +120,7 @@ impl World {
         let in_cluster = u32::from(rigs.len() > 1);
         Self {
             actors: actors.collect(),
+            archive: (seed % 4 >= 2).then(|| Archive::new(&mut rigs)),
             clock_errors: vec![0; rigs.len()],
             narrowed_until: None,
             weights: [
@@ -163,6 +134,7 @@ impl World {
                 (Step::Time, rng.u32(1..20)),
                 (Step::BeginCheckpoint, rng.u32(0..8)),
                 (Step::Keeper, rng.u32(3..30)),
+                (Step::Bridge, rng.u32(5..100)),
                 (Step::Hangup, rng.u32(0..10)),
                 (Step::Fault, rng.u32(1..4)),
                 (Step::Engine, rng.u32(500..1500) * in_cluster),
@@ -199,7 +171,13 @@ impl World {
                 .filter(|&it| core.delivery.is_attached(it));
             let owed = here
                 .map(|it| core.delivery.backlog_len(&core.view(), it))
-                .chain(core.state.consumers().values().map(|it| it.backlog_len()));
+                .chain(
+                    core.state
+                        .consumers()
+                        .values()
+                        .filter(|it| it.bridge.is_none())
+                        .map(|it| it.backlog_len()),
+                );
             assert_eq!(owed.sum::<u64>(), 0, "something is still owed");
             self.ledger.audit(rig);
         }
@@ -210,6 +188,10 @@ impl World {
 
         advance_all(&mut self.rigs, 40_000);
         self.coverage.wills += self.ledger.estates.judge(&mut self.rigs[0]);
+        self.coverage.bridged += self
+            .archive
+            .as_mut()
+            .map_or(0, |it| it.judge(&mut self.rigs));
         for rig in &mut self.rigs {
             // The first may only finish a wipe that began before the last erasure.
             (0..2).for_each(|_| rig.checkpoint());
@@ -248,6 +230,11 @@ impl World {
             Step::Outage => self.outage(node),
             Step::WallClock => self.step_wall_clock(node),
             _ if !rig.is_active() => {}
+            Step::Bridge => match &mut self.archive {
+                Some(Archive(sink)) if rng.u8(..30) == 0 => sink.cut(node, rig),
+                Some(Archive(sink)) => _ = sink.step(node, rig),
+                None => {}
+            },
             Step::Timers => _ = rig.step_timers(),
             Step::Census => rig.take_census(),
             Step::Connection => _ = rig.step_connection(|count| rng.usize(..count)),
@@ -460,6 +447,7 @@ fn simulate(usual_seeds: u64, rigs: impl Fn(u64) -> Vec<Rig>) -> Option<Coverage
             total.parked,
             total.doubts,
             total.erased,
+            total.bridged,
         ]
         .contains(&0);
     let is_usual = runs >= usual_seeds as usize;
