@@ -7,6 +7,7 @@ use std::sync::{Arc, Once};
 
 use serde_json::json;
 
+use super::bridges::{Sink, bridge_for, open, relay};
 use super::client::{clean, durable, message, retained};
 use super::rig::Rig;
 use super::stream::{advance_all, cluster, settle_all};
@@ -45,6 +46,17 @@ fn configure_for_format_2(rig: &mut Rig) {
     });
     rig.policy = Arc::new(Policy::with_acl(ACL, &["admin"]));
     rig.identity = user("admin");
+    rig.config.bridges = vec![bridge_for(&["bridged/#"])];
+}
+
+/// Leaves a bridge's backlog, and another broker's position and served bridge.
+fn leave_bridges(rig: &mut Rig, name: &str) {
+    let link = open(rig, &format!("{name}/edge"), name);
+    relay(rig, link, &format!("bridged/{name}"), 5);
+    rig.disconnect(link);
+    for from in ["latest", "earliest"] {
+        rig.request("bridge/seek", json!({"name": "b", "from": from}));
+    }
 }
 
 /// Leaves what format 2 added: stored rights, a parked message, a seek and a step of the clock.
@@ -76,6 +88,7 @@ fn leave_what_is_owed(rigs: &mut [Rig], name: &str) {
 /// Its clients stay connected, with messages in flight.
 fn leave_state(rigs: &mut [Rig], name: &str) {
     leave_what_is_owed(rigs, name);
+    leave_bridges(&mut rigs[0], name);
     let topic = |leaf| format!("{name}/{leaf}");
     rigs[0].subscriber(&durable(name), &topic("news"), 2);
     let group = format!("$share/g/$replay/earliest/{name}/news");
@@ -206,6 +219,19 @@ fn a_nodes_folder_and_stream_of_format_2_are_read() {
         });
         assert_eq!(before - after, 8000, "{name}");
     }
+}
+
+#[test]
+fn the_bridges_of_format_2_are_read() {
+    let mut rig = check_node(2);
+    for name in NAMES {
+        let link = open(&mut rig, &format!("{name}/edge"), name);
+        relay(&mut rig, link, "bridged/repeated", 5);
+    }
+    let mut sink = Sink::new(&rig.config.bridges[0], true);
+    sink.advance(&mut rig, 1000);
+    let topics = NAMES.map(|name| format!("bridged/{name}"));
+    assert!(sink.rows.iter().map(|it| &it.topic).eq(&topics));
 }
 
 #[test]
