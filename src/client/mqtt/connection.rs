@@ -1,7 +1,7 @@
 //! One connection to a broker. Sending only queues, and [`MqttConnection::exchange`] moves the bytes.
 
 use std::future::poll_fn;
-use std::io;
+use std::io::{self, ErrorKind::UnexpectedEof};
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -283,12 +283,16 @@ impl MqttConnection {
     }
 
     fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if ready!(pin!(self.socket.read_buf(&mut self.input.bytes)).poll(cx))? == 0 {
-            let cause = "the other end closed it";
-            return Poll::Ready(Err(io::Error::new(io::ErrorKind::UnexpectedEof, cause)));
-        }
-        self.signs.has_read = true;
-        Poll::Ready(Ok(()))
+        let read = ready!(pin!(self.socket.read_buf(&mut self.input.bytes)).poll(cx));
+        Poll::Ready(match read {
+            Ok(1..) => {
+                self.signs.has_read = true;
+                Ok(())
+            }
+            Err(error) if error.kind() != UnexpectedEof => Err(error),
+            // Many brokers end TLS without notice, which is no different to us.
+            _ => Err(io::Error::new(UnexpectedEof, "the other end closed it")),
+        })
     }
 
     /// Writes all of the output.
