@@ -54,6 +54,23 @@ groups:
         annotations:
           summary: "The core of {{ $labels.instance }} is over 80% busy. More processors will not help."
 
+      - alert: CaddisBridgeDown
+        expr: caddis_bridge_connected == 0 and caddis_bridge_configured == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The bridge {{ $labels.bridge }} of {{ $labels.instance }} is down, and its messages wait on disk. See caddis bridge list."
+      - alert: CaddisBridgeLagging
+        expr: caddis_bridge_lag_seconds > 900
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The bridge {{ $labels.bridge }} of {{ $labels.instance }} is over 15 minutes behind. See caddis bridge list."
+      - alert: CaddisBridgeDeadLetters
+        expr: increase(caddis_bridge_dead_letters_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "The bridge {{ $labels.bridge }} of {{ $labels.instance }} has given up on messages. They are under $dead/bridge/."
       - alert: CaddisSettingsDiffer
         expr: caddis_cluster_settings_differ == 1
         for: 5m

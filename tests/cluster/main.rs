@@ -5,6 +5,7 @@ mod model;
 #[path = "../support/mod.rs"]
 mod support;
 
+mod bridges;
 mod erasure;
 mod failures;
 mod folders;

@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod bridges;
 mod connecting;
 mod history;
 mod manual;

@@ -146,7 +146,10 @@ fn metrics_need_a_login_and_the_dashboard_s_files_do_not() {
 
 #[test]
 fn the_manual_and_the_alerts_name_the_metrics_that_exist() {
-    let broker = Broker::start();
+    let peer = Broker::start();
+    let url = peer.url("mqtt");
+    let bridge = format!("[[bridge]]\nname = 'b'\nurl = '{url}'\nout = [{{ filter = 't' }}]");
+    let broker = Broker::with_config(&bridge);
     broker.http().request("history/info", json!({}));
     let samples = scrape(&broker).into_keys().collect::<Vec<_>>().join(" ");
     assert_eq!(metric_names(MANUAL), metric_names(&samples));

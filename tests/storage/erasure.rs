@@ -3,6 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
+use rustix::process::Signal;
 use serde_json::json;
 
 use super::*;
@@ -54,6 +55,45 @@ fn secrets_reach_nobody_from_the_reply_on() {
     secrets.assert_unreachable(&broker);
     secrets.assert_undelivered(&broker);
     await_clean_folder(&broker, &secrets);
+}
+
+#[test]
+fn secrets_reach_no_peer_of_a_bridge_and_stay_in_none_of_its_dead_letters() {
+    let (late, refusing) = (
+        Broker::start(),
+        Broker::with_config("[limits]\nmax_payload_size = 1"),
+    );
+    late.signal(Signal::STOP);
+    let bridge = |name, peer: &Broker| {
+        let url = peer.url("mqtt");
+        format!("[[bridge]]\nname = '{name}'\nurl = '{url}'\nout = [{{ filter = 'dev/#' }}]\n")
+    };
+    let config = [
+        CONFIG.into(),
+        bridge("late", &late),
+        bridge("refused", &refusing),
+    ]
+    .concat();
+    let brokers = [Broker::with_config(&config)];
+    let (secrets, [broker]) = (Secrets::plant(&brokers, fastrand::u64(..)), &brokers);
+    let count =
+        |metric, name| broker.metric(&format!("caddis_bridge_{metric}{{bridge=\"{name}\"}}"));
+    eventually("there are dead letters", || {
+        (count("dead_letters_total", "refused") > 3.0).then_some(())
+    });
+    for request in secrets.requests() {
+        assert_eq!(broker.http().request("history/erase", request)["ok"], true);
+    }
+    await_clean_folder(broker, &secrets);
+    late.signal(Signal::CONT);
+    eventually("the bridge has caught up", || {
+        (count("pending_messages", "late") == 0.0).then_some(())
+    });
+    assert!(count("messages_sent_total", "late") > 0.0);
+    assert_eq!(
+        secrets.missing_under(&late.data_dir()).len(),
+        secrets.all.len()
+    );
 }
 
 #[test]
