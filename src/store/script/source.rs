@@ -270,4 +270,20 @@ mod tests {
             pcall(redis.call, "LLEN") redis.call("H" .. n) redis.call(n)"#;
         assert!(named_commands(source).iter().eq(["GET", "LLEN", "ZADD"]));
     }
+
+    #[test]
+    fn any_text_can_be_read() {
+        let parts = [
+            "..", "'", "\\", "é", "[=[", "]=]", "--", "\n", "(", ")", "a", "1e", "x", ".", " ",
+        ];
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..5000 {
+            let source = String::from_iter((0..12).filter_map(|_| rng.choice(parts)));
+            named_commands(&source);
+            assert_eq!(
+                as_in_lua_5_1(&source).matches('\n').count(),
+                source.matches('\n').count()
+            );
+        }
+    }
 }
