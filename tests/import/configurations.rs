@@ -8,7 +8,7 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use crate::support::*;
-use crate::{MOSQUITTO_2_1, Verdict, imported, start_mosquitto};
+use crate::{MOSQUITTO_2_1, Verdict, imported, mosquitto, start_mosquitto};
 use Verdict::{Both, Neither, OnlyCaddis, OnlyMosquitto};
 
 const LOGINS: [Option<(&str, &str)>; 7] = [
@@ -178,4 +178,39 @@ fn the_manual_lists_where_logins_differ() {
             .map(|it| access(it, login).is_some_and(|it| it[1]));
         assert_eq!(found, verdict.expected(), "{rules}");
     }
+}
+
+#[test]
+#[ignore = "needs mosquitto"]
+fn an_imported_bridge_carries_the_same_topics_under_the_same_names() {
+    let folder = TempDir::new().unwrap();
+    let remote = mosquitto(
+        folder.path(),
+        "listener PORT 127.0.0.1\nallow_anonymous true\n",
+    );
+    let config = format!(
+        "listener PORT 127.0.0.1\nallow_anonymous true\nconnection up\naddress 127.0.0.1:{}\n\
+         topic # in 1 down/ cmd/\ntopic +/temp out 1 \"\" site/\ntopic \"\" out 0 here there\n",
+        remote.port
+    );
+    let assert_bridged = |mut near: Client| {
+        let mut far = crate::dial(&remote);
+        far.connect(&Connect::new(V5, "far"));
+        far.retain("cmd/a", "go");
+        near.connect(&Connect::new(V5, "near"));
+        near.subscribe("down/#", 1);
+        assert_eq!(near.receive().topic, "down/a");
+        far.subscribe("site/#", 1);
+        far.subscribe("there", 1);
+        for (topic, arrival) in [("a/temp", "site/a/temp"), ("here", "there")] {
+            near.publish("a/other", "", 1);
+            near.publish(topic, "", 1);
+            assert_eq!(far.receive().topic, arrival);
+        }
+    };
+    let original = mosquitto(folder.path(), &config);
+    assert_bridged(crate::dial(&original));
+    let toml = crate::convert(folder.path(), &original);
+    original.stop();
+    assert_bridged(Broker::with_config(&toml).dial());
 }

@@ -198,3 +198,17 @@ fn no_connack_is_larger_than_the_client_takes() {
         assert_eq!(answer.get(3).copied(), reason, "{most}");
     }
 }
+
+#[test]
+fn a_suback_that_the_client_cannot_take_is_discarded_and_the_connection_goes_on() {
+    let broker = Broker::start();
+    let mut client = broker.connect(&Connect {
+        maximum_packet_size: 7,
+        ..durable(V5, "c")
+    });
+    client.send_bytes(b"\x82\x0f\0\x09\0\0\x01a\0\0\x01b\0\0\x01c\0");
+    // This would fail on meeting the first SUBACK, of 8 bytes.
+    client.subscribe("d", 0);
+    broker.client("publisher").publish("c", "x", 1);
+    client.expect(["x"]);
+}
