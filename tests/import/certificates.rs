@@ -5,7 +5,6 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::support::*;
 use crate::{Verdict, imported, mosquitto};
 use Verdict::{Both, Neither, OnlyCaddis, OnlyMosquitto};
 
