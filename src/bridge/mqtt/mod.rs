@@ -10,7 +10,7 @@ use std::mem::take;
 use std::sync::Arc;
 
 use tokio::task::spawn_blocking;
-use tracing::debug;
+use tracing::warn;
 
 use self::dialect::Negotiation;
 use self::session::MqttSession;
@@ -73,7 +73,10 @@ impl Target for MqttTarget {
             };
             match session.shake_hands(&self.config, peer).await {
                 Ok(memory) => {
-                    debug!(bridge = link.name(), peer = %dialer, "logged in");
+                    if session.connection.version() != self.config.version {
+                        let bridge = link.name();
+                        warn!(bridge, peer = %dialer, "a bridge's peer lacks MQTT 5, so it uses 3.1.1");
+                    }
                     link.connected(memory).await?;
                     return Err(session.carry(link, dialer).await);
                 }

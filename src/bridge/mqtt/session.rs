@@ -30,15 +30,19 @@ pub(super) struct MqttSession {
     may_retain: bool,
     /// Whether a message in the window was not sent to a peer that takes them in sequence only.
     has_hole: bool,
-    /// Since when the oldest message has been waiting for the peer alone.
+    /// Since when the oldest message in the window has been the oldest.
     waiting_since: Instant,
 }
 
 /// The peer's messages, each acknowledged only once it is on our disk.
 pub(super) struct InboundMessages {
     pub inbox: Inbox,
-    /// The QoS and packet id of each message in the inbox, oldest first.
-    unstored: VecDeque<(QoS, u16)>,
+    /// How many messages have been put in the inbox, and how many of those it has stored.
+    pushed: u64,
+    stored: u64,
+    /// The acknowledgements to come, each with the count of stored messages at which it is due.
+    /// The inbox's room bounds them.
+    receipts: VecDeque<(u64, AckKind, u16)>,
 }
 
 impl InboundMessages {
@@ -55,7 +59,14 @@ impl InboundMessages {
             }
             Incoming::Publish { publish, .. } => {
                 self.inbox.push(&publish);
-                self.unstored.push_back((publish.qos, publish.packet_id));
+                self.pushed += 1;
+                let kind = match publish.qos {
+                    QoS::AtMostOnce => return Ok(()),
+                    QoS::AtLeastOnce => AckKind::PubAck,
+                    // A session that Mosquitto's bridge left behind may have subscriptions at QoS 2.
+                    QoS::ExactlyOnce => AckKind::PubRec,
+                };
+                (self.receipts).push_back((self.pushed, kind, publish.packet_id));
             }
             Incoming::Ack { kind, ack, .. } if kind == AckKind::PubRel => {
                 output.acknowledge(AckKind::PubComp, ack.packet_id);
@@ -66,13 +77,9 @@ impl InboundMessages {
     }
 
     fn acknowledge(&mut self, count: usize, output: &mut PacketOutput) {
-        for (qos, packet_id) in self.unstored.drain(..count) {
-            match qos {
-                QoS::AtMostOnce => {}
-                QoS::AtLeastOnce => output.acknowledge(AckKind::PubAck, packet_id),
-                // A session that Mosquitto's bridge left behind may have subscriptions at QoS 2.
-                QoS::ExactlyOnce => output.acknowledge(AckKind::PubRec, packet_id),
-            }
+        self.stored += count as u64;
+        while let Some((_, kind, id)) = self.receipts.pop_front_if(|it| it.0 <= self.stored) {
+            output.acknowledge(kind, id);
         }
     }
 }
@@ -95,7 +102,9 @@ impl MqttSession {
             may_retain: config.retain && terms.is_retain_available,
             inbound: InboundMessages {
                 inbox: link.inbox(),
-                unstored: VecDeque::new(),
+                pushed: 0,
+                stored: 0,
+                receipts: VecDeque::new(),
             },
             connection,
             caddis,
@@ -121,9 +130,10 @@ impl MqttSession {
             let may_send = room > 0 && output.has_room() && !self.has_hole;
             // While there is output, it is the keepalive that notices a stall.
             let is_waiting = self.window.len() > 0 && output.is_empty();
-            let restarts_wait = self.window.len() == 0 || !output.has_room();
+            let was_idle = self.window.len() == 0;
             let patience = self.patience();
-            let deadline = self.waiting_since + patience;
+            // A large message on a slow link takes its time, which is not the peer's.
+            let deadline = self.waiting_since.max(self.connection.unblocked_at()) + patience;
             tokio::select! {
                 exchanged = self.exchange() => if let Err(error) = exchanged {
                     break error;
@@ -133,8 +143,7 @@ impl MqttSession {
                     return LinkFault::new(format!("{peer}: no acknowledgement in {patience:?}"));
                 }
             }
-            // A large message on a slow link takes its time, which is not the peer's.
-            if restarts_wait {
+            if was_idle {
                 self.waiting_since = Instant::now();
             }
         };

@@ -155,6 +155,7 @@ pub(crate) struct MqttConnection {
     pings: Interval,
     signs: SignsOfLife,
     is_blocked: bool,
+    unblocked_at: Instant,
 }
 
 impl MqttConnection {
@@ -193,6 +194,7 @@ impl MqttConnection {
             pings: every(2 * CONNECT_TIMEOUT),
             signs: SignsOfLife::default(),
             is_blocked: false,
+            unblocked_at: Instant::now(),
         }
     }
 
@@ -213,6 +215,11 @@ impl MqttConnection {
 
     pub(crate) fn keepalive(&self) -> Duration {
         self.pings.period()
+    }
+
+    /// When the socket last took more after it had been full.
+    pub(crate) fn unblocked_at(&self) -> Instant {
+        self.unblocked_at
     }
 
     /// Waits until more has been read, or the output has all been written. Cancelling it loses nothing.
@@ -309,7 +316,9 @@ impl MqttConnection {
             };
             let was_blocked = std::mem::replace(&mut self.is_blocked, step.is_pending());
             ready!(step)?;
-            self.signs.has_unblocked |= was_blocked;
+            if was_blocked {
+                (self.signs.has_unblocked, self.unblocked_at) = (true, Instant::now());
+            }
             self.signs.has_stayed_blocked = false;
         }
         Poll::Ready(Ok(()))
