@@ -29,6 +29,9 @@ pub fn packets(mut input: &[u8]) {
             {
                 relay(&publish.properties);
             }
+            if let Ok(terms) = client::BrokerTerms::decode(frame, version) {
+                assert!(terms.receive_maximum > 0 && terms.maximum_packet_size > 0);
+            }
             if let Ok(packet) = Packet::decode(frame, version) {
                 let mut again = Vec::new();
                 client::encode(&mut again, version, &packet);
