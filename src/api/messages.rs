@@ -31,6 +31,8 @@ pub struct HistoryQuery {
     pub to: Position,
     /// With this count of trims, only later ones are a gap at an offset.
     pub known_trims: Option<u64>,
+    /// Longer payloads are shown cut.
+    pub max_payload: Option<usize>,
     pub kind: QueryKind,
 }
 
@@ -87,6 +89,7 @@ pub(super) fn read(fields: &mut Fields<'_>) -> Result<Action> {
         from: position(fields, "from")?.unwrap_or(Position::Earliest),
         to: position(fields, "to")?.unwrap_or(Position::Latest),
         known_trims: fields.integer("trims", 0..=u64::MAX)?,
+        max_payload: max_payload(fields)?,
         kind: QueryKind::Read {
             limit: fields.limit()?,
         },
@@ -96,9 +99,10 @@ pub(super) fn read(fields: &mut Fields<'_>) -> Result<Action> {
 pub(super) fn state(fields: &mut Fields<'_>) -> Result<Action> {
     Ok(Action::History(HistoryOp::Query(HistoryQuery {
         filter: filter(fields)?.into(),
-        from: Position::Earliest,
+        from: position(fields, "from")?.unwrap_or(Position::Earliest),
         to: position(fields, "at")?.unwrap_or(Position::Latest),
         known_trims: None,
+        max_payload: max_payload(fields)?,
         kind: QueryKind::State(fields.paging(u16::MAX.into())?),
     })))
 }
@@ -113,6 +117,7 @@ pub(super) fn series(fields: &mut Fields<'_>) -> Result<Action> {
         from: fields.need("from", position)?,
         to: position(fields, "to")?.unwrap_or(Position::Latest),
         known_trims: None,
+        max_payload: None,
         kind: QueryKind::Series {
             field: fields.label("field")?.map(path).transpose()?,
             points: fields
@@ -131,6 +136,10 @@ pub(super) fn filter(fields: &mut Fields<'_>) -> Result<String> {
     topic::validate_filter(&filter)
         .map_err(|why| invalid("filter", format_args!("is not valid: {why}")))?;
     Ok(filter.into_owned())
+}
+
+pub(super) fn max_payload(fields: &mut Fields<'_>) -> Result<Option<usize>> {
+    fields.integer("maxPayload", 0..=u32::MAX as usize)
 }
 
 pub(super) fn position(fields: &mut Fields<'_>, name: &str) -> Result<Option<Position>> {

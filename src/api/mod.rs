@@ -25,7 +25,7 @@ pub use erasure::EraseOp;
 pub use export::{Export, ExportFormat, ExportOptions, RowLayout, RowWriter};
 pub use fields::excerpt;
 pub use messages::{HistoryOp, HistoryQuery, QueryKind};
-pub use payload::{MessageWriter, number_in, put_payload};
+pub use payload::{MessageWriter, PayloadStart, number_in, put_payload};
 pub use reply::Reply;
 pub use retained::RetainedOp;
 pub use script::lua::{LuaOp, unknown_script};
@@ -56,6 +56,7 @@ pub enum Action {
     Retained(RetainedOp),
     Session(SessionOp),
     Script(ScriptOp),
+    Status,
     Bridge(BridgeOp),
 }
 
@@ -67,6 +68,7 @@ impl Action {
             Self::Wait { .. }
                 | Self::Bridge(BridgeOp::List)
                 | Self::History(_)
+                | Self::Status
                 | Self::Erase(EraseOp {
                     is_dry_run: true,
                     ..

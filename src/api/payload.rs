@@ -27,6 +27,16 @@ pub struct MessageWriter {
 impl MessageWriter {
     /// `wall` is the Unix time that the message shows.
     pub fn write(&mut self, message: &Message<'_>, wall: u64) -> &[u8] {
+        self.write_start(message, wall, PayloadStart::of(message.payload, None))
+    }
+
+    /// Shows `start` in place of the message's own payload.
+    pub fn write_start(
+        &mut self,
+        message: &Message<'_>,
+        wall: u64,
+        start: PayloadStart<'_>,
+    ) -> &[u8] {
         self.time.take_if(|(last, _)| *last != wall);
         let (_, time) =
             (self.time).get_or_insert_with(|| (wall, format!("\"{}\"", format_time(wall))));
@@ -36,12 +46,43 @@ impl MessageWriter {
                 .put("offset", message.offset)
                 .raw("time", time.as_bytes());
             object.put("topic", message.topic).put("qos", message.qos);
-            put_payload(object, message.payload);
+            start.put_in(object);
             if let Some(time) = origin_time(message.properties) {
                 object.put("originTime", time);
             }
         });
         &self.json
+    }
+}
+
+/// As much of a payload as a request has asked for.
+#[derive(Clone, Copy)]
+pub struct PayloadStart<'a> {
+    pub bytes: &'a [u8],
+    /// The length of the whole payload.
+    pub size: usize,
+}
+
+impl<'a> PayloadStart<'a> {
+    /// Text is cut between characters, so that it is still text.
+    #[inline]
+    pub fn of(payload: &'a [u8], max_len: Option<usize>) -> Self {
+        let size = payload.len();
+        let bytes = match max_len.filter(|&len| len < size).map(|len| &payload[..len]) {
+            None => payload,
+            Some(cut) => match str::from_utf8(cut) {
+                Err(error) if error.error_len().is_none() => &cut[..error.valid_up_to()],
+                _ => cut,
+            },
+        };
+        Self { bytes, size }
+    }
+
+    pub fn put_in(self, object: &mut Object<'_>) {
+        put_payload(object, self.bytes);
+        if self.bytes.len() < self.size {
+            object.put("size", self.size);
+        }
     }
 }
 

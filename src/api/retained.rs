@@ -9,14 +9,21 @@ use crate::store::{Paging, Result};
 
 #[derive(Debug)]
 pub enum RetainedOp {
-    List { filter: Arc<str>, paging: Paging },
-    Delete { filter: Arc<str> },
+    List {
+        filter: Arc<str>,
+        paging: Paging,
+        max_payload: Option<usize>,
+    },
+    Delete {
+        filter: Arc<str>,
+    },
 }
 
 pub(super) fn list(fields: &mut Fields<'_>) -> Result<Action> {
     Ok(Action::Retained(RetainedOp::List {
         filter: messages::filter(fields)?.into(),
         paging: fields.paging(topic::MAX_LEN)?,
+        max_payload: messages::max_payload(fields)?,
     }))
 }
 

@@ -39,12 +39,12 @@ pub static OPS: &[OpSpec] = &[
     ),
     op(
         "history/read",
-        &["filter", "from", "to", "limit", "trims"],
+        &["filter", "from", "to", "limit", "trims", "maxPayload"],
         messages::read,
     ),
     op(
         "history/state",
-        &["filter", "at", "after", "limit"],
+        &["filter", "from", "at", "after", "limit", "maxPayload"],
         messages::state,
     ),
     op(
@@ -74,7 +74,7 @@ pub static OPS: &[OpSpec] = &[
     .for_admins(),
     op(
         "retained/list",
-        &["filter", "after", "limit"],
+        &["filter", "after", "limit", "maxPayload"],
         retained::list,
     ),
     op("retained/delete", &["filter"], retained::delete).for_admins(),
@@ -113,6 +113,7 @@ pub static OPS: &[OpSpec] = &[
     op("script/run", &["sha", "keys", "args"], script::run),
     op("script/list", &[], script::list).for_admins(),
     op("script/delete", &["sha"], script::delete).for_admins(),
+    op("broker/status", &[], |_| Ok(Action::Status)),
     op("session/get", &["clientId"], sessions::get),
     op(
         "session/list",

@@ -32,6 +32,7 @@ pub(super) fn page(fields: &mut Fields<'_>) -> Result<Action> {
         from: messages::position(fields, "from")?.unwrap_or(Position::Earliest),
         to: messages::position(fields, "to")?.unwrap_or(Position::Latest),
         known_trims: fields.integer("trims", 0..=u64::MAX)?,
+        max_payload: None,
         kind: QueryKind::Export {
             layout: RowLayout::new(format.transpose()?.unwrap_or_default(), paths)?,
             not_before: fields.counter("notBefore")?.unwrap_or(0),

@@ -43,6 +43,8 @@ pub struct Holders {
 
     /// The log's time of the oldest message that a subscriber has yet to acknowledge.
     pub oldest_time: Option<u64>,
+    /// Who holds that message.
+    pub furthest_behind: Option<Target>,
     pub first_expiries: FirstExpiries,
     /// What this node last asked for, and under which id.
     shortage: (u64, Shortage),
@@ -78,7 +80,8 @@ pub struct Census {
     pass: Pass,
     history: HistoryView,
     rights_changes: u64,
-    oldest: Option<Offset>,
+    /// The lowest offset that is held, and who holds it.
+    oldest: Option<(Offset, Target)>,
     searches: Vec<(ConsumerKey, u64, Unread, Oldest)>,
     purges: Purges,
     /// After `run`, these are only those to refuse, the largest first.
@@ -105,8 +108,8 @@ impl Census {
         outcome
     }
 
-    fn note_oldest(&mut self, offset: Offset) {
-        self.oldest = Some(self.oldest.map_or(offset, |it| it.min(offset)));
+    fn note_oldest(&mut self, offset: Offset, holder: Target) {
+        self.oldest = self.oldest.into_iter().chain([(offset, holder)]).min();
     }
 
     /// One that was the largest stays refused while it is comparable, or two would grow in turn.
@@ -129,10 +132,11 @@ impl Census {
     }
 
     fn read(&mut self, reader: &Reader) -> Result<(), log::Error> {
-        for (.., unread, found) in &mut self.searches {
+        for index in 0..self.searches.len() {
+            let (key, _, unread, found) = &mut self.searches[index];
             *found = unread.find_oldest(reader, &self.history)?;
-            if let Oldest::At(offset) = *found {
-                self.oldest = Some(self.oldest.map_or(offset, |it| it.min(offset)));
+            if let (key, Oldest::At(offset)) = (*key, *found) {
+                self.note_oldest(offset, Target::Consumer(key));
             }
         }
         for (index, unread) in &self.to_measure {
@@ -147,7 +151,7 @@ impl Census {
             *time = reader.time_of(*offset)?;
         }
         self.purges.search(reader, &self.history)?;
-        if let Some(offset) = self.oldest {
+        if let Some((offset, _)) = self.oldest {
             self.oldest_time = reader.time_of(offset)?;
             let day_ago = self.history.ago(DAY_MS);
             if self.oldest_time.is_some_and(|time| time < day_ago) {
@@ -205,7 +209,7 @@ impl Delivery {
             };
             if let Some(holder) = holder {
                 self.name_if_old(&holder, view.now.clock);
-                census.note_oldest(holder.oldest);
+                census.note_oldest(holder.oldest, target);
                 census.memory += holder.memory;
                 census.holders.push(holder);
             }
@@ -250,7 +254,9 @@ impl Delivery {
                 let unread = Unread::new(view, key, from);
                 (census.searches).push((key, consumer.version, unread, Oldest::None));
             }
-            Oldest::At(at) if !is_owed => census.note_oldest(at.max(view.history_start())),
+            Oldest::At(at) if !is_owed => {
+                census.note_oldest(at.max(view.history_start()), Target::Consumer(key))
+            }
             _ => {}
         }
         if let Some(from) = unread.offset().filter(|_| is_owed) {
@@ -296,7 +302,7 @@ impl Delivery {
         census.history = view.history();
         // The files may not have the rest yet.
         census.history.head = self.storage.synced.next_offset;
-        census.oldest.take_if(|it| *it >= census.history.head);
+        census.oldest.take_if(|(it, _)| *it >= census.history.head);
     }
 
     fn name_if_old(&mut self, holder: &Holder, clock: u64) {
@@ -331,6 +337,7 @@ impl Delivery {
         let times = census.bridges.iter().filter_map(|it| Some((it.0, it.2?)));
         self.bridging.oldest_times = times.collect();
         self.holders.oldest_time = census.oldest_time;
+        self.holders.furthest_behind = census.oldest_time.and(census.oldest).map(|(_, it)| it);
         self.holders.day_old_below = census.day_old_below;
         self.holders.has_judged = census.is_disk_short;
         if self.may_propose() {

@@ -76,13 +76,17 @@ impl Delivery {
             .then(|| self.gauges(view, count.messages))
     }
 
-    fn gauges(&self, view: &View<'_>, backlog: u64) -> Gauges {
+    pub(super) fn max_lag_ms(&self, view: &View<'_>) -> u64 {
         let age = |time| view.timeline().age(view.log_time(view.now), time);
+        self.holders.oldest_time.map_or(0, age)
+    }
+
+    fn gauges(&self, view: &View<'_>, backlog: u64) -> Gauges {
         Gauges {
             sessions: view.sessions().len(),
             retained: view.retained().count,
             backlog,
-            max_lag_ms: self.holders.oldest_time.map_or(0, age),
+            max_lag_ms: self.max_lag_ms(view),
             throttled: view.throttled().len(),
             buffered: self.memory.used(),
             session_memory: view.session_memory(),

@@ -266,11 +266,22 @@ fn pending_and_lag_are_each_subscriptions_own() {
             assert_eq!(counts, json!([[3, 7], [1, 2], [0, 0]]), "{filter}");
             rig.take_census();
             assert_eq!(rig.core().gauges().max_lag_ms, 7000);
+            let behind =
+                |rig: &mut Rig| rig.request("broker/status", json!({}))["furthestBehind"].take();
+            let (kind, name) = match filter.starts_with("$share") {
+                true => ("group", "$share/g/t/#"),
+                false => ("client", "a"),
+            };
+            assert_eq!(
+                behind(&mut rig),
+                json!({"kind": kind, "name": name, "lag": 7})
+            );
             let link = rig.resume(&durable("a"));
             rig.messages(link);
             rig.flush();
             rig.take_census();
             assert_eq!(rig.core().gauges().max_lag_ms, 0, "{filter}");
+            assert!(behind(&mut rig).is_null(), "{filter}");
         }
     }
 }

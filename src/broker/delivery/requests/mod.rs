@@ -10,6 +10,7 @@ mod replies;
 mod retained;
 mod scripts;
 mod session_list;
+mod status;
 mod waitlist;
 mod waits;
 
@@ -144,9 +145,14 @@ impl Delivery {
                     question.map(|it| Question::History(it.into())),
                 );
             }
-            Action::Retained(RetainedOp::List { filter, paging }) => {
-                return self.list_retained(view, requester, filter, paging);
+            Action::Retained(RetainedOp::List {
+                filter,
+                paging,
+                max_payload,
+            }) => {
+                return self.list_retained(view, requester, filter, paging, max_payload);
             }
+            Action::Status => self.broker_status(view, &caller.rights),
             Action::Bridge(BridgeOp::List) => self.list_bridges(view),
             Action::Erase(op) => return self.dry_run(view, requester, &op),
             Action::Session(SessionOp::List(query)) => {

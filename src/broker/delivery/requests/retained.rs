@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::Requester;
-use crate::api::{Reply, put_payload};
+use crate::api::{PayloadStart, Reply};
 use crate::auth::Rights;
 use crate::broker::delivery::Delivery;
 use crate::broker::delivery::scans::TICK_EFFORT;
@@ -27,18 +27,20 @@ pub struct RetainedRequests {
 struct Listing {
     filter: Arc<str>,
     paging: Paging,
+    max_payload: Option<usize>,
     scan: Scan,
     rights: Rights,
     page: ListPage,
 }
 
 impl Listing {
-    fn new(filter: Arc<str>, paging: Paging, rights: Rights) -> Self {
+    fn new(filter: Arc<str>, paging: Paging, max_payload: Option<usize>, rights: Rights) -> Self {
         Self {
             scan: Scan::of_all(filter.clone(), paging.after.clone().unwrap_or_default()),
             page: ListPage::new(paging.limit),
             filter,
             paging,
+            max_payload,
             rights,
         }
     }
@@ -50,7 +52,9 @@ impl Listing {
             match self.scan.peek(view, others, &self.rights, &mut effort) {
                 ScanStep::Pause => return None,
                 ScanStep::Found(_) if effort == 0 => return None,
-                ScanStep::Found(message) if self.page.push(&to_json(&message)) => {
+                ScanStep::Found(message)
+                    if self.page.push(&to_json(&message, self.max_payload)) =>
+                {
                     self.scan.pass(message.name());
                     effort = effort.saturating_sub(4 + message.size() / 256);
                 }
@@ -64,7 +68,7 @@ impl Listing {
     }
 }
 
-fn to_json(owned: &OwnedMessage) -> Vec<u8> {
+fn to_json(owned: &OwnedMessage, max_payload: Option<usize>) -> Vec<u8> {
     let message = owned.get();
     json::object(|object| {
         match owned.stamp() {
@@ -72,7 +76,7 @@ fn to_json(owned: &OwnedMessage) -> Vec<u8> {
             None => object.put("time", ()),
         };
         object.put("topic", message.topic).put("qos", message.qos);
-        put_payload(object, message.payload);
+        PayloadStart::of(message.payload, max_payload).put_in(object);
     })
 }
 
@@ -83,13 +87,14 @@ impl Delivery {
         requester: Requester,
         filter: Arc<str>,
         paging: Paging,
+        max_payload: Option<usize>,
     ) {
         let pending = &mut self.requests.pending;
         let checked = view.validate_filter(&requester.caller, &filter);
         if let Err(error) = checked.and_then(|()| pending.check_room_for_read(&requester)) {
             return self.reply(view, requester, error.into(), Reveals::Nothing);
         }
-        let listing = Listing::new(filter, paging, requester.caller.rights.clone());
+        let listing = Listing::new(filter, paging, max_payload, requester.caller.rights.clone());
         let read = pending.add_read(requester);
         self.requests.retained.listings.push_back((read, listing));
     }
@@ -102,7 +107,12 @@ impl Delivery {
     /// Has the listings start again, since what they have gathered may have been erased.
     pub(in crate::broker::delivery) fn restart_listings(&mut self) {
         for (_, it) in &mut self.requests.retained.listings {
-            *it = Listing::new(it.filter.clone(), it.paging.clone(), it.rights.clone());
+            *it = Listing::new(
+                it.filter.clone(),
+                it.paging.clone(),
+                it.max_payload,
+                it.rights.clone(),
+            );
         }
     }
 

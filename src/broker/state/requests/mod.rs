@@ -177,6 +177,7 @@ impl State {
                 reply_of(self.validate_filter(&caller, &filter)),
                 Reveals::Nothing,
             ),
+            Ok(Action::Status) => (reply_of(Ok(())), Reveals::Nothing),
             Ok(Action::Retained(RetainedOp::Delete { filter })) => {
                 match self.start_clearing(cx, filter) {
                     Ok(number) => {

@@ -134,6 +134,48 @@ fn a_state_is_cut_by_size_and_goes_on_after_its_last_topic() {
 }
 
 #[test]
+fn a_state_from_a_position_has_only_the_topics_that_have_changed_since() {
+    let mut rig = Rig::new();
+    rig.fill(pairs(&[("a", "1"), ("b", "1"), ("c", "1")]));
+    let from = rig.core().journal.next_offset();
+    rig.fill(pairs(&[("d", "2"), ("b", "2"), ("b", "3")]));
+    for is_stored in [false, true] {
+        if is_stored {
+            rig.crash_for(0);
+        }
+        let reply = rig.request("history/state", json!({"filter": "#", "from": from}));
+        assert_eq!(column(&reply["messages"], "topic"), ["b", "d"]);
+        assert_eq!(column(&reply["messages"], "payload"), ["3", "2"]);
+        assert_eq!(reply["gap"], false);
+    }
+}
+
+#[test]
+fn a_payload_is_cut_between_characters_and_then_has_its_size() {
+    let mut rig = Rig::new();
+    for (topic, payload) in [("a", "abcd"), ("b", "abc\u{e9}"), ("c", "abcde")] {
+        rig.request(
+            "publish",
+            json!({"topic": topic, "payload": payload, "retain": true}),
+        );
+    }
+    rig.request(
+        "publish",
+        json!({"topic": "d", "payloadBase64": "/wABAgME", "retain": true}),
+    );
+    for op in ["history/read", "history/state", "retained/list"] {
+        let reply = rig.request(op, json!({"filter": "#", "maxPayload": 4}));
+        let shown = ["payload", "payloadBase64", "size"].map(|it| column(&reply["messages"], it));
+        let expected = json!([
+            ["abcd", "abc", "abcd", null],
+            [null, null, null, "/wABAg=="],
+            [null, 5, 5, 6]
+        ]);
+        assert_eq!(json!(shown), expected, "{op}");
+    }
+}
+
+#[test]
 fn a_state_finds_its_topics_behind_thousands_that_came_later() {
     let mut rig = Rig::new();
     rig.fill(pairs(&[("t/0500", "old"), ("t/2500", "old"), ("u", "old")]));

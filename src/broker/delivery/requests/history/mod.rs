@@ -44,11 +44,13 @@ pub trait Gather: Send {
 
 fn gather_for(selection: &Selection) -> Box<dyn Gather> {
     match &selection.query.kind {
-        QueryKind::Read { limit } => Box::new(MessagePage::new(*limit)),
+        QueryKind::Read { limit } => {
+            Box::new(MessagePage::new(*limit, selection.query.max_payload))
+        }
         QueryKind::Export { layout, not_before } => {
             Box::new(MessagePage::of_rows(layout, *not_before))
         }
-        QueryKind::State(paging) => Box::new(Newest::new(paging)),
+        QueryKind::State(paging) => Box::new(Newest::new(paging, selection.query.max_payload)),
         QueryKind::Series { field, points } => {
             Box::new(Series::new(selection, field.clone(), *points))
         }

@@ -9,8 +9,9 @@ use std::ops::{ControlFlow, Range};
 use super::Gather;
 use super::first_topics::FirstTopics;
 use super::selection::Selection;
-use crate::api::{MessageWriter, Reply};
+use crate::api::{MessageWriter, PayloadStart, Reply};
 use crate::log::{self, BackwardVisitor, Effort, Message, Offset, Reader, Visited};
+use crate::mqtt::position::Position;
 use crate::mqtt::topic;
 use crate::store::{ListPage, Paging};
 
@@ -31,6 +32,7 @@ struct NewestPage {
     /// No topic is empty, so without `after` this is.
     after: String,
     limit: usize,
+    max_payload: Option<usize>,
     messages: FirstTopics<NewestMessage>,
     bytes: usize,
 }
@@ -39,7 +41,9 @@ struct NewestMessage {
     offset: Offset,
     wall: u64,
     qos: u8,
+    /// It may be only the start of `size` bytes.
     payload: Vec<u8>,
+    size: usize,
 }
 
 /// A way back through one segment, for the topics after `after` and up to `until`.
@@ -56,11 +60,12 @@ struct SegmentPass {
 }
 
 impl Newest {
-    pub fn new(paging: &Paging) -> Self {
+    pub fn new(paging: &Paging, max_payload: Option<usize>) -> Self {
         Self {
             found: NewestPage {
                 after: paging.after.clone().unwrap_or_default(),
                 limit: paging.limit,
+                max_payload,
                 messages: FirstTopics::default(),
                 bytes: 0,
             },
@@ -182,15 +187,19 @@ impl Gather for Newest {
                 offset: newest.offset,
                 topic,
                 qos: newest.qos,
-                payload: &newest.payload,
                 ..Message::default()
             };
-            if !page.push(writer.write(&message, newest.wall)) {
+            let start = PayloadStart {
+                bytes: &newest.payload,
+                size: newest.size,
+            };
+            if !page.push(writer.write_start(&message, newest.wall, start)) {
                 break;
             }
         }
         // Any message that was removed may have been the only one of its topic.
-        let gap = selection.gap || selection.is_trimmed() && !self.is_certain;
+        let is_of_all = selection.query.from == Position::Earliest;
+        let gap = selection.gap || is_of_all && selection.is_trimmed() && !self.is_certain;
         Reply::success(|reply| {
             reply.raw("messages", page.as_json());
             reply.put("more", page.has_more() || self.found.messages.has_more());
@@ -201,13 +210,15 @@ impl Gather for Newest {
 
 impl NewestPage {
     fn keep(&mut self, message: &Message<'_>, wall: u64) {
+        let start = PayloadStart::of(message.payload, self.max_payload);
         let newest = NewestMessage {
             offset: message.offset,
             wall,
             qos: message.qos,
-            payload: message.payload.to_vec(),
+            payload: start.bytes.to_vec(),
+            size: start.size,
         };
-        self.bytes += message.payload.len();
+        self.bytes += start.bytes.len();
         match self.messages.get_mut(message.topic) {
             Some(older) => self.bytes -= std::mem::replace(older, newest).payload.len(),
             None => {

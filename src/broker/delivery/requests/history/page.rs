@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::Gather;
 use super::selection::Selection;
-use crate::api::{MessageWriter, Reply, RowLayout, RowWriter};
+use crate::api::{MessageWriter, PayloadStart, Reply, RowLayout, RowWriter};
 use crate::log::{self, Effort, Message, Reader, Visited};
 use crate::store::ListPage;
 use crate::store::json::Object;
@@ -27,7 +27,11 @@ pub struct MessagePage {
 }
 
 enum PageContent {
-    Messages(ListPage, MessageWriter),
+    Messages {
+        page: ListPage,
+        writer: MessageWriter,
+        max_payload: Option<usize>,
+    },
     Rows {
         writer: RowWriter,
         not_before: u64,
@@ -40,7 +44,7 @@ enum PageContent {
 impl PageContent {
     fn is_empty(&self) -> bool {
         match self {
-            Self::Messages(page, _) => page.is_empty(),
+            Self::Messages { page, .. } => page.is_empty(),
             Self::Rows { is_empty, .. } => *is_empty,
         }
     }
@@ -48,7 +52,14 @@ impl PageContent {
     /// Returns false if there is no room for the message.
     fn push(&mut self, message: &Message<'_>, wall: u64) -> bool {
         match self {
-            Self::Messages(page, writer) => return page.push(writer.write(message, wall)),
+            Self::Messages {
+                page,
+                writer,
+                max_payload,
+            } => {
+                let start = PayloadStart::of(message.payload, *max_payload);
+                return page.push(writer.write_start(message, wall, start));
+            }
             Self::Rows { writer, .. } if writer.bytes().len() >= EXPORT_PAGE_BYTES => return false,
             Self::Rows { parsed_bytes, .. } if *parsed_bytes >= EXPORT_PARSED_BYTES => {
                 return false;
@@ -70,7 +81,7 @@ impl PageContent {
 
     fn put_in(&self, reply: &mut Object<'_>) {
         match self {
-            Self::Messages(page, _) => reply.raw("messages", page.as_json()),
+            Self::Messages { page, .. } => reply.raw("messages", page.as_json()),
             // Escaping the rows' quotes for JSON would take longer than making them does.
             Self::Rows { writer, .. } => {
                 let mut json = String::from('"');
@@ -83,11 +94,12 @@ impl PageContent {
 }
 
 impl MessagePage {
-    pub fn new(limit: usize) -> Self {
-        Self::of(PageContent::Messages(
-            ListPage::new(limit),
-            MessageWriter::default(),
-        ))
+    pub fn new(limit: usize, max_payload: Option<usize>) -> Self {
+        Self::of(PageContent::Messages {
+            page: ListPage::new(limit),
+            writer: MessageWriter::default(),
+            max_payload,
+        })
     }
 
     pub fn of_rows(layout: &RowLayout, not_before: u64) -> Self {

@@ -1,0 +1,46 @@
+//! `broker/status`: what a page or a script asks again and again, so it needs no disk.
+
+use crate::api::Reply;
+use crate::auth::Rights;
+use crate::broker::delivery::Delivery;
+use crate::broker::state::{Target, View};
+use crate::store::json::Object;
+
+impl Delivery {
+    pub(super) fn broker_status(&self, view: &View<'_>, rights: &Rights) -> Reply {
+        let behind = (self.holders.furthest_behind)
+            .filter(|_| rights.is_admin())
+            .and_then(|it| kind_and_name(view, it));
+        Reply::success(|reply| {
+            reply.time("time", view.now.wall);
+            reply.put("user", rights.user());
+            reply.put("admin", rights.is_admin());
+            if let Some((kind, name)) = behind {
+                let lag = self.max_lag_ms(view).div_ceil(1000);
+                Object::write(reply.name("furthestBehind"), |it| {
+                    it.put("kind", kind).put("name", name).put("lag", lag);
+                });
+            }
+        })
+    }
+}
+
+/// Returns `None` if the holder has gone since the census.
+fn kind_and_name<'a>(view: &'a View<'_>, holder: Target) -> Option<(&'static str, &'a str)> {
+    let session = match holder {
+        Target::Session(key) => key,
+        Target::Consumer(key) => {
+            let consumer = view.consumers().get(key)?;
+            if consumer.is_named_bridge() {
+                return Some(("bridge", consumer.bridge_name()));
+            } else if consumer.bridge.is_some() {
+                // It is served to another broker, which is a client here.
+                return Some(("client", consumer.bridge_name()));
+            } else if consumer.is_shared() {
+                return Some(("group", &consumer.name));
+            }
+            consumer.owner()?
+        }
+    };
+    Some(("client", &view.sessions().get(session)?.client_id))
+}
