@@ -27,6 +27,18 @@ groups:
         annotations:
           summary: "A subscriber of {{ $labels.instance }} has left a message unacknowledged for over a day. Its log names it."
 
+      - alert: CaddisGroupLagging
+        expr: caddis_group_lag_seconds > 900
+        labels: { severity: warning }
+        annotations:
+          summary: "The group {{ $labels.group }} is over 15 minutes behind on {{ $labels.filter }}. Its workers are away, slow or stuck."
+
+      - alert: CaddisDeadLetters
+        expr: increase(caddis_dead_letters_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "A {{ $labels.source }} of {{ $labels.instance }} has given up on messages. They are in history under $dead/."
+
       - alert: CaddisDroppingMessages
         expr: increase(caddis_messages_dropped_total{cause!="expired"}[5m]) > 0
         labels: { severity: warning }

@@ -7,6 +7,7 @@ mod bridges;
 mod erasure;
 mod export;
 mod fields;
+mod groups;
 mod keys;
 mod messages;
 mod payload;
@@ -24,6 +25,7 @@ pub use bridges::BridgeOp;
 pub use erasure::EraseOp;
 pub use export::{Export, ExportFormat, ExportOptions, RowLayout, RowWriter};
 pub use fields::excerpt;
+pub use groups::{GroupOp, GroupSettings, OrderBy};
 pub use messages::{HistoryOp, HistoryQuery, QueryKind};
 pub use payload::{MessageWriter, PayloadStart, number_in, put_payload};
 pub use reply::Reply;
@@ -55,6 +57,7 @@ pub enum Action {
     Erase(EraseOp),
     Retained(RetainedOp),
     Session(SessionOp),
+    Group(GroupOp),
     Script(ScriptOp),
     Status,
     Bridge(BridgeOp),
@@ -74,6 +77,7 @@ impl Action {
                     ..
                 })
                 | Self::Retained(RetainedOp::List { .. })
+                | Self::Group(GroupOp::List(_))
                 | Self::Session(
                     SessionOp::Get { .. } | SessionOp::List(_) | SessionOp::Events { .. }
                 )

@@ -2,7 +2,8 @@
 
 use super::fields::Fields;
 use super::{
-    Action, bridges, erasure, export, keys, messages, retained, rooms, script, services, sessions,
+    Action, bridges, erasure, export, groups, keys, messages, retained, rooms, script, services,
+    sessions,
 };
 use crate::store::Result;
 
@@ -78,6 +79,14 @@ pub static OPS: &[OpSpec] = &[
         retained::list,
     ),
     op("retained/delete", &["filter"], retained::delete).for_admins(),
+    op(
+        "group/set",
+        &["group", "filter", "from", "orderBy", "maxDeliveries"],
+        groups::set,
+    )
+    .for_admins(),
+    op("group/list", &["after", "limit"], groups::list).for_admins(),
+    op("group/delete", &["group", "filter"], groups::delete).for_admins(),
     op(
         "service/register",
         &["service", "instance", "meta", "expire", "grace"],

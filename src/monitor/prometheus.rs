@@ -1,4 +1,4 @@
-//! A reading in the OpenMetrics text format. Every label's values are a fixed set, or nodes' and bridges' names.
+//! A reading in the OpenMetrics text format. Every label's values are a fixed set, or names that an admin chose.
 
 use std::sync::atomic::AtomicU64;
 
@@ -19,6 +19,7 @@ pub fn encode(reading: &Reading) -> String {
     let own = registry.sub_registry_with_prefix("caddis");
     register_counters(own, reading);
     register_gauges(own, reading);
+    register_groups(own, reading);
     if let Some(cluster) = &reading.cluster {
         register_cluster(own.sub_registry_with_prefix("cluster"), cluster);
     }
@@ -129,6 +130,18 @@ fn register_counters(registry: &mut Registry, reading: &Reading) {
         "requests",
         "Requests answered, over MQTT and HTTP",
         requests,
+    );
+}
+
+fn register_groups(registry: &mut Registry, reading: &Reading) {
+    let lags = Family::<_, Gauge<u64, AtomicU64>>::default();
+    for ([group, filter], lag_ms) in reading.gauges.group_lags_ms.iter().cloned() {
+        (lags.get_or_create(&[("group", group), ("filter", filter)])).set(lag_ms.div_ceil(1000));
+    }
+    registry.register(
+        "group_lag_seconds",
+        "The age of the oldest message that a standing group has yet to acknowledge",
+        lags,
     );
 }
 

@@ -5,6 +5,7 @@ mod support;
 
 mod bridges;
 mod connecting;
+mod groups;
 mod history;
 mod manual;
 mod messages;

@@ -4,6 +4,7 @@ mod bridges;
 mod churn;
 mod cluster;
 mod disk;
+mod groups;
 mod growth;
 mod history;
 mod keys;
@@ -26,6 +27,7 @@ pub const BROKERS: [Program; 3] = [Program::Caddis, Program::FlashMq, Program::M
 pub fn all() -> Vec<Scenario> {
     let groups = [
         messages::scenarios,
+        groups::scenarios,
         disk::scenarios,
         history::scenarios,
         queries::scenarios,

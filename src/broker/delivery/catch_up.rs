@@ -2,15 +2,17 @@
 
 use std::collections::VecDeque;
 
+use super::assigned::AssignedMessage;
 use super::bridges::ServedLink;
 use super::fetch::{Fetch, Page, ReadFor, backing_of, query_offsets};
-use super::groups::AssignedMessage;
 use super::output::Lane;
 use super::send::Numbering;
 use super::sharing::{Backing, MIN_SPLICED};
 use super::{ConnectionKey, Delivery};
 use crate::broker::memory::Shared;
-use crate::broker::state::{DropCause, InFlight, Outbox, OwnedMessage, Scan, Source, Via, View};
+use crate::broker::state::{
+    DropCause, InFlight, Outbox, OwnedMessage, Scan, Setback, Source, Via, View,
+};
 use crate::log::{Message, Offset};
 use crate::mqtt::{QoS, Reason};
 
@@ -24,8 +26,12 @@ pub const SEARCH_EFFORT: usize = 1024;
 pub struct Outgoing {
     /// The connection's own copy of its session's outbox.
     pub outbox: Outbox,
-    /// There are no more from each group than the client's Receive Maximum.
+    /// There are no more from each group than the client's Receive Maximum, and what an ordered one adds.
     pub assigned: VecDeque<AssignedMessage>,
+    /// While a message has to be sent alone, assigned ones wait here for those before them to be acknowledged.
+    pub held_back: Option<VecDeque<AssignedMessage>>,
+    /// What has gone wrong with standing groups' messages since its last report.
+    pub setbacks: Vec<Setback>,
     /// The assigned messages that it has finished with since its last report, by their group's number.
     pub acknowledged: Vec<(u64, Offset)>,
     /// The numbers of the groups whose next message must tell of a gap. Each is here once.

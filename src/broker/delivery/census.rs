@@ -30,6 +30,8 @@ const MAX_SEARCHES: usize = 256;
 const MAX_MEASURED: usize = 16;
 const READS_PER_MEASURE: usize = 8;
 const MAX_THROTTLED: usize = 256;
+/// The metrics show the lag of this many standing groups, those that are furthest behind.
+const MAX_SHOWN_GROUPS: usize = 100;
 /// Refusing a holder of fewer bytes would free nothing.
 const LEAST_HELD_BYTES: u64 = 16 << 10;
 
@@ -43,6 +45,8 @@ pub struct Holders {
 
     /// The log's time of the oldest message that a subscriber has yet to acknowledge.
     pub oldest_time: Option<u64>,
+    /// The time of the oldest that each standing group holds, by the name of their subscription.
+    pub group_times: Vec<(Arc<str>, Option<u64>)>,
     /// Who holds that message.
     pub furthest_behind: Option<Target>,
     pub first_expiries: FirstExpiries,
@@ -95,6 +99,9 @@ pub struct Census {
     is_disk_short: bool,
     is_memory_short: bool,
     oldest_time: Option<u64>,
+    /// Standing groups, each after the lowest offset that it holds.
+    groups: BTreeSet<(Offset, Arc<str>)>,
+    group_times: Vec<(Arc<str>, Option<u64>)>,
     day_old_below: Offset,
     /// Each configured bridge's number and oldest offset, and after `run` that message's time.
     bridges: Vec<(u64, Offset, Option<u64>)>,
@@ -151,6 +158,10 @@ impl Census {
             *time = reader.time_of(*offset)?;
         }
         self.purges.search(reader, &self.history)?;
+        for (oldest, name) in std::mem::take(&mut self.groups) {
+            let time = (oldest < self.history.head).then(|| reader.time_of(oldest));
+            self.group_times.push((name, time.transpose()?.flatten()));
+        }
         if let Some((offset, _)) = self.oldest {
             self.oldest_time = reader.time_of(offset)?;
             let day_ago = self.history.ago(DAY_MS);
@@ -194,6 +205,8 @@ impl Delivery {
             to_measure: Vec::new(),
             is_disk_short: false,
             is_memory_short: false,
+            groups: BTreeSet::new(),
+            group_times: Vec::new(),
             oldest_time: None,
             day_old_below: 0,
             bridges: Vec::new(),
@@ -272,6 +285,16 @@ impl Delivery {
                 census.cursors.pop_last();
             }
         }
+        if consumer.standing.is_some() {
+            (census.groups).insert((oldest.unwrap_or(Offset::MAX), consumer.name.clone()));
+            if census.groups.len() > MAX_SHOWN_GROUPS {
+                census.groups.pop_last();
+            }
+        }
+        if consumer.given_up().next().is_some() {
+            // It may have waited for an erasure, or for a node that has gone.
+            self.to_plan.insert(key);
+        }
         let name = (consumer.owner()).map_or(&consumer.name, |it| &view.sessions()[it].client_id);
         Some(Holder {
             oldest: oldest?,
@@ -337,6 +360,7 @@ impl Delivery {
         let times = census.bridges.iter().filter_map(|it| Some((it.0, it.2?)));
         self.bridging.oldest_times = times.collect();
         self.holders.oldest_time = census.oldest_time;
+        self.holders.group_times = census.group_times;
         self.holders.furthest_behind = census.oldest_time.and(census.oldest).map(|(_, it)| it);
         self.holders.day_old_below = census.day_old_below;
         self.holders.has_judged = census.is_disk_short;

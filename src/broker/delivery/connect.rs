@@ -153,7 +153,9 @@ impl Delivery {
             let it: &Consumer = &view.consumers()[consumer];
             let is_owed = it.cursor.as_ref().is_some_and(|cursor| cursor.is_owed);
             let has_unread = is_owed && self.oldest_unread(view, consumer).offset().is_some();
-            it.oldest().is_none() && !has_unread || it.members.iter().any(is_other_durable)
+            it.oldest().is_none() && !has_unread
+                || it.standing.is_some()
+                || it.members.iter().any(is_other_durable)
         };
         let keeps_session = session.identity == Identity::Anonymous;
         let is_spare =

@@ -5,6 +5,8 @@ use foldhash::HashMap;
 use super::Delivery;
 use super::bridges::BridgeFeed;
 use super::fetch::Fetch;
+use super::key_order::KeyOrder;
+use crate::api::Reply;
 use crate::broker::state::{ConsumerKey, CursorPosition, DropCause, View};
 use crate::log::{Message, Offset, Trimmed};
 
@@ -31,8 +33,10 @@ pub struct ConsumerReader {
     pub spare_turn: usize,
     /// Whether this node's assignment, or its step of a seek, is on its way.
     pub is_planning: bool,
-    /// The `session/seek` requests that are answered once the cursor is placed.
-    pub seeks: Vec<u64>,
+    /// It is there while this node plans for an ordered group.
+    pub key_order: Option<Box<KeyOrder>>,
+    /// The requests that are answered once the cursor is placed, with their replies.
+    pub seeks: Vec<(u64, Reply)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -219,9 +219,10 @@ impl Delivery {
             Event::Read(caller, action) => self.read_for(view, caller, action),
             Event::Sought {
                 caller,
+                reply,
                 consumer,
                 is_new,
-            } => self.sought(view, caller, consumer, is_new),
+            } => self.sought(view, caller, reply, consumer, is_new),
             Event::Clearing(caller, number) => self.await_clearing(view, caller, number),
             Event::Cleared { number, deleted } => self.cleared(view, number, deleted),
             Event::ErasureBegun(caller, job) => self.erasure_begun(view, caller, job),

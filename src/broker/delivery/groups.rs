@@ -1,55 +1,20 @@
-//! Planning which member of a group gets which message, and sending members what they are assigned.
+//! Planning which member of a group gets which message.
 
+use std::collections::VecDeque;
 use std::ops::Bound::{Excluded, Unbounded};
 
-use foldhash::HashMap;
-
-use super::catch_up::Progress;
-use super::fetch::{Page, ReadFor, backing_of, query_history};
-use super::output::Lane;
-use super::{ConnectionKey, Delivery};
+use super::Delivery;
+use super::fetch::{Page, ReadFor, query_history};
+use super::key_order::KeyOrder;
+use super::plan::{AssignmentPlan, MAX_PICKS};
 use crate::broker::state::{
-    Assignee, Assignment, Command, ConsumerKey, CursorMove, CursorPosition, DeliveryOptions,
-    DropCause, InFlight, SessionKey, Source, SubscriptionOptions, Via, View, turn_work,
+    Assignee, Assignment, Command, ConsumerKey, CursorMove, CursorPosition, DropCause, View,
+    turn_work,
 };
 use crate::log::{Message, Offset};
-use crate::mqtt::QoS;
 
-/// The most messages in one assignment.
-const MAX_PICKS: usize = 2048;
-/// One assignment may park this many messages, however little room there is.
-const MIN_PICKS: usize = 256;
 const PLANS_PER_TURN: usize = 512;
 const PICK_WORK: usize = 2;
-
-/// A group's message that a member here is yet to be sent.
-#[derive(Clone, Copy)]
-pub struct AssignedMessage {
-    /// The number of the group's consumer.
-    pub group: u64,
-    pub offset: Offset,
-
-    options: SubscriptionOptions,
-    via: Via,
-}
-
-/// An assignment that is being planned.
-struct AssignmentPlan {
-    group: ConsumerKey,
-    /// How many more messages each member can be assigned, by index.
-    room: Vec<usize>,
-    total_room: usize,
-    turn: usize,
-    /// How many messages to look at.
-    most: usize,
-    picks: Vec<(Offset, Assignee)>,
-}
-
-impl AssignmentPlan {
-    fn members_with_room(&self) -> impl Iterator<Item = usize> {
-        (0..self.room.len()).filter(|&index| self.room[index] > 0)
-    }
-}
 
 impl Delivery {
     /// Proposes the next assignment or step of a seek for a turn of the consumers that may need one.
@@ -75,7 +40,10 @@ impl Delivery {
                 .map_or(0, |it| it.members.len() + it.assigned.len() / 8);
             match view.consumers().get(key) {
                 Some(_) if self.readers[key].is_planning || !self.plans_for(view, key) => {}
-                Some(consumer) if consumer.is_seeking() => self.plan_seek(view, key),
+                Some(consumer) if consumer.is_seeking() => {
+                    self.readers[key].key_order = None;
+                    self.plan_seek(view, key);
+                }
                 Some(consumer) if consumer.is_shared() => {
                     if let Some(assignment) = self.plan_assignment(view, key) {
                         work += assignment.picks.len() * PICK_WORK;
@@ -89,7 +57,11 @@ impl Delivery {
     }
 
     pub(super) fn plan_applied(&mut self, view: &View<'_>, key: ConsumerKey) {
-        self.readers[key].is_planning &= !self.is_own(view);
+        match self.is_own(view) {
+            true => self.readers[key].is_planning = false,
+            // Only the node that has picked the messages has seen their keys.
+            false => self.readers[key].key_order = None,
+        }
         if !view.consumers()[key].is_seeking() {
             self.answer_seeks(view, key);
         }
@@ -98,11 +70,17 @@ impl Delivery {
 
     /// Reading for a consumer falls to the node of its first connected member.
     fn plans_for(&self, view: &View<'_>, key: ConsumerKey) -> bool {
-        let members = &view.consumers()[key].members;
-        match members.iter().find_map(|&(it, _)| view.sessions()[it].link) {
+        let consumer = &view.consumers()[key];
+        match consumer
+            .members
+            .iter()
+            .find_map(|&(it, _)| view.sessions()[it].link)
+        {
             Some(link) => link.node == self.role.node,
             None => {
-                (!members.is_empty() || view.consumers()[key].bridge.is_some())
+                (!consumer.members.is_empty()
+                    || consumer.standing.is_some()
+                    || consumer.bridge.is_some())
                     && (self.role.is_first || !self.readers[key].seeks.is_empty())
             }
         }
@@ -110,45 +88,90 @@ impl Delivery {
 
     fn plan_assignment(&mut self, view: &View<'_>, key: ConsumerKey) -> Option<Assignment> {
         let group = &view.consumers()[key];
-        if !self.is_lagging(view, key) && group.parked.is_empty() {
+        if group.given_up().next().is_some() {
+            return self.plan_dead_letters(view, key);
+        } else if !self.is_lagging(view, key) && group.parked.is_empty() {
             return None;
         }
-        let mut assigned = HashMap::<u64, usize>::default();
-        (group.assigned.values()).for_each(|it| *assigned.entry(it.member).or_default() += 1);
-        let room = Vec::from_iter(group.members.iter().map(|&(member, _)| {
-            let session = &view.sessions()[member];
-            // A member who may read none of the filter must not move the group on.
-            let link = (session.link).filter(|_| session.rights().may_read_some_of(&group.filter));
-            let most = link.map_or(0, |link| usize::from(link.receive_maximum));
-            most.saturating_sub(assigned.get(&session.number).copied().unwrap_or(0))
-        }));
-        let total_room: usize = room.iter().sum();
-        let most = total_room.clamp(MIN_PICKS, MAX_PICKS);
-        let mut plan = AssignmentPlan {
-            group: key,
-            room,
-            total_room,
-            turn: group.turn,
-            most,
-            picks: Vec::new(),
-        };
+        let mut plan = AssignmentPlan::new(view, key)?;
+        plan.key_order = group.settings().order_by.map(|order_by| {
+            let known = self.readers[key].key_order.take();
+            (known.filter(|it| it.order_by == order_by))
+                .unwrap_or_else(|| KeyOrder::new(order_by).into())
+        });
+        let assignment = self.fill_plan(view, &mut plan);
+        self.readers[key].key_order = plan.key_order;
+        assignment.filter(|it| !it.is_empty())
+    }
+
+    fn fill_plan(&mut self, view: &View<'_>, plan: &mut AssignmentPlan) -> Option<Assignment> {
+        let (key, group) = (plan.group, &view.consumers()[plan.group]);
+        if let Some(key_order) = &mut plan.key_order {
+            self.index_keys(view, key, key_order)?;
+            if let Some(offset) = key_order.begin_plan(group) {
+                self.readers[key].note_parked(offset);
+            }
+        }
         let unseen = plan
             .members_with_room()
             .map(|it| *self.parked_seen(view, key, it))
             .min()?;
-        if group.parked.range(unseen..).next().is_some() {
-            self.plan_from_parked(view, &mut plan, unseen)?;
-        } else if group.has_waiting() {
-            self.plan_from_backlog(view, &mut plan)?;
+        let parked = match &mut plan.key_order {
+            Some(key_order) => key_order.take_ready(group, unseen, plan.most),
+            None => group
+                .parked
+                .range(unseen..)
+                .copied()
+                .take(plan.most)
+                .collect(),
+        };
+        if !parked.is_empty() {
+            self.plan_from_parked(view, plan, parked)?;
+        } else if let waiting = plan.waiting(view)
+            && !waiting.is_empty()
+        {
+            self.plan_from_backlog(view, plan, waiting)?;
         } else {
             return self.plan_from_cursor(view, plan);
         }
-        (!plan.picks.is_empty()).then_some(Assignment {
-            group: group.number,
-            picks: plan.picks,
-            cursor: None,
-            after_gap: false,
+        Some(Assignment {
+            picks: std::mem::take(&mut plan.picks),
+            ..Assignment::of(group)
         })
+    }
+
+    /// Reads the keys of a page of the group's messages. Returns `None` until all are known.
+    fn index_keys(
+        &mut self,
+        view: &View<'_>,
+        key: ConsumerKey,
+        key_order: &mut KeyOrder,
+    ) -> Option<()> {
+        let (Some(from), group) = (key_order.unindexed, &view.consumers()[key]) else {
+            return Some(());
+        };
+        let sent = (group.assigned.range(from..).map(|(it, _)| it))
+            .chain(group.requeued.range(from..).map(|(it, _)| it));
+        let mut offsets = Vec::from_iter(
+            sent.chain(group.parked.range(from..).take(MAX_PICKS))
+                .copied(),
+        );
+        if offsets.is_empty() {
+            key_order.unindexed = None;
+            return Some(());
+        }
+        offsets.sort_unstable();
+        offsets.truncate(MAX_PICKS);
+        let mut page = self.page_for(view, ReadFor::Parked(key), &offsets)?;
+        for offset in offsets {
+            if !page.seek(offset) {
+                break;
+            }
+            key_order.index(offset, page.message(offset).map_or("", |it| it.topic));
+            key_order.unindexed = Some(offset + 1);
+        }
+        self.to_plan.insert(key);
+        None
     }
 
     fn parked_seen(&mut self, view: &View<'_>, key: ConsumerKey, member: usize) -> &mut Offset {
@@ -161,16 +184,9 @@ impl Delivery {
         &mut self,
         view: &View<'_>,
         plan: &mut AssignmentPlan,
-        from: Offset,
+        parked: Vec<Offset>,
     ) -> Option<()> {
         let key = plan.group;
-        let parked = Vec::from_iter(
-            view.consumers()[key]
-                .parked
-                .range(from..)
-                .copied()
-                .take(plan.most),
-        );
         let mut page = self.page_for(view, ReadFor::Parked(key), &parked)?;
         let mut passing = Vec::from_iter(plan.members_with_room());
         for offset in parked {
@@ -178,12 +194,14 @@ impl Delivery {
                 break;
             }
             let message = page.message(offset);
-            let readers = message.iter().flat_map(|it| view.candidates(key, 0, it));
-            let readers = Vec::from_iter(readers.map(|(index, _)| index));
-            passing.retain(|index| !readers.contains(index));
-            for &index in &passing {
-                let seen = self.parked_seen(view, key, index);
-                *seen = (offset + 1).max(*seen);
+            if !passing.is_empty() && plan.key_order.as_ref().is_none_or(|it| it.is_head(offset)) {
+                let readers = message.iter().flat_map(|it| view.candidates(key, 0, it));
+                let readers = Vec::from_iter(readers.map(|(index, _)| index));
+                passing.retain(|index| !readers.contains(index));
+                for &index in &passing {
+                    let seen = self.parked_seen(view, key, index);
+                    *seen = (offset + 1).max(*seen);
+                }
             }
             match self.pick_owed(view, plan, offset, message) {
                 Some(Assignee::Parked) => {}
@@ -197,8 +215,12 @@ impl Delivery {
         Some(())
     }
 
-    fn plan_from_backlog(&mut self, view: &View<'_>, plan: &mut AssignmentPlan) -> Option<()> {
-        let waiting = Vec::from_iter(view.consumers()[plan.group].waiting().take(plan.most));
+    fn plan_from_backlog(
+        &mut self,
+        view: &View<'_>,
+        plan: &mut AssignmentPlan,
+        waiting: Vec<Offset>,
+    ) -> Option<()> {
         let mut page = self.page_for(view, ReadFor::Group(plan.group), &waiting)?;
         for offset in waiting {
             let picked = (page.seek(offset))
@@ -214,7 +236,7 @@ impl Delivery {
     fn plan_from_cursor(
         &mut self,
         view: &View<'_>,
-        mut plan: AssignmentPlan,
+        plan: &mut AssignmentPlan,
     ) -> Option<Assignment> {
         let (key, head) = (plan.group, view.head());
         let (group, fetch) = (&view.consumers()[key], &mut self.readers[key].cursor_fetch);
@@ -228,13 +250,23 @@ impl Delivery {
         let Page { mut found, .. } =
             *(fetch.page.take()).or_else(|| self.fetch(view, ReadFor::Cursor(key), query()))?;
         let after_gap = start.after_gap || found.lost();
+        let mut queued = VecDeque::from_iter(
+            (group.backlog.ranges().flatten())
+                .take(plan.key_order.as_ref().map_or(0, |_| plan.most + 1)),
+        );
         while let Some(message) = found.peek() {
+            if self
+                .pick_queued_below(view, plan, &mut queued, message.offset)
+                .is_none()
+            {
+                break;
+            }
             if view.timeline().wall_of(&message) >= cursor.not_before
                 && !view.has_expired(&message)
                 && !cursor.has_lost(&message, view.trimmed())
                 && !self.is_excluded(view, key, &message)
             {
-                match self.pick(view, &mut plan, &message) {
+                match self.pick(view, plan, &message) {
                     Some(Assignee::Nobody) => {}
                     Some(assignee) => plan.picks.push((message.offset, assignee)),
                     None => break,
@@ -249,16 +281,41 @@ impl Delivery {
             after_gap: after_gap && plan.picks.is_empty(),
             trims: start.trims,
         };
-        (next > start.next).then_some(Assignment {
-            group: group.number,
-            picks: plan.picks,
+        (next > start.next).then(|| Assignment {
+            picks: std::mem::take(&mut plan.picks),
             cursor: Some(CursorMove {
                 consumer: group.number,
                 version: group.version,
                 to,
             }),
             after_gap,
+            ..Assignment::of(group)
         })
+    }
+
+    /// Picks the messages of the backlog that lie before the cursor's next. `queued` has more of them than
+    /// one plan takes. Returns `None` if the cursor has to wait.
+    #[inline]
+    fn pick_queued_below(
+        &mut self,
+        view: &View<'_>,
+        plan: &mut AssignmentPlan,
+        queued: &mut VecDeque<Offset>,
+        below: Offset,
+    ) -> Option<()> {
+        while let Some(&offset) = queued.front().filter(|&&it| it < below) {
+            if plan.picks.len() >= plan.most {
+                return None;
+            }
+            let mut page =
+                self.page_for(view, ReadFor::Group(plan.group), queued.make_contiguous())?;
+            let picked = (page.seek(offset))
+                .then(|| self.pick_owed(view, plan, offset, page.message(offset)));
+            self.readers[plan.group].backlog_fetch.page = Some(page);
+            plan.picks.push((offset, picked??));
+            queued.pop_front();
+        }
+        Some(())
     }
 
     /// Picks as `pick` does, for a message that the log may have lost.
@@ -269,15 +326,29 @@ impl Delivery {
         offset: Offset,
         message: Option<Message<'_>>,
     ) -> Option<Assignee> {
-        let group = &view.consumers()[plan.group];
+        match self.still_owed(view, plan.group, offset, message) {
+            Some(message) => self.pick(view, plan, &message),
+            None => Some(Assignee::Nobody),
+        }
+    }
+
+    /// Withholds a message that has been erased, and counts one that has expired or been lost.
+    pub(super) fn still_owed<'m>(
+        &mut self,
+        view: &View<'_>,
+        key: ConsumerKey,
+        offset: Offset,
+        message: Option<Message<'m>>,
+    ) -> Option<Message<'m>> {
+        let group = &view.consumers()[key];
         let cause = match &message {
             None => view.cause_of_absence(offset, group.via(false)),
-            Some(message) if message.is_erased() => return Some(Assignee::Nobody),
+            Some(message) if message.is_erased() => return None,
             Some(message) if view.has_expired(message) => DropCause::Expired,
-            Some(message) => return self.pick(view, plan, message),
+            Some(_) => return message,
         };
         self.count_drops(view, &group.name, cause, 1);
-        Some(Assignee::Nobody)
+        None
     }
 
     /// Chooses who gets a message, or returns `None` if the group has to wait.
@@ -287,113 +358,20 @@ impl Delivery {
         plan: &mut AssignmentPlan,
         message: &Message<'_>,
     ) -> Option<Assignee> {
+        let group = &view.consumers()[plan.group];
         if plan.total_room == 0 {
-            return None;
+            None
+        } else if let Some(mut key_order) = plan.key_order.take() {
+            let picked = plan.pick_in_order(view, &mut key_order, message);
+            plan.key_order = Some(key_order);
+            picked
+        } else if let Some(member) = plan.choose_any(view, message) {
+            Some(member)
+        } else if view.wants(plan.group, message) {
+            Some(Assignee::Parked)
+        } else {
+            self.count_drops(view, &group.name, DropCause::Forbidden, 1);
+            Some(Assignee::Nobody)
         }
-        let mut candidates = view.candidates(plan.group, plan.turn, message).peekable();
-        if candidates.peek().is_none() {
-            self.count_drops(
-                view,
-                &view.consumers()[plan.group].name,
-                DropCause::Forbidden,
-                1,
-            );
-            return Some(Assignee::Nobody);
-        }
-        let Some((index, session)) = candidates.find(|&(index, _)| plan.room[index] > 0) else {
-            return Some(Assignee::Parked);
-        };
-        plan.room[index] -= 1;
-        (plan.total_room, plan.turn) = (plan.total_room - 1, index + 1);
-        Some(Assignee::Member(session.number))
-    }
-
-    pub(super) fn queue_assigned(
-        &mut self,
-        view: &View<'_>,
-        group: ConsumerKey,
-        (member, options): (SessionKey, SubscriptionOptions),
-        offset: Offset,
-        after_gap: bool,
-    ) {
-        if let Some(&key) = self.attached.get(member) {
-            let group = &view.consumers()[group];
-            let assigned = AssignedMessage {
-                group: group.number,
-                offset,
-
-                options,
-                via: group.via(after_gap),
-            };
-            self.connections[key]
-                .outgoing()
-                .assigned
-                .push_back(assigned);
-            self.wake(key);
-        }
-    }
-
-    pub(super) fn send_next_assigned(
-        &mut self,
-        view: &View<'_>,
-        key: ConnectionKey,
-        page: &mut Option<Box<Page>>,
-    ) -> Progress {
-        let AssignedMessage {
-            group,
-            offset,
-            options,
-            via,
-        } = self.connections[key].outgoing().assigned[0];
-        if !page.as_mut().is_some_and(|page| page.seek(offset)) {
-            return self.turn_page(view, key, page);
-        }
-        let untold = &self.connections[key].outgoing().untold_gaps;
-        let via = match untold.contains(&group) {
-            true => Via::Replay { after_gap: true },
-            false => via,
-        };
-        let (mut is_sent, mut awaits_ack) = (false, false);
-        if let Some(message) = self.deliverable(view, key, page, offset, via) {
-            let options = DeliveryOptions::of(&message, options);
-            if !self.has_room(key, options.qos) {
-                return Progress::Blocked;
-            }
-            // Until the group has heard of this, a crash would give the message to another member too.
-            if options.qos == QoS::ExactlyOnce
-                && view.consumer_numbered(group).is_some_and(|it| it.is_stored)
-            {
-                let ticket = self.report_ticket(key);
-                self.write(key, Lane::Delivery, ticket, |_, _| {});
-            }
-            let is_assigned = options.qos == QoS::AtLeastOnce;
-            let mut entry = InFlight::new(Source::Log(offset), options, via);
-            (entry.consumer, entry.is_assigned) = (group, is_assigned);
-            is_sent = self.send(view, key, &message, backing_of(page), entry);
-            awaits_ack = is_sent && is_assigned;
-        }
-        if via == (Via::Replay { after_gap: true }) {
-            match is_sent {
-                true => self.connections[key]
-                    .outgoing()
-                    .untold_gaps
-                    .retain(|&it| it != group),
-                false => self.pass_gap_on(view, key, group),
-            }
-        }
-        self.connections[key].outgoing().assigned.pop_front();
-        if !awaits_ack {
-            self.acknowledge_assigned(key, group, offset);
-        }
-        Progress::Made(1)
-    }
-
-    /// The group waits for this, so it is reported at once.
-    pub(super) fn acknowledge_assigned(&mut self, key: ConnectionKey, group: u64, offset: Offset) {
-        self.connections[key]
-            .outgoing()
-            .acknowledged
-            .push((group, offset));
-        self.report_soon(key);
     }
 }

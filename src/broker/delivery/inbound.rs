@@ -225,8 +225,8 @@ impl Delivery {
         let connection = &mut self.connections[key];
         match packet {
             Packet::Publish(_) => unreachable!("a PUBLISH goes to `take_publish`"),
-            Packet::PubAck(ack) => self.take_puback(key, *ack)?,
-            Packet::PubRec(ack) => self.take_pubrec(key, *ack)?,
+            Packet::PubAck(ack) => self.take_puback(view, key, *ack)?,
+            Packet::PubRec(ack) => self.take_pubrec(view, key, *ack)?,
             Packet::PubComp(ack) => self.take_pubcomp(key, *ack)?,
             Packet::PubRel(ack) => {
                 return Ok(Some(

@@ -50,7 +50,12 @@ impl Delivery {
                 0
             );
             assert!(connection.replies.is_none() && connection.upload.is_none());
-            assert!(connection.outgoing.as_ref().is_none_or(|it| it.is_idle()));
+            assert!(
+                connection
+                    .outgoing
+                    .as_ref()
+                    .is_none_or(|it| it.is_idle() && it.held_back.is_none())
+            );
         }
         for (key, consumer) in view.consumers() {
             let awaits_subscribe = self.timers.iter().any(|(_, it)| *it == Timer::Cursor(key));

@@ -5,6 +5,7 @@
 
 mod aliases;
 mod arrivals;
+mod assigned;
 mod bridges;
 mod buffer;
 mod catch_up;
@@ -18,14 +19,17 @@ mod drops;
 mod erasure;
 mod events;
 mod fetch;
+mod giving_up;
 mod gossip;
 mod groups;
 mod inbound;
 mod input;
 #[cfg(test)]
 mod inspection;
+mod key_order;
 mod output;
 mod pages;
+mod plan;
 mod pressure;
 mod progress;
 mod purge;

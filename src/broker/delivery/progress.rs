@@ -121,11 +121,16 @@ impl Delivery {
         is_last: bool,
     ) -> Option<Report> {
         let (session, head) = (self.session_of(view, key), view.head());
+        let counts_deliveries = is_last && !self.is_stopping();
         let outgoing = self.connections[key].outgoing.as_mut()?;
         outgoing.is_dirty = false;
+        if counts_deliveries {
+            outgoing.note_in_flight();
+        }
         let mut report = Report {
             outbox: session.is_durable.then(|| outgoing.outbox.progress(head)),
             acknowledged: std::mem::take(&mut outgoing.acknowledged),
+            setbacks: std::mem::take(&mut outgoing.setbacks),
             cursors: Vec::new(),
         };
         for &key in &session.consumers {
@@ -144,8 +149,10 @@ impl Delivery {
                 });
             }
         }
-        (session.is_durable || !report.acknowledged.is_empty() || !report.cursors.is_empty())
-            .then_some(report)
+        let is_empty = report.acknowledged.is_empty()
+            && report.setbacks.is_empty()
+            && report.cursors.is_empty();
+        (session.is_durable || !is_empty).then_some(report)
     }
 
     pub(super) fn refuse_large_report(&mut self, view: &View<'_>, session: SessionKey) {

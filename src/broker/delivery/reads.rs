@@ -7,7 +7,7 @@ use super::bridges::RefillSearch;
 use super::erasure::Survey;
 use super::fetch::{Fetch, Page, ReadFor};
 use super::read_queue::{Queued, ReadClass};
-use super::requests::{Channel, HistoryRead, SessionRead};
+use super::requests::{Channel, CountingRead, HistoryRead};
 use crate::api::Reply;
 use crate::auth::Rights;
 use crate::broker::state::{Audience, HistoryView, Locator, SeekStepKind, Start, View};
@@ -24,7 +24,7 @@ pub enum Question {
         history: HistoryView,
     },
     History(Box<HistoryRead>),
-    Session(Box<SessionRead>),
+    Counts(Box<CountingRead>),
     Erasure(Box<Survey>),
     Refill(Box<RefillSearch>),
 }
@@ -90,7 +90,7 @@ impl Read {
                 (locator.advance(reader, audience, &mut reader.turn())?).map(Answer::Start)
             }
             Question::History(read) => reply(read.take_turn(reader, self.is_crowded)),
-            Question::Session(read) => reply(read.take_turn(reader)),
+            Question::Counts(read) => reply(read.take_turn(reader)),
             Question::Refill(search) => search.take_turn(reader)?.then_some(Answer::Surveyed),
             Question::Erasure(survey) => survey.take_turn(reader)?.then_some(Answer::Surveyed),
         })
@@ -120,7 +120,7 @@ impl Queued for Read {
             | Question::Refill(_)
             | Question::Erasure(_) => ReadClass::Search,
             Question::History(read) => read.class(),
-            Question::Session(_) => ReadClass::Request,
+            Question::Counts(_) => ReadClass::Request,
         }
     }
 

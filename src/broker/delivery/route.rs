@@ -248,7 +248,7 @@ impl Delivery {
         let Some(mut chosen) = here(member) else {
             return;
         };
-        if !has_room(&chosen) {
+        if !has_room(&chosen) && view.consumers()[consumer].settings().order_by.is_none() {
             let others = view.candidates(consumer, self.readers[consumer].spare_turn, message);
             chosen = (others.filter_map(|(index, _)| here(index)).find(has_room)).unwrap_or(chosen);
             self.readers[consumer].spare_turn = chosen.0 + 1;

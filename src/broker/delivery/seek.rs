@@ -146,7 +146,14 @@ impl Delivery {
             );
             outgoing.outbox.sweep(number, by_consumer, by_backlog);
             let is_swept = |offset| by_consumer.iter().any(|it| it.contains(&offset));
-            (outgoing.assigned).retain(|it| it.group != number || !is_swept(it.offset));
+            for queue in outgoing
+                .held_back
+                .iter_mut()
+                .chain([&mut outgoing.assigned])
+            {
+                queue.retain(|it| it.group != number || !is_swept(it.offset));
+            }
+            self.release_held_back(key);
             self.touch(key);
             self.wake(key);
         }

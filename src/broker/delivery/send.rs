@@ -156,6 +156,14 @@ impl Delivery {
             ),
             _ => None,
         };
+        let stamp = match entry.deliveries {
+            count @ 2.. if peer.version == Version::V5 => {
+                let mut properties = stamp.unwrap_or_default();
+                put_user_property(&mut properties, "delivery-count", &count.to_string());
+                Some(properties)
+            }
+            _ => stamp,
+        };
         let packet = OutgoingPublish {
             packet_id,
             dup: matches!(numbering, Numbering::Again(_)),
@@ -174,7 +182,8 @@ impl Delivery {
             self.write_shared(key, Lane::Delivery, ticket, |out, sharing| {
                 sharing.put(out, &packet, peer.version, backing)
             });
-        } else {
+        } else if entry.deliveries == 0 {
+            // A standing group makes it a dead letter instead.
             self.count_drop_for(view, key, DropCause::TooLarge);
         }
         if let Some(buffer) = stamp {
@@ -208,21 +217,34 @@ impl Delivery {
     }
 
     #[inline]
-    pub(super) fn take_puback(&mut self, key: ConnectionKey, ack: Ack) -> Result<(), Violation> {
+    pub(super) fn take_puback(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        ack: Ack,
+    ) -> Result<(), Violation> {
         if (self.in_flight(key, ack.packet_id)).is_some_and(|it| it.options.qos == QoS::ExactlyOnce)
         {
             return Err(Violation::protocol("PUBACK answers a QoS 2 message"));
         }
-        self.complete(key, ack.packet_id);
+        match ack.reason.is_failure() {
+            true => self.take_refusal(view, key, ack),
+            false => self.complete(key, ack.packet_id),
+        }
         Ok(())
     }
 
-    pub(super) fn take_pubrec(&mut self, key: ConnectionKey, ack: Ack) -> Result<(), Violation> {
+    pub(super) fn take_pubrec(
+        &mut self,
+        view: &View<'_>,
+        key: ConnectionKey,
+        ack: Ack,
+    ) -> Result<(), Violation> {
         match self.in_flight(key, ack.packet_id) {
             Some(entry) if entry.options.qos != QoS::ExactlyOnce => {
                 return Err(Violation::protocol("PUBREC answers a QoS 1 message"));
             }
-            _ if ack.reason.is_failure() => self.complete(key, ack.packet_id),
+            _ if ack.reason.is_failure() => self.take_refusal(view, key, ack),
             Some(entry) => {
                 entry.is_released = true;
                 self.send_pubrel(key, ack.packet_id, Reason::SUCCESS);
@@ -275,6 +297,9 @@ impl Delivery {
             self.touch(key);
             if let Some(offset) = entry.offset().filter(|_| entry.is_assigned) {
                 self.acknowledge_assigned(key, entry.consumer, offset);
+            }
+            if entry.is_assigned {
+                self.release_held_back(key);
             }
         }
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Delivery;
 pub use super::bridges::BridgeReport;
 pub use crate::broker::state::{DeadSource, DropCause};
-use crate::broker::state::{Pass, Target, View};
+use crate::broker::state::{Pass, Target, View, group_of, inner_of};
 
 #[derive(Clone, Default)]
 pub struct Stats {
@@ -35,6 +35,8 @@ pub struct Gauges {
     pub backlog: u64,
     /// The age in milliseconds of the oldest message that a subscriber has yet to acknowledge.
     pub max_lag_ms: u64,
+    /// The same for the standing groups that are furthest behind, each with its name and filter.
+    pub group_lags_ms: Vec<([String; 2], u64)>,
     pub throttled: usize,
     /// What counts towards `limits.max_buffered`.
     pub buffered: usize,
@@ -82,11 +84,18 @@ impl Delivery {
     }
 
     fn gauges(&self, view: &View<'_>, backlog: u64) -> Gauges {
+        let age = |time| view.timeline().age(view.log_time(view.now), time);
         Gauges {
             sessions: view.sessions().len(),
             retained: view.retained().count,
             backlog,
             max_lag_ms: self.max_lag_ms(view),
+            group_lags_ms: Vec::from_iter(self.holders.group_times.iter().map(|(name, time)| {
+                (
+                    [group_of(name), inner_of(name)].map(str::to_owned),
+                    time.map_or(0, age),
+                )
+            })),
             throttled: view.throttled().len(),
             buffered: self.memory.used(),
             session_memory: view.session_memory(),

@@ -262,7 +262,9 @@ impl Delivery {
                 outgoing.outbox.backlog.add_to(&mut pins);
             }
             let in_flight = outgoing.outbox.window.iter().filter_map(InFlight::offset);
-            let offsets = in_flight.chain(outgoing.assigned.iter().map(|it| it.offset));
+            let assigned = (outgoing.assigned.iter()).chain(outgoing.held_back.iter().flatten());
+            let offsets = (in_flight.chain(assigned.map(|it| it.offset)))
+                .chain(outgoing.setbacks.iter().map(|it| it.offset));
             pins.0.extend(offsets.map(|it| it..it + 1));
         }
         self.storage.sync_soon();

@@ -100,6 +100,16 @@ impl<'a> FieldReader<'a> {
         }
     }
 
+    /// Reads a field that version 1 did not have, and that holds items one after another.
+    pub fn added_items<T>(
+        &mut self,
+        tag: u64,
+        decode: fn(&mut Decoder<'a>) -> Result<T, Malformed>,
+    ) -> Result<Vec<T>, Malformed> {
+        let mut input = Decoder::new(if self.has_tags { self.bytes(tag)? } else { &[] });
+        std::iter::from_fn(|| (!input.is_empty()).then(|| decode(&mut input))).collect()
+    }
+
     #[inline]
     pub fn bytes(&mut self, tag: u64) -> Result<&'a [u8], Malformed> {
         if self.find(tag << 1 | 1)? {

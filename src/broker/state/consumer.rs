@@ -3,11 +3,13 @@
 //! A shared subscription is a consumer with a backlog, a consumer group is one with a cursor, and a
 //! replay is one whose only member is its session.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
+use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
 use super::bridges::Bridge;
+use super::standing::StandingGroup;
 use super::{
     Backlog, Context, Cursor, CursorMove, Event, SessionKey, State, SubscriptionOptions, Target,
     Via, inner_of, is_shared, rows,
@@ -56,6 +58,8 @@ pub struct Consumer {
     pub parked: BTreeSet<Offset>,
     /// The offsets whose row says otherwise than `parked`.
     unstored: BTreeSet<Offset>,
+    /// It is there if `group/set` has made the group, or has been applied to it.
+    pub standing: Option<Box<StandingGroup>>,
 }
 
 #[derive(Clone, Copy)]
@@ -109,6 +113,25 @@ impl Consumer {
             .chain(self.requeued.keys())
             .chain(&self.parked))
         .copied()
+    }
+
+    /// Whether a message is among those.
+    pub fn holds(&self, offset: Offset) -> bool {
+        self.assigned.contains_key(&offset) || self.holds_back(offset)
+    }
+
+    /// Whether a message is requeued or parked.
+    #[inline]
+    pub fn holds_back(&self, offset: Offset) -> bool {
+        self.requeued.contains_key(&offset) || self.parked.contains(&offset)
+    }
+
+    /// Notes that the group is done with some messages.
+    #[inline]
+    pub(super) fn forget_failures(&mut self, offsets: impl RangeBounds<Offset>) {
+        if let Some(standing) = &mut self.standing {
+            standing.forget(offsets);
+        }
     }
 
     /// The lowest offset that is owed apart from the cursor.
@@ -170,21 +193,26 @@ impl Consumer {
 
     /// Takes a message that is requeued, parked or the first of the backlog, and returns its `after_gap`.
     pub(super) fn take_owed(&mut self, offset: Offset) -> Option<bool> {
-        if self
-            .backlog
-            .front()
-            .is_some_and(|(first, _)| first == offset)
-        {
-            self.backlog.pop();
+        if self.take_queued(offset) {
             return Some(false);
         }
         (self.requeued.remove(&offset)).or_else(|| self.set_parked(offset, false).then_some(false))
+    }
+
+    /// Returns false, and does nothing, unless the message is the first of the backlog.
+    pub(super) fn take_queued(&mut self, offset: Offset) -> bool {
+        let is_first = (self.backlog.front()).is_some_and(|(first, _)| first == offset);
+        if is_first {
+            self.backlog.pop();
+        }
+        is_first
     }
 
     /// Drops the oldest message that has not been sent. Returns false if there is none.
     pub(super) fn drop_oldest(&mut self) -> bool {
         let queued = self.backlog.front().map(|(offset, _)| offset);
         let oldest = self.parked.first().copied().or(queued);
+        oldest.inspect(|&it| self.forget_failures(it..=it));
         oldest.and_then(|offset| self.take_owed(offset)).is_some()
     }
 
@@ -206,10 +234,12 @@ impl Consumer {
 
     /// It does nothing if a seek has let the message go since, and perhaps assigned it to another.
     pub(super) fn acknowledge(&mut self, offset: Offset, member: u64) {
-        (self
-            .assigned
-            .extract_if(offset..=offset, |_, it| it.member == member))
-        .for_each(drop);
+        if let Entry::Occupied(assigned) = self.assigned.entry(offset)
+            && assigned.get().member == member
+        {
+            assigned.remove();
+            self.forget_failures(offset..=offset);
+        }
     }
 
     /// Requeues what is assigned to a member, and returns whether there was any.
@@ -226,6 +256,7 @@ impl Consumer {
         for range in ranges.iter().filter(|range| !range.is_empty()) {
             (self.assigned.extract_if(range.clone(), |_, _| true)).for_each(drop);
             (self.requeued.extract_if(range.clone(), |_, _| true)).for_each(drop);
+            self.forget_failures(range.clone());
             for offset in Vec::from_iter(self.parked.range(range.clone()).copied()) {
                 self.set_parked(offset, false);
             }
@@ -254,6 +285,9 @@ impl Consumer {
             cursor.encode(head, logs_links, &mut row);
         }
         journal.put(rows::CONSUMERS, &rows::key(self.number, &[]), &row);
+        if let Some(standing) = &mut self.standing {
+            standing.store(journal, self.number);
+        }
         for offset in std::mem::take(&mut self.unstored) {
             let row_key = rows::key(self.number, &offset.to_be_bytes());
             match self.parked.contains(&offset) {
@@ -336,13 +370,30 @@ impl State {
             for offset in consumer.parked.symmetric_difference(&consumer.unstored) {
                 (cx.journal).delete(rows::PARKED, &rows::key(number, &offset.to_be_bytes()));
             }
+            if consumer.standing.is_some() {
+                cx.journal.delete(rows::GROUPS, &rows::key(number, &[]));
+            }
             cx.journal.delete(rows::CONSUMERS, &rows::key(number, &[]));
         }
         cx.emit(self, Event::ConsumerRemoved(key));
     }
 
-    /// The rights of a consumer's members.
+    /// Removes a consumer, and first its members' subscriptions.
+    pub(super) fn dissolve(&mut self, cx: &mut Context<'_>, key: ConsumerKey) {
+        let name = self.consumers[key].name.clone();
+        for (session, _) in self.consumers[key].members.clone() {
+            self.remove_subscription(cx, session, &name);
+        }
+        if self.consumers.contains_key(key) {
+            self.remove_consumer(cx, key);
+        }
+    }
+
+    /// The rights of a consumer's members. A standing group is also owed what none of them may read.
     pub fn readers_of(&self, key: ConsumerKey) -> Vec<Rights> {
+        if self.consumers[key].standing.is_some() {
+            return vec![Rights::unrestricted()];
+        }
         let members = self.consumers[key].members.iter();
         members
             .map(|&(it, _)| self.sessions[it].rights().clone())

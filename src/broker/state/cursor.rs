@@ -246,14 +246,14 @@ impl Cursor {
 
 impl State {
     /// Makes a cursor owed its messages for as long as a member takes them at QoS 1 or 2, and either
-    /// that member is durable or the subscription was a plain one.
+    /// that member is durable or the subscription was a plain one. A standing group's always is.
     pub(super) fn review_cursor(&mut self, cx: &mut Context<'_>, key: ConsumerKey) {
         let consumer = &mut self.consumers[key];
         let is_owed = consumer.members.iter().any(|&(member, options)| {
             (self.sessions[member].is_durable || consumer.is_plain())
                 && options.qos() > QoS::AtMostOnce
         });
-        let is_owed = is_owed && !self.rules.is_format_1;
+        let is_owed = consumer.standing.is_some() || is_owed && !self.rules.is_format_1;
         let Some(cursor) = consumer.cursor.as_mut().filter(|it| it.is_owed != is_owed) else {
             return;
         };
@@ -283,7 +283,8 @@ impl State {
         let consumer = &self.consumers[key];
         let is_behind = (consumer.cursor.as_ref())
             .is_some_and(|it| it.is_owed && it.position.offset(head) < start);
-        if is_behind && consumer.is_shared() && self.unpinned_below < start && !self.is_recovering {
+        let pins_by_rights = consumer.is_shared() && consumer.standing.is_none();
+        if is_behind && pins_by_rights && self.unpinned_below < start && !self.is_recovering {
             self.unpinned_below = start;
             (cx.journal).put(rows::BROKER, rows::UNPINNED_BELOW, &start.to_be_bytes());
         }
@@ -311,7 +312,7 @@ impl State {
         key: ConsumerKey,
         message: &Message<'_>,
     ) {
-        let is_wanted = self.candidates(key, 0, message).next().is_some();
+        let is_wanted = self.wants(key, message);
         let consumer = &mut self.consumers[key];
         // A group also reads what no member may have, in order to count it.
         if !is_wanted && !consumer.is_shared() {

@@ -161,4 +161,7 @@ fn describe_consumer(consumer: &Consumer, out: &mut Vec<u8>) {
         out.put_varint(number);
     }
     consumer.bridge.iter().for_each(|it| it.encode(true, out));
+    if let Some(standing) = &consumer.standing {
+        out.put_varints([consumer.version, standing.failures().len() as u64]);
+    }
 }

@@ -181,7 +181,11 @@ impl State {
     /// Starts the clocks of all whose connections went with their broker, and so never disconnected.
     pub fn start_graces(&mut self, cx: &mut Context<'_>) {
         for key in self.consumer_keys() {
-            if self.consumers[key].members.is_empty() && !self.is_lasting_bridge(key) {
+            let consumer = &self.consumers[key];
+            if consumer.members.is_empty()
+                && consumer.standing.is_none()
+                && !self.is_lasting_bridge(key)
+            {
                 self.remove_consumer(cx, key);
             }
         }

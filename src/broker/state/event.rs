@@ -179,9 +179,10 @@ pub enum Event<'a> {
     Replied(Caller, Reply, Reveals),
     /// A request that changes nothing is left to whoever will send its reply.
     Read(Caller, Action),
-    /// A `session/seek` has succeeded, and is to be answered once the cursor is placed.
+    /// A `session/seek` or a `group/set` has succeeded, and is to be answered once the cursor is placed.
     Sought {
         caller: Caller,
+        reply: Reply,
         consumer: ConsumerKey,
         is_new: bool,
     },

@@ -43,6 +43,11 @@ pub fn is_shared(name: &str) -> bool {
     name.starts_with(SHARE)
 }
 
+/// The group in a subscription's name, which is empty unless it is shared.
+pub fn group_of(name: &str) -> &str {
+    (split_prefix(name, SHARE).and_then(|(group, _)| group)).unwrap_or_default()
+}
+
 /// The inner filter of a subscription's name.
 pub fn inner_of(name: &str) -> &str {
     split_prefix(name, SHARE).map_or(name, |(_, inner)| inner)

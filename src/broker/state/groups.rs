@@ -6,7 +6,8 @@
 
 use super::consumer::Assigned;
 use super::{
-    ConsumerKey, Context, CursorMove, DeliveryOptions, DropCause, Event, Session, SessionKey, State,
+    Consumer, ConsumerKey, Context, CursorMove, DeadLetter, DeadSource, DeliveryOptions, DropCause,
+    Event, Session, SessionKey, State, group_of,
 };
 use crate::log::{Message, Offset};
 use crate::mqtt::QoS;
@@ -19,6 +20,28 @@ pub struct Assignment {
     pub cursor: Option<CursorMove>,
     /// Whether the first message that goes to a member follows a gap.
     pub after_gap: bool,
+    /// A standing group ignores a plan that was made for another `Consumer::version`.
+    pub version: u64,
+    /// The messages that the group gives up on.
+    pub dead_letters: Vec<DeadLetter>,
+}
+
+impl Assignment {
+    /// One that does nothing yet.
+    pub fn of(group: &Consumer) -> Self {
+        Self {
+            group: group.number,
+            picks: Vec::new(),
+            cursor: None,
+            after_gap: false,
+            version: group.version,
+            dead_letters: Vec::new(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.picks.is_empty() && self.cursor.is_none() && self.dead_letters.is_empty()
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,7 +50,7 @@ pub enum Assignee {
     Member(u64),
     /// No member may have the message.
     Nobody,
-    /// The message waits aside for a member who is away or busy.
+    /// The message waits aside for a member who is away or busy, or for an earlier one of its key.
     Parked,
 }
 
@@ -51,6 +74,18 @@ impl State {
             })
     }
 
+    /// Finds a member by the number of its session.
+    #[inline]
+    pub fn member_index(&self, key: ConsumerKey, number: u64) -> Option<usize> {
+        let members = &self.consumers[key].members;
+        (members.binary_search_by_key(&number, |&(it, _)| self.sessions[it].number)).ok()
+    }
+
+    /// Whether a consumer has to keep a message that its filter matches.
+    pub fn wants(&self, key: ConsumerKey, message: &Message<'_>) -> bool {
+        self.consumers[key].standing.is_some() || self.candidates(key, 0, message).next().is_some()
+    }
+
     /// Whether a message goes into the group's backlog, rather than by its cursor or at QoS 0.
     pub(super) fn group_queues(&self, key: ConsumerKey, message: &Message<'_>) -> bool {
         let group = &self.consumers[key];
@@ -60,6 +95,7 @@ impl State {
             && group.is_plain()
             && !(group.cursor.is_some() && message.in_history)
             && match self.rules.is_format_1 {
+                _ if group.standing.is_some() => true,
                 true => (0..group.members.len()).any(can_wait),
                 false => self
                     .candidates(key, 0, message)
@@ -99,14 +135,19 @@ impl State {
         has_dropped
     }
 
-    /// A message that is not queued goes to the next member that is connected.
+    /// A message that is not queued goes to the next member that is connected, or by its key.
     pub(super) fn choose_live_member(
         &mut self,
         cx: &mut Context<'_>,
         key: ConsumerKey,
         message: &Message<'_>,
     ) {
-        let candidates = || self.candidates(key, self.consumers[key].turn, message);
+        let group = &self.consumers[key];
+        let turn = group.settings().order_by.map_or(group.turn, |order_by| {
+            crc32fast::hash(order_by.key(message.topic).as_bytes()) as usize
+                % group.members.len().max(1)
+        });
+        let candidates = || self.candidates(key, turn, message);
         let next = candidates().find(|(_, it)| it.link.is_some());
         if let Some(member) = next.map(|(index, _)| index) {
             self.consumers[key].turn = member + 1;
@@ -142,6 +183,9 @@ impl State {
         self.touch_consumer(key);
         cx.emit(self, Event::PlanApplied(key));
         let group = &mut self.consumers[key];
+        if group.standing.is_some() && group.version != assignment.version {
+            return;
+        }
         let is_owed = group.cursor.as_ref().is_some_and(|cursor| cursor.is_owed);
         if let Some(moved) = &assignment.cursor {
             if !group.move_cursor(moved, cx.journal.next_offset()) {
@@ -149,7 +193,10 @@ impl State {
             }
             group.version += 1;
             cx.emit(self, Event::CursorMoved(key));
+        } else if group.standing.is_some() {
+            group.version += 1;
         }
+
         let mut after_gap = assignment.after_gap;
         for &(offset, assignee) in &assignment.picks {
             let follows_gap = match assignment.cursor {
@@ -159,6 +206,8 @@ impl State {
                     continue;
                 }
                 Some(_) => {
+                    // An ordered group takes its backlog along with its cursor.
+                    self.consumers[key].take_queued(offset);
                     let next_gap = self.consumers[key].is_gap_at(offset + 1, cx.journal.trimmed());
                     Some(std::mem::replace(&mut after_gap, next_gap))
                 }
@@ -169,7 +218,10 @@ impl State {
                 (Some(gap), Assignee::Member(number)) => {
                     self.assign_one(cx, key, offset, number, gap)
                 }
-                (Some(gap), Assignee::Nobody) => after_gap |= gap,
+                (Some(gap), Assignee::Nobody) => {
+                    after_gap |= gap;
+                    self.consumers[key].forget_failures(offset..=offset);
+                }
                 (Some(gap), Assignee::Parked) => {
                     after_gap |= gap;
                     self.consumers[key].set_parked(offset, true);
@@ -179,6 +231,29 @@ impl State {
         }
         if let Some(cursor) = &mut self.consumers[key].cursor {
             cursor.position.after_gap |= after_gap;
+            self.publish_dead_letters(cx, key, &assignment.dead_letters);
+        }
+    }
+
+    fn publish_dead_letters(
+        &mut self,
+        cx: &mut Context<'_>,
+        key: ConsumerKey,
+        letters: &[DeadLetter],
+    ) {
+        let name = self.consumers[key].name.clone();
+        for letter in letters {
+            if self.consumers[key].holds_back(letter.offset)
+                && self.publish_dead_letter(cx, DeadSource::Group, group_of(&name), letter)
+            {
+                let group = &mut self.consumers[key];
+                let after_gap = group.take_owed(letter.offset) == Some(true);
+                group.forget_failures(letter.offset..=letter.offset);
+                group.cursor_mut().position.after_gap |= after_gap;
+            }
+        }
+        if !letters.is_empty() {
+            self.store_consumer_now(cx, key);
         }
     }
 
@@ -190,11 +265,10 @@ impl State {
         number: u64,
         after_gap: bool,
     ) {
+        let index = self.member_index(key, number);
         let group = &mut self.consumers[key];
-        let index =
-            (group.members).binary_search_by_key(&number, |&(it, _)| self.sessions[it].number);
         let is_connected = |&index: &usize| self.sessions[group.members[index].0].link.is_some();
-        let Some(index) = index.ok().filter(is_connected) else {
+        let Some(index) = index.filter(is_connected) else {
             group.requeued.insert(offset, after_gap);
             return;
         };
@@ -227,6 +301,8 @@ impl State {
                 continue;
             };
             if consumer.requeue(number) {
+                // A plan on its way may give the member, once it is back, what follows these.
+                consumer.version += u64::from(consumer.standing.is_some());
                 self.touch_consumer(key);
             }
             cx.emit(self, Event::ConsumerChanged(key));

@@ -84,6 +84,13 @@ impl State {
                     consumer.requeued.contains_key(offset) || consumer.parked.contains(offset);
                 assert!(!is_elsewhere, "a message is with one member or with none");
             }
+            if let Some(standing) = &consumer.standing {
+                assert!(consumer.is_stored && consumer.is_plain());
+                assert!(
+                    standing.failures().keys().all(|&it| consumer.holds(it)),
+                    "a failure is forgotten with its message"
+                );
+            }
             if let Some(cursor) = &consumer.cursor {
                 assert!(cursor.position.offset(head) <= head);
                 assert!(

@@ -48,6 +48,7 @@ mod seek;
 mod session;
 mod session_memory;
 mod shortage;
+mod standing;
 mod storage;
 mod stored_rights;
 mod subscribe;
@@ -81,7 +82,7 @@ pub use ending::is_ended;
 pub use erasure::{Edge, ErasureJob, ErasureStep};
 pub use event::{DropCause, Event, Events, Reveals};
 pub use expiry::{Postponement, Purge, seconds_after};
-pub use filter::{Filter, inner_of, is_shared};
+pub use filter::{Filter, group_of, inner_of, is_shared};
 pub use groups::{Assignee, Assignment};
 pub use history::is_store_topic;
 pub use history_view::{HistoryView, Start};
@@ -104,6 +105,7 @@ pub use seek::{SeekStep, SeekStepKind};
 pub use session::{Session, SessionKey};
 pub use session_memory::SMALL_SESSION_BYTES;
 pub use shortage::Shortage;
+pub use standing::{Failure, Setback, SetbackKind};
 pub use timeline::Timeline;
 pub use traces::{TRACE_PREFIX, trace_topic};
 pub use trie::Trie;
@@ -166,7 +168,7 @@ pub struct State {
     sessions: SlotMap<SessionKey, Session>,
     clients: BTreeMap<Arc<str>, SessionKey>,
     consumers: SlotMap<ConsumerKey, Consumer>,
-    groups: HashMap<Arc<str>, ConsumerKey>,
+    groups: BTreeMap<Arc<str>, ConsumerKey>,
     /// Stored sessions and all consumers, by the numbers that name them in rows and commands.
     session_numbers: HashMap<u64, SessionKey>,
     consumer_numbers: BTreeMap<u64, ConsumerKey>,
@@ -223,7 +225,7 @@ impl State {
             sessions: SlotMap::with_key(),
             clients: BTreeMap::new(),
             consumers: SlotMap::with_key(),
-            groups: HashMap::default(),
+            groups: BTreeMap::new(),
             session_numbers: HashMap::default(),
             consumer_numbers: BTreeMap::new(),
             ending: BTreeMap::new(),
@@ -276,6 +278,11 @@ impl State {
     /// The sessions, by client id.
     pub fn clients(&self) -> &BTreeMap<Arc<str>, SessionKey> {
         &self.clients
+    }
+
+    /// The groups, by the name of their subscription.
+    pub fn groups(&self) -> &BTreeMap<Arc<str>, ConsumerKey> {
+        &self.groups
     }
 
     pub fn session_of(&self, client_id: &str) -> Option<&Session> {

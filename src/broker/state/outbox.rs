@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::window::Window;
-use super::{Backlog, Context, CursorMove, Event, InFlight, Scan, SessionKey, State};
+use super::{Backlog, Context, CursorMove, Event, InFlight, Scan, SessionKey, Setback, State};
 use crate::log::Offset;
 use crate::log::codec::{Decoder, Encode, Malformed};
 
@@ -40,6 +40,7 @@ pub struct Report {
     pub cursors: Vec<CursorMove>,
     /// The assigned messages that it has finished with, each with the number of its group.
     pub acknowledged: Vec<(u64, Offset)>,
+    pub setbacks: Vec<Setback>,
 }
 
 impl Outbox {
@@ -138,6 +139,9 @@ impl State {
                 self.touch_consumer(group);
                 cx.emit(self, Event::ConsumerChanged(group));
             }
+        }
+        for setback in &report.setbacks {
+            self.take_setback(cx, member, setback);
         }
     }
 }

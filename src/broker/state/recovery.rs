@@ -13,6 +13,7 @@ use super::rows::{
     self, decode_identity, decode_number, decode_optional, decode_ranges, split_key,
 };
 use super::session::Subscription;
+use super::standing::StandingGroup;
 use super::{
     Backlog, Context, DisconnectCause, Fullness, Link, Mode, OutboxProgress, OwnedMessage, Rules,
     SessionKey, State, SubscriptionOptions, Timeline, Will, is_shared,
@@ -183,6 +184,13 @@ impl State {
             (rows::BRIDGES | rows::BRIDGE_SOURCES | rows::ADDITIONS, _) => {
                 return self.restore_for_bridge(table, split_key(key)?.0, value);
             }
+            (rows::GROUPS, _) => {
+                let Some(&key) = self.consumer_numbers.get(&split_key(key)?.0) else {
+                    return Ok(false);
+                };
+                self.consumers[key].standing =
+                    value.map(StandingGroup::decode).transpose()?.map(Box::new);
+            }
             (rows::BACKLOG_CHUNKS, _) => return self.restore_chunk(key, value),
             (rows::PARKED, _) => {
                 let (number, offset) = split_key(key)?;
@@ -280,13 +288,7 @@ impl State {
                 let key = known.unwrap_or_else(|| self.add_consumer(cx, number, name.into()));
                 self.consumers[key].restore(input)?;
             }
-            (Some(key), None) => {
-                let name = self.consumers[key].name.clone();
-                for (session, _) in self.consumers[key].members.clone() {
-                    self.remove_subscription(cx, session, &name);
-                }
-                self.remove_consumer(cx, key);
-            }
+            (Some(key), None) => self.dissolve(cx, key),
             (None, None) => {}
         }
         Ok(())

@@ -297,7 +297,7 @@ impl State {
             }
             Target::Consumer(key) if throttled.contains(&self.consumers[key].number) => {
                 let by_cursor = (self.consumers[key].cursor.as_ref()).is_some_and(|it| it.is_owed);
-                by_cursor && message.in_history && self.candidates(key, 0, message).next().is_some()
+                by_cursor && message.in_history && self.wants(key, message)
                     || self.group_queues(key, message)
                     || self.bridge_wants(key, message)
             }

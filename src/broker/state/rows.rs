@@ -35,6 +35,8 @@ pub const PARKED: u8 = 12;
 /// Offsets that a seek has taken out of a backlog, by session or consumer number. The row is deleted at
 /// once: it is there for recovery, which would otherwise queue them again.
 pub const RELEASES: u8 = 13;
+/// Standing groups' settings and failed messages, by their consumers' numbers.
+pub const GROUPS: u8 = 14;
 /// Deletions of retained messages that are under way, by number.
 pub const CLEARINGS: u8 = 20;
 /// The erasures that have steps left, by number.

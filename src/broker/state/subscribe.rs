@@ -11,7 +11,7 @@ use super::{
     Target, is_shared,
 };
 use crate::api::REQUEST_PREFIX;
-use crate::mqtt::{Reason, RetainHandling, Subscribe, Unsubscribe};
+use crate::mqtt::{QoS, Reason, RetainHandling, Subscribe, Unsubscribe};
 
 /// The MQTT 5 user property that stands for `$replay/<from>/`.
 const REPLAY_FROM: &str = "replay-from";
@@ -48,7 +48,9 @@ impl State {
                     SubscriptionOptions::new(flags, request.identifier),
                 )
             });
-            reasons.push(outcome.map_or_else(|refusal| refusal.reason, |()| flags.qos.into()));
+            reasons.push(
+                outcome.map_or_else(|refusal| refusal.reason, |most| flags.qos.min(most).into()),
+            );
             if let Err(refusal) = outcome {
                 why.get_or_insert(refusal.why);
                 cx.emit(
@@ -121,13 +123,14 @@ impl State {
         })
     }
 
+    /// Returns the highest QoS that the subscription can have.
     fn subscribe_to(
         &mut self,
         cx: &mut Context<'_>,
         key: SessionKey,
         filter: &Filter<'_>,
         options: SubscriptionOptions,
-    ) -> Result<(), Refusal> {
+    ) -> Result<QoS, Refusal> {
         let found = self.authorize_subscription(cx, key, filter)?;
         let was_plain = filter.group.is_none() && found.is_plain;
         let new_cursor = |from| self.new_cursor(cx, filter.inner, from, found.consumer, was_plain);
@@ -167,7 +170,7 @@ impl State {
                 sends_retained,
             },
         );
-        Ok(())
+        Ok(consumer.map_or(QoS::ExactlyOnce, |it| self.consumers[it].max_qos()))
     }
 
     /// Whether the `<from>` of a SUBSCRIBE takes effect.
@@ -366,7 +369,7 @@ impl State {
         left.members.retain(|(member, _)| *member != key);
         if self.is_recovering {
             // The rows that follow say what became of the consumer.
-        } else if left.members.is_empty() {
+        } else if left.members.is_empty() && left.standing.is_none() {
             self.remove_consumer(cx, consumer);
         } else {
             if session.link.is_some() {

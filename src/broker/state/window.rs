@@ -39,6 +39,8 @@ pub struct InFlight {
     pub is_assigned: bool,
     /// The number of the consumer that it came from, or 0 for a plain subscription.
     pub consumer: u64,
+    /// How many times its group has sent it, or 0 unless that is a standing group.
+    pub deliveries: u32,
     /// Whether PUBREC has arrived, so that PUBREL is what is owed.
     pub is_released: bool,
     /// Whether it was last sent on an earlier connection.
@@ -56,6 +58,7 @@ impl InFlight {
             via,
             is_assigned: false,
             consumer: 0,
+            deliveries: 0,
             is_released: false,
             is_unsent: false,
             sequence: 0,

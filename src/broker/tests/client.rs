@@ -38,6 +38,9 @@ pub struct Received {
     pub offset: Option<Offset>,
     pub time: Option<String>,
     pub after_gap: bool,
+    pub delivery_count: Option<u32>,
+    /// A dead letter's reason, and the offset of its original.
+    pub dead: Option<(String, Offset)>,
 }
 
 impl From<Incoming<'_>> for Got {
@@ -64,6 +67,9 @@ impl From<Incoming<'_>> for Got {
                     offset: property("replay-offset").map(|text| text.parse().unwrap()),
                     time: property("replay-time").map(String::from),
                     after_gap: property("replay-gap") == Some("true"),
+                    delivery_count: property("delivery-count").map(|text| text.parse().unwrap()),
+                    dead: (property("dead-reason").zip(property("dead-offset")))
+                        .map(|(reason, offset)| (reason.into(), offset.parse().unwrap())),
                 })
             }
             Incoming::Ack { kind, ack, .. } => Self::Ack(kind, ack.packet_id, ack.reason),

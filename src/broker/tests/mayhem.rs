@@ -84,6 +84,19 @@ impl Mayhem {
                 "kv/set",
                 json!({"key": key, "value": 2, "ephemeral": is_tied}),
             ),
+            17 | 18 => {
+                let order_by = self.rng.choice([None, Some("topic"), Some("1")]).unwrap();
+                let most = is_tied.then_some(2);
+                (
+                    "group/set",
+                    json!({"group": "g", "filter": self.pick(FILTERS), "from": from, "orderBy": order_by, "maxDeliveries": most}),
+                )
+            }
+            19 if is_tied => ("group/list", json!({})),
+            19 => (
+                "group/delete",
+                json!({"group": "g", "filter": self.pick(FILTERS)}),
+            ),
             20 => ("retained/delete", json!({"filter": self.pick(FILTERS)})),
             21 => ("retained/list", json!({"filter": self.pick(FILTERS)})),
             _ => {
@@ -138,6 +151,10 @@ impl Mayhem {
     fn read(&mut self, link: Link) -> bool {
         let (kind, id) = match self.rig().take(link) {
             None => return false,
+            Some(Got::Message(it)) if it.qos > QoS::AtMostOnce && self.rng.u8(..20) == 0 => {
+                self.rig().refuse(link, &it);
+                return true;
+            }
             Some(Got::Message(it)) if it.qos == QoS::AtLeastOnce => (PubAck, it.packet_id),
             Some(Got::Message(it)) if it.qos == QoS::ExactlyOnce => (PubRec, it.packet_id),
             Some(Got::Ack(PubRec, id, _)) => (PubRel, id),
@@ -307,6 +324,17 @@ impl Mayhem {
             self.rig().lose(link);
         }
         advance_all(&mut self.rigs, 60_000);
+        let link = self
+            .rig()
+            .dial(&clean("admin"), Identity::Certificate("admin".into()));
+        for filter in FILTERS {
+            let fields = json!({"group": "g", "filter": filter}).to_string();
+            self.rig()
+                .put_publish(link, message("$request/group/delete", &fields, 0));
+        }
+        advance_all(&mut self.rigs, 2_000);
+        self.rig().lose(link);
+        advance_all(&mut self.rigs, 60_000);
         self.rig().checkpoint();
         let core = self.rig().core();
         let sizes = [
@@ -328,7 +356,7 @@ impl Mayhem {
                 value: Some(_),
             } = entry
             {
-                let is_of_client = (rows::WILLS..=rows::RELEASES).contains(&table)
+                let is_of_client = (rows::WILLS..=rows::GROUPS).contains(&table)
                     && table != rows::NODES
                     || table == rows::CLEARINGS
                     || table == rows::BROKER && key.starts_with(rows::RULE_SET);

@@ -11,6 +11,7 @@ mod cluster;
 mod deadlines;
 mod erasure;
 mod fixture;
+mod groups;
 mod history;
 mod mayhem;
 mod memory;

@@ -355,9 +355,13 @@ fn shared_state(core: &mut Core) -> String {
             &it.requeued,
             &it.parked,
         );
+        let standing = (it.standing.as_ref()).map(|it| (it.settings, it.failures()));
         let mut bridge = Vec::new();
         it.bridge.iter().for_each(|it| it.encode(true, &mut bridge));
-        line(format_args!("{} {assigned:?} {owed:?} {bridge:?}", it.name));
+        line(format_args!(
+            "{} {assigned:?} {owed:?} {bridge:?} {standing:?}",
+            it.name
+        ));
     }
     for (id, will) in BTreeMap::from_iter(view.wills()) {
         line(format_args!("will of {id} {:?}", will.due));

@@ -39,7 +39,17 @@ pub(super) struct ClientConnection {
 impl ClientConnection {
     /// Connects to the broker. A durable connection resumes its session, and leaves it behind.
     pub(super) async fn connect(connector: &Connector, is_durable: bool) -> Result<Self> {
+        Self::connect_with_window(connector, is_durable, u16::MAX).await
+    }
+
+    /// Connects as a client that takes this many unacknowledged messages.
+    pub(super) async fn connect_with_window(
+        connector: &Connector,
+        is_durable: bool,
+        receive_maximum: u16,
+    ) -> Result<Self> {
         let connect = Connect {
+            receive_maximum,
             clean_start: !is_durable,
             session_expiry: if is_durable { u32::MAX } else { 0 },
             keep_alive: connector.keepalive,
@@ -159,6 +169,13 @@ impl ClientConnection {
     pub(super) async fn disconnect(mut self) {
         self.send_receipts();
         self.link.disconnect().await;
+    }
+
+    /// Leaves the last message unacknowledged, which came at this QoS.
+    pub(super) fn withhold_receipt(&mut self, qos: QoS) {
+        if qos > QoS::AtMostOnce {
+            self.receipts.pop();
+        }
     }
 
     fn send_receipts(&mut self) {

@@ -5,6 +5,8 @@ mod client_events;
 mod connection;
 mod connector;
 mod erase;
+mod exec;
+mod group;
 mod history;
 mod kv;
 mod message_row;
@@ -66,6 +68,8 @@ pub(super) enum ClientCommand {
     Trace(trace::Args),
     /// Inspect, rewind and delete bridges
     Bridge(bridge::Args),
+    /// Set, list and delete consumer groups
+    Group(group::Args),
     /// Send any request
     Request(request::Args),
 }
@@ -92,6 +96,7 @@ impl ClientCommand {
                 Self::Client(args) => client_events::run(args).await,
                 Self::Trace(args) => trace::run(args).await,
                 Self::Bridge(args) => bridge::run(args).await,
+                Self::Group(args) => group::run(args).await,
                 Self::Request(args) => request::run(args).await,
             }
         });

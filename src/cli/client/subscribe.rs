@@ -1,4 +1,4 @@
-//! `caddis sub`: prints messages as they arrive.
+//! `caddis sub`: prints messages as they arrive, or hands them to a command.
 
 use std::io::{self, IsTerminal};
 use std::pin::pin;
@@ -8,6 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::connection::{ClientConnection, ClientEvent, ReceivedMessage};
 use super::connector::{ConnectOptions, Connector};
+use super::exec::Worker;
 use super::request::put_some;
 use super::{Error, Result, output, parse_filter, parse_position, parse_qos, stop_signal};
 use crate::mqtt::{QoS, properties};
@@ -25,7 +26,8 @@ Examples:
   caddis sub 'sensor/#'                            # retained messages, then new ones
   caddis sub 'sensor/+/temp' --from 15m            # the last quarter of an hour, then new ones
   caddis sub '$kv/config' --from earliest --json   # every version of a key
-  caddis sub 'jobs/#' --from earliest --durable -i worker   # goes on where it last stopped"
+  caddis sub 'jobs/#' --from earliest --durable -i worker   # goes on where it last stopped
+  caddis sub '$share/billing/orders/#' --exec ./bill.sh     # a worker in a group"
 )]
 pub(in crate::cli) struct Args {
     /// A topic, or a filter with + and #
@@ -46,13 +48,31 @@ pub(in crate::cli) struct Args {
     /// Print only payloads
     #[arg(long, conflicts_with = "json")]
     raw: bool,
+    /// Run this shell command for each message, with the payload on its standard input and CADDIS_TOPIC,
+    /// CADDIS_OFFSET and CADDIS_TIME set. If it fails, exit with 1 and leave the message unacknowledged
+    #[arg(long, value_name = "COMMAND", conflicts_with_all = ["raw", "json"])]
+    exec: Option<String>,
     #[command(flatten)]
     options: ConnectOptions,
 }
 
 pub(super) async fn run(args: Args) -> Result {
-    let connection =
-        ClientConnection::connect(&Connector::new(&args.options)?, args.durable).await?;
+    let connector = Connector::new(&args.options)?;
+    if let Some(script) = &args.exec {
+        // With one message at a time, a group's other members get the rest.
+        let mut connection =
+            ClientConnection::connect_with_window(&connector, args.durable, 1).await?;
+        connection.subscribe(&args.filter, args.qos, args.from.as_deref());
+        let worker = Worker {
+            script,
+            is_stamped: args.from.is_some()
+                || args.filter.starts_with("$share/")
+                || is_replay_filter(&args.filter),
+            count: args.count.unwrap_or(u64::MAX),
+        };
+        return worker.run(connection).await;
+    }
+    let connection = ClientConnection::connect(&connector, args.durable).await?;
     let stop = stop_signal()?;
     let overdue = async {
         stop.await;

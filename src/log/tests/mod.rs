@@ -184,7 +184,7 @@ impl Log {
     /// Trims as the broker does, but with no row, so that a start remembers only where history starts.
     fn trim(&mut self) {
         self.journal.begin(self.now);
-        let retention = Retention::new(&self.budgets, |ms| self.now - ms);
+        let retention = Retention::new(&self.budgets, |ms| self.now.saturating_sub(ms));
         let trims = self
             .compactor
             .next_trims(self.now, &retention)

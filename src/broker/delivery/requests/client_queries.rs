@@ -12,7 +12,7 @@ use crate::api::Reply;
 use crate::broker::delivery::Delivery;
 use crate::broker::delivery::client_events::{EventKind, EventRecord};
 use crate::broker::delivery::gossip::Gossip;
-use crate::broker::delivery::reads::Question;
+
 use crate::broker::delivery::timers::Timer;
 use crate::broker::state::{Reveals, View};
 use crate::store::json::Object;
@@ -92,16 +92,10 @@ impl Delivery {
     }
 
     fn answer_client_query(&mut self, view: &View<'_>, requester: Requester, query: ClientQuery) {
-        let reply = match query.session {
-            None => events_reply(&query.events, query.unanswered > 0),
-            Some(mut read) => {
-                read.add_connection(query.events);
-                match read.finished() {
-                    Some(reply) => reply,
-                    None => return self.ask_disk_for(view, requester, Ok(Question::Session(read))),
-                }
-            }
-        };
+        if let Some(read) = query.session {
+            return self.count_for(view, requester, read.with_events(query.events));
+        }
+        let reply = events_reply(&query.events, query.unanswered > 0);
         self.requests.effort = self.requests.effort.wrapping_add(reply.size());
         self.reply(view, requester, reply, Reveals::Everything);
     }

@@ -2,8 +2,10 @@
 
 mod admin_log;
 mod client_queries;
+mod counts;
 mod describe;
 mod erase;
+mod groups;
 mod history;
 mod pending;
 mod replies;
@@ -18,7 +20,8 @@ use std::collections::VecDeque;
 
 use foldhash::HashSet;
 
-pub use describe::SessionRead;
+pub use counts::CountingRead;
+use describe::SessionRead;
 pub use history::HistoryRead;
 pub use replies::ReplyQueue;
 pub use scripts::{Finished, Task};
@@ -26,7 +29,7 @@ pub use scripts::{Finished, Task};
 use super::fetch::{Fetch, ReadFor};
 use super::reads::Question;
 use super::{ConnectionKey, Delivery};
-use crate::api::{Action, BridgeOp, Reply, RetainedOp, SessionOp};
+use crate::api::{Action, BridgeOp, GroupOp, Reply, RetainedOp, SessionOp};
 use crate::auth::Identity;
 use crate::broker::state::{CallId, Caller, ConsumerKey, Origin, Refusal, Reveals, View};
 use crate::log::Ticket;
@@ -154,6 +157,9 @@ impl Delivery {
             }
             Action::Status => self.broker_status(view, &caller.rights),
             Action::Bridge(BridgeOp::List) => self.list_bridges(view),
+            Action::Group(GroupOp::List(paging)) => {
+                return self.count_for(view, requester, self.list_groups(view, &paging));
+            }
             Action::Erase(op) => return self.dry_run(view, requester, &op),
             Action::Session(SessionOp::List(query)) => {
                 return self.list_sessions(view, requester, query);
@@ -174,11 +180,20 @@ impl Delivery {
             Action::Session(
                 SessionOp::Seek { .. } | SessionOp::Disconnect { .. } | SessionOp::Delete { .. },
             )
+            | Action::Group(GroupOp::Set { .. } | GroupOp::Delete { .. })
             | Action::Retained(RetainedOp::Delete { .. })
             | Action::Bridge(_)
             | Action::Script(_) => {
                 unreachable!("the state handles what may write")
             }
+        };
+        self.requests.effort = self.requests.effort.wrapping_add(reply.size());
+        self.reply(view, requester, reply, Reveals::Everything);
+    }
+
+    fn count_for(&mut self, view: &View<'_>, requester: Requester, read: CountingRead) {
+        let Some(reply) = read.finished() else {
+            return self.ask_disk_for(view, requester, Ok(Question::Counts(read.into())));
         };
         self.requests.effort = self.requests.effort.wrapping_add(reply.size());
         self.reply(view, requester, reply, Reveals::Everything);
@@ -215,6 +230,7 @@ impl Delivery {
         &mut self,
         view: &View<'_>,
         caller: Caller,
+        reply: Reply,
         consumer: ConsumerKey,
         is_new: bool,
     ) {
@@ -231,16 +247,16 @@ impl Delivery {
         {
             self.readers[consumer]
                 .seeks
-                .push(pending.add_read(requester));
+                .push((pending.add_read(requester), reply));
         } else {
-            self.reply(view, requester, Reply::success(|_| {}), Reveals::Everything);
+            self.reply(view, requester, reply, Reveals::Everything);
         }
     }
 
     pub(super) fn answer_seeks(&mut self, view: &View<'_>, consumer: ConsumerKey) {
-        for seek in std::mem::take(&mut self.readers[consumer].seeks) {
+        for (seek, reply) in std::mem::take(&mut self.readers[consumer].seeks) {
             if let Some(requester) = self.requests.pending.take_read(seek) {
-                self.reply(view, requester, Reply::success(|_| {}), Reveals::Everything);
+                self.reply(view, requester, reply, Reveals::Everything);
             }
         }
     }

@@ -8,9 +8,9 @@ use crate::broker::notice::{ForwardedReply, Successor};
 use crate::broker::state::rows::{decode_identity, decode_ranges};
 use crate::broker::state::{
     Assignee, Assignment, BridgeCommand, BridgeStep, CallId, ClientAction, ConnectRequest,
-    CursorMove, CursorPosition, DeliveryOptions, ErasureStep, Inheritance, Link, LinkRequest,
-    OutboxProgress, Postponement, Publication, Purge, Receipt, Refusal, Report, ScriptEnd,
-    ScriptOutcome, SeekStep, SeekStepKind, Shortage, Start, Will,
+    CursorMove, CursorPosition, DeadLetter, DeliveryOptions, ErasureStep, Inheritance, Link,
+    LinkRequest, OutboxProgress, Postponement, Publication, Purge, Receipt, Refusal, Report,
+    ScriptEnd, ScriptOutcome, SeekStep, SeekStepKind, Setback, Shortage, Start, Will,
 };
 use crate::log::codec::Malformed;
 use crate::log::{Message, Ticket, Trim, Trims};
@@ -241,6 +241,7 @@ fn decode_for_client<'p, 'a>(
             cursors: fields.nested(4, |input| input.list(decode_move))?,
             acknowledged: fields
                 .nested(5, |input| input.list(|it| Ok((it.varint()?, it.varint()?))))?,
+            setbacks: fields.added_items(6, Setback::decode)?,
         })),
         SET_EXPIRY => ClientAction::SetExpiry(fields.number(3)?),
         _ => ClientAction::Disconnect(
@@ -289,6 +290,8 @@ fn decode_assignment(fields: &mut FieldReader<'_>) -> Result<Assignment, Malform
         picks,
         cursor,
         after_gap: flags & 2 != 0,
+        version: fields.added(5)?,
+        dead_letters: fields.added_items(6, DeadLetter::decode)?,
     })
 }
 

@@ -97,6 +97,10 @@ pub fn put_command(out: &mut Vec<u8>, state: &State, command: &Command<'_>) {
                     u8::from(it.after_gap) << 1 | u8::from(it.cursor.is_some()),
                 )
                 .nested(4, |out| it.cursor.iter().for_each(|it| put_move(out, it)))
+                .number(5, it.version)
+                .nested(6, |out| {
+                    it.dead_letters.iter().for_each(|it| it.encode(out))
+                })
                 .end();
         }
         Command::Seek(step) => {
@@ -204,6 +208,9 @@ fn put_for_client(out: &mut Vec<u8>, number: u64, epoch: u64, command: &ClientAc
                 out.put_list(&report.acknowledged, |out, &(group, offset)| {
                     out.put_varints([group, offset])
                 })
+            })
+            .nested(6, |out| {
+                report.setbacks.iter().for_each(|it| it.encode(out))
             }),
         ClientAction::SetExpiry(seconds) => fields.number(3, *seconds),
         ClientAction::Disconnect(cause) => {

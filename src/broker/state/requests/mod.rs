@@ -15,7 +15,7 @@ pub use scripts::{JobNumber, Receipt, ScriptEnd, ScriptOutcome, asks_for_lua};
 use super::publish::Unacknowledged;
 use super::{Context, Event, Refusal, Reveals, State, View};
 use crate::api::{
-    Action, BridgeOp, HistoryOp, HistoryQuery, REQUEST_PREFIX, Reply, Request, RetainedOp,
+    Action, BridgeOp, GroupOp, HistoryOp, HistoryQuery, REQUEST_PREFIX, Reply, Request, RetainedOp,
     ScriptOp, SessionOp, excerpt,
 };
 use crate::auth::{Identity, Rights};
@@ -206,6 +206,7 @@ impl State {
                         self,
                         Event::Sought {
                             caller,
+                            reply: Reply::success(|_| {}),
                             consumer,
                             is_new,
                         },
@@ -218,6 +219,34 @@ impl State {
             }
             Ok(Action::Session(SessionOp::Delete { client_id })) => {
                 return self.delete_session(cx, caller, &client_id);
+            }
+            Ok(Action::Group(GroupOp::Set {
+                name,
+                from,
+                settings,
+            })) => match self.set_group(cx, &name, &from, settings) {
+                Ok((consumer, is_created)) => {
+                    self.accept(cx, &mut caller);
+                    let reply = Reply::success(|reply| _ = reply.put("created", is_created));
+                    return cx.emit(
+                        self,
+                        Event::Sought {
+                            caller,
+                            reply,
+                            consumer,
+                            is_new: false,
+                        },
+                    );
+                }
+                Err(error) => (error.into(), Reveals::Nothing),
+            },
+            Ok(Action::Group(GroupOp::List(_))) => (reply_of(Ok(())), Reveals::Nothing),
+            Ok(Action::Group(GroupOp::Delete { name })) => {
+                let was_there = self.delete_group(cx, &name);
+                (
+                    Reply::success(|reply| _ = reply.put("deleted", was_there)),
+                    Reveals::Everything,
+                )
             }
             Ok(Action::Erase(op)) if op.is_dry_run => (
                 reply_of(cx.view(self).erasure_job(&op, &caller.rights)),
@@ -239,6 +268,7 @@ impl State {
                             self,
                             Event::Sought {
                                 caller,
+                                reply: Reply::success(|_| {}),
                                 consumer,
                                 is_new: false,
                             },

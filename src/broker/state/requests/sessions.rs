@@ -55,6 +55,9 @@ impl State {
                 .groups
                 .get(&filter.name())
                 .filter(|_| client_id.is_none());
+            if let Some(&group) = group.filter(|&&it| self.consumers[it].standing.is_some()) {
+                return self.seek_group(cx, group, from).map(|()| (group, false));
+            }
             member = group.and_then(|&it| Some(self.consumers[it].members.first()?.0));
             if member.is_none() && client_id.or(caller.client_id()).is_none() {
                 let why = format!("there is no group {:?}", excerpt(&filter.name()));
