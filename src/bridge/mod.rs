@@ -10,11 +10,14 @@
     reason = "the targets follow"
 )]
 
+mod batch;
+mod http;
 mod inbox;
 mod link;
 mod mqtt;
 mod pace;
 mod parcel;
+mod postgres;
 pub mod receiver;
 pub mod sender;
 mod supervisor;
@@ -35,6 +38,8 @@ use self::mqtt::MqttTarget;
 use crate::broker::{BridgeRules, BridgeRun};
 use crate::config::{BridgeConfig, TargetConfig};
 use crate::runtime::Runtime;
+use http::HttpTarget;
+use postgres::PostgresTarget;
 
 /// How often a node looks whether a bridge has fallen to it, or has been taken from it.
 const CLAIM_INTERVAL: Duration = Duration::from_millis(250);
@@ -45,7 +50,14 @@ async fn run_bridge(runtime: Runtime, config: Arc<BridgeConfig>) {
             let target = MqttTarget::new(&config, mqtt);
             run_target(runtime, config.clone(), target).await;
         }
-        TargetConfig::Postgres { .. } | TargetConfig::Http { .. } => {}
+        TargetConfig::Postgres { table } => {
+            let target = PostgresTarget::new(config.clone(), table.clone());
+            run_target(runtime, config, target).await
+        }
+        TargetConfig::Http { headers } => {
+            let target = HttpTarget::new(config.clone(), headers.clone());
+            run_target(runtime, config, target).await
+        }
     }
 }
 

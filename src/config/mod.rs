@@ -16,7 +16,9 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-pub(crate) use bridge::{BridgeConfig, BridgeRule, BridgeTls, MqttConfig, TargetConfig};
+pub(crate) use bridge::{
+    BridgeConfig, BridgeRule, BridgeTls, MqttConfig, TargetConfig, postgres_settings,
+};
 pub(crate) use cluster::{Cluster, Monitor};
 pub(crate) use file::{FileError, LineError, read_text, significant_lines};
 pub(crate) use history::{History, HistoryRule, STORE_TREES};

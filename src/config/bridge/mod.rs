@@ -1,5 +1,6 @@
 //! `[[bridge]]`: where messages are sent on to, and fetched from.
 
+mod postgres;
 mod rule;
 #[cfg(test)]
 mod tests;
@@ -14,6 +15,7 @@ use super::{FileError, Secret, SecretUrl, value};
 use crate::mqtt::position::Position;
 use crate::mqtt::{QoS, Version, topic};
 
+pub(crate) use postgres::postgres_settings;
 pub(crate) use rule::BridgeRule;
 
 /// One `[[bridge]]`, checked. Printing it shows no secret.

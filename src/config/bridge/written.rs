@@ -7,7 +7,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 use super::rule::{self, RuleTable};
-use super::{BridgeConfig, BridgeRule, BridgeTls, MqttConfig, TargetConfig};
+use super::{BridgeConfig, BridgeRule, BridgeTls, MqttConfig, TargetConfig, postgres_settings};
 use crate::config::{Secret, SecretUrl, secret, value};
 use crate::mqtt::position::Position;
 use crate::mqtt::{QoS, Version, topic};
@@ -107,6 +107,9 @@ impl BridgeTable {
             PeerKind::Mqtt => TargetConfig::Mqtt(self.mqtt()?),
             PeerKind::Postgres => {
                 check_text("table", self.table.as_deref())?;
+                for url in &self.url {
+                    postgres_settings(url, &self.tls).map_err(|cause| ("url", cause))?;
+                }
                 let table = self.table.unwrap_or_else(|| DEFAULT_TABLE.into());
                 TargetConfig::Postgres { table }
             }
