@@ -212,19 +212,20 @@ fn session(scope: &Scope) -> Result<Vec<Setting>, FileError> {
             .filter(|it| it.value == value)
             .inspect(|it| it.carry());
     }
-    let version = scope.get("bridge_protocol_version");
-    let version = version.map_or(Ok("3.1.1"), |line| match &*line.value {
-        "mqttv31" => Ok("3.1"),
-        "mqttv311" => Ok("3.1.1"),
-        "mqttv50" => Ok("5"),
-        _ => Err(line.invalid("mqttv31, mqttv311 or mqttv50")),
-    })?;
+    // With no such line, a bridge tries MQTT 5 and falls back to Mosquitto's default.
+    let version = scope
+        .get("bridge_protocol_version")
+        .map(|line| match &*line.value {
+            "mqttv31" => Ok("3.1"),
+            "mqttv311" => Ok("3.1.1"),
+            "mqttv50" => Ok("5"),
+            _ => Err(line.invalid("mqttv31, mqttv311 or mqttv50")),
+        });
+    let version = version.transpose()?.map(|it| ("version", toml::string(it)));
     let keepalive = scope.get("keepalive_interval");
     let keepalive = keepalive.map_or(Ok(DEFAULT_KEEPALIVE), Directive::number)?;
-    let mut settings = vec![
-        ("version", toml::string(version)),
-        ("keepalive", keepalive.max(SHORTEST_KEEPALIVE).to_string()),
-    ];
+    let mut settings = Vec::from_iter(version);
+    settings.push(("keepalive", keepalive.max(SHORTEST_KEEPALIVE).to_string()));
     let retain = scope.flag("bridge_outgoing_retain")?;
     settings.extend(retain.map(|retain| ("retain", retain.to_string())));
     Ok(settings)

@@ -42,7 +42,7 @@ fn the_link_is_made_as_it_was() {
     for (lines, expected) in [
         (
             "address a",
-            "url = 'mqtt://a:1883';client_id = 'c';version = '3.1.1'",
+            "url = 'mqtt://a:1883';client_id = 'c';keepalive = 60",
         ),
         (
             "addresses a:1 ::1:2 # spare",
@@ -54,15 +54,15 @@ fn the_link_is_made_as_it_was() {
         ),
         (
             "address a;bridge_capath /etc/ssl/certs/",
-            "'mqtts://a:1883';client_id = 'c';version",
+            "'mqtts://a:1883';client_id = 'c';keepalive",
         ),
         (
             "address a;bridge_tls_use_os_certs true",
-            "'mqtts://a:1883';client_id = 'c';version",
+            "'mqtts://a:1883';client_id = 'c';keepalive",
         ),
         (
             "address a;bridge_certfile /c;bridge_keyfile /k",
-            "'mqtt://a:1883';client_id = 'c';version",
+            "'mqtt://a:1883';client_id = 'c';keepalive",
         ),
         (
             "address a;bridge_cafile /ca;bridge_certfile /c;bridge_keyfile /k;bridge_alpn x",
