@@ -83,7 +83,7 @@ impl Delivery {
     ) -> Option<Excerpt> {
         let bridge = view.consumers()[key].as_bridge();
         self.feed(key).is_waiting = true;
-        if bridge.refill.is_some() || !self.is_durable_for(key, self.bridging.ticket) {
+        if bridge.refill.is_some() || !self.is_change_durable(key) {
             return None;
         }
         let after = after.filter(|&it| bridge.is_current(it));

@@ -28,8 +28,6 @@ use retained::RetainedQueue;
 
 #[derive(Default)]
 pub struct Bridging {
-    /// It covers the last change of any bridge. Nothing is sent on the strength of one until it is on disk.
-    ticket: Ticket,
     /// The serials of the last step that this node has proposed, and of the last that was applied.
     proposed: u64,
     applied: u64,
@@ -50,6 +48,8 @@ pub struct Bridging {
 pub struct BridgeFeed {
     /// Whether it was last found with nothing to send, so that it must be woken.
     is_waiting: bool,
+    /// It covers the bridge's last change, which must be on disk before more is sent.
+    ticket: Ticket,
     retained: Option<RetainedQueue>,
     /// The last position whose drop has been counted.
     counted: BridgePosition,
@@ -137,7 +137,7 @@ impl Delivery {
     }
 
     pub(super) fn bridge_changed(&mut self, view: &View<'_>, key: ConsumerKey) {
-        self.bridging.ticket = view.ticket();
+        self.feed(key).ticket = view.ticket();
         let consumer = &view.consumers()[key];
         if consumer.is_named_bridge() {
             (self.bridging.is_announced, self.bridging.is_woken) = (false, true);
@@ -149,8 +149,7 @@ impl Delivery {
     }
 
     pub fn awaits_disk_for(&mut self, key: ConsumerKey) -> bool {
-        self.readers[key].backlog_fetch.is_pending()
-            || !self.is_durable_for(key, self.bridging.ticket)
+        self.readers[key].backlog_fetch.is_pending() || !self.is_change_durable(key)
     }
 
     /// A peer may be away for years.
@@ -185,6 +184,11 @@ impl Delivery {
             self.bridging.unsynced.insert(key);
         }
         is_durable
+    }
+
+    fn is_change_durable(&mut self, key: ConsumerKey) -> bool {
+        let ticket = self.feed(key).ticket;
+        self.is_durable_for(key, ticket)
     }
 
     pub fn wake_unsynced_bridges(&mut self, view: &View<'_>) {

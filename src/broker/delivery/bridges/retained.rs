@@ -11,6 +11,7 @@ use crate::broker::delivery::Delivery;
 use crate::broker::delivery::catch_up::TURN_EFFORT;
 use crate::broker::state::{Consumer, ConsumerKey, OwnedMessage, SearchStep, TopicSearch, View};
 use crate::mqtt::bridge::BridgePosition;
+use crate::mqtt::topic;
 
 /// The size of a queue. There may be a served bridge for every session, so theirs are smaller.
 const QUEUE_BYTES: usize = 4 << 20;
@@ -74,7 +75,10 @@ fn is_owed(view: &View<'_>, consumer: &Consumer, retained: &OwnedMessage) -> boo
         (retained.stamp()).is_some_and(|it| consumer.backlog.contains(it.offset))
             && view.is_in_history(message.topic)
     };
+    let mut filters = bridge.filters.iter().enumerate();
     bridge.retained.contains(&retained.serial())
+        && !filters
+            .any(|(index, it)| !bridge.is_new_filter(index) && topic::matches(it, message.topic))
         && message.origin != consumer.echo_origin()
         && (view.session_served(bridge)).is_none_or(|it| it.may_read(message.topic))
         && !view.has_retained_expired(retained)

@@ -51,6 +51,10 @@ pub struct Bridge {
     floor: Offset,
     /// The serials of the retained messages that it has yet to send, before all else.
     pub retained: Range<u64>,
+    /// The indexes of the filters that those are for, if only some are new. Otherwise it is empty.
+    pub new_filters: Vec<usize>,
+    /// The end serial of the retained messages for `new_filters`, until their epoch has begun.
+    added_below: Option<u64>,
     /// The last message of this epoch that the peer has taken.
     delivered: Option<BridgePosition>,
     pub refill: Option<Refill>,

@@ -270,6 +270,12 @@ impl State {
             consumer.bridge_mut().counts.sent += consumer.pass(stored, head);
             consumer.note_delivered(stored);
         }
+        // The peer takes a new epoch's messages as new, so it begins only now that what it has is let go.
+        let (unsent, bridge) = (consumer.backlog.start(head), consumer.bridge_mut());
+        if let Some(end) = bridge.added_below.take() {
+            bridge.start_epoch(cx.now.clock, 0);
+            (bridge.retained, bridge.floor) = (1..end, unsent);
+        }
         consumer.version += 1;
         self.bridge_changed(cx, key);
     }
@@ -304,6 +310,9 @@ impl State {
             None => bridge.floor,
         };
         bridge.retained.start = bridge.retained.end.min(1);
+        if stored.is_none() {
+            bridge.new_filters.clear();
+        }
         bridge.delivered = None;
         let end = (bridge.refill.as_ref()).map_or(unsent, |it| it.offsets.end.max(unsent));
         bridge.refill = (from < end && !bridge.filters.is_empty()).then(|| Refill::new(from..end));

@@ -34,6 +34,27 @@ impl Bridge {
     pub(in crate::broker::state) fn session_size(&self) -> usize {
         self.session.map_or(0, |_| size_of_filters(&self.filters))
     }
+
+    /// Whether the retained messages that it is owed are for the filter with this index.
+    pub fn is_new_filter(&self, index: usize) -> bool {
+        self.new_filters.is_empty() || self.new_filters.binary_search(&index).is_ok()
+    }
+
+    /// A filter that is added brings its retained messages, as a new subscription does.
+    fn note_new_filters(&mut self, filters: &[String], serial: u64) {
+        let is_unfinished = !self.retained.is_empty() || self.added_below.is_some();
+        let is_new = |filter: &String| {
+            let old = self.filters.binary_search(filter).ok();
+            old.is_none_or(|index| is_unfinished && self.is_new_filter(index))
+        };
+        let new = Vec::from_iter((0..filters.len()).filter(|&index| is_new(&filters[index])));
+        if new.is_empty() {
+            (self.retained.start, self.added_below) = (self.retained.end, None);
+        } else {
+            self.added_below = Some(serial + 1);
+        }
+        self.new_filters = new;
+    }
 }
 
 impl State {
@@ -116,8 +137,13 @@ impl State {
             .as_bridge()
             .follows(&request.filters, request.source)
         {
-            let filters = request.filters.clone();
-            self.change_bridge(cx, key, |it| it.follow(filters, request.source));
+            let (filters, serial) = (request.filters.clone(), self.retained.serial);
+            self.change_bridge(cx, key, |bridge| {
+                if known.is_some() && bridge.filters != filters {
+                    bridge.note_new_filters(&filters, serial);
+                }
+                bridge.follow(filters, request.source);
+            });
         }
         if known.is_none() {
             self.start_bridge(cx, key, Position::Latest);

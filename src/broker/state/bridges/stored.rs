@@ -137,7 +137,14 @@ impl Bridge {
     pub fn encode(&self, has_runner: bool, out: &mut Vec<u8>) {
         put_optional(out, self.session);
         put_filters(out, &self.filters);
-        out.put_u8(self.is_active.into());
+        let has_new_filters = !self.new_filters.is_empty() || self.added_below.is_some();
+        out.put_u8(u8::from(has_new_filters) << 1 | u8::from(self.is_active));
+        if has_new_filters {
+            out.put_list(&self.new_filters, |out, &index| {
+                out.put_varint(index as u64)
+            });
+            put_optional(out, self.added_below);
+        }
         out.put_varints([self.peer, self.last_peer, self.epoch, self.floor]);
         out.put_varints([self.retained.start, self.retained.end]);
         put_position(out, self.delivered);
@@ -154,10 +161,18 @@ impl Bridge {
     }
 
     fn decode(input: &mut Decoder<'_>) -> Decoded<Self> {
+        let (session, filters, flags) =
+            (decode_optional(input)?, decode_filters(input)?, input.u8()?);
+        let (new_filters, added_below) = match flags & 2 {
+            0 => (Vec::new(), None),
+            _ => (input.list(decode_number)?, decode_optional(input)?),
+        };
         let mut bridge = Self {
-            session: decode_optional(input)?,
-            filters: decode_filters(input)?,
-            is_active: input.u8()? != 0,
+            session,
+            filters,
+            is_active: flags & 1 != 0,
+            new_filters,
+            added_below,
             peer: input.varint()?,
             last_peer: input.varint()?,
             epoch: input.varint()?,
@@ -306,7 +321,12 @@ impl State {
         }
         let bridge = Bridge::decode(input)?;
         // No later retained message may pass for one that the bridge began with.
-        self.retained.serial = (self.retained.serial).max(bridge.retained.end.saturating_sub(1));
+        self.retained.serial = (self.retained.serial).max(
+            bridge
+                .added_below
+                .unwrap_or(bridge.retained.end)
+                .saturating_sub(1),
+        );
         self.attach_bridge(key, bridge);
         Ok(true)
     }

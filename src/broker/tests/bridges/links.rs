@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::courier::Courier;
-use super::{bridge_with, broker_with, history, listed, publish};
+use super::{bridge_with, broker_with, history, listed, publish, reload};
 use crate::auth::{Identity, Policy};
 use crate::broker::tests::client::{Got, clean, durable, message, retained};
 use crate::broker::tests::rig::{Link, Rig};
@@ -114,6 +114,37 @@ fn both_directions_carry_retained_messages_once_and_qos_0_through_an_outage() {
     );
     let listed = listed(edge);
     assert_eq!([&listed["sent"], &listed["received"]], [1, 2]);
+}
+
+#[test]
+fn an_added_rule_fetches_its_retained_messages_and_nothing_else_again() {
+    let rules = |filters: &[&str]| {
+        bridge_with(json!({"in": Vec::from_iter(filters.iter().map(|it| json!({"filter": it})))}))
+    };
+    let mut network = Network::new(2, &[(0, 1)], &rules(&["t/old"]));
+    network.rigs[1].publish_all(["t/old", "t/new"].map(|it| retained(it, it, 1)));
+    network.advance(100);
+    // The edge stores this one, and the hub does not hear of that.
+    publish(&mut network.rigs[1], "t/old", &["live"]);
+    let [edge, hub] = &mut network.rigs[..] else {
+        unreachable!()
+    };
+    while history(edge, "t/#").len() < 2 {
+        network.couriers[0]
+            .2
+            .step(0, edge, std::slice::from_mut(hub));
+    }
+    hub.crash_for(0);
+    for filters in [&["t/+", "t/old"][..], &["t/+"]] {
+        reload(&mut network.rigs[0], &[rules(filters)]);
+        network.rigs[0].crash_for(0);
+        network.couriers[0].2 = Courier::new(&rules(filters));
+        network.advance(100);
+        assert_eq!(
+            history(&mut network.rigs[0], "t/#"),
+            ["t/old", "live", "t/new"]
+        );
+    }
 }
 
 #[test]
