@@ -33,11 +33,11 @@ groups:
         annotations:
           summary: "The group {{ $labels.group }} is over 15 minutes behind on {{ $labels.filter }}. Its workers are away, slow or stuck."
 
-      - alert: CaddisDeadLetters
-        expr: increase(caddis_dead_letters_total[15m]) > 0
+      - alert: CaddisGroupDeadLetters
+        expr: increase(caddis_dead_letters_total{source="group"}[15m]) > 0
         labels: { severity: warning }
         annotations:
-          summary: "A {{ $labels.source }} of {{ $labels.instance }} has given up on messages. They are in history under $dead/."
+          summary: "A group of {{ $labels.instance }} has given up on messages. They are under $dead/group/."
 
       - alert: CaddisDroppingMessages
         expr: increase(caddis_messages_dropped_total{cause!="expired"}[5m]) > 0

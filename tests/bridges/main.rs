@@ -5,11 +5,14 @@ mod support;
 
 mod clouds;
 mod connecting;
+mod database;
 mod ledger;
 mod mosquitto;
+mod postgres;
 mod proxy;
 mod stand_in;
 mod to_caddis;
+mod webhook;
 
 use std::path::Path;
 
