@@ -20,12 +20,16 @@ use crate::log::Message;
 use crate::store::json;
 
 const MAX_MESSAGES: usize = 1000;
+/// The next URL is tried once a server has hung up on this many single messages in a row. Fewer may be
+/// one bad message and then the probe that follows it, which has to go to the same server.
+const MAX_HANG_UPS: u32 = 3;
 
 pub struct HttpTarget {
     config: Arc<BridgeConfig>,
     headers: HeaderMap,
     /// The index of the URL to try first. It stays on one for as long as that works.
     first_url: usize,
+    hang_ups: u32,
     size: BatchSize,
 }
 
@@ -35,6 +39,7 @@ impl HttpTarget {
             config,
             headers,
             first_url: 0,
+            hang_ups: 0,
             size: BatchSize::new(MAX_MESSAGES, ANSWER_TIMEOUT),
         }
     }
@@ -57,6 +62,12 @@ impl HttpTarget {
         Ok(headers)
     }
 
+    /// Ends a run in which a server has failed, so that the next one starts at the next URL.
+    fn move_on(&mut self, fault: LinkFault) -> LinkFault {
+        (self.first_url, self.hang_ups) = ((self.first_url + 1) % self.config.urls.len(), 0);
+        fault
+    }
+
     /// Finds a server that listens, so that the bridge does not say that it is connected while none does.
     async fn choose_url(&mut self) -> Result<SecretUrl, LinkFault> {
         let (urls, mut faults) = (&self.config.urls, Vec::new());
@@ -69,7 +80,7 @@ impl HttpTarget {
             );
             match timeout(ANSWER_TIMEOUT, TcpStream::connect(address)).await {
                 Ok(Ok(_)) => {
-                    self.first_url = (index + 1) % urls.len();
+                    self.first_url = index;
                     return Ok(urls[index].clone());
                 }
                 Ok(Err(error)) => faults.push(format!("{}: {error}", urls[index])),
@@ -99,20 +110,33 @@ impl Target for HttpTarget {
             let (len, body) = (parcel.len(), body_of(link.name(), &parcel));
             let (deadline, sent_at) = (self.size.deadline(&[parcel]), Instant::now());
             let answer = timeout(deadline, client.post_json(&uri, &headers, body)).await;
-            let status = match answer {
-                Ok(Ok(response)) => Ok(response.status()),
-                Ok(Err(error)) => Err(LinkFault::hung_up(format!("{url}: {error}"))),
-                Err(_) => Err(LinkFault::new(format!(
-                    "{url}: no answer within {deadline:?}"
-                ))),
-            };
-            match status {
-                Ok(status) if status.is_success() => self.size.accepted(len, sent_at.elapsed()),
+            match &answer {
+                Ok(Ok(response)) if response.status().is_success() => {
+                    self.size.accepted(len, sent_at.elapsed())
+                }
                 _ => self.size.failed(len),
             }
-            match judge(&url, status?) {
+            let verdict = match answer {
+                Ok(Ok(response)) => judge(&url, response.status()),
+                Ok(Err(error)) => {
+                    let fault = LinkFault::hung_up(format!("{url}: {error}"));
+                    self.hang_ups += u32::from(len == 1);
+                    return Err(if self.hang_ups < MAX_HANG_UPS {
+                        fault
+                    } else {
+                        self.move_on(fault)
+                    });
+                }
+                Err(_) => {
+                    return Err(self.move_on(LinkFault::new(format!(
+                        "{url}: no answer within {deadline:?}"
+                    ))));
+                }
+            };
+            self.hang_ups = 0;
+            match verdict {
                 Verdict::Busy(why) if self.config.urls.len() > 1 => {
-                    return Err(LinkFault::new(why));
+                    return Err(self.move_on(LinkFault::new(why)));
                 }
                 verdict => link.settle(len, verdict),
             }
