@@ -111,3 +111,44 @@ fn exec_lets_its_command_finish_at_a_signal_though_that_reads_no_input() {
         );
     }
 }
+
+#[test]
+fn the_metrics_show_a_groups_lag_and_count_its_dead_letters() {
+    let broker = Broker::start();
+    run(
+        &broker,
+        &["group", "set", "a\"b", "t", "--max-deliveries", "2"],
+    )
+    .ok();
+    broker.client("p").publish("t", "x", 1);
+    let await_lag = |is_behind: bool| {
+        eventually("the group's lag changes", || {
+            let page = broker.http().get("/metrics").body;
+            let series = r#"caddis_group_lag_seconds{group="a\"b",filter="t"} "#;
+            let lag = page.lines().find_map(|it| it.strip_prefix(series))?;
+            ((lag != "0") == is_behind).then_some(())
+        });
+    };
+    await_lag(true);
+    for _ in 0..2 {
+        run(&broker, &["sub", "$share/a\"b/t", "--exec", "false"]).fails(1, "not acknowledged");
+    }
+    await_lag(false);
+    assert_eq!(
+        broker.metric(r#"caddis_dead_letters_total{source="group"}"#),
+        1.0
+    );
+}
+
+#[test]
+fn the_first_example_of_the_groups_page_prints_what_it_says() {
+    let (broker, page) = (Broker::start(), include_str!("../../docs/groups.md"));
+    let [commands, output] =
+        ["sh", "text"].map(|it| support::manual::block(page, "Consumer groups", it));
+    assert_eq!(
+        support::manual::Shell::against(&broker)
+            .run(commands)
+            .trim_end(),
+        output.trim_end()
+    );
+}

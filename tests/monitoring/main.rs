@@ -150,8 +150,11 @@ fn the_manual_and_the_alerts_name_the_metrics_that_exist() {
     let url = peer.url("mqtt");
     let bridge = format!("[[bridge]]\nname = 'b'\nurl = '{url}'\nout = [{{ filter = 't' }}]");
     let broker = Broker::with_config(&bridge);
-    broker.http().request("history/info", json!({}));
-    let samples = scrape(&broker).into_keys().collect::<Vec<_>>().join(" ");
+    (broker.http()).request("group/set", json!({"group": "g", "filter": "t"}));
+    let samples = eventually("a census has seen the group", || {
+        let samples = scrape(&broker).into_keys().collect::<Vec<_>>().join(" ");
+        samples.contains("caddis_group_").then_some(samples)
+    });
     assert_eq!(metric_names(MANUAL), metric_names(&samples));
     // Only a node of a cluster has the metrics that its page lists.
     let all = format!("{samples} {CLUSTER_MANUAL}");

@@ -1,5 +1,7 @@
 //! Publishers at an edge, subscribers at a hub, and a bridge between the two.
 
+mod postgres;
+
 use std::time::Duration;
 
 use super::Bound::{AtLeast, AtMost};
@@ -51,7 +53,7 @@ pub fn scenarios() -> Vec<Scenario> {
             [caddis, wide],
         )
     };
-    vec![
+    let to_brokers = [
         near.with_each(|setup| setup.cores = 2)
             .expect(MESSAGE_RATE, AtLeast(200_000.0))
             .expect_ratio(MESSAGE_RATE, AtLeast(5.0), 1)
@@ -69,7 +71,8 @@ pub fn scenarios() -> Vec<Scenario> {
         )
         .with_each(|setup| setup.cores = 2)
         .expect(MEMORY_GROWTH, AtMost(16.0)),
-    ]
+    ];
+    to_brokers.into_iter().chain(postgres::scenario()).collect()
 }
 
 /// Starts a server of the hub's kind, with a bridge to `port`.

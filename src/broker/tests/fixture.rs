@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::bridges::{Sink, bridge_for, open, relay};
 use super::client::{clean, durable, message, retained};
+use super::groups::{check_group, leave_group};
 use super::rig::Rig;
 use super::stream::{advance_all, cluster, settle_all};
 use super::turns::unfinished::{check_unfinished_work, leave_unfinished_work};
@@ -89,6 +90,7 @@ fn leave_what_is_owed(rigs: &mut [Rig], name: &str) {
 fn leave_state(rigs: &mut [Rig], name: &str) {
     leave_what_is_owed(rigs, name);
     leave_bridges(&mut rigs[0], name);
+    leave_group(&mut rigs[0], name);
     let topic = |leaf| format!("{name}/{leaf}");
     rigs[0].subscriber(&durable(name), &topic("news"), 2);
     let group = format!("$share/g/$replay/earliest/{name}/news");
@@ -210,6 +212,7 @@ fn a_nodes_folder_and_stream_of_format_2_are_read() {
         assert_eq!(rig.payloads(ann), ["parked"], "{name}");
         let link = rig.resume(&durable(&topic("sought")));
         assert_eq!(rig.payloads(link), ["kept"], "{name}");
+        check_group(&mut rig, name);
 
         // The wall clock went back by 10 s between these two, which were 2 s apart.
         let page = rig.request("history/read", json!({"filter": topic("sought")}));

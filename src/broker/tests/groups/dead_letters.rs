@@ -54,7 +54,7 @@ fn a_poison_message_costs_only_its_own_deliveries_and_a_restart_costs_none() {
             let (payload, count, _) = alone(&mut rig, link);
             assert_eq!((&*payload, count), ("t/a 1", Some(3)));
             if is_crash {
-                rig.restart_group_test();
+                rig.crash_and_rejoin();
             } else {
                 rig.stop();
                 rig.start().unwrap();
@@ -148,7 +148,7 @@ fn a_dead_letter_outlasts_retention_and_a_short_disk_unless_a_rule_covers_it() {
         rig.core()
             .propose(&Command::TrimHistory(Trim { start_offset, time }));
         rig.checkpoint();
-        rig.restart_group_test();
+        rig.crash_and_rejoin();
         rig.checkpoint();
         assert_eq!(rig.look("$replay/earliest/#"), []);
         let [kept] = rig.look("$replay/1/$dead/#").try_into().unwrap();
@@ -159,7 +159,7 @@ fn a_dead_letter_outlasts_retention_and_a_short_disk_unless_a_rule_covers_it() {
             max_size: None,
             max_age: Some(Duration::from_secs(1)),
         });
-        rig.restart_group_test();
+        rig.crash_and_rejoin();
         for _ in 0..3 {
             rig.advance(1000);
             rig.checkpoint();
@@ -241,7 +241,7 @@ fn erasing_either_topic_takes_a_dead_letter_out_of_the_files() {
         assert_eq!(payloads_of(&rig.look(DEAD)), ["other"]);
         (0..4).for_each(|_| rig.checkpoint());
         assert_eq!(is_stored(&rig), !is_gone, "{filter}");
-        rig.restart_group_test();
+        rig.crash_and_rejoin();
         assert_eq!(payloads_of(&rig.look(DEAD)), ["other"]);
     }
 }

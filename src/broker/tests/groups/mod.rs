@@ -87,12 +87,40 @@ impl Rig {
         self.put(link, &packet);
     }
 
-    fn restart_group_test(&mut self) {
+    fn crash_and_rejoin(&mut self) {
         self.advance(200);
         self.flush();
         self.crash_for(0);
         self.advance(1000);
     }
+}
+
+/// Leaves a standing group for a fixture, with a dead letter and a message that has been sent once.
+pub fn leave_group(rig: &mut Rig, name: &str) {
+    let filter = format!("work/{name}");
+    rig.request(
+        "group/set",
+        json!({"group": "g", "filter": filter, "orderBy": 2, "maxDeliveries": 9}),
+    );
+    let link = rig.subscriber(&clean("worker"), &format!("$share/g/{filter}"), 1);
+    rig.publish_all(["refused", "unanswered"].map(|it| message(&filter, it, 1)));
+    let refused = rig.unacknowledged(link).remove(0);
+    rig.refuse(link, &refused);
+    rig.settle();
+    rig.lose(link);
+}
+
+pub fn check_group(rig: &mut Rig, name: &str) {
+    let dead = rig.look(&format!("$replay/earliest/$dead/group/g/work/{name}"));
+    assert_eq!(payloads_of(&dead), ["refused"], "{name}");
+    let link = rig.subscriber(&clean("worker"), &format!("$share/g/work/{name}"), 1);
+    let [again] = rig.messages(link).try_into().unwrap();
+    assert_eq!(
+        (&*again.payload, again.delivery_count),
+        ("unanswered", Some(2)),
+        "{name}"
+    );
+    rig.disconnect(link);
 }
 
 fn payloads_of(messages: &[Received]) -> Vec<&str> {
@@ -110,9 +138,9 @@ fn a_standing_group_is_owed_everything_with_no_member_through_retention_and_rest
             message("t/a", "3", 0),
         ]);
         (0..3).for_each(|_| rig.flood());
-        rig.restart_group_test();
+        rig.crash_and_rejoin();
         assert!(!rig.set_group(json!({"from": "latest", "orderBy": 2, "maxDeliveries": 5})));
-        rig.restart_group_test();
+        rig.crash_and_rejoin();
         let mut listed = rig.listed_groups();
         assert!(listed[0]["lag"].take().as_u64() > Some(0));
         let expected = json!([{"group": "g", "filter": "t/#", "members": 0, "pending": 3, "lag": null, "orderBy": 2, "maxDeliveries": 5}]);
@@ -142,7 +170,7 @@ fn a_group_starts_where_it_is_told_and_is_sought_and_deleted_with_no_member() {
         }
         rig.publish_on(&["t/a"]);
         assert_eq!(rig.packets(link), []);
-        rig.restart_group_test();
+        rig.crash_and_rejoin();
         assert_eq!(rig.listed_groups(), json!([]));
     }
 }
@@ -156,7 +184,7 @@ fn setting_a_group_that_clients_made_keeps_what_it_is_owed() {
         assert!(!rig.set_group(json!({"from": "earliest", "orderBy": 1})));
         rig.lose(link);
         rig.publish_on(&["t/b"]);
-        rig.restart_group_test();
+        rig.crash_and_rejoin();
         let link = rig.member("a", 10);
         assert_eq!(rig.payloads(link), ["t/a 0", "t/a/raw 1", "t/a 2", "t/b 0"]);
     }
@@ -195,7 +223,7 @@ fn what_no_member_may_read_stays_owed_and_the_rest_goes_on() {
             assert_eq!(rig.payloads(ann), ["t/a 1", "t/a 3"]);
             assert_eq!(rig.packets(eve), []);
             (0..3).for_each(|_| rig.flood());
-            rig.restart_group_test();
+            rig.crash_and_rejoin();
             let bob = rig.member_as("bob");
             assert_eq!(rig.payloads(bob), ["t/b 0", "t/b 2"]);
         }
