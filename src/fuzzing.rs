@@ -1,6 +1,6 @@
 //! What the targets in `fuzz/` run. Each takes any bytes, and panics only on finding a fault.
 
-use crate::api::{Action, Reply, Request, number_in};
+use crate::api::{Action, ProposerNote, Reply, Request, SensitiveRequest, number_in};
 use crate::auth::{Identity, Policy};
 use crate::config::Limits;
 use crate::log::{Journal, Recovered};
@@ -103,6 +103,11 @@ pub fn requests(input: &[u8]) {
             assert!(number_in(json, path).is_none_or(f64::is_finite));
         }
         let request = Request::parse(&op, json);
+        if let Some(sensitive) = SensitiveRequest::of(&op, json) {
+            // The copy that is ordered must not succeed where the original would fail.
+            let copy = Request::parse(&op, &sensitive.scrub(&ProposerNote::default()));
+            assert!(request.action.is_ok() || copy.action.is_err());
+        }
         let caller = Principal {
             rights: &rights,
             client_id: Some("fuzzer"),
@@ -171,6 +176,36 @@ pub fn certificates(input: &[u8]) {
     crate::net::tls::fuzz_x509(input);
 }
 
+/// Reads a user name, a client id and a topic, a line each, and then JSON: as a list of rules, and as
+/// the login service's answer.
+pub fn rules(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    let [user, client_id, name, json] = text.splitn(4, '\n').collect::<Vec<_>>()[..] else {
+        return;
+    };
+    let _ = auth::read_answer(hyper::StatusCode::OK, json.as_bytes(), user, 0);
+    let identity = Identity::with_token(user, json.as_bytes(), None);
+    let (Some(identity), Ok(())) = (identity, topic::validate_name(name)) else {
+        return;
+    };
+    let list = auth::RuleList::parse(json.as_bytes()).unwrap();
+    assert_eq!(auth::RuleList::parse(&list.encode()).as_ref(), Ok(&list));
+    let rights = Policy::default()
+        .rights(&identity, Some(client_id))
+        .unwrap();
+    assert!(!rights.may_read(name) || rights.may_subscribe(name) && rights.may_read_some_of(name));
+    let is_granted = rights.may_read(name) || rights.may_write(name);
+    let spells_dollar = String::from_utf8_lossy(&list.encode())
+        .replace("${", "")
+        .contains('$');
+    assert!(!is_granted || !name.starts_with('$') || spells_dollar);
+}
+
+/// Reads a token's header and claims, and a key server's answer, a line each.
+pub fn tokens(input: &[u8]) {
+    auth::fuzz_token(input);
+}
+
 #[cfg(test)]
 mod tests {
     use std::fs;
@@ -188,6 +223,8 @@ mod tests {
             ("access", super::access),
             ("proxies", super::proxies),
             ("certificates", super::certificates),
+            ("rules", super::rules),
+            ("tokens", super::tokens),
         ];
         let seeds = Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/seeds");
         let mut random = fastrand::Rng::with_seed(1);

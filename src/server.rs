@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
-use crate::auth::{Authenticator, Policy};
+use crate::auth::{Authenticator, ExternalSources, Policy};
 use crate::bridge::Supervisor;
 use crate::client::tls::TlsPaths;
 use crate::net::acceptor::{Acceptor, ServerContext};
@@ -89,6 +89,7 @@ impl Server {
 /// The contents of the files that a configuration names.
 pub(crate) struct ConfigFiles {
     policy: Arc<Policy>,
+    external: ExternalSources,
     /// The TLS settings of each listener.
     tls: Vec<Option<ListenerTls>>,
 }
@@ -112,6 +113,7 @@ impl ConfigFiles {
             listeners.map(|listener| listener.tls.as_ref().map(ListenerTls::load).transpose());
         Ok(Self {
             policy: Arc::new(policy),
+            external: ExternalSources::load(config.auth.as_ref()).map_err(Error::new)?,
             tls: tls.collect::<Result<_, _>>().map_err(Error::new)?,
         })
     }
@@ -131,8 +133,9 @@ impl Prepared {
     /// Recovery comes last, so that a mistake is reported at once and leaves no data folder behind.
     fn new(config: Config) -> Result<Self, Error> {
         let reloader = Reloader::new(&config);
-        let files = ConfigFiles::check_and_load(&config)?;
-        let authenticator = Authenticator::new(Arc::clone(&files.policy))
+        let mut files = ConfigFiles::check_and_load(&config)?;
+        let external = std::mem::take(&mut files.external);
+        let authenticator = Authenticator::new(Arc::clone(&files.policy), external)
             .map_err(|_| Error::new("the system has no source of randomness"))?;
         let listeners = &config.listeners;
         let sockets = listeners
@@ -167,6 +170,8 @@ impl Prepared {
                 accept_tasks.spawn(Arc::clone(acceptor).accept_all(socket));
             }
         }
+
+        accept_tasks.spawn(Arc::clone(&context).refresh_token_keys());
 
         let (reload, requests) = mpsc::sync_channel(1);
         let (mut reloader, shared) = (self.reloader, Arc::clone(&context));

@@ -29,6 +29,15 @@ pub struct Client {
 
 impl Client {
     pub fn connect(port: u16, id: &str, session: Session) -> Result<Self> {
+        Self::open(port, id, session, None)
+    }
+
+    /// A clean session whose client id is its user's name.
+    pub fn log_in(port: u16, user: &str) -> Result<Self> {
+        Self::open(port, user, Session::Clean, Some(user))
+    }
+
+    fn open(port: u16, id: &str, session: Session, user: Option<&str>) -> Result<Self> {
         let mut client = Self {
             socket: net::connect(port)?,
             reply_topic: format!("reply/{id}"),
@@ -36,7 +45,7 @@ impl Client {
             messages: VecDeque::new(),
             answer: None,
         };
-        client.exchange(|out| packets::connect(out, Version::V5, id, session, None))?;
+        client.exchange(|out| packets::connect(out, Version::V5, id, session, user))?;
         Ok(client)
     }
 
@@ -93,9 +102,17 @@ impl Client {
     }
 
     pub fn request(&mut self, op: &str, fields: &Value) -> Result<Value> {
+        self.send_request(op, fields)?;
+        self.next_reply()
+    }
+
+    pub fn send_request(&mut self, op: &str, fields: &Value) -> Result<()> {
         let topic = self.reply_topic.clone();
-        self.send(|out| packets::request(out, op, &fields.to_string(), &topic))?;
-        let reply = self.receive(&topic)?;
+        self.send(|out| packets::request(out, op, &fields.to_string(), &topic))
+    }
+
+    pub fn next_reply(&mut self) -> Result<Value> {
+        let reply = self.receive(&self.reply_topic.clone())?;
         packets::check_reply(&reply)?;
         Ok(serde_json::from_slice(&reply)?)
     }

@@ -98,6 +98,22 @@ impl<'a> Fields<'a> {
         self.take(name).map(|raw| Json::new(raw, name)).transpose()
     }
 
+    /// Reads a value as it was written.
+    pub fn raw(&mut self, name: &str) -> Option<&'a str> {
+        self.take(name)
+            .map(RawValue::get)
+            .filter(|raw| *raw != "null")
+    }
+
+    /// A value as it was written, `null` included. It is left to be read.
+    pub fn peek(&self, name: &str) -> Option<&'a str> {
+        self.members().find(|it| it.0 == name).map(|it| it.1)
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = (&str, &'a str)> {
+        self.0.iter().map(|(name, raw)| (&**name, raw.get()))
+    }
+
     pub fn flag(&mut self, name: &str) -> Result<Option<bool>> {
         self.convert(name, "must be true or false", |raw| raw.parse().ok())
     }
@@ -247,10 +263,7 @@ impl<'a> Fields<'a> {
         expected: impl Display,
         read: impl FnOnce(&'a str) -> Option<T>,
     ) -> Result<Option<T>> {
-        let raw = self
-            .take(name)
-            .map(RawValue::get)
-            .filter(|raw| *raw != "null");
+        let raw = self.raw(name);
         raw.map(|raw| read(raw).ok_or_else(|| invalid(name, expected)))
             .transpose()
     }

@@ -15,11 +15,13 @@ mod reply;
 mod retained;
 mod rooms;
 mod script;
+mod scrub;
 mod services;
 mod sessions;
 mod table;
 #[cfg(test)]
 mod tests;
+mod users;
 
 pub use bridges::BridgeOp;
 pub use erasure::EraseOp;
@@ -32,8 +34,10 @@ pub use reply::Reply;
 pub use retained::RetainedOp;
 pub use script::lua::{LuaOp, unknown_script};
 pub use script::{ScriptOp, needs_lua};
+pub use scrub::{ProposerNote, SET_USER, SensitiveRequest};
 pub use sessions::{SessionOp, SessionQuery};
 pub use table::{OPS, OpSpec};
+pub use users::{NameSearch, UserChange, UserOp, put_role, put_user};
 
 use crate::store::{Code, Json, Op, Result, Watch};
 use fields::Fields;
@@ -61,11 +65,16 @@ pub enum Action {
     Script(ScriptOp),
     Status,
     Bridge(BridgeOp),
+    User(UserOp),
 }
 
 impl Action {
     /// Whether this kind of action never changes anything.
     pub fn only_reads(&self) -> bool {
+        if let Self::User(op) = self {
+            return op.only_reads();
+        }
+
         matches!(
             self,
             Self::Wait { .. }
@@ -129,11 +138,14 @@ impl Request {
             )),
             id => Ok(id),
         });
+        let note = ProposerNote::take(op, &mut fields);
         let may_take_admin = |it: &&OpSpec| it.is_for_admins || it.name.starts_with("session/");
         let summary = spec.filter(may_take_admin).map(|_| fields.summary());
         let action = match (&reply_to, &id) {
             (Some(Err(error)), _) | (_, Err(error)) => Err(error.clone()),
-            _ => known().and_then(|spec| spec.parse(&mut fields)),
+            _ => known()
+                .and_then(|spec| spec.parse(&mut fields))
+                .map(|it| note.attach_to(it)),
         };
         Self {
             spec,

@@ -19,6 +19,8 @@ enum Verdict {
     Done,
     /// The request changed something.
     Written,
+    /// It made a password, which the reply holds.
+    Generated,
     AbsentKey,
     Failed(Error),
     /// A script returned this error, and its changes hold.
@@ -75,13 +77,30 @@ impl Reply {
         self
     }
 
+    /// Adds a generated password to the reply of a `user/set`, if that succeeded.
+    #[must_use]
+    pub fn with_password(self, password: Option<String>) -> Self {
+        let Some(password) = password.filter(|_| self.error().is_none()) else {
+            return self;
+        };
+        Self {
+            body: json::object(|it| _ = it.splice(&self.body).put("password", password)).into(),
+            verdict: Verdict::Generated,
+        }
+    }
+
+    pub fn holds_password(&self) -> bool {
+        matches!(self.verdict, Verdict::Generated)
+    }
+
     /// The error to send in place of this reply. Only `unavailable` admits that a write happened.
     #[must_use]
     pub fn withheld(&self, code: Code, why: &str) -> Self {
         match self.verdict {
-            Verdict::Written | Verdict::Committed(_) => Code::Unavailable.because(format!(
-                "the request succeeded, but its reply is withheld: {why}"
-            )),
+            Verdict::Written | Verdict::Generated | Verdict::Committed(_) => Code::Unavailable
+                .because(format!(
+                    "the request succeeded, but its reply is withheld: {why}"
+                )),
             _ => code.because(format!("the reply is withheld: {why}")),
         }
         .into()

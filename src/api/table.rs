@@ -3,7 +3,7 @@
 use super::fields::Fields;
 use super::{
     Action, bridges, erasure, export, groups, keys, messages, retained, rooms, script, services,
-    sessions,
+    sessions, users,
 };
 use crate::store::Result;
 
@@ -141,6 +141,31 @@ pub static OPS: &[OpSpec] = &[
     op("bridge/seek", &["name", "from"], bridges::seek).for_admins(),
     op("bridge/delete", &["name"], bridges::delete).for_admins(),
     op("client/events", &["clientId"], sessions::events).for_admins(),
+    op(
+        "user/set",
+        &[
+            "name",
+            "password",
+            "generatePassword",
+            "acl",
+            "roles",
+            "admin",
+            "disabled",
+        ],
+        users::set,
+    )
+    .for_admins(),
+    op("user/get", &["name"], users::get).for_admins(),
+    op("user/delete", &["name"], users::delete).for_admins(),
+    op("user/list", &["search", "after", "limit"], users::list).for_admins(),
+    op("role/set", &["name", "acl"], users::set_role).for_admins(),
+    op("role/delete", &["name"], users::delete_role).for_admins(),
+    op(
+        "role/list",
+        &["search", "after", "limit"],
+        users::list_roles,
+    )
+    .for_admins(),
 ];
 
 const fn op(

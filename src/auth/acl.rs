@@ -5,6 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::RuleSet;
+use super::pattern::Names;
 use crate::config::{LineError, significant_lines};
 use crate::mqtt::topic;
 
@@ -24,12 +25,12 @@ pub(super) enum Access {
 
 /// One `topic` or `pattern` line.
 #[derive(Debug)]
-pub(super) struct Rule {
+pub(super) struct AclLine {
     pub access: Access,
     pub filter: String,
 }
 
-impl Rule {
+impl AclLine {
     /// Reads `[access] filter`, in which the filter may hold spaces.
     fn parse(text: &str) -> Result<Self, String> {
         let (access, filter) = match first_word(text) {
@@ -65,7 +66,7 @@ fn first_word(text: &str) -> (&str, &str) {
 }
 
 /// A whole ACL file.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Acl {
     pub source: Box<str>,
     anonymous: Arc<RuleSet>,
@@ -73,11 +74,13 @@ pub(super) struct Acl {
     /// The empty rules of a user whom the file does not name.
     nothing: Arc<RuleSet>,
     patterns: Arc<RuleSet>,
+    /// Only those of the patterns that deny.
+    pattern_denials: Arc<RuleSet>,
 }
 
 impl Acl {
     pub(super) fn parse(text: &str) -> Result<Self, LineError> {
-        let mut topics = HashMap::<Option<&str>, Vec<Rule>>::default();
+        let mut topics = HashMap::<Option<&str>, Vec<AclLine>>::default();
         let mut patterns = Vec::new();
         let mut user = None;
         for (line, content) in significant_lines(text) {
@@ -92,10 +95,10 @@ impl Acl {
                 ("user", "") => return Err(fault("the user's name is missing".to_owned())),
                 ("user", name) => user = Some(name),
                 ("topic", rule) => {
-                    let rule = Rule::parse(rule).map_err(fault)?;
+                    let rule = AclLine::parse(rule).map_err(fault)?;
                     topics.entry(user).or_default().push(rule);
                 }
-                ("pattern", rule) => patterns.push(Rule::parse(rule).map_err(fault)?),
+                ("pattern", rule) => patterns.push(AclLine::parse(rule).map_err(fault)?),
                 // The line is not quoted, in case the file named is really the password file.
                 _ => {
                     let cause = "a line must start with user, topic, pattern or #";
@@ -103,8 +106,10 @@ impl Acl {
                 }
             }
         }
-        let compile = |rules: &[Rule]| Arc::new(RuleSet::compile(rules, false));
+        let compile = |rules: &[AclLine]| Arc::new(RuleSet::compile(rules, false));
         let users = topics.iter();
+        let all_patterns = Arc::new(RuleSet::compile(&patterns, true));
+        patterns.retain(|it| it.access == Access::Deny);
         Ok(Self {
             source: text.into(),
             anonymous: compile(topics.get(&None).map_or(&[], Vec::as_slice)),
@@ -112,7 +117,8 @@ impl Acl {
                 .filter_map(|(&name, rules)| Some((name?.into(), compile(rules))))
                 .collect(),
             nothing: Arc::default(),
-            patterns: Arc::new(RuleSet::compile(&patterns, true)),
+            patterns: all_patterns,
+            pattern_denials: Arc::new(RuleSet::compile(&patterns, true)),
         })
     }
 
@@ -129,13 +135,13 @@ impl Acl {
         })
     }
 
-    /// The `pattern` lines, if they apply to this client.
-    pub(super) fn patterns(&self, user: Option<&str>, client_id: Option<&str>) -> Arc<RuleSet> {
-        // As in Mosquitto, a wildcard in either name forfeits every pattern.
-        let mut names = user.iter().chain(&client_id);
-        Arc::clone(match names.any(|name| name.contains(['+', '#'])) {
-            true => &self.nothing,
-            false => &self.patterns,
+    /// The `pattern` lines that apply to a client. As in Mosquitto, a wildcard in either name
+    /// forfeits them all. One that has rules keeps the denials, or it could choose to be rid of them.
+    pub(super) fn patterns(&self, names: Names<'_>, has_rules: bool) -> Arc<RuleSet> {
+        Arc::clone(match (names.has_wildcard(), has_rules) {
+            (false, _) => &self.patterns,
+            (true, true) => &self.pattern_denials,
+            (true, false) => &self.nothing,
         })
     }
 }

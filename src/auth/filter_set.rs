@@ -40,8 +40,8 @@ impl FilterSet {
 }
 
 #[derive(Debug)]
-struct CompiledFilter {
-    text: Box<str>,
+pub(super) struct CompiledFilter {
+    pub text: Box<str>,
     shape: Shape,
 }
 
@@ -58,7 +58,7 @@ enum Shape {
 }
 
 impl CompiledFilter {
-    fn new(text: &str) -> Self {
+    pub(super) fn new(text: &str) -> Self {
         let shape = match text.as_bytes().split_at(topic::literal_prefix(text).len()) {
             (_, b"") => Shape::Topic,
             (parent, b"/#") => Shape::Subtree(parent.len()),
@@ -70,7 +70,7 @@ impl CompiledFilter {
     }
 
     #[inline]
-    fn matches(&self, topic: &str) -> bool {
+    pub(super) fn matches(&self, topic: &str) -> bool {
         let (text, bytes) = (self.text.as_bytes(), topic.as_bytes());
         match self.shape {
             Shape::Topic => bytes == text,

@@ -19,6 +19,47 @@ const SALT_LEN: usize = 12;
 /// An entry that asks for more is taken for a mistake, since each login allocates this much.
 const MAX_ARGON2_KIB: u32 = 1 << 20;
 
+/// A generated password has this many random bytes, which no number of guesses can find.
+const GENERATED_LEN: usize = 24;
+
+/// A password that is yet to be hashed.
+pub(crate) enum NewPassword {
+    Given(String),
+    Generated,
+}
+
+#[derive(Clone)]
+pub(crate) struct HashedPassword {
+    /// The hash's text.
+    pub hash: String,
+    /// The password itself, if it was generated.
+    pub generated: Option<String>,
+}
+
+impl NewPassword {
+    pub(crate) fn is_slow(&self) -> bool {
+        matches!(self, Self::Given(_))
+    }
+
+    pub(crate) fn hash(self) -> HashedPassword {
+        const NO_RANDOMNESS: &str = "AWS-LC aborts rather than return without random bytes";
+        let (password, iterations, is_generated) = match self {
+            Self::Given(password) => (password, PasswordHash::ITERATIONS, false),
+            Self::Generated => {
+                let random = rand::generate(&SystemRandom::new()).expect(NO_RANDOMNESS);
+                let bytes: [u8; GENERATED_LEN] = random.expose();
+                // Hexadecimal needs no quoting in a shell, a URL or a device's settings.
+                let digits = bytes.map(|byte| format!("{byte:02x}"));
+                (digits.concat(), NonZeroU32::MIN, true)
+            }
+        };
+        HashedPassword {
+            hash: PasswordHash::create(password.as_bytes(), iterations).expect(NO_RANDOMNESS),
+            generated: is_generated.then_some(password),
+        }
+    }
+}
+
 pub(crate) struct PasswordHash {
     scheme: Scheme,
     salt: Box<[u8]>,
@@ -36,6 +77,36 @@ enum Scheme {
 }
 
 impl PasswordHash {
+    /// The rounds of PBKDF2 for a password that a person has chosen.
+    pub(crate) const ITERATIONS: NonZeroU32 = NonZeroU32::new(220_000).unwrap();
+
+    /// Reads a count of rounds. AWS-LC takes no more than fit in a C `int`.
+    pub(crate) fn parse_iterations(text: &str) -> Result<NonZeroU32, &'static str> {
+        let count = text.parse::<NonZeroU32>().ok();
+        (count.filter(|it| i32::try_from(it.get()).is_ok())).ok_or("bad iteration count")
+    }
+
+    /// A hash of the default strength that no known password has.
+    pub(super) fn unmatchable() -> Self {
+        Self {
+            scheme: Scheme::Pbkdf2 {
+                iterations: Self::ITERATIONS,
+            },
+            salt: [0; SALT_LEN].into(),
+            digest: [0; SHA512_OUTPUT_LEN].into(),
+        }
+    }
+
+    /// Whether it has the one round of a generated password, so that checking it needs no thread.
+    pub(super) fn is_quick(&self) -> bool {
+        matches!(
+            self.scheme,
+            Scheme::Pbkdf2 {
+                iterations: NonZeroU32::MIN
+            }
+        )
+    }
+
     /// The text of a new `$7$` hash. Fails only if the system has no source of randomness.
     pub(crate) fn create(password: &[u8], iterations: NonZeroU32) -> Result<String, Unspecified> {
         let salt: [u8; SALT_LEN] = rand::generate(&SystemRandom::new())?.expose();
@@ -45,8 +116,8 @@ impl PasswordHash {
         Ok(format!("$7${iterations}${salt}${digest}"))
     }
 
-    /// Checks a password. It is slow on purpose, so never call it on a thread that does I/O.
-    pub(super) fn verify(&self, password: &[u8]) -> bool {
+    /// Checks a password. Unless the hash `is_quick`, never call this on a thread that does I/O.
+    pub(crate) fn verify(&self, password: &[u8]) -> bool {
         let mut found = vec![0; self.digest.len()];
         match &self.scheme {
             Scheme::Sha512 => {
@@ -81,7 +152,7 @@ impl FromStr for PasswordHash {
         let (scheme, salt, digest) = match text.split('$').collect::<Vec<_>>()[..] {
             ["", "6", salt, digest] => (Scheme::Sha512, salt, digest),
             ["", "7", iterations, salt, digest] => {
-                let iterations = iterations.parse().or(Err("bad iteration count"))?;
+                let iterations = Self::parse_iterations(iterations)?;
                 (Scheme::Pbkdf2 { iterations }, salt, digest)
             }
             ["", "argon2id", version, costs, salt, digest] => {

@@ -1,18 +1,54 @@
-//! An ACL's filter with `%u` or `%c` in it. It is matched as it stands, so that clients share it.
+//! A filter with a user's name or a client id in it. It is matched as it stands, so that clients
+//! share it.
 
 use super::acl::PRESENCE;
 
-/// What `%u` and `%c` stand for. Neither holds a wildcard.
+/// What `%u` and `%c` stand for.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Names<'a> {
     pub user: Option<&'a str>,
     pub client_id: Option<&'a str>,
+    /// The names by which nothing is granted, because they could widen a pattern.
+    pub odd: NameSet,
+}
+
+/// Some of a client's two names.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct NameSet {
+    user: bool,
+    client_id: bool,
+}
+
+impl<'a> Names<'a> {
+    pub(super) fn new(user: Option<&'a str>, client_id: Option<&'a str>) -> Self {
+        let mut names = Self {
+            user,
+            client_id,
+            odd: NameSet::default(),
+        };
+        // The user `ann/private` must not be granted a corner of the tree of the user `ann`.
+        let is_odd = |name: Option<&str>| {
+            names.has_wildcard() || name.is_some_and(|it| it.is_empty() || it.contains('/'))
+        };
+        names.odd = NameSet {
+            user: is_odd(user),
+            client_id: is_odd(client_id),
+        };
+        names
+    }
+
+    pub(super) fn has_wildcard(self) -> bool {
+        (self.user.iter().chain(&self.client_id)).any(|name| name.contains(['+', '#']))
+    }
 }
 
 #[derive(Debug)]
 pub(super) struct Pattern {
     pub text: Box<str>,
     pieces: Box<[PatternPiece]>,
+    uses: NameSet,
+    /// The last byte of every topic that it matches, if that is known. It turns most others away.
+    last_byte: Option<u8>,
     /// Whether it grants. A denial applies whatever the names are.
     is_grant: bool,
 }
@@ -40,38 +76,45 @@ impl PatternPiece {
             Self::Subtree => Some("/#"),
         }
     }
-
-    fn is_name(&self) -> bool {
-        matches!(self, Self::User | Self::ClientId)
-    }
 }
 
 impl Pattern {
-    /// Compiles a valid filter. Returns `None` if it has no name in it.
+    /// Compiles a valid filter of the ACL file. Returns `None` if it has no name in it.
     pub(super) fn new(filter: &str, is_grant: bool) -> Option<Self> {
-        let (mut pieces, mut rest) = (Vec::new(), filter.chars());
-        while let Some(next) = rest.next() {
-            let piece = match (next, rest.as_str().as_bytes(), pieces.last_mut()) {
-                ('%', [b'u', ..], _) => PatternPiece::User,
-                ('%', [b'c', ..], _) => PatternPiece::ClientId,
-                ('/', [b'#'], _) => PatternPiece::Subtree,
-                ('+', ..) => PatternPiece::Level,
-                (_, _, Some(PatternPiece::Text(text))) => {
+        Self::with_placeholders(filter, is_grant, ["%u", "%c"])
+    }
+
+    /// Does the same for a filter that spells the user and the client id in another way.
+    pub(super) fn with_placeholders(
+        filter: &str,
+        is_grant: bool,
+        [user, client_id]: [&str; 2],
+    ) -> Option<Self> {
+        let (mut pieces, mut rest) = (Vec::new(), filter);
+        while let Some(next) = rest.chars().next() {
+            let (piece, len) = match (next, pieces.last_mut()) {
+                _ if rest.starts_with(user) => (Some(PatternPiece::User), user.len()),
+                _ if rest.starts_with(client_id) => (Some(PatternPiece::ClientId), client_id.len()),
+                _ if rest == "/#" => (Some(PatternPiece::Subtree), rest.len()),
+                ('+', _) => (Some(PatternPiece::Level), 1),
+                (_, Some(PatternPiece::Text(text))) => {
                     text.push(next);
-                    continue;
+                    (None, next.len_utf8())
                 }
-                _ => PatternPiece::Text(next.into()),
+                _ => (Some(PatternPiece::Text(next.into())), next.len_utf8()),
             };
-            if matches!(
-                piece,
-                PatternPiece::User | PatternPiece::ClientId | PatternPiece::Subtree
-            ) {
-                rest.next();
-            }
-            pieces.push(piece);
+            pieces.extend(piece);
+            rest = &rest[len..];
         }
-        pieces.iter().any(PatternPiece::is_name).then(|| Self {
+        let uses = NameSet {
+            user: pieces.iter().any(|it| matches!(it, PatternPiece::User)),
+            client_id: pieces.iter().any(|it| matches!(it, PatternPiece::ClientId)),
+        };
+        let ends_in_text = matches!(pieces.last(), Some(PatternPiece::Text(_)));
+        (uses.user || uses.client_id).then(|| Self {
             text: filter.into(),
+            uses,
+            last_byte: filter.bytes().last().filter(|_| ends_in_text),
             pieces: pieces.into(),
             is_grant,
         })
@@ -82,22 +125,28 @@ impl Pattern {
         let spelled = self.pieces.iter().map(|piece| piece.spell(names));
         let filter = spelled.collect::<Option<String>>()?;
         // The client id `$kv` must not turn `%c/#` into a grant of every key.
-        let has_gained = |start| filter.starts_with(start) && !self.text.starts_with(start);
-        let is_widened = has_gained("$") || has_gained(PRESENCE) || self.has_odd_name(names);
-        (!(self.is_grant && is_widened)).then_some(filter)
+        let has_gained = |start| {
+            filter.starts_with(start)
+                && !matches!(&self.pieces[0], PatternPiece::Text(it) if it.starts_with(start))
+        };
+        let is_void = match self.is_grant {
+            true => has_gained("$") || has_gained(PRESENCE) || self.has_odd_name(names),
+            // A name has brought a wildcard, which no topic holds, so there is nothing to deny.
+            false => filter.matches(['+', '#']).count() > self.text.matches(['+', '#']).count(),
+        };
+        (!is_void).then_some(filter)
     }
 
-    /// The user `ann/private` must not be granted a corner of the tree of the user `ann`.
     #[inline]
     fn has_odd_name(&self, names: Names<'_>) -> bool {
-        let used = self.pieces.iter().filter(|piece| piece.is_name());
-        (used.filter_map(|piece| piece.spell(names))).any(|it| it.is_empty() || it.contains('/'))
+        self.uses.user && names.odd.user || self.uses.client_id && names.odd.client_id
     }
 
     /// Whether what `expand` gives matches `topic`.
     #[inline]
     pub(super) fn matches(&self, topic: &str, names: Names<'_>) -> bool {
-        if !self.fits(topic, names) {
+        let ends_otherwise = |byte| topic.as_bytes().last() != Some(&byte);
+        if self.last_byte.is_some_and(ends_otherwise) || !self.fits(topic, names) {
             false
         } else if topic.starts_with('$') {
             !self.text.starts_with('+') && self.expand(names).is_some()
@@ -141,10 +190,7 @@ mod tests {
         for _ in 0..20_000 {
             let filter = path(&mut rng, &levels, 3);
             let (user, client_id) = (path(&mut rng, &words, 2), path(&mut rng, &words, 1));
-            let names = Names {
-                user: Some(&user),
-                client_id: rng.bool().then_some(&client_id),
-            };
+            let names = Names::new(Some(&user), rng.bool().then_some(&client_id));
             let pattern = Pattern::new(&filter, rng.bool());
             let Some(pattern) = pattern.filter(|_| topic::validate_filter(&filter).is_ok()) else {
                 continue;

@@ -2,16 +2,24 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use foldhash::HashSet;
 use tracing::warn;
 
 use super::acl::Acl;
 use super::passwords::Passwords;
+use super::pattern::Names;
 use super::rights::ClientAcl;
-use super::{Identity, Rights};
+use super::{Account, Identity, Rights, StoredUser};
 use crate::config::{Auth, FileError, LineError, read_text, significant_lines};
+
+pub(crate) const NOT_LET_IN: &str = "the user is no longer let in";
+const NAME_IS_TAKEN: &str =
+    "a token or the login service cannot name an admin, or a user who has a password";
+
+/// Those who have only what they are granted are under this where there is no ACL file.
+static EMPTY_ACL: LazyLock<Acl> = LazyLock::new(Acl::default);
 
 /// The access rules at one moment. They never change: a reload makes a new policy.
 #[derive(Clone, Debug, Default)]
@@ -129,8 +137,21 @@ impl Policy {
         self.passwords.as_deref()
     }
 
-    pub(crate) fn checks_passwords(&self) -> bool {
-        self.passwords.is_some()
+    pub(crate) fn is_open(&self) -> bool {
+        self.is_open
+    }
+
+    pub(crate) fn has_in_file(&self, user: &str) -> bool {
+        self.passwords().is_some_and(|it| it.get(user).is_some())
+    }
+
+    pub(crate) fn admins_in_file(&self) -> Vec<String> {
+        let admins = self.admins.iter().filter(|name| self.has_in_file(name));
+        admins.cloned().collect()
+    }
+
+    pub(crate) fn is_admin(&self, user: &str, record: Option<&StoredUser>) -> bool {
+        self.admins.contains(user) || record.is_some_and(|it| it.is_admin)
     }
 
     /// The identity of a client that proves no name, or `None` if such clients are not let in.
@@ -142,37 +163,84 @@ impl Policy {
         }
     }
 
-    /// What `identity` may do, or `None` if it is no longer let in. HTTP has no client id.
+    /// The rights of a client whose user has no record.
+    #[cfg(any(test, fuzzing))]
     pub(crate) fn rights(&self, identity: &Identity, client_id: Option<&str>) -> Option<Rights> {
-        self.lets_in(identity).then(|| {
-            if *identity == Identity::Open {
-                return Rights::unrestricted();
-            }
-            let user = identity.user();
-            let is_admin = user.is_some_and(|name| self.admins.contains(name));
-            let acl = self
-                .acl
-                .as_ref()
-                .filter(|_| !is_admin)
-                .map(|acl| ClientAcl {
-                    topics: acl.topics(user),
-                    patterns: acl.patterns(user, client_id),
-                    client_id: client_id.map(Box::from),
-                    is_named: user.is_some_and(|name| acl.names(name)),
-                });
-            Rights::new(identity.clone(), is_admin, acl)
-        })
+        self.rights_with(identity, client_id, None)
     }
 
-    /// Whether `identity` is let in.
-    pub(crate) fn lets_in(&self, identity: &Identity) -> bool {
+    /// What `identity` may do, or `None` if it is not let in. HTTP has no client id.
+    pub(crate) fn rights_with(
+        &self,
+        identity: &Identity,
+        client_id: Option<&str>,
+        account: Option<Account<'_>>,
+    ) -> Option<Rights> {
+        let account = account.filter(|_| !self.is_open);
+        let (user, record) = (identity.user(), account.map(|it| it.user));
+        self.admit(identity, record).ok()?;
+        if *identity == Identity::Open {
+            return Some(Rights::unrestricted());
+        }
+        let is_admin = user.is_some_and(|name| self.is_admin(name, record));
+        let needs_grants = account.is_some() || identity.is_external();
+        let file = (self.acl.as_deref()).or_else(|| needs_grants.then(|| &*EMPTY_ACL));
+        let acl = file.filter(|_| !is_admin).map(|file| {
+            // What an admin has stored outranks what a token or the service says.
+            let mut rules = account.map(Account::rule_lists).unwrap_or_default();
+            rules.extend(identity.external().map(|login| login.rules.clone()));
+            rules.retain(|list| !list.is_empty());
+            let names = Names::new(user, client_id);
+            let sets = [file.topics(user), file.patterns(names, !rules.is_empty())];
+            ClientAcl::new(
+                names,
+                sets,
+                rules,
+                user.is_some_and(|name| file.names(name)),
+            )
+        });
+        Some(Rights::new(identity.clone(), is_admin, acl))
+    }
+
+    /// Says why `identity` is not let in, given the record that is stored under its name.
+    pub(crate) fn admit(
+        &self,
+        identity: &Identity,
+        record: Option<&StoredUser>,
+    ) -> Result<(), &'static str> {
+        self.admit_by_files(identity)?;
+        let record = record.filter(|_| !self.is_open);
+        let has_password = record.is_some_and(|it| it.password.is_some());
         match identity {
+            _ if record.is_some_and(|it| it.is_disabled) => Err("the user is disabled"),
+            Identity::Stored(_) if !has_password => Err(NOT_LET_IN),
+            Identity::External(_) if has_password || record.is_some_and(|it| it.is_admin) => {
+                Err(NAME_IS_TAKEN)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Says why `identity` is not let in, whatever is stored under its name.
+    pub(crate) fn admit_by_files(&self, identity: &Identity) -> Result<(), &'static str> {
+        let is_let_in = match identity {
             Identity::Open => self.is_open,
             Identity::Anonymous | Identity::Password(_) if self.is_shared => true,
             Identity::Anonymous => self.allow_anonymous,
-            Identity::Password(name) => self.passwords().is_some_and(|it| it.get(name).is_some()),
+            Identity::Password(name) => self.has_in_file(name),
             Identity::Certificate(_) => true,
-        }
+            Identity::External(it)
+                if self.has_in_file(&it.name) || self.is_admin(&it.name, None) =>
+            {
+                return Err(NAME_IS_TAKEN);
+            }
+            Identity::Stored(_) | Identity::External(_) => !self.is_open,
+        };
+        is_let_in.then_some(()).ok_or(NOT_LET_IN)
+    }
+
+    pub(crate) fn lets_in(&self, identity: &Identity) -> bool {
+        self.admit_by_files(identity).is_ok()
     }
 
     /// Whether it is plain, without a look at any user, that all whom `earlier` lets in still are.
@@ -185,7 +253,7 @@ impl Policy {
                 it.passwords.as_ref().map(Arc::as_ptr),
             )
         };
-        key(self) == key(earlier)
+        key(self) == key(earlier) && self.admins == earlier.admins
     }
 
     /// What the session of `owner` may collect while its client is away, or `None` if its user is
@@ -195,21 +263,21 @@ impl Policy {
         &self,
         owner: &Identity,
         client_id: &str,
+        account: Option<Account<'_>>,
         last: &Rights,
     ) -> Option<Rights> {
         if self.has_changed_kind(owner) {
             return Some(Rights::unrestricted());
         }
-        let rights = self.rights(owner, Some(client_id))?;
-        let has_password = (owner.user().zip(self.passwords()))
-            .is_some_and(|(name, file)| file.get(name).is_some());
+        let rights = self.rights_with(owner, Some(client_id), account)?;
+        let is_known = account.is_some() || owner.user().is_some_and(|name| self.has_in_file(name));
         let has_left_acl = last.is_named() && !rights.is_named() && !rights.may_read_everything();
-        (has_password || !has_left_acl).then_some(rights)
+        (is_known || !has_left_acl).then_some(rights)
     }
 
     /// Whether `claimant` may have the session that `owner` created.
     pub(crate) fn may_claim(&self, owner: &Identity, claimant: &Identity) -> bool {
-        let was_anonymous = *owner == Identity::Anonymous && self.rights(owner, None).is_none();
+        let was_anonymous = *owner == Identity::Anonymous && !self.lets_in(owner);
         owner.same_user(claimant) || self.has_changed_kind(owner) || was_anonymous
     }
 
@@ -218,8 +286,8 @@ impl Policy {
     fn has_changed_kind(&self, owner: &Identity) -> bool {
         match owner {
             Identity::Open => !self.is_open,
-            Identity::Anonymous | Identity::Password(_) => self.is_open,
             Identity::Certificate(_) => false,
+            _ => self.is_open,
         }
     }
 }

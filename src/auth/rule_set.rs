@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use aws_lc_rs::digest::{SHA256, digest};
 
-use super::acl::{Access, PRESENCE, Rule, validate_filter};
+use super::acl::{Access, AclLine, PRESENCE, validate_filter};
 use super::filter_set::FilterSet;
 use super::pattern::{Names, Pattern};
 use crate::mqtt::topic;
@@ -61,7 +61,7 @@ impl RuleFilters {
 }
 
 impl RuleSet {
-    pub(super) fn compile(rules: &[Rule], has_names: bool) -> Self {
+    pub(super) fn compile(rules: &[AclLine], has_names: bool) -> Self {
         let with = |wanted: &[Access]| {
             let chosen = rules.iter().filter(|rule| wanted.contains(&rule.access));
             let is_grant = wanted != [Access::Deny];
@@ -97,7 +97,7 @@ impl RuleSet {
             serde_json::from_slice(stored).ok()?;
         let rule = |access, filter: String| {
             validate_filter(&filter).ok()?;
-            Some(Rule { access, filter })
+            Some(AclLine { access, filter })
         };
         let denials = deny.into_iter().map(|it| rule(Access::Deny, it));
         let grants = read.into_iter().map(|it| rule(Access::Read, it));
@@ -107,9 +107,12 @@ impl RuleSet {
 
     /// A hash of `encode_reading`, which is the same in every process.
     pub(crate) fn id(&self) -> u64 {
-        *self.id.get_or_init(|| {
-            let hash = digest(&SHA256, &self.encode_reading());
-            u64::from_be_bytes(*hash.as_ref().first_chunk().expect("it has 32 bytes"))
-        })
+        *self.id.get_or_init(|| id_of(&self.encode_reading()))
     }
+}
+
+/// Names rules by their stored form.
+pub(super) fn id_of(stored: &[u8]) -> u64 {
+    let hash = digest(&SHA256, stored);
+    u64::from_be_bytes(*hash.as_ref().first_chunk().expect("it has 32 bytes"))
 }

@@ -83,6 +83,11 @@ fn a_salt_may_have_64_bytes() {
                 905FCZm6IzLrM+WCkChiVVHeV86yUGK9vGs+CrfIPUv6Q==";
     let hash: PasswordHash = text.parse().unwrap();
     assert!(hash.verify(b"secret") && !hash.verify(b"secret "));
+    assert!(
+        text.replace("$1000$", "$2147483648$")
+            .parse::<PasswordHash>()
+            .is_err()
+    );
 }
 
 #[test]
@@ -170,4 +175,83 @@ fn clients_under_one_acl_share_its_rules() {
         .zip(b.rule_sets().unwrap());
     assert!(pairs.all(|(one, other)| std::sync::Arc::ptr_eq(one, other)));
     assert!(a.may_read("d/a/x") && !a.may_read("d/b/x") && b.may_read("d/b/x"));
+}
+
+fn rule_list(lines: &[impl AsRef<str>]) -> String {
+    let rule = |line: &str| {
+        let words = Vec::from_iter(line.splitn(3, ' '));
+        serde_json::json!({"permission": words[0], "action": words[1], "topic": words[2]})
+    };
+    serde_json::Value::from_iter(lines.iter().map(|it| rule(it.as_ref()))).to_string()
+}
+
+fn rights_by_rules(acl: &str, rules: &[impl AsRef<str>], user: &str, client_id: &str) -> Rights {
+    let identity = Identity::with_token(user, rule_list(rules).as_bytes(), None).unwrap();
+    (Policy::with_acl(acl, &[]).rights(&identity, Some(client_id))).unwrap()
+}
+
+#[test]
+fn the_files_denials_come_first_then_the_first_rule_and_then_the_files_grants() {
+    let acl = "pattern deny a/pattern\npattern b/#\nuser ann\ntopic deny a/own\ntopic c/#";
+    let rules = [
+        "allow publish a/first",
+        "deny all a/first",
+        "deny all +/rule",
+        "allow all a/#",
+    ];
+    // A wildcard in the client id forfeits the patterns' grants, but not their denials.
+    for client_id in ["c", "+"] {
+        let rights = rights_by_rules(acl, &rules, "ann", client_id);
+        for topic in ["a/pattern", "a/own", "a/rule", "b/rule", "c/rule", "d"] {
+            assert!(
+                !rights.may_read(topic) && !rights.may_write(topic),
+                "{topic}"
+            );
+        }
+        assert!(rights.may_write("a/first") && !rights.may_read("a/first"));
+        assert!(rights.may_read("a/x") && rights.may_read("c/x"));
+        assert_eq!(rights.may_read("b/x"), client_id == "c");
+    }
+}
+
+#[test]
+fn a_name_cannot_widen_a_rule() {
+    for (filter, user, client_id, topic) in [
+        ("u/${username}/#", "ann/private", "c", "u/ann/private/x"),
+        ("u/${username}/#", "+", "c", "u/ann/x"),
+        ("u/${username}", "ann", "#", "u/ann"),
+        ("${clientid}/#", "ann", "$kv", "$kv/k"),
+        ("$SYS/${clientid}/#", "ann", "clients", "$SYS/clients/bob"),
+        ("u/${username}", "${clientid}", "bob", "u/bob"),
+        ("u/%u", "ann", "c", "u/ann"),
+    ] {
+        let rights = rights_by_rules("", &[format!("allow all {filter}")], user, client_id);
+        assert!(
+            !rights.may_read(topic) && !rights.may_write(topic),
+            "{filter}"
+        );
+    }
+    let rules = ["deny all u/${username}/locked", "allow all u/#"];
+    assert!(!rights_by_rules("", &rules, "a/b", "+").may_write("u/a/b/locked"));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    /// Whatever lets a search, a group or a SUBSCRIBE skip topics must agree with `may_read`.
+    #[test]
+    fn no_shortcut_hides_a_topic_that_rules_let_be_read(
+        rules in prop::collection::vec(
+            "(allow|deny) (all|subscribe|publish) (a|b|\\+|\\$\\{username\\})(/a|/b|/\\+)?(/#)?", 0..6),
+        acl in "(pattern (read|deny) (a|\\+|%u)/(a|b|#)\n){0,2}user a\n(topic (read|deny) (a|b)/(a|\\+)\n){0,2}",
+        filter in "(a|b|\\+)(/a|/b|/\\+)?(/#)?",
+    ) {
+        let rights = rights_by_rules(&acl, &rules, "a", "c");
+        for topic in ["a", "b", "a/a", "a/b", "b/a", "b/b", "a/a/a", "b/a/b"] {
+            if rights.may_read(topic) && crate::mqtt::topic::matches(&filter, topic) {
+                prop_assert!(rights.may_subscribe(&filter) && rights.may_read_some_of(&filter));
+                prop_assert!(rights.narrow("").iter().any(|it| topic.starts_with(it)));
+            }
+        }
+    }
 }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use super::delivery::{Decoded, Ending, Finished, LinkPacket, Task, Turn};
 use super::state::{ClientAction, Command, DisconnectCause};
-use super::{BufferSlot, CallId, ConnectionKey, Core, Flow, Input, Memory, Packets};
-use crate::api::Reply;
-use crate::auth::Identity;
+use super::{BufferSlot, CallId, ConnectionKey, Core, Flow, Input, Memory, Packets, PasswordJob};
+use crate::api::{REQUEST_PREFIX, Reply};
+use crate::auth::{Identity, NewPassword, StoredUser};
 use crate::mqtt::{Connect, Packet, Publish, Reason, Version, Violation};
 use crate::store::{Code, Json};
 
@@ -98,7 +98,7 @@ impl Core {
 
     #[inline]
     fn take_publish(&mut self, turn: &mut Turn, publish: &Publish<'_>) -> Result<(), Violation> {
-        let (delivery, view) = self.delivering();
+        let delivery = &mut self.delivery;
         let aliased;
         let topic = match publish.alias {
             Some(alias) => {
@@ -111,7 +111,25 @@ impl Core {
         if delivery.is_for_link(turn.key, topic) {
             return self.take_link_publish(turn, publish, topic);
         }
-        let publication = delivery.take_publish(&view, turn, publish, topic);
+        self.take_ordinary_publish(turn, publish, topic)
+    }
+
+    #[inline(always)]
+    fn take_ordinary_publish(
+        &mut self,
+        turn: &mut Turn,
+        publish: &Publish<'_>,
+        topic: &str,
+    ) -> Result<(), Violation> {
+        let (delivery, view) = self.delivering();
+        let scrubbed;
+        let mut publication = delivery.take_publish(&view, turn, publish, topic);
+        if topic.starts_with(REQUEST_PREFIX)
+            && let Some(payload) = delivery.scrub_publication(&view, turn.key, &publication)
+        {
+            scrubbed = payload;
+            publication.message.payload = &scrubbed;
+        }
         self.propose_publish(turn, ClientAction::Publish(&publication))
     }
 
@@ -124,11 +142,13 @@ impl Core {
     ) -> Result<(), Violation> {
         let (delivery, view) = self.delivering();
         match delivery.take_link_packet(&view, turn, publish, topic)? {
-            LinkPacket::Ordinary => {
-                let publication = delivery.take_publish(&view, turn, publish, topic);
-                self.propose_publish(turn, ClientAction::Publish(&publication))
-            }
+            LinkPacket::Ordinary => self.take_ordinary_publish(turn, publish, topic),
             LinkPacket::Relayed(publication, sequence) => {
+                // A request that a bridge relays is refused, but it is still ordered.
+                let scrubbed = delivery.scrub_publication(&view, turn.key, &publication);
+                let mut publication = publication;
+                publication.message.payload =
+                    scrubbed.as_deref().unwrap_or(publication.message.payload);
                 self.propose_publish(turn, ClientAction::Relay(&publication, sequence))
             }
             LinkPacket::Taken => {
@@ -246,9 +266,20 @@ impl Core {
         self.delivery.forfeit_allowance(client_id);
     }
 
-    /// Takes a request from outside MQTT. Its reply comes from `next_answered_call`.
-    pub fn call(&mut self, call: CallId, identity: &Identity, op: &str, payload: &[u8]) {
-        if self.delivery.begin_call(call, identity)
+    /// Takes a request from outside MQTT. Its reply comes from `next_answered_call`. The `hash` is
+    /// that of its `password_to_hash`.
+    pub fn call(
+        &mut self,
+        call: CallId,
+        identity: &Identity,
+        op: &str,
+        payload: &[u8],
+        hash: Option<String>,
+    ) {
+        let (delivery, view) = self.delivering();
+        let scrubbed = delivery.scrub(identity, op, payload, hash);
+        let payload = scrubbed.as_deref().unwrap_or(payload);
+        if delivery.begin_call(&view, call, Some(identity))
             && !self.propose(&Command::Call {
                 call,
                 identity,
@@ -259,6 +290,53 @@ impl Core {
             let why = "the request is larger than NATS's max_payload";
             self.delivery.refuse_call(call, Code::TooLarge.because(why));
         }
+    }
+
+    /// Makes a call that succeeds once this node has applied all that has been ordered so far.
+    pub fn call_barrier(&mut self, call: CallId) {
+        let (delivery, view) = self.delivering();
+        if delivery.begin_call(&view, call, None) {
+            self.propose(&Command::Barrier(call));
+        }
+    }
+
+    pub fn is_replicated(&self) -> bool {
+        self.order.replica().is_some()
+    }
+
+    pub fn stored_user(&self, name: &str) -> Option<Arc<StoredUser>> {
+        self.state.users().records().get(name).cloned()
+    }
+
+    pub fn has_stored_users(&self) -> bool {
+        !self.state.users().records().is_empty()
+    }
+
+    /// Says why a login is not let in.
+    pub fn admit(&self, identity: &Identity) -> Result<(), &'static str> {
+        self.delivery.admit_login(&self.view(), identity)?;
+        self.state.admit_user(identity)
+    }
+
+    /// What the driver must hash, outside the lock, before it makes this call.
+    pub fn password_to_hash(
+        &self,
+        caller: &Identity,
+        op: &str,
+        payload: &[u8],
+    ) -> Option<NewPassword> {
+        self.delivery
+            .password_to_hash(&self.view(), caller, op, payload)
+    }
+
+    /// The hash that a paused connection waits for, unless the driver has taken it already.
+    pub fn take_password_job(&mut self, key: ConnectionKey) -> Option<PasswordJob> {
+        self.delivery.take_password_job(key)
+    }
+
+    /// The job has been run. The connection may have been released since.
+    pub fn resume(&mut self, key: ConnectionKey) {
+        self.delivery.resume(key);
     }
 
     /// Whether a request must be offered again later, for a script that has claimed its key or for a sweep.

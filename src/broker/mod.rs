@@ -18,6 +18,7 @@
 //! | reads | `finish_read` | `next_read` |
 //! | HTTP | `call`, `abandon_call` | `next_answered_call` |
 //! | bridges | `claim_bridge`, `step_bridge` | `take_woken_bridges`, `take_excerpt` |
+//! | new passwords | `resume` | `take_password_job`, `password_to_hash` |
 //! | scripts | `finish_script` | `next_script` |
 //! | the stream | `apply_entry` | `wants_entry`, `next_entry` |
 //! | gossip | `hear_gossip` | `has_gossip`, `next_gossip` |
@@ -39,8 +40,8 @@ use std::sync::Arc;
 
 pub use bridges::BridgeRun;
 pub use delivery::{
-    BufferSlot, Census, ConnectionKey, Excerpt, ExcerptEntry, Flow, Input, Packets, SendBuffer,
-    SyncPoint, stats,
+    BufferSlot, Census, ConnectionKey, Excerpt, ExcerptEntry, Flow, Input, Packets, PasswordJob,
+    SendBuffer, SyncPoint, stats,
 };
 pub use durability::{CheckpointDraft, Commit};
 pub use memory::{Charge, Memory, SMALL_BYTES, UploadMeter};

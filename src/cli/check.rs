@@ -17,8 +17,12 @@ pub(super) fn run(args: serve::Args) -> CliResult {
         let who = match &config.auth {
             _ if listener.wants_client_certificate() => "holders of a client certificate",
             None => "everyone, as an admin",
+            Some(auth) if auth.jwt.is_some() && auth.allow_anonymous => {
+                "users with a password or a token, and anonymous clients"
+            }
+            Some(auth) if auth.jwt.is_some() => "users with a password or a token",
             Some(auth) if !auth.allow_anonymous => "users with a password",
-            Some(auth) if auth.password_file.is_none() => "everyone, as an anonymous client",
+            Some(auth) if !auth.checks_passwords() => "everyone, as an anonymous client",
             Some(_) => "users with a password, and anonymous clients",
         };
         writeln!(

@@ -45,6 +45,7 @@ enum TopCommand {
     /// Set a user's password, from a prompt or standard input
     #[command(after_help = "Examples:
   caddis passwd /etc/caddis/passwd ann
+  caddis passwd /etc/caddis/passwd sensor-1 --generate
   caddis passwd /etc/caddis/passwd ann --delete")]
     Passwd(passwd::Args),
     /// Make a development CA, with server and client certificates, or revoke one

@@ -1,13 +1,13 @@
 //! `caddis passwd`: sets or removes one user's entry in a password file.
 
 use std::fs;
-use std::io::{self, BufRead, ErrorKind, IsTerminal};
+use std::io::{self, BufRead, ErrorKind, IsTerminal, Write};
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
 use super::replace::LockedFile;
 use super::{CliError, CliResult};
-use crate::auth::PasswordHash;
+use crate::auth::{HashedPassword, NewPassword, PasswordHash};
 use crate::config::{FileError, significant_lines};
 use crate::mqtt::topic::is_clean_text;
 
@@ -23,8 +23,11 @@ pub(super) struct Args {
     /// Remove the user
     #[arg(short = 'D', long, conflicts_with = "iterations")]
     delete: bool,
-    /// Rounds of PBKDF2. Fewer suit a fleet whose passwords are long and random
-    #[arg(long, value_name = "N", default_value = "220000")]
+    /// Make a long random password and print it. It gets a fast hash, which suits a fleet
+    #[arg(long, conflicts_with_all = ["delete", "iterations"])]
+    generate: bool,
+    /// Rounds of PBKDF2
+    #[arg(long, value_name = "N", default_value_t = PasswordHash::ITERATIONS, value_parser = PasswordHash::parse_iterations)]
     iterations: NonZeroU32,
 }
 
@@ -39,22 +42,27 @@ fn user_name(name: &str) -> Result<String, &'static str> {
 }
 
 pub(super) fn run(args: Args) -> CliResult {
-    let entry = match args.delete {
-        true => None,
-        false => {
-            let hash = PasswordHash::create(&read_password()?, args.iterations)
-                .map_err(|_| CliError::new("the system has no source of randomness"))?;
-            Some(format!("{}:{hash}\n", args.user))
-        }
+    let (hash, generated) = if args.delete {
+        (None, None)
+    } else if args.generate {
+        let HashedPassword { hash, generated } = NewPassword::Generated.hash();
+        (Some(hash), generated)
+    } else {
+        let hash = PasswordHash::create(&read_password("Password: ")?, args.iterations)
+            .map_err(|_| CliError::new("the system has no source of randomness"))?;
+        (Some(hash), None)
     };
+    let entry = hash.map(|hash| format!("{}:{hash}\n", args.user));
     let updated = update(&args.file, &args.user, entry.as_deref());
-    Ok(updated.map_err(|error| FileError::new(&args.file, error))?)
+    updated.map_err(|error| FileError::new(&args.file, error))?;
+    Ok(generated.map_or(Ok(()), |password| writeln!(io::stdout(), "{password}"))?)
 }
 
-fn read_password() -> Result<Vec<u8>, CliError> {
+/// Asks on a terminal, and otherwise reads a line from standard input.
+pub(super) fn read_password(prompt: &str) -> Result<Vec<u8>, CliError> {
     let mut password = Vec::new();
     if io::stdin().is_terminal() {
-        password = rpassword::prompt_password("Password: ")?.into_bytes();
+        password = rpassword::prompt_password(prompt)?.into_bytes();
         if rpassword::prompt_password("Again: ")?.as_bytes() != password {
             return Err(CliError::new("the two passwords differ"));
         }

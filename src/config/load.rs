@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use config::{ConfigError, File, FileFormat, Value};
 
-use super::{Config, Error, FileError, read_text};
+use super::{Auth, Config, Error, FileError, read_text};
 
 /// The keys whose variables hold a list, separated by commas.
 const LISTS: [&str; 5] = [
@@ -157,11 +157,7 @@ fn describe(error: ConfigError, source_name: &str) -> Error {
 /// Every path in `config`, with the key that sets it.
 fn paths(config: &mut Config) -> Vec<(&'static str, &mut PathBuf)> {
     let mut paths = vec![("data_dir", &mut config.data_dir)];
-    if let Some(auth) = &mut config.auth {
-        paths.extend(auth.acl_file.as_mut().map(|path| ("auth.acl_file", path)));
-        let password_file = auth.password_file.as_mut();
-        paths.extend(password_file.map(|path| ("auth.password_file", path)));
-    }
+    paths.extend(config.auth.iter_mut().flat_map(Auth::paths));
     if let Some(cluster) = &mut config.cluster {
         let mut files = vec![("cluster.credentials", &mut cluster.credentials)];
         if let Some(tls) = &mut cluster.tls {

@@ -1,5 +1,6 @@
 //! The broker's configuration: its tables, their defaults, and where they are read from.
 
+mod auth;
 mod bridge;
 mod cluster;
 mod file;
@@ -16,6 +17,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+pub(crate) use auth::{Auth, HttpLogin, Jwt};
 pub(crate) use bridge::{
     BridgeConfig, BridgeRule, BridgeTls, MqttConfig, TargetConfig, postgres_settings,
 };
@@ -25,7 +27,7 @@ pub(crate) use history::{History, HistoryRule, STORE_TREES};
 pub(crate) use listener::{Bind, Listener, Protocol, Tls, TrustedProxies};
 pub(crate) use pem::{certificates, private_key, read_pem};
 pub(crate) use secret::{Secret, SecretUrl};
-pub(crate) use tables::{Auth, Limits, Log, LogFormat, Sessions, SlowConsumer, Storage, SyncMode};
+pub(crate) use tables::{Limits, Log, LogFormat, Sessions, SlowConsumer, Storage, SyncMode};
 
 /// Everything that a broker is started with.
 ///
@@ -201,8 +203,17 @@ impl Config {
                 return fault(key, cause);
             }
         }
+        if let Some(Err((key, cause))) = self.auth.as_ref().map(Auth::check) {
+            return fault(key, cause.to_owned());
+        }
+        // An admin with a certificate can make stored users.
+        let has_certificates = self
+            .listeners
+            .iter()
+            .any(Listener::wants_client_certificate);
         if let Some(auth) = &self.auth
-            && auth.password_file.is_none()
+            && !auth.checks_passwords()
+            && (auth.admins.is_empty() || !has_certificates)
             && !auth.allow_anonymous
             && let Some(shut) = self
                 .listeners

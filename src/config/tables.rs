@@ -1,6 +1,5 @@
 //! The tables of the configuration file, with their defaults.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::{KIB, MIB};
@@ -11,19 +10,6 @@ use super::value;
 
 /// The largest packet that MQTT can frame: a five-byte header and 256 MiB less one byte.
 const LARGEST_PACKET: u64 = 256 * MIB + 4;
-
-/// `[auth]`: who is let in, and what they may do.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Auth {
-    #[serde(deserialize_with = "value::some_path")]
-    pub password_file: Option<PathBuf>,
-    #[serde(deserialize_with = "value::some_path")]
-    pub acl_file: Option<PathBuf>,
-    pub admins: Vec<String>,
-    #[serde(deserialize_with = "value::boolean")]
-    pub allow_anonymous: bool,
-}
 
 /// `[storage]`: when the log is synced, and how large it may grow.
 #[derive(Clone, Debug, Default, Deserialize)]

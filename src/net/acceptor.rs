@@ -21,7 +21,7 @@ use super::throttle::Throttle;
 use super::timeout::TimeLimit;
 use super::tls::ListenerTls;
 use super::{handshake, http, proxy};
-use crate::auth::{Authenticator, Credentials, Identity, LoginError};
+use crate::auth::{Authenticator, Credentials, Identity, LoginError, LoginOrigin};
 use crate::config::{Limits, Listener, Protocol};
 use crate::mqtt::{Connect, Reason};
 use crate::runtime::Runtime;
@@ -60,6 +60,11 @@ impl ServerContext {
             authenticator,
             limits,
         }
+    }
+
+    /// Keeps the keys from `auth.jwt.jwks_url` fresh, until it is cancelled.
+    pub(crate) async fn refresh_token_keys(self: Arc<Self>) {
+        self.authenticator.refresh_token_keys().await;
     }
 }
 
@@ -269,8 +274,14 @@ impl Accepted {
         if let Some(identity) = &self.certified {
             return Ok(identity.clone());
         }
-        let from = limiter::source(self.address.ip());
-        let login = self.context().authenticator.log_in(presented, from);
+        let (context, address) = (self.context(), self.address.ip());
+        let from = LoginOrigin {
+            address,
+            network: limiter::source(address),
+        };
+        let login = context
+            .authenticator
+            .log_in(presented, from, &context.runtime);
         match self.time_limit().run(pin!(login)).await {
             Some(outcome) => outcome.map_err(AuthFailure::Login),
             None => Err(AuthFailure::Busy),

@@ -131,7 +131,7 @@ pub(super) async fn resume<S>(
     disconnect(stream, &refusal).await;
 }
 
-/// Keeps the client's will, session and keys from falling due while its login waits for a hash.
+/// Keeps the client's will, session and keys from falling due while its login waits to be judged.
 ///
 /// Returns `None` if the client has given up on a slow login or a stalled broker. Letting it in
 /// then would only publish its will.
@@ -143,14 +143,22 @@ async fn await_login(
     rest: &mut Vec<u8>,
 ) -> Option<Result<Identity, Violation>> {
     let runtime = &accepted.context().runtime;
-    let (client_id, user) = (connect.client_id, connect.user_name);
+    let (client_id, authenticator) = (connect.client_id, &accepted.context().authenticator);
+    let user = || authenticator.claimed_user(credentials(connect));
     let mut outcome = login.as_mut().now_or_never();
-    let is_hashed = outcome.is_none();
+    let has_waited = outcome.is_none();
     let mut was_kept_waiting = connect.will.is_some() && runtime.has_just_stalled();
     loop {
         match outcome {
-            Some(Err(refusal)) if refusal.reason == Reason::SERVER_BUSY => break,
-            Some(Err(_)) if is_hashed => {
+            Some(Err(refusal))
+                if matches!(
+                    refusal.reason,
+                    Reason::SERVER_BUSY | Reason::SERVER_UNAVAILABLE
+                ) =>
+            {
+                break;
+            }
+            Some(Err(_)) if has_waited => {
                 runtime.lock().core.forfeit_allowance(client_id);
                 return outcome;
             }
@@ -161,13 +169,15 @@ async fn await_login(
             }
             Some(Ok(_)) => return outcome,
             None => {
-                runtime.lock().core.await_login(client_id, user);
+                let user = user();
+                runtime.lock().core.await_login(client_id, user.as_deref());
                 outcome = timeout(REMINDER, login.as_mut()).await.ok();
                 was_kept_waiting |= outcome.is_none();
             }
         }
     }
-    runtime.lock().core.await_retry(client_id, user);
+    let user = user();
+    runtime.lock().core.await_retry(client_id, user.as_deref());
     outcome
 }
 
@@ -212,6 +222,14 @@ async fn read_packet(
     }
 }
 
+fn credentials<'a>(connect: &Connect<'a>) -> Credentials<'a> {
+    Credentials {
+        user: connect.user_name.unwrap_or_default(),
+        password: connect.password.unwrap_or_default(),
+        client_id: connect.client_id,
+    }
+}
+
 async fn authenticate(
     accepted: &Accepted,
     connect: &Connect<'_>,
@@ -224,20 +242,25 @@ async fn authenticate(
         let cause = "no authentication method is supported; use a password or a certificate";
         return Err(Violation::new(Reason::BAD_AUTHENTICATION_METHOD, cause));
     }
-    let presented = Credentials {
-        user: connect.user_name.unwrap_or_default(),
-        password: connect.password.unwrap_or_default(),
-    };
+    let presented = credentials(connect);
     let identity = accepted.identify(presented).await.map_err(|failure| {
         let reason = match failure {
             AuthFailure::Login(LoginError::NameRequired) => Reason::NOT_AUTHORIZED,
-            AuthFailure::Login(LoginError::WrongPassword) => Reason::BAD_USER_NAME_OR_PASSWORD,
+            AuthFailure::Login(LoginError::WrongPassword | LoginError::BadToken(_)) => {
+                Reason::BAD_USER_NAME_OR_PASSWORD
+            }
+            AuthFailure::Login(LoginError::Unavailable(_)) => Reason::SERVER_UNAVAILABLE,
             AuthFailure::Busy => Reason::SERVER_BUSY,
         };
         Violation::new(reason, failure.as_str())
     })?;
     // A browser lends any page its place on the network and its certificate, but not a password.
-    if is_from_foreign_page && !matches!(identity, Identity::Password(_)) {
+    let has_proved_password = match identity {
+        Identity::Password(_) | Identity::Stored(_) => true,
+        Identity::External(_) => !presented.password.is_empty(),
+        Identity::Open | Identity::Anonymous | Identity::Certificate(_) => false,
+    };
+    if is_from_foreign_page && !has_proved_password {
         let cause = "a page that is not in allowed_origins needs a password";
         return Err(Violation::new(Reason::NOT_AUTHORIZED, cause));
     }

@@ -28,6 +28,8 @@ type FileStamp = Option<[i128; 4]>;
 enum Subject {
     Passwords,
     Acl,
+    /// The keys or the secret of `[auth.jwt]`.
+    TokenKeys,
     /// The certificates of the listener with this index.
     Certificates(usize),
     /// Its revocation lists.
@@ -69,6 +71,7 @@ impl WatchedFiles {
         match self.subject {
             Subject::Passwords => policy.read_passwords(&self.files[0]),
             Subject::Acl => policy.read_acl(&self.files[0]),
+            Subject::TokenKeys => acceptors[0].context.authenticator.reload_token_keys(),
             Subject::Certificates(index) => {
                 tls(index).map_or(Ok(()), ListenerTls::reload_certificates)
             }
@@ -105,6 +108,10 @@ impl Reloader {
             let files = [
                 (Subject::Passwords, auth.password_file),
                 (Subject::Acl, auth.acl_file),
+                (
+                    Subject::TokenKeys,
+                    auth.jwt.and_then(|it| it.key_file.or(it.secret_file)),
+                ),
             ];
             let named = files.into_iter().filter_map(|(it, file)| Some((it, file?)));
             watches.extend(named.map(|(subject, file)| WatchedFiles::new(subject, vec![file])));
@@ -214,7 +221,7 @@ impl Reloader {
                 Ok(())
                     if matches!(
                         watch.subject,
-                        Subject::Certificates(_) | Subject::Revocations(_)
+                        Subject::Certificates(_) | Subject::Revocations(_) | Subject::TokenKeys
                     ) =>
                 {
                     loaded.extend(&watch.files);

@@ -22,6 +22,7 @@ mod scripts;
 mod stream_erasure;
 #[cfg(test)]
 mod tests;
+mod users;
 mod writer;
 
 use std::hash::{BuildHasher, RandomState};
@@ -78,6 +79,7 @@ struct Inner {
     /// This is notified during shutdown, when the last connection's task has ended.
     all_closed: Notify,
     failure: watch::Sender<Option<String>>,
+    user_tasks: users::UserTasks,
 }
 
 /// A client whose CONNECT has been read, and whose login has been checked.
@@ -146,6 +148,7 @@ impl Runtime {
             node_task: Mutex::new(NodeTask::Lone),
             all_closed: Notify::new(),
             failure: watch::Sender::new(None),
+            user_tasks: users::UserTasks::default(),
         }))
     }
 

@@ -147,6 +147,7 @@ impl<S: Transport, Permit> Pump<S, Permit> {
         let (key, is_blocked) = (self.key, self.writing == Writing::Unflushed);
         let has_news = !fresh.is_empty() || self.flow.is_paused();
         let has_sent_all = self.unsent() == 0 && !is_blocked;
+        let mut password_job = None;
         let mut exchange = |packets: Option<&mut Packets<'_>>| {
             let mut state = self.runtime.lock();
             state.wakers.set(key, context.waker());
@@ -168,6 +169,9 @@ impl<S: Transport, Permit> Pump<S, Permit> {
                 // The task is woken only once for output, even if it cannot take it yet.
                 (self.flow, self.may_have_more) = (core.flow(key), true);
             }
+            if self.flow == Flow::Paused {
+                password_job = core.take_password_job(key);
+            }
             core.continue_probe(key, is_drained, is_blocked)
         };
         let is_probed = match has_news {
@@ -175,6 +179,9 @@ impl<S: Transport, Permit> Pump<S, Permit> {
             false => exchange(None),
         };
         self.stream.set_exact(is_probed);
+        if let Some(job) = password_job {
+            self.runtime.spawn_password_job(key, job);
+        }
     }
 
     /// Writes up to `WRITE_BYTES`, and flushes if that was all.

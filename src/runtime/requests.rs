@@ -6,9 +6,10 @@ use foldhash::HashMap;
 use tokio::sync::oneshot;
 
 use super::Runtime;
-use crate::api::Reply;
+use super::lock::Locked;
+use crate::api::{Reply, SET_USER};
 use crate::auth::Identity;
-use crate::broker::CallId;
+use crate::broker::{CallId, Core};
 use crate::store::{Code, Json};
 
 /// How often a caller retries while the writer is too far behind, or a script needs its key.
@@ -40,11 +41,17 @@ impl Runtime {
         payload: impl AsRef<[u8]>,
     ) -> CallReply {
         let answer = async move {
+            let hashed = match op {
+                SET_USER => self.hash_for_call(identity, op, payload.as_ref()).await,
+                _ => None,
+            };
+            let (hash, generated) = hashed.map(|it| (it.hash, it.generated)).unzip();
             loop {
-                match self.try_call(identity, op, payload.as_ref()) {
+                match self.try_call(identity, op, payload.as_ref(), hash.as_ref()) {
                     Some(call) => {
                         drop(payload);
-                        return call.answer().await;
+                        let (reply, request_id) = call.answer().await?;
+                        return Some((reply.with_password(generated.flatten()), request_id));
                     }
                     None => tokio::time::sleep(RETRY).await,
                 }
@@ -68,21 +75,43 @@ impl Runtime {
         })
     }
 
-    fn try_call(&self, identity: &Identity, op: &str, payload: &[u8]) -> Option<PendingCall<'_>> {
-        let (sender, receiver) = oneshot::channel();
-        let mut state = self.lock();
+    /// Returns whether this node has applied all that was ordered before the call.
+    pub(super) async fn pass_barrier(&self) -> bool {
+        let call = self.start_call(self.lock(), Core::call_barrier);
+        (call.answer().await).is_some_and(|(reply, _)| reply.error().is_none())
+    }
+
+    fn try_call(
+        &self,
+        identity: &Identity,
+        op: &str,
+        payload: &[u8],
+        hash: Option<&String>,
+    ) -> Option<PendingCall<'_>> {
+        let state = self.lock();
         if (state.core.is_backed_up() || state.core.is_claimed(op, payload)) && !state.is_stopping {
             return None;
         }
+        Some(self.start_call(state, |core, id| {
+            core.call(id, identity, op, payload, hash.cloned())
+        }))
+    }
+
+    fn start_call(
+        &self,
+        mut state: Locked<'_>,
+        call: impl FnOnce(&mut Core, CallId),
+    ) -> PendingCall<'_> {
+        let (sender, receiver) = oneshot::channel();
         state.callers.last += 1;
         let id = CallId(state.callers.last);
         state.callers.waiting.insert(id, sender);
-        state.core.call(id, identity, op, payload);
-        Some(PendingCall {
+        call(&mut state.core, id);
+        PendingCall {
             runtime: self,
             id,
             receiver,
-        })
+        }
     }
 }
 

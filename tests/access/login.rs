@@ -140,7 +140,7 @@ fn turning_on_auth_does_not_lock_clients_out_of_their_sessions() {
 
 #[test]
 fn slow_hashes_hold_up_neither_connected_clients_nor_proven_users() {
-    let endless = entry("slow", "").replace("$7$1$", "$7$4000000000$");
+    let endless = entry("slow", "").replace("$7$1$", "$7$2000000000$");
     let broker = guarded("[limits]\nconnect_timeout = '2s'", &[], "")
         .file("passwd", passwords(&["admin"]) + &endless)
         .start();

@@ -1,5 +1,8 @@
 //! Starting, transports, logins, rights and limits, through the real binary.
 
+#[allow(dead_code, reason = "the cluster's tests use the rest")]
+#[path = "../cluster/nats.rs"]
+mod nats;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -11,6 +14,7 @@ mod folder_lock;
 mod limits;
 mod log_output;
 mod login;
+mod login_service;
 mod mosquitto;
 mod old_clients;
 mod passwd;
@@ -19,8 +23,12 @@ mod proxies;
 mod reload;
 mod revocation;
 mod rights;
+mod rights_cases;
+mod sites;
 mod start;
 mod systemd;
 mod tls;
+mod tokens;
 mod unix_sockets;
+mod users;
 mod web;

@@ -1,14 +1,10 @@
-//! Every operation against every right, over MQTT and HTTP.
+//! Every operation against every right, over MQTT and HTTP, for each source of users.
 
 use serde_json::{Value, json};
 
-use crate::fixtures::{PASSWORD, *};
+use crate::sites::{Site, Source, USERS};
 use crate::support::*;
 use Need::{Admin, Both, Read, Write};
-
-/// What the table's operations guard.
-const SECRETS: [&str; 4] = ["t/+/secret", "$kv/#", "$services/#", "$rooms/#"];
-const USERS: [&str; 6] = ["nobody", "reader", "writer", "both", "denied", "admin"];
 
 #[derive(Clone, Copy, Debug)]
 enum Need {
@@ -27,25 +23,9 @@ impl Need {
     }
 }
 
-fn start() -> Broker {
-    let mut acl = "pattern readwrite reply/%c\npattern readwrite t/+/end\n".to_owned();
-    let grants = [
-        ("reader", "read"),
-        ("writer", "write"),
-        ("both", "readwrite"),
-        ("denied", "readwrite"),
-        ("denied", "deny"),
-    ];
-    for (user, access) in grants {
-        acl += &format!("user {user}\n");
-        acl.extend(SECRETS.map(|filter| format!("topic {access} {filter}\n")));
-    }
-    guarded("[storage]\nsync = '1s'", &USERS, &acl).start()
-}
-
 /// One user at one operation, with topics that no other trial uses.
 struct Trial<'a> {
-    broker: &'a Broker,
+    broker: &'a Site,
     user: &'a str,
     id: String,
     admin: Client,
@@ -57,7 +37,8 @@ impl Trial<'_> {
     }
 
     fn connect(&self) -> Client {
-        self.broker.connect(&durable_login(self.user, &self.id))
+        self.broker
+            .connect(&self.broker.durable_login(self.user, &self.id))
     }
 
     fn subscriber(&self, prefix: &str) -> Client {
@@ -109,7 +90,7 @@ impl Trial<'_> {
                 qos: qos(1),
                 ..Will::default()
             }),
-            ..login(self.user, &self.id)
+            ..self.broker.login(self.user, &self.id)
         };
         match client.try_connect(&connect) {
             Ok(()) => client.disconnect_with(mqtt::Disconnect {
@@ -190,16 +171,14 @@ const MESSAGE_OPERATIONS: [MessageOperation; 16] = [
     }),
 ];
 
-#[test]
-fn messages_pass_each_operation_only_with_the_right() {
-    let broker = start();
+fn try_every_message(broker: &Site) {
     for (number, (operation, need, passes)) in MESSAGE_OPERATIONS.into_iter().enumerate() {
         for user in USERS {
             let mut trial = Trial {
-                broker: &broker,
+                broker,
                 user,
                 id: format!("{user}{number}"),
-                admin: broker.connect(&login("admin", "judge")),
+                admin: broker.connect(&broker.login("admin", "judge")),
             };
             assert_eq!(
                 passes(&mut trial),
@@ -272,7 +251,7 @@ fn request_operations() -> Vec<(&'static str, Need, Value)> {
         (
             "service/register",
             Write,
-            json!({"service": "ID", "instance": 2, "expire": 60}),
+            json!({"service": "ID", "instance": 2, "expire": 3600}),
         ),
         (
             "service/deregister",
@@ -283,7 +262,7 @@ fn request_operations() -> Vec<(&'static str, Need, Value)> {
         (
             "room/create",
             Both,
-            json!({"id": "ID-2", "serial": "s", "service": "ID"}),
+            json!({"id": "ID-2", "serial": "s", "service": "ID", "activateWithin": 3600}),
         ),
         ("room/activate", Both, json!({"id": "ID", "serial": "s"})),
         ("room/get", Read, json!({"id": "ID"})),
@@ -317,6 +296,17 @@ fn request_operations() -> Vec<(&'static str, Need, Value)> {
         ("bridge/delete", Admin, json!({"name": "ID"})),
         ("script/load", Admin, json!({"source": "return 1"})),
         ("script/list", Admin, json!({})),
+        (
+            "user/set",
+            Admin,
+            json!({"name": "ID", "generatePassword": true}),
+        ),
+        ("user/get", Admin, json!({"name": "known"})),
+        ("user/list", Admin, json!({})),
+        ("user/delete", Admin, json!({"name": "ID"})),
+        ("role/set", Admin, json!({"name": "ID", "acl": []})),
+        ("role/list", Admin, json!({})),
+        ("role/delete", Admin, json!({"name": "ID"})),
         ("script/delete", Admin, json!({"sha": "0".repeat(40)})),
         ("script/run", Read, script(&["EXISTS", "ID"])),
         ("script/run", Write, script(&["SET", "ID", "2"])),
@@ -328,7 +318,7 @@ fn request_operations() -> Vec<(&'static str, Need, Value)> {
     ]
 }
 
-fn furnish(broker: &Broker, admin: &mut Client, id: &str) {
+fn furnish(broker: &Site, admin: &mut Client, id: &str) {
     for (op, fields) in [
         (
             "publish",
@@ -346,7 +336,9 @@ fn furnish(broker: &Broker, admin: &mut Client, id: &str) {
     ] {
         assert_eq!(admin.request(op, fields)["ok"], true);
     }
-    broker.connect(&durable_login("both", id)).disconnect();
+    broker
+        .connect(&broker.durable_login("both", id))
+        .disconnect();
 }
 
 /// A list that leaves everything out is a refusal too.
@@ -365,21 +357,22 @@ fn is_granted(reply: &Value) -> bool {
     lists.iter().all(|&list| reply[list] != json!([])) && reply["rowsBase64"] != ""
 }
 
-fn try_every_request(mut ask: impl FnMut(&Broker, &str, &str, Value) -> Value) {
-    let broker = start();
-    let mut admin = broker.connect(&login("admin", "judge"));
+/// `door` keeps the names of one pass apart from the other's.
+fn try_every_request(broker: &Site, door: &str, ask: impl Fn(&str, &str, Value) -> Value) {
+    let mut admin = broker.connect(&broker.login("admin", "judge"));
     admin.request("script/load", json!({"source": ANY_COMMAND}));
+    admin.request("user/set", json!({"name": "known"}));
     for (number, (op, need, fields)) in request_operations().into_iter().enumerate() {
         if op.starts_with("script/") && !cfg!(feature = "scripts") {
             continue;
         }
         for user in USERS {
-            let id = format!("{number}{user}");
-            furnish(&broker, &mut admin, &id);
+            let id = format!("{number}{door}{user}");
+            furnish(broker, &mut admin, &id);
             let fields = serde_json::from_str(&fields.to_string().replace("ID", &id)).unwrap();
             let mut next_offset = || admin.request("history/info", json!({}))["next"].clone();
             let before = next_offset();
-            let reply = ask(&broker, user, op, fields);
+            let reply = ask(user, op, fields);
             assert_eq!(
                 is_granted(&reply),
                 need.is_met_by(user),
@@ -395,92 +388,50 @@ fn try_every_request(mut ask: impl FnMut(&Broker, &str, &str, Value) -> Value) {
     broker.wait_for_log(&["\"nobody\"", "$request/kv/get", "$kv/"]);
 }
 
-#[test]
-fn requests_over_mqtt_pass_only_with_the_right() {
-    try_every_request(|broker, user, op, fields| {
-        broker.connect(&login(user, user)).request(op, fields)
+fn try_everything(site: &Site) {
+    try_every_message(site);
+    try_every_request(site, "mqtt", |user, op, fields| {
+        site.connect(&site.login(user, user)).request(op, fields)
+    });
+    try_every_request(site, "http", |user, op, fields| {
+        site.http_as(user).request(op, fields)
     });
 }
 
 #[test]
-fn requests_over_http_pass_only_with_the_right() {
-    try_every_request(|broker, user, op, fields| {
-        broker.http().login(user, PASSWORD).request(op, fields)
-    });
+fn users_of_the_files_pass_only_with_the_right() {
+    try_everything(&Site::lone(Source::Files));
 }
 
 #[test]
-fn a_subscription_is_refused_only_where_a_deny_covers_all_of_it() {
-    let broker = start();
-    let mut client = broker.connect(&login("denied", "c"));
-    for prefix in [
-        "",
-        "$share/g/",
-        "$replay/earliest/",
-        "$share/g/$replay/latest/",
-    ] {
-        let cases = [
-            ("t/1/secret", true),
-            ("$kv/+", true),
-            ("t/#", false),
-            ("unlisted", false),
-        ];
-        for (filter, is_refused) in cases {
-            let answer = client.try_subscribe(&format!("{prefix}{filter}"), 1);
-            let expected = if is_refused {
-                Reason::NOT_AUTHORIZED
-            } else {
-                qos(1).into()
-            };
-            assert_eq!(answer.reason, expected, "{prefix}{filter}");
-        }
-    }
+fn stored_users_pass_only_with_the_right() {
+    try_everything(&Site::lone(Source::Stored));
 }
 
 #[test]
-fn a_groups_message_goes_to_a_member_who_may_read_it() {
-    let broker = start();
-    let [mut nobody, mut reader] = ["nobody", "reader"].map(|user| {
-        let mut member = broker.connect(&login(user, user));
-        member.subscribe("$share/g/t/#", 1);
-        member
-    });
-    let mut admin = broker.connect(&login("admin", "admin"));
-    admin.publish_all("t/1/secret", ["1", "2", "3", "4"], 1);
-    reader.expect(["1", "2", "3", "4"]);
-    reader.disconnect();
-    admin.publish("t/1/end", "end", 1);
-    nobody.expect(["end"]);
+fn holders_of_tokens_pass_only_with_the_right() {
+    try_everything(&Site::lone(Source::Token));
 }
 
 #[test]
-fn a_reply_reaches_only_the_user_who_asked() {
-    let broker = start();
-    let mut admin = broker.connect(&login("admin", "admin"));
-    admin.subscribe("reply/#", 1);
-    broker
-        .connect(&login("both", "c"))
-        .request("kv/get", json!({"key": "k"}));
-    admin.expect_silence();
+fn users_of_a_login_service_pass_only_with_the_right() {
+    try_everything(&Site::lone(Source::Service));
 }
 
 #[test]
-fn not_even_an_admin_publishes_to_the_brokers_own_topics() {
-    let broker = Broker::start();
-    let mut admin = broker.client("admin");
-    let own = [
-        "$SYS/x",
-        "$kv/k",
-        "$services/s/1",
-        "$rooms/1",
-        "$replay/1/a",
-        "$share/g/a",
-    ];
-    let ordinary = ["$SYS/broker/connection/b/state", "$aws/things", "$kvx/k"];
-    for topic in own.into_iter().chain(ordinary) {
-        let answer = admin.try_publish(message(topic, "x", 1));
-        let reply = admin.request("publish", json!({"topic": topic, "payload": "x"}));
-        let refused = [answer.reason.is_failure(), reply["ok"] == false];
-        assert_eq!(refused, [own.contains(&topic); 2], "{topic}");
-    }
+#[ignore = "needs nats-server"]
+fn stored_users_pass_only_with_the_right_in_a_cluster() {
+    try_everything(&Site::cluster(Source::Stored));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn holders_of_tokens_pass_only_with_the_right_in_a_cluster() {
+    try_everything(&Site::cluster(Source::Token));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn users_of_a_login_service_pass_only_with_the_right_in_a_cluster() {
+    try_everything(&Site::cluster(Source::Service));
 }

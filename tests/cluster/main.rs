@@ -19,6 +19,7 @@ mod proxy;
 mod settings;
 mod starting;
 mod syncing;
+mod users;
 
 use std::thread;
 use std::time::{Duration, Instant};

@@ -13,6 +13,7 @@ mod clock;
 mod exchanges;
 mod http;
 pub mod manual;
+pub mod outside;
 mod peer;
 mod plain;
 mod received;

@@ -14,6 +14,7 @@ mod messages;
 mod queries;
 mod scripts;
 mod turns;
+mod users;
 
 use std::time::Duration;
 
@@ -35,6 +36,7 @@ pub fn all() -> Vec<Scenario> {
         live::scenarios,
         memory::scenarios,
         turns::scenarios,
+        users::scenarios,
         keys::scenarios,
         scripts::scenarios,
         bridges::scenarios,

@@ -3,10 +3,12 @@
 use std::fmt::Write;
 use std::fs;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use aws_lc_rs::digest::{SHA512, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use jsonwebtoken::{Algorithm, EncodingKey, Header, get_current_timestamp};
+use serde_json::{Value, json};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
 
 use crate::Result;
@@ -16,6 +18,9 @@ pub const KEY: &str = "server.key";
 pub const PASSWORDS: &str = "passwd";
 pub const ACL: &str = "acl";
 
+pub const TOKEN_KEY: &str = "tokens.pem";
+
+pub const ADMIN: &str = "admin";
 pub const PASSWORD: &str = "bench";
 const USERS: usize = 1000;
 
@@ -38,13 +43,32 @@ pub fn write_certificate(folder: &Path) -> Result<Arc<ClientConfig>> {
     Ok(Arc::new(config.with_no_client_auth()))
 }
 
-/// Writes a password file and an ACL in which the rule that the load needs is each user's last.
+/// The key that signs tokens, and its public half as PEM.
+static ISSUER: LazyLock<(EncodingKey, String)> = LazyLock::new(|| {
+    let pair = rcgen::KeyPair::generate().expect("P-256 is supported");
+    (
+        EncodingKey::from_ec_der(&pair.serialize_der()),
+        pair.public_key_pem(),
+    )
+});
+
+/// An ES256 token that lasts for an hour.
+pub fn token_for(user: &str, rules: &Value) -> Result<String> {
+    let claims = json!({"sub": user, "acl": rules, "exp": get_current_timestamp() + 3600});
+    Ok(jsonwebtoken::encode(
+        &Header::new(Algorithm::ES256),
+        &claims,
+        &ISSUER.0,
+    )?)
+}
+
+/// Writes a password file, the key for tokens, and an ACL in which the rule that the load needs is each user's last.
 pub fn write_users(folder: &Path) -> Result<()> {
     // The cheapest kind of hash: logging in is not what is measured.
     let salt = b"twelve bytes";
     let hash = digest(&SHA512, &[PASSWORD.as_bytes(), salt].concat());
     let (salt, hash) = (BASE64_STANDARD.encode(salt), BASE64_STANDARD.encode(hash));
-    let mut passwords = String::new();
+    let mut passwords = format!("{ADMIN}:$6${salt}${hash}\n");
     let mut acl = "pattern readwrite reply/%c\npattern readwrite $kv/devices/%u/#\n".to_owned();
     for number in 0..USERS {
         let user = user_name(number);
@@ -56,6 +80,7 @@ pub fn write_users(folder: &Path) -> Result<()> {
         )?;
     }
     fs::write(folder.join(PASSWORDS), passwords)?;
+    fs::write(folder.join(TOKEN_KEY), &ISSUER.1)?;
     Ok(fs::write(folder.join(ACL), acl)?)
 }
 

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
-pub use self::credentials::{PASSWORD, fleet_acl, user_name};
+pub use self::credentials::{ADMIN, PASSWORD, fleet_acl, token_for, user_name};
 pub use self::disk::SLOW_SYNC;
 pub use self::program::{BASELINE, Program};
 pub use self::settings::{Access, Listener, Setup};

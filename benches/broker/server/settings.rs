@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use super::credentials::{self, ACL, CERTIFICATE, KEY, PASSWORDS};
+use super::credentials::{self, ACL, ADMIN, CERTIFICATE, KEY, PASSWORDS, TOKEN_KEY};
 use super::{DATA, Ports, Program, disk};
 use crate::Result;
 use crate::process::raise_file_limit;
@@ -23,6 +23,8 @@ pub enum Access {
     PasswordsAndAcl,
     /// Passwords, and an ACL of patterns.
     Fleet,
+    /// Passwords, an admin who can store users, and tokens.
+    Rules,
 }
 
 /// How a scenario departs from a server's usual settings.
@@ -119,6 +121,9 @@ fn caddis(setup: &Setup, ports: Ports) -> String {
     }
     if matches!(setup.access, Access::PasswordsAndAcl | Access::Fleet) {
         text += &format!("acl_file = '{ACL}'\n");
+    }
+    if setup.access == Access::Rules {
+        text += &format!("admins = ['{ADMIN}']\njwt.key_file = '{TOKEN_KEY}'\n");
     }
     if let Some(size) = setup.history_size {
         text += &format!("[history]\nmax_size = '{size}MiB'\n");

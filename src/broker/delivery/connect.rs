@@ -9,6 +9,7 @@ use super::client_events::ClientLabel;
 use super::connection::{Connection, Phase};
 use super::output::Lane;
 use super::{ConnectionKey, Delivery};
+use crate::api::REQUEST_PREFIX;
 use crate::auth::{Identity, Policy};
 use crate::broker::state::{
     ClientAction, Command, ConnectRequest, Consumer, DisconnectCause, Inheritance, Link, Refusal,
@@ -16,7 +17,7 @@ use crate::broker::state::{
 };
 use crate::log::Ticket;
 use crate::mqtt::encode::{self, ConnAck};
-use crate::mqtt::{Connect, Reason, Version, bridge};
+use crate::mqtt::{self, Connect, Reason, Version, bridge};
 
 /// The unacknowledged publishes that a client is told it may have. More only slows it down.
 const RECEIVE_MAXIMUM: u16 = 1024;
@@ -57,7 +58,7 @@ impl Delivery {
         self.opening.insert(link.epoch, key);
         let request = ConnectRequest {
             link,
-            will: (connect.will.as_ref()).map(|it| Will::new(it, identity.clone())),
+            will: (connect.will.as_ref()).map(|it| self.will_to_store(it, &identity)),
             is_id_assigned: connect.client_id.is_empty(),
             clean_start: connect.clean_start,
             silent_node: None,
@@ -68,6 +69,21 @@ impl Delivery {
         };
         self.admit_in_turn(view, key, request.into());
         key
+    }
+
+    /// A will is stored, so one that is a request keeps no password.
+    fn will_to_store(&self, will: &mqtt::Will<'_>, identity: &Identity) -> Will {
+        let op = will.topic.strip_prefix(REQUEST_PREFIX);
+        match op.and_then(|op| self.scrub(identity, op, will.payload, None)) {
+            Some(ref payload) => Will::new(
+                &mqtt::Will {
+                    payload,
+                    ..will.clone()
+                },
+                identity.clone(),
+            ),
+            None => Will::new(will, identity.clone()),
+        }
     }
 
     fn assign_client_id(&self, view: &View<'_>) -> Arc<str> {
@@ -97,7 +113,8 @@ impl Delivery {
                 why,
             });
         }
-        (self.login_policy.rights(identity, Some(client_id))).ok_or(Refusal::NOT_LET_IN)?;
+        self.admit_login(view, identity)
+            .map_err(Refusal::forbidden)?;
         let assigned_id = connect.client_id.is_empty().then_some(client_id);
         if !encode::connack_fits(connect.peer(), assigned_id) {
             return Err(Refusal {
@@ -141,9 +158,18 @@ impl Delivery {
     ) -> Option<Inheritance> {
         let key = *view.clients().get(client_id)?;
         let session = &view.sessions()[key];
-        if view.rules().policy.may_claim(&session.identity, heir)
+        let owner = &session.identity;
+        let has_stored_password =
+            (view.users().record_of(owner)).is_some_and(|it| it.password.is_some());
+        let has_left = !self.login_policy.lets_in(owner);
+        // A user of tokens or of the login service has been given a password.
+        let has_moved_in = owner.is_external()
+            && !heir.is_external()
+            && owner.user() == heir.user()
+            && (has_left || has_stored_password);
+        if view.rules().policy.may_claim(owner, heir)
             || session.link.is_some()
-            || self.login_policy.rights(&session.identity, None).is_some()
+            || !(has_moved_in || has_left && !has_stored_password)
         {
             return None;
         }
@@ -157,7 +183,7 @@ impl Delivery {
                 || it.standing.is_some()
                 || it.members.iter().any(is_other_durable)
         };
-        let keeps_session = session.identity == Identity::Anonymous;
+        let keeps_session = *owner == Identity::Anonymous || has_moved_in;
         let is_spare =
             || view.is_owed_nothing(session) && session.consumers.iter().all(loses_nothing);
         (keeps_session || is_spare()).then_some(Inheritance {
@@ -337,6 +363,7 @@ impl Delivery {
         tracing::debug!(client = ?session.client_id, address = %connection.address, "connected");
         let silent_at = connection.silent_at();
         self.set_connection_timer(key, silent_at);
+        self.start_login_timer(view, key, &session.identity);
         self.note_connected(view, key);
         self.stats.most_connected = self.stats.most_connected.max(self.attached.len());
         for &consumer in &session.consumers {

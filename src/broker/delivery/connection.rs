@@ -60,6 +60,8 @@ pub enum Phase {
     Open,
     WaitingForDisk,
     WaitingForScript,
+    /// It has come to a `user/set` whose password is being hashed.
+    WaitingForHash,
     /// It has begun a large packet, for which there is no room in `limits.max_buffered`.
     WaitingForMemory,
     /// Its packets were costly, and it goes on when others have had a turn.
@@ -208,6 +210,7 @@ impl Connection {
             Phase::Opening
             | Phase::WaitingForDisk
             | Phase::WaitingForScript
+            | Phase::WaitingForHash
             | Phase::WaitingForMemory
             | Phase::Departing => true,
             Phase::WaitingForClient | Phase::Closing => self.output.is_holding(),
@@ -225,6 +228,7 @@ impl Connection {
             Phase::Opening
             | Phase::WaitingForDisk
             | Phase::WaitingForScript
+            | Phase::WaitingForHash
             | Phase::WaitingForMemory
             | Phase::Yielding
             | Phase::Departing => false,
@@ -450,6 +454,7 @@ impl Delivery {
             Phase::Opening
             | Phase::WaitingForDisk
             | Phase::WaitingForScript
+            | Phase::WaitingForHash
             | Phase::WaitingForMemory
             | Phase::WaitingForClient
             | Phase::Departing => Flow::Paused,

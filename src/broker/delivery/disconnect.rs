@@ -114,6 +114,7 @@ impl Delivery {
                 self.hurry();
             }
             self.attached.remove(session);
+            self.stop_login_timer(key);
             self.forget_requests(key);
 
             for &consumer in &view.sessions()[session].consumers {

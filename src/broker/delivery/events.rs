@@ -91,6 +91,10 @@ impl Delivery {
             Event::Postponed(postponement) => self.note_allowance(postponement),
             Event::ProposerGone(node) => self.release_claims_of(node),
             Event::RulesChanged => self.review_rights(view),
+            Event::UserChanged(name) => self.user_changed(view, name, false),
+            Event::UserDeleted(name) => self.user_changed(view, name, true),
+            Event::RoleChanged => self.review_requests_soon(view),
+            Event::BarrierPassed(call) => self.barrier_passed(view, call),
             Event::Expiring => self.is_expiring &= !self.is_own(view),
             Event::Urgent => self.hurry(),
 
@@ -211,7 +215,10 @@ impl Delivery {
                 taken,
             } => self.bridge_stepped(view, bridge, serial, taken),
             Event::LinkOpened(session, opened) => self.link_opened(view, session, opened),
-            Event::RequestOrdered(session, topic) => self.request_ordered(session, topic),
+            Event::RequestOrdered(session, topic) => {
+                self.request_ordered(session, topic);
+                self.ready_password(session, topic);
+            }
             Event::AdminOp(caller, only_reads) => {
                 self.admin_op_authorized(view, caller, only_reads)
             }

@@ -171,6 +171,9 @@ impl Delivery {
             Packet::Publish(publish) if self.waits_for_script(key, publish) => {
                 Phase::WaitingForScript
             }
+            Packet::Publish(publish) if self.waits_for_hash(view, key, publish) => {
+                Phase::WaitingForHash
+            }
             Packet::Disconnect(_) if has_script => Phase::WaitingForScript,
             _ if writes && (is_blocked || !self.disk_takes(view, turn, len)) => {
                 self.storage.paused.insert(key);

@@ -3,6 +3,7 @@
 //! It reads the state and the log through a [`View`], hears of changes as events (`events.rs`), and
 //! changes neither. What it wants changed it returns, or queues as a [`Proposal`].
 
+mod admission;
 mod aliases;
 mod arrivals;
 mod assigned;
@@ -61,7 +62,7 @@ pub use connection::{ConnectionKey, Flow};
 pub use inbound::Turn;
 pub use input::{Decoded, Ending, Input, Packets};
 pub use reads::{Answer, Read};
-pub use requests::{Finished, Task};
+pub use requests::{Finished, PasswordJob, Task};
 pub use storage::{PendingCheckpoint, SyncPoint};
 
 use super::memory::Memory;
@@ -98,6 +99,8 @@ pub struct Delivery {
     limits: Limits,
     /// This broker's own policy, which says who is let in.
     login_policy: Arc<Policy>,
+    /// When the logins of open connections expire, for those that do.
+    login_ends: HashMap<ConnectionKey, u64>,
     /// It makes assigned client ids hard to guess.
     seed: u64,
     role: Role,
@@ -174,6 +177,7 @@ impl Delivery {
         Self {
             limits,
             login_policy,
+            login_ends: HashMap::default(),
             seed,
             role,
             durability,

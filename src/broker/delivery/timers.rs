@@ -13,6 +13,8 @@ const TIMERS_PER_TICK: usize = 256;
 pub enum Timer {
     /// It is the keepalive while the connection is open, and the time to flush once it is closing.
     Connection(ConnectionKey),
+    /// Ends a connection whose token or login has expired.
+    Login(ConnectionKey),
     /// Ends a round of reading a connection before it is judged.
     Probe(ConnectionKey),
     /// Forgets how far a client id's deadlines have been put off.
@@ -70,6 +72,7 @@ impl Delivery {
                     self.probe_before_timeout(key, clock)
                 }
                 Timer::Connection(_) => {}
+                Timer::Login(key) => self.end_login(view, key),
                 Timer::Probe(key) => self.end_probe_round(view, key),
                 Timer::Allowance(client_id) => self.forget_allowance(&client_id),
                 Timer::StallHold => self.arrivals.held_until = 0,

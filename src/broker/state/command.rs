@@ -5,8 +5,8 @@
 
 use super::{
     Assignment, BridgeCommand, CallId, ConnectRequest, Context, DisconnectCause, ErasureStep,
-    LinkRequest, Postponement, Purge, Refusal, Report, ScriptEnd, SeekStep, SessionKey, Shortage,
-    State,
+    Event, LinkRequest, Postponement, Purge, Refusal, Report, ScriptEnd, SeekStep, SessionKey,
+    Shortage, State,
 };
 use crate::auth::Identity;
 use crate::log::{Message, Trim, Trims};
@@ -28,6 +28,8 @@ pub enum Command<'a> {
         op: &'a str,
         payload: &'a [u8],
     },
+    /// Changes nothing. Once it is applied, its proposer has every change that came before it.
+    Barrier(CallId),
     /// A script has run outside the lock. If what it read has changed since, it runs again.
     EndScript(Box<ScriptEnd>),
     /// Ends a session that is past its backlog limit.
@@ -93,6 +95,7 @@ impl State {
                 op,
                 payload,
             } => self.call(cx, call, identity, op, payload),
+            Command::Barrier(call) => cx.emit(self, Event::BarrierPassed(call)),
             Command::EndScript(ref end) => self.end_script(cx, end),
             Command::EndOverflowed(session) => self.end_overflowed(cx, session),
             Command::Expire => self.expire(cx),

@@ -103,7 +103,9 @@ impl State {
             }
         }
         self.check_room_to_connect(request)?;
-        (policy.rights(&request.identity, Some(&request.client_id))).ok_or(Refusal::NOT_LET_IN)
+        self.admit_user(&request.identity)
+            .map_err(Refusal::forbidden)?;
+        (self.rights_of(&request.identity, Some(&request.client_id))).ok_or(Refusal::NOT_LET_IN)
     }
 
     pub(super) fn connect(&mut self, cx: &mut Context<'_>, request: &ConnectRequest) {
@@ -135,10 +137,9 @@ impl State {
         let key = resumed.unwrap_or_else(|| {
             self.add_session(number, client_id.clone(), identity.clone(), is_durable)
         });
+        self.set_identity(key, identity);
         let session = &mut self.sessions[key];
         debug_assert!(session.link.is_none(), "a session has one link at a time");
-        session.identity = identity.clone();
-
         session.expiry = request.session_expiry;
         let owner = session.owner();
         self.set_link(

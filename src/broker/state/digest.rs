@@ -6,6 +6,7 @@
 
 use std::ops::Bound::{Excluded, Unbounded};
 
+use super::users::encode_user;
 use super::{Consumer, Session, State, rows};
 use crate::log::Journal;
 use crate::log::codec::{Decoder, Encode, Malformed};
@@ -79,6 +80,10 @@ impl State {
         (numbers.chain(counts.map(|it| it as u64))).for_each(|it| totals.put_varint(it));
         let (hasher, after) = (&mut crc32fast::Hasher::new(), &self.audit);
         hasher.update(&totals);
+        // Without users it is as in format 1, whose nodes may have digested the same state.
+        if self.users.bytes() > 0 {
+            hasher.update(&(self.users.bytes() as u64).to_be_bytes());
+        }
 
         let clients = (self.clients).range::<str, _>((Excluded(&*after.client_id), Unbounded));
         let audit = Audit {
@@ -126,6 +131,13 @@ impl State {
     fn describe_session(&self, session: &Session, out: &mut Vec<u8>) {
         out.put_str(&session.client_id);
         session.link.unwrap_or_default().encode(out);
+        out.extend(
+            session
+                .record
+                .as_deref()
+                .map(encode_user)
+                .unwrap_or_default(),
+        );
         let will = self.wills.get(&session.client_id);
         let outbox = session.outbox.as_ref();
         // The order of a hash map differs between nodes, and a sum does not depend on it.

@@ -4,8 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{
-    Caller, ConnectRequest, ConsumerKey, DeadSource, DisconnectCause, DisconnectReason, ErasureJob,
-    Postponement, Refusal, Report, Route, ScriptEnd, SessionKey, SubscriptionOptions, View,
+    CallId, Caller, ConnectRequest, ConsumerKey, DeadSource, DisconnectCause, DisconnectReason,
+    ErasureJob, Postponement, Refusal, Report, Route, ScriptEnd, SessionKey, SubscriptionOptions,
+    View,
 };
 use crate::api::{Action, LuaOp, Reply};
 use crate::auth::Identity;
@@ -56,6 +57,11 @@ pub enum Event<'a> {
     /// The node with this id has gone, with all its connections and scripts.
     ProposerGone(u64),
     RulesChanged,
+    /// The record under this name has been written.
+    UserChanged(&'a str),
+    UserDeleted(&'a str),
+    RoleChanged,
+    BarrierPassed(CallId),
     /// A `Command::Expire` is being applied.
     Expiring,
     /// Nobody waits for this change, but a crash before it is on disk would be noticed.

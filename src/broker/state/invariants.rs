@@ -22,6 +22,7 @@ impl State {
         );
         assert_eq!(self.session_memory, self.count_session_memory());
         self.assert_sessions();
+        self.assert_users();
         self.assert_consumers(head);
 
         let sessions = self.sessions.iter();

@@ -55,6 +55,7 @@ mod subscribe;
 mod timeline;
 mod traces;
 mod trie;
+mod users;
 mod will;
 mod window;
 mod work;
@@ -95,8 +96,8 @@ pub use publish::check_publish_right;
 pub use recovery::Restorer;
 pub use refusal::Refusal;
 pub use requests::{
-    CallId, Caller, JobNumber, Origin, Receipt, ReplyTopic, ScriptEnd, ScriptOutcome, asks_for_lua,
-    unwritable,
+    CallId, Caller, JobNumber, Origin, Receipt, ReplyTopic, ScriptEnd, ScriptOutcome, USER_DELETED,
+    asks_for_lua, unwritable,
 };
 pub use retained::{Retained, SearchStep, TopicSearch};
 pub use router::{Matches, Route, Target};
@@ -128,8 +129,9 @@ use review::Review;
 use rights::Edition;
 use router::Router;
 use shortage::Shortages;
-use stored_rights::RuleSets;
+use stored_rights::StoredRules;
 use traces::Traces;
+use users::Users;
 
 /// The settings that decide what a command does.
 #[derive(Clone)]
@@ -181,7 +183,8 @@ pub struct State {
     links: BTreeMap<u64, usize>,
     subscriptions: usize,
     session_memory: usize,
-    rule_sets: RuleSets,
+    stored_rules: StoredRules,
+    users: Users,
     router: Router,
     traces: Traces,
     retained: Retained,
@@ -217,9 +220,10 @@ pub struct State {
 
 impl State {
     fn new(rules: Rules, mode: Mode) -> Self {
+        let users = Users::default();
         Self {
             mode,
-            edition: Edition::of(&rules.policy),
+            edition: Edition::of(&rules.policy, users.roles()),
             review: None,
             is_recovering: true,
             sessions: SlotMap::with_key(),
@@ -236,7 +240,8 @@ impl State {
             subscriptions: 0,
             session_memory: 0,
             router: Router::new(HistoryTopics::new(&rules.history)),
-            rule_sets: RuleSets::default(),
+            stored_rules: StoredRules::default(),
+            users,
             traces: Traces::default(),
             retained: Retained::default(),
             wills: HashMap::default(),

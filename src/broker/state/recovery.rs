@@ -148,8 +148,13 @@ impl State {
     ) -> Result<bool, Malformed> {
         match (table, value) {
             (rows::FIRST_OF_STORE.., _) => self.store.get_mut().restore(table, key, value)?,
-            (rows::BROKER, _) if key.starts_with(rows::RULE_SET) => {
-                value.map_or(Ok(()), |row| self.rule_sets.restore(row))?
+            (rows::BROKER, _)
+                if key.starts_with(rows::RULE_SET) || key.starts_with(rows::RULE_LIST) =>
+            {
+                value.map_or(Ok(()), |row| self.stored_rules.restore(key, row))?
+            }
+            (rows::BROKER, _) if key.starts_with(rows::USER) || key.starts_with(rows::ROLE) => {
+                self.restore_user_or_role(cx.journal, key, value)?
             }
             (rows::BROKER, _) if key == rows::REVIEW => {
                 self.review = value.map(Review::decode).transpose()?
@@ -255,18 +260,23 @@ impl State {
         if *self.sessions[key].client_id != *client_id {
             self.rename_ended(key, client_id.into());
         }
-        let session = &mut self.sessions[key];
+        self.set_identity(key, &identity);
+        let (session, account) = (&mut self.sessions[key], self.users.account_of(&identity));
         // Format 1 stored no rights. Where links are logged, so are the rules. Elsewhere the files may
         // have changed since, so sessions collect everything and are judged on delivery.
         if session.stored_rights.is_none()
             && self.mode.logs_links
-            && let Some(rights) =
-                (self.rules.policy).rights_while_away(&identity, client_id, &Rights::unrestricted())
+            && let Some(rights) = (self.rules.policy).rights_while_away(
+                &identity,
+                client_id,
+                account,
+                &Rights::unrestricted(),
+            )
         {
             session.give_rights(rights, &self.edition);
             self.router.forget_rights();
         }
-        (session.identity, session.expiry) = (identity, expiry);
+        session.expiry = expiry;
         (session.ends_at, session.left_at) = (ends_at, left_at);
         session.link = (!input.is_empty())
             .then(|| Link::decode(input))
@@ -355,12 +365,11 @@ impl State {
 
     /// No row holds the right to write, which a session with a link needs.
     fn settle_rights(&mut self, key: SessionKey) {
-        let session = &mut self.sessions[key];
-        let policy = &self.rules.policy;
-        let rights =
-            (session.link).and_then(|_| policy.rights(&session.identity, Some(&session.client_id)));
+        let session = &self.sessions[key];
+        let rights = (session.link)
+            .and_then(|_| self.rights_of(&session.identity, Some(&session.client_id)));
         let rights = rights.unwrap_or_else(|| session.rights.clone());
-        session.give_rights(rights, &self.edition);
+        self.sessions[key].give_rights(rights, &self.edition);
         self.router.forget_rights();
     }
 

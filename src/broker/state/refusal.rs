@@ -1,5 +1,6 @@
 //! Saying no to something that is well formed.
 
+use crate::auth::NOT_LET_IN;
 use crate::mqtt::Reason;
 use crate::store::{Code, Error};
 
@@ -11,7 +12,7 @@ pub struct Refusal<Why = &'static str> {
 }
 
 impl Refusal {
-    pub const NOT_LET_IN: Self = Self::forbidden("the user is no longer let in");
+    pub const NOT_LET_IN: Self = Self::forbidden(NOT_LET_IN);
     pub const BACKLOG_IS_FULL: Self = Self::quota("a subscriber has reached sessions.max_backlog");
 
     pub const fn forbidden(why: &'static str) -> Self {

@@ -9,7 +9,7 @@ use super::{Context, SessionKey, State, rows, turn_work};
 use crate::log::codec::{Decoder, Encode, Malformed};
 
 /// The work of giving a session its rights.
-const RIGHTS_WORK: usize = 8;
+pub(super) const RIGHTS_WORK: usize = 8;
 
 #[derive(Clone, Debug, Default)]
 pub struct Review {

@@ -2,25 +2,30 @@
 //!
 //! A reload changes all sessions' rights in one step, by starting a new [`Edition`] of the policy. A
 //! session works out its rights under that when they are first asked for. The review then stores them.
+//! A change to a user or a role gives its own sessions their rights at once, unless they are many.
 
 use std::cell::OnceCell;
 use std::sync::{Arc, OnceLock};
 
 use super::history::HistoryTopics;
+use super::review::RIGHTS_WORK;
 use super::stored_rights::StoredRights;
-use super::{Context, Event, Route, Rules, Session, SessionKey, State, Target};
-use crate::auth::{Policy, Rights};
+use super::{Context, Event, Route, Rules, Session, SessionKey, State, Target, turn_work};
+use crate::auth::{Account, Policy, Rights, Roles};
 
 /// A policy, and the one that has replaced it.
 pub(super) struct Edition {
     policy: Arc<Policy>,
+    /// These are always the present ones, which is all that the latest edition needs.
+    roles: Arc<Roles>,
     next: OnceLock<Arc<Edition>>,
 }
 
 impl Edition {
-    pub fn of(policy: &Arc<Policy>) -> Arc<Self> {
+    pub fn of(policy: &Arc<Policy>, roles: &Arc<Roles>) -> Arc<Self> {
         Arc::new(Self {
             policy: policy.clone(),
+            roles: roles.clone(),
             next: OnceLock::new(),
         })
     }
@@ -48,14 +53,17 @@ impl Session {
         while let Some(next) = edition.next.get() {
             (edition, later) = (next, later.later.get_or_init(Box::default));
         }
-        later.rights.get_or_init(|| {
-            let (policy, last) = (&edition.policy, &self.rights);
-            let rights = match self.link {
-                Some(_) => policy.rights(&self.identity, Some(&self.client_id)),
-                None => policy.rights_while_away(&self.identity, &self.client_id, last),
-            };
-            rights.unwrap_or_else(|| last.clone())
-        })
+        later.rights.get_or_init(|| self.rights_under(edition))
+    }
+
+    fn rights_under(&self, Edition { policy, roles, .. }: &Edition) -> Rights {
+        let account = self.record.as_deref().map(|user| Account { user, roles });
+        let (identity, id, last) = (&self.identity, &*self.client_id, &self.rights);
+        let rights = match self.link {
+            Some(_) => policy.rights_with(identity, Some(id), account),
+            None => policy.rights_while_away(identity, id, account, last),
+        };
+        rights.unwrap_or_else(|| last.clone())
     }
 
     pub(super) fn give_rights(&mut self, rights: Rights, edition: &Arc<Edition>) {
@@ -91,9 +99,20 @@ impl State {
     }
 
     pub(super) fn start_edition(&mut self) {
-        let next = Edition::of(&self.rules.policy);
+        let next = Edition::of(&self.rules.policy, self.users.roles());
         self.edition = self.edition.next.get_or_init(|| next).clone();
         self.router.forget_rights();
+    }
+
+    /// Gives these sessions new rights, after a change to their user or to one of its roles.
+    pub(super) fn renew_rights(&mut self, cx: &mut Context<'_>, keys: &[SessionKey]) {
+        if keys.len() * RIGHTS_WORK > turn_work() {
+            self.start_edition();
+            return self.start_review(cx, |review| review.has_new_rules = true);
+        }
+        for &key in keys {
+            self.set_rights(cx, key, self.sessions[key].rights_under(&self.edition));
+        }
     }
 
     /// Stores a session's rights if the policy has changed since it was given them.
@@ -143,7 +162,11 @@ impl State {
             && (stored.is_none() || session.rights.user() == rights.user());
         let old = std::mem::replace(&mut session.stored_rights, stored);
         if session.is_stored && !is_same {
-            (self.rule_sets).store(cx.journal, session.number, old, &rights);
+            (self.stored_rules).store(cx.journal, session.number, old, &rights);
+        }
+        // Where no ACL applies, this alone decides who reads `$SYS/clients/`.
+        if session.rights.is_admin() != rights.is_admin() && !session.subscriptions.is_empty() {
+            self.router.forget_rights();
         }
         session.give_rights(rights, &self.edition);
         if is_same {

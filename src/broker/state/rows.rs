@@ -59,6 +59,11 @@ pub const TRIMMED: &[u8] = b"trimmed";
 pub const UNPINNED_BELOW: &[u8] = b"unkept";
 /// The key of a rule set's row is this, and then its id.
 pub const RULE_SET: &[u8] = b"rules";
+/// The same goes for a list of rules.
+pub const RULE_LIST: &[u8] = b"list";
+/// These are followed by a name. They are in this table since sessions' rights depend on them.
+pub const USER: &[u8] = b"user/";
+pub const ROLE: &[u8] = b"role/";
 /// The rest are written only in a cluster.
 pub const AUDIT: &[u8] = b"audit";
 pub const REVIEW: &[u8] = b"review";

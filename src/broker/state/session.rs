@@ -15,7 +15,7 @@ use super::{
     ConsumerKey, Context, DisconnectCause, DropCause, Event, Link, Outbox, State,
     SubscriptionOptions,
 };
-use crate::auth::{Identity, Rights};
+use crate::auth::{Identity, Rights, StoredUser};
 use crate::log::codec::Encode;
 use crate::mqtt::Reason;
 use crate::store::Owner;
@@ -33,6 +33,8 @@ pub struct Session {
     pub number: u64,
     pub client_id: Arc<str>,
     pub identity: Identity,
+    /// What is stored under its user's name.
+    pub(super) record: Option<Arc<StoredUser>>,
     /// The rights that it was last given, which it keeps while its user is missing from the files.
     /// [`Self::rights`] has those in force.
     pub(super) rights: Rights,
@@ -119,6 +121,7 @@ impl State {
             number,
             client_id: client_id.clone(),
             identity,
+            record: None,
             rights: Rights::unrestricted(),
             edition: self.edition.clone(),
             later_rights: OnceCell::new(),
@@ -146,7 +149,18 @@ impl State {
         }
         self.durable_sessions += usize::from(is_durable);
         self.session_memory += self.sessions[key].size();
+        self.join_user(key);
         key
+    }
+
+    /// Gives a session the identity of its latest connection.
+    pub(super) fn set_identity(&mut self, key: SessionKey, identity: &Identity) {
+        if self.sessions[key].identity != *identity {
+            self.leave_user(key);
+            let old = std::mem::replace(&mut self.sessions[key].identity, identity.clone());
+            self.session_memory = self.session_memory + identity.size() - old.size();
+            self.join_user(key);
+        }
     }
 
     /// Sets when the session ends, and writes its row.
@@ -326,6 +340,7 @@ impl State {
             self.remove_subscription(cx, key, &name);
         }
         self.delete_messages(cx, key);
+        self.leave_user(key);
         let session = self.sessions.remove(key).expect("it was just used");
         let number = session.number;
         self.ending.remove(&number);
@@ -339,7 +354,7 @@ impl State {
         self.session_numbers.remove(&number);
 
         let no_row = Rights::unrestricted();
-        (self.rule_sets).store(cx.journal, number, session.stored_rights, &no_row);
+        (self.stored_rules).store(cx.journal, number, session.stored_rights, &no_row);
 
         cx.journal.delete(rows::SESSIONS, &rows::key(number, &[]));
         cx.emit(self, Event::Urgent);

@@ -31,13 +31,14 @@ pub(super) fn subscription_size(name: &str, has_consumer: bool) -> usize {
 
 /// A will can outlive its session, so it has its own copy of the client id.
 pub(super) fn will_size(client_id: &str, will: &Will) -> usize {
-    WILL_BYTES + client_id.len() + will.message_size()
+    WILL_BYTES + client_id.len() + will.message_size() + will.identity.size()
 }
 
 impl Session {
     /// What it counts for towards the limits, apart from its will.
     pub fn size(&self) -> usize {
         session_size(&self.client_id)
+            + self.identity.size()
             + self.subscription_bytes
             + self.received.len() * PACKET_ID_BYTES
     }
@@ -116,15 +117,17 @@ impl State {
         has_changed
     }
 
-    /// A durable session that is there already needs room only for its will.
+    /// A durable session that is there already needs room only for its will and its token's rules.
     pub(super) fn check_room_to_connect(&self, request: &ConnectRequest) -> Result<(), Refusal> {
         let (id, will) = (&request.client_id, request.will.as_ref());
-        let is_new = !self.session_of(id).is_some_and(|it| it.is_durable);
+        let durable = self.session_of(id).filter(|it| it.is_durable);
+        let is_new = durable.is_none();
         let size_of = |will: Option<&Will>| will.map_or(0, |it| will_size(id, it));
-        let size = usize::from(is_new) * session_size(id) + size_of(will);
+        let size = usize::from(is_new) * session_size(id) + size_of(will) + request.identity.size();
         let is_lasting =
             request.session_expiry > 0 && (is_new || will.is_some_and(Will::is_delayed));
-        let growth = size.saturating_sub(size_of(self.wills.get(id)));
+        let replaced = size_of(self.wills.get(id)) + durable.map_or(0, |it| it.identity.size());
+        let growth = size.saturating_sub(replaced);
         self.check_room(size, growth, is_lasting)
     }
 }

@@ -180,7 +180,7 @@ impl State {
             ..will.message.get()
         };
         let (identity, topic) = (&will.identity, message.topic);
-        let rights = self.rules.policy.rights(identity, Some(client_id));
+        let rights = self.rights_of(identity, Some(client_id));
         let checked = match rights.filter(|rights| check_publish_right(rights, topic).is_ok()) {
             None => Err(Refusal::NOT_ALLOWED),
             Some(rights) if topic.starts_with(REQUEST_PREFIX) => {

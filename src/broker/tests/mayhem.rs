@@ -1,5 +1,5 @@
-//! Everything at once, from clients that keep no promises: tight limits, ACL reloads, seeks,
-//! deletions, and wills that are requests.
+//! Everything at once, from clients that keep no promises: tight limits, ACL reloads, changes to
+//! users and roles, tokens that expire, seeks, deletions, and wills that are requests.
 //!
 //! Nothing here knows who should get what. The broker must not panic or stall, must come back from
 //! a restart as it was, and must leave nothing behind.
@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::client::{Got, clean, message, qos, subscription};
 use super::for_each_seed;
@@ -66,12 +66,49 @@ impl Mayhem {
         }
     }
 
+    fn rules(&mut self) -> Value {
+        let rule = json!({
+            "permission": self.pick(["allow", "deny"]),
+            "action": self.pick(["subscribe", "subscribe", "all"]),
+            "topic": self.pick(["t/x", "t/+", "t/${username}"]),
+        });
+        Value::from_iter(self.rng.bool().then_some(rule))
+    }
+
+    fn change_to_users(&mut self) -> (&'static str, Value) {
+        let name = self.pick(["root", "x", "x", "y", "y"]);
+        match self.rng.u8(..10) {
+            0 => ("user/delete", json!({"name": name})),
+            1 => ("role/delete", json!({"name": "r"})),
+            2..5 => ("role/set", json!({"name": "r", "acl": self.rules()})),
+            5 => ("user/set", json!({"name": name, "roles": ["r"]})),
+            6 => (
+                "user/set",
+                json!({"name": "x", "generatePassword": true, "admin": self.rng.bool()}),
+            ),
+            _ => (
+                "user/set",
+                json!({"name": name, "acl": self.rules(), "disabled": self.rng.u8(..4) == 0}),
+            ),
+        }
+    }
+
+    /// The last user has tokens, and the others certificates.
+    fn identity(&mut self, user: &str, lifetime_ms: u64) -> Identity {
+        let (rules, expires_at) = (self.rules().to_string(), self.rig().wall + lifetime_ms);
+        let token = Identity::with_token(user, rules.as_bytes(), Some(expires_at));
+        token
+            .filter(|_| user == "y")
+            .unwrap_or(Identity::Certificate(user.into()))
+    }
+
     /// A topic and a payload.
     fn anything(&mut self) -> (String, String) {
         let (client, key) = (self.pick(USERS), self.pick(["a", "b"]));
         let filter = [self.pick(["", "$share/g/"]), self.pick(FILTERS)].concat();
         let (from, is_tied) = (self.pick(POSITIONS), self.rng.bool());
-        let (op, mut fields) = match self.rng.u8(..24) {
+        let (op, mut fields) = match self.rng.u8(..28) {
+            24..28 => self.change_to_users(),
             0 => ("session/delete", json!({"clientId": client})),
             1 => {
                 let fields = json!({"clientId": client, "filter": filter, "from": from});
@@ -112,6 +149,8 @@ impl Mayhem {
 
     fn dial(&mut self, user: &str) -> Link {
         let (topic, payload) = self.anything();
+        let lifetime_ms = self.rng.u64(..10_000);
+        let identity = self.identity(user, lifetime_ms);
         let rng = &mut self.rng;
         let will = Will {
             topic: &topic,
@@ -133,8 +172,7 @@ impl Mayhem {
             will: rng.bool().then_some(will),
             ..clean(user)
         };
-        self.rig()
-            .dial(&connect, Identity::Certificate(user.into()))
+        self.rig().dial(&connect, identity)
     }
 
     fn publish(&mut self, link: Link) {
@@ -316,9 +354,11 @@ impl Mayhem {
         // A client that is moving between nodes would take over from its clean start below.
         advance_all(&mut self.rigs, 2_000);
         for user in USERS {
-            let link = self
-                .rig()
-                .dial(&clean(user), Identity::Certificate(user.into()));
+            self.rig()
+                .call_as_admin("user/delete", &json!({"name": user}));
+            advance_all(&mut self.rigs, 100);
+            let identity = self.identity(user, 60_000);
+            let link = self.rig().dial(&clean(user), identity);
             // A client that leaves before CONNACK may not have had its clean start.
             advance_all(&mut self.rigs, 2_000);
             self.rig().lose(link);
@@ -359,7 +399,10 @@ impl Mayhem {
                 let is_of_client = (rows::WILLS..=rows::GROUPS).contains(&table)
                     && table != rows::NODES
                     || table == rows::CLEARINGS
-                    || table == rows::BROKER && key.starts_with(rows::RULE_SET);
+                    || table == rows::BROKER
+                        && [rows::RULE_SET, rows::RULE_LIST]
+                            .iter()
+                            .any(|it| key.starts_with(it));
                 assert!(!is_of_client, "table {table} still has {key:?}");
             }
             Ok(())

@@ -30,6 +30,7 @@ mod stream;
 mod syncs;
 mod task;
 mod turns;
+mod users;
 
 use std::ops::Range;
 

@@ -27,6 +27,7 @@ impl Rig {
             &Identity::Open,
             op,
             fields.to_string().as_bytes(),
+            None,
         );
     }
 

@@ -65,6 +65,7 @@ fn call(core: &mut Core, op: &str, fields: &Value) {
         &Identity::Open,
         op,
         fields.to_string().as_bytes(),
+        None,
     );
 }
 
@@ -121,7 +122,13 @@ fn a_script_takes_no_turn_on_a_key_that_its_caller_has_no_right_to() {
     let mut rig = rig_with_acl("user ann\ntopic readwrite $kv/k");
     let (core, request) = (rig.core(), append("x").to_string());
     for (id, name) in [(1, "bob"), (2, "ann")] {
-        core.call(CallId(id), &user(name), "script/run", request.as_bytes());
+        core.call(
+            CallId(id),
+            &user(name),
+            "script/run",
+            request.as_bytes(),
+            None,
+        );
     }
     let _bobs = core.next_script().unwrap();
     assert!(run_script(core, &mut sandbox()));

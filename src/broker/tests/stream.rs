@@ -302,6 +302,14 @@ fn shared_state(core: &mut Core) -> String {
         view.broker_id(),
         view.count_bridge_sources()
     ));
+    for (name, user) in view.users().records() {
+        let (rules, flags) = (user.rules.id(), (user.is_admin, user.is_disabled));
+        line(format_args!(
+            "{name} {:?} {rules} {:?} {flags:?}",
+            user.password, user.roles
+        ));
+    }
+    line(format_args!("{:?}", *view.users().roles().read()));
     for (id, &key) in view.clients() {
         let session = &view.sessions()[key];
         let (number, link, received) = (session.number, session.link, &session.received);
@@ -309,7 +317,7 @@ fn shared_state(core: &mut Core) -> String {
             session.expiry,
             session.ends_at,
             session.left_at,
-            session.stored_rights,
+            &session.stored_rights,
         );
         line(format_args!("{id} {number} {link:?} {received:?} {ends:?}"));
         for (name, subscription) in BTreeMap::from_iter(&session.subscriptions) {

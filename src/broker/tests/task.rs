@@ -50,6 +50,10 @@ impl Task {
     fn run(&mut self, core: &mut Core, key: ConnectionKey, socket: &mut Socket) {
         let was_reading = !self.flow.is_paused();
         self.exchange(core, key, socket);
+        if let Some(job) = core.take_password_job(key) {
+            job.run();
+            core.resume(key);
+        }
         let is_drained = was_reading && socket.to_broker.is_empty();
         core.continue_probe(key, is_drained, socket.to_client.len() >= socket.capacity);
     }

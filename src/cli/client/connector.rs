@@ -35,6 +35,9 @@ pub(super) struct ConnectOptions {
         hide_env_values = true
     )]
     password: Option<String>,
+    /// A token to log in with, in place of any user and password. Prefer the variable
+    #[arg(long, global = true, env = "CADDIS_TOKEN", hide_env_values = true)]
+    token: Option<String>,
     /// Trust these certificates, in place of the system's
     #[arg(long, global = true, env = "CADDIS_CA", value_name = "FILE")]
     ca: Option<PathBuf>,
@@ -96,7 +99,7 @@ impl Connector {
                 .clone()
                 .unwrap_or_else(|| format!("reply/{client_id}")),
             password: password(options)?,
-            user: options.user.clone(),
+            user: options.user.clone().filter(|_| token(options).is_none()),
             keepalive: options.keepalive,
             dialer,
             client_id,
@@ -123,8 +126,14 @@ fn random_client_id() -> Result<String> {
     ))
 }
 
+/// An empty variable counts as none, and a token that was read from a file may end in a newline.
+fn token(options: &ConnectOptions) -> Option<&str> {
+    Some(options.token.as_deref()?.trim()).filter(|it| !it.is_empty())
+}
+
 fn password(options: &ConnectOptions) -> Result<Option<String>> {
     let password = match (&options.user, &options.password) {
+        _ if token(options).is_some() => token(options).map(String::from),
         (Some(user), None) if io::stdin().is_terminal() => {
             let typed = rpassword::prompt_password(format!("Password for {user}: "));
             Some(

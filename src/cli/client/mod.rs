@@ -22,6 +22,7 @@ mod session;
 mod state;
 mod subscribe;
 mod trace;
+mod user;
 
 use std::io::{self, Read};
 
@@ -70,6 +71,10 @@ pub(super) enum ClientCommand {
     Bridge(bridge::Args),
     /// Set, list and delete consumer groups
     Group(group::Args),
+    /// Make, change and delete users
+    User(user::UserArgs),
+    /// Name rules that users share
+    Role(user::RoleArgs),
     /// Send any request
     Request(request::Args),
 }
@@ -97,6 +102,8 @@ impl ClientCommand {
                 Self::Trace(args) => trace::run(args).await,
                 Self::Bridge(args) => bridge::run(args).await,
                 Self::Group(args) => group::run(args).await,
+                Self::User(args) => user::run_user(args).await,
+                Self::Role(args) => user::run_role(args).await,
                 Self::Request(args) => request::run(args).await,
             }
         });

@@ -169,8 +169,13 @@ async fn respond(
     let caller = Initiator::of(&request, &acceptor.listener);
     if upgrade::is_asked_for(&request) {
         let is_foreign = matches!(caller, Initiator::Foreign(_));
-        let can_log_in = policy.checks_passwords() && !acceptor.listener.wants_client_certificate();
-        if !is_foreign || can_log_in {
+        let context = accepted.context();
+        let can_log_in = || {
+            !acceptor.listener.wants_client_certificate()
+                && (context.authenticator.checks_passwords()
+                    || !policy.is_open() && context.runtime.has_stored_users())
+        };
+        if !is_foreign || can_log_in() {
             return match Upgrade::accept(&request, accepted, is_foreign) {
                 Ok((response, agreed)) => {
                     *upgrade.lock() = Some(agreed);

@@ -1,4 +1,4 @@
-//! HTTP Basic authentication (RFC 7617), against the same users as MQTT.
+//! Basic authentication (RFC 7617) and Bearer tokens (RFC 6750), against the same users as MQTT.
 
 use std::sync::Arc;
 
@@ -11,9 +11,12 @@ use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::failure;
-use crate::auth::Credentials;
+use crate::auth::{Credentials, LoginError};
 use crate::net::acceptor::{Accepted, AuthFailure};
 use crate::store::Code;
+
+const BASIC: &str = r#"Basic realm="caddis", charset="UTF-8""#;
+const BEARER: &str = r#"Bearer realm="caddis", error="invalid_token", Basic realm="caddis""#;
 
 /// Passes the request on with its caller's `Identity` attached, or refuses it.
 pub(super) async fn require(
@@ -21,35 +24,51 @@ pub(super) async fn require(
     mut request: Request,
     next: Next,
 ) -> Response {
-    let (user, password) = basic_credentials(request.headers()).unwrap_or_default();
+    let (challenge, (user, password)) = match authorization(request.headers(), "bearer") {
+        Some(token) => (BEARER, (String::new(), token.into())),
+        None => (
+            BASIC,
+            basic_credentials(request.headers()).unwrap_or_default(),
+        ),
+    };
     let presented = Credentials {
         user: &user,
         password: &password,
+        client_id: "",
     };
-    let error = match accepted.identify(presented).await {
-        Ok(identity) => {
-            request.extensions_mut().insert(identity);
-            return next.run(request).await;
+    let (code, cause) = match accepted.identify(presented).await {
+        // Not every page goes through the core, which would turn a disabled user away.
+        Ok(identity) => match identity
+            .user()
+            .map(|_| accepted.context().runtime.admit(&identity))
+        {
+            Some(Err(why)) => (Code::Unauthenticated, why),
+            None | Some(Ok(())) => {
+                request.extensions_mut().insert(identity);
+                return next.run(request).await;
+            }
+        },
+        Err(it @ (AuthFailure::Busy | AuthFailure::Login(LoginError::Unavailable(_)))) => {
+            (Code::Unavailable, it.as_str())
         }
-        Err(error) => error,
+        Err(refusal) => (Code::Unauthenticated, refusal.as_str()),
     };
-    let cause = error.as_str();
     accepted.log_refusal(None, Some(&*user).filter(|name| !name.is_empty()), cause);
-    match error {
-        AuthFailure::Busy => failure(Code::Unavailable.because(cause)),
-        AuthFailure::Login(_) => {
-            let mut response = failure(Code::Unauthenticated.because(cause));
-            let challenge = HeaderValue::from_static(r#"Basic realm="caddis", charset="UTF-8""#);
-            response.headers_mut().insert(WWW_AUTHENTICATE, challenge);
-            response
-        }
+    let mut response = failure(code.because(cause));
+    if code == Code::Unauthenticated {
+        (response.headers_mut()).insert(WWW_AUTHENTICATE, HeaderValue::from_static(challenge));
     }
+    response
+}
+
+/// What follows this scheme in the `Authorization` header.
+fn authorization<'a>(headers: &'a HeaderMap, scheme: &str) -> Option<&'a str> {
+    let (given, rest) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    given.eq_ignore_ascii_case(scheme).then(|| rest.trim())
 }
 
 fn basic_credentials(headers: &HeaderMap) -> Option<(String, Vec<u8>)> {
-    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-    let token = scheme.eq_ignore_ascii_case("basic").then_some(token)?;
-    let decoded = BASE64_STANDARD.decode(token.trim()).ok()?;
+    let decoded = (BASE64_STANDARD.decode(authorization(headers, "basic")?)).ok()?;
     let colon = decoded.iter().position(|&byte| byte == b':')?;
     let user = String::from_utf8_lossy(&decoded[..colon]).into_owned();
     Some((user, decoded[colon + 1..].to_vec()))

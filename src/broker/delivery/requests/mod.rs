@@ -7,6 +7,7 @@ mod describe;
 mod erase;
 mod groups;
 mod history;
+mod passwords;
 mod pending;
 mod replies;
 mod retained;
@@ -23,15 +24,16 @@ use foldhash::HashSet;
 pub use counts::CountingRead;
 use describe::SessionRead;
 pub use history::HistoryRead;
+pub use passwords::PasswordJob;
 pub use replies::ReplyQueue;
 pub use scripts::{Finished, Task};
 
 use super::fetch::{Fetch, ReadFor};
 use super::reads::Question;
 use super::{ConnectionKey, Delivery};
-use crate::api::{Action, BridgeOp, GroupOp, Reply, RetainedOp, SessionOp};
+use crate::api::{Action, BridgeOp, GroupOp, Reply, RetainedOp, SET_USER, SessionOp};
 use crate::auth::Identity;
-use crate::broker::state::{CallId, Caller, ConsumerKey, Origin, Refusal, Reveals, View};
+use crate::broker::state::{CallId, Caller, ConsumerKey, Origin, Reveals, View};
 use crate::log::Ticket;
 use crate::store::{Code, Error, Json, Result};
 use pending::Pending;
@@ -50,6 +52,7 @@ pub struct Requests {
     effort: usize,
     retained: retained::RetainedRequests,
     scripts: scripts::Jobs,
+    passwords: passwords::PasswordsByConnection,
     searches: session_list::SessionSearches,
     client_queries: client_queries::ClientQueries,
     logged_reads: admin_log::LoggedReads,
@@ -70,16 +73,22 @@ pub enum Channel {
 }
 
 impl Delivery {
-    /// Returns whether a call may be proposed. If not, it has been answered.
-    pub fn begin_call(&mut self, call: CallId, identity: &Identity) -> bool {
+    /// Returns whether a call may be proposed. If not, it has been answered. A barrier has no caller.
+    pub fn begin_call(&mut self, view: &View<'_>, call: CallId, caller: Option<&Identity>) -> bool {
         if let Some(why) = self.why_unavailable() {
             self.refuse_call(call, Code::Unavailable.because(why));
-        } else if self.login_policy.rights(identity, None).is_none() {
-            self.refuse_call(call, Refusal::NOT_LET_IN.into());
+        } else if let Some(Err(why)) = caller.map(|it| self.admit_login(view, it)) {
+            self.refuse_call(call, Code::Forbidden.because(why));
         } else {
             return self.requests.unordered.insert(call);
         }
         false
+    }
+
+    pub(super) fn barrier_passed(&mut self, view: &View<'_>, call: CallId) {
+        if self.is_own(view) && self.requests.unordered.remove(&call) {
+            self.answer_call(call, Reply::success(|_| {}), None, Ticket::default());
+        }
     }
 
     pub fn refuse_call(&mut self, call: CallId, error: Error) {
@@ -121,6 +130,11 @@ impl Delivery {
         reveals: Reveals,
     ) {
         if let Some(requester) = self.requester(view, caller) {
+            let sets_user = requester.caller.spec.is_some_and(|it| it.name == SET_USER);
+            let reply = match requester.channel {
+                Some(Channel::Connection(key)) if sets_user => self.add_password(key, reply),
+                _ => reply,
+            };
             self.reply(view, requester, reply, reveals);
         }
     }
@@ -160,6 +174,7 @@ impl Delivery {
             Action::Group(GroupOp::List(paging)) => {
                 return self.count_for(view, requester, self.list_groups(view, &paging));
             }
+            Action::User(op) => view.read_users(&op),
             Action::Erase(op) => return self.dry_run(view, requester, &op),
             Action::Session(SessionOp::List(query)) => {
                 return self.list_sessions(view, requester, query);
@@ -264,6 +279,7 @@ impl Delivery {
     /// A connection's waits and unsent replies end with it.
     pub(super) fn forget_requests(&mut self, key: ConnectionKey) {
         self.requests.pending.forget(Channel::Connection(key));
+        self.requests.passwords.remove(&key);
         self.connections[key].replies = None;
     }
 

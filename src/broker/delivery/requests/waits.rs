@@ -45,6 +45,10 @@ impl Delivery {
         } else if let Err(error) = self.requests.pending.check_room_for_wait(&requester) {
             return self.reply(view, requester, error.into(), Reveals::Nothing);
         }
+        // A wait does not outlast its caller's login.
+        let login_ends = requester.caller.rights.identity().expires_at();
+        let timeout =
+            login_ends.map_or(timeout, |at| timeout.min(at.saturating_sub(view.now.wall)));
         // The clock is rounded down, and a wait must not end early.
         let deadline = view.now.clock + timeout + u64::from(timeout > 0);
         (self.requests.pending).add_wait(watch, deadline, Waiter { requester, op });
@@ -170,6 +174,13 @@ impl Delivery {
         self.continue_review_of_waits(view);
     }
 
+    /// Does the same, but leaves even the first turn to the timer.
+    pub(in crate::broker::delivery) fn review_waits_soon(&mut self) {
+        if self.count_waits() > 0 {
+            self.requests.pending.unreviewed = Some(WaitId::FIRST);
+        }
+    }
+
     /// Ends the waits that the new rights no longer allow.
     fn continue_review_of_waits(&mut self, view: &View<'_>) {
         let Some(from) = self.requests.pending.unreviewed else {
@@ -241,8 +252,7 @@ impl Delivery {
 /// A caller's rights under the rules in force, unless it is no longer let in.
 fn rights_now(view: &View<'_>, login_policy: &Policy, caller: &Caller) -> Option<Rights> {
     let identity = caller.rights.identity();
-    (view.rules().policy.rights(identity, caller.client_id()))
-        .filter(|_| login_policy.lets_in(identity))
+    (view.rights_of(identity, caller.client_id())).filter(|_| login_policy.lets_in(identity))
 }
 
 /// Gives a caller its rights of now, and returns whether it may still be answered.

@@ -56,6 +56,7 @@ pub fn decode<'p, 'a>(
             identity: parts.identity.insert(fields.nested(3, decode_identity)?),
             op: fields.str(4)?,
         }),
+        BARRIER => Item::Command(Command::Barrier(CallId(fields.number(1)?))),
         END_SCRIPT => Item::Command(Command::EndScript(decode_script_end(fields)?.into())),
         EXPIRE => Item::Command(Command::Expire),
         POSTPONE => Item::Command(Command::Postpone(Postponement {

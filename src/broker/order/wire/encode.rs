@@ -45,6 +45,7 @@ pub fn put_command(out: &mut Vec<u8>, state: &State, command: &Command<'_>) {
                 .bytes(4, op)
                 .end();
         }
+        Command::Barrier(call) => FieldWriter::new(out, BARRIER).number(1, call.0).end(),
         Command::EndScript(end) => put_script_end(out, end),
         Command::Expire => FieldWriter::new(out, EXPIRE).end(),
         Command::Postpone(it) => {

@@ -50,6 +50,7 @@ const PADDING: u8 = 41;
 const TRIM_BUDGETS: u8 = 42;
 const BRIDGE: u8 = 56;
 const OPEN_LINK: u8 = 57;
+const BARRIER: u8 = 50;
 
 /// These are in the order that numbers them in the stream.
 const DISCONNECT_CAUSES: [DisconnectCause; 8] = [

@@ -8,9 +8,11 @@ mod caller;
 mod scripts;
 mod sessions;
 mod transactions;
+mod users;
 
 pub use caller::{CallId, Caller, Origin, ReplyTopic};
 pub use scripts::{JobNumber, Receipt, ScriptEnd, ScriptOutcome, asks_for_lua};
+pub use users::USER_DELETED;
 
 use super::publish::Unacknowledged;
 use super::{Context, Event, Refusal, Reveals, State, View};
@@ -64,7 +66,16 @@ impl State {
     ) -> (Caller, Result<Action>) {
         let session = &self.sessions[publish.session];
         let origin = Origin::Client(session.client_id.clone(), publish.session);
-        let (mut caller, action) = self.read_request(origin, session.rights().clone(), message);
+        let (mut caller, mut action) = self.read_request(origin, session.rights().clone(), message);
+        // In a cluster, a request can be on its way while its user is shut out.
+        if !self.rules.is_format_1
+            && let Err(why) = self
+                .rules
+                .policy
+                .admit(&session.identity, session.record.as_deref())
+        {
+            action = Err(Code::Forbidden.because(why));
+        }
         caller.publish = Some(publish);
         caller.hears_reason_code =
             publish.qos > QoS::AtMostOnce && session.link.is_some_and(|it| it.is_v5);
@@ -106,7 +117,7 @@ impl State {
             action = Err(Code::BadRequest
                 .because("replyTo is for MQTT: over HTTP the reply is the response"));
         }
-        let rights = self.rules.policy.rights(identity, None).unwrap_or_else(|| {
+        let rights = self.rights_of(identity, None).unwrap_or_else(|| {
             action = Err(Refusal::NOT_LET_IN.into());
             Rights::unrestricted()
         });
@@ -284,6 +295,7 @@ impl State {
                 ),
                 Err(error) => (error.into(), Reveals::Everything),
             },
+            Ok(Action::User(op)) => return self.handle_user_op(cx, caller, &op),
             Ok(Action::Script(op)) => return self.handle_script_op(cx, caller, op),
         };
         self.reply(cx, caller, reply, reveals);

@@ -128,8 +128,7 @@ impl State {
     /// Returns whether the script wrote anything.
     fn carry_out(&mut self, cx: &mut Context<'_>, end: &ScriptEnd) -> Result<bool> {
         let client_id = end.client_id.as_deref();
-        let rights =
-            &(self.rules.policy.rights(&end.identity, client_id)).ok_or(Refusal::NOT_LET_IN)?;
+        let rights = &(self.rights_of(&end.identity, client_id)).ok_or(Refusal::NOT_LET_IN)?;
         match &end.outcome {
             ScriptOutcome::Compiled(script) => {
                 check_admin(rights, "script/load")?;
@@ -200,7 +199,7 @@ impl State {
             ..Message::default()
         };
         let origin = Origin::Will(id.into());
-        let Some(rights) = self.rules.policy.rights(&identity, Some(id)) else {
+        let Some(rights) = self.rights_of(&identity, Some(id)) else {
             let caller = Caller::new(origin, Rights::unrestricted(), None, None);
             return Ok((caller, Err(Refusal::NOT_LET_IN.into())));
         };

@@ -7,8 +7,7 @@ use serde_json::json;
 
 use super::erasures;
 use super::ledger::{Ledger, Number, number_of};
-use super::users::ADMIN;
-use crate::auth::Identity;
+use super::users::{self, ADMIN};
 use crate::broker::tests::client::{Got, Received, clean, durable, message, subscription};
 use crate::broker::tests::rig::{Link, Rig};
 use crate::log::Offset;
@@ -37,10 +36,12 @@ pub enum Role {
     Drifter,
     /// Asks for erasures, and never asks again for one that a crash may have lost.
     Eraser,
+    /// Changes stored users and roles.
+    Registrar,
 }
 
 pub struct Actor {
-    index: usize,
+    pub index: usize,
     pub role: Role,
     /// What its application was given.
     pub seen: Vec<Received>,
@@ -61,8 +62,8 @@ pub struct Actor {
     estate: usize,
     /// The latest erasure that had been answered when it dialled.
     erased_before: usize,
-    /// An eraser's request that awaits its PUBACK.
-    erasing: Option<usize>,
+    /// An eraser's or a registrar's request that awaits its PUBACK.
+    asking: Option<usize>,
     is_accepted: bool,
     has_session: bool,
     /// Its chance in 100 of using a turn.
@@ -91,7 +92,7 @@ impl Actor {
             link: None,
             estate: 0,
             erased_before: 0,
-            erasing: None,
+            asking: None,
             is_accepted: false,
             has_session: false,
             diligence: match role {
@@ -127,7 +128,8 @@ impl Actor {
 
     /// Does all that it can, and says whether there was anything. A testator only falls silent.
     pub fn catch_up(&mut self, rigs: &mut [Rig], rng: &mut Rng, ledger: &mut Ledger) -> bool {
-        let comes_back = self.link.is_none() && self.role != Role::Testator;
+        let is_unknown = ledger.registry.lacks(&self.user());
+        let comes_back = self.link.is_none() && self.role != Role::Testator && !is_unknown;
         if comes_back {
             self.dial(rigs, rng, ledger);
         }
@@ -143,7 +145,11 @@ impl Actor {
             // Until a member who reads all has joined, a group rightly skips what the others may not read.
             Role::Subscriber {
                 filter, reads_all, ..
-            } => ledger.lacks_users || !reads_all && !ledger.fully_read.contains(filter),
+            } => {
+                ledger.lacks_users
+                    || ledger.registry.lacks(&self.user())
+                    || !reads_all && !ledger.fully_read.contains(filter)
+            }
             _ => false,
         };
         if !rig.is_active() || must_wait {
@@ -154,9 +160,9 @@ impl Actor {
             self.estate = ledger.estates.open();
             client_id = self.estate.to_string();
         }
-        (self.erased_before, self.erasing) = (ledger.erasures.answered, None);
+        (self.erased_before, self.asking) = (ledger.erasures.answered, None);
         let mut connect = match self.role {
-            Role::Eraser => clean(&client_id),
+            Role::Eraser | Role::Registrar => clean(&client_id),
             Role::Subscriber { is_durable, .. } if !is_durable => clean(&client_id),
             Role::Drifter => Connect {
                 clean_start: rng.bool(),
@@ -188,7 +194,7 @@ impl Actor {
         if connect.clean_start {
             self.unreleased.clear();
         }
-        let link = rig.dial(&connect, Identity::Certificate(self.user().into()));
+        let link = rig.dial(&connect, users::identity(self));
         rig.socket(link).capacity = rng.choice([4096, usize::MAX]).unwrap();
         self.link = Some(link);
     }
@@ -266,7 +272,10 @@ impl Actor {
                 rig.put_ack(link, PubComp, packet_id);
             }
             Got::Ack(PubAck, _, Reason::SUCCESS) if self.role == Role::Eraser => {
-                (ledger.erasures).note_promise(self.erasing.take().expect("it has asked"));
+                (ledger.erasures).note_promise(self.asking.take().expect("it has asked"));
+            }
+            Got::Ack(PubAck, _, Reason::SUCCESS) if self.role == Role::Registrar => {
+                (ledger.registry).acknowledge(self.asking.take().expect("it has asked"));
             }
             Got::Ack(kind, packet_id, reason) => {
                 let index = (self.sending.iter().position(|it| it.packet_id == packet_id))
@@ -301,7 +310,7 @@ impl Actor {
         self.is_accepted = true;
         self.has_session = match role {
             Role::Subscriber { is_durable, .. } => is_durable,
-            _ => !matches!(role, Role::Drifter | Role::Eraser),
+            _ => !matches!(role, Role::Drifter | Role::Eraser | Role::Registrar),
         };
         if !self.has_session {
             self.unreleased.clear();
@@ -311,7 +320,7 @@ impl Actor {
     /// Some clients subscribe only once, and others on every connection.
     fn subscribe(&mut self, link: Link, rig: &mut Rig, rng: &mut Rng) {
         let (filter, qos) = match self.role {
-            Role::Publisher(_) | Role::Testator => return,
+            Role::Publisher(_) | Role::Testator | Role::Registrar => return,
             _ if self.has_session && self.owed_from.is_some() && rng.bool() => return,
             Role::Clerk(qos) => ("reply", qos),
             Role::Eraser => ("erased", 0),
@@ -352,13 +361,23 @@ impl Actor {
     }
 
     fn publish(&mut self, link: Link, rig: &mut Rig, rng: &mut Rng, ledger: &mut Ledger) {
-        if self.role == Role::Eraser && self.erasing.is_none() && rng.u8(..3) == 0 {
-            let request = *self.erasing.insert(ledger.erasures.next_request());
+        if self.role == Role::Eraser && self.asking.is_none() && rng.u8(..3) == 0 {
+            let request = *self.asking.insert(ledger.erasures.next_request());
             let fields =
                 json!({"filter": erasures::FILTER, "replyTo": "erased", "requestId": request});
             rig.put_publish(
                 link,
                 message("$request/history/erase", &fields.to_string(), 1),
+            );
+        }
+        if self.role == Role::Registrar
+            && self.asking.is_none()
+            && let Some((number, op, fields)) = ledger.registry.next_change()
+        {
+            self.asking = Some(number);
+            rig.put_publish(
+                link,
+                message(&format!("$request/{op}"), &fields.to_string(), 1),
             );
         }
         let is_free = |id: &u16| self.sending.iter().all(|it| it.packet_id != *id);

@@ -39,5 +39,6 @@ pub fn cast(rng: &mut Rng) -> Vec<Role> {
     }
     rng.shuffle(&mut others);
     roles.extend(others.into_iter().take(rng.usize(2..6)).flatten());
+    roles.push(Role::Registrar);
     roles
 }

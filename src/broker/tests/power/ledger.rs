@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::actor::{Actor, Role};
 use super::erasures::{self, Erasures, is_erasable};
 use super::estates::Estates;
+use super::users::Registry;
 use crate::broker::state::Filter;
 use crate::broker::tests::client::Received;
 use crate::broker::tests::rig::{Logged, Rig};
@@ -24,6 +25,7 @@ const KEY_TOPIC: &str = "$kv/a";
 pub struct Ledger {
     pub estates: Estates,
     pub erasures: Erasures,
+    pub registry: Registry,
     /// The highest offset at which history has started on any node.
     pub floor: Offset,
     /// The broker runs with files that lack its subscribers.
@@ -185,6 +187,7 @@ impl Ledger {
         // Whatever is waiting in a socket would otherwise change things between two looks.
         rig.settle();
         let retained = self.look(rig, ["#", "$kv/#"]);
+        self.registry.audit(rig);
         self.check_retained("#", &retained);
         self.check_retained(KEY_TOPIC, &retained);
 

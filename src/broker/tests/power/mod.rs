@@ -96,6 +96,7 @@ struct Coverage {
     erased: u64,
     bridged: u64,
     cuts_in_wipes: u64,
+    records: u64,
 }
 
 impl World {
@@ -116,10 +117,12 @@ impl World {
             rig.wall += rng.u64(..500);
         }
         let roles = cast(&mut rng).into_iter().enumerate();
-        let actors = roles.map(|(index, role)| Actor::new(index, role, &mut rng));
+        let actors = Vec::from_iter(roles.map(|(index, role)| Actor::new(index, role, &mut rng)));
+        let mut ledger = Ledger::default();
+        ledger.registry = users::Registry::new(&actors);
         let in_cluster = u32::from(rigs.len() > 1);
         Self {
-            actors: actors.collect(),
+            actors,
             archive: (seed % 4 >= 2).then(|| Archive::new(&mut rigs)),
             clock_errors: vec![0; rigs.len()],
             narrowed_until: None,
@@ -142,7 +145,7 @@ impl World {
             ],
             rng,
             rigs,
-            ledger: Ledger::default(),
+            ledger,
             coverage,
         }
     }
@@ -198,6 +201,7 @@ impl World {
             assert_eq!(rig.core().stats().dropped[DropCause::Damaged as usize], 0);
         }
         self.coverage.erased += self.ledger.erasures.judge(&self.rigs);
+        self.coverage.records += self.ledger.registry.audit(&mut self.rigs[0]);
         let first = &self.rigs[0].history;
         assert!(self.rigs.iter().all(|rig| rig.history == *first));
         self.coverage.owed_past_retention +=
@@ -448,6 +452,7 @@ fn simulate(usual_seeds: u64, rigs: impl Fn(u64) -> Vec<Rig>) -> Option<Coverage
             total.doubts,
             total.erased,
             total.bridged,
+            total.records,
         ]
         .contains(&0);
     let is_usual = runs >= usual_seeds as usize;

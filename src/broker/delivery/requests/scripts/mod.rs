@@ -378,9 +378,7 @@ impl Delivery {
         for job in self.requests.scripts.turns.jobs_mut() {
             let caller = &mut job.requester.caller;
             // One whose user has been removed is refused when it ends.
-            if let Some(rights) =
-                (view.rules().policy).rights(caller.rights.identity(), caller.client_id())
-            {
+            if let Some(rights) = view.rights_of(caller.rights.identity(), caller.client_id()) {
                 caller.rights = rights;
             }
         }

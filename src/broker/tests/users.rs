@@ -1,0 +1,261 @@
+//! Stored users, roles and expiring logins.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::client::{Got, clean, durable, message};
+use super::rig::{Link, Rig};
+use super::stream::{advance_all, cluster, settle_all};
+use super::with_turn_work;
+use crate::auth::{Identity, PasswordHash, Policy};
+use crate::broker::CallId;
+use crate::mqtt::{Connect, Publish, Reason, Will};
+
+const SHUT_OUT: Got = Got::Disconnect(Reason::NOT_AUTHORIZED);
+
+pub fn allow(topic: &str) -> Value {
+    json!([{"permission": "allow", "action": "all", "topic": topic}])
+}
+
+fn user(name: &str) -> Identity {
+    Identity::Certificate(name.into())
+}
+
+fn started<const N: usize>() -> [Rig; N] {
+    let mut rigs = if N == 1 {
+        vec![Rig::stopped(0)]
+    } else {
+        cluster(N as u64, 0)
+    };
+    for rig in &mut rigs {
+        (rig.policy, rig.identity) = (Arc::new(Policy::with_acl("", &["admin"])), user("admin"));
+        rig.start().unwrap();
+    }
+    settle_all(&mut rigs);
+    rigs.try_into().ok().unwrap()
+}
+
+impl Rig {
+    /// Connects a durable session that subscribes to `t/#`.
+    fn device(&mut self, identity: Identity, client_id: &str) -> Link {
+        let (link, _) = self.connect_as(identity, &durable(client_id));
+        self.subscribe(link, "t/#", 1);
+        link
+    }
+
+    /// Makes an admin's call, and gives nothing else a turn.
+    pub fn call_as_admin(&mut self, op: &str, fields: &Value) {
+        let payload = fields.to_string();
+        (self.core()).call(CallId(0), &user("admin"), op, payload.as_bytes(), None);
+    }
+}
+
+#[test]
+fn a_change_to_one_user_or_a_small_role_reviews_no_other_session() {
+    with_turn_work(16, || {
+        let [mut rig] = started();
+        let links =
+            Vec::from_iter((0..20).map(|it| rig.device(user(&it.to_string()), &it.to_string())));
+        for (op, fields) in [
+            ("role/set", json!({"name": "r", "acl": []})),
+            ("user/set", json!({"name": "7", "roles": ["r"]})),
+            ("role/set", json!({"name": "r", "acl": allow("t/#")})),
+            ("user/set", json!({"name": "8", "acl": allow("t/#")})),
+            ("user/delete", json!({"name": "8"})),
+        ] {
+            rig.call_as_admin(op, &fields);
+            assert!(rig.core().state.review().is_none(), "{op}");
+        }
+        rig.publish(message("t/1", "x", 1));
+        assert_eq!(rig.payloads(links[7]), ["x"]);
+        assert_eq!(
+            [8, 9].map(|it| rig.packets(links[it])),
+            [vec![SHUT_OUT], vec![]]
+        );
+    });
+}
+
+#[test]
+fn a_change_to_many_sessions_holds_at_once_and_is_worked_off_in_turns() {
+    with_turn_work(16, || {
+        let [mut rig] = started();
+        rig.request("role/set", json!({"name": "r", "acl": allow("t/#")}));
+        rig.request("user/set", json!({"name": "fleet", "roles": ["r"]}));
+        let links = Vec::from_iter((0..20).map(|it| rig.device(user("fleet"), &it.to_string())));
+        links[10..].iter().for_each(|&link| rig.disconnect(link));
+
+        rig.call_as_admin("role/set", &json!({"name": "r", "acl": allow("t/new")}));
+        assert!(rig.core().state.review().is_some());
+        for topic in ["t/old", "t/new"] {
+            rig.call_as_admin("publish", &json!({"topic": topic, "payload": topic}));
+        }
+        rig.request("role/set", json!({"name": "r", "acl": allow("t/#")}));
+        assert_eq!(rig.payloads(links[9]), ["t/new"]);
+        rig.crash_for(0);
+        let (link, _) = rig.connect_as(user("fleet"), &durable("19"));
+        assert_eq!(rig.payloads(link), ["t/new"]);
+
+        rig.call_as_admin("user/delete", &json!({"name": "fleet"}));
+        assert!(rig.core().state.sessions().len() > 10);
+        rig.advance(100);
+        assert_eq!(rig.packets(link), [SHUT_OUT]);
+        assert_eq!(rig.core().state.users().sessions_of("fleet"), []);
+    });
+}
+
+#[test]
+fn a_full_disk_refuses_new_users_but_never_shutting_one_out() {
+    let [mut rig] = started();
+    rig.request("role/set", json!({"name": "r", "acl": allow("t/#")}));
+    rig.request(
+        "user/set",
+        json!({"name": "ann", "acl": allow("t/#"), "admin": true}),
+    );
+    for (op, fields, succeeds) in [
+        ("user/set", json!({"name": "bob"}), false),
+        ("role/set", json!({"name": "s", "acl": []}), false),
+        ("user/set", json!({"name": "bob", "disabled": true}), true),
+        (
+            "user/set",
+            json!({"name": "ann", "admin": false, "acl": []}),
+            true,
+        ),
+        ("user/delete", json!({"name": "ann"}), true),
+        ("role/delete", json!({"name": "r"}), true),
+    ] {
+        rig.core().set_space(crate::log::Space::Full);
+        rig.call_as_admin(op, &fields);
+        rig.settle();
+        let (_, reply, _) = rig.core().next_answered_call().unwrap();
+        assert_eq!(reply.error().is_none(), succeeds, "{op} {fields}");
+    }
+}
+
+#[test]
+fn a_login_ends_on_time_whatever_the_wall_clock_does() {
+    let [mut rig] = started();
+    let watcher = rig.subscriber(&clean("watcher"), "t/will", 0);
+    let rules = allow("t/#").to_string();
+    let token = Identity::with_token("d1", rules.as_bytes(), Some(rig.wall + 60_000)).unwrap();
+    let will = Will {
+        topic: "t/will",
+        payload: b"gone",
+        ..Will::default()
+    };
+    let connect = Connect {
+        will: Some(will),
+        keep_alive: 0,
+        ..clean("d1")
+    };
+    let (link, _) = rig.connect_as(token.clone(), &connect);
+    rig.jump_wall(3_600_000);
+    rig.advance(59_999);
+    assert_eq!(rig.packets(link), []);
+    rig.advance(1);
+    assert_eq!(
+        rig.packets(link),
+        [Got::Disconnect(Reason::MAXIMUM_CONNECT_TIME)]
+    );
+    assert_eq!(rig.payloads(watcher), ["gone"]);
+    let link = rig.dial(&connect, token);
+    assert_eq!(rig.packets(link), [Got::Refused(Reason::NOT_AUTHORIZED)]);
+}
+
+#[test]
+fn no_password_is_ordered_however_it_is_sent() {
+    const SECRET: &str = "open sesame";
+    let mut rigs = started::<2>();
+    let elsewhere = rigs[1].subscriber(&clean("elsewhere"), "reply", 0);
+    let given = json!({"name": "ann", "password": SECRET}).to_string();
+    let will = Will {
+        topic: "$request/user/set",
+        payload: given.as_bytes(),
+        ..Will::default()
+    };
+    let (stranger, _) = rigs[0].connect_as(
+        user("bob"),
+        &Connect {
+            will: Some(will),
+            ..clean("bob")
+        },
+    );
+    let link = rigs[0].subscriber(&clean("admin"), "reply", 0);
+    for (sender, topic, payload) in [
+        (stranger, "$request/user/set", given.clone()),
+        (link, "$request/users/create", given.clone()),
+        (
+            link,
+            "$request/user/set",
+            given.replace("password", "passwd"),
+        ),
+        (
+            link,
+            "$request/user/set",
+            given.replace("password", "generatePassword"),
+        ),
+        (link, "$request/user/set", given.replace('}', ",")),
+        // The topic is the alias's.
+        (link, "", given.clone()),
+    ] {
+        rigs[0].put_publish(
+            sender,
+            Publish {
+                alias: Some(1),
+                ..message(topic, &payload, 0)
+            },
+        );
+    }
+    // These are on their way together, and some fail after their passwords have been made.
+    for number in 0..6 {
+        let roles = &["missing"][..number % 2];
+        let fields =
+            json!({"name": number, "generatePassword": true, "roles": roles, "replyTo": "reply"});
+        rigs[0].put_publish(link, message("$request/user/set", &fields.to_string(), 0));
+    }
+    settle_all(&mut rigs);
+
+    let mut passwords = vec![("ann".to_owned(), SECRET.to_owned())];
+    for reply in rigs[0].payloads(link) {
+        let reply: Value = serde_json::from_str(&reply).unwrap();
+        let text = |value: &Value| value.as_str().map(str::to_owned);
+        passwords.extend(text(&reply["user"]["name"]).zip(text(&reply["password"])));
+    }
+    assert_eq!((passwords.len(), rigs[1].payloads(elsewhere).len()), (4, 6));
+    let stream = rigs[0].stream().unwrap().borrow().entries.concat();
+    for (name, password) in passwords {
+        let stored = rigs[1].core().stored_user(&name).unwrap();
+        let hash: PasswordHash = stored.password.as_ref().unwrap().parse().unwrap();
+        assert!(hash.verify(password.as_bytes()), "{name}");
+        assert!(
+            !stream
+                .windows(password.len())
+                .any(|it| it == password.as_bytes()),
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn two_admins_who_disable_each_other_at_once_leave_one() {
+    let mut rigs = started::<2>();
+    let names = ["ann", "bob"];
+    for name in names {
+        rigs[0].request("user/set", json!({"name": name, "admin": true}));
+    }
+    settle_all(&mut rigs);
+    let links = [0, 1].map(|node| {
+        rigs[node]
+            .connect_as(user(names[node]), &clean(names[node]))
+            .0
+    });
+    settle_all(&mut rigs);
+    for (node, rig) in rigs.iter_mut().enumerate() {
+        let fields = json!({"name": names[1 - node], "disabled": true}).to_string();
+        rig.put_publish(links[node], message("$request/user/set", &fields, 0));
+        assert!(rig.step_connection(|_| 0) && rig.send_entry());
+    }
+    advance_all(&mut rigs, 1000);
+    let disabled = names.map(|name| rigs[0].core().stored_user(name).unwrap().is_disabled);
+    assert_eq!(disabled, [false, true]);
+}
