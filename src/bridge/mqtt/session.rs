@@ -68,7 +68,11 @@ impl InboundMessages {
                 };
                 (self.receipts).push_back((self.pushed, kind, publish.packet_id));
             }
-            Incoming::Ack { kind, ack, .. } if kind == AckKind::PubRel => {
+            Incoming::Ack {
+                kind: AckKind::PubRel,
+                ack,
+                ..
+            } => {
                 output.acknowledge(AckKind::PubComp, ack.packet_id);
             }
             _ => {}
@@ -174,7 +178,11 @@ impl MqttSession {
     fn receive(&mut self) -> Result<(), LinkError> {
         while let Some(packet) = self.connection.input.next()? {
             match packet {
-                Incoming::Ack { kind, ack, why } if kind == AckKind::PubAck => {
+                Incoming::Ack {
+                    kind: AckKind::PubAck,
+                    ack,
+                    why,
+                } => {
                     self.window.acknowledge(ack.packet_id, ack.reason, why);
                 }
                 other => self.inbound.take(other, &mut self.connection.output)?,
