@@ -1,277 +1,106 @@
-//! Strict reading of one JSON object, with errors that name the field.
+//! Strict reading of a request's JSON object into its type, with errors that name the field.
+//!
+//! `serde_json` alone would quote users' values in its errors, passwords included, and could not
+//! find `replyTo` in a request that it refuses.
 
 use std::borrow::Cow;
 use std::fmt::{self, Display};
-use std::ops::RangeInclusive;
-use std::str::FromStr;
 
-use serde::Deserialize;
-use serde::de::{Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::de::{
+    self, DeserializeOwned, DeserializeSeed, Deserializer, Error as _, IntoDeserializer, MapAccess,
+    Visitor,
+};
+use serde::{Deserialize, forward_to_deserialize_any};
 use serde_json::value::RawValue;
 
-use super::Action;
-use crate::mqtt::QoS;
-use crate::store::{Code, Error, Json, KeyError, MAX_KEY_LEN, Name, Op, Paging, Result, Watch};
+use crate::store::{Code, Error, Result};
 
 /// No op takes this many members, so a larger object is refused for an unknown one.
 const MAX_MEMBERS: usize = 32;
-const DEFAULT_LIMIT: usize = 1000;
-const MAX_LIMIT: usize = 10_000;
-const DEFAULT_WAIT_MS: u64 = 60_000;
-const MAX_WAIT_SECONDS: u32 = 3600;
-/// The longest lease, which is ten years.
-const MAX_LEASE_SECONDS: u32 = 315_360_000;
 
-/// The fields whose values the broker's log may show. It gets only the name of any other, so a new
-/// field is secret until it is listed here.
-const LOGGED_FIELDS: &str = "acl admin after clientId disabled dryRun filter from generatePassword \
-    group limit maxDeliveries name online orderBy qos roles search sha to";
-const MAX_LOGGED_LEN: usize = 512;
-
-/// The members of an object that have not been read yet. A getter gives `None` for one that is
-/// missing or `null`, except where `null` is a value.
-pub(super) struct Fields<'a>(Vec<(Cow<'a, str>, &'a RawValue)>);
+/// The members of an object that have not been read yet.
+#[derive(Default)]
+pub(super) struct Fields<'a> {
+    members: Vec<(Cow<'a, str>, &'a RawValue)>,
+    /// What an error calls the object.
+    kind: &'static str,
+    /// The fields of the type that the object was last read as.
+    expected: &'static [&'static str],
+}
 
 impl<'a> Fields<'a> {
     pub fn parse(payload: &'a [u8]) -> Result<Self> {
         match without_bom(payload) {
-            blank if blank.trim_ascii().is_empty() => Ok(Self(Vec::new())),
+            blank if blank.trim_ascii().is_empty() => Ok(Self::default()),
             json => serde_json::from_slice(json)
                 .map_err(|error| not_json("the request is not a JSON object", &error)),
         }
     }
 
-    /// Reads an object that is nested in the request.
+    /// Splits an object that is nested in the request.
     pub fn nested(raw: &'a RawValue) -> Result<Self> {
         serde_json::from_str(raw.get())
             .map_err(|_| Code::BadRequest.because("must be a JSON object"))
     }
 
-    /// Refuses any member that is not `allowed`. `what` names the kind of object in the error.
-    pub fn allow_only(&self, what: &str, allowed: &[&str]) -> Result<()> {
-        for (index, (name, _)) in self.0.iter().enumerate() {
-            if !allowed.contains(&&**name) {
-                let takes = if allowed.is_empty() {
-                    "none".to_owned()
-                } else {
-                    allowed.join(", ")
+    /// Reads all members as the fields of a `T`. An error calls the object `kind`.
+    pub fn read<T: DeserializeOwned>(&mut self, kind: &'static str) -> Result<T> {
+        self.kind = kind;
+        T::deserialize(self)
+    }
+
+    pub fn expected(&self) -> &'static [&'static str] {
+        self.expected
+    }
+
+    /// Removes one member, and gives its JSON.
+    pub fn take(&mut self, name: &str) -> Option<&'a RawValue> {
+        let index = self.members.iter().position(|(found, _)| found == name)?;
+        Some(self.members.remove(index).1)
+    }
+
+    /// Removes one member, which must be a string if it is given.
+    pub fn take_text(&mut self, name: &str) -> Result<Option<String>> {
+        self.take(name)
+            .map_or(Ok(None), |raw| read_value(name, raw))
+    }
+
+    /// A member's JSON, which is left to be read.
+    pub fn peek(&self, name: &str) -> Option<&'a str> {
+        self.members().find(|it| it.0 == name).map(|it| it.1)
+    }
+
+    /// Each member's name and JSON.
+    pub fn members(&self) -> impl Iterator<Item = (&str, &'a str)> {
+        self.members.iter().map(|(name, raw)| (&**name, raw.get()))
+    }
+
+    /// An unknown field is reported before a missing one, as it is usually that one misspelt.
+    fn refuse_unexpected(&self) -> Result<()> {
+        for (index, (name, _)) in self.members.iter().enumerate() {
+            if !self.expected.contains(&&**name) {
+                let takes = match self.expected {
+                    [] => "none".to_owned(),
+                    expected => expected.join(", "),
                 };
-                let name = excerpt(name);
-                return Err(Code::BadRequest
-                    .because(format!("unexpected field {name:?}: {what} takes {takes}")));
+                let (name, kind) = (excerpt(name), self.kind);
+                let why = format!("unexpected field {name:?}: {kind} takes {takes}");
+                return Err(Code::BadRequest.because(why));
             }
-            if self.0[..index].iter().any(|(earlier, _)| earlier == name) {
+            if self.members[..index]
+                .iter()
+                .any(|(earlier, _)| earlier == name)
+            {
                 return Err(invalid(name, "is given twice"));
             }
         }
         Ok(())
     }
+}
 
-    /// The unread members as `name=value`, for the broker's log.
-    pub fn summary(&self) -> Box<str> {
-        let members = self.0.iter().map(|(name, value)| {
-            match (LOGGED_FIELDS.split(' ').any(|it| it == name), value.get()) {
-                (true, json) if json.len() > MAX_LOGGED_LEN => {
-                    format!(
-                        "{name}={}...",
-                        &json[..json.floor_char_boundary(MAX_LOGGED_LEN)]
-                    )
-                }
-                (true, json) => format!("{name}={json}"),
-                (false, _) => format!("{}=(not shown)", excerpt(name)),
-            }
-        });
-        Vec::from_iter(members).join(" ").into()
-    }
-
-    /// Reads a field with `get`, and fails if it is missing.
-    pub fn need<T>(
-        &mut self,
-        name: &str,
-        get: impl FnOnce(&mut Self, &str) -> Result<Option<T>>,
-    ) -> Result<T> {
-        get(self, name)?.ok_or_else(|| invalid(name, "is required"))
-    }
-
-    /// Reads any JSON value, `null` included.
-    pub fn json(&mut self, name: &str) -> Result<Option<Json>> {
-        self.take(name).map(|raw| Json::new(raw, name)).transpose()
-    }
-
-    /// Reads a value as it was written.
-    pub fn raw(&mut self, name: &str) -> Option<&'a str> {
-        self.take(name)
-            .map(RawValue::get)
-            .filter(|raw| *raw != "null")
-    }
-
-    /// A value as it was written, `null` included. It is left to be read.
-    pub fn peek(&self, name: &str) -> Option<&'a str> {
-        self.members().find(|it| it.0 == name).map(|it| it.1)
-    }
-
-    pub fn members(&self) -> impl Iterator<Item = (&str, &'a str)> {
-        self.0.iter().map(|(name, raw)| (&**name, raw.get()))
-    }
-
-    pub fn flag(&mut self, name: &str) -> Result<Option<bool>> {
-        self.convert(name, "must be true or false", |raw| raw.parse().ok())
-    }
-
-    pub fn text(&mut self, name: &str) -> Result<Option<String>> {
-        self.convert(name, "must be a string", |raw| {
-            serde_json::from_str(raw).ok()
-        })
-    }
-
-    /// Reads a string, or a whole number as its digits.
-    pub fn word(&mut self, name: &str) -> Result<Option<Cow<'a, str>>> {
-        self.convert(name, "must be a string or a whole number", |raw| {
-            let is_whole = raw
-                .trim_start_matches('-')
-                .bytes()
-                .all(|byte| byte.is_ascii_digit());
-            if is_whole {
-                Some(raw.into())
-            } else {
-                unquote(raw)
-            }
-        })
-    }
-
-    /// Reads a string or number, which `check` turns into a key or a name.
-    pub fn checked<T>(
-        &mut self,
-        name: &str,
-        check: impl FnOnce(&str) -> std::result::Result<T, KeyError>,
-    ) -> Result<Option<T>> {
-        self.word(name)?
-            .map(|word| check(&word).map_err(|why| invalid(name, why)))
-            .transpose()
-    }
-
-    pub fn name(&mut self, name: &str) -> Result<Option<Name>> {
-        self.checked(name, Name::new)
-    }
-
-    /// Reads a string or number that is stored and compared, but is no part of a topic.
-    pub fn label(&mut self, name: &str) -> Result<Option<String>> {
-        self.checked(name, |text| match text.len() {
-            0 => Err(KeyError::Empty),
-            1..=MAX_KEY_LEN => Ok(text.to_owned()),
-            _ => Err(KeyError::TooLong),
-        })
-    }
-
-    pub fn integer<T: FromStr + PartialOrd + Display>(
-        &mut self,
-        name: &str,
-        range: RangeInclusive<T>,
-    ) -> Result<Option<T>> {
-        let expected = format_args!(
-            "must be a whole number from {} to {}",
-            range.start(),
-            range.end()
-        );
-        self.convert(name, expected, |raw| {
-            number(raw).filter(|number| range.contains(number))
-        })
-    }
-
-    /// Reads a version or a revision.
-    pub fn counter(&mut self, name: &str) -> Result<Option<u64>> {
-        self.integer(name, 0..=u64::MAX)
-    }
-
-    pub fn qos(&mut self) -> Result<QoS> {
-        Ok(self
-            .integer("qos", 0..=2)?
-            .and_then(QoS::from_level)
-            .unwrap_or(QoS::AtLeastOnce))
-    }
-
-    pub fn limit(&mut self) -> Result<usize> {
-        Ok(self
-            .integer("limit", 1..=MAX_LIMIT)?
-            .unwrap_or(DEFAULT_LIMIT))
-    }
-
-    /// Reads a list's paging. `max_len` bounds `after`, which a waiting request keeps in memory.
-    pub fn paging(&mut self, max_len: usize) -> Result<Paging> {
-        let after = self.word("after")?;
-        if after.as_ref().is_some_and(|after| after.len() > max_len) {
-            let why = format_args!("cannot be longer than {max_len} bytes");
-            return Err(invalid("after", why));
-        }
-        Ok(Paging {
-            after: after.map(Cow::into_owned),
-            limit: self.limit()?,
-        })
-    }
-
-    /// Reads how long something lasts, and returns it in milliseconds.
-    pub fn lifetime(&mut self, name: &str) -> Result<Option<u64>> {
-        match self.duration(name, MAX_LEASE_SECONDS)? {
-            Some(0) => Err(invalid(name, "must be more than 0 seconds")),
-            lifetime => Ok(lifetime),
-        }
-    }
-
-    pub fn grace(&mut self) -> Result<Option<u64>> {
-        self.duration("grace", MAX_LEASE_SECONDS)
-    }
-
-    /// Makes the action that runs `op`, at once or after a wait that `waitTimeout` bounds.
-    pub fn after_wait(&mut self, watch: Option<Watch>, op: Op) -> Result<Action> {
-        let timeout = self
-            .duration("waitTimeout", MAX_WAIT_SECONDS)?
-            .unwrap_or(DEFAULT_WAIT_MS);
-        Ok(match watch {
-            Some(watch) => Action::Wait { op, watch, timeout },
-            None => Action::Store(op),
-        })
-    }
-
-    /// Reads at most `max + 1` items of an array, so that the caller can tell if it is too long.
-    pub fn list(&mut self, name: &str, max: usize) -> Result<Vec<&'a RawValue>> {
-        let read = |raw| {
-            serde_json::Deserializer::from_str(raw)
-                .deserialize_seq(FirstItems(max + 1))
-                .ok()
-        };
-        Ok(self
-            .convert(name, "must be a list", read)?
-            .unwrap_or_default())
-    }
-
-    /// Reads seconds, and returns milliseconds. It rounds up, so nothing positive becomes 0.
-    fn duration(&mut self, name: &str, max_seconds: u32) -> Result<Option<u64>> {
-        self.convert(
-            name,
-            format_args!("must be a number of seconds from 0 to {max_seconds}"),
-            |raw| {
-                let seconds = number::<f64>(raw)
-                    .filter(|seconds| (0.0..=f64::from(max_seconds)).contains(seconds))?;
-                Some(((seconds * 1000.0).round() as u64).max(u64::from(seconds > 0.0)))
-            },
-        )
-    }
-
-    fn convert<T>(
-        &mut self,
-        name: &str,
-        expected: impl Display,
-        read: impl FnOnce(&'a str) -> Option<T>,
-    ) -> Result<Option<T>> {
-        let raw = self.raw(name);
-        raw.map(|raw| read(raw).ok_or_else(|| invalid(name, expected)))
-            .transpose()
-    }
-
-    fn take(&mut self, name: &str) -> Option<&'a RawValue> {
-        let index = self.0.iter().position(|(found, _)| found == name)?;
-        Some(self.0.remove(index).1)
-    }
+/// Reads one JSON value, which an error calls `name`.
+pub(super) fn read_value<T: DeserializeOwned>(name: impl Display, raw: &RawValue) -> Result<T> {
+    T::deserialize(FieldValue(raw)).map_err(|why| invalid(name, why))
 }
 
 /// Parses a body that is one JSON value.
@@ -284,7 +113,7 @@ pub(super) fn parse_value(body: &[u8]) -> Result<&RawValue> {
     })
 }
 
-pub(super) fn invalid(name: &str, why: impl Display) -> Error {
+pub(super) fn invalid(name: impl Display, why: impl Display) -> Error {
     Code::BadRequest.because(format!("{name} {why}"))
 }
 
@@ -306,11 +135,6 @@ pub(super) fn without_bom(json: &[u8]) -> &[u8] {
     json.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(json)
 }
 
-/// Parses a number, or a string that holds one.
-fn number<T: FromStr>(raw: &str) -> Option<T> {
-    unquote(raw).as_deref().unwrap_or(raw).parse().ok()
-}
-
 /// A string's text, which is copied only if it has escapes.
 #[derive(Deserialize)]
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
@@ -323,8 +147,8 @@ pub(super) fn unquote(raw: &str) -> Option<Cow<'_, str>> {
 }
 
 impl<'de> Deserialize<'de> for Fields<'de> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
-        deserializer.deserialize_map(Fields(Vec::with_capacity(8)))
+    fn deserialize<D: Deserializer<'de>>(input: D) -> std::result::Result<Self, D::Error> {
+        input.deserialize_map(Self::default())
     }
 }
 
@@ -339,35 +163,116 @@ impl<'de> Visitor<'de> for Fields<'de> {
         while let Some((Text(name), value)) = map.next_entry()? {
             // These two are always kept, so that even a refusal can be sent to the caller.
             let is_address = name == "replyTo" || name == "requestId";
-            if self.0.len() < MAX_MEMBERS * if is_address { 2 } else { 1 } {
-                self.0.push((name, value));
+            if self.members.len() < MAX_MEMBERS * if is_address { 2 } else { 1 } {
+                self.members.push((name, value));
             }
         }
         Ok(self)
     }
 }
 
-struct FirstItems(usize);
-
-impl<'de> Visitor<'de> for FirstItems {
-    type Value = Vec<&'de RawValue>;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a list")
+impl de::Error for Error {
+    fn custom<T: Display>(why: T) -> Self {
+        Code::BadRequest.because(why.to_string())
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(
+    fn missing_field(name: &'static str) -> Self {
+        invalid(name, "is required")
+    }
+}
+
+impl<'de> Deserializer<'de> for &mut Fields<'de> {
+    type Error = Error;
+
+    fn deserialize_struct<V: Visitor<'de>>(
         self,
-        mut list: A,
-    ) -> std::result::Result<Self::Value, A::Error> {
-        let mut items = Vec::new();
-        while items.len() < self.0 {
-            let Some(item) = list.next_element()? else {
-                return Ok(items);
-            };
-            items.push(item);
+        _: &'static str,
+        expected: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value> {
+        self.expected = expected;
+        self.deserialize_any(visitor)
+    }
+
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        self.refuse_unexpected()?;
+        visitor.visit_map(self)
+    }
+
+    forward_to_deserialize_any! {
+        bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf option unit
+        unit_struct newtype_struct seq tuple tuple_struct map enum identifier ignored_any
+    }
+}
+
+impl<'de> MapAccess<'de> for Fields<'de> {
+    type Error = Error;
+
+    fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Result<Option<K::Value>> {
+        let name = self.members.first().map(|(name, _)| &**name);
+        name.map(|name| seed.deserialize(name.into_deserializer()))
+            .transpose()
+    }
+
+    fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value> {
+        let (name, raw) = self.members.remove(0);
+        seed.deserialize(FieldValue(raw))
+            .map_err(|why| match raw.get() {
+                "null" => invalid(&name, "is required"),
+                _ => invalid(&name, why),
+            })
+    }
+}
+
+/// Reads the value of a field. Its errors are what follows the field's name in a sentence.
+struct FieldValue<'a>(&'a RawValue);
+
+impl<'de> Deserializer<'de> for FieldValue<'de> {
+    type Error = serde_json::Error;
+
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> serde_json::Result<V::Value> {
+        match self.0.get() {
+            "null" => visitor.visit_none(),
+            _ => visitor.visit_some(self),
         }
-        while list.next_element::<IgnoredAny>()?.is_some() {}
-        Ok(items)
+    }
+
+    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> serde_json::Result<V::Value> {
+        let flag = self.0.get().parse();
+        visitor.visit_bool(flag.map_err(|_| Self::Error::custom("must be true or false"))?)
+    }
+
+    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> serde_json::Result<V::Value> {
+        let text = unquote(self.0.get()).ok_or_else(|| Self::Error::custom("must be a string"))?;
+        visitor.visit_string(text.into_owned())
+    }
+
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        choices: &'static [&'static str],
+        visitor: V,
+    ) -> serde_json::Result<V::Value> {
+        let chosen = unquote(self.0.get()).filter(|text| choices.contains(&&**text));
+        let expected = || Self::Error::custom(format_args!("must be {}", choices.join(" or ")));
+        visitor.visit_enum(chosen.ok_or_else(expected)?.into_deserializer())
+    }
+
+    /// The types in `values` come this way, to ask for the `RawValue`.
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        name: &'static str,
+        visitor: V,
+    ) -> serde_json::Result<V::Value> {
+        self.0.deserialize_newtype_struct(name, visitor)
+    }
+
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> serde_json::Result<V::Value> {
+        self.0.deserialize_any(visitor)
+    }
+
+    forward_to_deserialize_any! {
+        i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str bytes byte_buf unit unit_struct seq tuple
+        tuple_struct map struct identifier ignored_any
     }
 }

@@ -1,11 +1,15 @@
-//! The fields of the `group/*` ops.
+//! The `group/*` ops.
 
 use std::sync::Arc;
 
-use super::fields::{Fields, invalid};
-use super::{Action, REQUEST_PREFIX, messages};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::fields::invalid;
+use super::values::{FilterText, LooseText, PageLimit, PositionText, ShortText, Whole, paging};
+use super::{Action, Deleted, OpRequest, PendingJson, REQUEST_PREFIX};
 use crate::mqtt::topic;
-use crate::store::{Paging, Result};
+use crate::store::{Encoded, Paging, Result};
 
 /// An op on groups. A `name` is the group's subscription, `$share/<group>/<filter>`.
 #[derive(Debug)]
@@ -28,10 +32,13 @@ pub struct GroupSettings {
 }
 
 /// Which part of a topic is the key that a group keeps in order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "LooseText", rename_all = "lowercase")]
+#[schemars(!try_from)]
 pub enum OrderBy {
     Topic,
     /// This many leading levels, and at least one.
+    #[serde(untagged)]
     Levels(u16),
 }
 
@@ -58,39 +65,111 @@ impl std::str::FromStr for OrderBy {
     }
 }
 
-pub(super) fn set(fields: &mut Fields<'_>) -> Result<Action> {
-    let name = subscription_name(fields)?;
-    let from = fields.label("from")?.unwrap_or_else(|| "latest".to_owned());
-    messages::parse_position("from", &from)?;
-    let order_by = fields.word("orderBy")?.map(|it| it.parse()).transpose();
-    let settings = GroupSettings {
-        order_by: order_by.map_err(|why| invalid("orderBy", why))?,
-        max_deliveries: fields.integer("maxDeliveries", 2..=u32::MAX)?,
-    };
-    Ok(Action::Group(GroupOp::Set {
-        name,
-        from,
-        settings,
-    }))
+impl TryFrom<LooseText> for OrderBy {
+    type Error = &'static str;
+
+    fn try_from(text: LooseText) -> std::result::Result<Self, Self::Error> {
+        text.0.parse()
+    }
 }
 
-pub(super) fn list(fields: &mut Fields<'_>) -> Result<Action> {
-    Ok(Action::Group(GroupOp::List(fields.paging(topic::MAX_LEN)?)))
+/// Makes or changes a group that lasts with no members. Clients join `$share/<group>/<filter>`.
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct SetGroup {
+    group: LooseText,
+    filter: FilterText,
+    /// Where a new group starts: `latest` by default.
+    from: Option<PositionText>,
+    order_by: Option<OrderBy>,
+    /// A message that has been sent this often unacknowledged becomes a dead letter.
+    max_deliveries: Option<Whole<2, { u32::MAX as u64 }>>,
 }
 
-pub(super) fn delete(fields: &mut Fields<'_>) -> Result<Action> {
-    let name = subscription_name(fields)?;
-    Ok(Action::Group(GroupOp::Delete { name }))
+#[derive(Serialize, JsonSchema)]
+pub struct Created {
+    /// It is false if the group was there already.
+    pub created: bool,
 }
 
-fn subscription_name(fields: &mut Fields<'_>) -> Result<Arc<str>> {
-    let group = fields.need("group", Fields::word)?;
+impl OpRequest for SetGroup {
+    type Reply = Created;
+
+    fn action(self) -> Result<Action> {
+        Ok(Action::Group(GroupOp::Set {
+            name: subscription_name(self.group, self.filter)?,
+            from: self.from.map_or_else(|| "latest".into(), |it| it.text),
+            settings: GroupSettings {
+                order_by: self.order_by,
+                max_deliveries: self.max_deliveries.map(|it| it.0 as u32),
+            },
+        }))
+    }
+}
+
+/// Lists groups, those that clients have made included.
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct ListGroups {
+    /// The last `<group>/<filter>` of the page before.
+    after: Option<ShortText>,
+    limit: Option<PageLimit>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct GroupList<'a> {
+    pub groups: Encoded<'a, Vec<GroupJson<'a>>>,
+    pub more: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Group")]
+#[serde(rename_all = "camelCase")]
+pub struct GroupJson<'a> {
+    pub group: &'a str,
+    pub filter: &'a str,
+    pub members: usize,
+    #[serde(flatten)]
+    pub owed: PendingJson,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub order_by: Option<OrderBy>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_deliveries: Option<u32>,
+}
+
+impl OpRequest for ListGroups {
+    type Reply = GroupList<'static>;
+
+    fn action(self) -> Result<Action> {
+        Ok(Action::Group(GroupOp::List(paging(self.after, self.limit))))
+    }
+}
+
+/// Deletes a group, and lets go of what it was owed.
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct DeleteGroup {
+    group: LooseText,
+    filter: FilterText,
+}
+
+impl OpRequest for DeleteGroup {
+    type Reply = Deleted;
+
+    fn action(self) -> Result<Action> {
+        let name = subscription_name(self.group, self.filter)?;
+        Ok(Action::Group(GroupOp::Delete { name }))
+    }
+}
+
+fn subscription_name(
+    LooseText(group): LooseText,
+    FilterText(filter): FilterText,
+) -> Result<Arc<str>> {
     if group.contains('/') || topic::validate_name(&group).is_err() {
         let why =
             "must be one level of a topic: not empty, and without /, +, # or control characters";
         return Err(invalid("group", why));
     }
-    let filter = messages::filter(fields)?;
+
     let prefixes = ["$share/", "$replay/", REQUEST_PREFIX];
     if let Some(prefix) = prefixes.iter().find(|it| filter.starts_with(*it)) {
         return Err(invalid(

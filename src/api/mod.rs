@@ -1,46 +1,54 @@
 //! Requests and replies as JSON, the same over MQTT and HTTP.
 //!
-//! [`OPS`] lists every op with its fields. Parsing yields an [`Action`] that is valid in itself;
-//! whether it is allowed, and what comes of it, is for the broker and the store to say.
+//! [`OPS`] lists every op with the types of its request and reply. Parsing yields an [`Action`] that
+//! is valid in itself. Whether it is allowed, and what comes of it, is for the broker to say.
 
 mod bridges;
 mod erasure;
 mod export;
 mod fields;
 mod groups;
+mod history;
 mod keys;
 mod messages;
+pub mod openapi;
 mod payload;
 mod reply;
 mod retained;
 mod rooms;
-mod script;
+mod scripts;
 mod scrub;
 mod services;
 mod sessions;
+mod status;
+mod summary;
 mod table;
 #[cfg(test)]
 mod tests;
+mod txn;
 mod users;
+mod values;
 
-pub use bridges::BridgeOp;
-pub use erasure::EraseOp;
-pub use export::{Export, ExportFormat, ExportOptions, RowLayout, RowWriter};
+pub use bridges::*;
+pub use erasure::*;
+pub use export::{Export, ExportFormat, ExportOptions, ExportedRows, RowLayout, RowWriter};
 pub use fields::excerpt;
-pub use groups::{GroupOp, GroupSettings, OrderBy};
-pub use messages::{HistoryOp, HistoryQuery, QueryKind};
-pub use payload::{MessageWriter, PayloadStart, number_in, put_payload};
-pub use reply::Reply;
-pub use retained::RetainedOp;
-pub use script::lua::{LuaOp, unknown_script};
-pub use script::{ScriptOp, needs_lua};
+pub use groups::*;
+pub use history::*;
+pub use messages::*;
+pub use payload::number_in;
+pub use reply::{Deleted, Done, Reply};
+pub use retained::*;
+pub use scripts::*;
 pub use scrub::{ProposerNote, SET_USER, SensitiveRequest};
-pub use sessions::{SessionOp, SessionQuery};
+pub use sessions::*;
+pub use status::*;
 pub use table::{OPS, OpSpec};
-pub use users::{NameSearch, UserChange, UserOp, put_role, put_user};
+pub use users::*;
 
 use crate::store::{Code, Json, Op, Result, Watch};
 use fields::Fields;
+use table::OpRequest;
 
 /// What the topic of a request starts with.
 pub const REQUEST_PREFIX: &str = "$request/";
@@ -131,8 +139,11 @@ impl Request {
                 };
             }
         };
-        let reply_to = fields.text("replyTo").transpose();
-        let id = fields.json("requestId").and_then(|id| match id {
+        let reply_to = fields.take_text("replyTo").transpose();
+        let id = fields
+            .take("requestId")
+            .map(|raw| Json::new(raw, "requestId"));
+        let id = id.transpose().and_then(|id| match id {
             Some(id) if id.as_bytes().len() > MAX_REQUEST_ID_LEN => Err(Code::TooLarge.because(
                 format!("requestId is longer than {MAX_REQUEST_ID_LEN} bytes"),
             )),
@@ -140,7 +151,9 @@ impl Request {
         });
         let note = ProposerNote::take(op, &mut fields);
         let may_take_admin = |it: &&OpSpec| it.is_for_admins || it.name.starts_with("session/");
-        let summary = spec.filter(may_take_admin).map(|_| fields.summary());
+        let summary = spec
+            .filter(may_take_admin)
+            .map(|_| summary::summary(&fields));
         let action = match (&reply_to, &id) {
             (Some(Err(error)), _) | (_, Err(error)) => Err(error.clone()),
             _ => known()

@@ -1,101 +1,14 @@
-//! Messages as JSON, and the members and numbers in payloads that are JSON.
+//! The members and numbers in payloads that are JSON.
 
 use std::fmt;
 
-use base64::display::Base64Display;
-use base64::prelude::BASE64_STANDARD;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 use super::fields::{unquote, without_bom};
-use crate::log::Message;
-use crate::mqtt::bridge::origin_time;
-use crate::mqtt::position::format_time;
-use crate::store::json::Object;
 
 /// Each level of a path may take a pass over the payload.
 const MAX_PATH_DEPTH: usize = 16;
-
-/// Writes messages as `history/read` shows them.
-#[derive(Default)]
-pub struct MessageWriter {
-    json: Vec<u8>,
-    /// The last time that was written, and its JSON. Neighbours in the log often share one.
-    time: Option<(u64, String)>,
-}
-
-impl MessageWriter {
-    /// `wall` is the Unix time that the message shows.
-    pub fn write(&mut self, message: &Message<'_>, wall: u64) -> &[u8] {
-        self.write_start(message, wall, PayloadStart::of(message.payload, None))
-    }
-
-    /// Shows `start` in place of the message's own payload.
-    pub fn write_start(
-        &mut self,
-        message: &Message<'_>,
-        wall: u64,
-        start: PayloadStart<'_>,
-    ) -> &[u8] {
-        self.time.take_if(|(last, _)| *last != wall);
-        let (_, time) =
-            (self.time).get_or_insert_with(|| (wall, format!("\"{}\"", format_time(wall))));
-        self.json.clear();
-        Object::write(&mut self.json, |object| {
-            object
-                .put("offset", message.offset)
-                .raw("time", time.as_bytes());
-            object.put("topic", message.topic).put("qos", message.qos);
-            start.put_in(object);
-            if let Some(time) = origin_time(message.properties) {
-                object.put("originTime", time);
-            }
-        });
-        &self.json
-    }
-}
-
-/// As much of a payload as a request has asked for.
-#[derive(Clone, Copy)]
-pub struct PayloadStart<'a> {
-    pub bytes: &'a [u8],
-    /// The length of the whole payload.
-    pub size: usize,
-}
-
-impl<'a> PayloadStart<'a> {
-    /// Text is cut between characters, so that it is still text.
-    #[inline]
-    pub fn of(payload: &'a [u8], max_len: Option<usize>) -> Self {
-        let size = payload.len();
-        let bytes = match max_len.filter(|&len| len < size).map(|len| &payload[..len]) {
-            None => payload,
-            Some(cut) => match str::from_utf8(cut) {
-                Err(error) if error.error_len().is_none() => &cut[..error.valid_up_to()],
-                _ => cut,
-            },
-        };
-        Self { bytes, size }
-    }
-
-    pub fn put_in(self, object: &mut Object<'_>) {
-        put_payload(object, self.bytes);
-        if self.bytes.len() < self.size {
-            object.put("size", self.size);
-        }
-    }
-}
-
-/// Adds `payload`, or `payloadBase64` for one that is not UTF-8.
-pub fn put_payload(object: &mut Object<'_>, payload: &[u8]) {
-    match str::from_utf8(payload) {
-        Ok(text) => object.put("payload", text),
-        Err(_) => {
-            let encoded = Base64Display::new(payload, &BASE64_STANDARD);
-            object.put("payloadBase64", format_args!("{encoded}"))
-        }
-    };
-}
 
 /// Says what is wrong with a path such as `a.b`, if anything is.
 pub fn check_path(path: &str) -> Result<(), &'static str> {

@@ -1,11 +1,64 @@
 //! Replies, encoded once and shared by everyone who gets the same one.
 
-use bytes::Bytes;
+use std::slice;
 
+use bytes::Bytes;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::keys::KeyList;
+use super::messages::PublishedAt;
+use super::rooms::{RoomList, RoomReply};
+use super::services::{InstanceList, RegisteredAs};
+use super::txn::TxnResults;
+use super::users::GeneratedPassword;
 use crate::log::Offset;
 use crate::mqtt::Reason;
-use crate::store::json::{self, Object};
-use crate::store::{Code, Error, Json, ListPage, OpOutcome};
+use crate::store::{Code, Encoded, EntryJson, Error, Json, OpOutcome, to_json, write_json};
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct SuccessReply {
+    #[schemars(extend("const" = true))]
+    ok: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct FailureReply<'a> {
+    #[schemars(extend("const" = false))]
+    ok: bool,
+    error: ErrorJson<'a>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Error")]
+struct ErrorJson<'a> {
+    code: Code,
+    message: &'a str,
+    /// It is true if a script returned this error, and its changes hold.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    committed: Option<bool>,
+}
+
+/// What any reply may end with.
+#[derive(Default, Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct ReplyEnding<'a> {
+    /// It is true if a wait ended at its `waitTimeout`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timed_out: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    request_id: Option<Encoded<'a>>,
+}
+
+/// The reply of an op that has nothing more to say.
+#[derive(Serialize, JsonSchema)]
+pub struct Done {}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Deleted {
+    /// It is false if there was nothing to delete.
+    pub deleted: bool,
+}
 
 /// A reply without its `requestId`. Cloning it copies no JSON.
 #[derive(Clone, Debug)]
@@ -28,28 +81,32 @@ enum Verdict {
 }
 
 impl Reply {
-    /// A success, with the fields that `fill` adds.
-    pub fn success(fill: impl FnOnce(&mut Object<'_>)) -> Self {
-        let body = json::object(|reply| fill(reply.put("ok", true)));
+    /// A success. `fields` is the type that its op names as its reply.
+    pub fn success(fields: &impl Serialize) -> Self {
         Self {
-            body: body.into(),
+            body: success_json(fields).into(),
             verdict: Verdict::Done,
         }
+    }
+
+    pub fn done() -> Self {
+        Self::success(&Done {})
     }
 
     /// Encodes an outcome. `offsets` has an item for each message that the op published, which is
     /// `None` if the message is not in history.
     pub fn of(outcome: &OpOutcome, offsets: &[Option<Offset>], has_timed_out: bool) -> Self {
-        let mut reply = Self::success(|reply| {
-            fill(reply, outcome, &mut offsets.iter());
-            if has_timed_out {
-                reply.put("timedOut", true);
-            }
-        });
-        if let OpOutcome::Absent(_) = outcome {
-            reply.verdict = Verdict::AbsentKey;
+        let ending = ReplyEnding {
+            timed_out: has_timed_out.then_some(true),
+            ..ReplyEnding::default()
+        };
+        Self {
+            body: join_objects(outcome_json(outcome, &mut offsets.iter()), &ending).into(),
+            verdict: match outcome {
+                OpOutcome::Absent(_) => Verdict::AbsentKey,
+                _ => Verdict::Done,
+            },
         }
-        reply
     }
 
     /// Wraps a reply from another node, assuming that its request changed something.
@@ -62,10 +119,10 @@ impl Reply {
 
     /// The reply to a script that ran to its end, and returned an error.
     pub fn committed(error: Error) -> Self {
-        let mut reply = Self::from(error.clone());
-        reply.body = failure(&error, |details| _ = details.put("committed", true));
-        reply.verdict = Verdict::Committed(error);
-        reply
+        Self {
+            body: failure_json(&error, Some(true)),
+            verdict: Verdict::Committed(error),
+        }
     }
 
     /// Notes whether the request changed anything.
@@ -84,7 +141,7 @@ impl Reply {
             return self;
         };
         Self {
-            body: json::object(|it| _ = it.splice(&self.body).put("password", password)).into(),
+            body: join_objects(self.body.into(), &GeneratedPassword { password }).into(),
             verdict: Verdict::Generated,
         }
     }
@@ -136,25 +193,18 @@ impl Reply {
         let Some(id) = request_id else {
             return self.body.clone();
         };
-        let open = &self.body[..self.body.len() - 1];
-        [open, b",\"requestId\":", id.as_bytes(), b"}"]
-            .concat()
-            .into()
+        let ending = ReplyEnding {
+            request_id: Some(Encoded::new(id.as_bytes())),
+            ..ReplyEnding::default()
+        };
+        // Growing by doubling would take twice the memory that a large reply is counted for.
+        let mut body = Vec::with_capacity(self.size() + id.as_bytes().len() + 16);
+        body.extend_from_slice(&self.body);
+        join_objects(body, &ending).into()
     }
 
     pub fn http_status(&self) -> u16 {
-        match self.error().map(|error| error.code) {
-            None => 200,
-            Some(Code::BadRequest) => 400,
-            Some(Code::Unauthenticated) => 401,
-            Some(Code::Forbidden) => 403,
-            Some(Code::NotFound) => 404,
-            Some(Code::Conflict) => 409,
-            Some(Code::TooLarge) => 413,
-            Some(Code::ScriptError) => 422,
-            Some(Code::Limit) => 429,
-            Some(Code::Unavailable) => 503,
-        }
+        self.error().map_or(200, |error| http_status(error.code))
     }
 
     /// The reason code that acknowledges a request with no reply topic.
@@ -172,68 +222,92 @@ impl Reply {
 impl From<Error> for Reply {
     fn from(error: Error) -> Self {
         Self {
-            body: failure(&error, |_| {}),
+            body: failure_json(&error, None),
             verdict: Verdict::Failed(error),
         }
     }
 }
 
-/// The body of a failure. `add` may put more members into its `error`.
-fn failure(error: &Error, add: impl FnOnce(&mut Object<'_>)) -> Bytes {
-    let body = json::object(|reply| {
-        Object::write(reply.put("ok", false).name("error"), |details| {
-            add(details
-                .put("code", error.code.as_str())
-                .put("message", &error.message));
-        });
-    });
-    body.into()
-}
-
-fn fill(
-    reply: &mut Object<'_>,
-    outcome: &OpOutcome,
-    offsets: &mut std::slice::Iter<'_, Option<Offset>>,
-) {
-    match outcome {
-        OpOutcome::Entry(entry) | OpOutcome::Absent(entry) => reply.splice(entry),
-        OpOutcome::Entries { page, revision } => {
-            list(reply, "entries", page).put("revision", revision)
-        }
-        OpOutcome::Branch { succeeded, results } => {
-            reply
-                .put("succeeded", succeeded)
-                .array("results", results, |out, result| {
-                    Object::write(out, |step| fill(step.put("ok", true), result, offsets));
-                })
-        }
-        OpOutcome::Published => match offsets.next() {
-            Some(Some(offset)) => reply.put("offset", offset),
-            _ => reply,
-        },
-        OpOutcome::Registered { service, instance } => reply
-            .put("service", service.as_str())
-            .put("instance", instance.as_str()),
-        OpOutcome::Instances { page, revision } => {
-            list(reply, "instances", page).put("revision", revision)
-        }
-        OpOutcome::Deleted(deleted) => reply.put("deleted", deleted),
-        OpOutcome::Room {
-            room,
-            created: Some(created),
-        } => reply.put("created", created).raw("room", room),
-        OpOutcome::Room {
-            room,
-            created: None,
-        } => reply.raw("room", room),
-        OpOutcome::Rooms(page) => list(reply, "rooms", page),
+fn failure_json(error: &Error, committed: Option<bool>) -> Bytes {
+    let error = ErrorJson {
+        code: error.code,
+        message: &error.message,
+        committed,
     };
+    to_json(&FailureReply { ok: false, error }).into()
 }
 
-fn list<'r, 'o>(
-    reply: &'r mut Object<'o>,
-    name: &'static str,
-    page: &ListPage,
-) -> &'r mut Object<'o> {
-    reply.raw(name, page.as_json()).put("more", page.has_more())
+pub(super) fn http_status(code: Code) -> u16 {
+    match code {
+        Code::BadRequest => 400,
+        Code::Unauthenticated => 401,
+        Code::Forbidden => 403,
+        Code::NotFound => 404,
+        Code::Conflict => 409,
+        Code::TooLarge => 413,
+        Code::ScriptError => 422,
+        Code::Limit => 429,
+        Code::Unavailable => 503,
+    }
+}
+
+/// An object with the members of two others. Serde's `flatten` cannot see into an [`Encoded`].
+fn join_objects(mut first: Vec<u8>, second: &impl Serialize) -> Vec<u8> {
+    first.pop();
+    let seam = first.len();
+    write_json(&mut first, second);
+    match &first[seam..] {
+        b"{}" => _ = first.remove(seam),
+        _ => first[seam] = b',',
+    }
+    first
+}
+
+fn success_json(fields: &impl Serialize) -> Vec<u8> {
+    join_objects(to_json(&SuccessReply { ok: true }), fields)
+}
+
+fn outcome_json(outcome: &OpOutcome, offsets: &mut slice::Iter<'_, Option<Offset>>) -> Vec<u8> {
+    match *outcome {
+        OpOutcome::Entry(ref entry) | OpOutcome::Absent(ref entry) => {
+            success_json(&Encoded::<EntryJson>::new(entry))
+        }
+        OpOutcome::Entries { ref page, revision } => success_json(&KeyList {
+            entries: page.items(),
+            more: page.has_more(),
+            revision,
+        }),
+        OpOutcome::Branch {
+            succeeded,
+            ref results,
+        } => {
+            let steps = Vec::from_iter(results.iter().map(|it| outcome_json(it, offsets)));
+            let results = steps.iter().map(|it| Encoded::new(it)).collect();
+            success_json(&TxnResults { succeeded, results })
+        }
+        OpOutcome::Published => success_json(&PublishedAt {
+            offset: offsets.next().copied().flatten(),
+        }),
+        OpOutcome::Registered {
+            ref service,
+            ref instance,
+        } => success_json(&RegisteredAs {
+            service: service.as_str(),
+            instance: instance.as_str(),
+        }),
+        OpOutcome::Instances { ref page, revision } => success_json(&InstanceList {
+            instances: page.items(),
+            more: page.has_more(),
+            revision,
+        }),
+        OpOutcome::Deleted(deleted) => success_json(&Deleted { deleted }),
+        OpOutcome::Room { ref room, created } => success_json(&RoomReply {
+            created,
+            room: Encoded::new(room),
+        }),
+        OpOutcome::Rooms(ref page) => success_json(&RoomList {
+            rooms: page.items(),
+            more: page.has_more(),
+        }),
+    }
 }

@@ -30,8 +30,11 @@ pub struct ProposerNote {
 impl ProposerNote {
     /// A request that has not been scrubbed gets an empty one.
     pub(super) fn take(op: &str, fields: &mut Fields<'_>) -> Self {
-        let json = op.starts_with(USER_OPS).then(|| fields.raw(NOTE)).flatten();
-        (json.and_then(|it| serde_json::from_str(it).ok())).unwrap_or_default()
+        let json = op
+            .starts_with(USER_OPS)
+            .then(|| fields.take(NOTE))
+            .flatten();
+        (json.and_then(|it| serde_json::from_str(it.get()).ok())).unwrap_or_default()
     }
 
     pub(super) fn attach_to(self, mut action: Action) -> Action {
@@ -85,7 +88,7 @@ impl<'a> SensitiveRequest<'a> {
         let Some(fields) = &self.fields else {
             return b"[]".to_vec();
         };
-        let known = table::find(self.op).map_or(&[][..], |spec| spec.fields);
+        let known = table::find(self.op).map_or(&[][..], |spec| spec.fields());
         let note = serde_json::to_string(note).expect("plain data always serializes");
         let mut copy = format!("{{\"{NOTE}\":{note}");
         for (name, json) in fields.members() {

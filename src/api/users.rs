@@ -1,13 +1,16 @@
-//! The fields of `user/*` and `role/*`, and the JSON of what they store.
+//! The `user/*` and `role/*` ops.
 
 use std::sync::Arc;
 
-use super::Action;
-use super::fields::{Fields, invalid, unquote};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::fields::invalid;
 use super::scrub::ProposerNote;
-use crate::auth::{RuleList, StoredUser, validate_name};
-use crate::store::json::Object;
-use crate::store::{Code, Paging, Result};
+use super::values::{AnyJson, Items, LooseText, PageLimit, ShortText, paging};
+use super::{Action, Deleted, OpRequest};
+use crate::auth::{RuleList, StoredUser, WrittenRule, validate_name};
+use crate::store::{Code, Encoded, Paging, Result};
 
 const MAX_ROLES_OF_USER: usize = 32;
 pub(super) const MAX_PASSWORD_LEN: usize = 4096;
@@ -71,102 +74,266 @@ impl UserOp {
     }
 }
 
-/// Writes all of a user but its password's hash.
-pub fn put_user(out: &mut Object<'_>, name: &str, user: &StoredUser) {
-    out.put("name", name)
-        .put("hasPassword", user.password.is_some())
-        .put("acl", &*user.rules)
-        .put("roles", Vec::from_iter(user.roles.iter().map(|it| &**it)))
-        .put("admin", user.is_admin)
-        .put("disabled", user.is_disabled);
-}
+#[derive(Deserialize, JsonSchema)]
+#[serde(try_from = "LooseText")]
+#[schemars(inline, with = "LooseText", extend("minLength" = 1))]
+struct UserName(String);
 
-pub fn put_role(out: &mut Object<'_>, name: &str, rules: &RuleList) {
-    out.put("name", name).put("acl", rules);
-}
+impl TryFrom<LooseText> for UserName {
+    type Error = String;
 
-pub(super) fn set(fields: &mut Fields<'_>) -> Result<Action> {
-    let (name, password) = (name(fields)?, fields.text("password")?);
-    let generates_password = fields.flag("generatePassword")?.unwrap_or(false);
-    if (password.as_ref()).is_some_and(|it| !(1..=MAX_PASSWORD_LEN).contains(&it.len())) {
-        return Err(invalid("password", "must have 1 to 4,096 bytes"));
-    } else if password.is_some() && generates_password {
-        return Err(invalid("password", "cannot go with generatePassword"));
+    fn try_from(LooseText(name): LooseText) -> std::result::Result<Self, String> {
+        validate_name(&name).map_err(|why| why.to_string())?;
+        Ok(Self(name))
     }
-    let change = UserChange {
-        sets_password: password.is_some() || generates_password,
-        generates_password,
-        rules: rules(fields, "acl")?,
-        roles: roles(fields)?,
-        is_admin: fields.flag("admin")?,
-        is_disabled: fields.flag("disabled")?,
-    };
-    let note = ProposerNote::default();
-    Ok(Action::User(UserOp::Set(name, change.into(), note)))
 }
 
-pub(super) fn get(fields: &mut Fields<'_>) -> Result<Action> {
-    Ok(Action::User(UserOp::Get(name(fields)?)))
-}
+/// Rules, of which the first that matches decides.
+#[derive(Deserialize, JsonSchema)]
+#[serde(transparent)]
+struct AclJson(#[schemars(with = "Vec<WrittenRule>")] AnyJson);
 
-pub(super) fn delete(fields: &mut Fields<'_>) -> Result<Action> {
-    let note = ProposerNote::default();
-    Ok(Action::User(UserOp::Delete(name(fields)?, note)))
-}
-
-pub(super) fn list(fields: &mut Fields<'_>) -> Result<Action> {
-    Ok(Action::User(UserOp::List(search(fields)?)))
-}
-
-pub(super) fn set_role(fields: &mut Fields<'_>) -> Result<Action> {
-    let (name, rules) = (name(fields)?, fields.need("acl", rules)?);
-    Ok(Action::User(UserOp::SetRole(name, rules)))
-}
-
-pub(super) fn delete_role(fields: &mut Fields<'_>) -> Result<Action> {
-    Ok(Action::User(UserOp::DeleteRole(name(fields)?)))
-}
-
-pub(super) fn list_roles(fields: &mut Fields<'_>) -> Result<Action> {
-    Ok(Action::User(UserOp::ListRoles(search(fields)?)))
-}
-
-fn name(fields: &mut Fields<'_>) -> Result<String> {
-    let name = fields.need("name", Fields::word)?;
-    validate_name(&name).map_err(|why| invalid("name", why))?;
-    Ok(name.into_owned())
-}
-
-fn search(fields: &mut Fields<'_>) -> Result<NameSearch> {
-    Ok(NameSearch {
-        part: fields.word("search")?.unwrap_or_default().to_lowercase(),
-        paging: fields.paging(u16::MAX.into())?,
-    })
-}
-
-fn rules(fields: &mut Fields<'_>, name: &str) -> Result<Option<Arc<RuleList>>> {
-    let parse = |json: &str| RuleList::parse(json.as_bytes()).map(Arc::new);
-    (fields.raw(name).map(parse).transpose())
-        .map_err(|why| Code::BadRequest.because(format!("{name}{why}")))
-}
-
-fn roles(fields: &mut Fields<'_>) -> Result<Option<Box<[Arc<str>]>>> {
-    if fields.peek("roles").is_none_or(|json| json == "null") {
-        return Ok(None);
+impl AclJson {
+    fn parse(self) -> Result<Arc<RuleList>> {
+        let parsed = RuleList::parse(self.0.get().as_bytes()).map(Arc::new);
+        parsed.map_err(|why| Code::BadRequest.because(format!("acl{why}")))
     }
-    let items = fields.list("roles", MAX_ROLES_OF_USER)?;
-    if items.len() > MAX_ROLES_OF_USER {
+}
+
+/// All of a user but its password's hash.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "User")]
+#[serde(rename_all = "camelCase")]
+pub struct UserJson<'a> {
+    name: &'a str,
+    has_password: bool,
+    #[schemars(with = "Vec<WrittenRule>")]
+    acl: &'a RuleList,
+    roles: Vec<&'a str>,
+    admin: bool,
+    disabled: bool,
+}
+
+impl<'a> UserJson<'a> {
+    pub fn new(name: &'a str, user: &'a StoredUser) -> Self {
+        Self {
+            name,
+            has_password: user.password.is_some(),
+            acl: &user.rules,
+            roles: user.roles.iter().map(|it| &**it).collect(),
+            admin: user.is_admin,
+            disabled: user.is_disabled,
+        }
+    }
+}
+
+/// Makes or changes a user, with effect at once. A field that is left out keeps its value.
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct SetUser {
+    name: UserName,
+    #[schemars(length(min = 1, max = MAX_PASSWORD_LEN))]
+    password: Option<String>,
+    /// Makes a long, random password, which only this reply shows.
+    generate_password: Option<bool>,
+    acl: Option<AclJson>,
+    /// Their rules come after the user's own.
+    roles: Option<Items<String, MAX_ROLES_OF_USER>>,
+    admin: Option<bool>,
+    /// A disabled user's connections are closed, and it cannot log in.
+    disabled: Option<bool>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct UserReply<'a> {
+    pub user: UserJson<'a>,
+}
+
+/// What the caller's own node adds to a [`UserReply`], since no other has it.
+#[derive(Serialize, JsonSchema)]
+pub(super) struct GeneratedPassword {
+    pub password: String,
+}
+
+#[derive(JsonSchema)]
+#[expect(dead_code, reason = "it describes a reply that is made in two steps")]
+pub(super) struct SetUserReply {
+    #[serde(flatten)]
+    user: UserReply<'static>,
+    #[serde(flatten)]
+    generated: Option<GeneratedPassword>,
+}
+
+impl OpRequest for SetUser {
+    type Reply = SetUserReply;
+
+    fn action(self) -> Result<Action> {
+        let (password, generates_password) = (self.password, self.generate_password == Some(true));
+        if (password.as_ref()).is_some_and(|it| !(1..=MAX_PASSWORD_LEN).contains(&it.len())) {
+            return Err(invalid("password", "must have 1 to 4,096 bytes"));
+        } else if password.is_some() && generates_password {
+            return Err(invalid("password", "cannot go with generatePassword"));
+        }
+        let change = UserChange {
+            sets_password: password.is_some() || generates_password,
+            generates_password,
+            rules: self.acl.map(AclJson::parse).transpose()?,
+            roles: self.roles.map(distinct_roles).transpose()?,
+            is_admin: self.admin,
+            is_disabled: self.disabled,
+        };
+        let note = ProposerNote::default();
+        Ok(Action::User(UserOp::Set(self.name.0, change.into(), note)))
+    }
+}
+
+fn distinct_roles(items: Items<String, MAX_ROLES_OF_USER>) -> Result<Box<[Arc<str>]>> {
+    if items.0.len() > MAX_ROLES_OF_USER {
         return Err(invalid(
             "roles",
             format_args!("has more than {MAX_ROLES_OF_USER} names"),
         ));
     }
-    let mut roles = Vec::<Arc<str>>::new();
-    for item in items {
-        let role = unquote(item.get()).ok_or_else(|| invalid("roles", "must hold strings"))?;
-        if !roles.iter().any(|it| **it == *role) {
-            roles.push(role.into());
+    let mut roles = Vec::new();
+    for role in items.read("roles")?.into_iter().map(Arc::from) {
+        if !roles.contains(&role) {
+            roles.push(role);
         }
     }
-    Ok(Some(roles.into()))
+    Ok(roles.into())
+}
+
+/// Reads a stored user.
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct GetUser {
+    name: UserName,
+}
+
+impl OpRequest for GetUser {
+    type Reply = UserReply<'static>;
+
+    fn action(self) -> Result<Action> {
+        Ok(Action::User(UserOp::Get(self.name.0)))
+    }
+}
+
+/// Deletes a stored user, closes its connections and ends its sessions.
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct DeleteUser {
+    name: UserName,
+}
+
+impl OpRequest for DeleteUser {
+    type Reply = Deleted;
+
+    fn action(self) -> Result<Action> {
+        Ok(Action::User(UserOp::Delete(
+            self.name.0,
+            ProposerNote::default(),
+        )))
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct NameQuery {
+    /// Any part of a name, in any case.
+    search: Option<LooseText>,
+    /// The last name of the page before.
+    after: Option<ShortText>,
+    limit: Option<PageLimit>,
+}
+
+impl From<NameQuery> for NameSearch {
+    fn from(query: NameQuery) -> Self {
+        Self {
+            part: query
+                .search
+                .map(|it| it.0.to_lowercase())
+                .unwrap_or_default(),
+            paging: paging(query.after, query.limit),
+        }
+    }
+}
+
+/// Lists stored users in the order of their names.
+#[derive(Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub(super) struct ListUsers(NameQuery);
+
+#[derive(Serialize, JsonSchema)]
+pub struct UserList<'a> {
+    pub users: Encoded<'a, Vec<UserJson<'a>>>,
+    pub more: bool,
+}
+
+impl OpRequest for ListUsers {
+    type Reply = UserList<'static>;
+
+    fn action(self) -> Result<Action> {
+        Ok(Action::User(UserOp::List(self.0.into())))
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Role")]
+pub struct RoleJson<'a> {
+    pub name: &'a str,
+    #[schemars(with = "Vec<WrittenRule>")]
+    pub acl: &'a RuleList,
+}
+
+/// Makes or changes a role, with effect at once on the users who have it.
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct SetRole {
+    name: UserName,
+    acl: AclJson,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct RoleReply<'a> {
+    pub role: RoleJson<'a>,
+}
+
+impl OpRequest for SetRole {
+    type Reply = RoleReply<'static>;
+
+    fn action(self) -> Result<Action> {
+        Ok(Action::User(UserOp::SetRole(
+            self.name.0,
+            self.acl.parse()?,
+        )))
+    }
+}
+
+/// Deletes a role.
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct DeleteRole {
+    name: UserName,
+}
+
+impl OpRequest for DeleteRole {
+    type Reply = Deleted;
+
+    fn action(self) -> Result<Action> {
+        Ok(Action::User(UserOp::DeleteRole(self.name.0)))
+    }
+}
+
+/// Lists roles in the order of their names.
+#[derive(Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub(super) struct ListRoles(NameQuery);
+
+#[derive(Serialize, JsonSchema)]
+pub struct RoleList<'a> {
+    pub roles: Encoded<'a, Vec<RoleJson<'a>>>,
+    pub more: bool,
+}
+
+impl OpRequest for ListRoles {
+    type Reply = RoleList<'static>;
+
+    fn action(self) -> Result<Action> {
+        Ok(Action::User(UserOp::ListRoles(self.0.into())))
+    }
 }

@@ -30,7 +30,7 @@ pub(crate) use login::{
 };
 pub(crate) use policy::{NOT_LET_IN, Policy};
 pub(crate) use rights::{Rights, is_reserved};
-pub(crate) use rule_list::RuleList;
+pub(crate) use rule_list::{RuleList, WrittenRule};
 pub(crate) use rule_set::RuleSet;
 pub(crate) use stored::{Account, Roles, StoredUser, validate_name};
 pub(crate) use verifier::hash_concurrency;

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::hash::{Hash, Hasher};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::value::RawValue;
 
@@ -31,7 +32,7 @@ pub(super) struct Rule {
     filter: RuleFilter,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum RuleAction {
     Publish,
@@ -45,16 +46,17 @@ enum RuleFilter {
     Named(Pattern),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Permission {
     Allow,
     Deny,
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct WrittenRule<'a> {
+#[schemars(rename = "Rule")]
+pub(crate) struct WrittenRule<'a> {
     permission: Permission,
     action: RuleAction,
     topic: Cow<'a, str>,

@@ -17,7 +17,7 @@ use crate::client::http::HttpClient;
 use crate::client::tls::TlsPaths;
 use crate::config::{BridgeConfig, Secret, SecretUrl};
 use crate::log::Message;
-use crate::store::json;
+use crate::store::Object;
 
 const MAX_MESSAGES: usize = 1000;
 /// The next URL is tried once a server has hung up on this many single messages in a row. Fewer may be
@@ -146,7 +146,7 @@ impl Target for HttpTarget {
 
 fn body_of(bridge: &str, parcel: &Parcel) -> Vec<u8> {
     let mut writer = MessageWriter::default();
-    json::object(|body| {
+    Object::with(|body| {
         body.put("bridge", bridge);
         body.array("messages", parcel.iter(), |out, it| {
             let message = Message {

@@ -1,10 +1,14 @@
 //! Why a request failed.
 
+use schemars::JsonSchema;
+use serde::Serialize;
+
 /// The longest line of an error, which leaves room for a message that quotes the longest key.
 const MAX_LINE_LEN: usize = 2048;
 
 /// The kinds of failure. Their names are part of the wire format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
 pub enum Code {
     BadRequest,
     Unauthenticated,
@@ -18,6 +22,18 @@ pub enum Code {
 }
 
 impl Code {
+    pub const ALL: [Self; 9] = [
+        Self::BadRequest,
+        Self::Unauthenticated,
+        Self::Forbidden,
+        Self::NotFound,
+        Self::Conflict,
+        Self::TooLarge,
+        Self::ScriptError,
+        Self::Limit,
+        Self::Unavailable,
+    ];
+
     pub const fn as_str(self) -> &'static str {
         match self {
             Self::BadRequest => "bad-request",

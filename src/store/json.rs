@@ -7,11 +7,10 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use serde::Serialize;
+
 use serde_json::value::RawValue;
 
 use super::{Code, Result};
-use crate::mqtt::position::format_time;
 
 /// The largest value in bytes, without the white space between its tokens.
 pub const MAX_VALUE_LEN: usize = 1 << 20;
@@ -57,85 +56,6 @@ impl Json {
     pub fn as_bytes(&self) -> &[u8] {
         &self.0
     }
-}
-
-/// Writes one JSON object, member by member.
-pub struct Object<'a> {
-    out: &'a mut Vec<u8>,
-    is_empty: bool,
-}
-
-impl<'a> Object<'a> {
-    /// Appends an object to `out`, with the members that `fill` adds.
-    pub fn write(out: &'a mut Vec<u8>, fill: impl FnOnce(&mut Self)) {
-        out.push(b'{');
-        let mut object = Self {
-            out,
-            is_empty: true,
-        };
-        fill(&mut object);
-        object.out.push(b'}');
-    }
-
-    /// Starts a member, whose value the caller appends. `name` is never escaped.
-    pub fn name(&mut self, name: &'static str) -> &mut Vec<u8> {
-        self.separate();
-        self.out.push(b'"');
-        self.out.extend_from_slice(name.as_bytes());
-        self.out.extend_from_slice(b"\":");
-        self.out
-    }
-
-    pub fn put(&mut self, name: &'static str, value: impl Serialize) -> &mut Self {
-        serde_json::to_writer(self.name(name), &value).expect("plain data always serializes");
-        self
-    }
-
-    /// Adds a member whose value is JSON already.
-    pub fn raw(&mut self, name: &'static str, json: &[u8]) -> &mut Self {
-        self.name(name).extend_from_slice(json);
-        self
-    }
-
-    /// Adds a time, given in Unix milliseconds, as RFC 3339.
-    pub fn time(&mut self, name: &'static str, unix_ms: u64) -> &mut Self {
-        self.put(name, format_args!("{}", format_time(unix_ms)))
-    }
-
-    /// Adds an array, each of whose items `write` appends.
-    pub fn array<T>(
-        &mut self,
-        name: &'static str,
-        items: impl IntoIterator<Item = T>,
-        write: impl FnMut(&mut Vec<u8>, T),
-    ) -> &mut Self {
-        join(self.name(name), *b"[]", items, write);
-        self
-    }
-
-    /// Adds all the members of another object.
-    pub fn splice(&mut self, object: &[u8]) -> &mut Self {
-        if let [b'{', members @ .., b'}'] = object
-            && !members.is_empty()
-        {
-            self.separate();
-            self.out.extend_from_slice(members);
-        }
-        self
-    }
-
-    fn separate(&mut self) {
-        if !std::mem::take(&mut self.is_empty) {
-            self.out.push(b',');
-        }
-    }
-}
-
-/// An object with the members that `fill` adds.
-pub fn object(fill: impl FnOnce(&mut Object<'_>)) -> Vec<u8> {
-    let mut out = Vec::with_capacity(128);
-    Object::write(&mut out, fill);
-    out
 }
 
 /// A parsed value. Strings and names keep their quotes and escapes.

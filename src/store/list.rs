@@ -2,7 +2,7 @@
 
 use super::key::{KEYS, ROOMS, SERVICES};
 use super::record::KeyRecord;
-use super::{Code, Op, Result, Store, Txn, services};
+use super::{Code, Encoded, Op, Result, Store, Txn, services};
 
 /// The most bytes in a page. Only a page's first item may take it past this.
 pub const MAX_PAGE_BYTES: usize = 4 << 20;
@@ -55,8 +55,13 @@ impl ListPage {
         self.array == b"[]"
     }
 
-    pub fn as_json(&self) -> &[u8] {
-        &self.array
+    /// The array, each of whose items is the JSON of a `T`.
+    pub fn items<T>(&self) -> Encoded<'_, Vec<T>> {
+        Encoded::new(&self.array)
+    }
+
+    pub fn size(&self) -> usize {
+        self.array.len()
     }
 
     pub fn has_more(&self) -> bool {

@@ -6,6 +6,7 @@
 
 mod dependents;
 mod discontinuities;
+mod encode;
 mod error;
 pub mod json;
 mod key;
@@ -23,6 +24,7 @@ mod table;
 mod txn;
 mod watch;
 
+pub use encode::{Encoded, Object, WallTime, to_json, write_json};
 pub use error::{Code, Error, Result};
 pub use json::Json;
 pub use key::{Key, KeyError, MAX_KEY_LEN, Name, check_prefix};
@@ -31,7 +33,9 @@ pub use list::{ListPage, Paging};
 pub use ops::{
     Condition, Liveness, NewRoom, Op, OpOutcome, PublishOp, RoomHost, RoomState, SetOp, Test,
 };
-pub use record::{KeyEntry, Owner};
+pub use record::{EntryJson, KeyEntry, Owner};
+pub use rooms::RoomJson;
+pub use services::InstanceJson;
 pub use txn::{Draft, Effect, Principal, Txn};
 pub use watch::Watch;
 

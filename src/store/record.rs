@@ -13,8 +13,11 @@
 use std::borrow::Borrow;
 use std::cmp::Ordering;
 
+use schemars::JsonSchema;
+use serde::Serialize;
+
 use super::Now;
-use super::json::{self, Object};
+use super::encode::{Encoded, WallTime, write_json};
 use super::key::{self, Key};
 use crate::log::codec::{Decoder, Encode, Malformed};
 
@@ -85,6 +88,22 @@ pub struct KeyEntry<'a> {
     pub lease: Lease,
 }
 
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Entry")]
+#[serde(rename_all = "camelCase")]
+pub struct EntryJson<'a> {
+    key: &'a str,
+    exists: bool,
+    version: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    value: Option<Encoded<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expires_at: Option<WallTime>,
+    /// The client id whose connection an ephemeral key ends with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    owner: Option<&'a str>,
+}
+
 impl<'a> KeyEntry<'a> {
     fn decode(topic: &'a str, row: &'a [u8]) -> Result<Self, Malformed> {
         let mut input = Decoder::new(row);
@@ -124,23 +143,17 @@ impl<'a> KeyEntry<'a> {
     /// The entry as users see it.
     pub fn to_json(&self) -> Vec<u8> {
         let mut out = Vec::with_capacity(self.topic.len() + self.value.map_or(0, <[u8]>::len) + 64);
-        Object::write(&mut out, |entry| self.fill(entry));
+        let lease = self.value.map(|_| &self.lease);
+        let entry = EntryJson {
+            key: key::text_of(self.topic),
+            exists: self.value.is_some(),
+            version: self.version,
+            value: self.value.map(Encoded::new),
+            expires_at: lease.and_then(|it| Some(WallTime(it.expiry?.wall))),
+            owner: lease.and_then(|it| Some(it.ownership.as_ref()?.owner.client_id())),
+        };
+        write_json(&mut out, &entry);
         out
-    }
-
-    fn fill(&self, entry: &mut json::Object<'_>) {
-        entry.put("key", key::text_of(self.topic));
-        entry
-            .put("exists", self.value.is_some())
-            .put("version", self.version);
-        let Some(value) = self.value else { return };
-        entry.raw("value", value);
-        if let Some(expiry) = self.lease.expiry {
-            entry.time("expiresAt", expiry.wall);
-        }
-        if let Some(ownership) = &self.lease.ownership {
-            entry.put("owner", &ownership.owner.client_id);
-        }
     }
 
     /// The payload of the key's retained topic: an entry, a room or an instance, or nothing.

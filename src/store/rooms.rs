@@ -1,13 +1,33 @@
 //! Rooms: keys under `$rooms/` that expire until they are activated, and go with their server.
 
 use bytes::Bytes;
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::json;
 
+use super::encode::{Encoded, WallTime, to_json};
 use super::json::{self, JsonNode};
 use super::key::{Key, Name, ROOMS};
 use super::list::Paging;
 use super::ops::{NewRoom, OpOutcome, RoomHost, RoomState};
 use super::record::Lease;
 use super::{Code, Result, SKIP_EFFORT, Txn, services};
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Room")]
+#[serde(rename_all = "camelCase")]
+pub struct RoomJson<'a> {
+    id: &'a str,
+    serial: &'a str,
+    server: &'a str,
+    state: RoomState,
+    created_at: WallTime,
+    accessed_at: WallTime,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    service: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    meta: Option<Encoded<'a>>,
+}
 
 /// A copy of a room that exists.
 struct StoredRoom {
@@ -36,9 +56,7 @@ impl Txn<'_> {
         self.check_write(key.topic())?;
         let now = self.now;
         if let Some(room) = self.room(&key) {
-            let patch = json::object(|patch| {
-                patch.time("accessedAt", now.wall);
-            });
+            let patch = to_json(&json!({"accessedAt": WallTime(now.wall)}));
             let room = self.put(&key, &json::merged(Some(&room.json), &patch), room.lease)?;
             return Ok(OpOutcome::Room {
                 room,
@@ -52,25 +70,22 @@ impl Txn<'_> {
                 Some(self.place(service, instance.as_ref())?)
             }
         };
-        let room = json::object(|room| {
-            let server = match &new.host {
-                RoomHost::Server(server) => Some(server.as_str()),
-                RoomHost::Instance { .. } => parent
-                    .as_ref()
-                    .and_then(|instance| instance.topic().rsplit('/').next()),
-            };
-            room.put("id", new.id.as_str())
-                .put("serial", &new.serial)
-                .put("server", server);
-            room.put("state", RoomState::Creating.as_str());
-            room.time("createdAt", now.wall)
-                .time("accessedAt", now.wall);
-            if let RoomHost::Instance { service, .. } = &new.host {
-                room.put("service", service.as_str());
+        let (server, service) = match &new.host {
+            RoomHost::Server(server) => (server.as_str(), None),
+            RoomHost::Instance { service, .. } => {
+                let instance = parent.as_ref().and_then(|it| it.topic().rsplit('/').next());
+                (instance.unwrap_or_default(), Some(service.as_str()))
             }
-            if let Some(meta) = &new.meta {
-                room.raw("meta", meta.as_bytes());
-            }
+        };
+        let room = to_json(&RoomJson {
+            id: new.id.as_str(),
+            serial: &new.serial,
+            server,
+            state: RoomState::Creating,
+            created_at: WallTime(now.wall),
+            accessed_at: WallTime(now.wall),
+            service,
+            meta: new.meta.as_ref().map(|it| Encoded::new(it.as_bytes())),
         });
         let lease = Lease {
             expiry: Some(now.after(new.activate_within)),
@@ -89,9 +104,7 @@ impl Txn<'_> {
         let mut room = self.existing_room(id, &key)?;
         room.check("serial", serial)?;
         if !is_active(&room.json) {
-            let patch = json::object(|patch| {
-                patch.put("state", RoomState::Active.as_str());
-            });
+            let patch = to_json(&json!({"state": RoomState::Active}));
             let lease = Lease {
                 expiry: None,
                 ..room.lease

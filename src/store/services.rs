@@ -2,12 +2,24 @@
 
 use std::collections::BTreeSet;
 
-use super::json::{self, Json};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::encode::{Encoded, to_json};
+use super::json::Json;
 use super::key::{Key, Name, SERVICES};
 use super::list::Paging;
 use super::ops::{Liveness, OpOutcome};
 use super::record::Lease;
 use super::{Code, Result, SKIP_EFFORT, Txn};
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Instance")]
+pub struct InstanceJson<'a> {
+    service: &'a str,
+    instance: &'a str,
+    meta: Encoded<'a>,
+}
 
 impl Txn<'_> {
     pub(super) fn register(
@@ -33,11 +45,10 @@ impl Txn<'_> {
             }
         };
         let key = Key::instance(service, &instance);
-        let value = json::object(|value| {
-            value
-                .put("service", service.as_str())
-                .put("instance", instance.as_str())
-                .raw("meta", meta.as_bytes());
+        let value = to_json(&InstanceJson {
+            service: service.as_str(),
+            instance: instance.as_str(),
+            meta: Encoded::new(meta.as_bytes()),
         });
         if self.store.entry(&key).value == Some(&value) {
             self.renew(&key, lease)?;

@@ -8,46 +8,83 @@ mod rows;
 mod tests;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 pub use rows::{ExportFormat, RowLayout, RowWriter};
 
-use super::fields::{Fields, invalid, unquote};
-use super::messages::{self, parse_position};
-use super::{Action, HistoryOp, HistoryQuery, QueryKind};
+use super::fields::invalid;
+use super::values::{FilterText, Items, Label, PositionText, Whole, position_or};
+use super::{Action, HistoryOp, HistoryQuery, OpRequest, PagePlace, QueryKind};
 use crate::log::Offset;
 use crate::mqtt::position::Position;
-use crate::store::{Code, Error, Result, json};
+use crate::store::{Code, Encoded, Error, Result, to_json};
 
-/// Reads the fields of `history/export`.
-pub(super) fn page(fields: &mut Fields<'_>) -> Result<Action> {
-    let format = fields.text("format")?.map(|it| ExportFormat::parse(&it));
-    let paths = fields.list("fields", rows::MAX_FIELDS)?.into_iter();
-    let paths: Option<_> = paths
-        .map(|it| unquote(it.get()).map(String::from))
-        .collect();
-    let paths = paths.ok_or_else(|| invalid("fields", "must be a list of strings"))?;
-    Ok(Action::History(HistoryOp::Query(HistoryQuery {
-        filter: messages::filter(fields)?.into(),
-        from: messages::position(fields, "from")?.unwrap_or(Position::Earliest),
-        to: messages::position(fields, "to")?.unwrap_or(Position::Latest),
-        known_trims: fields.integer("trims", 0..=u64::MAX)?,
-        max_payload: None,
-        kind: QueryKind::Export {
-            layout: RowLayout::new(format.transpose()?.unwrap_or_default(), paths)?,
-            not_before: fields.counter("notBefore")?.unwrap_or(0),
-        },
-    })))
+/// Reads a page of messages as the rows of an export. It pages as `history/read` does.
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct ExportPage {
+    filter: FilterText,
+    from: Option<PositionText>,
+    to: Option<PositionText>,
+    format: Option<ExportFormat>,
+    /// The members of each payload to show in its place.
+    fields: Option<Items<String, { rows::MAX_FIELDS }>>,
+    /// Leaves out messages from before this Unix time in milliseconds.
+    not_before: Option<Whole>,
+    /// The `trims` of the page before, if it had one.
+    trims: Option<Whole>,
 }
 
-/// What to export, as a person gave it.
-#[derive(Default)]
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ExportedRows<'a> {
+    /// About 512 KiB of rows, without the titles.
+    pub rows_base64: Encoded<'a, String>,
+    #[serde(flatten)]
+    pub place: PagePlace,
+}
+
+impl OpRequest for ExportPage {
+    type Reply = ExportedRows<'static>;
+
+    fn action(self) -> Result<Action> {
+        let paths = self.fields.unwrap_or_default().read("fields")?;
+        Ok(Action::History(HistoryOp::Query(HistoryQuery {
+            filter: self.filter.0.into(),
+            from: position_or(self.from, Position::Earliest),
+            to: position_or(self.to, Position::Latest),
+            known_trims: self.trims.map(u64::from),
+            max_payload: None,
+            kind: QueryKind::Export {
+                layout: RowLayout::new(self.format.unwrap_or_default(), paths)?,
+                not_before: self.not_before.map_or(0, u64::from),
+            },
+        })))
+    }
+}
+
+fn parse_position(name: &str, text: &str) -> Result<Position> {
+    let parsed = PositionText::try_from(Label(text.into()));
+    parsed
+        .map(|it| it.position)
+        .map_err(|why| invalid(name, why))
+}
+
+/// Streams messages as CSV or as JSON lines.
+#[derive(Default, JsonSchema)]
 pub struct ExportOptions {
+    #[schemars(with = "FilterText")]
     pub filter: String,
+    #[schemars(with = "Option<PositionText>")]
     pub from: Option<String>,
+    #[schemars(with = "Option<PositionText>")]
     pub to: Option<String>,
+    #[schemars(default)]
     pub format: ExportFormat,
     /// The members of each payload to show in its place.
+    #[schemars(default, rename = "field")]
     pub fields: Vec<String>,
 }
 
@@ -107,29 +144,26 @@ impl Export {
 
     /// The JSON of the next request, or `None` once the export is complete.
     pub fn next_request(&self) -> Option<Vec<u8>> {
-        (!self.is_complete).then(|| {
-            json::object(|request| {
-                request
-                    .put("filter", &self.filter)
-                    .put("notBefore", self.not_before);
-                request
-                    .put("format", self.layout.format)
-                    .put("fields", &self.layout.fields);
-                match (self.end, &self.to) {
-                    // This asks only where the log ends, so that an export of a busy broker does too.
-                    // A count is located at the same moment, or later messages would push it past that end.
-                    (None, _) if matches!(self.from.parse(), Ok(Position::Last(_))) => {
-                        request.put("from", "latest").put("to", &self.from)
-                    }
-                    (None, _) => request.put("from", "latest"),
-                    (Some(end), None) => request.put("from", &self.from).put("to", end),
-                    (Some(_), Some(to)) => request.put("from", &self.from).put("to", to),
-                };
-                if let Some(trims) = self.trims {
-                    request.put("trims", trims);
-                }
-            })
-        })
+        let (from, to) = match (self.end, &self.to) {
+            // This asks only where the log ends, so that an export of a busy broker does too.
+            // A count is located at the same moment, or later messages would push it past that end.
+            (None, _) if matches!(self.from.parse(), Ok(Position::Last(_))) => {
+                ("latest", Some(self.from.clone()))
+            }
+            (None, _) => ("latest", None),
+            (Some(end), None) => (&*self.from, Some(end.to_string())),
+            (Some(_), to) => (&*self.from, to.clone()),
+        };
+        let request = json!({
+            "filter": self.filter,
+            "from": from,
+            "to": to,
+            "format": self.layout.format,
+            "fields": self.layout.fields,
+            "notBefore": self.not_before,
+            "trims": self.trims,
+        });
+        (!self.is_complete).then(|| to_json(&request))
     }
 
     /// How many offsets it has gone through since its first page, and of how many.

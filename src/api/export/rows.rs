@@ -4,6 +4,8 @@ use std::borrow::Cow;
 use std::io::Write;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::api::fields::{excerpt, invalid, unquote};
@@ -19,7 +21,9 @@ const MAX_FIELD_LEN: usize = 1024;
 const COLUMNS: [&str; 3] = ["offset", "time", "topic"];
 const IN_MEMORY: &str = "writing to memory does not fail";
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum ExportFormat {
     #[default]

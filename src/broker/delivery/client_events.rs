@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{ConnectionKey, Delivery};
 use crate::broker::state::{Session, View};
-use crate::store::json::Object;
 
 /// Each [`EventLog`] keeps this many entries for one client.
 const EVENTS_PER_CLIENT: usize = 32;
@@ -66,20 +65,16 @@ pub enum EventKind {
 }
 
 impl EventRecord {
-    /// Adds its reason, and its topic if it has one.
-    pub fn put_cause(&self, object: &mut Object<'_>) {
-        object.put("reason", &self.reason);
-        if let EventKind::Refused(Some(topic)) = &self.kind {
-            object.put("topic", topic);
+    pub fn topic(&self) -> Option<&str> {
+        match &self.kind {
+            EventKind::Refused(topic) => topic.as_deref(),
+            _ => None,
         }
     }
 
     fn size(&self) -> usize {
-        let topic = match &self.kind {
-            EventKind::Refused(Some(topic)) => topic.len(),
-            _ => 0,
-        };
-        size_of::<Self>() + self.user.as_deref().map_or(0, str::len) + self.reason.len() + topic
+        let texts = [self.user.as_deref(), self.topic(), Some(&self.reason)];
+        size_of::<Self>() + texts.into_iter().flatten().map(str::len).sum::<usize>()
     }
 }
 

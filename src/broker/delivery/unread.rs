@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use super::Delivery;
 use super::consumers::Oldest;
 use super::fetch::{query_history, query_offsets};
+use crate::api::PendingJson;
 use crate::auth::Rights;
 use crate::broker::state::{Backlog, ConsumerKey, HistoryView, Trie, View};
 use crate::log::{self, Cursors, Message, Offset, Reader, Trimmed};
@@ -40,6 +41,14 @@ impl Tally {
             bytes: message.size() as u64,
             oldest_time: Some(message.time),
         });
+    }
+
+    pub fn to_json(self, history: &HistoryView) -> PendingJson {
+        let lag_ms = self.oldest_time.map_or(0, |time| history.age(time).max(1));
+        PendingJson {
+            pending: self.messages,
+            lag: lag_ms.div_ceil(1000),
+        }
     }
 
     pub fn add(&mut self, other: Self) {

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use percent_encoding::percent_encode_byte;
 
-use super::{Caller, Context, Event, SessionKey, Shortage, State, Will, turn_work};
+use super::{Caller, Context, Event, Reveals, SessionKey, Shortage, State, Will, turn_work};
+use crate::api::Reply;
 use crate::log::Message;
 use crate::mqtt::{Reason, topic};
 use crate::store::Owner;
@@ -55,7 +56,7 @@ pub(super) enum FollowUp {
     StartOwnersGrace(Owner),
     StartSessionExpiry(SessionKey),
     /// Replies to a request that ended a connection, with this member true.
-    Answer(Box<Caller>, &'static str),
+    Answer(Box<(Caller, Reply)>),
 }
 
 impl State {
@@ -74,7 +75,7 @@ impl State {
                 // The will may have been a request that ended this very session.
                 FollowUp::StartSessionExpiry(key) if !self.sessions.contains_key(key) => {}
                 FollowUp::StartSessionExpiry(key) => self.start_session_expiry(cx, key),
-                FollowUp::Answer(caller, name) => self.answer_with_flag(cx, *caller, name, true),
+                FollowUp::Answer(answer) => self.reply(cx, answer.0, answer.1, Reveals::Everything),
             }
             self.follow_ups[earlier..].reverse();
         }

@@ -13,7 +13,7 @@ use super::output::{self, TablePrinter, TableRow};
 use super::{Error, Result, parse_topic, text_argument};
 use crate::api::{self, Action};
 use crate::mqtt::{Publish, QoS, Reason, properties, topic};
-use crate::store::json::{self, Object};
+use crate::store::Object;
 
 /// How long a reply may take, beyond any wait that the request asks for.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -35,7 +35,7 @@ fn help() -> String {
     let ops: String = api::OPS
         .iter()
         .map(|op| {
-            format!("  {:20}{}", op.name, op.fields.join(", "))
+            format!("  {:20}{}", op.name, op.fields().join(", "))
                 .trim_end()
                 .to_owned()
                 + "\n"
@@ -112,9 +112,9 @@ impl RequestClient {
     pub(super) async fn ask<T: DeserializeOwned>(
         &mut self,
         op: &str,
-        fill: impl FnOnce(&mut Object<'_>),
+        fill: impl FnOnce(&mut Object),
     ) -> Result<T> {
-        read(&self.send(op, &json::object(fill)).await?)
+        read(&self.send(op, &Object::with(fill)).await?)
     }
 
     /// Prints every page of a list, whose items are in the reply's `member`.
@@ -122,12 +122,12 @@ impl RequestClient {
         &mut self,
         op: &str,
         member: &str,
-        fill: impl Fn(&mut Object<'_>),
+        fill: impl Fn(&mut Object),
     ) -> Result {
         let mut table = TablePrinter::default();
         let mut after = None;
         loop {
-            let fill_page = |fields: &mut Object<'_>| {
+            let fill_page = |fields: &mut Object| {
                 fill(fields);
                 put_some(fields, "after", after);
             };
@@ -160,7 +160,7 @@ impl RequestClient {
             next: u64,
             end: Option<u64>,
         }
-        let request = json::object(|fields| {
+        let request = Object::with(|fields| {
             fields
                 .put("filter", filter)
                 .put("from", "latest")
@@ -290,7 +290,7 @@ pub(super) trait ListItem: TableRow + DeserializeOwned {
 
 /// Adds a field only if it was given.
 pub(super) fn put_some(
-    fields: &mut Object<'_>,
+    fields: &mut Object,
     name: &'static str,
     value: Option<impl serde::Serialize>,
 ) {

@@ -12,7 +12,7 @@ use super::exec::Worker;
 use super::request::put_some;
 use super::{Error, Result, output, parse_filter, parse_position, parse_qos, stop_signal};
 use crate::mqtt::{QoS, properties};
-use crate::store::json;
+use crate::store::Object;
 
 /// How long after a signal a reader that takes no output can delay the exit.
 const STOP_TIMEOUT: Duration = Duration::from_secs(1);
@@ -190,7 +190,7 @@ impl Printer {
 
 /// A message as `history/read` gives it, with `retain` and `gap` where they are true.
 fn to_json(message: &ReceivedMessage, offset: Option<u64>, time: &str, has_gap: bool) -> Vec<u8> {
-    json::object(|object| {
+    Object::with(|object| {
         put_some(object, "offset", offset);
         object
             .put("time", time)

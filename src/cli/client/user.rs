@@ -9,7 +9,7 @@ use super::output::TableRow;
 use super::request::{ListItem, RequestClient, put_some, with_requester};
 use super::{Error, Result, parse_json, text_argument};
 use crate::cli::passwd::read_password;
-use crate::store::json::Object;
+use crate::store::Object;
 
 #[derive(clap::Args)]
 #[command(after_help = "These commands are for admins, and need [auth].
@@ -158,7 +158,7 @@ pub(super) async fn run_user(UserArgs { command, options }: UserArgs) -> Result 
         }
         UserCommand::List { search } => {
             with_requester(&options, async |requester| {
-                let fill = |fields: &mut Object<'_>| put_some(fields, "search", search.as_ref());
+                let fill = |fields: &mut Object| put_some(fields, "search", search.as_ref());
                 requester.list::<UserRow>("user/list", "users", fill).await
             })
             .await
@@ -173,7 +173,7 @@ pub(super) async fn run_role(RoleArgs { command, options }: RoleArgs) -> Result 
             let missing = || Error::Usage("a role needs --rule or --acl".into());
             let acl = rules.into_json()?.ok_or_else(missing)?;
             with_requester(&options, async |requester| {
-                let fill = |fields: &mut Object<'_>| _ = fields.put("name", &name).put("acl", &acl);
+                let fill = |fields: &mut Object| _ = fields.put("name", &name).put("acl", &acl);
                 requester.ask::<IgnoredAny>("role/set", fill).await?;
                 requester.say(&format!("set the role {name}"))
             })

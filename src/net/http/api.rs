@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use axum::body::{Body, Bytes, HttpBody};
@@ -10,7 +10,7 @@ use axum::extract::{Query, State};
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::http::{HeaderValue, Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
-use axum::routing::any;
+use axum::routing::{any, get};
 use axum::{Extension, Router};
 use percent_encoding::percent_decode_str;
 
@@ -20,13 +20,20 @@ use crate::broker::{Charge, SMALL_BYTES, UploadMeter};
 use crate::net::acceptor::Accepted;
 use crate::net::timeout::TimeLimit;
 use crate::runtime::Runtime;
-use crate::store::{Code, Json, Result};
+use crate::store::{Code, Json, Result, to_json};
 
 const OPS_PATH: &str = "/v1/";
 const KEYS_PATH: &str = "/v1/kv/keys/";
 
 pub(super) fn routes() -> Router<Runtime> {
-    Router::new().route("/v1/{*op}", any(serve))
+    Router::new()
+        .route("/v1/openapi.json", get(description))
+        .route("/v1/{*op}", any(serve))
+}
+
+async fn description() -> impl IntoResponse {
+    static JSON: LazyLock<Vec<u8>> = LazyLock::new(|| to_json(&api::openapi::document()));
+    ([(CONTENT_TYPE, "application/json")], JSON.as_slice())
 }
 
 async fn serve(

@@ -4,10 +4,9 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use super::retained::count_owed;
-use crate::api::Reply;
+use crate::api::{BridgeJson, BridgeList, Reply};
 use crate::broker::delivery::Delivery;
 use crate::broker::state::{BridgeCounts, BridgeStatus, View};
-use crate::store::json::Object;
 
 const STATE_PREFIX: &str = "$SYS/broker/connection/";
 const UNCONFIGURED: &str = "it is not in the configuration";
@@ -41,23 +40,22 @@ impl Delivery {
     }
 
     pub(in crate::broker::delivery) fn list_bridges(&self, view: &View<'_>) -> Reply {
-        let describe = |out: &mut Vec<u8>, it: BridgeReport| {
-            Object::write(out, |bridge| {
-                bridge
-                    .put("name", &*it.name)
-                    .put("connected", it.status.is_connected)
-                    .put("pending", it.pending)
-                    .put("lag", it.lag_ms.div_ceil(1000))
-                    .put("sent", it.counts.sent)
-                    .put("received", it.counts.received)
-                    .put("dead", it.counts.dead);
-                let unconfigured = (!it.is_configured).then_some(UNCONFIGURED);
-                if let Some(error) = unconfigured.or(it.status.error.as_deref()) {
-                    bridge.put("error", error);
-                }
-            });
-        };
-        Reply::success(|reply| _ = reply.array("bridges", self.bridge_reports(view), describe))
+        let reports = self.bridge_reports(view);
+        let bridges = reports.iter().map(|it| BridgeJson {
+            name: &it.name,
+            connected: it.status.is_connected,
+            pending: it.pending,
+            lag: it.lag_ms.div_ceil(1000),
+            sent: it.counts.sent,
+            received: it.counts.received,
+            dead: it.counts.dead,
+            error: (!it.is_configured)
+                .then_some(UNCONFIGURED)
+                .or(it.status.error.as_deref()),
+        });
+        Reply::success(&BridgeList {
+            bridges: bridges.collect(),
+        })
     }
 
     #[inline]

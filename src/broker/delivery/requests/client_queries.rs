@@ -8,14 +8,14 @@ use std::cmp::Reverse;
 use foldhash::HashMap;
 
 use super::{Requester, SessionRead};
-use crate::api::Reply;
+use crate::api::{ClientEventJson, ClientEventList, Reply};
 use crate::broker::delivery::Delivery;
 use crate::broker::delivery::client_events::{EventKind, EventRecord};
 use crate::broker::delivery::gossip::Gossip;
 
 use crate::broker::delivery::timers::Timer;
 use crate::broker::state::{Reveals, View};
-use crate::store::json::Object;
+use crate::store::WallTime;
 
 /// How long other nodes have to answer.
 const PATIENCE_MS: u64 = 2000;
@@ -120,21 +120,18 @@ fn events_reply(events: &[EventRecord], is_partial: bool) -> Reply {
         let is_loss = |it: &EventRecord| matches!(it.kind, EventKind::Ended(None));
         a_time.wall() == b_time.wall() && is_loss(a) && is_loss(b)
     });
-    Reply::success(|reply| {
-        reply.array("events", shown, |out, (time, name, event)| {
-            Object::write(out, |item| {
-                item.time("time", time.wall()).put("event", name);
-                if name != "connected" {
-                    event.put_cause(item);
-                }
-                item.put("address", event.address);
-                if let Some(user) = &event.user {
-                    item.put("user", user);
-                }
-            });
+    let events = shown
+        .into_iter()
+        .map(|(time, name, event)| ClientEventJson {
+            time: WallTime(time.wall()),
+            event: name,
+            reason: (name != "connected").then_some(&event.reason),
+            topic: event.topic(),
+            address: event.address,
+            user: event.user.as_deref(),
         });
-        if is_partial {
-            reply.put("partial", true);
-        }
+    Reply::success(&ClientEventList {
+        events: events.collect(),
+        partial: is_partial.then_some(true),
     })
 }

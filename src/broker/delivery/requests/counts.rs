@@ -4,30 +4,16 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
-use crate::api::Reply;
+use crate::api::{PendingJson, Reply};
 use crate::broker::delivery::Delivery;
 use crate::broker::delivery::unread::{
     Budget, CursorCount, OffsetsCount, OwedOffsets, Tally, Unread,
 };
 use crate::broker::state::{ConsumerKey, HistoryView, InFlight, View, inner_of};
 use crate::log::{self, Reader};
-use crate::store::json::Object;
 
 /// One request reads at most this many pages for a backlog, and as many for cursors and groups.
 const MAX_PAGES: usize = 4096;
-
-/// What one subscription has yet to acknowledge.
-pub struct PendingCount {
-    messages: u64,
-    lag_ms: u64,
-}
-
-impl PendingCount {
-    pub fn put(&self, item: &mut Object<'_>) {
-        item.put("pending", self.messages)
-            .put("lag", self.lag_ms.div_ceil(1000));
-    }
-}
 
 /// One part of what is pending, and how far it has been counted.
 struct PendingPart {
@@ -43,7 +29,7 @@ enum PendingSource {
 }
 
 /// Makes a reply from each subscription's count.
-type MakeReply = dyn Fn(&[PendingCount]) -> Reply + Send;
+type MakeReply = dyn Fn(&[PendingJson]) -> Reply + Send;
 
 /// A reply that waits for its counts.
 pub struct CountingRead {
@@ -126,7 +112,7 @@ impl PendingCounter {
 
     pub fn for_reply(
         self,
-        make_reply: impl Fn(&[PendingCount]) -> Reply + Send + 'static,
+        make_reply: impl Fn(&[PendingJson]) -> Reply + Send + 'static,
     ) -> CountingRead {
         CountingRead {
             counter: self,
@@ -205,10 +191,7 @@ impl CountingRead {
             uncounted,
             ..
         } = &self.counter;
-        let counts = tallies.iter().map(|tally| PendingCount {
-            messages: tally.messages,
-            lag_ms: (tally.oldest_time).map_or(0, |time| history.age(time).max(1)),
-        });
+        let counts = tallies.iter().map(|tally| tally.to_json(history));
         (uncounted.is_empty()).then(|| (self.make_reply)(&Vec::from_iter(counts)))
     }
 

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use super::counts::{CountingRead, PendingCounter};
-use crate::api::Reply;
+use crate::api::{
+    ConnectionTime, PendingJson, Reply, SessionDetails, SessionJson, SessionReply, SubscriptionJson,
+};
 use crate::broker::delivery::Delivery;
 use crate::broker::delivery::client_events::{EventKind, EventRecord};
 use crate::broker::delivery::unread::OwedOffsets;
 use crate::broker::state::{ConsumerKey, SessionKey, View};
 use crate::log::Offset;
 use crate::mqtt::{self, QoS};
-use crate::store::json::{self, Object};
+use crate::store::WallTime;
 
 pub struct Description {
     client_id: Arc<str>,
@@ -100,57 +102,49 @@ impl Delivery {
 }
 
 impl Description {
-    /// `add` may put more members into the subscription with each index.
-    pub fn to_json(&self, add: impl Fn(usize, &mut Object<'_>)) -> Vec<u8> {
-        json::object(|object| {
-            object
-                .put("clientId", &*self.client_id)
-                .put("user", &self.user)
-                .put("online", self.is_online);
-            object.array(
-                "subscriptions",
-                self.subscriptions.iter().enumerate(),
-                |out, (index, it)| {
-                    Object::write(out, |item| {
-                        item.put("filter", &*it.name)
-                            .put("qos", it.qos as u8)
-                            .put("cursor", it.cursor);
-                        add(index, item);
-                    });
-                },
-            );
-            object
-                .put("backlog", self.backlog)
-                .put("dropped", self.dropped);
-        })
+    /// `owed` says what each subscription has pending, or is empty if that is not known.
+    pub fn to_json(&self, owed: &[PendingJson]) -> SessionJson<'_> {
+        let subscriptions = self.subscriptions.iter().enumerate();
+        SessionJson {
+            client_id: &self.client_id,
+            user: self.user.as_deref(),
+            online: self.is_online,
+            subscriptions: Vec::from_iter(subscriptions.map(|(index, it)| SubscriptionJson {
+                filter: &it.name,
+                qos: it.qos as u8,
+                cursor: it.cursor,
+                owed: owed.get(index).copied(),
+            })),
+            backlog: self.backlog,
+            dropped: self.dropped,
+        }
     }
 
     /// `connection` is the open one or else the last, if a node remembers it.
-    fn put_connection(
+    fn details(
         &self,
+        owed: &[PendingJson],
         connection: Option<&EventRecord>,
         left_at: Option<u64>,
-        object: &mut Object<'_>,
-    ) {
+    ) -> SessionDetails<'_> {
         let facts = connection.and_then(|it| match it.kind {
             EventKind::Open(facts) => Some(facts),
             EventKind::Ended(facts) => facts,
             EventKind::Refused(_) => None,
         });
         let time = connection.map(|it| it.time.wall());
-        let (name, time) = match self.is_online {
-            true => ("connectedAt", time),
-            false => ("disconnectedAt", time.or(left_at)),
-        };
-        match time {
-            Some(time) => object.time(name, time),
-            None => object.put(name, ()),
+        SessionDetails {
+            session: self.to_json(owed),
+            since: match self.is_online {
+                true => ConnectionTime::ConnectedAt(time.map(WallTime)),
+                false => ConnectionTime::DisconnectedAt(time.or(left_at).map(WallTime)),
+            },
+            address: connection.and_then(|it| it.address),
+            protocol: facts.map(|it| mqtt::version_name(it.version)),
+            keepalive: facts.map(|it| it.keep_alive),
+            received: facts.map(|it| it.received),
+            sent: facts.map(|it| it.sent),
         }
-        .put("address", connection.and_then(|it| it.address))
-        .put("protocol", facts.map(|it| mqtt::version_name(it.version)))
-        .put("keepalive", facts.map(|it| it.keep_alive))
-        .put("received", facts.map(|it| it.received))
-        .put("sent", facts.map(|it| it.sent));
     }
 }
 
@@ -164,19 +158,11 @@ impl SessionRead {
             EventKind::Refused(_) => false,
         });
         let connection = connections.max_by_key(|it| it.time);
-        self.counter.for_reply(move |pending| {
+        self.counter.for_reply(move |owed| {
             let session = self
                 .description
-                .to_json(|index, item| pending[index].put(item));
-            Reply::success(|reply| {
-                Object::write(reply.name("session"), |it| {
-                    (self.description).put_connection(
-                        connection.as_ref(),
-                        self.left_at,
-                        it.splice(&session),
-                    )
-                });
-            })
+                .details(owed, connection.as_ref(), self.left_at);
+            Reply::success(&SessionReply { session })
         })
     }
 }

@@ -27,7 +27,7 @@ impl Delivery {
             return;
         };
         if !requester.caller.is_listening() {
-            return self.reply(view, requester, Reply::success(|_| {}), Reveals::Nothing);
+            return self.reply(view, requester, Reply::done(), Reveals::Nothing);
         }
         match self.requests.pending.check_room_for_read(&requester) {
             Ok(()) => {

@@ -3,11 +3,10 @@
 use std::ops::Bound;
 
 use super::counts::{CountingRead, PendingCounter};
-use crate::api::{OrderBy, Reply};
+use crate::api::{GroupJson, GroupList, Reply};
 use crate::broker::delivery::Delivery;
 use crate::broker::state::{View, group_of, inner_of};
-use crate::store::json;
-use crate::store::{ListPage, Paging};
+use crate::store::{ListPage, Paging, to_json};
 
 impl Delivery {
     pub(super) fn list_groups(&self, view: &View<'_>, paging: &Paging) -> CountingRead {
@@ -34,28 +33,21 @@ impl Delivery {
         counter.for_reply(move |pending| {
             let mut page = ListPage::new(limit);
             for ((name, members, settings), pending) in groups.iter().zip(pending) {
-                let item = json::object(|item| {
-                    item.put("group", group_of(name))
-                        .put("filter", inner_of(name))
-                        .put("members", members);
-                    pending.put(item);
-                    match settings.order_by {
-                        Some(OrderBy::Topic) => _ = item.put("orderBy", "topic"),
-                        Some(OrderBy::Levels(levels)) => _ = item.put("orderBy", levels),
-                        None => {}
-                    }
-                    if let Some(most) = settings.max_deliveries {
-                        item.put("maxDeliveries", most);
-                    }
+                let item = to_json(&GroupJson {
+                    group: group_of(name),
+                    filter: inner_of(name),
+                    members: *members,
+                    owed: *pending,
+                    order_by: settings.order_by,
+                    max_deliveries: settings.max_deliveries,
                 });
                 if !page.push(&item) {
                     break;
                 }
             }
-            Reply::success(|reply| {
-                _ = reply
-                    .raw("groups", page.as_json())
-                    .put("more", page.has_more())
+            Reply::success(&GroupList {
+                groups: page.items(),
+                more: page.has_more(),
             })
         })
     }

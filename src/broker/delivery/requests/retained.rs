@@ -6,12 +6,12 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::Requester;
-use crate::api::{PayloadStart, Reply};
+use crate::api::{DeletedCount, PayloadStart, Reply, RetainedJson, RetainedList};
 use crate::auth::Rights;
 use crate::broker::delivery::Delivery;
 use crate::broker::delivery::scans::TICK_EFFORT;
 use crate::broker::state::{Caller, OwnedMessage, Retained, Reveals, Scan, ScanStep, View};
-use crate::store::{Code, ListPage, Paging, json};
+use crate::store::{Code, ListPage, Paging, WallTime, to_json};
 
 /// A listing whose page is larger than this keeps the turn, so that only one such page is held.
 const SMALL_PAGE: usize = 64 << 10;
@@ -53,7 +53,7 @@ impl Listing {
                 ScanStep::Pause => return None,
                 ScanStep::Found(_) if effort == 0 => return None,
                 ScanStep::Found(message)
-                    if self.page.push(&to_json(&message, self.max_payload)) =>
+                    if self.page.push(&retained_json(&message, self.max_payload)) =>
                 {
                     self.scan.pass(message.name());
                     effort = effort.saturating_sub(4 + message.size() / 256);
@@ -61,22 +61,20 @@ impl Listing {
                 ScanStep::Found(_) | ScanStep::End => break,
             }
         }
-        Some(Reply::success(|reply| {
-            reply.raw("messages", self.page.as_json());
-            reply.put("more", self.page.has_more());
+        Some(Reply::success(&RetainedList {
+            messages: self.page.items(),
+            more: self.page.has_more(),
         }))
     }
 }
 
-fn to_json(owned: &OwnedMessage, max_payload: Option<usize>) -> Vec<u8> {
+fn retained_json(owned: &OwnedMessage, max_payload: Option<usize>) -> Vec<u8> {
     let message = owned.get();
-    json::object(|object| {
-        match owned.stamp() {
-            Some(stamp) => object.time("time", stamp.wall),
-            None => object.put("time", ()),
-        };
-        object.put("topic", message.topic).put("qos", message.qos);
-        PayloadStart::of(message.payload, max_payload).put_in(object);
+    to_json(&RetainedJson {
+        time: owned.stamp().map(|stamp| WallTime(stamp.wall)),
+        topic: message.topic,
+        qos: message.qos,
+        payload: PayloadStart::of(message.payload, max_payload).to_json(),
     })
 }
 
@@ -126,9 +124,7 @@ impl Delivery {
         };
         match listing.advance(view, &self.sys_retained) {
             Some(reply) => self.answer_pending(view, read, reply),
-            None if listing.page.as_json().len() > SMALL_PAGE => {
-                listings.push_front((read, listing))
-            }
+            None if listing.page.size() > SMALL_PAGE => listings.push_front((read, listing)),
             None => listings.push_back((read, listing)),
         }
     }
@@ -144,7 +140,7 @@ impl Delivery {
         };
         let pending = &mut self.requests.pending;
         let reply = match pending.check_room_for_read(&requester) {
-            _ if !requester.caller.is_listening() => Reply::success(|_| {}),
+            _ if !requester.caller.is_listening() => Reply::done(),
             Ok(()) => {
                 let read = pending.add_read(requester);
                 self.requests.retained.clearings.insert(number, read);
@@ -165,7 +161,7 @@ impl Delivery {
         deleted: u64,
     ) {
         if let Some(read) = self.requests.retained.clearings.remove(&number) {
-            let reply = Reply::success(|reply| _ = reply.put("deleted", deleted));
+            let reply = Reply::success(&DeletedCount { deleted });
             self.answer_pending(view, read, reply);
         }
     }

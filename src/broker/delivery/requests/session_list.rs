@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::ops::Bound;
 
 use super::Requester;
-use crate::api::{Reply, SessionQuery};
+use crate::api::{Reply, SessionPage, SessionQuery};
 use crate::broker::delivery::Delivery;
 use crate::broker::delivery::timers::Timer;
 use crate::broker::state::{Reveals, Session, View, is_ended};
-use crate::store::ListPage;
+use crate::store::{ListPage, to_json};
 
 /// A turn passes over this many bytes of client ids and user names.
 const TURN_BYTES: usize = 512 << 10;
@@ -40,9 +40,9 @@ impl SessionSearch {
     }
 
     fn reply(&self) -> Reply {
-        Reply::success(|reply| {
-            reply.raw("sessions", self.page.as_json());
-            reply.put("more", self.page.has_more());
+        Reply::success(&SessionPage {
+            sessions: self.page.items(),
+            more: self.page.has_more(),
         })
     }
 }
@@ -99,7 +99,7 @@ impl Delivery {
             let session = &view.sessions()[key];
             if !search.wants(session, &mut scratch) {
                 passed += SESSION_BYTES + id.len() + session.identity.user().map_or(0, str::len);
-            } else if !(search.page).push(&self.describe(view, key).to_json(|_, _| {})) {
+            } else if !(search.page).push(&to_json(&self.describe(view, key).to_json(&[]))) {
                 break;
             }
             if passed >= TURN_BYTES {

@@ -1,26 +1,22 @@
 //! `broker/status`: what a page or a script asks again and again, so it needs no disk.
 
-use crate::api::Reply;
+use crate::api::{BrokerStatus, FurthestBehind, Reply};
 use crate::auth::Rights;
 use crate::broker::delivery::Delivery;
 use crate::broker::state::{Target, View};
-use crate::store::json::Object;
+use crate::store::WallTime;
 
 impl Delivery {
     pub(super) fn broker_status(&self, view: &View<'_>, rights: &Rights) -> Reply {
         let behind = (self.holders.furthest_behind)
             .filter(|_| rights.is_admin())
             .and_then(|it| kind_and_name(view, it));
-        Reply::success(|reply| {
-            reply.time("time", view.now.wall);
-            reply.put("user", rights.user());
-            reply.put("admin", rights.is_admin());
-            if let Some((kind, name)) = behind {
-                let lag = self.max_lag_ms(view).div_ceil(1000);
-                Object::write(reply.name("furthestBehind"), |it| {
-                    it.put("kind", kind).put("name", name).put("lag", lag);
-                });
-            }
+        let lag = self.max_lag_ms(view).div_ceil(1000);
+        Reply::success(&BrokerStatus {
+            time: WallTime(view.now.wall),
+            user: rights.user(),
+            admin: rights.is_admin(),
+            furthest_behind: behind.map(|(kind, name)| FurthestBehind { kind, name, lag }),
         })
     }
 }

@@ -19,7 +19,7 @@ use crate::broker::state::{DeliveryOptions, TRACE_PREFIX, View, trace_topic};
 use crate::log::{Message, Ticket};
 use crate::mqtt::client::Incoming;
 use crate::mqtt::{self, Connect, Packet, Reason};
-use crate::store::json::{self, Object};
+use crate::store::{Object, WallTime};
 
 /// Lines are made under the lock, so a trace gets at most this many in a second.
 const LINES_A_SECOND: u32 = 2000;
@@ -123,7 +123,10 @@ impl Delivery {
             EventKind::Open(_) => "connected",
         };
         self.trace(view, client_id, event.address, |line| {
-            event.put_cause(line.put("event", name))
+            line.put("event", name).put("reason", &event.reason);
+            if let Some(topic) = event.topic() {
+                line.put("topic", topic);
+            }
         });
     }
 
@@ -131,7 +134,7 @@ impl Delivery {
         &mut self,
         view: &View<'_>,
         key: ConnectionKey,
-        fill: impl FnOnce(&mut Object<'_>),
+        fill: impl FnOnce(&mut Object),
     ) {
         let connection = &self.connections[key];
         let (client_id, address) = (connection.client_id.clone(), connection.address);
@@ -143,7 +146,7 @@ impl Delivery {
         view: &View<'_>,
         client_id: &Arc<str>,
         address: Option<SocketAddr>,
-        fill: impl FnOnce(&mut Object<'_>),
+        fill: impl FnOnce(&mut Object),
     ) {
         if !view.has_traces() || !is_wanted(view, client_id) {
             return;
@@ -151,8 +154,8 @@ impl Delivery {
         let Some(seq) = self.next_seq(view, client_id) else {
             return;
         };
-        let line = json::object(|line| {
-            line.time("time", view.now.wall).put("seq", seq);
+        let line = Object::with(|line| {
+            line.put("time", WallTime(view.now.wall)).put("seq", seq);
             fill(line.put("address", address));
         });
         self.send_trace_line(view, client_id, &line);

@@ -1,10 +1,10 @@
 //! Packets as the members of a trace's line. Only what is named here is shown, and no credential is.
 
-use crate::api::{OPS, REQUEST_PREFIX, put_payload};
+use crate::api::{OPS, PayloadStart, REQUEST_PREFIX, put_payload};
 use crate::broker::delivery::client_events::shorten;
 use crate::mqtt::client::{Incoming, Verdicts};
 use crate::mqtt::{self, Ack, AckKind, Connect, Packet, Publish, QoS, Reason, properties};
-use crate::store::json::Object;
+use crate::store::Object;
 
 /// A packet that the broker sends is decoded from at most this many bytes.
 const HEAD_BYTES: usize = 4096;
@@ -33,11 +33,11 @@ pub fn for_each_head<'a>(
     }
 }
 
-fn begin<'l, 'o>(line: &'l mut Object<'o>, direction: &str, name: &str) -> &'l mut Object<'o> {
+fn begin<'l>(line: &'l mut Object, direction: &str, name: &str) -> &'l mut Object {
     line.put("direction", direction).put("packet", name)
 }
 
-pub fn put_connect(line: &mut Object<'_>, connect: &Connect<'_>) {
+pub fn put_connect(line: &mut Object, connect: &Connect<'_>) {
     begin(line, "in", "CONNECT")
         .put("protocol", mqtt::version_name(connect.version as u8))
         .put("keepalive", connect.keep_alive)
@@ -52,7 +52,7 @@ pub fn put_connect(line: &mut Object<'_>, connect: &Connect<'_>) {
 }
 
 /// `topic` is that of a PUBLISH, with its alias resolved.
-pub fn put_received(line: &mut Object<'_>, packet: &Packet<'_>, topic: Option<&str>) {
+pub fn put_received(line: &mut Object, packet: &Packet<'_>, topic: Option<&str>) {
     match packet {
         Packet::Publish(publish) => put_publish(begin(line, "in", "PUBLISH"), publish, topic, 0),
         Packet::PubAck(ack) => put_ack(line, "in", AckKind::PubAck, ack, None),
@@ -78,7 +78,7 @@ pub fn put_received(line: &mut Object<'_>, packet: &Packet<'_>, topic: Option<&s
 }
 
 /// `cut` is how many bytes at the end of the packet were not decoded.
-pub fn put_sent(line: &mut Object<'_>, packet: &Incoming<'_>, cut: usize) {
+pub fn put_sent(line: &mut Object, packet: &Incoming<'_>, cut: usize) {
     match packet {
         Incoming::Accepted(ack) => {
             begin(line, "out", "CONNACK").put("sessionPresent", ack.session_present);
@@ -103,11 +103,11 @@ pub fn put_sent(line: &mut Object<'_>, packet: &Incoming<'_>, cut: usize) {
 }
 
 /// Only a PUBLISH can have a topic and properties that are longer than `HEAD_BYTES`.
-pub fn put_unread(line: &mut Object<'_>) {
+pub fn put_unread(line: &mut Object) {
     begin(line, "out", "PUBLISH");
 }
 
-fn put_publish(line: &mut Object<'_>, publish: &Publish<'_>, topic: Option<&str>, cut: usize) {
+fn put_publish(line: &mut Object, publish: &Publish<'_>, topic: Option<&str>, cut: usize) {
     line.put("topic", topic.map(shorten))
         .put("qos", publish.qos as u8);
     if publish.qos > QoS::AtMostOnce {
@@ -123,21 +123,10 @@ fn put_publish(line: &mut Object<'_>, publish: &Publish<'_>, topic: Option<&str>
         line.put("responseTopic", shorten(topic));
     }
     line.put("size", publish.payload.len() + cut);
-    let shown = start_of(publish.payload);
+    let shown = PayloadStart::of(publish.payload, Some(SHOWN_PAYLOAD_BYTES)).bytes;
     match topic.is_none_or(may_take_secret) || mentions_secret(shown) {
         true => _ = line.put("withheld", true),
         false => put_payload(line, shown),
-    }
-}
-
-/// The start of a payload. Text stays text, though the limit falls inside a character.
-fn start_of(payload: &[u8]) -> &[u8] {
-    let start = &payload[..payload.len().min(SHOWN_PAYLOAD_BYTES)];
-    match str::from_utf8(start) {
-        Err(error) if error.error_len().is_none() && start.len() < payload.len() => {
-            &start[..error.valid_up_to()]
-        }
-        _ => start,
     }
 }
 
@@ -146,7 +135,7 @@ fn start_of(payload: &[u8]) -> &[u8] {
 fn may_take_secret(topic: &str) -> bool {
     topic.strip_prefix(REQUEST_PREFIX).is_some_and(|op| {
         let spec = OPS.iter().find(|spec| spec.name == op);
-        op.starts_with("user/") || spec.is_none_or(|spec| spec.fields.contains(&"password"))
+        op.starts_with("user/") || spec.is_none_or(|spec| spec.fields().contains(&"password"))
     })
 }
 
@@ -157,7 +146,7 @@ fn mentions_secret(text: &[u8]) -> bool {
     })
 }
 
-fn put_ack(line: &mut Object<'_>, direction: &str, kind: AckKind, ack: &Ack, why: Option<&str>) {
+fn put_ack(line: &mut Object, direction: &str, kind: AckKind, ack: &Ack, why: Option<&str>) {
     let name = match kind {
         AckKind::PubAck => "PUBACK",
         AckKind::PubRec => "PUBREC",
@@ -168,7 +157,7 @@ fn put_ack(line: &mut Object<'_>, direction: &str, kind: AckKind, ack: &Ack, why
     put_reason(line, ack.reason, why);
 }
 
-fn put_verdicts(line: &mut Object<'_>, verdicts: &Verdicts<'_>) {
+fn put_verdicts(line: &mut Object, verdicts: &Verdicts<'_>) {
     let codes = verdicts.reasons.iter().take(SHOWN_FILTERS).map(|it| it.0);
     line.put("packetId", verdicts.packet_id)
         .put("codes", Vec::from_iter(codes));
@@ -177,7 +166,7 @@ fn put_verdicts(line: &mut Object<'_>, verdicts: &Verdicts<'_>) {
     }
 }
 
-fn put_reason(line: &mut Object<'_>, reason: Reason, why: Option<&str>) {
+fn put_reason(line: &mut Object, reason: Reason, why: Option<&str>) {
     if reason != Reason::SUCCESS {
         line.put("code", reason.0);
         match why {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::{Bound, Range};
 use std::sync::Arc;
 
-use crate::api::{EraseOp, Reply};
+use crate::api::{EraseOp, ErasedCounts, Reply};
 use crate::auth::is_reserved;
 use crate::broker::state::history::reaches_store;
 use crate::broker::state::{OwnedMessage, State, Timeline, View};
@@ -186,10 +186,9 @@ impl ErasureJob {
     }
 
     pub fn reply(&self) -> Reply {
-        Reply::success(|reply| {
-            reply
-                .put("messages", self.messages)
-                .put("retained", self.retained);
+        Reply::success(&ErasedCounts {
+            messages: self.messages,
+            retained: self.retained,
         })
     }
 

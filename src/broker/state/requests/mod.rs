@@ -17,8 +17,8 @@ pub use users::USER_DELETED;
 use super::publish::Unacknowledged;
 use super::{Context, Event, Refusal, Reveals, State, View};
 use crate::api::{
-    Action, BridgeOp, GroupOp, HistoryOp, HistoryQuery, REQUEST_PREFIX, Reply, Request, RetainedOp,
-    ScriptOp, SessionOp, excerpt,
+    Action, BridgeOp, Created, Deleted, GroupOp, HistoryOp, HistoryQuery, REQUEST_PREFIX, Reply,
+    Request, RetainedOp, ScriptOp, SessionOp, excerpt,
 };
 use crate::auth::{Identity, Rights};
 use crate::log::Message;
@@ -217,7 +217,7 @@ impl State {
                         self,
                         Event::Sought {
                             caller,
-                            reply: Reply::success(|_| {}),
+                            reply: Reply::done(),
                             consumer,
                             is_new,
                         },
@@ -238,7 +238,9 @@ impl State {
             })) => match self.set_group(cx, &name, &from, settings) {
                 Ok((consumer, is_created)) => {
                     self.accept(cx, &mut caller);
-                    let reply = Reply::success(|reply| _ = reply.put("created", is_created));
+                    let reply = Reply::success(&Created {
+                        created: is_created,
+                    });
                     return cx.emit(
                         self,
                         Event::Sought {
@@ -255,7 +257,7 @@ impl State {
             Ok(Action::Group(GroupOp::Delete { name })) => {
                 let was_there = self.delete_group(cx, &name);
                 (
-                    Reply::success(|reply| _ = reply.put("deleted", was_there)),
+                    Reply::success(&Deleted { deleted: was_there }),
                     Reveals::Everything,
                 )
             }
@@ -279,7 +281,7 @@ impl State {
                             self,
                             Event::Sought {
                                 caller,
-                                reply: Reply::success(|_| {}),
+                                reply: Reply::done(),
                                 consumer,
                                 is_new: false,
                             },
@@ -290,7 +292,7 @@ impl State {
             }
             Ok(Action::Bridge(BridgeOp::Delete { name })) => match self.delete_bridge(cx, &name) {
                 Ok(was_there) => (
-                    Reply::success(|it| _ = it.put("deleted", was_there)),
+                    Reply::success(&Deleted { deleted: was_there }),
                     Reveals::Everything,
                 ),
                 Err(error) => (error.into(), Reveals::Everything),
@@ -311,7 +313,13 @@ impl State {
     }
 
     /// Acknowledges a request, and has its reply sent.
-    fn reply(&mut self, cx: &mut Context<'_>, mut caller: Caller, reply: Reply, reveals: Reveals) {
+    pub(super) fn reply(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut caller: Caller,
+        reply: Reply,
+        reveals: Reveals,
+    ) {
         if let Some(publish) = caller.publish.take() {
             self.acknowledge_request(cx, publish, caller.reply_to.is_some(), &reply);
         }
@@ -367,7 +375,7 @@ impl View<'_> {
 
 /// A reply that says only whether the request succeeded.
 fn reply_of<T>(outcome: Result<T>) -> Reply {
-    outcome.map_or_else(Reply::from, |_| Reply::success(|_| {}))
+    outcome.map_or_else(Reply::from, |_| Reply::done())
 }
 
 pub fn unwritable(reply_topic: &str) -> Error {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::caller::check_admin;
 use super::{Caller, Origin};
-use crate::api::{Action, LuaOp, REQUEST_PREFIX, Reply, ScriptOp, needs_lua};
+use crate::api::{Action, Deleted, LuaOp, REQUEST_PREFIX, Reply, ScriptList, ScriptOp, needs_lua};
 use crate::auth::{Identity, Rights};
 use crate::broker::state::publish::Unacknowledged;
 use crate::broker::state::rows::{decode_identity, put_identity};
@@ -63,9 +63,12 @@ impl State {
     pub(super) fn handle_script_op(&mut self, cx: &mut Context<'_>, caller: Caller, op: ScriptOp) {
         let reply = match op {
             ScriptOp::Lua(op) => return cx.emit(self, Event::ScriptRequested(caller, op)),
-            ScriptOp::List => Reply::success(|reply| {
-                let shas = Vec::from_iter(self.store().script_shas().map(|it| it.to_string()));
-                reply.put("scripts", shas);
+            ScriptOp::List => Reply::success(&ScriptList {
+                scripts: self
+                    .store()
+                    .script_shas()
+                    .map(|it| it.to_string())
+                    .collect(),
             }),
             ScriptOp::Delete(sha) => {
                 let mut is_deleted = false;
@@ -73,8 +76,10 @@ impl State {
                     is_deleted = sha.is_some_and(|sha| store.delete_script(sha, journal));
                     Vec::new()
                 });
-                Reply::success(|reply| _ = reply.put("deleted", is_deleted))
-                    .after_writing(is_deleted)
+                Reply::success(&Deleted {
+                    deleted: is_deleted,
+                })
+                .after_writing(is_deleted)
             }
         };
         self.store.get_mut().count_effort(reply.size());

@@ -2,7 +2,7 @@
 
 use super::Caller;
 use super::caller::check_admin;
-use crate::api::{Reply, excerpt};
+use crate::api::{Deleted, Disconnected, Reply, excerpt};
 use crate::broker::state::disconnect::FollowUp;
 use crate::broker::state::{
     ConsumerKey, Context, DisconnectCause, Filter, Reveals, SessionKey, State, SubscriptionOptions,
@@ -70,7 +70,8 @@ impl State {
 
     pub(super) fn delete_session(&mut self, cx: &mut Context<'_>, caller: Caller, client_id: &str) {
         let Some(&key) = self.clients.get(client_id).filter(|_| !is_ended(client_id)) else {
-            return self.answer_with_flag(cx, caller, "deleted", false);
+            let reply = Reply::success(&Deleted { deleted: false });
+            return self.reply(cx, caller, reply, Reveals::Everything);
         };
         self.evict(
             cx,
@@ -78,8 +79,9 @@ impl State {
             Reason::ADMINISTRATIVE_ACTION,
             "an admin deleted the session",
         );
+        let reply = Reply::success(&Deleted { deleted: true });
         self.follow_ups
-            .push(FollowUp::Answer(caller.into(), "deleted"));
+            .push(FollowUp::Answer(Box::new((caller, reply))));
     }
 
     pub(super) fn disconnect_session(
@@ -90,25 +92,18 @@ impl State {
     ) {
         let key = self.clients.get(client_id).copied();
         let Some(key) = key.filter(|&it| self.sessions[it].link.is_some()) else {
-            return self.answer_with_flag(cx, caller, "disconnected", false);
+            let reply = Reply::success(&Disconnected {
+                disconnected: false,
+            });
+            return self.reply(cx, caller, reply, Reveals::Everything);
         };
         let reason = (
             Reason::ADMINISTRATIVE_ACTION,
             "an admin disconnected the client",
         );
         self.disconnect(cx, key, DisconnectCause::Kicked, Some(reason));
+        let reply = Reply::success(&Disconnected { disconnected: true });
         self.follow_ups
-            .push(FollowUp::Answer(caller.into(), "disconnected"));
-    }
-
-    pub(in crate::broker::state) fn answer_with_flag(
-        &mut self,
-        cx: &mut Context<'_>,
-        caller: Caller,
-        name: &'static str,
-        flag: bool,
-    ) {
-        let reply = Reply::success(|reply| _ = reply.put(name, flag));
-        self.reply(cx, caller, reply, Reveals::Everything);
+            .push(FollowUp::Answer(Box::new((caller, reply))));
     }
 }

@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use super::Caller;
 use crate::api::{
-    NameSearch, ProposerNote, Reply, UserChange, UserOp, excerpt, put_role, put_user,
+    Deleted, NameSearch, ProposerNote, Reply, RoleJson, RoleList, RoleReply, UserChange, UserJson,
+    UserList, UserOp, UserReply, excerpt,
 };
 use crate::auth::{RuleList, StoredUser};
 use crate::broker::state::users::{role_size, user_size};
 use crate::broker::state::{Context, Event, Reveals, SessionKey, State, is_ended, turn_work};
 use crate::mqtt::Reason;
-use crate::store::json::{self, Object};
-use crate::store::{Code, ListPage, Result};
+use crate::store::{Code, ListPage, Result, to_json};
 
 /// The most memory that users and roles may count for.
 const MAX_USER_BYTES: usize = 1 << 30;
@@ -25,16 +25,15 @@ impl State {
     /// The reply comes before any connection is closed, since the caller's may be among them.
     pub(super) fn handle_user_op(&mut self, cx: &mut Context<'_>, caller: Caller, op: &UserOp) {
         let written = |reply: Reply| reply.after_writing(true);
-        let deleted = |was_there| {
-            Reply::success(|it| _ = it.put("deleted", was_there)).after_writing(was_there)
-        };
+        let deleted =
+            |was_there| Reply::success(&Deleted { deleted: was_there }).after_writing(was_there);
         let reply = match op {
             _ if op.only_reads() || self.rules.policy.is_open() => self.read_users(op),
             UserOp::Set(name, change, note) => {
                 match self.changed(cx, &caller, name, change, note) {
                     Err(error) => error.into(),
                     Ok(user) => {
-                        let reply = written(one("user", |it| put_user(it, name, &user)));
+                        let reply = written(user_reply(name, &user));
                         let sessions = self.put_user(cx.journal, name, Some(user));
                         self.renew_rights(cx, &sessions);
                         self.reply(cx, caller, reply, Reveals::Everything);
@@ -59,7 +58,9 @@ impl State {
                 Err(error) => error.into(),
                 Ok(()) => {
                     self.change_role(cx, name, Some(rules));
-                    written(one("role", |it| put_role(it, name, rules)))
+                    written(Reply::success(&RoleReply {
+                        role: RoleJson { name, acl: rules },
+                    }))
                 }
             },
             UserOp::DeleteRole(name) => deleted(self.change_role(cx, name, None)),
@@ -75,13 +76,27 @@ impl State {
             _ if self.rules.policy.is_open() => Code::BadRequest
                 .because("users and roles need an [auth] table: without one, everyone is an admin")
                 .into(),
-            UserOp::List(search) => page("users", users, search, put_user),
-            UserOp::ListRoles(search) => page("roles", &roles, search, put_role),
+            UserOp::List(search) => {
+                let page = page(users, search, |name, user| {
+                    to_json(&UserJson::new(name, user))
+                });
+                Reply::success(&UserList {
+                    users: page.items(),
+                    more: page.has_more(),
+                })
+            }
+            UserOp::ListRoles(search) => {
+                let page = page(&roles, search, |name, acl| to_json(&RoleJson { name, acl }));
+                Reply::success(&RoleList {
+                    roles: page.items(),
+                    more: page.has_more(),
+                })
+            }
             _ => {
                 let name = op.target().unwrap_or_default();
                 let missing = || format!("there is no stored user {:?}", excerpt(name));
                 match users.get(name) {
-                    Some(user) => one("user", |it| put_user(it, name, user)),
+                    Some(user) => user_reply(name, user),
                     None => Code::NotFound.because(missing()).into(),
                 }
             }
@@ -217,22 +232,23 @@ fn new_hash<'a>(caller: &Caller, change: &UserChange, note: &'a ProposerNote) ->
     (note.hash.as_deref()).ok_or_else(|| Code::BadRequest.because("a will cannot set a password"))
 }
 
-fn one(name: &'static str, put: impl FnOnce(&mut Object<'_>)) -> Reply {
-    Reply::success(|reply| _ = reply.raw(name, &json::object(put)))
+fn user_reply(name: &str, user: &StoredUser) -> Reply {
+    Reply::success(&UserReply {
+        user: UserJson::new(name, user),
+    })
 }
 
 fn page<T>(
-    list: &'static str,
     all: &BTreeMap<Arc<str>, Arc<T>>,
     search: &NameSearch,
-    put: fn(&mut Object<'_>, &str, &T),
-) -> Reply {
+    encode: fn(&str, &T) -> Vec<u8>,
+) -> ListPage {
     let start = search.paging.after.as_deref().map_or(Unbounded, Excluded);
     let mut page = ListPage::new(search.paging.limit);
     for (name, item) in all.range::<str, _>((start, Unbounded)) {
-        if search.finds(name) && !page.push(&json::object(|it| put(it, name, item))) {
+        if search.finds(name) && !page.push(&encode(name, item)) {
             break;
         }
     }
-    Reply::success(|reply| _ = reply.raw(list, page.as_json()).put("more", page.has_more()))
+    page
 }

@@ -2,11 +2,11 @@
 
 use std::ops::{ControlFlow, Range};
 
-use crate::api::Reply;
+use crate::api::{HistoryInfo, Reply, TreeSize};
 use crate::auth::Rights;
 use crate::broker::state::HistoryView;
 use crate::log::{self, Effort, Offset, Reader, TreeSizes, Visited};
-use crate::store::json::Object;
+use crate::store::WallTime;
 
 const MAX_TREES: usize = 20;
 
@@ -73,21 +73,14 @@ impl Info {
             self.history
                 .may_show_some_of(&format!("{prefix}/#"), &self.rights)
         };
-        Reply::success(|reply| {
-            reply.put("earliest", self.history.start);
-            if let Some(unix_ms) = self.earliest_at {
-                reply.time("earliestAt", unix_ms);
-            }
-            reply.put("next", self.history.head);
-            reply.put("bytes", reader.usage().history_bytes);
-            if self.rights.is_admin() {
-                let largest = self.trees.iter().filter(is_shown).take(MAX_TREES);
-                reply.array("trees", largest, |out, (prefix, bytes)| {
-                    Object::write(out, |tree| {
-                        _ = tree.put("prefix", prefix).put("bytes", bytes)
-                    });
-                });
-            }
+        let largest = self.trees.iter().filter(is_shown).take(MAX_TREES);
+        let largest = largest.map(|(prefix, bytes)| TreeSize { prefix, bytes });
+        Reply::success(&HistoryInfo {
+            earliest: self.history.start,
+            earliest_at: self.earliest_at.map(WallTime),
+            next: self.history.head,
+            bytes: reader.usage().history_bytes,
+            trees: self.rights.is_admin().then(|| largest.collect()),
         })
     }
 }

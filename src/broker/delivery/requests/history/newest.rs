@@ -9,7 +9,7 @@ use std::ops::{ControlFlow, Range};
 use super::Gather;
 use super::first_topics::FirstTopics;
 use super::selection::Selection;
-use crate::api::{MessageWriter, PayloadStart, Reply};
+use crate::api::{MessageWriter, PayloadStart, Reply, StatePage};
 use crate::log::{self, BackwardVisitor, Effort, Message, Offset, Reader, Visited};
 use crate::mqtt::position::Position;
 use crate::mqtt::topic;
@@ -200,10 +200,11 @@ impl Gather for Newest {
         // Any message that was removed may have been the only one of its topic.
         let is_of_all = selection.query.from == Position::Earliest;
         let gap = selection.gap || is_of_all && selection.is_trimmed() && !self.is_certain;
-        Reply::success(|reply| {
-            reply.raw("messages", page.as_json());
-            reply.put("more", page.has_more() || self.found.messages.has_more());
-            selection.put_end(reply.put("gap", gap));
+        Reply::success(&StatePage {
+            messages: page.items(),
+            more: page.has_more() || self.found.messages.has_more(),
+            gap,
+            end: selection.moving_end(),
         })
     }
 }

@@ -6,10 +6,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::Gather;
 use super::selection::Selection;
-use crate::api::{MessageWriter, PayloadStart, Reply, RowLayout, RowWriter};
+use crate::api::{
+    ExportedRows, HistoryPage, MessageWriter, PagePlace, PayloadStart, Reply, RowLayout, RowWriter,
+};
 use crate::log::{self, Effort, Message, Reader, Visited};
-use crate::store::ListPage;
-use crate::store::json::Object;
+use crate::store::{Encoded, ListPage};
 
 /// After this many turns the page is sent as it is, so that a caller whose filter matches little
 /// still sees progress.
@@ -79,17 +80,21 @@ impl PageContent {
         true
     }
 
-    fn put_in(&self, reply: &mut Object<'_>) {
+    fn reply(&self, place: PagePlace) -> Reply {
         match self {
-            Self::Messages { page, .. } => reply.raw("messages", page.as_json()),
+            Self::Messages { page, .. } => Reply::success(&HistoryPage {
+                messages: page.items(),
+                place,
+            }),
             // Escaping the rows' quotes for JSON would take longer than making them does.
             Self::Rows { writer, .. } => {
                 let mut json = String::from('"');
                 BASE64_STANDARD.encode_string(writer.bytes(), &mut json);
                 json.push('"');
-                reply.raw("rowsBase64", json.as_bytes())
+                let rows_base64 = Encoded::new(json.as_bytes());
+                Reply::success(&ExportedRows { rows_base64, place })
             }
-        };
+        }
     }
 }
 
@@ -165,12 +170,12 @@ impl Gather for MessagePage {
     }
 
     fn reply(&self, selection: &Selection) -> Reply {
-        Reply::success(|reply| {
-            self.page.put_in(reply);
-            reply.put("next", selection.unseen.start);
-            reply.put("more", !selection.unseen.is_empty());
-            selection.put_end(reply.put("gap", selection.gap));
-            selection.put_trims(reply);
+        self.page.reply(PagePlace {
+            next: selection.unseen.start,
+            more: !selection.unseen.is_empty(),
+            gap: selection.gap,
+            end: selection.moving_end(),
+            trims: selection.trims(),
         })
     }
 

@@ -9,7 +9,6 @@ use crate::auth::Rights;
 use crate::broker::state::{Audience, HistoryView, Locator, Lookup, Start};
 use crate::log::{self, Effort, Message, Offset, Reader, Trimmed};
 use crate::mqtt::position::Position;
-use crate::store::json::Object;
 
 pub struct Selection {
     pub query: HistoryQuery,
@@ -113,11 +112,9 @@ impl Selection {
 
     /// Where a filter spans budgets, one may start after the next page does. Whoever pages then needs
     /// the count of trims, to tell what is lost meanwhile from what was gone before.
-    pub fn put_trims(&self, reply: &mut Object<'_>) {
+    pub fn trims(&self) -> Option<u64> {
         let trimmed = &self.history.trimmed;
-        if trimmed.overtakes(&self.query.filter, self.unseen.start, 0) {
-            reply.put("trims", trimmed.count());
-        }
+        (trimmed.overtakes(&self.query.filter, self.unseen.start, 0)).then(|| trimmed.count())
     }
 
     /// Whether a message that matches the filter, at an offset that was unseen, is selected.
@@ -151,9 +148,7 @@ impl Selection {
     }
 
     /// An age or a count lies elsewhere at each request, so whoever pages needs its offset.
-    pub fn put_end(&self, reply: &mut Object<'_>) {
-        if matches!(self.query.to, Position::Ago(_) | Position::Last(_)) {
-            reply.put("end", self.end);
-        }
+    pub fn moving_end(&self) -> Option<Offset> {
+        matches!(self.query.to, Position::Ago(_) | Position::Last(_)).then_some(self.end)
     }
 }

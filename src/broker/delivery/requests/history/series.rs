@@ -6,11 +6,11 @@ use std::slice;
 use super::Gather;
 use super::first_topics::FirstTopics;
 use super::selection::Selection;
-use crate::api::{Reply, number_in};
+use crate::api::{PointJson, Reply, SeriesJson, SeriesList, number_in};
 use crate::broker::state::{Audience, Locator, Lookup};
 use crate::log::{self, Effort, Message, Offset, Reader, Visited};
 use crate::mqtt::position::Position;
-use crate::store::json::{self, Object};
+use crate::store::{Encoded, WallTime, to_json};
 
 const MAX_TOPICS: usize = 100;
 /// The last topics are left out while all together have more points than this.
@@ -66,18 +66,17 @@ impl Point {
         }
     }
 
-    fn write(&self, grid: Grid, out: &mut Vec<u8>) {
+    fn to_json(self, grid: Grid) -> PointJson {
         let time = grid.origin.saturating_add_unsigned(self.index * grid.step);
         let mean = self.scaled_sum / self.count as f64 / SUM_SCALE;
-        Object::write(out, |point| {
-            point
-                .time("time", time.max(0) as u64)
-                .put("count", self.count);
-            point.put("min", self.min).put("max", self.max);
-            point
-                .put("mean", mean.clamp(self.min, self.max))
-                .put("last", self.last.1);
-        });
+        PointJson {
+            time: WallTime(time.max(0) as u64),
+            count: self.count,
+            min: self.min,
+            max: self.max,
+            mean: mean.clamp(self.min, self.max),
+            last: self.last.1,
+        }
     }
 }
 
@@ -216,10 +215,8 @@ impl Series {
                 return false;
             }
             effort.spend(POINT_EFFORT * points.len() as u64);
-            self.written.push(json::object(|series| {
-                series.put("topic", topic);
-                series.array("points", points, |out, point| point.write(grid, out));
-            }));
+            let points = points.iter().map(|point| point.to_json(grid)).collect();
+            self.written.push(to_json(&SeriesJson { topic, points }));
         }
         true
     }
@@ -270,12 +267,11 @@ impl Gather for Series {
     }
 
     fn reply(&self, selection: &Selection) -> Reply {
-        Reply::success(|reply| {
-            reply.array("series", &self.written, |out, it| out.extend_from_slice(it));
-            reply.put("step", self.grid.map(|grid| grid.step / 1000));
-            reply
-                .put("more", self.topics.has_more())
-                .put("gap", selection.gap);
+        Reply::success(&SeriesList {
+            series: self.written.iter().map(|it| Encoded::new(it)).collect(),
+            step: self.grid.map(|grid| grid.step / 1000),
+            more: self.topics.has_more(),
+            gap: selection.gap,
         })
     }
 }

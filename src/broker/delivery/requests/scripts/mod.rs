@@ -16,7 +16,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::{Channel, Requester};
-use crate::api::{LuaOp, Reply, unknown_script};
+use crate::api::{LoadedScript, LuaOp, Reply, ScriptResult, unknown_script};
 use crate::auth::Rights;
 use crate::broker::delivery::connection::Phase;
 use crate::broker::delivery::{ConnectionKey, Delivery};
@@ -26,7 +26,7 @@ use crate::broker::state::{
 };
 use crate::mqtt::QoS;
 use crate::store::script::{KeySnapshot, Sandbox, Script, ScriptCall, Success, may_use};
-use crate::store::{Code, Result, json};
+use crate::store::{Code, Encoded, Result, to_json};
 use claims::Claims;
 use turns::{JobId, Turns};
 
@@ -91,8 +91,11 @@ impl Task {
             }
             Work::Run(script, call, snapshot, rights) => {
                 let Success { result, plan } = sandbox.run(&script, &call, snapshot, rights)?;
-                let members =
-                    |json: String| json::object(|it| _ = it.raw("result", json.as_bytes()));
+                let members = |json: String| {
+                    to_json(&ScriptResult {
+                        result: Encoded::new(json.as_bytes()),
+                    })
+                };
                 Ok((ScriptOutcome::Ran(plan), result.map(members)))
             }
         });
@@ -109,13 +112,11 @@ impl Task {
 /// A script is loaded though it names a command that we lack, since its runs may never reach that.
 fn describe_loaded(script: &Script) -> Vec<u8> {
     let (sha, unsupported) = (script.sha(), script.unsupported_commands());
-    json::object(|members| {
-        members.put("sha", sha.to_string());
-        if !unsupported.is_empty() {
-            tracing::warn!(script = %sha, ?unsupported, "a script names commands that are not supported");
-            members.put("unsupported", unsupported);
-        }
-    })
+    if !unsupported.is_empty() {
+        tracing::warn!(script = %sha, ?unsupported, "a script names commands that are not supported");
+    }
+    let sha = sha.to_string();
+    to_json(&LoadedScript { sha, unsupported })
 }
 
 impl Delivery {
@@ -367,7 +368,7 @@ impl Delivery {
             (Some(Err(error)), _) => error.into(),
             (Some(Ok(_)), Some(error)) => Reply::committed(error.clone()),
             (Some(Ok(has_written)), None) => {
-                Reply::success(|reply| _ = reply.splice(&result)).after_writing(has_written)
+                Reply::success(&Encoded::<()>::new(&result)).after_writing(has_written)
             }
         };
         self.reply(view, requester, reply, Reveals::Store);
