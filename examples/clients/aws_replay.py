@@ -13,5 +13,6 @@ def show(topic: str, payload: bytes, **_: object) -> None:
 
 
 connection = connect(sys.argv[1], int(sys.argv[2]), on_message=show)
-connection.subscribe("$replay/1h/devices/sensor-1/commands/#", QoS.AT_LEAST_ONCE)
+subscribed, _packet_id = connection.subscribe("$replay/1h/devices/sensor-1/commands/#", QoS.AT_LEAST_ONCE)
+subscribed.result()  # This fails if the broker keeps no history of these topics.
 threading.Event().wait()

@@ -1,70 +1,16 @@
-"""Runs each program in examples/clients against a broker of its own on 127.0.0.1."""
+"""Runs each program in examples/clients against the configuration that the manual names for it."""
 
 import json
-import os
-import shutil
 import subprocess
 import sys
-import tempfile
-import threading
-import unittest
-from collections.abc import Iterator
-from pathlib import Path
 from urllib.parse import urlsplit
 
-ROOT = Path(__file__).resolve().parents[2]
-CADDIS = Path(os.environ.get("CADDIS_BINARY", ROOT / "target/debug/caddis")).resolve()
-EXAMPLES = ROOT / "examples/clients"
-PATIENCE_SECONDS = 30
+from harness import CADDIS, EXAMPLES, BrokerTest, Command
 
-OPEN = """
-listener = [{ protocol = "mqtt", bind = "127.0.0.1:0" }, { protocol = "http", bind = "127.0.0.1:0" }]
-"""
-FLEET = """
-auth = { acl_file = "fleet.acl", admins = ["ops"] }
-
-[[listener]]
-protocol = "mqtt"
-bind = "127.0.0.1:0"
-tls = { cert = "certs/server.crt", key = "certs/server.key", client_ca = "certs/ca.crt" }
-"""
-
-Command = list[str | Path]
+ANY_PORTS = ("--mqtt", "127.0.0.1:0", "--http", "127.0.0.1:0")
 
 
-class BrokerTest(unittest.TestCase):
-    def setUp(self) -> None:
-        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
-        # Nothing is inherited, so no proxy or AWS setting can lead a client elsewhere.
-        self.environment = {"PATH": os.environ["PATH"], "CADDIS_LOG__LEVEL": "warn"}
-        self.urls: dict[str, str] = {}
-
-    def start(self, command: Command) -> Iterator[str]:
-        """Starts a program that ends with the test, and returns its lines of output."""
-        process = self.enterContext(
-            subprocess.Popen(command, cwd=self.folder, env=self.environment, stdout=subprocess.PIPE, text=True)
-        )
-        self.addCleanup(process.kill)
-        watchdog = threading.Timer(PATIENCE_SECONDS, process.kill)
-        self.addCleanup(watchdog.cancel)
-        watchdog.start()
-        assert process.stdout
-        return (line.rstrip("\n") for line in process.stdout)
-
-    def finish(self, command: Command) -> str:
-        return subprocess.check_output(
-            command, cwd=self.folder, env=self.environment, text=True, timeout=PATIENCE_SECONDS
-        )
-
-    def start_broker(self, config: str) -> None:
-        (self.folder / "caddis.toml").write_text(config)
-        for line in self.start([CADDIS, "--config", "caddis.toml"]):
-            if line.startswith("try:"):
-                break
-            url = line.removeprefix("listening on ")
-            self.urls[urlsplit(url).scheme] = url
-        self.environment["CADDIS_URL"] = next(iter(self.urls.values()))
-
+class ProgramTest(BrokerTest):
     def python(self, program: str) -> Command:
         url = urlsplit(self.environment["CADDIS_URL"])
         return [sys.executable, EXAMPLES / program, "127.0.0.1", str(url.port)]
@@ -87,10 +33,10 @@ class BrokerTest(unittest.TestCase):
         self.assertEqual(reply, {"ok": True, "key": key, "exists": True, "version": 2, "value": 42})
 
 
-class Paho(BrokerTest):
+class Paho(ProgramTest):
     def setUp(self) -> None:
         super().setUp()
-        self.start_broker(OPEN)
+        self.start_broker(*ANY_PORTS)
 
     def test_replay(self) -> None:
         self.check_replay(self.python("paho_replay.py"), "sensor/1/temp", shows_offsets=True)
@@ -99,10 +45,20 @@ class Paho(BrokerTest):
         self.check_request(self.python("paho_request.py"), "visits")
 
 
-class MqttJsOverTcp(BrokerTest):
+class WithoutHistory(ProgramTest):
+    def test_a_refused_replay_ends_its_program(self) -> None:
+        (self.folder / "caddis.toml").write_text('history.topics = ["another/#"]')
+        self.start_broker("--config", "caddis.toml", *ANY_PORTS)
+        mqtt_js: Command = ["node", EXAMPLES / "mqttjs-replay.js", self.urls["mqtt"]]
+        for command in [self.python("paho_replay.py"), mqtt_js]:
+            with self.assertRaises(subprocess.CalledProcessError):
+                self.finish(command)
+
+
+class MqttJsOverTcp(ProgramTest):
     def setUp(self) -> None:
         super().setUp()
-        self.start_broker(OPEN)
+        self.start_broker(*ANY_PORTS)
 
     def url(self) -> str:
         return self.urls["mqtt"]
@@ -119,14 +75,15 @@ class MqttJsOverWebSocket(MqttJsOverTcp):
         return self.urls["http"].replace("http:", "ws:") + "/mqtt"
 
 
-class AwsIotWithMutualTls(BrokerTest):
+class AwsIotWithMutualTls(ProgramTest):
     """The sample ACL grants the device its topics only if the certificate gave it its name."""
 
     def setUp(self) -> None:
         super().setUp()
         self.finish([CADDIS, "cert", "--client", "sensor-1", "--client", "ops"])
-        shutil.copy(ROOT / "config/fleet.acl", self.folder)
-        self.start_broker(FLEET)
+        self.copy_sample("fleet.toml")
+        self.shell("caddis passwd config/passwd ops --iterations 1 <<< secret")
+        self.start_broker("--config", "config/fleet.toml")
         self.environment |= {"CADDIS_CA": "certs/ca.crt", "CADDIS_CERT": "certs/ops.crt", "CADDIS_KEY": "certs/ops.key"}
 
     def test_replay(self) -> None:
