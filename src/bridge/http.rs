@@ -7,17 +7,18 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::header::{AUTHORIZATION, HeaderValue};
 use hyper::{HeaderMap, StatusCode, Uri};
+use serde::Serialize;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 
 use super::batch::{ANSWER_TIMEOUT, BatchSize};
 use super::{BridgeLink, LinkFault, Parcel, PeerMemory, Target, Verdict};
-use crate::api::MessageWriter;
+use crate::api::{MessageJson, MessageWriter};
 use crate::client::http::HttpClient;
 use crate::client::tls::TlsPaths;
 use crate::config::{BridgeConfig, Secret, SecretUrl};
 use crate::log::Message;
-use crate::store::Object;
+use crate::store::{Encoded, to_json};
 
 const MAX_MESSAGES: usize = 1000;
 /// The next URL is tried once a server has hung up on this many single messages in a row. Fewer may be
@@ -144,22 +145,27 @@ impl Target for HttpTarget {
     }
 }
 
+#[derive(Serialize)]
+struct WebhookBody<'a> {
+    bridge: &'a str,
+    messages: Vec<Encoded<'a, MessageJson<'a>>>,
+}
+
 fn body_of(bridge: &str, parcel: &Parcel) -> Vec<u8> {
     let mut writer = MessageWriter::default();
-    Object::with(|body| {
-        body.put("bridge", bridge);
-        body.array("messages", parcel.iter(), |out, it| {
-            let message = Message {
-                offset: it.offset.unwrap_or(0),
-                topic: &*it.topic,
-                qos: it.qos,
-                properties: it.properties,
-                payload: it.payload,
-                ..Message::default()
-            };
-            out.extend_from_slice(writer.write(&message, it.time));
-        });
-    })
+    let written = Vec::from_iter(parcel.iter().map(|it| {
+        let message = Message {
+            offset: it.offset.unwrap_or(0),
+            topic: &*it.topic,
+            qos: it.qos,
+            properties: it.properties,
+            payload: it.payload,
+            ..Message::default()
+        };
+        writer.write(&message, it.time).to_vec()
+    }));
+    let messages = written.iter().map(|it| Encoded::new(it)).collect();
+    to_json(&WebhookBody { bridge, messages })
 }
 
 /// The response's body is left out, since it may repeat a header.

@@ -87,7 +87,7 @@ impl Delivery {
 
     pub(super) fn barrier_passed(&mut self, view: &View<'_>, call: CallId) {
         if self.is_own(view) && self.requests.unordered.remove(&call) {
-            self.answer_call(call, Reply::success(|_| {}), None, Ticket::default());
+            self.answer_call(call, Reply::done(), None, Ticket::default());
         }
     }
 
