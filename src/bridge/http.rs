@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::header::{AUTHORIZATION, HeaderValue};
@@ -14,7 +13,7 @@ use tokio::time::{Instant, timeout};
 use super::batch::{ANSWER_TIMEOUT, BatchSize};
 use super::{BridgeLink, LinkFault, Parcel, PeerMemory, Target, Verdict};
 use crate::api::{MessageJson, MessageWriter};
-use crate::client::http::HttpClient;
+use crate::client::http::{HttpClient, HttpError};
 use crate::client::tls::TlsPaths;
 use crate::config::{BridgeConfig, Secret, SecretUrl};
 use crate::log::Message;
@@ -100,8 +99,8 @@ impl Target for HttpTarget {
         let tls = TlsPaths::from(&self.config.tls)
             .load()
             .map_err(LinkFault::new)?;
-        // Each request has a deadline of its own.
-        let (client, headers) = (HttpClient::new(tls, Duration::MAX), self.headers()?);
+
+        let (client, headers) = (HttpClient::new(tls, ANSWER_TIMEOUT), self.headers()?);
         let url = self.choose_url().await?;
         let uri: Uri = (url.expose().as_str().parse())
             .map_err(|why| LinkFault::new(format!("{url}: {why}")))?;
@@ -110,16 +109,16 @@ impl Target for HttpTarget {
             let parcel = link.next(self.size.len()).await;
             let (len, body) = (parcel.len(), body_of(link.name(), &parcel));
             let (deadline, sent_at) = (self.size.deadline(&[parcel]), Instant::now());
-            let answer = timeout(deadline, client.post_json(&uri, &headers, body)).await;
+            let answer = client
+                .post_json_for_status(&uri, &headers, body, deadline)
+                .await;
             match &answer {
-                Ok(Ok(response)) if response.status().is_success() => {
-                    self.size.accepted(len, sent_at.elapsed())
-                }
+                Ok(status) if status.is_success() => self.size.accepted(len, sent_at.elapsed()),
                 _ => self.size.failed(len),
             }
             let verdict = match answer {
-                Ok(Ok(response)) => judge(&url, response.status()),
-                Ok(Err(error)) => {
+                Ok(status) => judge(&url, status),
+                Err(error @ HttpError::Failed(_)) => {
                     let fault = LinkFault::hung_up(format!("{url}: {error}"));
                     self.hang_ups += u32::from(len == 1);
                     return Err(if self.hang_ups < MAX_HANG_UPS {
@@ -128,11 +127,7 @@ impl Target for HttpTarget {
                         self.move_on(fault)
                     });
                 }
-                Err(_) => {
-                    return Err(self.move_on(LinkFault::new(format!(
-                        "{url}: no answer within {deadline:?}"
-                    ))));
-                }
+                Err(error) => return Err(self.move_on(LinkFault::new(format!("{url}: {error}")))),
             };
             self.hang_ups = 0;
             match verdict {

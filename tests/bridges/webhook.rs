@@ -188,3 +188,38 @@ fn only_the_messages_that_a_server_will_not_take_are_dead_letters() {
             .eq(&bad.map(Value::from))
     );
 }
+
+#[test]
+fn a_2xx_is_success_whatever_becomes_of_its_body() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let edge = Broker::with_config(&bridge_to(&url, OUT));
+    // The body is too large, is held open, or is cut short.
+    for (sent, stays_open) in [(2_000_000, true), (1, true), (1, false)] {
+        edge.client("device").publish("t/1", "x", 1);
+        let mut callers = listener.incoming().flatten().map(BufReader::new);
+        let mut socket = (callers.find_map(|mut it| read_post(&mut it).ok().map(|_| it))).unwrap();
+        let answer = format!(
+            "HTTP/1.1 200 X\r\ncontent-length: 2000001\r\n\r\n{}",
+            "x".repeat(sent)
+        );
+        let _ = socket.get_mut().write_all(answer.as_bytes());
+        let _socket = stays_open.then_some(socket);
+        await_status(&edge, "pending", 0);
+    }
+    assert!(!edge.log().contains("WARN"), "{}", edge.log());
+}
+
+#[test]
+fn a_failed_handshake_is_not_held_against_a_message() {
+    let server = Proxy::to(Webhook::start(|_| 200).address);
+    server.turn_away();
+    let edge = Broker::with_config(&bridge_to(&server.url("https"), OUT));
+    edge.client("device").publish("t/1", "x", 1);
+    edge.wait_for_nth_log(2, &["is not connected"]);
+    assert!(
+        !edge.log().contains("does not take a message"),
+        "{}",
+        edge.log()
+    );
+}
