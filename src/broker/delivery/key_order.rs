@@ -17,7 +17,7 @@ use crate::log::Offset;
 /// A key that has been waiting gets at least this many messages at a time.
 const MIN_RUN: usize = 4;
 /// Lanes, and a lane's offsets, are cleared out once they have doubled and grown by this many.
-const SPARE_LANES: usize = 4096;
+const SPARE_LANES: usize = 16_384;
 const SPARE_OFFSETS: usize = 8;
 
 /// The hash of a key. Two keys with the same one are merely kept in order together.
@@ -37,6 +37,8 @@ pub struct KeyOrder {
     heads: BTreeMap<Offset, LaneId>,
     /// It counts the plans.
     plan: u64,
+    /// As of this plan, the group is done with all below this offset, which spares most look-ups.
+    done_below: Offset,
 }
 
 /// One key's messages.
@@ -105,6 +107,7 @@ impl KeyOrder {
             blocked: HashSet::default(),
             heads: BTreeMap::new(),
             plan: 0,
+            done_below: 0,
         }
     }
 
@@ -123,6 +126,7 @@ impl KeyOrder {
     /// Finds the parked messages whose turn has come since the last plan, and returns the oldest.
     pub fn begin_plan(&mut self, group: &Consumer) -> Option<Offset> {
         self.plan += 1;
+        self.done_below = group.oldest().unwrap_or(Offset::MAX);
         // `sessions.max_backlog` drops the oldest that are parked.
         while let Some(head) =
             (self.heads.first_entry()).filter(|it| !group.parked.contains(it.key()))
@@ -190,6 +194,7 @@ impl KeyOrder {
         for index in (0..lane.index_of(offset)).rev() {
             let place = match pick {
                 Some((_, picked, assignee)) if picked == lane.offsets[index] => Some(assignee),
+                _ if lane.offsets[index] < self.done_below => None,
                 _ => place_of(group, lane.offsets[index]),
             };
             match place {
