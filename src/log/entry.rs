@@ -32,7 +32,7 @@ pub struct Message<'a, Topic = &'a str> {
     /// Whether a durable backlog holds the message.
     pub owed: bool,
     pub expires_at: Option<u64>,
-    /// The publisher's session number, or 0.
+    /// The publisher's session number, or 0. A dead letter has no publisher, and has its original's time here.
     pub origin: u64,
     pub properties: &'a [u8],
     pub payload: &'a [u8],

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use super::Offset;
 use super::codec::{Decoder, Encode, Malformed};
 use super::entry::{Message, Recovered};
+use crate::mqtt::properties::{DEAD_OFFSET, user_property};
 use crate::mqtt::topic;
 
 /// The log's own table. It has the last serial under the empty key, and each erasure under its serial.
@@ -23,6 +24,8 @@ pub struct Erasure {
     pub filter: Arc<str>,
     /// The ranges ascend, and do not overlap.
     pub offsets: Vec<Range<Offset>>,
+    /// The offsets that were asked for. The ranges may go further, since a dead letter comes after its original.
+    pub asked: Range<Offset>,
     /// Each range of times holds from its offset up to the next one's, since the wall clock steps.
     /// With none, any time matches.
     pub times: Vec<(Offset, Range<u64>)>,
@@ -44,10 +47,13 @@ impl Erasure {
     pub fn covers(&self, message: &Message<'_>) -> bool {
         let &Message { offset, time, .. } = message;
         let at = self.offsets.partition_point(|range| range.end <= offset);
-        let times = || self.times[..self.times.partition_point(|it| it.0 <= offset)].last();
+        let is_asked = |(offset, time): (Offset, u64)| {
+            let times = self.times[..self.times.partition_point(|it| it.0 <= offset)].last();
+            self.asked.contains(&offset) && times.is_none_or(|(_, times)| times.contains(&time))
+        };
         self.offsets.get(at).is_some_and(|it| it.start <= offset)
             && topic::matches_either(&self.filter, message.topic)
-            && times().is_none_or(|(_, times)| times.contains(&time))
+            && (is_asked((offset, time)) || message.original().is_some_and(is_asked))
             && !(self.spares_empty && message.payload.is_empty())
     }
 
@@ -62,6 +68,9 @@ impl Erasure {
         row.put_list(&self.times, |row, (from, times)| {
             row.put_varints([*from, times.start, times.end]);
         });
+        if self.asked != (0..Offset::MAX) {
+            row.put_varints([self.asked.start, self.asked.end]);
+        }
         row
     }
 
@@ -76,6 +85,10 @@ impl Erasure {
                 Ok(start..end)
             })?,
             times: input.list(|it| Ok((it.varint()?, it.varint()?..it.varint()?)))?,
+            asked: match input.is_empty() {
+                true => 0..Offset::MAX,
+                false => input.varint()?..input.varint()?,
+            },
         })
     }
 }
@@ -86,6 +99,13 @@ impl Message<'_> {
     #[inline]
     pub fn is_erased(&self) -> bool {
         self.topic.is_empty()
+    }
+
+    /// The offset and the log's time of a dead letter's original, if that was in the log.
+    fn original(&self) -> Option<(Offset, u64)> {
+        topic::dead_letter_origin(self.topic)?;
+        let offset = user_property(self.properties, DEAD_OFFSET)?.parse().ok()?;
+        (offset > 0 && self.origin > 0).then_some((offset, self.origin))
     }
 
     pub(super) fn stub(&self) -> Message<'static> {
@@ -281,6 +301,7 @@ mod tests {
                 filter: filter.into(),
                 offsets: vec![start..start + 3, start + 5..start + 9],
                 times: vec![(0, 0..rng.u64(5..12)), (20, rng.u64(..5)..12)],
+                asked: 0..Offset::MAX,
                 spares_empty: rng.bool(),
             };
             erasures.insert(1, Erasure::decode(&erasure.encode()).unwrap());

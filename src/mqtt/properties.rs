@@ -34,6 +34,9 @@ pub(super) const WILDCARDS_AVAILABLE: u8 = 0x28;
 pub(super) const SUBSCRIPTION_IDS_AVAILABLE: u8 = 0x29;
 pub(super) const SHARED_SUBSCRIPTIONS_AVAILABLE: u8 = 0x2A;
 
+/// The user property in which a dead letter has the offset of its original.
+pub const DEAD_OFFSET: &str = "dead-offset";
+
 /// The kind of packet that a list of properties is in.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum PropertyContext {

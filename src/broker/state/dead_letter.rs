@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::{Context, Event, OwnedMessage, State, rows};
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::log::{Message, Offset};
-use crate::mqtt::properties::put_user_property;
+use crate::mqtt::properties::{DEAD_OFFSET, put_user_property};
 use crate::mqtt::topic;
 
 /// A reason may come from a peer, so it is cut to this length.
@@ -47,7 +47,14 @@ impl DeadLetter {
         let reason = &reason[..reason.floor_char_boundary(MAX_REASON_BYTES)];
         Self {
             offset: message.offset,
-            message: OwnedMessage::new(message, 0),
+            // Erasure finds a dead letter by its original's time too.
+            message: OwnedMessage::new(
+                &Message {
+                    origin: message.time,
+                    ..*message
+                },
+                0,
+            ),
             reason: reason.replace(|it| !topic::is_clean_char(it), " ").into(),
             erasure_count,
         }
@@ -97,12 +104,13 @@ impl State {
             dead_topic.truncate(dead_topic.floor_char_boundary(topic::MAX_LEN));
             let mut properties = original.properties.to_vec();
             put_user_property(&mut properties, "dead-reason", &letter.reason);
-            put_user_property(&mut properties, "dead-offset", &letter.offset.to_string());
+            put_user_property(&mut properties, DEAD_OFFSET, &letter.offset.to_string());
             self.note_first_dead_letter(cx);
             let message = Message {
                 topic: dead_topic.as_str(),
                 qos: 1,
                 properties: &properties,
+                origin: original.origin,
                 payload: original.payload,
                 ..Message::default()
             };

@@ -37,7 +37,7 @@ pub struct ErasureJob {
     pub from: Edge,
     pub to: Edge,
     pub user: Arc<str>,
-    /// Messages from this offset on, and retained ones above this serial, came after the request.
+    /// It names no message from this offset on, and no retained one above this serial.
     pub head: Offset,
     serial: u64,
     /// How many steps it has taken.
@@ -157,12 +157,16 @@ impl fmt::Display for Edge {
 
 impl ErasureJob {
     pub(super) fn new(view: &View<'_>, op: &EraseOp, user: &str) -> Self {
+        let (from, to) = (Edge::new(view, op.from), Edge::new(view, op.to));
+        // Only a dead letter can be named from beyond `to`. A count is taken back from the real head.
+        let can_end_early = view.first_dead_letter.is_none() && !matches!(from, Edge::Last(_));
+        let end = to.offset().filter(|_| can_end_early);
         Self {
             filter: op.filter.clone(),
-            from: Edge::new(view, op.from),
-            to: Edge::new(view, op.to),
+            from,
+            to,
             user: user.into(),
-            head: view.head(),
+            head: view.head().min(end.unwrap_or(Offset::MAX)),
             serial: view.retained.serial,
             steps: 0,
             next: 0,
@@ -201,10 +205,10 @@ impl ErasureJob {
         }
     }
 
-    /// The offsets that are left to do.
+    /// The offsets that are left to do. They may go past `to`, for the dead letters of earlier messages.
     pub fn offsets(&self) -> Range<Offset> {
-        let end = self.to.offset().map_or(self.head, |to| to.min(self.head));
-        self.next.max(self.from.offset().unwrap_or(0)).min(end)..end
+        let start = self.next.max(self.from.offset().unwrap_or(0));
+        start.min(self.head)..self.head
     }
 
     /// What the log is to erase of the messages that are left, up to `end` and but for `spared`.
@@ -224,6 +228,7 @@ impl ErasureJob {
         Erasure {
             filter: self.filter.clone(),
             offsets: offsets.filter(|it| !it.is_empty()).collect(),
+            asked: self.from.offset().unwrap_or(0)..self.to.offset().unwrap_or(Offset::MAX),
             times,
             // A subscriber who missed a key's deletion would keep its value.
             spares_empty: self.is_for_store(),

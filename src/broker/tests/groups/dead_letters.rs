@@ -263,3 +263,33 @@ fn a_message_that_is_refused_while_it_is_being_erased_leaves_no_copy() {
     assert_eq!(rig.payloads(link), ["t/b 1"]);
     assert_eq!(rig.look(DEAD), []);
 }
+
+#[test]
+fn erasing_a_span_of_history_takes_the_later_dead_letters_of_its_messages() {
+    for is_by_time in [false, true] {
+        let mut rig = Rig::new();
+        rig.set_group(json!({}));
+        for payload in ["before", "within", "after"] {
+            rig.publish(message("t/a", payload, 1));
+            rig.advance(10_000);
+        }
+        let link = rig.member("worker", 10);
+        let originals = rig.unacknowledged(link);
+        originals.iter().for_each(|it| rig.refuse(link, it));
+        rig.settle();
+        let [from, to] = [&originals[1], &originals[2]].map(|it| match is_by_time {
+            true => json!(it.time),
+            false => json!(it.offset),
+        });
+        let reply = rig.request(
+            "history/erase",
+            json!({"filter": "t/#", "from": from, "to": to}),
+        );
+        assert_eq!(reply["messages"], 2);
+        for _ in 0..2 {
+            assert_eq!(payloads_of(&rig.look(DEAD)), ["before", "after"]);
+            rig.checkpoint();
+            rig.crash_and_rejoin();
+        }
+    }
+}
