@@ -3,13 +3,6 @@
 //! The core says what a bridge is owed. [`sender`] is the one retry loop, and [`receiver`] stores
 //! what comes back. Neither does I/O: that is left to a [`Target`] for each kind of peer.
 
-#![allow(
-    dead_code,
-    unused_imports,
-    unused_variables,
-    reason = "the targets follow"
-)]
-
 mod batch;
 mod http;
 mod inbox;
@@ -29,8 +22,8 @@ use std::time::Duration;
 
 pub use inbox::Inbox;
 pub use link::BridgeLink;
-pub use parcel::{Parcel, ParcelMessage};
-pub use receiver::InboxProgress;
+pub use parcel::Parcel;
+
 pub use supervisor::{BridgeSettings, Supervisor};
 pub use target::{LinkFault, PeerMemory, Target, Verdict};
 

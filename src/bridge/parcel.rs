@@ -13,6 +13,7 @@ pub struct Parcel {
     pub(super) rules: Arc<[BridgeRule]>,
     /// The index of the message in flight that the first of these follows.
     pub(super) after: Option<u64>,
+    /// Whether it is one message that goes ahead of its turn, to learn whether other topics pass.
     pub(super) is_probe: bool,
 }
 
@@ -39,11 +40,6 @@ pub struct ParcelMessage<'a> {
 impl Parcel {
     pub fn len(&self) -> usize {
         self.messages.entries.len()
-    }
-
-    /// Whether it is one message that goes ahead of its turn, to learn whether other topics pass.
-    pub fn is_probe(&self) -> bool {
-        self.is_probe
     }
 
     pub fn last_position(&self) -> BridgePosition {

@@ -31,7 +31,7 @@ use crate::mqtt::bridge::{BridgePosition, BrokerId};
 
 use receive::Sources;
 
-/// This is set in the origin of a message that a bridge has brought. The rest is the number of that
+/// This bit is set in the origin of a message that a bridge has brought. The rest is the number of that
 /// bridge's consumer, or of the session that it came by.
 const BRIDGED: u64 = 1 << 55;
 
@@ -42,7 +42,7 @@ pub struct Bridge {
     pub filters: Vec<String>,
     /// Whether it is owed new messages. One that has left the configuration is not.
     pub is_active: bool,
-    /// Names the present peer, and the one that `delivered` is about.
+    /// Hashes that name the present peer, and the one that it last connected to.
     peer: u64,
     last_peer: u64,
     /// The epoch of the messages in the backlog. It is odd, and retained messages have the one below.
