@@ -24,6 +24,8 @@ const REPORT_MESSAGES: u64 = 4096;
 const REPORT_MS: u64 = 100;
 /// A connection that has lasted this long was no failure, so the next pause is a short one.
 const STEADY_MS: u64 = 10_000;
+/// After this many probes have failed in a row, the pauses between them grow.
+const QUICK_PROBES: u32 = 8;
 const MAX_ERROR_BYTES: usize = 512;
 const SEARCHED_AT_ONCE: usize = 1024;
 const UNMAPPED: &str = "no `out` rule gives its topic a name at the peer";
@@ -40,6 +42,10 @@ pub struct Sender {
     is_halted: bool,
     /// The messages that were accepted behind one that was not. There are no more than were in flight.
     accepted_ahead: BTreeSet<BridgePosition>,
+    /// The topics that have failed since the halt. Their later messages are sent again, to stay the newest.
+    resent_topics: BTreeSet<u64>,
+    /// How many probes have failed since a message was accepted.
+    failed_probes: u32,
     /// The most messages to have in flight, until this position has been passed.
     limit: Option<(usize, BridgePosition)>,
     suspects: Suspects,
@@ -91,6 +97,8 @@ impl Sender {
             in_flight: VecDeque::new(),
             is_halted: false,
             accepted_ahead: BTreeSet::new(),
+            resent_topics: BTreeSet::new(),
+            failed_probes: 0,
             limit: None,
             suspects: Suspects::default(),
             dead_letter: None,
@@ -203,6 +211,7 @@ impl Sender {
         if !self.in_flight.is_empty() && (self.is_halted || self.limit.is_some()) {
             return self.wait();
         } else if std::mem::take(&mut self.is_halted) {
+            self.resent_topics.clear();
             // The state then starts at the first message that is not done.
             (self.passed, self.awaited_step) = (None, self.last_step.max(self.awaited_step));
             self.resume_at = clock + std::mem::take(&mut self.pause_ms);
@@ -377,6 +386,10 @@ impl Sender {
         for _ in 0..count {
             let flight = self.in_flight.pop_front().expect("the caller has checked");
             self.suspects.note_passed(flight.topic);
+            self.failed_probes = 0;
+            if self.resent_topics.contains(&flight.topic) {
+                continue;
+            }
             if flight.is_probe && self.is_exactly_once {
                 // Such a peer has only judged it.
                 continue;
@@ -405,9 +418,14 @@ impl Sender {
             self.suspects.note_failed(first.topic);
         }
         if first.is_probe {
-            self.pause_ms = self.backoff.short();
+            self.failed_probes = self.failed_probes.saturating_add(1);
+            self.pause_ms = match self.failed_probes > QUICK_PROBES {
+                true => self.backoff.longer(),
+                false => self.backoff.short(),
+            };
         }
-        self.in_flight.drain(..count);
+        self.resent_topics
+            .extend(self.in_flight.drain(..count).map(|it| it.topic));
     }
 
     fn fail(&mut self, count: usize, verdict: Verdict) {
@@ -420,7 +438,8 @@ impl Sender {
             .limit
             .map_or(last.position, |it| it.1.max(last.position));
         (self.is_halted, self.limit) = (true, Some((count.div_ceil(2), until)));
-        self.in_flight.drain(..count);
+        self.resent_topics
+            .extend(self.in_flight.drain(..count).map(|it| it.topic));
         match verdict {
             Verdict::Accepted => unreachable!("it is no failure"),
             Verdict::Busy(why) => {

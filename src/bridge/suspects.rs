@@ -17,6 +17,8 @@ pub struct Suspects {
     /// The hashes of the topics that have failed, and for each whether another has passed since.
     topics: HashMap<u64, bool>,
     has_unproven: bool,
+    /// The topic whose passing is the proof. If that fails too, nothing is proven any more.
+    witness: Option<u64>,
     first: Option<Suspect>,
 }
 
@@ -46,6 +48,13 @@ impl Suspects {
             return;
         }
         self.topics.remove(&topic);
+        self.witness = Some(topic);
+        // Failures from while nothing passed do not count.
+        if let Some(suspect) = &mut self.first
+            && self.topics.get(&suspect.topic) == Some(&false)
+        {
+            suspect.strikes = 0;
+        }
         if std::mem::take(&mut self.has_unproven) {
             self.topics.values_mut().for_each(|proven| *proven = true);
         }
@@ -55,6 +64,10 @@ impl Suspects {
 
     /// Notes the failure of a probe, or of a message behind the first.
     pub fn note_failed(&mut self, topic: u64) {
+        if self.witness.take_if(|it| *it == topic).is_some() {
+            self.topics.values_mut().for_each(|proven| *proven = false);
+            self.has_unproven = true;
+        }
         if self.topics.len() < MAX_TOPICS {
             self.has_unproven |= !*self.topics.entry(topic).or_default();
         }

@@ -12,6 +12,8 @@ use crate::mqtt::bridge::{BridgePosition, BrokerId};
 pub struct BridgeRun {
     node: u64,
     number: u64,
+    /// The hashes of the peer and the rules that it goes by.
+    settings: (u64, u64),
     pub broker: BrokerId,
     /// The secret that goes with the bridge's position at a Caddis peer.
     pub token: u64,
@@ -40,6 +42,7 @@ impl Core {
         let run = BridgeRun {
             node: self.order.role(self.now.clock).node,
             number,
+            settings: (rules.peer, rules.mapping),
             broker: self.state.broker_id()?,
             token: self.state.consumers()[key].as_bridge().token,
         };
@@ -53,8 +56,13 @@ impl Core {
         (is_ours && self.delivery.may_propose()).then_some(key)
     }
 
+    /// A run whose rules have been replaced would give messages the wrong names, so it may only report.
     pub fn is_running(&self, run: BridgeRun) -> bool {
-        self.key_of(run).is_some()
+        self.key_of(run).is_some_and(|key| {
+            let name = self.state.consumers()[key].bridge_name();
+            let mut in_force = self.state.rules().bridges.iter();
+            in_force.any(|it| it.name == name && (it.peer, it.mapping) == run.settings)
+        })
     }
 
     /// Whether `take_excerpt` has found nothing because it waits for a read, or for a change of the
@@ -72,7 +80,9 @@ impl Core {
     /// Has a step ordered, and returns its serial. There is none if the step is too large for a
     /// cluster's stream, or the run has ended.
     pub fn step_bridge(&mut self, run: BridgeRun, step: BridgeStep) -> Option<u64> {
-        self.key_of(run)?;
+        let is_report = matches!(step, BridgeStep::Advance(_) | BridgeStep::Release);
+        self.key_of(run)
+            .filter(|_| is_report || self.is_running(run))?;
         self.propose_for_bridge(run.number, step)
     }
 
@@ -88,7 +98,7 @@ impl Core {
         after: Option<BridgePosition>,
         most: usize,
     ) -> Option<Excerpt> {
-        let key = self.key_of(run)?;
+        let key = self.key_of(run).filter(|_| self.is_running(run))?;
         self.deliver(|it, view| it.take_excerpt(view, key, after, most))
     }
 

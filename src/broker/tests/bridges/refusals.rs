@@ -9,6 +9,7 @@ use crate::bridge::Verdict;
 use crate::broker::tests::client::{Got, clean, message, retained};
 use crate::broker::tests::rig::Rig;
 use crate::mqtt::{Publish, Reason};
+use crate::runtime::Attempt;
 
 fn judged(
     keeps_position: bool,
@@ -51,6 +52,34 @@ fn a_refused_batch_is_split_until_the_poison_is_alone() {
 }
 
 #[test]
+fn a_message_that_overtook_a_busy_one_on_its_topic_is_sent_again() {
+    let (mut rig, mut sink) = judged(false, refuse_poison);
+    rig.publish_all(
+        [("t/1", "old"), ("t/1", "new"), ("t/2", "other")].map(|(topic, it)| message(topic, it, 1)),
+    );
+    sink.step(0, &mut rig);
+    let sender = &mut sink.driver.on(0, &mut rig).unwrap().sender;
+    while !matches!(sender.poll(rig.core(), 3), Attempt::Done(_)) {
+        assert!(rig.settle());
+    }
+    sender.settle(1, Verdict::Busy("throttled".into()));
+    sender.settle(2, Verdict::Accepted);
+    sink.advance(&mut rig, 1000);
+    assert_eq!(sink.payloads(), ["old", "new"]);
+}
+
+#[test]
+fn a_run_is_given_nothing_once_its_rules_have_been_replaced() {
+    let (mut rig, mut sink) = judged(true, refuse_poison);
+    sink.settle(&mut rig);
+    let run = sink.driver.on(0, &mut rig).unwrap().run;
+    super::reload(&mut rig, &[bridge_for(&["t/#", "u"])]);
+    publish(&mut rig, "u", &["x"]);
+    assert!(rig.core().take_excerpt(run, None, 1).is_none());
+    assert_eq!(listed(&mut rig)["pending"], 1);
+}
+
+#[test]
 fn a_crash_at_any_step_leaves_one_dead_letter_and_loses_nothing() {
     for steps in 0..40 {
         let (mut rig, mut sink) = judged(true, refuse_poison);
@@ -86,7 +115,8 @@ fn a_forbidden_topic_is_given_up_after_five_tries_while_others_pass() {
         ];
         rig.publish_all(sent.map(|(topic, payload)| message(topic, payload, 1)));
         sink.advance(&mut rig, 10_000);
-        assert_eq!((sink.payloads(), tries.get()), (vec!["1"], 5));
+        // Four came before the probe, and count for nothing.
+        assert_eq!((sink.payloads(), tries.get()), (vec!["1"], 4 + 5));
         assert_eq!(history(&mut rig, "$dead/#"), ["a", "b", "c", "d"]);
     }
 }
