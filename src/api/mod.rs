@@ -4,6 +4,7 @@
 //! is valid in itself. Whether it is allowed, and what comes of it, is for the broker to say.
 
 mod bridges;
+mod cluster;
 mod erasure;
 mod export;
 mod fields;
@@ -30,6 +31,7 @@ mod users;
 mod values;
 
 pub use bridges::*;
+pub use cluster::*;
 pub use erasure::*;
 pub use export::{Export, ExportFormat, ExportOptions, ExportedRows, RowLayout, RowWriter};
 pub use fields::excerpt;
@@ -72,6 +74,7 @@ pub enum Action {
     Group(GroupOp),
     Script(ScriptOp),
     Status,
+    ClusterStatus,
     Bridge(BridgeOp),
     User(UserOp),
 }
@@ -87,6 +90,7 @@ impl Action {
             self,
             Self::Wait { .. }
                 | Self::Bridge(BridgeOp::List)
+                | Self::ClusterStatus
                 | Self::History(_)
                 | Self::Status
                 | Self::Erase(EraseOp {

@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 use super::fields::{excerpt, invalid, unquote};
 use super::values::{Items, LooseText};
 use super::{Action, Deleted, OpRequest};
-use crate::store::script::{HAS_INTERPRETER, Script, ScriptCall, Sha, require_interpreter};
+use crate::store::script::{Script, ScriptCall, Sha};
 use crate::store::{Code, Encoded, Error, Key, Result};
 
 #[derive(Debug)]
@@ -31,7 +31,7 @@ pub enum LuaOp {
 /// Whether an op needs the interpreter before it can be answered.
 #[inline]
 pub fn needs_lua(op: &str) -> bool {
-    HAS_INTERPRETER && matches!(op, "script/run" | "script/load")
+    matches!(op, "script/run" | "script/load")
 }
 
 pub fn unknown_script(sha: &str) -> Error {
@@ -58,7 +58,6 @@ impl OpRequest for LoadScript {
     type Reply = LoadedScript;
 
     fn action(self) -> Result<Action> {
-        require_interpreter()?;
         let script = Script::new(&self.source)?;
         Ok(Action::Script(ScriptOp::Lua(LuaOp::Load(script))))
     }
@@ -82,7 +81,6 @@ impl OpRequest for RunScript {
     type Reply = ScriptResult<'static>;
 
     fn action(self) -> Result<Action> {
-        require_interpreter()?;
         let key = |(index, text): (usize, String)| {
             let key = (!text.is_empty()).then(|| Key::plain(&text)).transpose();
             key.map_err(|why| invalid(format_args!("keys[{index}]"), why))

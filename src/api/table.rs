@@ -5,8 +5,8 @@ use serde::de::DeserializeOwned;
 
 use super::fields::Fields;
 use super::{
-    Action, bridges, erasure, export, groups, history, keys, messages, retained, rooms, scripts,
-    services, sessions, status, txn, users,
+    Action, bridges, cluster, erasure, export, groups, history, keys, messages, retained, rooms,
+    scripts, services, sessions, status, txn, users,
 };
 use crate::store::Result;
 
@@ -59,6 +59,7 @@ pub static OPS: &[OpSpec] = &[
     op::<users::DeleteRole>("role/delete").for_admins(),
     op::<users::ListRoles>("role/list").for_admins(),
     op::<status::GetStatus>("broker/status"),
+    op::<cluster::GetClusterStatus>("cluster/status").for_admins(),
 ];
 
 /// The fields of an op. The comments on the type and on its fields describe it to the API's users.

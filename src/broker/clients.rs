@@ -287,7 +287,7 @@ impl Core {
                 payload,
             })
         {
-            let why = "the request is larger than NATS's max_payload";
+            let why = "the request is larger than the cluster's stream allows";
             self.delivery.refuse_call(call, Code::TooLarge.because(why));
         }
     }

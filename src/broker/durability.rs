@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::delivery::{Answer, Delivery, PendingCheckpoint, Read};
 use super::order::{Order, Replica, ReplicaError};
 use super::state::{Backlog, Command, Pass};
-use super::{Binding, Census, ClusterStatus, Core, Fingerprint, Lineage, SyncPoint};
+use super::{Binding, Census, ClusterStatus, Core, Fingerprint, Lineage, SharedPart, SyncPoint};
 use crate::log::{Batch, Offset, Retention, Space, Trim, Trims};
 
 /// This much is worth writing even though nobody waits for it.
@@ -220,6 +220,11 @@ impl Core {
         Some(self.order.replica()?.status(&self.state, self.now.clock))
     }
 
+    /// Whether what was last reloaded of this part is in force, or `None` while it is on its way.
+    pub fn is_in_force(&self, part: SharedPart) -> Option<bool> {
+        (self.order.replica()).map_or(Some(true), |it| it.is_in_force(&self.state, part))
+    }
+
     /// The end of what this node has applied, or of that up to `limit`.
     pub fn fingerprint(&self, limit: u64) -> Fingerprint {
         (self.order.replica().map(|it| it.fingerprint(limit))).unwrap_or_default()
@@ -283,8 +288,9 @@ impl Core {
 
     /// Joins the cluster. The folder must be bound to its stream.
     pub fn start_proposing(&mut self, max_entry_bytes: usize) -> Result<(), ReplicaError> {
-        let most = (self.order.node()).set_max_entry_bytes(&self.state, max_entry_bytes)?;
-        self.delivery.limit_packet_size(most);
+        self.order
+            .node()
+            .prepare_to_join(&self.state, max_entry_bytes)?;
         self.add_downtime();
         self.order.node().join(self.now.clock);
         Ok(())

@@ -45,9 +45,10 @@ pub use delivery::{
 };
 pub use durability::{CheckpointDraft, Commit};
 pub use memory::{Charge, Memory, SMALL_BYTES, UploadMeter};
+pub use notice::{ClusterStatus, NodeStatus};
 #[cfg(any(test, fuzzing))]
 pub use order::fuzzing::fuzz_cluster_formats;
-pub use order::{Binding, Chain, ClusterStatus, Fingerprint, Lineage, NodeStatus};
+pub use order::{Binding, Chain, Fingerprint, Lineage, SharedPart};
 pub use recovery::Recovery;
 pub use state::{
     BridgeProgress, BridgeRules, BridgeStatus, BridgeStep, CallId, Fetched, FetchedMessage,

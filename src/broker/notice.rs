@@ -1,8 +1,10 @@
 //! What `Delivery` and `Order` say to each other, through the core. Neither imports the other.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
-use super::state::{Command, ConnectRequest, DeliveryOptions};
+use super::state::{Command, ConnectRequest, DeliveryOptions, Features};
 use crate::log::Ticket;
 
 /// What `Delivery` wants done. The core takes these in order.
@@ -14,6 +16,8 @@ pub enum Proposal {
     /// Has this node tell the others how far it is. With the number of a request, it also asks for a
     /// `Signal::AllInStep` once every living node is as far.
     Rendezvous(Option<u64>),
+    /// Asks for a `Signal::Status` for the request with this number.
+    Status(u64),
 }
 
 /// A message from one node's `Delivery` to another's. It is ordered with the commands, and changes
@@ -58,6 +62,7 @@ pub enum Signal {
     /// A node has joined, and so may be the one to take up what another left.
     Joined,
     AllInStep(u64),
+    Status(u64, Box<ClusterStatus>),
 }
 
 /// This broker's part in the order, which is all that `Delivery` knows of other brokers.
@@ -71,6 +76,35 @@ pub struct Role {
     pub is_first: bool,
     /// How many other nodes are taken to be alive.
     pub other_nodes: usize,
+}
+
+/// The cluster as one node sees it. A lone broker's is the default.
+#[derive(Default)]
+pub struct ClusterStatus {
+    pub is_member: bool,
+    /// The sequence of the last entry applied.
+    pub sequence: u64,
+    /// Whether this node's files differ from the settings that it serves by.
+    pub has_other_settings: bool,
+    /// What all of the nodes have.
+    pub features: Features,
+    /// The nodes that are alive, by name.
+    pub nodes: Vec<NodeStatus>,
+}
+
+/// What is `None` here, the node has yet to say.
+pub struct NodeStatus {
+    pub name: Arc<str>,
+    pub is_self: bool,
+    pub version: Option<Arc<str>>,
+    pub features: Features,
+    pub silent_ms: u64,
+    pub lag: u64,
+    pub clients: usize,
+    /// Whether the settings in its files are the cluster's.
+    pub settings_agree: Option<bool>,
+    /// Whether its last digest is the same as this node's.
+    pub state_agrees: Option<bool>,
 }
 
 /// What makes a command durable, and so what output waits for.

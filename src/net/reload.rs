@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
@@ -15,6 +15,7 @@ use super::acceptor::{Acceptor, ServerContext};
 use super::tls::ListenerTls;
 use crate::auth::Policy;
 use crate::bridge::BridgeSettings;
+use crate::broker::SharedPart;
 use crate::config::{Config, FileError, History};
 
 /// Files are polled, since that also sees a swapped symlink and works on every file system. A
@@ -182,7 +183,9 @@ impl Reloader {
                 history.warn_of_idle_rules();
                 context.runtime.set_history(history.clone());
                 self.history = history;
-                info!(?file, "reloaded [history]");
+                if takes_effect(context, SharedPart::History, file) {
+                    info!(?file, "reloaded [history]");
+                }
             }
         }
     }
@@ -206,7 +209,7 @@ impl Reloader {
 
     /// Reloads each subject separately, so that a broken ACL does not keep a removed user in.
     fn reload(&mut self, context: &ServerContext, acceptors: &[Arc<Acceptor>], was_asked: bool) {
-        let mut policy = None;
+        let (mut policy, mut acl) = (None, None);
         let mut loaded = BTreeSet::<&PathBuf>::new();
         for watch in &mut self.watches {
             if !watch.is_due(was_asked) {
@@ -230,7 +233,10 @@ impl Reloader {
                 Ok(()) if stamps(&watch.files) != watch.tried => {}
                 Ok(()) => {
                     policy = Some(Arc::new(after));
-                    loaded.extend(&watch.files);
+                    match watch.subject {
+                        Subject::Acl => acl = watch.files.first(),
+                        _ => loaded.extend(&watch.files),
+                    }
                 }
             }
         }
@@ -239,8 +245,27 @@ impl Reloader {
             context.runtime.set_policy(Arc::clone(&policy));
             context.authenticator.set_policy(policy);
         }
+        loaded.extend(acl.filter(|file| takes_effect(context, SharedPart::Acl, file)));
         if !loaded.is_empty() {
             info!(files = ?loaded, "reloaded");
         }
     }
+}
+
+/// Whether a file that has been read is in force. In a cluster it may not be, and this logs why.
+fn takes_effect(context: &ServerContext, part: SharedPart, file: &Path) -> bool {
+    let outcome = context.runtime.await_reload(part);
+    match outcome {
+        Some(true) => {}
+        Some(false) => error!(
+            ?file,
+            "cannot reload, so the cluster's settings stay in force: this node's were not the \
+             cluster's before. Reload on a node whose are, or start this one with --apply-settings"
+        ),
+        None => warn!(
+            ?file,
+            "the file is not in force yet, and waits for the cluster"
+        ),
+    }
+    outcome == Some(true)
 }

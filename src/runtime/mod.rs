@@ -37,7 +37,7 @@ use tokio::sync::{Notify, watch};
 
 use crate::Error;
 use crate::auth::{Identity, Policy};
-use crate::broker::{Binding, Charge, Core, Memory, Recovery};
+use crate::broker::{Binding, Charge, Core, Memory, Recovery, SharedPart};
 use crate::config::{Config, History, SyncMode};
 use crate::log::{self, Compactor, Disk, Folder, Reader, Writer};
 use crate::mqtt::Connect;
@@ -49,6 +49,9 @@ use pump::Pump;
 pub use pump::Transport;
 
 const RESERVE_RETRY: Duration = Duration::from_millis(50);
+const RELOAD_POLL: Duration = Duration::from_millis(20);
+/// Together they outlast an election in NATS.
+const RELOAD_POLLS: usize = 500;
 const READER_THREADS: usize = 2;
 /// How long clients have, at shutdown, to take their last acknowledgements.
 const DISCONNECT_GRACE: Duration = Duration::from_millis(500);
@@ -258,6 +261,18 @@ impl Runtime {
 
     pub fn set_history(&self, history: History) {
         self.lock().core.set_history(history);
+    }
+
+    /// Waits a few seconds for a cluster's answer to a reload. Returns whether that is in force, or
+    /// `None` if there is no answer yet. It blocks.
+    pub fn await_reload(&self, part: SharedPart) -> Option<bool> {
+        for _ in 0..RELOAD_POLLS {
+            if let Some(is_in_force) = self.lock_from_thread().core.is_in_force(part) {
+                return Some(is_in_force);
+            }
+            thread::sleep(RELOAD_POLL);
+        }
+        None
     }
 
     /// A reader of the log, whose calls block. It is `None` while the data folder is closed.

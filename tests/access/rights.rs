@@ -283,6 +283,7 @@ fn request_operations() -> Vec<(&'static str, Need, Value)> {
         ("group/set", Admin, json!({"group": "ID", "filter": "x"})),
         ("group/list", Admin, json!({})),
         ("group/delete", Admin, json!({"group": "ID", "filter": "x"})),
+        ("cluster/status", Admin, json!({})),
         ("history/erase", Admin, json!({"filter": "t/ID/#"})),
         ("client/events", Admin, json!({"clientId": "ID"})),
         ("session/disconnect", Admin, json!({"clientId": "ID"})),

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use serde_json::json;
 
-use crate::support::{Connect, Reason, V5, V311, Will, durable, eventually, message};
+use crate::nats::JETSTREAM;
+use crate::support::{Connect, Reason, V5, V311, Will, bulky, caddis, durable, eventually};
 use crate::{Nats, await_health, await_nodes, history, metric, ok, start_nodes};
 
 #[test]
@@ -63,12 +64,24 @@ fn messages_and_sessions_span_nodes() {
     drop(last);
     on_b.expect(["bye"]);
     on_b.expect_silence();
+}
 
-    let largest = publisher.accepted.maximum_packet_size as usize;
-    assert!((1_000_000..1 << 20).contains(&largest), "{largest}");
-    let payload = vec![7; largest - 16];
-    publisher.publish_with(message("t", &payload, 1));
-    assert!(on_c.receive().payload == payload);
+#[test]
+#[ignore = "needs nats-server"]
+fn the_largest_packet_passes_whatever_the_max_payload_of_nats_is() {
+    let nats = Nats::configured(&format!("{JETSTREAM}max_payload: 64KB")).started();
+    let [a, b, _c] = start_nodes(&nats, "[limits]\nmax_packet_size = '3MiB'");
+    let (mut publisher, mut subscriber) = (a.client("publisher"), b.client("subscriber"));
+    subscriber.subscribe("t", 1);
+    assert_eq!(publisher.accepted.maximum_packet_size, 3 << 20);
+    let payload = bulky(1, (3 << 20) - 16);
+    publisher.publish("t", &payload, 1);
+    assert!(subscriber.receive().text() == payload);
+
+    let value = "v".repeat(900_000);
+    ok(a.http()
+        .request("kv/set", json!({"key": "k", "value": value})));
+    assert!(subscriber.request("kv/get", json!({"key": "k"}))["value"] == value);
 }
 
 #[test]
@@ -159,6 +172,17 @@ fn metrics_show_the_nodes_and_a_stopped_one_leaves_at_once() {
         1.0
     );
     assert!(metric(&b, r#"caddis_cluster_node_lag_entries{node="c"}"#) < 10.0);
+
+    let expected = format!("c {} ", env!("CARGO_PKG_VERSION"));
+    eventually("the command shows that the nodes agree", || {
+        let output = caddis()
+            .args(["cluster", "status"])
+            .env("CADDIS_URL", b.url("mqtt"))
+            .output();
+        let table = String::from_utf8(output.unwrap().stdout).unwrap();
+        let row = Vec::from_iter(table.lines().nth(3).unwrap().split_whitespace()).join(" ");
+        (row.starts_with(&expected) && row.ends_with(" same same")).then_some(())
+    });
 
     a.stop();
     client.expect_disconnect(Reason::SERVER_SHUTTING_DOWN);

@@ -94,6 +94,35 @@ fn a_node_with_auth_must_be_told_to_close_an_open_cluster() {
 }
 
 #[test]
+#[ignore = "needs nats-server"]
+fn an_acl_of_any_size_is_shared_and_a_reload_says_whether_it_took_effect() {
+    let fleet = |anonymous: &str| {
+        let device = |it| {
+            format!(
+                "user device-{it:06}\ntopic fleet/{it:06}/telemetry/#\ntopic read fleet/{it:06}/commands/#\n"
+            )
+        };
+        format!(
+            "topic {anonymous}\n{}",
+            String::from_iter((0..15_000).map(device))
+        )
+    };
+    let nats = Nats::single();
+    let start = |name, acl| joined(Setup::new(&config(name, &nats, AUTH)).file("acl", acl));
+    let (mut first, stray) = (start("a", fleet("old")), start("b", "topic stray".into()));
+
+    std::fs::write(first.path("acl"), fleet("new")).unwrap();
+    first.wait_for_log(&["reloaded"]);
+    assert!(may_publish(&stray, "new") && !may_publish(&stray, "old"));
+    first.restart();
+    await_health(&first);
+
+    std::fs::write(stray.path("acl"), "topic still-stray").unwrap();
+    stray.wait_for_log(&["ERROR", "cannot reload", "--apply-settings"]);
+    assert!(!stray.log().contains("reloaded") && !may_publish(&stray, "still-stray"));
+}
+
+#[test]
 fn a_lone_broker_refuses_to_apply_settings() {
     let said = Setup::new("").args(&["--apply-settings"]).refusal();
     assert!(said.contains("only for a node of a cluster"), "{said}");

@@ -275,7 +275,6 @@ proptest! {
 
     #[test]
     fn any_value_in_any_field_is_parsed_or_refused(spec in prop::sample::select(OPS.iter().collect::<Vec<_>>()), values in prop::collection::vec(any_json(), 6)) {
-        prop_assume!(crate::store::script::HAS_INTERPRETER || !spec.name.starts_with("script/"));
         let request: Value = spec.fields().iter().copied().zip(values).collect();
         if let Err(error) = Request::parse(spec.name, request.to_string().as_bytes()).action {
             prop_assert!(!error.message.contains("unexpected field") || spec.name == "txn", "{error}");

@@ -144,11 +144,6 @@ impl Delivery {
         self.login_policy = policy;
     }
 
-    /// Lowers `limits.max_packet_size` to what can be ordered.
-    pub fn limit_packet_size(&mut self, most: usize) {
-        self.limits.max_packet_size = self.limits.max_packet_size.min(most);
-    }
-
     /// Whether a new user may have the client id of one who is no longer let in.
     fn inheritance(
         &self,

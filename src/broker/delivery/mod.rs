@@ -301,6 +301,7 @@ impl Delivery {
             }) => self.probe_for(view, &client_id, successor),
             Signal::Notice(Notice::Forward(reply)) => self.deliver_forwarded(view, *reply),
             Signal::Notice(Notice::Probed(_)) => unreachable!("the order takes those itself"),
+            Signal::Status(request, status) => self.answer_status(view, request, &status),
             Signal::AllInStep(request) => self.all_have_erased(view, request),
             Signal::Joined => self.queue_will_scripts(view),
         }

@@ -157,7 +157,7 @@ impl Delivery {
 
     pub(super) fn refuse_large_report(&mut self, view: &View<'_>, session: SessionKey) {
         if let Some(&key) = self.attached.get(session) {
-            let why = "the session's progress is larger than NATS's max_payload";
+            let why = "the session's progress is larger than the cluster's stream allows";
             self.disconnect_for(
                 view,
                 key,

@@ -39,6 +39,12 @@ impl Agreement {
         });
     }
 
+    /// Whether the last digest that a node has sent is the same as this node's.
+    pub fn agrees(&self, node: &str) -> Option<bool> {
+        let mut rounds = self.rounds.iter().rev();
+        rounds.find_map(|round| Some(*round.others.get(node)? == round.own))
+    }
+
     pub fn take_unsent(&mut self) -> Vec<(u64, u32)> {
         let unsent = self.rounds.iter_mut().rev().map_while(|round| {
             (!std::mem::replace(&mut round.is_sent, true)).then_some((round.sequence, round.own))

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::membership::Member;
+use super::pieces::Pieces;
 use super::{Chain, LOCAL, REPLICATED};
 use crate::broker::state::{Context, Restorer, State, rows};
 use crate::log::codec::{Decoder, Encode, Malformed};
@@ -76,7 +77,9 @@ pub struct ClusterState {
     pub clock: u64,
     /// The settings in force, encoded.
     pub(super) settings: Vec<u8>,
+    pub(super) settings_digest: u64,
     pub(super) chain: Chain,
+    pub(super) pieces: Pieces,
     /// There is one for each name that has ever joined.
     pub(super) members: BTreeMap<Arc<str>, Member>,
 }
@@ -88,6 +91,14 @@ impl ClusterState {
         restorer: &mut Restorer,
         entry: &Recovered<'_>,
     ) -> Result<bool, Malformed> {
+        if let Recovered::Row {
+            table: rows::PIECES,
+            key,
+            value,
+        } = *entry
+        {
+            return self.pieces.restore(key, value).map(|()| true);
+        }
         let Recovered::Row {
             table,
             key,
@@ -141,7 +152,8 @@ impl ClusterState {
         // This comes first, so that no folder with any of the changes below passes for a node's.
         cx.journal.delete(rows::BROKER, rows::BINDING);
         cx.journal.delete(rows::BROKER, rows::SETTINGS);
-        for name in self.members.keys() {
+        for (name, member) in &self.members {
+            self.pieces.remove(cx.journal, member.id);
             cx.journal.delete(rows::NODES, name.as_bytes());
         }
         self.chain.delete_rows(cx.journal);

@@ -7,11 +7,11 @@
 use std::sync::Arc;
 
 use super::entry::Header;
-use super::sharing::Intent;
+use super::upgrades::Build;
 use super::wire::{self, Control};
 use super::{ClusterState, Replica, ReplicaError};
-use crate::broker::notice::Role;
-use crate::broker::state::{Context, State, rows};
+use crate::broker::notice::{ClusterStatus, NodeStatus, Role};
+use crate::broker::state::{Context, Features, State, rows};
 use crate::log::Journal;
 use crate::log::codec::{Decoder, Encode, Malformed};
 
@@ -21,7 +21,7 @@ const LEASE_MS: u64 = 15_000;
 const DEAD_AFTER_MS: u64 = 18_000;
 
 /// The latest incarnation of a node's name, as every node knows it.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct Member {
     /// The sequence of the entry that it joined with.
     pub id: u64,
@@ -35,6 +35,9 @@ pub struct Member {
     /// The last entry that it had applied by then. It is 0 until this process has seen one.
     applied: u64,
     is_alive: bool,
+    pub(super) build: Build,
+    /// The digest of the settings in its files, or 0 if it has not offered any.
+    pub(super) settings: u64,
 }
 
 /// This node's present attempt to be a member.
@@ -48,25 +51,8 @@ pub struct Incarnation {
     confirmed_at: u64,
     /// Whether it has been declared dead, or its join was stale.
     is_out: bool,
-}
-
-/// The cluster as one node sees it.
-pub struct ClusterStatus {
-    pub is_member: bool,
-    /// The sequence of the last entry applied.
-    pub sequence: u64,
-    /// Whether this node's files differ from the settings that it serves by.
-    pub has_other_settings: bool,
-    /// The nodes that are alive.
-    pub nodes: Vec<NodeStatus>,
-}
-
-pub struct NodeStatus {
-    pub name: Arc<str>,
-    pub is_self: bool,
-    pub silent_ms: u64,
-    pub lag: u64,
-    pub clients: usize,
+    /// Whether its settings follow its join, and have yet to be read back. It serves nobody so long.
+    pub(super) is_offering: bool,
 }
 
 impl Member {
@@ -80,21 +66,28 @@ impl Member {
             self.seen_at,
         ]);
         row.put_u8(self.is_alive.into());
+        row.put_str(&self.build.version);
+        row.put_varints([self.build.features.0, self.settings]);
         journal.put(rows::NODES, name.as_bytes(), &row);
     }
 
     pub fn decode(row: &[u8]) -> Result<Self, Malformed> {
         let input = &mut Decoder::new(row);
-        Ok(Self {
+        let mut member = Self {
             id: input.varint()?,
             process: input.varint()?,
             incarnation: input.varint()?,
             number: input.varint()?,
             seen_at: input.varint()?,
-            lag: 0,
-            applied: 0,
             is_alive: input.u8()? != 0,
-        })
+            ..Self::default()
+        };
+        // Format 1 ends here.
+        if !input.is_empty() {
+            member.build.version = input.str()?.into();
+            (member.build.features, member.settings) = (Features(input.varint()?), input.varint()?);
+        }
+        Ok(member)
     }
 }
 
@@ -104,9 +97,16 @@ impl ClusterState {
         self.members.iter().filter(|(_, member)| member.is_alive)
     }
 
-    /// The fewest nodes that are more than half of the living.
-    pub(super) fn majority(&self) -> usize {
-        self.living().count() / 2 + 1
+    /// Changes what is known of a node whose entry counts.
+    pub(super) fn update_member(
+        &mut self,
+        journal: &mut Journal,
+        name: &str,
+        change: impl FnOnce(&mut Member),
+    ) {
+        let member = (self.members.get_mut(name)).expect("only a member's entry counts");
+        change(member);
+        member.store(name, journal);
     }
 
     /// Whether the stream has gone on for so long without this node that it has missed a heartbeat.
@@ -130,7 +130,8 @@ impl ClusterState {
             member.is_alive = false;
             member.store(name, cx.journal);
             let id = member.id;
-            state.set_quorum(self.majority());
+            self.pieces.remove(cx.journal, id);
+            self.count_members(state);
             state.forget_proposer(cx, id);
         }
     }
@@ -139,6 +140,11 @@ impl ClusterState {
 impl Replica {
     #[inline]
     pub(super) fn is_member(&self, clock: u64) -> bool {
+        self.has_lease(clock) && !self.incarnation.is_offering
+    }
+
+    #[inline]
+    fn has_lease(&self, clock: u64) -> bool {
         let Incarnation {
             id,
             confirmed_at,
@@ -171,11 +177,19 @@ impl Replica {
             silent_ms: clock.saturating_sub(member.seen_at),
             lag: member.lag,
             clients: state.count_links(member.id),
+            version: Some(member.build.version.clone()).filter(|it| !it.is_empty()),
+            features: member.build.features,
+            settings_agree: (member.settings != 0)
+                .then_some(member.settings == self.cluster.settings_digest),
+            state_agrees: (*name == self.name)
+                .then_some(true)
+                .or_else(|| self.agreement.agrees(name)),
         });
         ClusterStatus {
             is_member: self.is_member(clock),
             sequence: self.applied(),
             has_other_settings: !self.differences.is_empty(),
+            features: state.features(),
             nodes: nodes.collect(),
         }
     }
@@ -207,10 +221,14 @@ impl Replica {
         self.signals.clear();
         self.awaiting_nodes.clear();
         let offer = &self.intent.offer(&self.settings.encode());
-        if !self.has_joined {
-            self.control(&Control::Join(offer));
-        } else if self.control(&Control::Rejoin) && self.intent != Intent::Keep {
-            self.control(&Control::Configure(offer));
+        // A join must be whole in its entry, so settings that are too large for that follow it.
+        let is_whole = !self.has_joined && self.proposals.fits(offer.len());
+        self.control(&match self.has_joined {
+            true => Control::Rejoin(self.build.clone()),
+            false => Control::Join(if is_whole { offer } else { &[] }, self.build.clone()),
+        });
+        if !is_whole {
+            self.incarnation.is_offering = self.control(&Control::Configure(offer));
         }
     }
 
@@ -227,19 +245,14 @@ impl Replica {
         header: &Header<'_>,
         commands: &[u8],
     ) -> Result<bool, ReplicaError> {
-        let known = self
-            .cluster
-            .members
-            .get(header.node)
-            .copied()
-            .unwrap_or_default();
-        if header.incarnation <= known.incarnation {
+        let known = self.cluster.members.get(header.node);
+        if let Some(known) = known.filter(|it| header.incarnation <= it.incarnation) {
             let is_its = (header.incarnation, header.process) == (known.incarnation, known.process);
             return Ok(is_its && known.is_alive && header.number == known.number + 1);
         }
         let is_join = header.is_join() && commands.first() == Some(&wire::JOIN);
         let is_rejoin = header.is_join() && commands.first() == Some(&wire::REJOIN);
-        let has_kept_name = header.process == known.process;
+        let has_kept_name = known.is_some_and(|it| it.process == header.process);
         let came_back_too_late = is_rejoin && !has_kept_name && self.is_own_entry(header);
         let replaces_us = header.node == &*self.name && self.incarnation.id.is_some();
         if came_back_too_late || (is_join && replaces_us && header.process != self.process) {
@@ -267,7 +280,7 @@ impl Replica {
                 ..Member::default()
             };
             cluster.members.insert(header.node.into(), member);
-            state.set_quorum(cluster.majority());
+            cluster.count_members(state);
         }
         let member = (cluster.members.get_mut(header.node)).expect("only a member's entry counts");
         (member.number, member.seen_at) = (header.number, cluster.clock);
@@ -297,7 +310,7 @@ impl Replica {
     }
 
     pub(super) fn must_fence(&self, clock: u64) -> bool {
-        self.incarnation.is_out || self.incarnation.id.is_some() && !self.is_member(clock)
+        self.incarnation.is_out || self.incarnation.id.is_some() && !self.has_lease(clock)
     }
 
     pub(super) fn next_deadline(&self, held_until: u64) -> Option<u64> {

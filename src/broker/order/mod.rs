@@ -14,19 +14,20 @@ mod fields;
 pub mod fuzzing;
 mod membership;
 mod moves;
+mod pieces;
 mod proposals;
 mod rendezvous;
 mod replica;
 mod settings;
 mod sharing;
 mod time;
+mod upgrades;
 mod wire;
 
 pub use binding::{Binding, ClusterState};
 pub use chain::{Chain, Fingerprint, Lineage};
-pub use membership::{ClusterStatus, NodeStatus};
 pub use replica::{Replica, ReplicaError};
-pub use settings::Settings;
+pub use settings::{Settings, SharedPart};
 
 use super::notice::{Durability, Proposal, Role, Signal};
 use super::state::{Command, Context, Mode, Rules, State};
@@ -140,6 +141,13 @@ impl Order {
             (Proposal::Rendezvous(request), Self::Replicated(replica)) => {
                 replica.rendezvous(request);
                 return Ok(None);
+            }
+            (Proposal::Status(request), order) => {
+                let status = order.replica().map(|it| it.status(state, cx.now.clock));
+                return Ok(Some(Signal::Status(
+                    request,
+                    status.unwrap_or_default().into(),
+                )));
             }
             (Proposal::Command(command), _) => (
                 self.propose(state, cx, &command),

@@ -6,6 +6,8 @@ use bytes::Bytes;
 
 use super::chain::KEPT_HASHES;
 use super::entry::{ENVELOPE_BYTES, Header};
+use super::pieces::MAX_COMMAND_BYTES;
+use super::wire::{self, Control};
 use crate::broker::state::turn_work;
 use crate::store::Now;
 
@@ -16,13 +18,15 @@ const ENTRY_BYTES: usize = 128 << 10;
 const ENTRY_TURNS: usize = 4;
 /// Every client's commands wait behind those on their way, so those are kept to this many turns.
 const PENDING_TURNS: usize = 8;
+/// This is more than a piece or a join takes beside its bytes.
+const FRAMING_BYTES: usize = 128;
 /// Clients are not read from while this many entries wait to be taken.
 const MAX_UNSENT_ENTRIES: usize = 32;
 
 #[derive(Default)]
 pub struct Proposals {
-    /// The most that one command may take. It is 0 until NATS has said.
-    pub max_command_bytes: usize,
+    /// The most that a command may take and still be whole. It is 0 until NATS has said.
+    max_command_bytes: usize,
     /// The commands of entries to come. The last is still growing.
     unsent: VecDeque<Vec<u8>>,
     /// How many commands the last of them has.
@@ -36,7 +40,12 @@ pub struct Proposals {
 
 impl Proposals {
     pub fn set_max_entry_bytes(&mut self, bytes: usize) {
-        self.max_command_bytes = bytes.saturating_sub(ENVELOPE_BYTES);
+        self.max_command_bytes = bytes.saturating_sub(ENVELOPE_BYTES).max(2 * FRAMING_BYTES);
+    }
+
+    /// Whether a join that holds this many bytes fits an entry.
+    pub fn fits(&self, bytes: usize) -> bool {
+        bytes + FRAMING_BYTES <= self.max_command_bytes
     }
 
     /// Forgets everything, for a new incarnation.
@@ -56,7 +65,7 @@ impl Proposals {
         self.unsent.back_mut().expect("one was just added")
     }
 
-    /// Returns false, and queues nothing, if the command does not fit an entry.
+    /// Returns false, and queues nothing, if the command is over `MAX_COMMAND_BYTES`.
     #[inline]
     pub fn push(&mut self, work: usize, encode: impl FnOnce(&mut Vec<u8>)) -> bool {
         let max = self.max_command_bytes;
@@ -66,8 +75,8 @@ impl Proposals {
         let start = entry.len();
         encode(entry);
         if entry.len() - start > max {
-            entry.truncate(start);
-            return false;
+            let command = entry.split_off(start);
+            return self.push_pieces(work, &command);
         }
         if start > 0 && (is_too_much || entry.len() > ENTRY_BYTES.min(max)) {
             let next = entry.split_off(start);
@@ -78,6 +87,27 @@ impl Proposals {
         self.waiting_commands += 1;
         *self.work.back_mut().expect("an entry is open") += work;
         self.total_work += work;
+        true
+    }
+
+    /// Pieces are no larger than other entries, so that those of other nodes pass between them.
+    #[cold]
+    fn push_pieces(&mut self, work: usize, command: &[u8]) -> bool {
+        // Before NATS has said what fits, nothing that is queued would be sent.
+        if command.len() > MAX_COMMAND_BYTES || self.max_command_bytes == 0 {
+            return false;
+        }
+        // The open entry would keep the whole command's room.
+        self.open_entry().shrink_to_fit();
+        let size = self.max_command_bytes.min(ENTRY_BYTES) - FRAMING_BYTES;
+        let mut pieces = command.chunks(size).peekable();
+        while let Some(bytes) = pieces.next() {
+            let is_last = pieces.peek().is_none();
+            let piece = Control::Piece { bytes, is_last };
+            self.push(if is_last { work } else { 0 }, |out| {
+                wire::put_control(out, &piece)
+            });
+        }
         true
     }
 

@@ -9,8 +9,10 @@ use super::agreement::Agreement;
 use super::entry::{self, Header};
 use super::membership::Incarnation;
 use super::moves::Inquiries;
+use super::pieces::MAX_COMMAND_BYTES;
 use super::proposals::Proposals;
 use super::sharing::Intent;
+use super::upgrades::Build;
 use super::wire::{self, Control};
 use super::{Binding, ClusterState, Fingerprint, Lineage, REPLICATED, Settings};
 use crate::broker::notice::{Notice, Signal};
@@ -18,18 +20,28 @@ use crate::broker::state::{Command, Context, Fullness, State};
 use crate::log::Journal;
 use crate::store::Now;
 
-/// What a packet may grow by as a command.
-const COMMAND_OVERHEAD: usize = 1024;
-
 /// After any of these the node must stop.
 #[derive(Debug, thiserror::Error)]
 pub enum ReplicaError {
     #[error("the stream went from entry {applied} to entry {next}, so entries are missing")]
     Gap { applied: u64, next: u64 },
-    #[error("entry {0} of the stream fails its checksum, or was not written by Caddis")]
+    #[error(
+        "entry {0} of the stream fails its checksum, or was not written by Caddis: start this node on \
+         a backup of one that got past it, or if none did, run `caddis data detach` on this node's \
+         folder and found a new cluster from it"
+    )]
     Corrupt(u64),
     #[error("entry {0} of the stream was written by a newer version of Caddis: upgrade this node")]
     Newer(u64),
+    #[error(
+        "at entry {0} of the stream every other node had a newer version of Caddis, whose features \
+         are now in use: upgrade this node"
+    )]
+    Outdated(u64),
+    #[error(
+        "the cluster uses {0}, and this node was built without that feature: run a build that has it"
+    )]
+    LacksFeature(&'static str),
     #[error(
         "after entry {0} of the stream this node's state differs from the other nodes', so it stops \
          serving: move its data folder aside, and start it again to fill a new one from the cluster"
@@ -37,9 +49,7 @@ pub enum ReplicaError {
     Diverged(u64),
     #[error("another broker has joined as node {0:?}: give each its own cluster.node")]
     NameTaken(Arc<str>),
-    #[error(
-        "the settings and the ACL take {0} bytes, which is more than NATS's max_payload allows"
-    )]
+    #[error("the settings and the ACL take {0} bytes, and a cluster shares at most 1 GiB")]
     SettingsTooLarge(usize),
     #[error(
         "the cluster has [auth] and this node has none, so it would let everyone in: give it the \
@@ -56,6 +66,7 @@ pub enum ReplicaError {
 pub struct Replica {
     pub(super) cluster: ClusterState,
     pub(super) name: Arc<str>,
+    pub build: Build,
     /// It tells this process's entries from those of an earlier one.
     pub(super) process: u64,
     /// Whether this process has ever been a member.
@@ -86,10 +97,11 @@ impl Replica {
         settings: Settings,
     ) -> Self {
         state.set_mode(REPLICATED);
-        state.set_quorum(cluster.majority());
+        cluster.count_members(state);
         Self {
             cluster,
             name: name.into(),
+            build: Build::own(),
             process,
             has_joined: false,
             incarnation: Incarnation::default(),
@@ -138,18 +150,21 @@ impl Replica {
         self.cluster.unbind(state, cx);
     }
 
-    /// Returns the size of the largest packet that fits an entry.
-    pub fn set_max_entry_bytes(
+    /// Fails if this node may not join.
+    pub fn prepare_to_join(
         &mut self,
         state: &State,
-        bytes: usize,
-    ) -> Result<usize, ReplicaError> {
+        max_entry_bytes: usize,
+    ) -> Result<(), ReplicaError> {
+        self.check_version(state)?;
+        self.check_features(state)?;
         self.check_auth(state)?;
-        self.proposals.set_max_entry_bytes(bytes);
-        let most = (self.proposals.max_command_bytes).saturating_sub(COMMAND_OVERHEAD);
+        self.proposals.set_max_entry_bytes(max_entry_bytes);
         match self.settings.encode().len() {
-            settings if settings > most => Err(ReplicaError::SettingsTooLarge(settings)),
-            _ => Ok(most),
+            bytes if bytes > MAX_COMMAND_BYTES - (1 << 20) => {
+                Err(ReplicaError::SettingsTooLarge(bytes))
+            }
+            _ => Ok(()),
         }
     }
 
@@ -273,8 +288,10 @@ impl Replica {
         self.review_membership(&header);
         self.end_rendezvous();
         outcome?;
+        self.check_version(state)?;
         // Until a node proposes it is catching up, through settings that may no longer hold.
         if self.incarnation.number != 0 {
+            self.check_features(state)?;
             self.check_auth(state)?;
         }
         Ok(lineage)
@@ -294,9 +311,9 @@ impl Replica {
         self.note_entry(state, cx, header);
         self.cluster.keep_time(state, cx, header);
         self.note_sign_of_life(state, cx.proposer, header.applied, own_clock);
-        self.apply_encoded(state, cx, header, commands)?;
+        self.apply_encoded(state, cx, header, commands, false)?;
         // The settings may have changed while this node was not a member.
-        if header.is_join() && self.is_own_entry(header) {
+        if header.is_join() && self.is_own_entry(header) && !self.incarnation.is_offering {
             self.log_differences(state);
         }
         self.cluster.mark_silent_nodes_dead(state, cx);
@@ -321,19 +338,38 @@ impl Replica {
             ReplicaError::Corrupt(self.applied()),
         );
         match control {
-            Control::Join(offer) => {
-                self.apply_settings(state, cx, header, offer)
-                    .or(Err(corrupt))?;
+            Control::Join(offer, build) => {
+                self.note_build(state, cx, header, build);
+                if !offer.is_empty() {
+                    self.apply_settings(state, cx, header, offer)
+                        .or(Err(corrupt))?;
+                }
                 // The first join starts those of the lone broker that the folder came from.
-                if self.cluster.members.len() == 1 || state.rules().is_format_1 {
+                let is_format_1 =
+                    state.rules().is_format_1 && header.version == entry::FIRST_VERSION;
+                if self.cluster.members.len() == 1 || is_format_1 {
                     state.start_graces(cx);
                 }
                 self.signals.push_back(Signal::Joined);
             }
-            Control::Rejoin => self.signals.push_back(Signal::Joined),
-            Control::Configure(offer) => self
-                .apply_settings(state, cx, header, offer)
-                .or(Err(corrupt))?,
+            Control::Rejoin(build) => {
+                self.note_build(state, cx, header, build);
+                self.signals.push_back(Signal::Joined);
+            }
+            Control::Configure(offer) => {
+                let was_offering = self.incarnation.is_offering;
+                self.apply_settings(state, cx, header, offer)
+                    .or(Err(corrupt))?;
+                if was_offering && is_own {
+                    self.signals.push_back(Signal::Joined);
+                }
+            }
+            Control::Piece { bytes, is_last } => {
+                let whole = (self.cluster.pieces).add(cx.journal, cx.proposer, bytes, is_last);
+                if let Some(command) = whole.or(Err(corrupt))? {
+                    self.apply_encoded(state, cx, header, &command, true)?;
+                }
+            }
             Control::Leave => self.cluster.mark_dead(state, cx, header.node),
             Control::Padding(_) => {}
             Control::Ask(node) => self.apply_question(node, is_own),
@@ -342,6 +378,17 @@ impl Replica {
             }
         }
         Ok(())
+    }
+
+    fn note_build(
+        &mut self,
+        state: &mut State,
+        cx: &mut Context<'_>,
+        header: &Header<'_>,
+        build: Build,
+    ) {
+        (self.cluster).update_member(cx.journal, header.node, |it| it.build = build);
+        self.cluster.count_members(state);
     }
 
     /// Passes on a notice if it is for this node.

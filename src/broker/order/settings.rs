@@ -8,6 +8,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 
 use super::ClusterState;
+use super::chain::digest;
 use crate::auth::{Identity, Policy};
 use crate::broker::state::rows::{self, decode_number, decode_optional, put_optional};
 use crate::broker::state::{BridgeRules, Context, Rules, State};
@@ -33,6 +34,13 @@ pub struct Settings {
     pub rules: Rules,
     /// Whether the node was started with `--apply-settings`.
     pub(super) is_imposed: bool,
+}
+
+/// The shared settings that a reload can change.
+#[derive(Clone, Copy)]
+pub enum SharedPart {
+    Acl,
+    History,
 }
 
 /// The limits that both formats share, in their order.
@@ -249,6 +257,22 @@ impl Settings {
         values
     }
 
+    pub(super) fn agrees_on(&self, part: SharedPart, other: &Self) -> bool {
+        let [own, other] = [self, other].map(|settings| {
+            let mut out = Vec::new();
+            match part {
+                SharedPart::Acl => settings.rules.policy.encode_rules(&mut out),
+                SharedPart::History => {
+                    let values = settings.values().into_iter();
+                    let values = values.filter(|(key, _)| key.starts_with("history."));
+                    values.for_each(|(_, value)| out.put_str(&value));
+                }
+            }
+            out
+        });
+        own == other
+    }
+
     /// Says how this node's settings differ from the cluster's.
     pub(super) fn differences(&self, cluster: &Self) -> Vec<String> {
         let pairs = self.values().into_iter().zip(cluster.values());
@@ -257,20 +281,7 @@ impl Settings {
                 format!("{key} is {own} here and {shared} in the cluster")
             })
             .collect();
-        let [own_rules, shared_rules] = [self, cluster].map(|settings| {
-            let mut rules = Vec::new();
-            settings.rules.policy.encode_rules(&mut rules);
-            rules
-        });
-        let (own, shared) = (&self.rules.bridges, &cluster.rules.bridges);
-        let unlike =
-            (own.iter().chain(shared)).filter(|it| !own.contains(it) || !shared.contains(it));
-        for name in std::collections::BTreeSet::from_iter(unlike.map(|it| &it.name)) {
-            differences.push(format!(
-                "the bridge {name:?} is not as in the cluster, so this node does not run it"
-            ));
-        }
-        if own_rules != shared_rules {
+        if !self.agrees_on(SharedPart::Acl, cluster) {
             differences.push("the ACL or auth.admins is not the cluster's".to_owned());
         }
         differences
@@ -287,7 +298,7 @@ impl ClusterState {
     ) -> Result<(), Malformed> {
         let settings = Settings::in_force(state).overlay(encoded)?;
         cx.journal.put(rows::BROKER, rows::SETTINGS, encoded);
-        self.settings = encoded.to_vec();
+        (self.settings, self.settings_digest) = (encoded.to_vec(), digest(&[encoded]));
         state.set_rules(cx, settings.rules);
         Ok(())
     }

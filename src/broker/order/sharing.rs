@@ -6,7 +6,7 @@
 
 use super::chain::digest;
 use super::entry::Header;
-use super::settings::{FORMAT_2, Settings, has_auth};
+use super::settings::{FORMAT_2, Settings, SharedPart, has_auth};
 use super::wire::Control;
 use super::{Replica, ReplicaError};
 
@@ -106,6 +106,10 @@ impl Replica {
         let chosen = self.choose_settings(state, &intent, encoded)?;
         let has_changed = chosen != self.cluster.settings;
         self.cluster.adopt_settings(state, cx, &chosen)?;
+        (self.cluster).update_member(cx.journal, header.node, |it| {
+            it.settings = digest(&[encoded])
+        });
+        self.incarnation.is_offering &= !self.is_own_entry(header);
         let is_own = self.is_own_entry(header) && self.settings.encode() == encoded;
         if is_own {
             self.intent = Intent::Keep;
@@ -187,10 +191,15 @@ impl Replica {
         self.differences = differences;
     }
 
+    /// Whether a part of this node's files is in force, or `None` while it is on its way.
+    pub fn is_in_force(&self, state: &State, part: SharedPart) -> Option<bool> {
+        (self.intent == Intent::Keep)
+            .then(|| self.settings.agrees_on(part, &Settings::in_force(state)))
+    }
+
     /// Offers the cluster what this node has reloaded from its files.
     pub(super) fn share_reloaded(&mut self, change: impl FnOnce(&mut Rules)) {
         let before = self.settings.encode();
-        let earlier = self.settings.rules.clone();
         change(&mut self.settings.rules);
         let encoded = self.settings.encode();
         if encoded == before {
@@ -202,10 +211,7 @@ impl Replica {
         {
             self.intent = intent;
         } else {
-            tracing::error!(
-                "the ACL and [history] are larger than NATS's max_payload, so the old ones stay"
-            );
-            self.settings.rules = earlier;
+            tracing::error!("the ACL and [history] take over 1 GiB, so the old ones stay");
         }
     }
 }

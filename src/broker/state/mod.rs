@@ -23,6 +23,7 @@ mod ending;
 mod erasure;
 mod event;
 mod expiry;
+mod features;
 mod filter;
 mod groups;
 mod history;
@@ -83,6 +84,7 @@ pub use ending::is_ended;
 pub use erasure::{Edge, ErasureJob, ErasureStep};
 pub use event::{DropCause, Event, Events, Reveals};
 pub use expiry::{Postponement, Purge, seconds_after};
+pub use features::Features;
 pub use filter::{Filter, group_of, inner_of, is_shared};
 pub use groups::{Assignee, Assignment};
 pub use history::is_store_topic;
@@ -162,6 +164,7 @@ impl Rules {
 pub struct State {
     mode: Mode,
     rules: Rules,
+    features: Features,
     edition: Arc<Edition>,
     review: Option<Review>,
     /// Whether the log is being read back, so that the rows to come say what follows from a change.
@@ -224,6 +227,7 @@ impl State {
         Self {
             mode,
             edition: Edition::of(&rules.policy, users.roles()),
+            features: Features::default(),
             review: None,
             is_recovering: true,
             sessions: SlotMap::with_key(),

@@ -37,6 +37,8 @@ pub const PARKED: u8 = 12;
 pub const RELEASES: u8 = 13;
 /// Standing groups' settings and failed messages, by their consumers' numbers.
 pub const GROUPS: u8 = 14;
+/// In a cluster, the pieces of unfinished commands, by node's id and place.
+pub const PIECES: u8 = 19;
 /// Deletions of retained messages that are under way, by number.
 pub const CLEARINGS: u8 = 20;
 /// The erasures that have steps left, by number.

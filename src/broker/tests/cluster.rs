@@ -2,7 +2,9 @@
 
 mod agreement;
 mod detaching;
+mod pieces;
 mod settings;
+mod upgrades;
 
 use std::time::Duration;
 

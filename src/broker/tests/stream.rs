@@ -14,7 +14,7 @@ use crate::broker::{Binding, Core, Lineage};
 use crate::log::Snapshot;
 use crate::log::sim::SimDisk;
 
-const MAX_ENTRY_BYTES: usize = 8 << 10;
+pub const MAX_ENTRY_BYTES: usize = 8 << 10;
 const MAX_UNCONFIRMED: usize = 3;
 /// The nodes' states are compared after every so many entries.
 const COMPARE_EVERY: u64 = 5;

@@ -2,6 +2,7 @@
 
 mod bridge;
 mod client_events;
+mod cluster;
 mod connection;
 mod connector;
 mod erase;
@@ -75,6 +76,8 @@ pub(super) enum ClientCommand {
     User(user::UserArgs),
     /// Name rules that users share
     Role(user::RoleArgs),
+    /// Show a cluster's nodes
+    Cluster(cluster::Args),
     /// Send any request
     Request(request::Args),
 }
@@ -104,6 +107,7 @@ impl ClientCommand {
                 Self::Group(args) => group::run(args).await,
                 Self::User(args) => user::run_user(args).await,
                 Self::Role(args) => user::run_role(args).await,
+                Self::Cluster(args) => cluster::run(args).await,
                 Self::Request(args) => request::run(args).await,
             }
         });

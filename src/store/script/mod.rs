@@ -31,7 +31,7 @@ pub use loading::{Script, ScriptCall};
 pub use lua::{STACK_SIZE, Sandbox};
 pub use plan::{KeySnapshot, Plan, may_use};
 
-use super::{Code, Result};
+use super::Code;
 
 /// Whether this build has the interpreter.
 pub const HAS_INTERPRETER: bool = cfg!(feature = "scripts");
@@ -44,14 +44,6 @@ pub struct Success {
     pub plan: Plan,
 }
 
-/// Refuses what needs the interpreter in a build that lacks it.
-pub fn require_interpreter() -> Result<()> {
-    match HAS_INTERPRETER {
-        true => Ok(()),
-        false => Err(missing_interpreter()),
-    }
-}
-
-fn missing_interpreter() -> super::Error {
+pub fn missing_interpreter() -> super::Error {
     Code::ScriptError.because("this broker was built without the scripts feature")
 }

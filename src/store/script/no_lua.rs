@@ -1,6 +1,6 @@
 //! What takes the sandbox's place in a build without the `scripts` feature.
 //!
-//! Requests that need it are refused as they are parsed, so nothing gets this far.
+//! The state refuses requests that need it, so only wills get this far.
 
 use super::{KeySnapshot, Script, ScriptBudget, ScriptCall, Success, missing_interpreter};
 use crate::auth::Rights;

@@ -2,6 +2,7 @@
 
 mod admin_log;
 mod client_queries;
+mod cluster;
 mod counts;
 mod describe;
 mod erase;
@@ -175,6 +176,7 @@ impl Delivery {
                 return self.count_for(view, requester, self.list_groups(view, &paging));
             }
             Action::User(op) => view.read_users(&op),
+            Action::ClusterStatus => return self.ask_for_status(view, requester),
             Action::Erase(op) => return self.dry_run(view, requester, &op),
             Action::Session(SessionOp::List(query)) => {
                 return self.list_sessions(view, requester, query);

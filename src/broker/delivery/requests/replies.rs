@@ -124,13 +124,13 @@ impl Delivery {
             }
         }
         if !elsewhere.is_empty() && !is_everywhere {
-            let why = "it is for another node, and larger than NATS's max_payload";
             let forwarded = match reply.reply.holds_password() {
                 true => &reply
                     .reply
                     .withheld(Code::Forbidden, "a password does not leave its node"),
                 false => &reply.reply,
             };
+            let why = "it is for another node, and larger than the cluster's stream allows";
             self.notify(Notice::Forward(Box::new(ForwardedReply {
                 payload: reply.payload(forwarded),
                 fallback: Some(reply.payload(&reply.reply.withheld(Code::TooLarge, why))),

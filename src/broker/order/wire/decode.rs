@@ -8,8 +8,8 @@ use crate::broker::notice::{ForwardedReply, Successor};
 use crate::broker::state::rows::{decode_identity, decode_ranges};
 use crate::broker::state::{
     Assignee, Assignment, BridgeCommand, BridgeStep, CallId, ClientAction, ConnectRequest,
-    CursorMove, CursorPosition, DeadLetter, DeliveryOptions, ErasureStep, Inheritance, Link,
-    LinkRequest, OutboxProgress, Postponement, Publication, Purge, Receipt, Refusal, Report,
+    CursorMove, CursorPosition, DeadLetter, DeliveryOptions, ErasureStep, Features, Inheritance,
+    Link, LinkRequest, OutboxProgress, Postponement, Publication, Purge, Receipt, Refusal, Report,
     ScriptEnd, ScriptOutcome, SeekStep, SeekStepKind, Setback, Shortage, Start, Will,
 };
 use crate::log::codec::Malformed;
@@ -143,11 +143,15 @@ pub fn decode<'p, 'a>(
             fallback: None,
         }))),
 
-        JOIN => Item::Control(Control::Join(fields.bytes(1)?)),
-        REJOIN => Item::Control(Control::Rejoin),
+        JOIN => Item::Control(Control::Join(fields.bytes(1)?, decode_build(fields)?)),
+        REJOIN => Item::Control(Control::Rejoin(decode_build(fields)?)),
         CONFIGURE => Item::Control(Control::Configure(fields.bytes(1)?)),
         LEAVE => Item::Control(Control::Leave),
         PADDING => Item::Control(Control::Padding(fields.bytes(1)?)),
+        PIECE => Item::Control(Control::Piece {
+            bytes: fields.bytes(1)?,
+            is_last: fields.byte(2)? != 0,
+        }),
         ASK => Item::Control(Control::Ask(fields.number(1)?)),
         DIGEST => Item::Control(Control::Digest {
             sequence: fields.number(1)?,
@@ -157,6 +161,16 @@ pub fn decode<'p, 'a>(
     };
     fields.end()?;
     Ok(item)
+}
+
+fn decode_build(fields: &mut FieldReader<'_>) -> Result<Build, Malformed> {
+    Ok(match fields.has_tags {
+        true => Build {
+            version: fields.str(2)?.into(),
+            features: Features(fields.number(3)?),
+        },
+        false => Build::default(),
+    })
 }
 
 fn optional_text(text: &str) -> Option<Arc<str>> {

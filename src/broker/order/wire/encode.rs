@@ -355,8 +355,14 @@ pub fn put_notice(out: &mut Vec<u8>, notice: &Notice) {
 
 pub fn put_control(out: &mut Vec<u8>, control: &Control<'_>) {
     match *control {
-        Control::Join(offer) => FieldWriter::new(out, JOIN).bytes(1, offer).end(),
-        Control::Rejoin => FieldWriter::new(out, REJOIN).end(),
+        Control::Join(offer, ref build) => {
+            put_build(FieldWriter::new(out, JOIN).bytes(1, offer), build)
+        }
+        Control::Rejoin(ref build) => put_build(&mut FieldWriter::new(out, REJOIN), build),
+        Control::Piece { bytes, is_last } => FieldWriter::new(out, PIECE)
+            .bytes(1, bytes)
+            .number(2, is_last)
+            .end(),
         Control::Configure(offer) => FieldWriter::new(out, CONFIGURE).bytes(1, offer).end(),
         Control::Leave => FieldWriter::new(out, LEAVE).end(),
         Control::Padding(bytes) => FieldWriter::new(out, PADDING).bytes(1, bytes).end(),
@@ -366,4 +372,11 @@ pub fn put_control(out: &mut Vec<u8>, control: &Control<'_>) {
             .number(2, digest)
             .end(),
     }
+}
+
+fn put_build(fields: &mut FieldWriter<'_>, build: &Build) {
+    fields
+        .bytes(2, &*build.version)
+        .number(3, build.features.0)
+        .end();
 }

@@ -11,6 +11,7 @@ pub use encode::{put_command, put_control, put_notice};
 
 use super::entry::{FIRST_VERSION, Header};
 use super::fields::FieldReader;
+use super::upgrades::Build;
 use super::{Replica, ReplicaError};
 use crate::broker::notice::Notice;
 use crate::broker::state::{Command, Context, DisconnectCause, State};
@@ -48,6 +49,7 @@ const END_SCRIPT: u8 = 32;
 const ERASE: u8 = 40;
 const PADDING: u8 = 41;
 const TRIM_BUDGETS: u8 = 42;
+const PIECE: u8 = 43;
 const BRIDGE: u8 = 56;
 const OPEN_LINK: u8 = 57;
 const BARRIER: u8 = 50;
@@ -76,13 +78,19 @@ const SCRIPT_CODES: [Code; 6] = [
 
 /// What one node's `Order` says to the others'. An offer is a node's settings, with its intent.
 pub enum Control<'a> {
-    Join(&'a [u8]),
+    /// Its offer is empty if a `Configure` follows with it.
+    Join(&'a [u8], Build),
     /// Joins as a process that has been a member. It never takes the name from another.
-    Rejoin,
+    Rejoin(Build),
     Configure(&'a [u8]),
     Leave,
     /// Asks the node with this id for a sign of life.
     Ask(u64),
+    /// A part of a command that is larger than an entry may be.
+    Piece {
+        bytes: &'a [u8],
+        is_last: bool,
+    },
     /// Only takes up room in the stream.
     Padding(&'a [u8]),
     /// Gives the digest of the node's state after the entry with this sequence.
@@ -110,6 +118,7 @@ impl Replica {
         cx: &mut Context<'_>,
         header: &Header<'_>,
         commands: &[u8],
+        is_assembled: bool,
     ) -> Result<(), ReplicaError> {
         let (input, has_tags) = (Decoder::new(commands), header.version != FIRST_VERSION);
         let (mut fields, sequence) = (FieldReader { input, has_tags }, self.applied());
@@ -118,6 +127,9 @@ impl Replica {
             match decode(&mut fields, state, &mut parts).or(Err(ReplicaError::Corrupt(sequence)))? {
                 Item::Command(command) => state.apply(cx, &command),
                 Item::Notice(notice) => self.apply_notice(cx.proposer, notice),
+                Item::Control(Control::Piece { .. }) if is_assembled => {
+                    return Err(ReplicaError::Corrupt(sequence));
+                }
                 Item::Control(control) => self.apply_control(state, cx, header, control)?,
                 Item::Stale => {}
                 Item::Unknown => return Err(ReplicaError::Newer(sequence)),

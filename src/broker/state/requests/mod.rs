@@ -170,7 +170,8 @@ impl State {
                 action.only_reads() || matches!(action, Action::Script(ScriptOp::List));
             cx.emit(self, Event::AdminOp(&caller, only_reads));
         }
-        let (reply, reveals) = match caller.check_op().and(action) {
+        let exists = caller.spec.map_or(Ok(()), |it| self.require_op(it.name));
+        let (reply, reveals) = match exists.and(caller.check_op()).and(action) {
             Err(error) => (error.into(), Reveals::Nothing),
             Ok(action) if action.only_reads() && caller.is_listening() => {
                 self.accept(cx, &mut caller);
@@ -198,9 +199,10 @@ impl State {
                     Err(error) => (error.into(), Reveals::Nothing),
                 }
             }
-            Ok(Action::Session(SessionOp::List(_) | SessionOp::Events { .. })) => {
-                (reply_of(Ok(())), Reveals::Nothing)
-            }
+            Ok(
+                Action::Session(SessionOp::List(_) | SessionOp::Events { .. })
+                | Action::ClusterStatus,
+            ) => (reply_of(Ok(())), Reveals::Nothing),
             Ok(Action::Session(SessionOp::Get { client_id })) => (
                 reply_of(self.session_named(&caller, client_id.as_deref())),
                 Reveals::Nothing,

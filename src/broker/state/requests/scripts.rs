@@ -62,7 +62,10 @@ pub fn asks_for_lua(topic: &str) -> bool {
 impl State {
     pub(super) fn handle_script_op(&mut self, cx: &mut Context<'_>, caller: Caller, op: ScriptOp) {
         let reply = match op {
-            ScriptOp::Lua(op) => return cx.emit(self, Event::ScriptRequested(caller, op)),
+            ScriptOp::Lua(op) => match self.require_scripts() {
+                Ok(()) => return cx.emit(self, Event::ScriptRequested(caller, op)),
+                Err(error) => error.into(),
+            },
             ScriptOp::List => Reply::success(&ScriptList {
                 scripts: self
                     .store()
@@ -137,6 +140,8 @@ impl State {
         match &end.outcome {
             ScriptOutcome::Compiled(script) => {
                 check_admin(rights, "script/load")?;
+                // A node without scripts may have joined since the request.
+                self.require_scripts()?;
                 if self.store().script(script.sha()).is_none() {
                     cx.fullness.check()?;
                     self.store.get_mut().load_script(script, cx.journal)?;

@@ -316,8 +316,8 @@ impl Delivery {
     }
 
     pub(in crate::broker::delivery) fn refuse_large_script(&mut self, mut end: Box<ScriptEnd>) {
-        let error =
-            Code::TooLarge.because("what the script writes is larger than NATS's max_payload");
+        let error = Code::TooLarge
+            .because("what the script writes is larger than the cluster's stream allows");
         let outcome = std::mem::replace(&mut end.outcome, ScriptOutcome::Failed(error.clone()));
         if !matches!(outcome, ScriptOutcome::Failed(earlier) if earlier.message == error.message) {
             self.propose(Command::EndScript(end));
