@@ -89,3 +89,17 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "The files of {{ $labels.instance }} differ from the cluster's settings, and are not in force. Its log says how."
+
+      - alert: CaddisStreamFault
+        expr: caddis_cluster_stream_fault == 1
+        for: 30s
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} finds the stream in NATS {{ $labels.cause }}. Its log says what to do."
+
+      - alert: CaddisNodeNotServing
+        expr: caddis_cluster_member == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} is not a member of its cluster, and refuses every client. Its log says why."

@@ -194,7 +194,7 @@ impl Receiver {
             let topic = message.name();
             tracing::error!(
                 ?topic,
-                "dropped a bridge's message: it is larger than NATS's max_payload"
+                "dropped a bridge's message: it is larger than the cluster's stream allows"
             );
         }
         Attempt::Retry(BACKED_UP_RETRY_MS)

@@ -302,7 +302,7 @@ impl Sender {
             core.step_bridge(self.run, BridgeStep::DeadLetter(entry.position, letter))
         };
         let too_large =
-            "; the dead letter has no payload, which NATS's max_payload has no room for";
+            "; the dead letter has no payload, which the cluster's stream has no room for";
         self.last_step =
             propose(why, true).or_else(|| propose(&format!("{why}{too_large}"), false));
         // If the same message comes again, an erasure was in the way.

@@ -210,11 +210,6 @@ impl Core {
         self.order.role(self.now.clock).is_member
     }
 
-    /// This node's place among the living, by name, while it is a member.
-    pub fn rank(&self) -> Option<usize> {
-        self.order.replica()?.rank(self.now.clock)
-    }
-
     /// It is `None` in a lone broker.
     pub fn cluster_status(&self) -> Option<ClusterStatus> {
         Some(self.order.replica()?.status(&self.state, self.now.clock))

@@ -25,7 +25,7 @@ pub(super) struct Args {
 
 #[derive(clap::Subcommand)]
 enum DataCommand {
-    /// Check every checksum, and change nothing
+    /// Check every checksum, say how far a node's folder got, and change nothing
     Verify,
     /// Copy a consistent state, even from under a running broker
     Backup {
@@ -78,6 +78,13 @@ fn verify(snapshot: &Snapshot) -> CliResult {
     let mut out = io::stdout().lock();
     if let Some(write) = &report.unfinished_write {
         writeln!(out, "{write}")?;
+    }
+    if let Some(binding) = cluster::node_progress(snapshot)? {
+        let (sequence, id) = (binding.sequence, binding.stream);
+        writeln!(
+            out,
+            "a node's folder, as of entry {sequence} of the cluster {id:032x}"
+        )?;
     }
     if !report.damage.is_empty() {
         return Err(CliError::new(

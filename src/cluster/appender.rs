@@ -5,17 +5,27 @@
 
 use std::time::{Duration, Instant};
 
+use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::response::Response;
 use async_nats::{Subject, Subscriber};
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt};
 use serde::de::IgnoredAny;
 
+use super::health::Service;
 use super::{EntryStream, Fault};
 
 const RESEND_UNACKNOWLEDGED: Duration = Duration::from_millis(750);
 const RESEND_ACKNOWLEDGED: Duration = Duration::from_secs(5);
 const REPORT_INTERVAL: Duration = Duration::from_secs(10);
+
+/// How JetStream says that a server, the account or the stream is at its limit.
+const NO_ROOM: [ErrorCode; 4] = [
+    ErrorCode::INSUFFICIENT_RESOURCES,
+    ErrorCode::STORAGE_RESOURCES_EXCEEDED,
+    ErrorCode::ACCOUNT_RESOURCES_EXCEEDED,
+    ErrorCode::STREAM_STORE_FAILED,
+];
 
 pub struct Appender {
     stream: EntryStream,
@@ -30,6 +40,8 @@ pub struct Appender {
 
 impl Appender {
     pub async fn new(stream: &EntryStream) -> Result<Self, Fault> {
+        // What an earlier appender was left waiting for is no longer owed.
+        stream.nats.health.note_success(Service::Appends);
         let client = &stream.nats.client;
         let inbox = Subject::from(client.new_inbox());
         Ok(Self {
@@ -61,14 +73,20 @@ impl Appender {
     /// second, with the incarnation and number of the oldest.
     pub fn is_resend_due(&mut self, oldest: Option<(u64, u64)>) -> bool {
         self.count_answers();
+        let full_for = self.stream.nats.health.full_for(Instant::now());
         let max_wait = match self.unacknowledged {
             0 => RESEND_ACKNOWLEDGED,
-            _ => RESEND_UNACKNOWLEDGED,
+            _ => {
+                (full_for.unwrap_or_default() / 4).clamp(RESEND_UNACKNOWLEDGED, RESEND_ACKNOWLEDGED)
+            }
         };
         let is_due = match self.oldest.filter(|&(entry, _)| Some(entry) == oldest) {
             Some((_, since)) if since.elapsed() < max_wait => return false,
             unchanged => unchanged.is_some(),
         };
+        if is_due && self.unacknowledged > 0 && full_for.is_none() {
+            (self.stream.nats).blame(Service::Appends, "entries are not acknowledged");
+        }
         if is_due || oldest.is_none() {
             self.unacknowledged = 0;
         }
@@ -80,8 +98,16 @@ impl Appender {
         while let Some(Some(answer)) =
             tokio::task::coop::unconstrained(self.answers.next()).now_or_never()
         {
+            let health = &self.stream.nats.health;
             match serde_json::from_slice::<Response<IgnoredAny>>(&answer.payload) {
-                Ok(Response::Ok(_)) => self.unacknowledged = self.unacknowledged.saturating_sub(1),
+                Ok(Response::Ok(_)) => {
+                    health.note_success(Service::Appends);
+                    self.unacknowledged = self.unacknowledged.saturating_sub(1);
+                }
+                Ok(Response::Err { error }) if NO_ROOM.contains(&error.error_code()) => {
+                    health.note_success(Service::Appends);
+                    health.note_full(&error.to_string(), Instant::now());
+                }
                 Ok(Response::Err { error }) => self.report(&error.to_string()),
                 Err(_) => self.report("the stream has no leader"),
             }

@@ -3,23 +3,23 @@
 //! A cluster is founded only in a bucket that Caddis made and that is still empty. Someone may put
 //! objects there later, so removals look for those first.
 
+use std::collections::HashSet;
+
 use async_nats::jetstream::context::{CreateStreamError, CreateStreamErrorKind};
 use async_nats::jetstream::object_store::{self, ObjectInfo};
 use async_nats::jetstream::stream::Info;
 use base64::prelude::{BASE64_URL_SAFE, Engine as _};
 use serde_json::{Value, json};
 
-use super::joining::random;
-use super::metadata::{Metadata, StoredSnapshot};
+use super::metadata::Metadata;
+use super::parts::{ID_PREFIX, PartList};
 use super::{Fault, Nats};
 
+/// The last token of the subject of chunks that only take up room.
+pub(super) const PADDING: &str = "padding";
 const DESCRIPTION: &str = "Snapshots of a Caddis cluster";
 
-pub(super) fn snapshot_name(sequence: u64) -> String {
-    format!("snapshot-{sequence}-{:016x}", random())
-}
-
-/// Whether the subject is that of a snapshot's description. It ends in the object's name.
+/// Whether the subject is the description of a snapshot of format 1. It ends in the object's name.
 fn describes_snapshot(subject: &str) -> bool {
     let encoded = subject.rsplit('.').next().unwrap_or_default();
     let name = BASE64_URL_SAFE.decode(encoded).unwrap_or_default();
@@ -72,57 +72,64 @@ impl Nats {
         )))
     }
 
-    /// Removes the snapshots and the cluster metadata that came before `current`.
-    pub(super) async fn remove_old_snapshots(&self, current: &StoredSnapshot) -> Result<(), Fault> {
-        let (store, descriptions) = (self.store_stream(), self.subjects("M").await?);
+    /// Removes all of Caddis's that came before `metadata`, and is no part of its snapshot.
+    ///
+    /// An upload that may yet become current has read this metadata or later, so it loses nothing.
+    pub(super) async fn remove_obsolete(
+        &self,
+        metadata: &Metadata,
+        parts: &PartList,
+    ) -> Result<(), Fault> {
+        let (store, end) = (self.store_stream(), metadata.revision);
+        let current = metadata.snapshot.as_ref();
+        let descriptions = self.subjects("M").await?;
         if descriptions.iter().all(|it| describes_snapshot(it)) {
-            return self.purge(&store, None, current.starts_at).await;
+            self.purge(&store, None, current.map_or(0, |it| it.starts_at))
+                .await?;
+        } else {
+            tracing::warn!(
+                ?store,
+                "the store of snapshots holds other objects, which are left alone"
+            );
+            if current.is_some_and(|it| it.object.is_none()) {
+                self.remove_objects(&descriptions, end).await?;
+            }
         }
-        tracing::warn!(
-            ?store,
-            "the store of snapshots holds other objects, which are left alone"
-        );
+        let list = current.and_then(|it| it.list.as_ref());
+        let needed = HashSet::<&str>::from_iter(parts.values().chain(list).map(|it| &*it.id));
+        for subject in self.subjects("C").await? {
+            let id = subject.rsplit('.').next().unwrap_or_default();
+            let is_ours =
+                id.starts_with(ID_PREFIX) || id == PADDING || subject == self.metadata_subject();
+            if is_ours && !needed.contains(id) {
+                self.remove_chunks(id, end).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes the snapshots of format 1 from among the objects with these descriptions.
+    async fn remove_objects(&self, descriptions: &[String], end: u64) -> Result<(), Fault> {
+        let store = self.store_stream();
         for subject in descriptions.iter().filter(|it| describes_snapshot(it)) {
             let found = self.read_last(&store, subject).await?;
             let info = found.and_then(|(_, json)| serde_json::from_slice::<ObjectInfo>(&json).ok());
-            if let Some(info) = info.filter(|info| info.name != current.object) {
+            if let Some(info) = info {
                 // The description goes last, since only it says which chunks are ours.
-                for subject in [&self.chunks_subject(&info.nuid), subject] {
-                    self.purge(&store, Some(subject), current.starts_at).await?;
-                }
-            }
-        }
-        for subject in [self.padding_subject(), self.metadata_subject()] {
-            self.purge(&store, Some(&subject), current.starts_at)
-                .await?;
-        }
-        Ok(())
-    }
-
-    /// Removes the chunks of uploads that broke off, which may leave no room for the next.
-    pub(super) async fn remove_stray_chunks(&self, mut metadata: Metadata) -> Result<(), Fault> {
-        // Chunks with no description cannot be told from those of someone else's objects.
-        if !(self.subjects("M").await?.iter()).all(|it| describes_snapshot(it)) {
-            return Ok(());
-        }
-        // After this, no upload that is under way can become current, so its chunks may go too.
-        self.write_metadata(&mut metadata).await?;
-        let current = (metadata.snapshot.as_ref()).map(|it| self.chunks_subject(&it.chunks));
-        let store = self.store_stream();
-        for subject in self.subjects("C").await? {
-            if Some(&subject) != current.as_ref() && subject != self.metadata_subject() {
-                self.purge(&store, Some(&subject), metadata.revision)
-                    .await?;
+                self.remove_chunks(&info.nuid, end).await?;
+                self.purge(&store, Some(subject), end).await?;
             }
         }
         Ok(())
     }
 
-    pub(super) fn padding_subject(&self) -> String {
-        self.chunks_subject("padding")
+    /// Removes the chunks with this id that come before the sequence `end`.
+    pub(super) async fn remove_chunks(&self, id: &str, end: u64) -> Result<(), Fault> {
+        self.purge(&self.store_stream(), Some(&self.chunks_subject(id)), end)
+            .await
     }
 
-    fn chunks_subject(&self, id: &str) -> String {
+    pub(super) fn chunks_subject(&self, id: &str) -> String {
         format!("$O.{}.C.{id}", self.settings.stream)
     }
 

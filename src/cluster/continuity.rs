@@ -7,12 +7,16 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use futures_util::{StreamExt, stream};
 use tokio::sync::Mutex;
 
 use super::fault::{Retry, retry_until_done};
 use super::joining::Extent;
 use super::{EntryStream, Fault};
 use crate::broker::Fingerprint;
+
+/// How many entries a comparison asks for at once. Every client waits for it after an election.
+const READS_AT_ONCE: usize = 4;
 
 /// Counts the checks requested, so that a request during a comparison is not cleared by it.
 #[derive(Default)]
@@ -92,8 +96,11 @@ impl EntryStream {
         }
         let mut has_compared = false;
         let covered = prefix.sequences().rev();
-        for sequence in covered.take_while(|it| extent.sequences.contains(it)) {
-            match self.nats.read_at(self.name(), sequence).await? {
+        let covered = Vec::from_iter(covered.take_while(|it| extent.sequences.contains(it)));
+        let reads = Vec::from_iter(covered.iter().map(|&it| self.nats.read_at(self.name(), it)));
+        let mut entries = stream::iter(reads).buffered(READS_AT_ONCE);
+        for &sequence in &covered {
+            match entries.next().await.transpose()?.flatten() {
                 Some(entry) if prefix.matches(sequence, &entry) => has_compared = true,
                 Some(_) => {
                     let finding = format!("has another entry {sequence} than this node applied");
@@ -103,9 +110,7 @@ impl EntryStream {
             }
         }
         if prefix.is_chained() && !has_compared {
-            return Err(Fault::transient(
-                "the stream lacks the entries that this node applied last, so they cannot be compared",
-            ));
+            return Err(Fault::Incomparable);
         }
         Ok(Continuity::Continued)
     }
@@ -123,9 +128,10 @@ impl EntryStream {
     fn has_lost(&self, finding: &str) -> Fault {
         Fault::Mismatch(format!(
             "the stream {} {finding}, so NATS has lost acknowledged writes. This node's data folder \
-             still has them. To keep them, stop every node, run `caddis data detach` on the folder, \
-             and found a new cluster from it under another cluster.stream. To give them up, start \
-             this node on an empty folder. Either way, check that NATS has sync_interval: always",
+             still has them. To keep them, stop every node, run `caddis data detach` on the folder that \
+             `caddis data verify` shows to have got furthest, and found a new cluster from it under \
+             another cluster.stream. To give them up, start this node on an empty folder. Either way, \
+             check that NATS has sync_interval: always",
             self.name(),
         ))
     }

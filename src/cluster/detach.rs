@@ -22,6 +22,14 @@ pub struct Detached {
     pub is_damaged: bool,
 }
 
+/// Which stream a node's folder follows, and how far it got. It is `None` for any other folder.
+pub fn node_progress(snapshot: &Snapshot) -> Result<Option<Binding>, log::Error> {
+    Ok(match Contents::of(snapshot)? {
+        Contents::Node(binding, _) | Contents::Damaged(binding) => Some(binding),
+        _ => None,
+    })
+}
+
 /// Returns `None`, and changes nothing, if the folder is not a node's. `disk` must be locked.
 pub fn detach(disk: Arc<dyn Disk>, wall_ms: u64) -> Result<Option<Detached>, log::Error> {
     let is_damaged = match Contents::of(&Snapshot::take(disk.clone())?)? {

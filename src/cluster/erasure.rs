@@ -3,7 +3,8 @@
 //!
 //! JetStream keeps messages in block files, and a purge removes only those that it empties. Raft's
 //! own log does the same. So each stream first gets a block of padding, which ends every file that has
-//! erased bytes. Each step can be repeated, and the metadata records only the last.
+//! erased bytes, and the parts of the snapshot that lie before it are moved past it. Each step can be
+//! repeated, and the metadata records only the last.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +12,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::{Instant, sleep};
 
+use super::bucket::PADDING;
 use super::joining::random;
 use super::{DataFolder, EntryStream, Fault};
 
@@ -50,7 +52,7 @@ impl EntryStream {
         let words = PIECE_BYTES.min(self.nats.max_entry_bytes() / 2) / 8;
         let piece = Bytes::from_iter((0..words).flat_map(|_| random().to_le_bytes()));
         let padded = self.pad_entries(&piece, node).await?;
-        self.pad_store(&piece).await?;
+        let floor = self.pad_store(&piece).await?;
 
         let (deadline, mut copy) = (Instant::now() + STEP_WAIT, folder.copy().await?);
         while copy.wiped < count || copy.prefix.sequence < padded {
@@ -60,17 +62,20 @@ impl EntryStream {
             sleep(2 * POLL).await;
             copy = folder.copy().await?;
         }
-        let (_, metadata) = self.current_snapshot().await?;
-        let snapshot = self.store_copy(metadata, copy, folder).await?;
-        self.nats.remove_old_snapshots(&snapshot).await?;
+        let (_, mut metadata) = self.current_snapshot().await?;
+        self.check_is_newer(&copy, &metadata).await?;
+        // The first round only replaces what the wipe has changed, which may be much.
+        let mut snapshot = self.upload(&mut metadata, &copy, 0, folder).await?;
+        while snapshot.starts_at < floor {
+            snapshot = self.upload(&mut metadata, &copy, floor, folder).await?;
+        }
 
         let deadline = Instant::now() + LAGGARD_WAIT;
         while node.applied_by_all() < padded && Instant::now() < deadline {
             sleep(POLL).await;
         }
         // Another node may have replaced the snapshot meanwhile, or NATS have lost entries.
-        let (current, mut metadata) = self.current_snapshot().await?;
-        if current.object != snapshot.object || self.needs_check() {
+        if self.current_snapshot().await?.1.revision != metadata.revision || self.needs_check() {
             return Err(Fault::transient("the snapshot may have been replaced"));
         }
         self.nats.purge(self.name(), None, padded).await?;
@@ -101,14 +106,12 @@ impl EntryStream {
         Ok(last.sequences.end - 1)
     }
 
-    async fn pad_store(&self, piece: &Bytes) -> Result<(), Fault> {
-        let subject = self.nats.padding_subject();
+    /// Returns the sequence of a chunk that is a block away from all that the store has now.
+    async fn pad_store(&self, piece: &Bytes) -> Result<u64, Fault> {
+        let mut last = 0;
         for _ in 0..PADDING_BYTES.div_ceil(piece.len() as u64) {
-            let sent = self.nats.jetstream.publish(subject.clone(), piece.clone());
-            async { sent.await?.await }
-                .await
-                .map_err(Fault::transient)?;
+            last = self.nats.store_chunk(PADDING, piece.clone()).await?;
         }
-        Ok(())
+        Ok(last)
     }
 }

@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use async_nats::jetstream::{self, ErrorCode};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use tokio::time::{MissedTickBehavior, interval};
+use tokio::time::sleep;
 
 use crate::log;
 
 const RETRY_AFTER: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const REMIND_AFTER: Duration = Duration::from_secs(30);
 /// A server that has just started, or just become the leader, may answer from an older state.
 const BELIEVE_AFTER: Duration = Duration::from_secs(5);
@@ -24,6 +25,12 @@ pub enum Fault {
     /// The folder and the stream do not belong together. This fault is final if it lasts.
     #[error("{0}")]
     Mismatch(String),
+    /// A prefix cannot be compared with the stream. It is retried like a transient fault.
+    #[error(
+        "the stream is damaged, and lacks the entries that this node applied last, so they cannot \
+         be compared. If this lasts and other nodes run, start this one on an empty folder"
+    )]
+    Incomparable,
     #[error("{0}")]
     Final(String),
 }
@@ -68,13 +75,14 @@ pub(super) async fn retry_until_done<T, Try: Future<Output = Result<T, Fault>>>(
     start: impl Fn() -> Try,
 ) -> Result<T, Fault> {
     let (mut tries, mut retry) = (FuturesUnordered::new(), Retry::default());
-    let mut starts = interval(RETRY_AFTER);
-    starts.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut pause = std::pin::pin!(sleep(RETRY_AFTER));
     tries.push(start());
-    starts.reset();
     loop {
         tokio::select! {
-            _ = starts.tick() => tries.push(start()),
+            () = &mut pause => {
+                tries.push(start());
+                pause.set(sleep(retry.pause()));
+            }
             Some(tried) = tries.next() => match tried {
                 Ok(outcome) => return Ok(outcome),
                 Err(fault) => retry.note(fault)?,
@@ -86,6 +94,7 @@ pub(super) async fn retry_until_done<T, Try: Future<Output = Result<T, Fault>>>(
 /// The state of one series of retries.
 #[derive(Default)]
 pub(super) struct Retry {
+    failing_since: Option<Instant>,
     mismatched_since: Option<Instant>,
     /// The causes logged since `reminded_at`.
     reported: HashSet<String>,
@@ -96,11 +105,21 @@ impl Retry {
     /// Waits until the next try is due, or returns the fault if there is to be none.
     pub async fn back_off(&mut self, fault: Fault) -> Result<(), Fault> {
         self.note(fault)?;
-        tokio::time::sleep(RETRY_AFTER).await;
+        sleep(self.pause()).await;
         Ok(())
     }
 
+    /// Tries stay close for as long as an election may take, and then spread out.
+    fn pause(&self) -> Duration {
+        let lasted = self
+            .failing_since
+            .map(|it| it.elapsed())
+            .unwrap_or_default();
+        (lasted / 32).clamp(RETRY_AFTER, LONGEST_PAUSE)
+    }
+
     pub fn note(&mut self, fault: Fault) -> Result<(), Fault> {
+        self.failing_since.get_or_insert_with(Instant::now);
         match fault {
             Fault::Final(_) => return Err(fault),
             Fault::Mismatch(cause) => {
@@ -109,7 +128,8 @@ impl Retry {
                     return Err(Fault::Final(cause));
                 }
             }
-            Fault::Transient(cause) => {
+            Fault::Transient(_) | Fault::Incomparable => {
+                let cause = fault.to_string();
                 self.mismatched_since = None;
                 if (self.reminded_at).is_none_or(|at| at.elapsed() >= REMIND_AFTER) {
                     self.reminded_at = Some(Instant::now());

@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::Fault;
 use super::joining::random;
+use super::upload::KnownDigests;
 use crate::auth::Policy;
 use crate::broker::{Binding, Chain, Core, Fingerprint, Recovery};
 use crate::config::Config;
@@ -16,6 +19,7 @@ pub struct DataFolder {
     node: String,
     policy: Arc<Policy>,
     pub(super) wall_ms: fn() -> u64,
+    pub(super) digests: Mutex<KnownDigests>,
 }
 
 #[derive(Clone)]
@@ -80,6 +84,7 @@ impl DataFolder {
             node: node.to_owned(),
             policy,
             wall_ms,
+            digests: Mutex::default(),
         })
     }
 

@@ -153,6 +153,8 @@ impl Joining<'_> {
         };
         let extent = stream.extent().await?;
         if let Contents::Node(_, prefix) = contents
+            // A node that has yet to pass damage in the stream does so by the snapshot.
+            && prefix.sequence >= metadata.missing.min(snapshot.sequence)
             && stream.compare(&extent, prefix).await? == Continuity::Continued
         {
             return Ok(Some((stream, extent.sequences.end - 1)));
@@ -167,7 +169,10 @@ impl Joining<'_> {
             tracing::error!("the data folder is damaged, and a snapshot replaces it");
         }
         self.contents = None;
-        stream.restore(snapshot, self.folder).await.map(|()| None)
+        stream
+            .restore(snapshot, &metadata, self.folder)
+            .await
+            .map(|()| None)
     }
 
     fn check_same_cluster(&self, contents: &Contents, metadata: &Metadata) -> Result<(), Fault> {

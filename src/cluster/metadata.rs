@@ -7,14 +7,16 @@ use async_nats::header::{HeaderMap, NATS_EXPECTED_LAST_SUBJECT_SEQUENCE};
 use serde::{Deserialize, Serialize};
 
 use super::joining::random;
+use super::parts::Part;
 use super::{Fault, Nats};
 use crate::broker::Fingerprint;
 
-const FORMAT: u32 = 1;
+/// Format 1 has no parts, and is still read.
+const FORMAT: u32 = 2;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Metadata {
-    format: u32,
+    pub(super) format: u32,
     /// The cluster's random id, which the stream of entries and every node's folder also keep.
     pub id: [u64; 2],
     /// The node whose folder the cluster starts from.
@@ -26,6 +28,11 @@ pub(super) struct Metadata {
     /// How many erasures, from the first on, have left nothing in the stream or the store.
     #[serde(default)]
     pub erased: u64,
+    /// The last entry that a node has found missing from the middle of the stream, or 0.
+    #[serde(default)]
+    pub missing: u64,
+    /// The id of a part of the snapshot that a node could not read.
+    pub damaged_part: Option<String>,
     /// The sequence of this record in the object store's stream.
     #[serde(skip)]
     pub revision: u64,
@@ -34,14 +41,21 @@ pub(super) struct Metadata {
 /// A snapshot in the object store.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct StoredSnapshot {
-    pub object: String,
-    /// The last token of the subject that holds the snapshot's chunks.
-    pub chunks: String,
+    /// The part that lists its files' parts.
+    pub list: Option<Part>,
+    /// In format 1, the one object that holds it.
+    pub object: Option<String>,
+    /// The node whose folder it is.
+    #[serde(default)]
+    pub node: String,
     /// The sequence of the last entry that it includes.
     pub sequence: u64,
     /// The fingerprint of its entries, or `None` if a node of format 1 stored the snapshot.
     pub fingerprint: Option<Fingerprint>,
     pub bytes: u64,
+    /// How many of them the next snapshot is likely to send again.
+    #[serde(default)]
+    pub unfinished_bytes: u64,
     /// Whatever the store's stream has before this sequence is obsolete.
     pub starts_at: u64,
 }
@@ -66,6 +80,8 @@ impl Metadata {
             seed,
             snapshot: None,
             erased: 0,
+            missing: 0,
+            damaged_part: None,
             revision: 0,
         }
     }
@@ -74,11 +90,18 @@ impl Metadata {
         u128::from(self.id[0]) << 64 | u128::from(self.id[1])
     }
 
+    /// Whether a node waits for another snapshot.
+    pub fn needs_repair(&self) -> bool {
+        self.damaged_part.is_some()
+            || (self.snapshot.as_ref()).is_some_and(|it| it.sequence < self.missing)
+    }
+
     fn decode(revision: u64, json: &[u8]) -> Option<Self> {
-        let Versioned { format: FORMAT } = serde_json::from_slice(json).ok()? else {
+        let Versioned { format: 1..=FORMAT } = serde_json::from_slice(json).ok()? else {
             return None;
         };
         Some(Self {
+            format: FORMAT,
             revision,
             ..serde_json::from_slice(json).ok()?
         })

@@ -1,14 +1,15 @@
 //! The connection to NATS, and calls to JetStream's API.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use async_nats::connection::State;
 use async_nats::jetstream::context::RequestErrorKind;
 use async_nats::jetstream::response::Response;
 use async_nats::jetstream::stream::Info;
 use async_nats::jetstream::{self, ErrorCode};
-use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event, Statistics};
+use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event, ReconnectToServer, Statistics};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::fault::{Fault, Retry};
+use super::health::{Health, Service};
 use crate::config::{Cluster, FileError, read_pem, read_text};
 
 /// A request that reaches a server with no leader may never be answered.
@@ -29,6 +31,7 @@ pub struct Nats {
     pub(super) statistics: Arc<Statistics>,
     pub(super) jetstream: jetstream::Context,
     pub(super) settings: Cluster,
+    pub(super) health: Arc<Health>,
 }
 
 /// Reads the files that `settings` names.
@@ -73,6 +76,18 @@ pub fn connect_options(settings: &Cluster) -> Result<ConnectOptions, FileError> 
     Ok(options)
 }
 
+/// Makes each attempt go to the server after the last one's. By itself, the client may go back to the
+/// server that it has just left.
+fn in_turn(options: ConnectOptions, attempts: Arc<AtomicUsize>) -> ConnectOptions {
+    options.reconnect_to_server_callback(move |servers, _| {
+        let index = attempts
+            .fetch_add(1, Ordering::Relaxed)
+            .checked_rem(servers.len());
+        let addr = index.map(|index| servers[index].addr.clone());
+        std::future::ready(addr.map(|addr| ReconnectToServer { addr, delay: None }))
+    })
+}
+
 fn report(event: Event) {
     match event {
         Event::Connected => tracing::info!("connected to NATS"),
@@ -84,20 +99,35 @@ fn report(event: Event) {
 
 impl Nats {
     /// Connects, waiting as long as no server can be reached. The client then reconnects by itself.
-    pub async fn connect(settings: &Cluster) -> Result<Self, Fault> {
-        let mut retry = Retry::default();
+    pub async fn connect(settings: &Cluster, health: &Arc<Health>) -> Result<Self, Fault> {
+        let count = settings.servers.len();
+        let attempts = Arc::new(AtomicUsize::new(fastrand::usize(..count)));
+        let (mut retry, mut untried) = (Retry::default(), count);
         loop {
-            match Self::try_connect(settings).await {
+            untried -= 1;
+            match Self::try_connect(settings, health, &attempts).await {
                 Ok(nats) => return Ok(nats),
-                Err(fault) => retry.back_off(fault).await?,
+                Err(Fault::Transient(_)) if untried > 0 => {}
+                Err(fault) => {
+                    health.note_failure(Service::Calls, &fault.to_string(), Instant::now());
+                    retry.back_off(fault).await?;
+                    untried = count;
+                }
             }
         }
     }
 
-    async fn try_connect(settings: &Cluster) -> Result<Self, Fault> {
+    async fn try_connect(
+        settings: &Cluster,
+        health: &Arc<Health>,
+        attempts: &Arc<AtomicUsize>,
+    ) -> Result<Self, Fault> {
         let servers = &settings.servers;
         let addresses: Vec<_> = servers.iter().map(|server| server.0.clone()).collect();
-        let options = connect_options(settings).map_err(Fault::fatal)?;
+        let options = in_turn(
+            connect_options(settings).map_err(Fault::fatal)?,
+            attempts.clone(),
+        );
         let client = (options.connect(addresses).await).map_err(|error| match error.kind() {
             ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
                 Fault::Final(format!(
@@ -123,6 +153,7 @@ impl Nats {
             client,
             jetstream,
             settings: settings.clone(),
+            health: health.clone(),
         })
     }
 
@@ -132,6 +163,20 @@ impl Nats {
 
     pub(super) fn is_connected(&self) -> bool {
         self.client.connection_state() == State::Connected
+    }
+
+    /// Counts a failure against the server, and leaves that if it has failed for long enough.
+    pub(super) fn blame(&self, service: Service, cause: &str) -> Fault {
+        if self.health.note_failure(service, cause, Instant::now()) && self.is_connected() {
+            let (client, server) = (self.client.clone(), self.client.server_info().server_name);
+            tracing::warn!(
+                ?server,
+                ?cause,
+                "leaving a NATS server that does not serve the stream"
+            );
+            tokio::spawn(async move { client.force_reconnect().await });
+        }
+        Fault::transient(cause)
     }
 
     pub(super) fn entries_subject(&self) -> String {
@@ -146,11 +191,16 @@ impl Nats {
         expected: Option<ErrorCode>,
     ) -> Result<Option<T>, Fault> {
         if !self.is_connected() {
-            return Err(Fault::transient("NATS cannot be reached"));
+            return Err(self.blame(Service::Calls, "NATS cannot be reached"));
         }
         match self.jetstream.request(subject, body).await {
             Ok(Response::Ok(answer)) => Ok(Some(answer)),
             Ok(Response::Err { error }) if Some(error.error_code()) == expected => Ok(None),
+            Ok(Response::Err { error })
+                if error.error_code() == ErrorCode::CLUSTER_NOT_AVAILABLE =>
+            {
+                Err(self.blame(Service::Calls, &format!("JetStream answers: {error}")))
+            }
             Ok(Response::Err { error }) => Err(error.into()),
             // A server without JetStream may still pass requests on to one that has it.
             Err(error)
@@ -161,9 +211,10 @@ impl Nats {
                     "NATS has no JetStream: start nats-server with a jetstream block".to_owned(),
                 ))
             }
-            Err(error) => Err(Fault::Transient(format!(
-                "JetStream does not answer ({error})"
-            ))),
+            Err(error) => Err(self.blame(
+                Service::Calls,
+                &format!("JetStream does not answer ({error})"),
+            )),
         }
     }
 
@@ -178,10 +229,14 @@ impl Nats {
         let info: Option<Info> =
             (self.try_call(format!("STREAM.INFO.{stream}"), &(), absent)).await?;
         match info.as_ref().and_then(|info| info.cluster.as_ref()) {
-            Some(group) if group.leader.as_ref().is_none_or(String::is_empty) => Err(
-                Fault::Transient(format!("the stream {stream} has no leader")),
-            ),
-            _ => Ok(info),
+            Some(group) if group.leader.as_ref().is_none_or(String::is_empty) => Err(self.blame(
+                Service::Calls,
+                &format!("the stream {stream} has no leader"),
+            )),
+            _ => {
+                self.health.note_success(Service::Calls);
+                Ok(info)
+            }
         }
     }
 
@@ -202,6 +257,17 @@ impl Nats {
         subject: &str,
     ) -> Result<Option<(u64, Vec<u8>)>, Fault> {
         (self.read(stream, json!({ "last_by_subj": subject }))).await
+    }
+
+    /// A subject's first message from `sequence` on, and its own sequence.
+    pub(super) async fn read_next(
+        &self,
+        stream: &str,
+        subject: &str,
+        sequence: u64,
+    ) -> Result<Option<(u64, Vec<u8>)>, Fault> {
+        let request = json!({ "next_by_subj": subject, "seq": sequence });
+        self.read(stream, request).await
     }
 
     async fn read(&self, stream: &str, request: Value) -> Result<Option<(u64, Vec<u8>)>, Fault> {
@@ -250,6 +316,7 @@ impl Nats {
             return Ok(());
         }
         let request = match subject {
+            Some(subject) if sequence == u64::MAX => json!({ "filter": subject }),
             Some(subject) => json!({ "filter": subject, "seq": sequence }),
             None => json!({ "seq": sequence }),
         };

@@ -1,63 +1,94 @@
-//! Copies of a node's folder in the object store, and trimming the stream below them.
+//! When to take a snapshot, and trimming the stream below it.
 
-use std::io::{self, Read, Write};
 use std::sync::Arc;
-use std::time::Duration;
 
-use async_nats::jetstream::object_store::{ObjectInfo, ObjectMetadata, ObjectStore};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
-use tokio::runtime::Handle;
-use tokio::time::timeout;
-
-use super::bucket::snapshot_name;
-use super::folder::Contents;
 use super::joining::Extent;
 use super::metadata::{Metadata, StoredSnapshot};
+use super::upload::FolderCopy;
 use super::{Continuity, DataFolder, EntryStream, Fault};
-use crate::broker::Fingerprint;
-use crate::log::{self, ErasureRows, Snapshot, TransferError};
 
-const CHUNK_BYTES: usize = 512 << 10;
-/// How long a transfer may stall, which is enough for the store to elect another leader.
-const STALL: Duration = Duration::from_secs(15);
+/// A snapshot is not replaced to save less than this.
+const WORTH_SAVING_BYTES: u64 = 4 << 20;
+
+/// What the nodes need to know of the current snapshot, to share out the work on it.
+pub struct SnapshotStatus {
+    /// The node that stored it, and so has the most of its files.
+    pub node: String,
+    /// Whether a node has found it or the stream damaged, and this one can replace it.
+    pub needs_repair: bool,
+    /// Whether it is over a quarter larger than this node's folder.
+    pub is_bloated: bool,
+}
 
 impl EntryStream {
-    /// Halves the stream if it has outgrown its size, taking a snapshot first if one is needed.
+    /// `applied` and `folder_bytes` say how far this node is, and how large its folder.
+    pub async fn snapshot_status(
+        &self,
+        applied: u64,
+        folder_bytes: u64,
+    ) -> Result<SnapshotStatus, Fault> {
+        let (snapshot, metadata) = self.current_snapshot().await?;
+        Ok(SnapshotStatus {
+            needs_repair: metadata.needs_repair() && metadata.missing <= applied,
+            is_bloated: snapshot.bytes > folder_bytes + (folder_bytes / 4).max(WORTH_SAVING_BYTES),
+            node: snapshot.node,
+        })
+    }
+
+    /// Halves the stream if it has outgrown its size.
     ///
     /// `rank` is this node's place among the live nodes. Each waits for the stream to grow further
     /// than the one before it does, so that the first does the work unless it cannot.
     pub async fn trim(&self, rank: u64, folder: &Arc<DataFolder>) -> Result<(), Fault> {
-        let extent = self.extent().await?;
-        let is_over = |size: u64| extent.bytes > size.saturating_mul(1 + rank);
+        let bytes = self.extent().await?.bytes;
+        let is_over = |size: u64| bytes > size.saturating_mul(1 + rank);
         if !is_over(self.nats.settings.stream_size) {
             return Ok(());
         }
-        let (mut snapshot, metadata) = self.current_snapshot().await?;
-        // Without this rule, a large folder would be copied again and again for a little traffic.
-        if !is_over(2 * snapshot.bytes) {
-            return Ok(());
+        // Without this rule, a large state would be copied again and again for a little traffic.
+        match is_over(2 * self.current_snapshot().await?.0.unfinished_bytes) {
+            true => self.halve(folder).await,
+            false => Ok(()),
         }
-        // The newer half stays, for nodes that are a little behind.
-        let middle = extent.sequences.start.midpoint(extent.sequences.end);
-        if snapshot.sequence < middle || !self.goes_on_from(&extent, &snapshot).await? {
-            snapshot = self.store_snapshot(metadata, folder).await?;
-        }
-        self.nats.remove_old_snapshots(&snapshot).await?;
-        // The snapshot's last entry stays too, to be compared with it.
-        (self
-            .nats
-            .purge(self.name(), None, middle.min(snapshot.sequence)))
-        .await
     }
 
-    /// Replaces a snapshot whose entries the stream has lost, since no node could start from it.
+    /// Removes the stream's older half, taking a snapshot first if one is needed.
+    pub async fn halve(&self, folder: &Arc<DataFolder>) -> Result<(), Fault> {
+        let extent = self.extent().await?;
+        let (snapshot, metadata) = self.current_snapshot().await?;
+        // The newer half stays, for nodes that are a little behind.
+        let middle = extent.sequences.start.midpoint(extent.sequences.end);
+        // The snapshot's last entry stays too, to be compared with it.
+        let purge = |to: u64| self.nats.purge(self.name(), None, middle.min(to));
+        if self.goes_on_from(&extent, &snapshot).await? {
+            // This comes first, since a new snapshot may need the room.
+            purge(snapshot.sequence).await?;
+            if snapshot.sequence >= middle {
+                return Ok(());
+            }
+        }
+        purge(self.store_snapshot(metadata, folder).await?.sequence).await
+    }
+
+    /// Replaces a snapshot that some node could not start from.
     pub async fn repair_snapshot(&self, folder: &Arc<DataFolder>) -> Result<(), Fault> {
         let (snapshot, metadata) = self.current_snapshot().await?;
-        if !self.goes_on_from(&self.extent().await?, &snapshot).await? {
+        if metadata.needs_repair() {
+            tracing::warn!(
+                "a node has found damage in NATS, so this node stores a snapshot past it"
+            );
+        } else if !self.goes_on_from(&self.extent().await?, &snapshot).await? {
             tracing::warn!("the stream does not go on from the snapshot, which this node replaces");
-            self.store_snapshot(metadata, folder).await?;
+        } else {
+            return Ok(());
         }
-        Ok(())
+        self.store_snapshot(metadata, folder).await.map(drop)
+    }
+
+    /// Replaces the snapshot with one of the folder as it is now.
+    pub async fn renew_snapshot(&self, folder: &Arc<DataFolder>) -> Result<(), Fault> {
+        let (_, metadata) = self.current_snapshot().await?;
+        self.store_snapshot(metadata, folder).await.map(drop)
     }
 
     pub(super) async fn current_snapshot(&self) -> Result<(StoredSnapshot, Metadata), Fault> {
@@ -75,7 +106,7 @@ impl EntryStream {
     ) -> Result<bool, Fault> {
         match self.compare(extent, &snapshot.prefix()).await {
             Ok(relation) => Ok(relation == Continuity::Continued),
-            Err(Fault::Mismatch(_)) => Ok(false),
+            Err(Fault::Mismatch(_) | Fault::Incomparable) => Ok(false),
             Err(fault) => Err(fault),
         }
     }
@@ -83,181 +114,30 @@ impl EntryStream {
     /// Makes a copy of the folder the current snapshot, unless `metadata` is out of date by then.
     pub(super) async fn store_snapshot(
         &self,
-        metadata: Metadata,
+        mut metadata: Metadata,
         folder: &Arc<DataFolder>,
     ) -> Result<StoredSnapshot, Fault> {
-        self.store_copy(metadata, folder.copy().await?, folder)
-            .await
+        let copy = folder.copy().await?;
+        self.check_is_newer(&copy, &metadata).await?;
+        self.upload(&mut metadata, &copy, 0, folder).await
     }
 
-    pub(super) async fn store_copy(
+    /// Fails unless the stream goes on from the copy, and from no snapshot that is further.
+    pub(super) async fn check_is_newer(
         &self,
-        mut metadata: Metadata,
-        FolderCopy {
-            snapshot,
-            prefix,
-            wiped,
-        }: FolderCopy,
-        folder: &Arc<DataFolder>,
-    ) -> Result<StoredSnapshot, Fault> {
-        let (sequence, extent) = (prefix.sequence, self.extent().await?);
-        if self.compare(&extent, &prefix).await? == Continuity::Trimmed {
+        copy: &FolderCopy,
+        metadata: &Metadata,
+    ) -> Result<(), Fault> {
+        let extent = self.extent().await?;
+        if self.compare(&extent, &copy.prefix).await? == Continuity::Trimmed {
             return Err(Fault::transient("this node is behind the stream's start"));
         }
-        if let Some(current) = metadata
-            .snapshot
-            .as_ref()
-            .filter(|it| it.sequence >= sequence)
+        if let Some(current) = &metadata.snapshot
+            && current.sequence > copy.prefix.sequence
             && self.goes_on_from(&extent, current).await?
         {
             return Err(Fault::transient("this node is behind the current snapshot"));
         }
-        let store = self.nats.describe(&self.nats.store_stream()).await?;
-        let starts_at = store.map_or(0, |store| store.state.last_sequence + 1);
-        let object = snapshot_name(sequence);
-        let info = match self.upload(&object, snapshot, folder).await {
-            Ok(info) => info,
-            Err(fault) => {
-                let _tried_again_next_time = self.nats.remove_stray_chunks(metadata).await;
-                return Err(fault);
-            }
-        };
-        let bytes = info.size as u64;
-        let stored = StoredSnapshot {
-            object,
-            chunks: info.nuid,
-            sequence,
-            fingerprint: Some(prefix),
-            bytes,
-            starts_at,
-        };
-        metadata.snapshot = Some(stored.clone());
-        // A node that has yet to wipe its folder puts erased bytes back.
-        metadata.erased = metadata.erased.min(wiped);
-        self.nats.write_metadata(&mut metadata).await?;
-        tracing::info!(sequence, bytes, "stored a snapshot");
-        Ok(stored)
-    }
-
-    async fn upload(
-        &self,
-        object: &str,
-        snapshot: Snapshot,
-        folder: &Arc<DataFolder>,
-    ) -> Result<ObjectInfo, Fault> {
-        let chunk_bytes = CHUNK_BYTES.min(self.nats.max_entry_bytes());
-        let object = ObjectMetadata {
-            name: object.to_owned(),
-            chunk_size: Some(chunk_bytes),
-            ..ObjectMetadata::default()
-        };
-        let store = self.store().await?;
-        let (mut near, mut far) = pipe(chunk_bytes);
-        let export = folder.with(move |_| Ok(snapshot.export(&mut far)?));
-        let put = async { store.put(object, &mut near).await.map_err(interrupted) };
-        let ((), info) = tokio::try_join!(export, put)?;
-        Ok(info)
-    }
-
-    /// Replaces what the folder holds with the snapshot.
-    pub(super) async fn restore(
-        &self,
-        snapshot: &StoredSnapshot,
-        folder: &Arc<DataFolder>,
-    ) -> Result<(), Fault> {
-        let StoredSnapshot {
-            sequence, bytes, ..
-        } = snapshot;
-        let store = self.store().await?;
-        let mut object = store.get(&snapshot.object).await.map_err(interrupted)?;
-        tracing::info!(sequence, bytes, "restoring a snapshot");
-        let (mut near, mut far) = pipe(CHUNK_BYTES);
-        let import = folder.with(move |folder| Ok(log::import(folder.disk.clone(), &mut far)?));
-        let download = async move {
-            let mut chunk = vec![0; CHUNK_BYTES];
-            loop {
-                let len = timeout(STALL, object.read(&mut chunk)).await??;
-                if len == 0 {
-                    return io::Result::Ok(());
-                }
-                near.write_all(&chunk[..len]).await?;
-            }
-        };
-        // Both run to their end, so that nothing still writes to the folder at the next try.
-        match tokio::join!(import, download) {
-            (Err(Fault::Transient(_)), Err(cause)) => Err(interrupted(cause)),
-            (imported, _) => imported,
-        }
-    }
-
-    async fn store(&self) -> Result<ObjectStore, Fault> {
-        let store = self.nats.jetstream.get_object_store(self.name());
-        store.await.map_err(interrupted)
-    }
-}
-
-/// A node's folder as of one moment.
-pub(super) struct FolderCopy {
-    snapshot: Snapshot,
-    pub prefix: Fingerprint,
-    /// How many erasures have left nothing in it.
-    pub wiped: u64,
-}
-
-impl DataFolder {
-    pub(super) async fn copy(self: &Arc<Self>) -> Result<FolderCopy, Fault> {
-        self.with(take_snapshot).await
-    }
-}
-
-fn take_snapshot(folder: &DataFolder) -> Result<FolderCopy, Fault> {
-    let snapshot = Snapshot::take(folder.disk.clone())?;
-    let (mut erasures, mut is_readable) = (ErasureRows::default(), true);
-    match Contents::visiting(&snapshot, |it| is_readable &= erasures.visit(it).is_ok())? {
-        Contents::Node(_, prefix) if is_readable => Ok(FolderCopy {
-            snapshot,
-            prefix,
-            wiped: erasures.finish().wiped(),
-        }),
-        _ => Err(Fault::transient(
-            "the data folder is damaged: restart this node, which then restores it",
-        )),
-    }
-}
-
-fn interrupted(cause: impl std::fmt::Display) -> Fault {
-    Fault::Transient(format!("a snapshot's transfer broke off ({cause})"))
-}
-
-impl From<TransferError> for Fault {
-    fn from(error: TransferError) -> Self {
-        match error {
-            TransferError::Interrupted(_) => Self::transient(error),
-            TransferError::Disk(_) | TransferError::Unreadable => Self::fatal(error),
-        }
-    }
-}
-
-/// Connects a task to a thread. Dropping either end ends the other's wait.
-fn pipe(capacity: usize) -> (DuplexStream, BlockingEnd) {
-    let (near, far) = tokio::io::duplex(capacity);
-    (near, BlockingEnd(far, Handle::current()))
-}
-
-struct BlockingEnd(DuplexStream, Handle);
-
-impl Read for BlockingEnd {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.1.block_on(self.0.read(buffer))
-    }
-}
-
-impl Write for BlockingEnd {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.1.block_on(self.0.write(bytes))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
 }

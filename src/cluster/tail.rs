@@ -15,6 +15,7 @@ use futures_util::StreamExt;
 use serde_json::json;
 use tokio::time::{Instant, sleep_until};
 
+use super::damage::Passage;
 use super::fault::retry_until_done;
 use super::joining::random;
 use super::{EntryStream, Fault};
@@ -37,6 +38,8 @@ pub struct Tail {
     applied: u64,
     consumer: Option<Consumer>,
     opening: Option<PendingConsumer>,
+    /// The last entry that a consumer has passed over. Up to it, entries are asked for one by one.
+    last_missing: u64,
 }
 
 struct Consumer {
@@ -56,12 +59,24 @@ impl Tail {
             applied,
             consumer: None,
             opening: None,
+            last_missing: 0,
         }
     }
 
     /// The next entry and its sequence, or `None` if the stream no longer has it.
     pub async fn next(&mut self) -> Result<Option<(u64, Bytes)>, Fault> {
         loop {
+            if self.applied < self.last_missing {
+                match self
+                    .stream
+                    .find_passage(self.applied, self.last_missing)
+                    .await?
+                {
+                    Passage::Entry(entry) => return Ok(Some(self.advance(entry.into()))),
+                    Passage::Snapshot => return Ok(None),
+                    Passage::None => self.last_missing = 0,
+                }
+            }
             let Some(consumer) = &mut self.consumer else {
                 self.replace_consumer();
                 self.consumer = finish(&mut self.opening).await?;
@@ -78,7 +93,7 @@ impl Tail {
                 message = consumer.messages.next() => {
                     let message = message.ok_or_else(|| Fault::fatal("the NATS client has stopped"))?;
                     if let Some(entry) = self.receive(message) {
-                        return Ok(Some((self.applied, entry)));
+                        return Ok(Some(self.advance(entry)));
                     }
                 }
                 opened = finish(&mut self.opening) => match opened? {
@@ -91,6 +106,12 @@ impl Tail {
                 }
             }
         }
+    }
+
+    fn advance(&mut self, entry: Bytes) -> (u64, Bytes) {
+        self.stream.nats.health.set_damaged(false);
+        (self.applied, self.opening) = (self.applied + 1, None);
+        (self.applied, entry)
     }
 
     /// Returns the message's entry if it is the next one.
@@ -115,13 +136,12 @@ impl Tail {
         consumer.pull_ends = consumer.last_entry + PULL_TIMEOUT;
         match message.reply.as_deref().and_then(sequence_in) {
             Some(sequence) if sequence <= self.applied => None,
-            Some(sequence) if sequence == self.applied + 1 => {
-                (self.applied, self.opening) = (sequence, None);
-                Some(message.payload)
-            }
-            // The consumer has sent something that never arrived, and will not send it again.
-            _ => {
-                self.consumer = None;
+            Some(sequence) if sequence == self.applied + 1 => Some(message.payload),
+            // The consumer lacks something, or has sent what never arrived. It will not go back.
+            later => {
+                self.stream.request_check();
+                self.last_missing = later.map_or(0, |sequence| sequence - 1);
+                (self.consumer, self.opening) = (None, None);
                 None
             }
         }

@@ -55,6 +55,17 @@ pub trait File: Send + Sync {
     fn sync(&self) -> io::Result<()>;
     /// Advises the system that it need not cache these bytes, which are synced.
     fn uncache(&self, _bytes: Range<u64>) {}
+    fn version(&self) -> Option<FileVersion> {
+        None
+    }
+}
+
+/// It stays the same only for as long as a file is the same one, with the same bytes.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct FileVersion {
+    inode: u64,
+    len: u64,
+    changed_at: (i64, i64),
 }
 
 /// A disk's size in bytes.
@@ -258,6 +269,14 @@ impl File for fs::File {
 
     fn sync(&self) -> io::Result<()> {
         self.sync_data()
+    }
+
+    fn version(&self) -> Option<FileVersion> {
+        self.metadata().ok().map(|file| FileVersion {
+            inode: file.ino(),
+            len: file.len(),
+            changed_at: (file.ctime(), file.ctime_nsec()),
+        })
     }
 
     #[cfg(target_os = "linux")]

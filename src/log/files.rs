@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::disk::{Capacity, Disk, File};
+use super::disk::{Capacity, Disk, File, FileVersion};
 use super::error::{Error, Result};
 use super::format::FileName;
 
@@ -187,6 +187,10 @@ impl Handle {
 
     pub fn exists(&self) -> bool {
         self.file.is_some()
+    }
+
+    pub fn version(&self) -> Option<FileVersion> {
+        self.file.as_ref()?.version()
     }
 
     /// The error for contents that pass their checksum and still make no sense.

@@ -47,7 +47,7 @@ pub use catalog::DiskUsage;
 #[cfg(test)]
 pub use compactor::CheckpointStats;
 pub use compactor::Compactor;
-pub use disk::{Disk, Folder};
+pub use disk::{Disk, FileVersion, Folder};
 #[cfg(any(test, fuzzing))]
 pub use entry::sound_entries;
 pub use entry::{Message, Recovered};
@@ -64,7 +64,7 @@ pub use restore::Jump;
 pub use rewrite::Compression;
 pub use snapshot::{Snapshot, Verification};
 pub use space::Space;
-pub use transfer::{TransferError, import};
+pub use transfer::{Import, SnapshotFile, TransferError, import};
 pub use visit::{BackwardVisitor, Effort, TreeSizes, Visited};
 pub use writer::Writer;
 

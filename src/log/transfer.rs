@@ -1,18 +1,14 @@
-//! A snapshot as one run of bytes, to be carried to another machine.
-//!
-//! After a version byte, each file is the length of its name in a byte, the name, its length in 8
-//! bytes and its contents. An empty name ends it.
+//! Carrying a snapshot's files to another machine.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::sync::Arc;
 
-use super::disk::Disk;
+use super::disk::{Disk, FileVersion};
 use super::error::Error;
-use super::files::Files;
+use super::files::{Files, Handle};
 use super::format::{FileHeader, FileName};
 use super::snapshot::Snapshot;
 
-const VERSION: u8 = 1;
 const PIECE: u64 = 1024 * 1024;
 
 #[derive(Debug, thiserror::Error)]
@@ -25,78 +21,160 @@ pub enum TransferError {
     Unreadable,
 }
 
+/// As much of a file as belongs to a snapshot.
+pub struct SnapshotFile {
+    pub name: String,
+    pub len: u64,
+    /// Whether it is a segment that takes no more records, or the index of one.
+    pub is_finished: bool,
+    /// It is `None` unless the file is finished and its disk can tell.
+    pub version: Option<FileVersion>,
+    bytes: FileBytes,
+}
+
+enum FileBytes {
+    OnDisk(Handle),
+    InMemory(Vec<u8>),
+}
+
+impl SnapshotFile {
+    fn new(file: Handle, len: u64, is_finished: bool) -> Result<Self, Error> {
+        let size = file.size()?;
+        Ok(Self {
+            name: file.name().to_string(),
+            len: len.min(size),
+            is_finished,
+            version: file.version().filter(|_| is_finished && len == size),
+            bytes: FileBytes::OnDisk(file),
+        })
+    }
+
+    /// Reads `most` bytes, or fewer at the end.
+    pub fn read(&self, position: u64, most: usize) -> Result<Vec<u8>, Error> {
+        let len = (self.len - position).min(most as u64) as usize;
+        match &self.bytes {
+            FileBytes::InMemory(bytes) => Ok(bytes[position as usize..][..len].to_vec()),
+            FileBytes::OnDisk(file) => {
+                let mut piece = Vec::new();
+                file.read(position, len, &mut piece)?;
+                (piece.len() == len)
+                    .then_some(piece)
+                    .ok_or_else(|| file.unreadable())
+            }
+        }
+    }
+}
+
 impl Snapshot {
-    pub fn export(&self, out: &mut impl Write) -> Result<(), TransferError> {
-        let format = FileHeader::bare(self.folder_id()).encode();
-        out.write_all(&[VERSION])?;
-        out.write_all(&heading(&FileName::Format, format.len() as u64))?;
-        out.write_all(&format)?;
-        let mut piece = Vec::new();
-        for (name, expected) in self.parts() {
+    /// The files that a folder needs to hold this snapshot.
+    pub fn files(&self) -> Result<Vec<SnapshotFile>, Error> {
+        let format = FileHeader::bare(self.folder_id()).encode().to_vec();
+        let mut files = vec![SnapshotFile {
+            name: FileName::Format.to_string(),
+            len: format.len() as u64,
+            is_finished: false,
+            version: None,
+            bytes: FileBytes::InMemory(format),
+        }];
+        let number_of = |name: &FileName| match *name {
+            FileName::Segment(number) | FileName::Index(number) => Some(number),
+            _ => None,
+        };
+        let last = self.parts().filter_map(|(name, _)| number_of(&name)).max();
+        for (name, len) in self.parts() {
+            let is_finished = number_of(&name).is_some_and(|number| Some(number) < last);
             let file = self.files.open(name)?;
-            if !file.exists() {
+            if file.exists() {
+                files.push(SnapshotFile::new(file, len, is_finished)?);
+            }
+        }
+        Ok(files)
+    }
+}
+
+/// Replaces the log in a folder. Until it has finished, the folder counts as an unfinished backup.
+#[derive(Clone)]
+pub struct Import(Files);
+
+pub struct ImportedFile {
+    file: Handle,
+    len: u64,
+}
+
+impl Import {
+    /// Removes the log's files, but for those that `keeps` finds to be part of the new one.
+    pub fn begin(
+        disk: Arc<dyn Disk>,
+        mut keeps: impl FnMut(&SnapshotFile) -> bool,
+    ) -> Result<Self, Error> {
+        let files = Files::new(disk);
+        files.create(FileName::UnfinishedBackup)?;
+        files.sync()?;
+        for name in files.list()? {
+            if name == FileName::UnfinishedBackup {
                 continue;
             }
-            let len = expected.min(file.size()?);
-            out.write_all(&heading(file.name(), len))?;
-            for position in (0..len).step_by(PIECE as usize) {
-                let wanted = PIECE.min(len - position) as usize;
-                file.read(position, wanted, &mut piece)?;
-                if piece.len() < wanted {
-                    return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
-                }
-                out.write_all(&piece)?;
+            let file = files.open(name.clone())?;
+            match keeps(&SnapshotFile::new(file.clone(), u64::MAX, false)?) {
+                // An earlier import may have ended before it synced the file.
+                true => file.sync()?,
+                false => files.remove(&name)?,
             }
         }
-        Ok(out.write_all(&[0])?)
+        // The folder may have missed an erasure, which the snapshot no longer knows of.
+        files.remove_set_aside()?;
+        files.sync()?;
+        Ok(Self(files))
+    }
+
+    pub fn create(&self, name: &str) -> Result<ImportedFile, TransferError> {
+        let name = FileName::parse(name).ok_or(TransferError::Unreadable)?;
+        let file = self.0.create(name)?;
+        Ok(ImportedFile { file, len: 0 })
+    }
+
+    pub fn finish(self) -> Result<(), Error> {
+        self.0.sync()?;
+        self.0.remove(&FileName::UnfinishedBackup)?;
+        self.0.sync()
     }
 }
 
-fn heading(name: &FileName, len: u64) -> Vec<u8> {
-    let name = name.to_string();
-    [&[name.len() as u8], name.as_bytes(), &len.to_le_bytes()].concat()
+impl ImportedFile {
+    pub fn append(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        self.file.write(self.len, bytes)?;
+        self.len += bytes.len() as u64;
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<(), Error> {
+        self.file.sync()
+    }
 }
 
-/// Replaces the log in a folder. Until that is complete, the folder counts as an unfinished backup.
+/// Imports a snapshot that a node of format 1 made into one run of bytes.
+///
+/// After a byte 1, each file is the length of its name in a byte, the name, its length in 8 bytes and
+/// its contents. An empty name ends it.
 pub fn import(disk: Arc<dyn Disk>, input: &mut impl Read) -> Result<(), TransferError> {
-    if read_array(input)? != [VERSION] {
+    if read_array(input)? != [1] {
         return Err(TransferError::Unreadable);
     }
-    let files = Files::new(disk);
-    files.create(FileName::UnfinishedBackup)?;
-    files.sync()?;
-    for name in files.list()? {
-        if name != FileName::UnfinishedBackup {
-            files.remove(&name)?;
-        }
-    }
-    // The folder may have missed an erasure, which the snapshot no longer knows of.
-    files.remove_set_aside()?;
-    files.sync()?;
+    let import = Import::begin(disk, |_| false)?;
     let mut piece = Vec::new();
-    while let Some(name) = read_name(input)? {
+    while let [name_len @ (1..)] = read_array(input)? {
+        piece.resize(name_len.into(), 0);
+        input.read_exact(&mut piece)?;
+        let mut file = import.create(&String::from_utf8_lossy(&piece))?;
         let len = u64::from_le_bytes(read_array(input)?);
-        let file = files.create(name)?;
-        for position in (0..len).step_by(PIECE as usize) {
-            piece.resize(PIECE.min(len - position) as usize, 0);
+        while file.len < len {
+            piece.resize(PIECE.min(len - file.len) as usize, 0);
             input.read_exact(&mut piece)?;
-            file.write(position, &piece)?;
+            file.append(&piece)?;
         }
-        file.sync()?;
+        file.finish()?;
     }
-    files.sync()?;
-    files.remove(&FileName::UnfinishedBackup)?;
-    Ok(files.sync()?)
-}
-
-fn read_name(input: &mut impl Read) -> Result<Option<FileName>, TransferError> {
-    let [len @ (1..)] = read_array(input)? else {
-        return Ok(None);
-    };
-    let mut name = vec![0; len.into()];
-    input.read_exact(&mut name)?;
-    let name = str::from_utf8(&name).ok().and_then(FileName::parse);
-    name.map(Some).ok_or(TransferError::Unreadable)
+    Ok(import.finish()?)
 }
 
 fn read_array<const N: usize>(input: &mut impl Read) -> io::Result<[u8; N]> {

@@ -11,6 +11,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
 use crate::broker::ClusterStatus;
 use crate::broker::stats::{Gauges, Stats};
+use crate::cluster::StreamHealth;
 use crate::log;
 
 /// The broker's figures at one moment.
@@ -22,6 +23,7 @@ pub struct Reading {
     pub syncs: Histogram,
     pub disk: log::DiskUsage,
     pub cluster: Option<ClusterStatus>,
+    pub stream: StreamHealth,
     /// A number that changes when another core takes over, which has none of the `$SYS` topics.
     pub generation: u64,
 }

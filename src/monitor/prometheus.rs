@@ -11,6 +11,7 @@ use prometheus_client::registry::Registry;
 use super::{ProcessMemory, Reading};
 use crate::broker::stats::{BridgeReport, DeadSource, DropCause};
 use crate::broker::{ClusterStatus, NodeStatus};
+use crate::cluster::StreamHealth;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -21,7 +22,11 @@ pub fn encode(reading: &Reading) -> String {
     register_gauges(own, reading);
     register_groups(own, reading);
     if let Some(cluster) = &reading.cluster {
-        register_cluster(own.sub_registry_with_prefix("cluster"), cluster);
+        register_cluster(
+            own.sub_registry_with_prefix("cluster"),
+            cluster,
+            reading.stream,
+        );
     }
     if !reading.gauges.bridges.is_empty() {
         register_bridges(
@@ -145,7 +150,22 @@ fn register_groups(registry: &mut Registry, reading: &Reading) {
     );
 }
 
-fn register_cluster(registry: &mut Registry, cluster: &ClusterStatus) {
+fn register_cluster(registry: &mut Registry, cluster: &ClusterStatus, stream: StreamHealth) {
+    let faults = Family::<_, Gauge>::default();
+    for (cause, is_present) in [
+        ("unreachable", stream.is_unreachable),
+        ("full", stream.is_full),
+        ("damaged", stream.is_damaged),
+    ] {
+        faults
+            .get_or_create(&[("cause", cause)])
+            .set(is_present.into());
+    }
+    registry.register(
+        "stream_fault",
+        "1 while NATS fails this node in this way",
+        faults,
+    );
     for (name, help, value) in [
         (
             "member",
@@ -156,6 +176,16 @@ fn register_cluster(registry: &mut Registry, cluster: &ClusterStatus) {
             "settings_differ",
             "1 while this node's files differ from the cluster's settings, which it serves by",
             cluster.has_other_settings.into(),
+        ),
+        (
+            "restore_bytes",
+            "What this node has yet to download of a snapshot",
+            stream.bytes_to_restore,
+        ),
+        (
+            "catch_up_entries",
+            "What this node has yet to apply of the stream before it joins",
+            stream.entries_to_catch_up,
         ),
         ("nodes", "Nodes that are alive", cluster.nodes.len() as u64),
         (

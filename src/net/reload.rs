@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 use super::acceptor::{Acceptor, ServerContext};
 use super::tls::ListenerTls;
@@ -162,7 +162,7 @@ impl Reloader {
                 Ok(()) => {
                     self.reload(context, acceptors, true);
                     self.reload_history(context);
-                    self.reload_bridges();
+                    self.reload_bridges(context);
                 }
                 Err(RecvTimeoutError::Timeout) => self.reload(context, acceptors, false),
                 Err(RecvTimeoutError::Disconnected) => return,
@@ -190,7 +190,7 @@ impl Reloader {
         }
     }
 
-    fn reload_bridges(&self) {
+    fn reload_bridges(&self, context: &ServerContext) {
         let Some((file, settings)) = self.config_file.as_deref().zip(self.bridges.as_ref()) else {
             return;
         };
@@ -200,7 +200,7 @@ impl Reloader {
                 error!(%cause, "cannot read [[bridge]] again, so the bridges stay as they were")
             }
             Ok(bridges) => {
-                if settings.replace(bridges) {
+                if settings.replace(bridges) && takes_effect(context, SharedPart::Bridges, file) {
                     info!(?file, "reloaded [[bridge]]");
                 }
             }

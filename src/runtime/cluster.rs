@@ -13,17 +13,16 @@ use tokio::time::{MissedTickBehavior, interval, sleep, sleep_until};
 
 use super::cadence::MAX_UNCONFIRMED;
 use super::lock::{LockedState, wall_ms};
-use super::stream_erasure::StreamErasure;
 use super::{FailOnPanic, Runtime};
 use crate::Error;
 use crate::auth::Policy;
 use crate::broker::{Core, Lineage};
-use crate::cluster::{self, Appender, Continuity, DataFolder, EntryStream, Fault, Nats, Tail};
+use crate::cluster::{
+    self, Appender, Continuity, DataFolder, EntryStream, Fault, JoinProgress, Nats, Tail,
+};
 use crate::config::{Cluster, Config, SyncMode};
 
 const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
-const TRIM_INTERVAL: Duration = Duration::from_secs(1);
-const TRIM_RETRY: Duration = Duration::from_secs(10);
 /// How long a node that stops waits for the stream to confirm its last entries.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(2);
@@ -128,7 +127,7 @@ impl Runtime {
     }
 
     async fn run_node(&self, node: &NodeSetup) -> Result<Infallible, Fault> {
-        let nats = Nats::connect(&node.settings).await?;
+        let nats = Nats::connect(&node.settings, &self.0.health).await?;
         loop {
             let (stream, head) = cluster::join(&nats, &node.folder).await?;
             let (mut core, mut writer, reader, compactor) =
@@ -146,9 +145,9 @@ impl Runtime {
                 ended = self.apply_entries(&stream, tail, catching_up, &nats) => ended?,
                 ended = self.append_entries(&stream, appender) => ended?,
                 Err(fault) = self.carry_gossip(&nats) => return Err(fault),
-                never = self.trim_stream(&stream, &node.folder) => match never {},
+                never = self.keep_up(&stream, &node.folder) => match never {},
             }
-            tracing::warn!("the stream has moved on without this node, which needs a snapshot");
+            tracing::warn!("the stream lacks the next entry, so this node needs a snapshot");
             self.stop_threads().await.map_err(Fault::Final)?;
             self.replace_core(node.folder.placeholder_core()).await;
         }
@@ -206,7 +205,12 @@ impl Runtime {
         nats: &Nats,
     ) -> Result<(), Fault> {
         let mut was_member = false;
+        let mut progress = JoinProgress::new("catching up with the stream's entries", catching_up);
         for count in 0.. {
+            if let Some(left) = catching_up.checked_sub(count) {
+                self.0.health.set_entries_to_catch_up(left);
+                progress.note(left);
+            }
             if count == catching_up {
                 let started = self.lock().core.start_proposing(nats.max_entry_bytes());
                 started.map_err(Fault::fatal)?;
@@ -289,34 +293,6 @@ impl Runtime {
             };
             if let Some(entry) = entry {
                 appender.send(entry).await;
-            }
-        }
-    }
-
-    async fn trim_stream(&self, stream: &EntryStream, folder: &Arc<DataFolder>) -> Infallible {
-        // How many checks had been requested when the snapshot was last compared with the stream.
-        let mut compared_at = None;
-        let mut erasure = StreamErasure::default();
-        loop {
-            sleep(TRIM_INTERVAL).await;
-            let Some(rank) = self.lock().core.rank() else {
-                continue;
-            };
-            let tended = async {
-                let checks = Some(stream.checks_requested());
-                if stream.needs_check() {
-                    return Ok(());
-                }
-                if compared_at != checks {
-                    stream.repair_snapshot(folder).await?;
-                    compared_at = checks;
-                }
-                stream.trim(rank as u64, folder).await?;
-                erasure.tend(self, stream, folder, rank).await
-            };
-            if let Err(fault) = tended.await {
-                tracing::warn!(cause = ?fault.to_string(), "trimming the stream is put off");
-                sleep(TRIM_RETRY).await;
             }
         }
     }

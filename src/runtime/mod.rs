@@ -22,6 +22,7 @@ mod scripts;
 mod stream_erasure;
 #[cfg(test)]
 mod tests;
+mod upkeep;
 mod users;
 mod writer;
 
@@ -38,6 +39,7 @@ use tokio::sync::{Notify, watch};
 use crate::Error;
 use crate::auth::{Identity, Policy};
 use crate::broker::{Binding, Charge, Core, Memory, Recovery, SharedPart};
+use crate::cluster::Health;
 use crate::config::{Config, History, SyncMode};
 use crate::log::{self, Compactor, Disk, Folder, Reader, Writer};
 use crate::mqtt::Connect;
@@ -79,6 +81,7 @@ struct Inner {
     reader: Mutex<Option<Reader>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
     node_task: Mutex<NodeTask>,
+    health: Arc<Health>,
     /// This is notified during shutdown, when the last connection's task has ended.
     all_closed: Notify,
     failure: watch::Sender<Option<String>>,
@@ -149,6 +152,7 @@ impl Runtime {
             reader: Mutex::default(),
             threads: Mutex::default(),
             node_task: Mutex::new(NodeTask::Lone),
+            health: Arc::default(),
             all_closed: Notify::new(),
             failure: watch::Sender::new(None),
             user_tasks: users::UserTasks::default(),

@@ -34,6 +34,7 @@ impl Runtime {
             syncs: self.0.syncs.clone(),
             disk,
             cluster: state.core.cluster_status(),
+            stream: self.0.health.read(),
             generation: state.generation,
         }))
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::Runtime;
 use crate::cluster::{DataFolder, EntryStream, ErasingNode, Fault};
 
-/// The first node by name does it, and each of the others steps in this much later than the one before.
+/// The first node by rank does it, and each of the others steps in this much later than the one before.
 const STEP_IN_AFTER: Duration = Duration::from_secs(150);
 /// A snapshot by a node that is behind can undo the work, so the record of it is read this often.
 const LOOK_INTERVAL: Duration = Duration::from_secs(10);
@@ -31,7 +31,7 @@ impl StreamErasure {
         runtime: &Runtime,
         stream: &EntryStream,
         folder: &Arc<DataFolder>,
-        rank: usize,
+        rank: u32,
     ) -> Result<(), Fault> {
         let (wiped, now) = (runtime.lock().core.wiped_erasures(), Instant::now());
         let is_known = (self.looked).is_some_and(|(count, due)| count == wiped && now < due);
@@ -43,7 +43,7 @@ impl StreamErasure {
         self.owed.take_if(|(count, _)| *count <= erased);
         if erased < wiped {
             let (_, since) = *self.owed.get_or_insert((wiped, now));
-            if now >= since + STEP_IN_AFTER * rank as u32 {
+            if now >= since + STEP_IN_AFTER * rank {
                 stream.erase(wiped, runtime, folder).await?;
                 let rest = (now.elapsed() * REST_FACTOR).min(LONGEST_REST);
                 self.rests_until = Some(Instant::now() + rest);

@@ -24,6 +24,27 @@ fn files(node: &Broker) -> BTreeMap<PathBuf, Vec<u8>> {
         .collect()
 }
 
+fn read_chunk(nats: &Nats, id: &str) -> Value {
+    let last = json!({"last_by_subj": format!("$O.caddis.C.{id}")}).to_string();
+    let stored = nats.call("STREAM.MSG.GET.OBJ_caddis", &last);
+    let stored = BASE64_STANDARD.decode(stored["message"]["data"].as_str().unwrap());
+    serde_json::from_slice(&stored.unwrap()).unwrap()
+}
+
+#[track_caller]
+fn assert_only_current_parts(nats: &Nats) {
+    let list = read_chunk(nats, "charter")["snapshot"]["list"]["id"].take();
+    let files = read_chunk(nats, list.as_str().unwrap());
+    let store = nats.call("STREAM.INFO.OBJ_caddis", r#"{"subjects_filter":">"}"#);
+    let subjects = store["state"]["subjects"].as_object().unwrap().keys();
+    let parts = subjects.filter(|it| it.contains("caddis-part-"));
+    assert_eq!(
+        parts.count(),
+        1 + files.as_object().unwrap().len(),
+        "{store}"
+    );
+}
+
 /// Leaves a message, a retained message, a key, and a session that is owed something.
 fn furnish(broker: &Broker) {
     let mut sleeper = broker.connect(&durable(V5, "sleeper"));
@@ -123,13 +144,9 @@ fn a_backup_of_the_seed_is_refused_while_the_cluster_is_being_founded() {
     await_health(&seed);
     seed.kill();
 
-    let subject = "$O.caddis.C.charter";
-    let last = json!({"last_by_subj": subject}).to_string();
-    let stored = nats.call("STREAM.MSG.GET.OBJ_caddis", &last);
-    let stored = BASE64_STANDARD.decode(stored["message"]["data"].as_str().unwrap());
-    let mut charter: Value = serde_json::from_slice(&stored.unwrap()).unwrap();
+    let mut charter = read_chunk(&nats, "charter");
     charter["snapshot"].take();
-    nats.publish(subject, &charter.to_string());
+    nats.publish("$O.caddis.C.charter", &charter.to_string());
     expect_refusal(&backup, &config("b", &nats, ""), "seed only a new cluster");
 }
 
@@ -225,8 +242,7 @@ fn objects_that_are_put_in_the_bucket_later_outlive_the_snapshots() {
     let store = nats.call("STREAM.INFO.OBJ_caddis", r#"{"subjects_filter":">"}"#);
     let subjects = store["state"]["subjects"].as_object().unwrap();
     assert!(theirs.iter().all(|it| subjects.contains_key(it)), "{store}");
-    // The charter and one snapshot are there too.
-    assert_eq!(subjects.len(), theirs.len() + 3, "{store}");
+    assert_only_current_parts(&nats);
 }
 
 #[test]
@@ -295,7 +311,7 @@ fn the_stream_stays_bounded_and_nodes_that_fall_behind_it_restore_a_snapshot() {
     proxy.set_cut(true);
     cut_off.wait_for_log(&["the connection to NATS is lost"]);
 
-    nats.publish("$O.caddis.C.abandoned", "");
+    nats.publish("$O.caddis.C.caddis-part-abandoned", "");
     furnish(&a);
     let mut client = a.client("noisy");
     for round in 1..=3 {
@@ -305,9 +321,7 @@ fn the_stream_stays_bounded_and_nodes_that_fall_behind_it_restore_a_snapshot() {
             (nats.state("caddis")["bytes"].as_u64()? <= 1 << 20).then_some(())
         });
     }
-    let snapshots = nats.call("STREAM.INFO.OBJ_caddis", r#"{"subjects_filter":">"}"#);
-    // The charter, and one object's description and chunks.
-    assert_eq!(snapshots["state"]["subjects"].as_object().unwrap().len(), 3);
+    assert_only_current_parts(&nats);
 
     damaged.stop();
     let (path, mut bytes) = (files(&damaged).into_iter())

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 use crate::model::{Event, Op, answer_in, is_linearizable};
 use crate::support::mqtt::{QoS, Subscribe};
 use crate::support::{
-    AckKind, Broker, Client, Connect, Packet, Publish, Reply, V5, durable, eventually, message,
+    AckKind, Broker, Client, Connect, PATIENCE, Packet, Publish, Reply, V5, durable, eventually,
+    message,
 };
 use crate::{history, ok};
 
@@ -45,6 +46,8 @@ struct Shared {
     steps: [AtomicU64; 4 * NODES],
     tickets: AtomicU64,
     rounds: Mutex<BTreeMap<u64, Vec<Event>>>,
+    /// What versions have jumped past, if the cluster has been restored.
+    version_floor: AtomicU64,
     races: AtomicU64,
     /// By room: the serial that each racer was told of.
     winners: Mutex<BTreeMap<u64, Vec<Value>>>,
@@ -89,6 +92,20 @@ impl Load {
     pub fn follow(&self, nodes: &[Broker; NODES]) {
         let addresses = nodes.iter().map(|node| node.address("mqtt"));
         *self.shared.addresses.lock().unwrap() = addresses.collect();
+    }
+
+    /// The same for a cluster that has been restored, and so has moved its keys' versions on.
+    pub fn follow_restored(&self, nodes: &[Broker; NODES]) {
+        let first = ok(nodes[0]
+            .http()
+            .request("kv/set", json!({"key": "new", "value": 1})));
+        let floor = first["version"].as_u64().unwrap() - 1;
+        let mut rounds = self.shared.rounds.lock().unwrap();
+        self.shared.version_floor.store(floor, SeqCst);
+        rounds
+            .values_mut()
+            .for_each(|it| it.push(Event::Restore(floor)));
+        self.follow(nodes);
     }
 
     /// Returns once every client has got further.
@@ -140,7 +157,8 @@ fn join<T>(thread: JoinHandle<T>) -> T {
 impl Shared {
     fn record(&self, round: u64, event: Event) {
         let mut rounds = self.rounds.lock().unwrap();
-        rounds.entry(round).or_default().push(event);
+        let start = || vec![Event::Restore(self.version_floor.load(SeqCst))];
+        rounds.entry(round).or_insert_with(start).push(event);
     }
 
     fn check_keys(&self, nodes: &[Broker]) {
@@ -185,16 +203,27 @@ impl Rover {
         connect: &Connect,
         exchange: impl FnOnce(&mut Client) -> Option<T>,
     ) -> Option<T> {
-        let mut client = self.client.take().unwrap_or_else(|| {
-            eventually("a node takes the client", || {
-                let address = self.shared.addresses.lock().unwrap()[self.next_node % NODES];
-                self.next_node += 1;
-                Client::reach(address, connect)
-            })
-        });
+        let mut client = self
+            .client
+            .take()
+            .unwrap_or_else(|| self.reconnect(connect));
         let outcome = exchange(&mut client)?;
         self.client = Some(client);
         Some(outcome)
+    }
+
+    /// It waits for as long as a new cluster may take to be founded.
+    fn reconnect(&mut self, connect: &Connect) -> Client {
+        let deadline = Instant::now() + 4 * PATIENCE;
+        loop {
+            let address = self.shared.addresses.lock().unwrap()[self.next_node % NODES];
+            self.next_node += 1;
+            if let Some(client) = Client::reach(address, connect) {
+                return client;
+            }
+            assert!(Instant::now() < deadline, "no node takes the client");
+            thread::sleep(PACE);
+        }
     }
 
     fn goes_on(&self) -> bool {

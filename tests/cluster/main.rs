@@ -12,11 +12,16 @@ mod folders;
 mod load;
 mod lost_tail;
 mod nats;
+mod nats_faults;
+#[cfg(target_os = "linux")]
+mod network;
 mod one_broker;
 mod one_client;
 mod owed;
 mod proxy;
+mod recovery;
 mod settings;
+mod snapshots;
 mod starting;
 mod syncing;
 mod users;
@@ -41,6 +46,12 @@ fn config_for(node: &str, urls: &[String], replicas: usize, more: &str) -> Strin
         "[cluster]\nnode = {node:?}\nservers = {urls:?}\nreplicas = {replicas}\n\
          trust_sync = true\n{more}"
     )
+}
+
+fn joined(setup: Setup) -> Broker {
+    let node = setup.start();
+    await_health(&node);
+    node
 }
 
 /// Three nodes that have joined.

@@ -3,6 +3,8 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::unix::fs::chown;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering};
@@ -22,6 +24,11 @@ pub struct Nats {
 
 pub struct Server {
     pub address: SocketAddr,
+    /// Where its peers reach it.
+    pub route: Option<SocketAddr>,
+    /// Whom it runs as, if not the test's own user.
+    pub user: Option<u32>,
+    program: &'static str,
     folder: TempDir,
     process: Option<Child>,
 }
@@ -50,16 +57,39 @@ impl Nats {
     }
 
     pub fn three() -> Self {
+        Self::clustered("no_advertise: true").started()
+    }
+
+    /// Three servers that tell their clients of each other, and each run as a user of its own.
+    pub fn three_as_users() -> Self {
+        let mut nats = Self::clustered("");
+        for (server, user) in nats.servers.iter_mut().zip(61_000..) {
+            chown(&server.folder, Some(user), None).unwrap();
+            server.user = Some(user);
+        }
+        nats.started()
+    }
+
+    /// `more` goes on in the `cluster` block.
+    fn clustered(more: &str) -> Self {
         let routes = [(); 3].map(|()| free_address());
         let urls = routes.map(|route| format!("nats://{route}"));
-        let servers = routes.iter().enumerate().map(|(index, route)| {
-            Server::new(&format!(
+        let servers = routes.iter().enumerate().map(|(index, &route)| {
+            let mut server = Server::new(&format!(
                 "{JETSTREAM}server_name: n{index}\n\
-                 cluster {{ name: test, listen: \"{route}\", routes: {urls:?}, no_advertise: true }}"
-            ))
+                 cluster {{\nname: test, listen: \"{route}\", routes: {urls:?}\n{more}\n}}"
+            ));
+            server.route = Some(route);
+            server
         });
         let servers = servers.collect();
-        Self { servers }.started()
+        Self { servers }
+    }
+
+    /// The same, in the oldest version that is supported.
+    pub fn oldest(mut self) -> Self {
+        (self.servers.iter_mut()).for_each(|it| it.program = "nats-server-oldest");
+        self
     }
 
     pub fn started(mut self) -> Self {
@@ -99,19 +129,31 @@ impl Nats {
 
 impl Server {
     fn new(config: &str) -> Self {
-        let (address, folder) = (free_address(), TempDir::new().unwrap());
-        let config = format!("listen: \"{address}\"\n{config}\n");
-        fs::write(folder.path().join("nats.conf"), config).unwrap();
-        Self {
-            address,
-            folder,
+        let server = Self {
+            address: free_address(),
+            route: None,
+            user: None,
+            program: "nats-server",
+            folder: TempDir::new().unwrap(),
             process: None,
-        }
+        };
+        server.configure(config);
+        server
+    }
+
+    /// Replaces the configuration, for the next start.
+    pub fn configure(&self, config: &str) {
+        let config = format!("listen: \"{}\"\n{config}\n", self.address);
+        fs::write(self.folder.path().join("nats.conf"), config).unwrap();
     }
 
     pub fn start(&mut self) {
         let log = self.folder.path().join("log");
-        let process = Command::new("nats-server")
+        let mut command = Command::new(self.program);
+        if let Some(user) = self.user {
+            command.uid(user);
+        }
+        let process = command
             .args(["-c", "nats.conf"])
             // Avoids the race at the start of NATS 2.10 that `docs/cluster.md` describes.
             .env("GOMAXPROCS", "1")

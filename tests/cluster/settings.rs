@@ -3,16 +3,10 @@
 use serde_json::json;
 
 use crate::support::{Broker, Reason, Setup, bulky, eventually, message};
-use crate::{Nats, await_health, config, history, metric};
+use crate::{Nats, await_health, config, history, joined, metric};
 
 const DIFFERS: &str = "caddis_cluster_settings_differ";
 const AUTH: &str = "[auth]\nallow_anonymous = true\nacl_file = 'acl'";
-
-fn joined(setup: Setup) -> Broker {
-    let node = setup.start();
-    await_health(&node);
-    node
-}
 
 fn may_publish(node: &Broker, topic: &str) -> bool {
     let answer = node.client("prober").try_publish(message(topic, b"", 1));

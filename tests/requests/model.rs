@@ -28,12 +28,21 @@ pub type Answer = Vec<Entry>;
 
 /// What the documentation says that the two keys do.
 #[derive(Clone, Default)]
-struct Model([Entry; 2]);
+struct Model([Entry; 2], VersionFloor);
+
+/// Every new version is above this, which a restore raises.
+type VersionFloor = u64;
+
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    Request(Op),
+    Restore(VersionFloor),
+}
 
 impl Model {
     fn write(&mut self, key: usize, value: Option<i64>) -> Entry {
         self.0[key] = Entry {
-            version: self.0[key].version + 1,
+            version: self.0[key].version.max(self.1) + 1,
             value,
         };
         self.0[key]
@@ -45,12 +54,19 @@ impl Model {
 }
 
 impl SequentialSpec for Model {
-    type Op = Op;
+    type Op = Step;
     type Ret = Answer;
 
-    fn invoke(&mut self, op: &Op) -> Answer {
+    fn invoke(&mut self, step: &Step) -> Answer {
+        let op = match *step {
+            Step::Request(op) => op,
+            Step::Restore(floor) => {
+                self.1 = floor;
+                return Answer::new();
+            }
+        };
         let keys = self.0;
-        match *op {
+        match op {
             Op::Get(key) => vec![keys[key]],
             Op::SetIf(key, _, version)
                 if version != keys[key].version && (version, keys[key].value) != (0, None) =>
@@ -121,13 +137,19 @@ pub fn answer_in(reply: &Value) -> Answer {
 pub enum Event {
     Invoke(usize, Op),
     Return(usize, Answer),
+    /// The data was restored, and versions jumped past this one.
+    #[allow(dead_code, reason = "only the cluster's tests restore")]
+    Restore(VersionFloor),
 }
 
 pub fn is_linearizable(events: &[Event]) -> bool {
     let mut checker = LinearizabilityTester::new(Model::default());
     for event in events.iter().cloned() {
         match event {
-            Event::Invoke(client, op) => checker.on_invoke(client, op).unwrap(),
+            Event::Invoke(client, op) => checker.on_invoke(client, Step::Request(op)).unwrap(),
+            Event::Restore(floor) => checker
+                .on_invret(usize::MAX - 1, Step::Restore(floor), Answer::new())
+                .unwrap(),
             Event::Return(client, answer) => checker.on_return(client, answer).unwrap(),
         };
     }

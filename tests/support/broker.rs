@@ -24,14 +24,14 @@ pub fn binary() -> PathBuf {
 
 /// The binary, unaffected by the `CADDIS_*` variables of whoever runs the tests.
 pub fn caddis() -> Command {
-    caddis_under("")
+    caddis_under("", binary())
 }
 
-fn caddis_under(wrapper: &str) -> Command {
+fn caddis_under(wrapper: &str, program: PathBuf) -> Command {
     let mut words = wrapper
         .split_whitespace()
         .map(PathBuf::from)
-        .chain([binary()]);
+        .chain([program]);
     let mut command = Command::new(words.next().unwrap());
     command.args(words);
     for (name, _) in std::env::vars_os() {
@@ -47,6 +47,7 @@ fn caddis_under(wrapper: &str) -> Command {
 pub struct Setup {
     folder: TempDir,
     wrapper: String,
+    program: PathBuf,
     args: Vec<String>,
     env: Vec<(String, String)>,
 }
@@ -58,6 +59,7 @@ impl Setup {
         let setup = Self {
             folder: TempDir::new().unwrap(),
             wrapper: String::new(),
+            program: binary(),
             args: Vec::new(),
             env: Vec::new(),
         };
@@ -78,6 +80,12 @@ impl Setup {
     /// Runs the broker through a command that then becomes it, such as `strace -D`.
     pub fn under(mut self, wrapper: &str) -> Self {
         self.wrapper = wrapper.into();
+        self
+    }
+
+    /// Runs another build than the one under test.
+    pub fn program(mut self, program: &Path) -> Self {
+        self.program = program.into();
         self
     }
 
@@ -110,7 +118,7 @@ impl Setup {
     }
 
     fn command(&self, mqtt: &str, http: &str) -> Command {
-        let mut command = caddis_under(&self.wrapper);
+        let mut command = caddis_under(&self.wrapper, self.program.clone());
         command.current_dir(self.folder.path());
         command.args(["serve", "--config", CONFIG_FILE]);
         let config = fs::read_to_string(self.path(CONFIG_FILE)).unwrap();
@@ -284,6 +292,13 @@ impl Broker {
     #[track_caller]
     pub fn restart(&mut self) {
         self.restart_on(ANY_PORT, ANY_PORT);
+    }
+
+    /// Restarts as the binary under test.
+    #[track_caller]
+    pub fn upgrade(&mut self) {
+        self.setup.program = binary();
+        self.restart();
     }
 
     /// For clients that reconnect by themselves. Prefer [`Self::restart`], as another test may

@@ -165,7 +165,7 @@ impl Replica {
     }
 
     /// This node's place among the living, by name, while it is a member.
-    pub fn rank(&self, clock: u64) -> Option<usize> {
+    fn rank(&self, clock: u64) -> Option<usize> {
         let own = self.incarnation.id.filter(|_| self.is_member(clock))?;
         self.cluster.living().position(|(_, it)| it.id == own)
     }

@@ -41,6 +41,7 @@ pub struct Settings {
 pub enum SharedPart {
     Acl,
     History,
+    Bridges,
 }
 
 /// The limits that both formats share, in their order.
@@ -262,6 +263,9 @@ impl Settings {
             let mut out = Vec::new();
             match part {
                 SharedPart::Acl => settings.rules.policy.encode_rules(&mut out),
+                SharedPart::Bridges => {
+                    out.put_list(&settings.rules.bridges, |out, it| it.encode(out))
+                }
                 SharedPart::History => {
                     let values = settings.values().into_iter();
                     let values = values.filter(|(key, _)| key.starts_with("history."));

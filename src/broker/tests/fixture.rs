@@ -10,7 +10,7 @@ use serde_json::json;
 use super::bridges::{Sink, bridge_for, open, relay};
 use super::client::{clean, durable, message, retained};
 use super::groups::{check_group, leave_group};
-use super::rig::Rig;
+use super::rig::{Link, Rig};
 use super::stream::{advance_all, cluster, settle_all};
 use super::turns::unfinished::{check_unfinished_work, leave_unfinished_work};
 use crate::auth::{Identity, Policy};
@@ -21,6 +21,7 @@ use crate::mqtt::{Connect, Will};
 const STREAM: &str = "stream";
 /// The same state is in a checkpoint, in the log after it, and in entries yet to be applied.
 const NAMES: [&str; 3] = ["early", "late", "unapplied"];
+const PIECES_BYTES: usize = 20_000;
 const ACL: &str = "user ann\ntopic read +/ann\nuser bob\ntopic read +/bob";
 
 fn fixture(format: u32) -> PathBuf {
@@ -111,6 +112,20 @@ fn leave_state(rigs: &mut [Rig], name: &str) {
     advance_all(rigs, 1000);
 }
 
+/// Leaves the start of a command that is larger than an entry on the first node's disk.
+fn leave_pieces(rigs: &mut [Rig], publisher: Link) {
+    let [reader, writer] = rigs else {
+        unreachable!()
+    };
+    writer.put_publish(publisher, retained("pieces", &"p".repeat(PIECES_BYTES), 1));
+    while writer.step_connection(|_| 0) {}
+    for _ in 0..2 {
+        assert!(writer.send_entry() && writer.append_entry() && reader.apply_entry());
+    }
+    reader.core().delivery.sync_soon();
+    while reader.step_writer() {}
+}
+
 fn write_fixture(folder: &Path) {
     let mut rigs = cluster(2, 0);
     for rig in &mut rigs {
@@ -121,7 +136,9 @@ fn write_fixture(folder: &Path) {
     leave_state(&mut rigs, "early");
     rigs[0].checkpoint();
     leave_state(&mut rigs, "late");
+    let camera = rigs[1].connect(&clean("camera"));
     leave_unfinished_work(&mut rigs);
+    leave_pieces(&mut rigs, camera);
     let mut copy = Rig::stopped(0);
     copy.restore_from(&rigs[0], 0);
     settle_all(&mut rigs);
@@ -206,6 +223,7 @@ fn a_nodes_folder_and_stream_of_format_2_are_read() {
         .values()
         .map(|consumer| consumer.parked.len());
     assert_eq!(parked.sum::<usize>(), NAMES.len());
+    assert!(rig.look("pieces")[0].payload == "p".repeat(PIECES_BYTES));
     for name in NAMES {
         let topic = |leaf| format!("{name}/{leaf}");
         let (ann, _) = rig.connect_as(user("ann"), &durable(&topic("ann")));

@@ -404,15 +404,15 @@ fn a_qos_2_script_sent_again_through_another_node_runs_once() {
 }
 
 #[test]
-fn writes_that_do_not_fit_an_entry_are_refused() {
+fn writes_may_be_larger_than_an_entry() {
     let mut cluster = Cluster::new(0);
     let mut request = append("x");
     request["args"] = json!(["x", 100_000]);
     call(&mut cluster.nodes[1], "script/run", &request);
     cluster.settle();
     let (_, reply, _) = cluster.nodes[1].next_answered_call().unwrap();
-    assert_eq!(reply.http_status(), 413);
-    assert_eq!(cluster.log(), "");
+    assert_eq!(reply.http_status(), 200);
+    assert!(cluster.log() == "x".repeat(100_000));
 }
 
 #[test]

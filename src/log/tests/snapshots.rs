@@ -54,6 +54,54 @@ fn a_backup_that_was_cut_short_never_opens_as_if_whole() {
 }
 
 #[test]
+fn an_import_that_a_power_cut_ends_never_opens_and_goes_on_where_it_was() {
+    let mut log = Log::new(history_of(64 * KIB));
+    log.fill("t", 200);
+    let files = Snapshot::take(log.disk.disk()).unwrap().files().unwrap();
+    let whole = |file: &SnapshotFile| (file.name.clone(), file.read(0, usize::MAX).ok());
+    // Returns how many files it had to write.
+    let import = |to: &SimDisk| -> std::result::Result<usize, TransferError> {
+        let mut lacking = std::collections::BTreeSet::from_iter(files.iter().map(whole));
+        let import = Import::begin(to.disk(), |file| lacking.remove(&whole(file)))?;
+        for (name, bytes) in &lacking {
+            let mut file = import.create(name)?;
+            file.append(bytes.as_ref().unwrap())?;
+            file.finish()?;
+        }
+        import.finish()?;
+        Ok(lacking.len())
+    };
+    let mut fewest = files.len();
+    for changes in 0.. {
+        let copy = SimDisk::new(changes);
+        copy.crash_after(changes);
+        if import(&copy).is_ok() {
+            break;
+        }
+        copy.power_cycle();
+        match Snapshot::take(copy.disk()) {
+            Ok(found) => {
+                assert!((found.files().unwrap().iter().map(whole)).eq(files.iter().map(whole)))
+            }
+            Err(error) => assert!(matches!(
+                error,
+                Error::UnfinishedBackup(_) | Error::NotADataFolder(_)
+            )),
+        }
+        fewest = fewest.min(import(&copy).unwrap());
+        copy.power_cycle();
+        assert_eq!(
+            Log::open(&copy, log.options, log.now)
+                .unwrap()
+                .replayed
+                .len(),
+            200
+        );
+    }
+    assert!(fewest < files.len());
+}
+
+#[test]
 fn a_real_folder_is_private_and_has_one_writer() {
     let parent = tempfile::tempdir().unwrap();
     let path = parent.path().join("new/data");

@@ -1,5 +1,7 @@
 //! Nodes of different versions and builds.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use super::started;
@@ -8,6 +10,7 @@ use crate::broker::state::Features;
 use crate::broker::tests::client::{clean, message};
 use crate::broker::tests::rig::Rig;
 use crate::broker::tests::stream::{advance_all, settle_all};
+use crate::store::script::{Sandbox, ScriptBudget};
 
 const FUTURE: Features = Features(Features::OF_THIS_BUILD.0 | 1 << 40);
 
@@ -27,6 +30,14 @@ fn ask(rig: &mut Rig, op: &str, mut request: Value) -> Value {
     request["replyTo"] = "reply".into();
     let (topic, request) = (format!("$request/{op}"), request.to_string());
     rig.put_publish(link, message(&topic, &request, 0));
+    rig.settle();
+    while let Some(task) = rig.core().next_script() {
+        let finished = task.run(&mut Sandbox::new(ScriptBudget {
+            time: Duration::from_secs(60),
+            ..ScriptBudget::default()
+        }));
+        rig.core().finish_script(finished);
+    }
     let reply = serde_json::from_str(&rig.payloads(link).concat()).unwrap();
     rig.lose(link);
     reply

@@ -1,0 +1,186 @@
+//! How NATS is serving this node: when to leave a server, and what to tell the operator.
+//!
+//! A server that is cut off from its peers still answers pings, so the client would stay with it for
+//! ever. It is judged by results instead. Calls and appends are judged apart, since a leader that is
+//! cut off goes on describing its stream for a while.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+/// A server is left once it has failed for this long.
+const LEAVE_AFTER: Duration = Duration::from_secs(3);
+/// The next one gets longer, since the fault may be an election.
+const STAY_AT_LEAST: Duration = Duration::from_secs(6);
+/// A fault that lasts this long is no election.
+const UNREACHABLE_AFTER: Duration = Duration::from_secs(10);
+/// NATS counts as full for this long after a refusal, which is more than the time between tries.
+const FULL_FOR: Duration = Duration::from_secs(12);
+
+/// What the metrics show.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StreamHealth {
+    pub is_unreachable: bool,
+    pub is_full: bool,
+    pub is_damaged: bool,
+    /// What a node that is joining has yet to do.
+    pub bytes_to_restore: u64,
+    pub entries_to_catch_up: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Service {
+    Calls,
+    Appends,
+}
+
+#[derive(Default)]
+pub struct Health(Mutex<Observations>);
+
+#[derive(Default)]
+struct Observations {
+    shown: StreamHealth,
+    /// Since when each `Service` has failed without a success.
+    failing_since: [Option<Instant>; 2],
+    left_at: Option<Instant>,
+    /// The first and the last of a run of refusals for want of room.
+    refusals: Option<(Instant, Instant)>,
+    /// Whether there has been one since room was last made.
+    wants_room: bool,
+}
+
+impl Observations {
+    fn refused_since(&self, now: Instant) -> Option<Instant> {
+        let (first, last) = self.refusals?;
+        (now < last + FULL_FOR).then_some(first)
+    }
+}
+
+impl Health {
+    pub fn read(&self) -> StreamHealth {
+        let seen = self.0.lock();
+        StreamHealth {
+            is_full: seen.refused_since(Instant::now()).is_some(),
+            ..seen.shown
+        }
+    }
+
+    pub(super) fn note_success(&self, service: Service) {
+        let mut seen = self.0.lock();
+        seen.failing_since[service as usize] = None;
+        if seen.failing_since == [None; 2] && std::mem::take(&mut seen.shown.is_unreachable) {
+            tracing::info!("the stream can be reached again");
+        }
+    }
+
+    /// Returns whether to leave the server.
+    pub(super) fn note_failure(&self, service: Service, cause: &str, now: Instant) -> bool {
+        let mut seen = self.0.lock();
+        let lasted = now - *seen.failing_since[service as usize].get_or_insert(now);
+        if lasted >= UNREACHABLE_AFTER && !std::mem::replace(&mut seen.shown.is_unreachable, true) {
+            tracing::error!(
+                ?cause,
+                "the stream cannot be reached, so this node acknowledges nothing: bring most of the \
+                 NATS servers back. If their stores are lost, `caddis data detach` makes a node's \
+                 folder the start of a new cluster"
+            );
+        }
+        let leaves =
+            lasted >= LEAVE_AFTER && seen.left_at.is_none_or(|at| now >= at + STAY_AT_LEAST);
+        if leaves {
+            seen.left_at = Some(now);
+        }
+        leaves
+    }
+
+    pub(super) fn note_full(&self, cause: &str, now: Instant) {
+        let mut seen = self.0.lock();
+        let first = seen.refused_since(now).unwrap_or_else(|| {
+            tracing::error!(
+                ?cause,
+                "NATS is full, and takes no entries. The nodes trim the stream if a snapshot fits. \
+                 If this lasts, give NATS more disk or raise its limit, and then lower \
+                 cluster.stream_size or history.max_size"
+            );
+            now
+        });
+        (seen.refusals, seen.wants_room) = (Some((first, now)), true);
+    }
+
+    /// For how long NATS has been refusing entries for want of room.
+    pub(super) fn full_for(&self, now: Instant) -> Option<Duration> {
+        Some(now - self.0.lock().refused_since(now)?)
+    }
+
+    /// The same, if it has refused one since the last call.
+    pub fn take_refusals(&self) -> Option<Duration> {
+        let wants_room = std::mem::take(&mut self.0.lock().wants_room);
+        self.full_for(Instant::now()).filter(|_| wants_room)
+    }
+
+    /// Returns whether that is news.
+    pub(super) fn set_damaged(&self, is_damaged: bool) -> bool {
+        std::mem::replace(&mut self.0.lock().shown.is_damaged, is_damaged) != is_damaged
+    }
+
+    pub(super) fn set_bytes_to_restore(&self, bytes: u64) {
+        self.0.lock().shown.bytes_to_restore = bytes;
+    }
+
+    pub fn set_entries_to_catch_up(&self, entries: u64) {
+        self.0.lock().shown.entries_to_catch_up = entries;
+    }
+}
+
+/// Logs how far a long step of joining has come, every few seconds.
+pub struct JoinProgress {
+    activity: &'static str,
+    total: u64,
+    logged_at: Instant,
+}
+
+impl JoinProgress {
+    const INTERVAL: Duration = Duration::from_secs(5);
+
+    pub fn new(activity: &'static str, total: u64) -> Self {
+        Self {
+            activity,
+            total,
+            logged_at: Instant::now(),
+        }
+    }
+
+    pub fn note(&mut self, left: u64) {
+        if self.logged_at.elapsed() >= Self::INTERVAL {
+            self.logged_at = Instant::now();
+            let percent = self.total.saturating_sub(left) * 100 / self.total.max(1);
+            tracing::info!(
+                left,
+                total = self.total,
+                "{}: {percent}% done",
+                self.activity
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_server_that_describes_the_stream_and_takes_no_entries_is_left_again_and_again() {
+        let (health, start) = (Health::default(), Instant::now());
+        let leaves = |second: &u64| {
+            health.note_success(Service::Calls);
+            health.note_failure(Service::Appends, "", start + Duration::from_secs(*second))
+        };
+        assert_eq!(Vec::from_iter((0..10).filter(leaves)), [3, 9]);
+        assert!(!health.read().is_unreachable);
+        assert_eq!(Vec::from_iter((10..20).filter(leaves)), [15]);
+        assert!(health.read().is_unreachable);
+        health.note_success(Service::Appends);
+        assert_eq!(health.read(), StreamHealth::default());
+        assert!(!leaves(&60));
+    }
+}

@@ -1,0 +1,137 @@
+//! A NATS that is full, damaged or out of reach.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::nats::JETSTREAM;
+use crate::support::{Broker, Setup, bulky, eventually};
+use crate::{Nats, await_health, config, history, joined, metric, ok};
+
+fn await_fault(node: &Broker, cause: &str, is_present: bool) {
+    let series = format!("caddis_cluster_stream_fault{{cause=\"{cause}\"}}");
+    eventually(&series, || {
+        (metric(node, &series) == f64::from(is_present)).then_some(())
+    });
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_stream_at_its_limit_is_trimmed_and_no_client_notices() {
+    let nats = Nats::single();
+    let node = joined(Setup::new(&config(
+        "a",
+        &nats,
+        "[history]\nexclude = ['noise']",
+    )));
+    let mut limited = nats.call("STREAM.INFO.caddis", "")["config"].take();
+    limited["max_bytes"] = json!(1 << 20);
+    assert!(nats.call("STREAM.UPDATE.caddis", &limited.to_string())["error"].is_null());
+
+    let mut client = node.client("noisy");
+    (0..30).for_each(|_| client.publish("noise", [0; 50_000], 1));
+    await_fault(&node, "full", true);
+    assert_eq!(node.log().matches("NATS is full").count(), 1);
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_node_says_once_that_nats_is_full_or_away_and_goes_on_when_it_is_not() {
+    let roomy = JETSTREAM.replace(" }", ", max_file_store: 1GB }");
+    let mut nats = Nats::configured(&roomy.replace("1GB", "1MB")).started();
+    let node = joined(Setup::new(&config("a", &nats, "")));
+    let http = node.http();
+    let filler = std::thread::spawn(move || {
+        let set = |it| json!({"key": format!("k{it}"), "value": bulky(it, 20_000)});
+        (0..100)
+            .take_while(|&it| http.request("kv/set", set(it))["ok"] == true)
+            .count()
+    });
+    await_fault(&node, "full", true);
+    node.wait_for_log(&["ERROR", "NATS is full", "raise its limit"]);
+    nats.servers[0].kill();
+    await_fault(&node, "unreachable", true);
+    let acknowledged = filler.join().unwrap();
+
+    nats.servers[0].configure(&roomy);
+    nats.servers[0].start();
+    await_fault(&node, "unreachable", false);
+    await_health(&node);
+    let last = json!({"key": format!("k{}", acknowledged - 1)});
+    assert_eq!(ok(node.http().request("kv/get", last))["exists"], true);
+    for line in ["NATS is full", "the stream cannot be reached"] {
+        assert_eq!(node.log().matches(line).count(), 1, "{line}");
+    }
+}
+
+/// Flips a byte of the first place at which a stream's files have this text, during a restart.
+fn damage(nats: &mut Nats, stream: &str, text: &str) {
+    let server = &mut nats.servers[0];
+    server.kill();
+    let folder = server
+        .store()
+        .join(format!("jetstream/$G/streams/{stream}/msgs"));
+    let mut blocks = fs::read_dir(folder).unwrap().map(|it| it.unwrap().path());
+    let is_damaged = blocks.any(|path| {
+        let mut bytes = fs::read(&path).unwrap();
+        let found = bytes
+            .windows(text.len())
+            .position(|it| it == text.as_bytes());
+        found.is_some_and(|at| {
+            bytes[at] ^= 1;
+            fs::write(&path, bytes).is_ok()
+        })
+    });
+    assert!(is_damaged);
+    server.start();
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_node_waits_quietly_at_a_hole_in_the_stream_and_passes_it_by_a_snapshot() {
+    let mut nats = Nats::single();
+    let mut sound = joined(Setup::new(&config("a", &nats, "")));
+    let mut client = sound.client("publisher");
+    client.publish("t", "the damaged one", 1);
+    // These fill the block, so that its loss is not that of the stream's tail.
+    (0..9).for_each(|it| client.publish("bulk", bulky(it, 1_000_000), 1));
+    (0..20).for_each(|it| client.publish("t", it.to_string(), 1));
+    let expected = history(&sound, "t");
+    sound.stop();
+    damage(&mut nats, "caddis", "the damaged one");
+
+    let new = Setup::new(&config("b", &nats, "")).start();
+    new.wait_for_log(&["ERROR", "the stream is damaged", "caddis data detach"]);
+    await_fault(&new, "damaged", true);
+    assert!(metric(&new, "caddis_cluster_catch_up_entries") > 20.0);
+    assert!(nats.state("caddis")["consumer_count"].as_u64().unwrap() < 5);
+
+    sound.restart();
+    await_health(&new);
+    await_fault(&new, "damaged", false);
+    assert_eq!(history(&new, "t"), expected);
+    assert_eq!(new.log().matches("the stream is damaged").count(), 1);
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_part_that_the_snapshot_has_lost_is_sent_again() {
+    let nats = Nats::single();
+    let mut seed = Broker::start();
+    seed.client("publisher").publish("t", "kept", 1);
+    seed.set_config(&config("a", &nats, ""));
+    seed.restart();
+    await_health(&seed);
+    let first = json!({"seq": 1, "next_by_subj": "$O.caddis.C.*"});
+    let chunk = nats.call("STREAM.MSG.GET.OBJ_caddis", &first.to_string())["message"].take();
+    assert!(
+        chunk["subject"].as_str().unwrap().contains("part"),
+        "{chunk}"
+    );
+    let purge = json!({"filter": chunk["subject"]}).to_string();
+    assert_eq!(nats.call("STREAM.PURGE.OBJ_caddis", &purge)["purged"], 1);
+
+    let new = joined(Setup::new(&config("b", &nats, "")));
+    assert!(new.log().contains("the snapshot is damaged"));
+    assert_eq!(history(&new, "t"), history(&seed, "t"));
+}

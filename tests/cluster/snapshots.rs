@@ -1,0 +1,47 @@
+//! What snapshots send to NATS, and what it keeps of them.
+
+use serde_json::json;
+
+use crate::support::{Broker, Setup, bulky, eventually};
+use crate::{Nats, config, history, joined, metric};
+
+const MIB: u64 = 1 << 20;
+
+/// The sum of a field over all of a node's snapshots.
+fn total(node: &Broker, field: &str) -> u64 {
+    let log = node.log();
+    let lines = log.lines().filter(|it| it.contains("stored a snapshot"));
+    let words = lines.flat_map(str::split_whitespace);
+    let values = words.filter_map(|it| it.strip_prefix(field)?.strip_prefix('='));
+    values.map(|it| it.parse::<u64>().unwrap()).sum()
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_finished_segment_is_sent_once_and_nats_holds_little_more_than_the_folder() {
+    const MORE: &str = "stream_size = '2MiB'\n[history]\nmax_size = '16MiB'";
+    let nats = Nats::single();
+    let node = joined(Setup::new(&config("a", &nats, MORE)));
+    let mut client = node.client("publisher");
+    let bytes_of = |stream| nats.state(stream)["bytes"].as_u64().unwrap();
+    let (rounds, mut held) = (8, 0);
+    for round in 0..rounds {
+        (0..48).for_each(|it| client.publish("bulk", bulky(round * 100 + it, 64 << 10), 1));
+        eventually("the stream is trimmed", || {
+            (bytes_of("caddis") < 3 * MIB).then_some(())
+        });
+        held = bytes_of("OBJ_caddis");
+        assert!(held <= node.disk_usage() * 3 / 2, "round {round}: {held}");
+    }
+    let (published, sent) = (rounds as u64 * 3 * MIB, total(&node, "sent"));
+    assert!(held > 12 * MIB && total(&node, "bytes") > 2 * published);
+    assert!(sent < published * 3 / 2, "{sent}");
+
+    let new = joined(Setup::new(&config("b", &nats, MORE)));
+    assert_eq!(metric(&new, "caddis_cluster_restore_bytes"), 0.0);
+    client.publish("last", "", 1);
+    assert_eq!(history(&new, "last").len(), 1);
+    let [old, new] =
+        [node, new].map(|it| it.http().request("history/info", json!({}))["earliest"].take());
+    assert!(old.is_u64() && old == new, "{old} {new}");
+}
