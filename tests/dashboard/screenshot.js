@@ -1,18 +1,20 @@
-// Remakes docs/dashboard.png from a broker that is fed made-up readings for a minute.
+// Remakes docs/dashboard.png from a broker that is fed made-up readings for five minutes.
 
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
-import { Broker, launchBrowser } from "./harness.js";
+import { Broker } from "./broker.js";
+import { BROWSERS, Tab } from "./browser.js";
+import { Proxy } from "./proxy.js";
 
-const STEPS = 100;
-const STEP_MS = 600;
+const STEPS = 600;
+const STEP_MS = 500;
 
 /** @param {number} step */
 function readings(step) {
   /** @type {(base: number, swing: number, period: number) => number} */
   const wave = (base, swing, period) => {
-    const ripple = Math.sin(step * 1.7 + base) / 14;
-    return Number((base + swing * (Math.sin(step / period + base) + ripple)).toFixed(1));
+    const ripple = Math.sin(step * 1.7 + base) / 16;
+    return Number((base + swing * (Math.sin(step / period / 5 + base) + ripple)).toFixed(1));
   };
   const payloads = {
     ...Object.fromEntries(
@@ -31,24 +33,29 @@ function readings(step) {
     [`orders/${4100 + step}`]: { state: "paid" },
     [`warehouse/door-${step % 6}`]: { open: step % 4 === 0 },
   };
-  return Object.entries(payloads).map(([topic, value]) => ({ topic, payload: JSON.stringify(value) }));
+  return Object.entries(payloads).map(([topic, value]) => ({
+    topic,
+    payload: JSON.stringify(value),
+    retain: topic.endsWith("/state"),
+  }));
 }
 
 const broker = await new Broker().start();
-const browser = await launchBrowser();
+const proxy = await new Proxy(broker.urls.http).start();
+const browser = await BROWSERS.chromium();
 try {
   for (let step = 0; step < STEPS; step += 1) {
-    await broker.publish(readings(step));
-    await sleep(STEP_MS);
+    await Promise.all([broker.publish(readings(step)), sleep(STEP_MS)]);
   }
-  const page = await browser.newPage({ viewport: { width: 1360, height: 760 }, deviceScaleFactor: 1.5 });
-  await page.goto(`${broker.urls.http}/#topics`);
-  for (const name of ["plant", "energy", "lines", "line-1", "ovens"])
-    await page.getByRole("treeitem", { name }).click();
-  await page.getByLabel("Messages a page").selectOption("250");
-  await page.getByText("250 messages").waitFor();
-  await page.screenshot({ path: join(import.meta.dirname, "../../docs/dashboard.png") });
+  const tab = new Tab(await browser.newPage(), proxy.url);
+  await tab.page.setViewport({ width: 1360, height: 800, deviceScaleFactor: 1.5 });
+  await tab.visit("topics");
+  for (const name of ["plant", "energy", "lines", "line-1", "ovens"]) await tab.press(name);
+  await tab.see("Drag to zoom");
+  await tab.see("oven-3", ".chart:last-child .legend");
+  await tab.page.screenshot({ path: `${join(import.meta.dirname, "../../docs/dashboard")}.png` });
 } finally {
   await browser.close();
+  proxy.stop();
   await broker.remove();
 }

@@ -1,29 +1,14 @@
 // The broker's HTTP API. URLs are relative, so the dashboard also works behind a proxy's path prefix.
 
-/**
- * @typedef {{user: string, password: string}} Login
- * @typedef {{offset: number, time: string, topic: string, qos: number, payload?: string, payloadBase64?: string}} Stored
- * @typedef {{filter: string, qos: number, cursor?: number | null}} Subscription
- * @typedef {{clientId: string, online: boolean, subscriptions: Subscription[], backlog: number, dropped: number}} Session
- * @typedef {{key: string, exists: boolean, version: number, expiresAt?: string, owner?: string}} Entry
- * @typedef {{service: string, instance: string, meta: unknown}} Instance
- * @typedef {{id: string, serial: string, server: string, service?: string, state: string, createdAt: string, accessedAt: string}} Room
- *
- * @typedef {{
- *   "history/info": {earliest: number, next: number, bytes: number},
- *   "history/read": {messages: Stored[], next: number, more: boolean, gap: boolean},
- *   "publish": {offset?: number},
- *   "kv/delete": Entry,
- *   "room/list": {rooms: Room[], more: boolean},
- *   "service/list": {instances: Instance[], more: boolean},
- *   "session/delete": {deleted: boolean},
- *   "session/get": {session: Session},
- *   "session/list": {sessions: Session[], more: boolean},
- *   "session/seek": object,
- * }} Reply
- */
+/** @import {Reply, Status} from "./replies.js" */
+/** @typedef {{user: string, password: string} | {token: string}} Login */
 
-/** A refusal by the broker, or `unreachable` when it did not answer. */
+const TIMEOUT_MS = 10_000;
+/** These ops may read all of history. */
+const DISK_OPS = /^(history|retained)\/|^session\/(get|seek)$|^(group|bridge)\/(list|seek)$/;
+const DISK_TIMEOUT_MS = 120_000;
+
+/** An error of the broker's, or `unavailable` when there was no answer from it. */
 export class ApiError extends Error {
   /**
    * @param {string} code
@@ -37,10 +22,21 @@ export class ApiError extends Error {
 
 /**
  * @param {unknown} error
- * @param {string} code
+ * @param {string[]} codes
  */
-export function hasCode(error, code) {
-  return error instanceof ApiError && error.code === code;
+export function hasCode(error, ...codes) {
+  return error instanceof ApiError && codes.includes(error.code);
+}
+
+/**
+ * Makes a handler for `catch` that turns errors with these codes into undefined.
+ * @param {string[]} codes
+ * @returns {(error: unknown) => undefined}
+ */
+export function absentOn(...codes) {
+  return (error) => {
+    if (!hasCode(error, ...codes)) throw error;
+  };
 }
 
 /**
@@ -55,24 +51,47 @@ export function setLogin(next) {
 }
 
 /**
+ * What the broker last said of itself and of the login.
+ * @type {Status}
+ */
+export let status = { time: "", user: null, admin: false };
+let clockAheadMs = 0;
+
+/**
+ * @param {AbortSignal} [signal]
+ * @param {number} [timeoutMs]
+ */
+export async function readStatus(signal, timeoutMs = TIMEOUT_MS) {
+  const asked = Date.now();
+  status = JSON.parse(await send("v1/broker/status", "{}", timeoutMs, signal));
+  // A slow answer says little about the clock, unless it is off by more than the wait.
+  const time = Date.parse(status.time);
+  clockAheadMs = Math.min(Math.max(clockAheadMs, time - Date.now()), time - asked);
+}
+
+/** The time by the broker's clock, which stamps the messages and need not agree with the browser's. */
+export const brokerNow = () => Date.now() + clockAheadMs;
+
+/**
  * @template {keyof Reply} Op
  * @param {Op} op
- * @param {object} fields
+ * @param {object | string} fields an object, or its JSON
  * @param {AbortSignal} [signal]
  * @returns {Promise<Reply[Op]>}
  */
 export async function request(op, fields, signal) {
-  return JSON.parse(await requestText(op, JSON.stringify(fields), signal));
+  return JSON.parse(await requestText(op, fields, signal));
 }
 
 /**
- * A request as JSON text both ways, for values that JSON.parse would round or reorder.
+ * Gives the reply as JSON text, for values that JSON.parse would round or reorder.
  * @param {string} op
- * @param {string} body
+ * @param {object | string} fields
  * @param {AbortSignal} [signal]
  */
-export function requestText(op, body, signal) {
-  return send(`v1/${op}`, { method: "POST", body, signal });
+export function requestText(op, fields, signal) {
+  const body = typeof fields === "string" ? fields : JSON.stringify(fields);
+  return send(`v1/${op}`, body, DISK_OPS.test(op) ? DISK_TIMEOUT_MS : TIMEOUT_MS, signal);
 }
 
 /**
@@ -81,33 +100,40 @@ export function requestText(op, body, signal) {
  * @returns {Promise<Map<string, number>>}
  */
 export async function metrics(signal) {
-  const samples = (await send("metrics", { signal })).matchAll(/^([^#\n].*) (\S+)$/gm);
+  const samples = (await send("metrics", undefined, TIMEOUT_MS, signal)).matchAll(/^([^#\n].*) (\S+)$/gm);
   return new Map([...samples].map(([, name, value]) => [name, Number(value)]));
+}
+
+/** @param {Login} by */
+function authorization(by) {
+  if ("token" in by) return `Bearer ${by.token}`;
+  return `Basic ${btoa(String.fromCharCode(...new TextEncoder().encode(`${by.user}:${by.password}`)))}`;
 }
 
 /**
  * @param {string} path
- * @param {RequestInit} init
+ * @param {string | undefined} body
+ * @param {number} timeoutMs
+ * @param {AbortSignal} [cancel]
  */
-async function send(path, init) {
-  const headers = new Headers();
-  if (login) {
-    const bytes = new TextEncoder().encode(`${login.user}:${login.password}`);
-    headers.set("Authorization", `Basic ${btoa(String.fromCharCode(...bytes))}`);
-  }
+async function send(path, body, timeoutMs, cancel) {
+  const headers = new Headers(login ? { Authorization: authorization(login) } : {});
+  const signal = AbortSignal.any([AbortSignal.timeout(timeoutMs), ...(cancel ? [cancel] : [])]);
+  const method = body === undefined ? "GET" : "POST";
   let response, text;
   try {
     // Without "omit", a 401 would raise the browser's own password prompt over ours.
-    response = await fetch(path, { ...init, headers, credentials: "omit", cache: "no-store" });
+    response = await fetch(path, { method, body, headers, signal, credentials: "omit", cache: "no-store" });
     text = await response.text();
   } catch {
-    init.signal?.throwIfAborted();
-    throw new ApiError("unreachable", `The broker at ${location.host} is not answering.`);
+    cancel?.throwIfAborted();
+    throw new ApiError("unavailable", `The broker at ${location.host} is not answering.`);
   }
+  cancel?.throwIfAborted();
+  // A proxy may answer in the broker's place, with any status and any body.
+  const isBrokers = text.startsWith(body === undefined && response.ok ? "# " : '{"ok":');
+  if (!isBrokers) throw new ApiError("unavailable", `Something other than the broker answered (${response.status}).`);
   if (response.ok) return text;
-  if (response.headers.get("Content-Type")?.startsWith("application/json")) {
-    const { error } = JSON.parse(text);
-    throw new ApiError(error.code, error.message);
-  }
-  throw new ApiError("unavailable", `The server answered with status ${response.status}.`);
+  const { error } = JSON.parse(text);
+  throw new ApiError(error.code, error.message);
 }

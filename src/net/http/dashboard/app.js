@@ -1,94 +1,108 @@
-// Signing in, the frame around the pages, and routing by the URL's fragment.
+// The frame around the pages, and routing by the address.
 
-import { hasCode, login, request, setLogin } from "./api.js";
+import { hasCode, login, readStatus, status } from "./api.js";
+import { bridgesPage } from "./bridges.js";
+import { clientPage } from "./client.js";
 import { clientsPage } from "./clients.js";
+import { closeIdleDialogs } from "./dialog.js";
 import { roomsPage, servicesPage } from "./discovery.js";
-import { button, el, field, form, input, select } from "./dom.js";
+import { button, el, emptyState, explain, select } from "./dom.js";
+import { line } from "./format.js";
+import { freshnessSigns, poll } from "./freshness.js";
+import { groupsPage } from "./groups.js";
 import { keysPage } from "./keys.js";
 import { overviewPage } from "./overview.js";
-import { successive } from "./tasks.js";
+import { brand, signInPage } from "./sign-in.js";
+import { sleep, successive } from "./tasks.js";
 import { topicsPage } from "./topics.js";
+import { usersPage } from "./users.js";
+import { link, readAddress, View } from "./view.js";
 
-/** @type {{id: string, title: string, render: (signal: AbortSignal, query: URLSearchParams) => HTMLElement[]}[]} */
+const STATUS_MS = 1000;
+
+/** @type {{id: string, title: string, render: (view: View) => Node[], isForAdmins?: boolean, under?: string}[]} */
 const PAGES = [
   { id: "overview", title: "Overview", render: overviewPage },
   { id: "topics", title: "Topics", render: topicsPage },
-  { id: "clients", title: "Clients", render: clientsPage },
+  { id: "clients", title: "Clients", render: clientsPage, isForAdmins: true },
+  { id: "client", title: "Client", render: clientPage, isForAdmins: true, under: "clients" },
+  { id: "groups", title: "Groups", render: groupsPage, isForAdmins: true },
+  { id: "bridges", title: "Bridges", render: bridgesPage, isForAdmins: true },
   { id: "keys", title: "Keys", render: keysPage },
   { id: "services", title: "Services", render: servicesPage },
   { id: "rooms", title: "Rooms", render: roomsPage },
+  { id: "users", title: "Users", render: usersPage, isForAdmins: true },
 ];
 
-const nextPageSignal = successive(new AbortController().signal);
+const screen = el("div", "screen");
+const nextScreenSignal = successive();
 
-function brand() {
-  return el("div", "brand", el("img", { src: "assets/icon.svg", alt: "", width: 26, height: 26 }), "Caddis");
+/** @param {string} [why] */
+function showSignIn(why) {
+  nextScreenSignal();
+  closeIdleDialogs();
+  document.title = "Sign in · Caddis";
+  screen.replaceChildren(signInPage(showPages, why));
+  screen.querySelector("input")?.focus();
 }
 
-/** Learns what the login may do by asking for something that only admins get. Throws if it is not let in. */
-async function isAdmin() {
-  try {
-    await request("session/list", { limit: 1 });
-    return true;
-  } catch (error) {
-    if (hasCode(error, "unauthenticated") || hasCode(error, "unreachable")) throw error;
-    return !hasCode(error, "forbidden");
-  }
-}
-
-function showSignIn() {
-  nextPageSignal();
-  window.onhashchange = null;
-  const user = input({ name: "username", autocomplete: "username", required: true });
-  const password = input({ name: "password", autocomplete: "current-password", type: "password" });
-  const fields = [field("User name", user), field("Password", password)];
-  const signIn = form(fields, [el("button", "primary", "Sign in")], async () => {
-    setLogin({ user: user.value, password: password.value });
-    showPages(await isAdmin());
-  });
-  const hint = el("p", {}, `Use a user name and password of the broker at ${location.host}.`);
-  document.body.replaceChildren(el("main", "sign-in card", brand(), hint, signIn));
-  user.focus();
-}
-
-/** @param {boolean} admin */
-function showPages(admin) {
-  const links = PAGES.map(({ id, title }) => el("a", { href: `#${id}` }, title));
-  const account = el("div", "account", themeChoice());
-  // Reloading forgets the password, and with it everything that was read under it.
-  if (login)
-    account.append(
-      el("span", {}, login.user),
-      button("Sign out", () => location.reload()),
-    );
-  else if (!admin) account.append(button("Sign in", showSignIn));
+function showPages() {
+  const signal = nextScreenSignal();
+  const { admin } = status;
+  const listed = PAGES.filter(({ isForAdmins, under }) => !under && (admin || !isForAdmins));
+  const links = listed.map(({ id, title }) => link(title, id));
   const main = el("main");
-  document.body.replaceChildren(
-    el("header", "bar", brand(), el("nav", { ariaLabel: "Main" }, ...links), account),
-    main,
-  );
+  const frame = el("div", {}, main);
+  const { light, banner } = freshnessSigns(frame, signal);
+  const bar = el("header", "bar", brand(), el("nav", { ariaLabel: "Main" }, ...links), account(light));
+  screen.replaceChildren(bar, frame, banner);
 
-  const route = () => {
-    const [id, ...query] = location.hash.slice(1).split("?");
-    const page = PAGES.find((candidate) => candidate.id === id) ?? PAGES[0];
-    links.forEach((link, at) => (link.ariaCurrent = PAGES[at] === page ? "page" : null));
-    document.title = `${page.title} · Caddis`;
-    document.querySelector("dialog")?.close();
-    main.className = page.id;
-    main.replaceChildren(...page.render(nextPageSignal(), new URLSearchParams(query.join("?"))));
+  const checkLogin = async () => {
+    try {
+      await readStatus(signal);
+      if (status.admin !== admin) showPages();
+    } catch (error) {
+      if (!hasCode(error, "unauthenticated")) throw error;
+      showSignIn("You were signed out, as the broker no longer accepts your login.");
+    }
   };
-  window.onhashchange = route;
+  void poll(signal, checkLogin, { everyMs: STATUS_MS });
+
+  const nextPageSignal = successive(signal);
+  /** @type {View | undefined} */
+  let view;
+  const route = () => {
+    const page = PAGES.find(({ id }) => id === readAddress().page) ?? PAGES[0];
+    closeIdleDialogs();
+    if (view?.page === page.id) return view.sync();
+    view = new View(page.id, nextPageSignal());
+    links.forEach((each, at) => (each.ariaCurrent = listed[at].id === (page.under ?? page.id) ? "page" : null));
+    document.title = `${page.title} · Caddis`;
+    main.className = page.id;
+    main.replaceChildren(...(page.isForAdmins && !admin ? [forAdminsOnly()] : page.render(view)));
+  };
+  window.addEventListener("hashchange", route, { signal });
   route();
 }
 
-function themeChoice() {
-  const choice = select(["Auto", "Light", "Dark"], localStorage.getItem("theme") ?? "Auto");
-  choice.ariaLabel = "Theme";
-  choice.onchange = () => {
-    localStorage.setItem("theme", choice.value);
+function forAdminsOnly() {
+  return el("div", "card", emptyState("For admins only", "Sign in as an admin to see this page."));
+}
+
+/** @param {HTMLElement} light */
+function account(light) {
+  const theme = select(["Auto", "Light", "Dark"], localStorage.getItem("theme") ?? "Auto");
+  theme.ariaLabel = "Theme";
+  theme.onchange = () => {
+    localStorage.setItem("theme", theme.value);
     applyTheme();
   };
-  return choice;
+  const element = el("div", "account", light, theme);
+  if (status.user !== null) element.append(el("span", "user", line(status.user, 40)));
+  // Reloading forgets the password, and with it everything that was read under it.
+  if (login) element.append(button("Sign out", () => location.reload()));
+  else if (!status.admin) element.append(button("Sign in", () => showSignIn()));
+  return element;
 }
 
 function applyTheme() {
@@ -96,7 +110,21 @@ function applyTheme() {
   window.dispatchEvent(new Event("themechange"));
 }
 
+/** Shows no page before the broker has said whom it takes us for. */
+async function start() {
+  for (const signal = nextScreenSignal(); ; await sleep(STATUS_MS, signal)) {
+    try {
+      await readStatus();
+      break;
+    } catch (error) {
+      if (hasCode(error, "unauthenticated")) return showSignIn();
+      screen.replaceChildren(el("main", "sign-in card", brand(), el("p", "notice", `${explain(error)} Trying again…`)));
+    }
+  }
+  showPages();
+}
+
 applyTheme();
 matchMedia("(prefers-color-scheme: dark)").onchange = applyTheme;
-// If the broker is away, the pages say so and keep trying.
-isAdmin().then(showPages, (error) => (hasCode(error, "unauthenticated") ? showSignIn() : showPages(false)));
+document.body.replaceChildren(screen);
+void start();

@@ -1,8 +1,11 @@
 // Building blocks for pages. Strings only ever become text nodes: nothing in the dashboard parses HTML.
 
-import { hasCode } from "./api.js";
+import { ApiError, hasCode } from "./api.js";
 
 /** @typedef {Node | string} Child */
+
+const TOAST_MS = 5000;
+const DOWNLOAD_MS = 60_000;
 
 /**
  * Makes an element.
@@ -42,28 +45,69 @@ export function input(properties) {
 }
 
 /**
+ * @param {string} label
+ * @param {HTMLInputElement} box
+ */
+export const checkField = (label, box) => el("label", "check", box, el("span", {}, label));
+
+/**
  * @param {string[]} choices
  * @param {string} chosen
  */
 export function select(choices, chosen) {
-  return el("select", {}, ...choices.map((choice) => el("option", { selected: choice === chosen }, choice)));
+  return el(
+    "select",
+    {},
+    ...choices.map((choice) => el("option", { value: choice, selected: choice === chosen }, choice)),
+  );
 }
 
 /**
  * @param {string} label
- * @param {"good" | "warn" | "plain"} tone
+ * @param {"good" | "warn" | "bad" | "plain"} tone
  */
 export function badge(label, tone) {
   return el("span", `badge ${tone}`, label);
 }
 
+/** @param {string} text */
+export const muted = (text) => el("span", "muted", text);
+
 /**
- * A link to the history of a topic or filter.
- * @param {string} label
- * @param {string} filter
+ * A card with a title, and perhaps tools beside it.
+ * @param {string} title
+ * @param {Child[]} tools
+ * @param {Child[]} content
  */
-export function historyLink(label, filter) {
-  return el("a", { href: `#topics?${new URLSearchParams({ filter })}` }, label);
+export function card(title, tools, ...content) {
+  const header = el("header", {}, el("h2", {}, title), el("div", "tools", ...tools));
+  return el("section", { className: "card", ariaLabel: title }, header, ...content);
+}
+
+/**
+ * Replaces an element's content only if it differs, which keeps the focus, the selection and a click in progress.
+ * @param {HTMLElement} parent
+ * @param {Child[]} children
+ */
+export function update(parent, ...children) {
+  const [old, fresh] = [[...parent.childNodes], [...el("div", {}, ...children).childNodes]];
+  if (old.length !== fresh.length) return parent.replaceChildren(...fresh);
+  fresh.forEach((node, at) => replace(old[at], node));
+}
+
+/**
+ * Replaces a node unless the new one is equal, and hands the focus on to the control in the same place.
+ * @param {ChildNode} old
+ * @param {ChildNode} fresh
+ */
+export function replace(old, fresh) {
+  if (fresh.isEqualNode(old)) return;
+  /** @type {(node: Node) => HTMLElement[]} */
+  const controls = (node) =>
+    node instanceof HTMLElement ? [node, ...node.querySelectorAll("a"), ...node.querySelectorAll("button")] : [];
+  const focused = old.contains(document.activeElement) ? controls(old).findIndex((each) => each.matches(":focus")) : -1;
+  old.replaceWith(fresh);
+  if (focused >= 0) controls(fresh)[focused]?.focus({ preventScroll: true });
 }
 
 /**
@@ -84,16 +128,30 @@ export function emptyState(title, explanation, command) {
   return el("div", "empty", el("h3", {}, title), el("p", {}, explanation), command ? el("code", {}, command) : "");
 }
 
+/**
+ * An error as a sentence.
+ * @param {unknown} error
+ */
+export function explain(error) {
+  if (hasCode(error, "unauthenticated")) return "The login is not accepted.";
+  const message = error instanceof Error ? error.message : String(error);
+  if (!(error instanceof ApiError) || message.endsWith(".")) return message;
+  return `${hasCode(error, "forbidden") ? "Not allowed" : "The broker says"}: ${message}.`;
+}
+
+/**
+ * What stands in place of something that the broker will not show.
+ * @param {unknown} error
+ */
+export const refusal = (error) => emptyState("This cannot be shown", explain(error));
+
 /** A place for the latest failure, read out by screen readers. */
 export class Notice {
   element = el("p", { className: "notice", role: "alert", hidden: true });
 
   /** @param {unknown} error */
   fail(error) {
-    let message = error instanceof Error ? error.message : String(error);
-    if (hasCode(error, "forbidden")) message = `Not allowed: ${message}`;
-    if (hasCode(error, "unauthenticated")) message = "The user name or password is not accepted.";
-    if (this.element.textContent !== message) this.element.textContent = message;
+    update(this.element, explain(error));
     this.element.hidden = false;
   }
 
@@ -107,48 +165,16 @@ export function toast(message) {
   const element = el("div", { className: "toast", role: "status" }, message);
   document.querySelector(".toast")?.remove();
   document.body.append(element);
-  setTimeout(() => element.remove(), 4000);
+  setTimeout(() => element.remove(), TOAST_MS);
 }
 
 /**
- * A form that runs `action` once at a time, and shows why it failed.
- * @param {Child[]} content
- * @param {HTMLButtonElement[]} buttons the last one submits
- * @param {() => Promise<void>} action
+ * Has the browser save a file.
+ * @param {string} name
+ * @param {BlobPart} content
  */
-export function form(content, buttons, action) {
-  const notice = new Notice();
-  const element = el("form", {}, ...content, notice.element, el("footer", {}, ...buttons));
-  buttons[buttons.length - 1].type = "submit";
-  element.onsubmit = async (event) => {
-    event.preventDefault();
-    if (element.ariaBusy === "true") return;
-    element.ariaBusy = "true";
-    notice.clear();
-    await action().catch((error) => notice.fail(error));
-    element.ariaBusy = "false";
-  };
-  return element;
-}
-
-/**
- * Opens a modal dialog. With an action it stays open, keeping what was typed, until the action succeeds.
- * @param {string} title
- * @param {Child[]} content
- * @param {{label: string, run: () => Promise<void>, danger?: boolean}} [action]
- */
-export function dialog(title, content, action) {
-  const element = el("dialog", { ariaLabel: title, onclose: () => element.remove() }, el("h2", {}, title));
-  const close = () => element.close();
-  const buttons = action
-    ? [button("Cancel", close), el("button", action.danger ? "primary danger" : "primary", action.label)]
-    : [el("button", {}, "Close")];
-  element.append(
-    form(content, buttons, async () => {
-      await action?.run();
-      close();
-    }),
-  );
-  document.body.append(element);
-  element.showModal();
+export function download(name, content) {
+  const href = URL.createObjectURL(new Blob([content], { type: "application/octet-stream" }));
+  el("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), DOWNLOAD_MS);
 }

@@ -1,84 +1,98 @@
 // Just enough MQTT 5 over WebSocket to watch topics at QoS 0.
 
 import { login } from "./api.js";
-import { text } from "./format.js";
-import { sleep } from "./tasks.js";
+import { track } from "./freshness.js";
+import { repeat, sleep } from "./tasks.js";
 
 const [CONNECT, CONNACK, PUBLISH, SUBSCRIBE, SUBACK, PINGREQ, DISCONNECT] = [1, 2, 3, 8, 9, 12, 14];
 const [CLEAN_START, HAS_PASSWORD, HAS_USER] = [0x02, 0x40, 0x80];
+const NO_RETAINED_MESSAGES = 0x20;
 const FIRST_FAILURE_CODE = 0x80;
 const NO_PROPERTIES = 0;
 // Browsers run a hidden tab's timers only once a minute.
 const KEEPALIVE_SECONDS = 120;
-const PING_MS = 30_000;
+const PING_MS = 2000;
+const MAX_UNANSWERED_PINGS = 5;
 const RETRY_MS = 2000;
+
+const utf8 = new TextDecoder();
 
 /**
  * @typedef {object} Watcher
- * @property {(topic: string, payload: Uint8Array, retained: boolean) => void} message the payload is only lent
- * @property {(problem: string | null) => void} status null once subscribed
+ * @property {(topic: string, payload: Uint8Array) => void} message the payload is only lent
+ * @property {(isSubscribed: boolean) => void} changed messages are missed while it is not subscribed
  */
 
 /**
- * Subscribes to the filters until aborted, reconnecting when the connection is lost.
- * @param {string[]} filters
+ * A filter without the prefixes that would make a subscription to it join a group or start a replay.
+ * @param {string} filter
+ */
+export function plainFilter(filter) {
+  return filter.replace(/^(\$(share|replay)(\/[^/]*)?(\/|$))+/, "");
+}
+
+/**
+ * Subscribes to new messages until aborted, reconnecting when the connection is lost.
+ * @param {string} filter
  * @param {Watcher} watcher
  * @param {AbortSignal} signal
  */
-export async function watch(filters, watcher, signal) {
+export async function watch(filter, watcher, signal) {
+  const source = track(signal);
   while (!signal.aborted) {
-    const problem = await connect(filters, watcher, signal);
-    if (signal.aborted) return;
-    watcher.status(problem);
+    source.error = await connect(plainFilter(filter), watcher, source, signal);
+    watcher.changed(false);
     await sleep(RETRY_MS, signal);
   }
 }
 
 /**
- * @param {string[]} filters
+ * @param {string} filter
  * @param {Watcher} watcher
+ * @param {import("./freshness.js").Source} source
  * @param {AbortSignal} signal
  * @returns {Promise<string>} why the connection ended
  */
-function connect(filters, watcher, signal) {
+function connect(filter, watcher, source, signal) {
   const socket = new WebSocket(new URL("mqtt", location.href).href.replace(/^http/, "ws"), "mqtt");
   socket.binaryType = "arraybuffer";
-  const packets = new Packets();
-  let problem = "Live messages have stopped: the connection was lost. Reconnecting…";
+  const [packets, connection] = [new Packets(), new AbortController()];
+  let unanswered = 0;
 
   /** @param {Uint8Array<ArrayBuffer>} bytes */
   const send = (bytes) => socket.readyState === WebSocket.OPEN && socket.send(bytes);
-  const leave = () => {
-    send(packet(DISCONNECT << 4, []));
-    socket.close();
-  };
-  const pings = setInterval(() => send(packet(PINGREQ << 4, [])), PING_MS);
-  signal.addEventListener("abort", leave);
+  const lose = () => connection.abort("The connection for live messages was lost.");
 
+  signal.addEventListener("abort", lose, { signal: connection.signal });
+  repeat(PING_MS, connection.signal, () =>
+    (unanswered += 1) > MAX_UNANSWERED_PINGS ? lose() : send(packet(PINGREQ << 4, [])),
+  );
   socket.onopen = () => send(connectPacket());
+  socket.onclose = lose;
   socket.onmessage = ({ data }) => {
+    [unanswered, source.currentAt] = [0, Date.now()];
     for (const { header, body } of packets.add(new Uint8Array(data))) {
       const type = header >> 4;
       if (type === PUBLISH) {
         const topicEnd = 2 + body[0] * 256 + body[1];
-        watcher.message(text(body.subarray(2, topicEnd)), afterProperties(body, topicEnd), (header & 1) === 1);
+        watcher.message(utf8.decode(body.subarray(2, topicEnd)), afterProperties(body, topicEnd));
       } else if (type === CONNACK && body[1] < FIRST_FAILURE_CODE) {
-        send(
-          packet((SUBSCRIBE << 4) | 2, [0, 1, NO_PROPERTIES, ...filters.flatMap((filter) => [...string(filter), 0])]),
-        );
+        send(packet((SUBSCRIBE << 4) | 2, [0, 1, NO_PROPERTIES, ...string(filter), NO_RETAINED_MESSAGES]));
       } else if (type === CONNACK) {
-        problem = `The broker refused the connection for live messages (reason 0x${body[1].toString(16)}).`;
+        connection.abort(`The broker refused the connection for live messages (reason 0x${body[1].toString(16)}).`);
+      } else if (type === SUBACK && afterProperties(body, 2)[0] < FIRST_FAILURE_CODE) {
+        source.error = undefined;
+        watcher.changed(true);
       } else if (type === SUBACK) {
-        const granted = afterProperties(body, 2).some((reason) => reason < FIRST_FAILURE_CODE);
-        watcher.status(granted ? null : `The broker refused a subscription to ${filters.join(" and ")}.`);
+        connection.abort(`The broker refused a subscription to ${filter}.`);
       }
     }
   };
   return new Promise((resolve) => {
-    socket.onclose = () => {
-      clearInterval(pings);
-      signal.removeEventListener("abort", leave);
-      resolve(problem);
+    connection.signal.onabort = () => {
+      send(packet(DISCONNECT << 4, []));
+      socket.close();
+      resolve(connection.signal.reason);
     };
   });
 }
@@ -130,9 +144,9 @@ function afterProperties(body, at) {
 }
 
 function connectPacket() {
-  const flags = login ? CLEAN_START | HAS_USER | HAS_PASSWORD : CLEAN_START;
+  const credentials = login ? ("token" in login ? [login.token] : [login.user, login.password]) : [];
+  const flags = CLEAN_START | [0, HAS_PASSWORD, HAS_USER | HAS_PASSWORD][credentials.length];
   const clientId = `dashboard-${crypto.getRandomValues(new Uint32Array(1))[0].toString(16)}`;
-  const names = login ? [clientId, login.user, login.password] : [clientId];
   return packet(CONNECT << 4, [
     ...string("MQTT"),
     5,
@@ -140,7 +154,7 @@ function connectPacket() {
     0,
     KEEPALIVE_SECONDS,
     NO_PROPERTIES,
-    ...names.flatMap(string),
+    ...[clientId, ...credentials].flatMap(string),
   ]);
 }
 

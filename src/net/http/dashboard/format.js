@@ -3,13 +3,28 @@
 const whole = new Intl.NumberFormat("en");
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const rounded = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
-const utf8 = new TextDecoder();
+const digits = new Intl.NumberFormat("en", { maximumSignificantDigits: 15 });
+
+/** Above this, the broker's count of pending messages is an estimate. */
+const EXACT_PENDING = 100_000;
 
 /** @param {number} value */
 export const count = (value) => whole.format(value);
 
 /** @param {number} value */
 export const compact = (value) => short.format(value);
+
+/**
+ * A user's number with all of its digits, but for those that only binary arithmetic adds.
+ * @param {number} value
+ */
+export function exact(value) {
+  const size = Math.abs(value);
+  return size >= 1e15 || (size > 0 && size < 1e-6) ? String(Number(value.toPrecision(15))) : digits.format(value + 0);
+}
+
+/** @param {number} value */
+export const pendingCount = (value) => (value > EXACT_PENDING ? `about ${compact(value)}` : count(value));
 
 /**
  * @param {number} value
@@ -43,6 +58,12 @@ export function time(instant) {
   return local.toISOString().slice(0, -1).replace("T", " ");
 }
 
+/** @param {string | number} instant */
+export const timeToSecond = (instant) => time(instant).slice(0, -4);
+
+/** @param {string | number} instant */
+export const clock = (instant) => time(instant).slice(-12, -4);
+
 /**
  * The start of a text on one line, with characters that would hide or reorder their neighbours spelled out.
  * @param {string} text
@@ -55,17 +76,20 @@ export function line(text, limit = 200) {
     .replace(/[\p{Cc}\p{Bidi_Control}]/gu, (hidden) => `\\u{${hidden.charCodeAt(0).toString(16)}}`);
 }
 
-/** @param {Uint8Array} data */
-export const text = (data) => utf8.decode(data);
+/**
+ * A name, topic or filter in full, for places where it can wrap.
+ * @param {string} text
+ */
+export const full = (text) => line(text, Infinity);
 
 /**
  * @param {Uint8Array} data
  * @returns {string} sixteen bytes to a line
  */
 export function hex(data) {
-  const digits = Array.from(
+  const pairs = Array.from(
     data,
     (byte, index) => byte.toString(16).padStart(2, "0") + (index % 16 === 15 ? "\n" : " "),
   );
-  return digits.join("").trimEnd();
+  return pairs.join("").trimEnd();
 }

@@ -3,6 +3,8 @@
 
 const TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"|[{}[\],:]|[^\s{}[\],:"]+/g;
 const MAX_INDENT = 64;
+/** Longer JSON is left as it is. Laid out, it has more lines than a browser can show without freezing. */
+const MAX_INDENTED = 100_000;
 
 /** @param {string} token */
 const opens = (token) => token === "{" || token === "[";
@@ -47,9 +49,42 @@ export function children(json) {
  * @param {string} name
  */
 export function member(json, name) {
+  return members(json).get(name);
+}
+
+/**
+ * @param {string} json an object
+ * @returns {Map<string, string>} the source of each member
+ */
+function members(json) {
   const parts = children(json);
-  const at = parts.findIndex((part, index) => index % 2 === 0 && JSON.parse(part) === name);
-  return at < 0 ? undefined : parts[at + 1];
+  return new Map(parts.flatMap((part, at) => (at % 2 === 0 ? [[JSON.parse(part), parts[at + 1]]] : [])));
+}
+
+/** @param {string} json */
+const isObject = (json) => json.trimStart().startsWith("{");
+
+/** @param {string} json */
+const squeeze = (json) => json.match(TOKEN)?.join("");
+
+/**
+ * The RFC 7396 merge patch that turns one value into another.
+ * @param {string} from
+ * @param {string} to
+ * @returns {string | undefined} undefined if a member must become null, which a patch cannot say
+ */
+export function mergePatch(from, to) {
+  if (!isObject(to)) return to;
+  const [before, after] = [members(isObject(from) ? from : "{}"), members(to)];
+  const changes = [...before.keys()].filter((name) => !after.has(name)).map((name) => [name, "null"]);
+  for (const [name, value] of after) {
+    const old = before.get(name) ?? "";
+    if (squeeze(old) === squeeze(value)) continue;
+    const patch = value === "null" ? undefined : mergePatch(old, value);
+    if (patch === undefined) return undefined;
+    changes.push([name, patch]);
+  }
+  return `{${changes.map(([name, patch]) => `${JSON.stringify(name)}:${patch}`).join(",")}}`;
 }
 
 /**
@@ -57,6 +92,7 @@ export function member(json, name) {
  * @param {string} json
  */
 export function indent(json) {
+  if (json.length > MAX_INDENTED) return json;
   let out = "";
   let depth = 0;
   let previous = "";

@@ -1,177 +1,204 @@
 // The messages of one topic or filter: a page of history with its plots, following the end of the log or not.
 
-import { request } from "./api.js";
-import { button, dialog, el, emptyState, input, Notice, select, toast } from "./dom.js";
+import { hasCode, request } from "./api.js";
+import { button, el, emptyState, explain, input, muted, select, toast, update } from "./dom.js";
 import { watch } from "./feed.js";
-import { bytes, hex, line, plural, text, time } from "./format.js";
-import { keep, pageBefore, pageFrom, payloadOf, Tail } from "./history.js";
-import { indent, parse } from "./json.js";
+import { full, plural, time } from "./format.js";
+import { Age, poll } from "./freshness.js";
+import { KEPT_BYTES, offsetOf, pageBefore, pageFrom } from "./history.js";
+import { openPayload, payloadOf, summary } from "./payload.js";
 import { Plots } from "./plots.js";
-import { Table } from "./table.js";
-import { poll, successive } from "./tasks.js";
+import { iso, readPosition } from "./position.js";
+import { rowButton, Table } from "./table.js";
+import { repeat } from "./tasks.js";
 
-/** @typedef {import("./history.js").Message} Message */
+/** @import {Message} from "./replies.js" */
 
 const FOLLOW_MS = 1000;
-const HEX_BYTES = 64 * 1024;
+const REDRAW_MS = 250;
+const SIZES = ["100", "250", "1000"];
+const NO_POSITION = { from: "", before: "" };
 
+/**
+ * A box for a time or position, which says beside itself what is wrong with one.
+ * @param {Partial<HTMLInputElement>} properties
+ * @param {(typed: string) => void} enter
+ */
+export function positionBox(properties, enter) {
+  const box = input({ ...properties, enterKeyHint: "go" });
+  const problem = el("small", { className: "problem", role: "alert" });
+  const form = el("form", "position", box, problem);
+  box.oninput = () => problem.replaceChildren();
+  form.onsubmit = (event) => {
+    event.preventDefault();
+    try {
+      enter(box.value);
+    } catch (error) {
+      problem.textContent = explain(error);
+    }
+  };
+  return { form, box };
+}
+
+/** The address has `from` or `before` for a page of the past, and neither for the newest messages. */
 export class MessagesView {
-  #notice = new Notice();
-  #summary = el("span", "muted summary");
-  #size = select(["100", "250", "1000"], "100");
-  #older = button("Older", () => this.#showOlder());
-  #newer = button("Newer", () => this.#showFrom(this.#next));
-  #live = button("Live", () => (this.#following ? this.#begin(false) : this.#follow()), "toggle");
-  /** @type {Message[]} */
-  #messages = [];
-  /** Where the page after this one starts. */
+  #summary = muted("");
+  #age = new Age();
+  #older = button("Older", () => this.#view.go({ from: "", before: this.#first || "" }));
+  #newer = button("Newer", () => this.#view.go({ from: this.#next || "", before: "" }));
+  #live = button("Live", () => this.#toggle(), "toggle");
+  /** Where the page on show starts, and where the one after it does. */
+  #first = 0;
   #next = 0;
-  #following = false;
+  #view;
   #filter;
-  #nextSignal;
   #plots;
   #table;
+  #toolbar;
 
   /**
+   * @param {import("./view.js").View} view
    * @param {string} filter
    * @param {AbortSignal} signal
    */
-  constructor(filter, signal) {
+  constructor(view, filter, signal) {
+    this.#view = view;
     this.#filter = filter;
-    this.#nextSignal = successive(signal);
-    this.#plots = new Plots(signal);
+    this.#plots = new Plots(view, filter, signal);
     this.#table = messageTable(/[+#]/.test(filter));
-    this.#size.ariaLabel = "Messages a page";
-    this.#size.onchange = () =>
-      this.#following ? this.#follow() : this.#showFrom(this.#messages[0]?.offset ?? "earliest");
-    const position = input({ ariaLabel: "Go to", placeholder: "Go to: offset, 15m or a time", required: true });
-    const goTo = el("form", {}, position);
-    goTo.onsubmit = (event) => {
-      event.preventDefault();
-      this.#showFrom(readPosition(position.value));
-    };
-    const paging = el(
-      "div",
-      "joined",
-      button("Oldest", () => this.#showFrom("earliest")),
-      this.#older,
-      this.#newer,
-      this.#live,
+    const size = select(SIZES, "");
+    size.ariaLabel = "Messages a page";
+    size.onchange = () => view.go({ size: size.value });
+    const goTo = positionBox(
+      { ariaLabel: "Go to", placeholder: "Go to 16:57, 15m or an offset", required: true },
+      (typed) => view.go({ ...NO_POSITION, from: readPosition(typed) }),
     );
-    const toolbar = el("div", "toolbar", paging, goTo, this.#summary, this.#size);
-    this.element = el("div", "messages", toolbar, this.#notice.element, this.#plots.element, this.#table.element);
-    this.#follow();
+    const oldest = button("Oldest", () => view.go({ ...NO_POSITION, from: "earliest" }));
+    const paging = el("div", "joined", oldest, this.#older, this.#newer, this.#live);
+    this.#toolbar = el(
+      "div",
+      "toolbar",
+      paging,
+      goTo.form,
+      el("span", "spacer", this.#age.element, this.#summary),
+      size,
+    );
+    this.element = el("div", "messages", this.#plots.element, this.#toolbar, this.#table.element);
+    const show = (/** @type {AbortSignal} */ each) => {
+      size.value = String(this.#size);
+      this.#load(each);
+    };
+    view.follow(["from", "before", "size", "at"], show, signal);
   }
 
-  get #pageSize() {
-    return Number(this.#size.value);
+  get #size() {
+    return Number(SIZES.find((size) => size === this.#view.get("size")) ?? SIZES[0]);
+  }
+
+  get #isLive() {
+    return ["from", "before", "at"].every((name) => this.#view.get(name) === "");
+  }
+
+  #toggle() {
+    this.#view.go(this.#isLive ? { before: this.#next || "" } : { ...NO_POSITION, at: "" });
+  }
+
+  /** @param {AbortSignal} signal */
+  #load(signal) {
+    this.#live.ariaPressed = String(this.#isLive);
+
+    this.#table.element.scrollTop = 0;
+    /** @type {{from: string | number, to?: number} | undefined} */
+    let range;
+    let isListening = false;
+    const step = async () => {
+      if (isListening) return;
+      range ??= await this.#locate(signal);
+      const page = await pageFrom(this.#filter, range, this.#size, signal);
+      if (page.messages.length === 0 && this.#turnBack()) return;
+      // A count lies elsewhere at each request.
+      if (this.#view.get("from").startsWith("last-")) return this.#view.amend({ from: page.messages[0].offset });
+      this.#show(page, range.to ?? page.next);
+    };
+    const refused = (/** @type {unknown} */ error) => {
+      isListening = hasCode(error, "bad-request") && explain(error).includes("no topic that history keeps");
+      if (isListening) this.#listen(signal);
+      else this.#table.refused(error);
+    };
+    void poll(signal, step, { everyMs: this.#isLive ? FOLLOW_MS : undefined, age: this.#age, refused });
   }
 
   /**
-   * Stops whatever the view was loading.
-   * @param {boolean} following
+   * The part of history that the address stands for.
+   * @param {AbortSignal} signal
    */
-  #begin(following) {
-    this.#following = following;
-    this.#live.ariaPressed = String(following);
-    this.#newer.disabled = following;
-    this.#notice.clear();
-    return this.#nextSignal();
+  async #locate(signal) {
+    const [from, before, at] = ["from", "before", "at"].map((name) => this.#view.get(name));
+    if (from || this.#isLive) return { from: from || `last-${this.#size}` };
+    const to = Number(before) || (await offsetOf(this.#filter, before || at, signal));
+    const messages = await pageBefore(this.#filter, to, this.#size, signal);
+    return { from: messages[0]?.offset ?? "latest", to };
   }
 
-  /** Shows the newest messages as they come. While history has none, shows what a subscription brings instead. */
-  #follow() {
-    const signal = this.#begin(true);
-    const tail = new Tail(this.#filter, this.#pageSize);
-    /** @type {Message[] | undefined} */
-    let heard;
-    const nextWatchSignal = successive(signal);
-    void poll(FOLLOW_MS, signal, this.#notice, async () => {
-      await tail.refresh(signal);
-      this.#next = tail.next ?? 0;
-      if (tail.messages.length > 0) nextWatchSignal();
-      else heard ??= listen(this.#filter, this.#pageSize, nextWatchSignal());
-      this.#show(tail.messages.length > 0 ? tail.messages : [...(heard ?? [])]);
-    });
+  /** Leaves an empty page that lies past either end of history, and says whether it has. */
+  #turnBack() {
+    if (this.#view.get("from")) {
+      toast("There is nothing newer, so these are the latest messages.");
+      this.#view.amend({ ...NO_POSITION, at: "" });
+    } else if (this.#view.get("before")) {
+      toast("These are the oldest messages in history.");
+      this.#view.amend({ ...NO_POSITION, from: "earliest" });
+    } else {
+      return false;
+    }
+    return true;
   }
 
-  /** @param {string | number} from */
-  #showFrom(from) {
-    this.#load(async (signal) => {
-      const page = await pageFrom(this.#filter, from, this.#pageSize, signal);
-      if (page.messages.length === 0) {
-        toast("There is nothing newer, so these are the latest messages.");
-        return this.#follow();
-      }
-      if (page.gap) toast("History no longer holds everything from there.");
-      this.#next = page.next;
-      this.#show(page.messages);
-    });
-  }
-
-  #showOlder() {
-    const first = this.#messages[0]?.offset ?? 0;
-    this.#load(async (signal) => {
-      const messages = await pageBefore(this.#filter, first, this.#next - first, this.#pageSize, signal);
-      if (messages.length === 0) return toast("These are the oldest messages in history.");
-      this.#next = first;
-      this.#show(messages);
-    });
-  }
-
-  /** @param {(signal: AbortSignal) => Promise<void>} step */
-  #load(step) {
-    const signal = this.#begin(false);
-    this.#table.element.scrollTop = 0;
-    step(signal).catch((error) => signal.aborted || this.#notice.fail(error));
-  }
-
-  /** @param {Message[]} messages */
-  #show(messages) {
-    const unchanged =
-      messages.length > 0 && messages.length === this.#messages.length && messages.at(-1) === this.#messages.at(-1);
-    if (unchanged) return;
-    this.#messages = messages;
-    const inHistory = typeof messages[0]?.offset === "number";
-    this.#older.disabled = !inHistory;
-    this.#summary.textContent =
-      plural(messages.length, "message") + (inHistory || !messages.length ? "" : ", not in history");
-    const empty = emptyState(
-      "No messages",
-      "History holds nothing here that you may read. New messages appear as they arrive.",
+  /**
+   * @param {import("./history.js").Page} page
+   * @param {number} next
+   */
+  #show({ messages, gap }, next) {
+    [this.#first, this.#next] = [messages[0]?.offset ?? next, next];
+    this.#older.disabled = messages.length === 0;
+    this.#newer.disabled = this.#isLive;
+    update(this.#summary, plural(messages.length, "message") + (gap ? ", after a gap in history" : ""));
+    const why = this.#isLive ? "New messages appear as they arrive." : "There may be some after that time.";
+    this.#table.show(
+      messages.toReversed(),
+      emptyState("No messages", `History holds nothing here that you may read. ${why}`),
     );
-    this.#table.show(messages.toReversed(), empty);
-    this.#plots.show(messages);
+    this.#plots.learn(messages);
   }
-}
 
-/**
- * Takes any position that replay does, and also a local time as the table shows it.
- * @param {string} typed
- */
-export function readPosition(typed) {
-  const position = typed.trim();
-  const instant = /^\d{4}-\d\d-\d\d[T ]\d/.test(position) ? Date.parse(position.replace(" ", "T")) : NaN;
-  return Number.isNaN(instant) ? position : new Date(instant).toISOString();
-}
-
-/**
- * @param {string} filter
- * @param {number} size
- * @param {AbortSignal} signal
- * @returns {Message[]} the newest messages of a live subscription, which go on arriving
- */
-function listen(filter, size, signal) {
-  /** @type {Message[]} */
-  const heard = [];
-  /** @type {import("./feed.js").Watcher["message"]} */
-  const message = (topic, payload, retained) => {
-    heard.push({ offset: null, time: Date.now(), topic, delivery: retained ? "retained" : "live", ...keep(payload) });
-    if (heard.length > size) heard.shift();
-  };
-  // The topic tree has a connection too, and reports any trouble with it.
-  void watch([filter], { message, status: () => {} }, signal);
-  return heard;
+  /**
+   * Shows what a subscription brings, for topics that history does not keep.
+   * @param {AbortSignal} signal
+   */
+  #listen(signal) {
+    /** @type {Message[]} */
+    let heard = [];
+    let empty = el("p", "loading", "Subscribing…");
+    const size = this.#size;
+    /** @type {import("./feed.js").Watcher} */
+    const watcher = {
+      message(topic, payload) {
+        heard.unshift({ time: iso(Date.now()), topic, qos: 0, ...payloadOf(payload, KEPT_BYTES) });
+        heard.splice(size);
+      },
+      changed(isSubscribed) {
+        if (!isSubscribed) return;
+        heard = [];
+        empty = emptyState(
+          "Not in history",
+          "Messages appear here as they arrive. Earlier ones may be under Retained.",
+        );
+      },
+    };
+    void watch(this.#filter, watcher, signal);
+    this.#toolbar.replaceChildren(muted("History does not keep this. These have arrived since the page subscribed."));
+    repeat(REDRAW_MS, signal, () => this.#table.show(heard, empty));
+  }
 }
 
 /**
@@ -181,45 +208,21 @@ function listen(filter, size, signal) {
 function messageTable(withTopics) {
   /** @type {import("./table.js").Column<Message>[]} */
   const columns = [
-    { title: "Offset", className: "number", cell: ({ offset }) => String(offset ?? "–") },
-    { title: "Time", className: "muted tight", cell: (message) => time(message.time) },
-    { title: "Topic", className: "topic", cell: ({ topic }) => line(topic) },
-    {
-      title: "Payload",
-      className: "wide",
-      cell: (message) => button(summarise(message), () => void open(message), "text mono"),
-    },
-    { title: "Delivery", className: "muted tight optional", cell: ({ delivery }) => delivery },
+    { title: "Offset", className: "number muted", cell: ({ offset }) => String(offset ?? "–") },
+    { title: "Time", className: "muted tight", cell: (message) => time(message.time ?? 0) },
+    { title: "Topic", className: "topic", cell: ({ topic }) => full(topic) },
+    { title: "Payload", className: "wide", cell: (message) => rowButton(message, summary(message), open, "text mono") },
   ];
   const shown = columns.filter(({ title }) => withTopics || title !== "Topic");
   return new Table("Messages", (message) => message.offset ?? message, shown);
 }
 
 /** @param {Message} message */
-function summarise({ payload, size, binary }) {
-  if (size === 0) return "(empty)";
-  return binary ? `${bytes(size)}: ${hex(payload.subarray(0, 16))}` : line(text(payload.subarray(0, 1024)));
-}
-
-/** @param {Message} message */
-async function open({ offset, topic, delivery, size, binary, payload, time: instant }) {
-  const view = el("pre", { tabIndex: 0 });
-  const notice = new Notice();
-  /** @param {Uint8Array} data */
-  const show = (data) => {
-    const source = binary ? hex(data.subarray(0, HEX_BYTES)) : text(data);
-    const shown = binary ? Math.min(data.length, HEX_BYTES) : data.length;
-    view.textContent = !binary && parse(source) !== undefined ? indent(source) : source;
-    if (shown < size) view.append(`\n… and ${bytes(size - shown)} more`);
-  };
-  show(payload);
-  const facts = [offset === null ? "Not in history" : `Offset ${offset}`, time(instant), delivery, bytes(size)];
-  dialog(line(topic), [el("p", "muted", facts.join(" · ")), notice.element, view]);
-  if (offset === null || payload.length === size) return;
-  try {
-    const { messages } = await request("history/read", { filter: topic, from: String(offset), limit: 1 });
-    if (messages[0]?.offset === offset) show(payloadOf(messages[0]));
-  } catch (error) {
-    notice.fail(error);
-  }
+function open(message) {
+  const { offset, topic, qos } = message;
+  const when = time(message.time ?? 0);
+  if (offset === undefined) return openPayload(topic, ["Not in history", when], message);
+  return openPayload(topic, [`Offset ${offset}`, when, `QoS ${qos}`], message, async (signal) => {
+    return (await request("history/read", { filter: topic, from: offset, to: offset + 1 }, signal)).messages[0];
+  });
 }

@@ -1,14 +1,40 @@
-// Tables that refresh in place, and paging for the API's lists.
+// Tables that refresh in place, and lists that are paged by the address.
 
-import { button, el, Notice } from "./dom.js";
-import { poll, successive } from "./tasks.js";
-
-const REFRESH_MS = 2000;
+import { button, el, muted, refusal, replace } from "./dom.js";
+import { Age, poll } from "./freshness.js";
 
 /**
  * @template Item
  * @typedef {{title: string, className?: string, cell: (item: Item) => import("./dom.js").Child}} Column
  */
+
+/** Browsers open six connections to a host, and the rest of the page needs some. */
+const PARALLEL_LOOKUPS = 3;
+
+/** @type {WeakMap<Element, any>} the item that each row shows now */
+const itemOfRow = new WeakMap();
+
+/**
+ * A button in a table. It outlasts refreshes, so it acts on its row's item as that is when it is pressed.
+ * @template Item
+ * @param {Item} item
+ * @param {string} label
+ * @param {(item: Item) => unknown} act
+ * @param {string} [className]
+ */
+export function rowButton(item, label, act, className) {
+  const element = button(label, () => act(itemOfRow.get(element.closest("tr") ?? element) ?? item), className);
+  return element;
+}
+
+/**
+ * @template Item
+ * @param {(item: Item) => import("./dom.js").Child[]} controls
+ * @returns {Column<Item>}
+ */
+export function actions(controls) {
+  return { title: "Actions", className: "actions", cell: (item) => el("div", {}, ...controls(item)) };
+}
 
 /** @template Item */
 export class Table {
@@ -26,7 +52,9 @@ export class Table {
    * @param {Column<Item>[]} columns
    */
   constructor(label, identify, columns) {
-    const titles = columns.map(({ title, className = "" }) => el("th", { scope: "col", className }, title));
+    const titles = columns.map(({ title, className = "" }) =>
+      el("th", { scope: "col", className: className.replace("mono", "") }, title),
+    );
     this.#table = el("table", { ariaLabel: label }, el("thead", {}, el("tr", {}, ...titles)), this.#body);
     this.#columns = columns;
     this.#identify = identify;
@@ -52,66 +80,71 @@ export class Table {
     this.#rows = rows;
   }
 
+  /** @param {unknown} error */
+  refused = (error) => this.show([], refusal(error));
+
   /** @param {Item} item */
   #row(item) {
-    const cells = this.#columns.map(({ className, cell }) => el("td", className, cell(item)));
-    const row = this.#rows.get(this.#identify(item));
-    if (!row) return el("tr", {}, ...cells);
-    cells.forEach((cell, index) => cell.isEqualNode(row.cells[index]) || row.cells[index].replaceWith(cell));
+    const row = this.#rows.get(this.#identify(item)) ?? el("tr");
+    this.#columns.forEach(({ title, className, cell }, at) => {
+      const [old, fresh] = [row.cells[at], el("td", className, cell(item))];
+      // On a narrow screen each cell carries its own title.
+      fresh.dataset.title = title;
+      if (old) replace(old, fresh);
+      else row.append(fresh);
+    });
+    itemOfRow.set(row, item);
     return row;
   }
 }
 
-/** Steps through a list by `after`, and keeps the current page fresh. */
-export class Pager {
-  /** @type {string[]} the `after` of each page past the first */
-  #trail = [];
-  /** @type {string | undefined} */
-  #nextAfter;
-  #previous = button("Previous", () => this.#turn(this.#trail.slice(0, -1)));
-  #next = button("Next", () => this.#nextAfter && this.#turn([...this.#trail, this.#nextAfter]));
-  #position = el("span");
-  #nextSignal;
-  #load;
-  notice = new Notice();
-  element = el(
-    "nav",
-    { className: "pager", ariaLabel: "Pages", hidden: true },
-    this.#position,
-    this.#previous,
-    this.#next,
-  );
+/**
+ * Keeps a table on the page of a list that the address names, and returns the controls that turn it. The address has
+ * an `after` for each page past the first.
+ * @template Item
+ * @param {import("./view.js").View} view
+ * @param {Table<Item>} table
+ * @param {object} list
+ * @param {(after: string | undefined, signal: AbortSignal) => Promise<{items: NoInfer<Item>[], more: boolean}>} list.load
+ * @param {(item: Item) => string} list.name what `after` is, for the page that follows an item
+ * @param {() => HTMLElement} list.empty
+ * @param {(item: Item, signal: AbortSignal) => Promise<void>} [list.lookUp] adds what takes a request for each item
+ * @param {string[]} [list.settings] the others that it depends on
+ * @param {number} [list.everyMs]
+ * @param {AbortSignal} [until]
+ */
+export function pager(view, table, { load, name, empty, lookUp, settings = [], everyMs }, until) {
+  let nextAfter = "";
+  const previous = button("Previous", () => view.go({ after: view.getAll("after").slice(0, -1) }));
+  const next = button("Next", () => nextAfter && view.go({ after: [...view.getAll("after"), nextAfter] }));
+  const [position, age] = [muted(""), new Age()];
+  const controls = el("div", { className: "tools", hidden: true }, position, previous, next);
 
-  /**
-   * @param {AbortSignal} signal
-   * @param {(after: string | undefined, signal: AbortSignal) => Promise<string | undefined>} load shows a page, and
-   *   returns the next page's `after` if there is one
-   */
-  constructor(signal, load) {
-    this.#nextSignal = successive(signal);
-    this.#load = load;
-    this.refresh();
-  }
-
-  rewind() {
-    this.#turn([]);
-  }
-
-  refresh() {
-    const signal = this.#nextSignal();
-    void poll(REFRESH_MS, signal, this.notice, async () => {
-      this.#nextAfter = await this.#load(this.#trail.at(-1), signal);
-      this.#previous.disabled = this.#trail.length === 0;
-      this.#next.disabled = this.#nextAfter === undefined;
-      this.#position.textContent = `Page ${this.#trail.length + 1}`;
-      this.element.hidden = this.#previous.disabled && this.#next.disabled;
-    });
-  }
-
-  /** @param {string[]} trail */
-  #turn(trail) {
-    this.#trail = trail;
-    this.#nextAfter = undefined;
-    this.refresh();
-  }
+  const show = (/** @type {AbortSignal} */ signal) => {
+    const afters = view.getAll("after");
+    let isFirst = true;
+    nextAfter = "";
+    const step = async () => {
+      const { items, more } = await load(afters.at(-1), signal);
+      // A page that has been emptied gives way to the one before.
+      if (items.length === 0 && afters.length > 0) return view.amend({ after: afters.slice(0, -1) });
+      nextAfter = more ? name(items[items.length - 1]) : "";
+      [previous.disabled, next.disabled] = [afters.length === 0, !more];
+      position.textContent = `Page ${afters.length + 1}`;
+      controls.hidden = previous.disabled && next.disabled;
+      if (lookUp) {
+        if (isFirst) table.show(items, empty());
+        const queue = items.values();
+        const work = async () => {
+          for (const item of queue) await lookUp(item, signal);
+        };
+        await Promise.all(Array.from({ length: PARALLEL_LOOKUPS }, work));
+      }
+      isFirst = false;
+      table.show(items, empty());
+    };
+    void poll(signal, step, { everyMs, age, refused: table.refused });
+  };
+  view.follow([...settings, "after"], show, until);
+  return el("nav", { className: "pager", ariaLabel: "Pages" }, age.element, controls);
 }

@@ -13,39 +13,32 @@ export function sleep(ms, signal) {
       signal.removeEventListener("abort", wake);
       resolve();
     };
-    const timer = setTimeout(wake, ms);
+    const timer = setTimeout(wake, signal.aborted ? 0 : ms);
     signal.addEventListener("abort", wake);
   });
 }
 
 /**
- * Runs `step` until aborted, `ms` apart. A failure stays in the notice until a step succeeds.
  * @param {number} ms
  * @param {AbortSignal} signal
- * @param {import("./dom.js").Notice} notice
- * @param {() => Promise<void>} step
+ * @param {() => void} step
  */
-export async function poll(ms, signal, notice, step) {
-  while (!signal.aborted) {
-    try {
-      await step();
-      notice.clear();
-    } catch (error) {
-      if (!signal.aborted) notice.fail(error);
-    }
-    await sleep(ms, signal);
-  }
+export function repeat(ms, signal, step) {
+  const timer = setInterval(step, ms);
+  signal.addEventListener("abort", () => clearInterval(timer));
 }
 
 /**
  * Gives a source of signals where taking one aborts the one before, so a slow reply never overwrites a newer one.
- * @param {AbortSignal} parent
+ * @param {AbortSignal} [parent]
  */
 export function successive(parent) {
   let current = new AbortController();
+  parent?.addEventListener("abort", () => current.abort());
   return () => {
     current.abort();
     current = new AbortController();
-    return AbortSignal.any([parent, current.signal]);
+    if (parent?.aborted) current.abort();
+    return current.signal;
   };
 }

@@ -2,6 +2,7 @@
 
 import { el } from "./dom.js";
 import { count, line } from "./format.js";
+import { summary } from "./payload.js";
 
 /** @typedef {import("./tree.js").TopicNode} TopicNode */
 
@@ -53,10 +54,23 @@ export class TreeView {
   }
 
   /**
+   * Goes to a topic, and says whether the tree has it.
+   * @param {string} topic
+   */
+  reveal(topic) {
+    const node = this.#tree.reveal(topic);
+    if (node && node !== this.#current) {
+      node.expanded = true;
+      this.#moveTo(node);
+    }
+    return node !== null;
+  }
+
+  /**
    * Goes to a node, after levels have been expanded or folded.
    * @param {TopicNode} node
    */
-  moveTo(node) {
+  #moveTo(node) {
     this.#list();
     this.#scrollTo(node);
   }
@@ -64,7 +78,7 @@ export class TreeView {
   /** @param {TopicNode} node */
   #scrollTo(node) {
     this.#current = node;
-    const top = this.#rows.indexOf(node) * ROW_HEIGHT;
+    const top = Math.max(this.#rows.indexOf(node), 0) * ROW_HEIGHT;
     const lowest = top + ROW_HEIGHT - this.element.clientHeight;
     this.element.scrollTop = Math.min(top, Math.max(this.element.scrollTop, lowest));
     this.#draw();
@@ -88,7 +102,15 @@ export class TreeView {
     this.element.removeAttribute("aria-activedescendant");
     visible.forEach((node, at) => {
       this.#slots[at] ??= this.#spacer.appendChild(
-        el("div", { role: "treeitem" }, el("i"), el("span", "name"), el("span", "preview"), el("span", "count")),
+        el(
+          "div",
+          { role: "treeitem" },
+          el("i"),
+          el("span", "name"),
+          el("span", "preview"),
+          el("span", "mark"),
+          el("span", "count"),
+        ),
       );
       this.#fill(this.#slots[at], node, first + at);
     });
@@ -105,11 +127,13 @@ export class TreeView {
     const [arrow, ...labels] = slot.children;
     const texts = [
       line(this.#search ? node.topic : node.name) || "(empty)",
-      line(node.preview ?? ""),
+      node.value ? summary(node.value) : "",
+      node.retained ? "retained" : "",
       opens ? count(node.topics) : "",
     ];
     labels.forEach((label, at) => label.textContent === texts[at] || (label.textContent = texts[at]));
     slot.id = `topic-${row}`;
+    slot.title = line(node.topic, 1000);
     slot.ariaLevel = String(depth);
     slot.ariaExpanded = opens ? String(node.expanded) : null;
     slot.ariaSelected = String(node === this.#current);
@@ -119,7 +143,7 @@ export class TreeView {
       const folds = opens && (target === arrow || node === this.#current);
       node.expanded = folds ? !node.expanded : opens;
       if (target !== arrow || !opens) this.#pick(node);
-      this.moveTo(node);
+      this.#moveTo(node);
     };
     if (node === this.#current) this.element.setAttribute("aria-activedescendant", slot.id);
   }

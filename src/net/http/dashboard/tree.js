@@ -1,4 +1,9 @@
-// The topics seen so far, as a tree. It knows nothing of the page.
+// Topics with their last values, as a tree. It knows nothing of the page.
+
+/**
+ * @typedef {"stored" | "heard" | "retained"} Origin history, a subscription, or the retained messages
+ * @typedef {import("./replies.js").Payload & {topic: string, offset?: number, round?: number}} Value
+ */
 
 /** Past this many levels in all, new topics are left out, so that a tab's memory is bounded. */
 export const MAX_NODES = 500_000;
@@ -6,16 +11,18 @@ export const MAX_NODES = 500_000;
 export class TopicNode {
   /** @type {Map<string, TopicNode> | null} */
   children = null;
-  /** @type {TopicNode[] | null} the children in order, except for the newest when `unsorted` */
+  /** @type {TopicNode[] | null} the children in order, except for the newest when `unsorted`. A removal drops it */
   order = null;
   unsorted = false;
   expanded = false;
   /** How many topics at or below this level have had a message. */
   topics = 0;
-  /** @type {string | null} the start of the latest payload, or null if this is only a level of other topics */
-  preview = null;
-  /** Whether the preview came from a live message, which history must not replace. */
-  live = false;
+  /** @type {Value | null} */
+  stored = null;
+  /** @type {Value | null} */
+  heard = null;
+  /** @type {Value | null} */
+  retained = null;
 
   /**
    * @param {string} name
@@ -32,12 +39,21 @@ export class TopicNode {
     this.sortKey = name.replace(/^\$/, "\uffff").replace(/\d+/g, (digits) => digits.padStart(20, "0"));
   }
 
+  /**
+   * The newest message, or null if this is only a level of other topics. History has all of a topic's messages or none,
+   * so a retained one is never newer.
+   */
+  get value() {
+    return this.stored ?? this.heard ?? this.retained;
+  }
+
   /** The filter for this topic, with everything below it. */
   get filter() {
     return this.children ? `${this.topic}/#` : this.topic;
   }
 
   sortedChildren() {
+    this.order ??= this.children && [...this.children.values()];
     if (this.unsorted) this.order?.sort((a, b) => (a.sortKey < b.sortKey ? -1 : Number(a.sortKey > b.sortKey)));
     this.unsorted = false;
     return this.order ?? [];
@@ -46,25 +62,54 @@ export class TopicNode {
 
 export class TopicTree {
   root = new TopicNode("", null);
-  /** Goes up whenever a topic is added. */
+  /** Goes up whenever a topic is added or removed. */
   generation = 0;
-  overflowed = false;
+  #overflowedIn = -Infinity;
   #nodes = 0;
+  #round = 0;
+
+  /** Whether topics have been left out, in this round or the last. */
+  get overflowed() {
+    return this.#overflowedIn >= this.#round - 1;
+  }
+
+  /** Starts a round of reading every topic, and returns its number. */
+  beginRound() {
+    return (this.#round += 1);
+  }
 
   /**
-   * @param {string} topic
-   * @param {string} preview
-   * @param {boolean} live false for a message from history
+   * @param {Origin} origin
+   * @param {Value} value
+   * @returns {boolean} whether there was room for it
    */
-  record(topic, preview, live) {
-    const node = this.#reach(topic);
-    if (!node || (node.live && !live)) return;
-    if (node.preview === null) {
-      for (let level = /** @type {TopicNode | null} */ (node); level; level = level.parent) level.topics += 1;
-      this.generation += 1;
+  record(origin, value) {
+    const node = this.#reach(value.topic);
+    if (!node) return false;
+    // A round takes time, in which newer messages come. An earlier round may be of other data.
+    const known = node[origin];
+    if (known?.round === this.#round && (known.offset ?? 0) > (value.offset ?? 0)) return true;
+    if (!node.value) this.#count(node, 1);
+    value.round = this.#round;
+    node[origin] = value;
+    return true;
+  }
+
+  /**
+   * Drops the values of one origin that have not been recorded since a round began, and the levels that this empties.
+   * @param {Origin} origin
+   * @param {number} round
+   */
+  forget(origin, round) {
+    const nodes = [this.root];
+    for (const node of nodes) node.children?.forEach((child) => nodes.push(child));
+    for (const node of nodes.reverse()) {
+      if (node[origin] && (node[origin].round ?? 0) < round) {
+        node[origin] = null;
+        if (!node.value) this.#count(node, -1);
+      }
+      if (node.topics === 0 && node.parent) this.#remove(node, node.parent);
     }
-    node.preview = preview;
-    node.live = live;
   }
 
   /**
@@ -91,12 +136,33 @@ export class TopicTree {
     const rows = [];
     const pending = this.root.sortedChildren().toReversed();
     for (let node = pending.pop(); node; node = pending.pop()) {
-      if (!needle || (node.preview !== null && node.topic.toLowerCase().includes(needle))) rows.push(node);
+      if (!needle || (node.value && node.topic.toLowerCase().includes(needle))) rows.push(node);
       if (!needle && !node.expanded) continue;
       const children = node.sortedChildren();
       for (let at = children.length - 1; at >= 0; at -= 1) pending.push(children[at]);
     }
     return rows;
+  }
+
+  /**
+   * @param {TopicNode} node
+   * @param {number} change
+   */
+  #count(node, change) {
+    for (let level = /** @type {TopicNode | null} */ (node); level; level = level.parent) level.topics += change;
+    this.generation += 1;
+  }
+
+  /**
+   * @param {TopicNode} node
+   * @param {TopicNode} parent
+   */
+  #remove(node, parent) {
+    parent.children?.delete(node.name);
+    if (parent.children?.size === 0) parent.children = null;
+    [parent.order, parent.unsorted] = [null, true];
+    this.#nodes -= 1;
+    this.generation += 1;
   }
 
   /** @param {string} topic */
@@ -105,12 +171,14 @@ export class TopicTree {
     for (const name of topic.split("/")) {
       let child = node.children?.get(name);
       if (!child) {
-        this.overflowed = this.#nodes === MAX_NODES;
-        if (this.overflowed) return null;
+        if (this.#nodes === MAX_NODES) {
+          this.#overflowedIn = this.#round;
+          return null;
+        }
         this.#nodes += 1;
         child = new TopicNode(name, node);
         (node.children ??= new Map()).set(name, child);
-        (node.order ??= []).push(child);
+        node.order?.push(child);
         node.unsorted = true;
       }
       node = child;

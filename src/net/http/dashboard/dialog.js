@@ -1,0 +1,93 @@
+// Dialogs, and the one way in which the dashboard writes. A dialog stays open, with what was typed, until its write is
+// known to have succeeded. Its outcome stands beside its buttons, which never scroll away.
+
+import { hasCode, readStatus, request } from "./api.js";
+import { button, el, explain, Notice, toast } from "./dom.js";
+import { refresh } from "./freshness.js";
+
+/** @import {Reply} from "./replies.js" */
+/**
+ * @typedef {<Op extends keyof Reply>(op: Op, fields: object | string) => Promise<Reply[Op]>} Write
+ * @typedef {object} Action
+ * @property {HTMLButtonElement} submit
+ * @property {(write: Write, signal: AbortSignal) => Promise<string>} run returns what to tell the user
+ */
+
+/** @param {string} label */
+export const primary = (label) => el("button", "primary", label);
+
+/** @param {string} label */
+export const danger = (label) => el("button", "primary danger", label);
+
+/**
+ * Opens a modal dialog.
+ * @param {string} title
+ * @param {import("./dom.js").Child[]} content
+ * @param {Action} [action]
+ * @returns {AbortSignal} ends when it closes
+ */
+export function dialog(title, content, action) {
+  const [notice, open] = [new Notice(), new AbortController()];
+  const cancel = button(action ? "Cancel" : "Close", () => element.close());
+  const footer = el("footer", {}, notice.element, el("div", "tools", cancel, action?.submit ?? ""));
+  const form = el("form", {}, el("div", "content", el("h2", {}, title), ...content), footer);
+  const element = el("dialog", { ariaLabel: title }, form);
+
+  /** @type {Write} */
+  const write = async (op, fields) => {
+    // What has been sent cannot be taken back, so nothing goes to a broker that is not answering.
+    await readStatus(open.signal);
+    cancel.disabled = true;
+    try {
+      return await request(op, fields);
+    } catch (error) {
+      if (!hasCode(error, "unavailable")) throw error;
+      throw new Error(`This may or may not have happened, so check before you try again. ${explain(error)}`);
+    } finally {
+      cancel.disabled = false;
+      refresh();
+    }
+  };
+
+  form.oninput = () => action && element.classList.add("in-use");
+  form.onsubmit = async (event) => {
+    event.preventDefault();
+    if (!action || form.ariaBusy === "true") return;
+    form.ariaBusy = "true";
+    element.classList.add("in-use");
+    notice.clear();
+    try {
+      const outcome = await action.run(write, open.signal);
+      element.close();
+      toast(outcome);
+    } catch (error) {
+      notice.fail(hasCode(error, "unavailable") ? `Nothing was changed. ${explain(error)}` : error);
+    }
+    form.ariaBusy = "false";
+  };
+  element.onclose = () => {
+    // Escape does not hide a write that is under way.
+    if (cancel.disabled) return element.showModal();
+    open.abort();
+    element.remove();
+  };
+  document.body.append(element);
+  element.showModal();
+  return open.signal;
+}
+
+/**
+ * Asks before something that cannot be undone.
+ * @param {string} title
+ * @param {string} consequence
+ * @param {string} label
+ * @param {Action["run"]} run
+ */
+export function confirmation(title, consequence, label, run) {
+  dialog(title, [el("p", {}, consequence)], { submit: danger(label), run });
+}
+
+/** Closes the dialogs that hold neither the user's text nor the outcome of a write. */
+export function closeIdleDialogs() {
+  for (const element of document.querySelectorAll("dialog")) if (!element.matches(".in-use")) element.close();
+}

@@ -1,0 +1,204 @@
+// Real browsers, driven over WebDriver BiDi the way that people use them: by what is on the screen.
+
+import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
+import puppeteer from "puppeteer-core";
+import { eventually } from "./broker.js";
+
+/** @param {string} program */
+const find = (program) => execFileSync("which", [program], { encoding: "utf8" }).trim();
+
+/** Neither browser can look a name up, so neither reaches anything but loopback. */
+export const BROWSERS = {
+  chromium: () =>
+    puppeteer.launch({
+      browser: "chrome",
+      protocol: "webDriverBiDi",
+      executablePath: process.env.CHROMIUM ?? find("chromium"),
+      args: [
+        "--disable-gpu",
+        "--disable-quic",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+        ...(process.getuid?.() === 0 ? ["--no-sandbox"] : []),
+      ],
+      networkEnabled: false,
+    }),
+  firefox: () =>
+    puppeteer.launch({
+      browser: "firefox",
+      executablePath: process.env.FIREFOX ?? find("firefox-esr"),
+      extraPrefsFirefox: { "network.dns.disabled": true, "network.trr.mode": 5 },
+      networkEnabled: false,
+    }),
+};
+
+/** One tab. Where a method takes a `scope`, that is a CSS selector, and an open dialog is the default. */
+export class Tab {
+  /** @type {string[]} script errors, and violations of the page's policy */
+  faults = [];
+
+  /**
+   * @param {import("puppeteer-core").Page} page
+   * @param {string} url
+   */
+  constructor(page, url) {
+    this.page = page;
+    this.url = url;
+    page.on("pageerror", (error) => this.faults.push(String(error)));
+  }
+
+  /** Has violations of the Content Security Policy count as faults, from the next load on. */
+  async watchPolicy() {
+    await this.page.evaluateOnNewDocument(() =>
+      document.addEventListener("securitypolicyviolation", (event) =>
+        reportError(new Error(`${event.violatedDirective} refused ${event.blockedURI}`)),
+      ),
+    );
+  }
+
+  /**
+   * @param {string} page
+   * @param {Record<string, string>} [settings]
+   */
+  async visit(page, settings) {
+    const hash = settings ? `#${page}?${new URLSearchParams(settings)}` : `#${page}`;
+    if (this.page.url().startsWith(this.url)) await this.page.evaluate((to) => void (location.hash = to), hash);
+    else await this.page.goto(`${this.url}/${hash}`);
+  }
+
+  /** The settings in the address. */
+  async settings() {
+    return Object.fromEntries(new URLSearchParams(await this.page.evaluate(() => location.hash.split("?")[1])));
+  }
+
+  /**
+   * The text of each element that is shown, with white space as single spaces.
+   * @param {string} selector
+   */
+  texts(selector) {
+    return this.page.evaluate(
+      (css) =>
+        [.../** @type {NodeListOf<HTMLElement>} */ (document.querySelectorAll(css))]
+          .filter((each) => each.checkVisibility())
+          .map((each) => each.innerText.replace(/\s+/g, " ").trim()),
+      selector,
+    );
+  }
+
+  /**
+   * Waits until an element shows a text.
+   * @param {string | RegExp} text
+   * @param {string} [selector]
+   * @param {number} [patienceMs]
+   */
+  see(text, selector = "body", patienceMs = undefined) {
+    return eventually(async () => {
+      const texts = await this.texts(selector);
+      const isThere = texts.some((each) => (typeof text === "string" ? each.includes(text) : text.test(each)));
+      assert.ok(isThere, `${selector} does not show ${text}, but: ${texts.join(" | ").slice(0, 1500)}`);
+    }, patienceMs);
+  }
+
+  /**
+   * Waits until the elements that are shown have exactly these texts.
+   * @param {string} selector
+   * @param {string[]} texts
+   */
+  seeAll(selector, texts) {
+    return eventually(async () => assert.deepEqual(await this.texts(selector), texts));
+  }
+
+  /**
+   * Clicks a button, a link or a level of the tree, where it is on the screen.
+   * @param {string} name
+   * @param {string} [scope]
+   */
+  press(name, scope = "") {
+    return eventually(async () => {
+      const { x, y } = await this.page.evaluate(aimAt, name, scope);
+      await this.page.mouse.click(x, y);
+      // A click that reloads the page has hit.
+      assert.ok(
+        !(await this.page.evaluate(() => Reflect.get(window, "hasMissed")).catch(() => false)),
+        `${name} moved`,
+      );
+    });
+  }
+
+  /**
+   * Puts a value into the last field with a label, and leaves the focus there.
+   * @param {string} label
+   * @param {string} value
+   */
+  async fill(label, value) {
+    const put = (/** @type {string} */ wanted, /** @type {string} */ text) => {
+      const fields = /** @type {NodeListOf<HTMLInputElement>} */ (document.querySelectorAll("input, textarea, select"));
+      const field = [...fields].findLast(
+        (each) => (each.ariaLabel ?? each.labels?.[0]?.firstChild?.textContent) === wanted,
+      );
+      if (!field) throw new Error(`no field is called ${wanted}`);
+      field.focus();
+      field.value = text;
+      for (const type of ["input", "change"]) field.dispatchEvent(new Event(type, { bubbles: true }));
+    };
+    await eventually(() => this.page.evaluate(put, label, value));
+  }
+
+  /**
+   * @param {string} label
+   * @param {string} value
+   */
+  async enter(label, value) {
+    await this.fill(label, value);
+    await this.keys("Enter");
+  }
+
+  /** @param {import("puppeteer-core").KeyInput[]} keys */
+  async keys(...keys) {
+    for (const key of keys) await this.page.keyboard.press(key);
+  }
+
+  /** @param {string} selector */
+  value(selector) {
+    return this.page.evaluate((css) => /** @type {HTMLInputElement} */ (document.querySelector(css)).value, selector);
+  }
+
+  /**
+   * @param {string} user
+   * @param {string} password
+   */
+  async signIn(user, password) {
+    await this.fill("User name", user);
+    await this.enter("Password", password);
+  }
+}
+
+/**
+ * Runs in the page. Finds where to click, and stops that click if the page has moved something else there by then.
+ * @param {string} name
+ * @param {string} scope
+ */
+function aimAt(name, scope) {
+  const root = [...document.querySelectorAll(scope || "dialog")].at(-1) ?? document;
+  const target = [...root.querySelectorAll("button:enabled, a, label.check, .tree .name")].find(
+    (each) => (each.ariaLabel ?? each.textContent) === name && each.checkVisibility(),
+  );
+  if (!target) throw new Error(`nothing is called ${name}`);
+  target.scrollIntoView({ block: "nearest" });
+  const box = target.getClientRects()[0];
+  const centre = { x: box.x + box.width / 2, y: box.y + box.height / 2 };
+  if (!target.contains(document.elementFromPoint(centre.x, centre.y))) {
+    target.scrollIntoView({ block: "center" });
+    throw new Error(`${name} is covered, or off the screen`);
+  }
+  Object.assign(window, { hasMissed: true });
+  const check = (/** @type {Event} */ event) => {
+    if (event.composedPath().includes(target)) return void Object.assign(window, { hasMissed: false });
+    event.preventDefault();
+    event.stopImmediatePropagation();
+  };
+  window.addEventListener("click", check, { capture: true, once: true });
+  return centre;
+}
