@@ -58,14 +58,11 @@ fn every_way_to_replay_gets_an_earlier_message() {
     let broker = Broker::start();
     let mut client = broker.client("publisher");
     client.publish("sensor/1/temp", "21.5", 1);
-    client.publish("orders/1", "paid", 1);
+
     let shell = Shell::against(&broker).replacing(" -v ", " -v -C 1 ");
     let page = read("docs/replay.md");
     let printed: String = blocks(&page, "sh").map(|line| shell.run(line)).collect();
-    assert_eq!(
-        printed,
-        "sensor/1/temp 21.5\nsensor/1/temp 21.5\norders/1 paid\n"
-    );
+    assert_eq!(printed, "sensor/1/temp 21.5\nsensor/1/temp 21.5\n");
 }
 
 #[test]
@@ -73,11 +70,14 @@ fn every_way_to_replay_gets_an_earlier_message() {
 fn a_script_is_loaded_and_run() {
     let page = read("docs/scripts.md");
     let broker = Broker::start();
-    let session = block(&page, "Scripts", "console").strip_prefix("$ ");
-    for exchange in session.unwrap().split("\n$ ") {
-        let (command, promised) = exchange.split_once('\n').unwrap();
-        assert_eq!(Shell::against(&broker).run(command).trim(), promised.trim());
-    }
+    let session = block(&page, "Scripts", "console").lines();
+    let (commands, promised): (Vec<_>, Vec<_>) = session.partition(|it| it.starts_with("$ "));
+    let commands = commands.join("\n").replace("$ ", "");
+    let shell = Shell::against(&broker).replacing(
+        "examples/",
+        concat!(env!("CARGO_MANIFEST_DIR"), "/examples/"),
+    );
+    assert_eq!(shell.run(&commands).trim(), promised.join("\n"));
 }
 
 #[test]

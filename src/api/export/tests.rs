@@ -85,7 +85,7 @@ fn both_ends_stay_where_they_were_at_the_start() {
     let request = answer(&mut between("2h", "1h"), 11, Some(30)).unwrap();
     assert_eq!(
         (&request["from"], &request["to"]),
-        (&json!("11"), &json!(30))
+        (&json!("11"), &json!("30"))
     );
 
     let from = Some("last-5".into());

@@ -298,6 +298,10 @@ fn the_manual_lists_every_op_with_every_field() {
     let manual = [
         include_str!("../../../docs/requests.md"),
         include_str!("../../../docs/scripts.md"),
+        include_str!("../../../docs/groups.md"),
+        include_str!("../../../docs/users.md"),
+        include_str!("../../../docs/cluster.md"),
+        include_str!("../../../docs/troubleshooting.md"),
     ]
     .concat();
     for spec in OPS {
