@@ -75,6 +75,7 @@ impl Receiver {
             bridge: config.name.clone(),
             token: format!("{:016x}", self.run.token),
             filters: (config.inward().iter().map(|it| it.source_filter.clone())).collect(),
+            max_packet_size: self.run.max_packet_size.try_into().ok(),
         }
     }
 
@@ -95,6 +96,12 @@ impl Receiver {
             Some((rest, Sequence::TooLarge(position))) => (rest, Some(position), true),
             Some((_, Sequence::Probe)) | None => (&*publish.properties, None, false),
         };
+        // Only a Caddis peer knows our limit, and leaves the content out by itself.
+        let size = publish.topic.len() + properties.len() + publish.payload.len();
+        let (properties, payload, is_too_large) = match size > self.run.max_packet_size {
+            true => (&[][..], &[][..], true),
+            false => (properties, publish.payload, is_too_large),
+        };
         let is_promised = position.is_some() || publish.qos > QoS::AtMostOnce;
         if let Some((_, count)) = self.queue.back_mut()
             && !is_promised
@@ -110,7 +117,7 @@ impl Receiver {
                 retain: publish.retain,
                 expires_at: publish.expiry.map(|it| (u64::from(it) * 1000).max(1)),
                 properties,
-                payload: publish.payload,
+                payload,
                 ..Message::default()
             };
             OwnedMessage::new(&message, 0)

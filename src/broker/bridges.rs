@@ -17,6 +17,8 @@ pub struct BridgeRun {
     pub broker: BrokerId,
     /// The secret that goes with the bridge's position at a Caddis peer.
     pub token: u64,
+    /// This node's `limits.max_packet_size`, which bounds what the bridge fetches.
+    pub max_packet_size: usize,
 }
 
 impl Core {
@@ -45,6 +47,7 @@ impl Core {
             settings: (rules.peer, rules.mapping),
             broker: self.state.broker_id()?,
             token: self.state.consumers()[key].as_bridge().token,
+            max_packet_size: self.delivery.max_packet_size(),
         };
         self.key_of(run).map(|_| run)
     }

@@ -80,6 +80,10 @@ pub struct Open {
     /// What the connecting broker wants to be sent.
     #[serde(default)]
     pub filters: Vec<String>,
+    /// The largest packet that it takes. In its CONNECT, that would have other brokers drop messages
+    /// without a word.
+    #[serde(rename = "maxPacketSize")]
+    pub max_packet_size: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -109,6 +109,8 @@ impl Delivery {
         } else if std::mem::replace(&mut self.connections[key].is_link, true) {
             return Err(Violation::protocol("a bridge has opened its link twice"));
         }
+        let limit = &mut self.connections[key].peer.maximum_packet_size;
+        *limit = (*limit).min(open.max_packet_size.unwrap_or(u32::MAX));
         let user = self.session_of(view, key).identity.user();
         let user = user.unwrap_or_default().as_bytes();
         let (name, token) = (open.bridge.as_bytes(), open.token.as_bytes());
@@ -121,6 +123,10 @@ impl Delivery {
         };
         self.propose(self.connections[key].command(ClientAction::OpenLink(request.into())));
         Ok(())
+    }
+
+    pub fn max_packet_size(&self) -> usize {
+        self.limits.max_packet_size
     }
 
     pub(in crate::broker::delivery) fn link_opened(
