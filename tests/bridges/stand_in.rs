@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use rustls_pki_types::pem::PemObject;
 use rustls_pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::crypto::aws_lc_rs;
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{RootCertStore, ServerConfig, ServerConnection, StreamOwned};
 
@@ -124,8 +125,12 @@ fn secure(mut socket: TcpStream, rules: &Rules, seen: &Mutex<Seen>) -> io::Resul
     let key = PrivateKeyDer::from_pem_file(folder.join("server.key")).unwrap();
     let mut roots = RootCertStore::empty();
     roots.add(certificate("ca.crt")).unwrap();
-    let verifier = WebPkiClientVerifier::builder(roots.into()).build().unwrap();
-    let builder = ServerConfig::builder().with_client_cert_verifier(verifier);
+    let provider = Arc::new(aws_lc_rs::default_provider());
+    let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
+    let builder = ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_client_cert_verifier(verifier.build().unwrap());
     let mut config = (builder.with_single_cert(vec![certificate("server.crt")], key)).unwrap();
     config.alpn_protocols = Vec::from_iter(rules.alpn.map(Vec::from));
 
