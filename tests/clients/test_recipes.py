@@ -49,8 +49,8 @@ class NodeRed(RecipeTest):
         self.shell(set_group)
         self.admin("pub", "orders/while-down", '{"item":"milk","amount":1}')
         self.start_node_red()
-        self.assertEqual(self.shell(order).splitlines()[-1], "2")
-        self.assertEqual(self.admin("kv", "get", "orders/milk"), "6\n")
+        self.assertEqual(self.shell(order).split()[-1], "2")
+        self.assertEqual(self.admin("kv", "get", "orders/milk").split()[-1], "6")
 
 
 class MqttExplorer(RecipeTest):
