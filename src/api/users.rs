@@ -37,6 +37,13 @@ pub struct UserChange {
     pub is_disabled: Option<bool>,
 }
 
+impl UserChange {
+    pub fn only_disables(&self) -> bool {
+        let grants = self.rules.is_some() || self.roles.is_some() || self.is_admin.is_some();
+        self.is_disabled.is_some() && !self.sets_password && !grants
+    }
+}
+
 #[derive(Debug)]
 pub struct NameSearch {
     /// Any part of a name, in lower case.

@@ -55,6 +55,8 @@ impl LoginError {
 
 /// Whoever has the stored users.
 pub(crate) trait UserDirectory: Sync {
+    fn has_stored_users(&self) -> bool;
+
     /// The record under this name, after every change that was acknowledged before the call.
     fn find(
         &self,
@@ -151,7 +153,7 @@ impl Authenticator {
                 || (self
                     .passwords
                     .verify(Some(name), hash, password, from.network))
-                .await;
+                .await?;
             return (is_right.then(|| Identity::Password(name.clone())))
                 .ok_or(LoginError::WrongPassword);
         }
@@ -183,14 +185,14 @@ impl Authenticator {
                 let verifying = (self.passwords).verify(Some(&name), hash, password, from.network);
                 // The user may have been deleted and made anew while this login waited.
                 let is_current = |now: Arc<StoredUser>| now.password.as_deref() == Some(text);
-                let is_right = verifying.await && users.find(user).await?.is_some_and(is_current);
+                let is_right = verifying.await? && users.find(user).await?.is_some_and(is_current);
                 return (is_right.then_some(Identity::Stored(name)))
                     .ok_or(LoginError::WrongPassword);
             } else if hash.verify(password) {
                 return Ok(Identity::Stored(user.into()));
             }
         } else if let Some((tokens, token)) = tokens.as_ref().zip(Token::parse(password)) {
-            return tokens.verify(&token).await;
+            return tokens.verify(&token, from.network).await;
         } else if let Some(service) = service
             && !user.is_empty()
             && !policy.is_admin(user, record.as_deref())
@@ -198,6 +200,7 @@ impl Authenticator {
             return service.ask(presented, from).await;
         } else if let Some(anonymous) = policy.anonymous_identity()
             && !self.checks_passwords()
+            && (password.is_empty() || !users.has_stored_users())
         {
             // The name cannot be checked, so it is not believed.
             return Ok(anonymous);
@@ -205,7 +208,7 @@ impl Authenticator {
         // An unknown name takes as long to refuse as a known one.
         let decoy = policy.passwords().and_then(|file| file.decoy(user));
         let decoy = decoy.unwrap_or(&self.decoy);
-        (self.passwords.verify(None, decoy, password, from.network)).await;
+        (self.passwords.verify(None, decoy, password, from.network)).await?;
         Err(LoginError::WrongPassword)
     }
 }

@@ -183,7 +183,7 @@ impl Policy {
             return Some(Rights::unrestricted());
         }
         let is_admin = user.is_some_and(|name| self.is_admin(name, record));
-        let needs_grants = account.is_some() || identity.is_external();
+        let needs_grants = record.is_some_and(|it| !it.only_disables) || identity.is_external();
         let file = (self.acl.as_deref()).or_else(|| needs_grants.then(|| &*EMPTY_ACL));
         let acl = file.filter(|_| !is_admin).map(|file| {
             // What an admin has stored outranks what a token or the service says.
@@ -270,7 +270,8 @@ impl Policy {
             return Some(Rights::unrestricted());
         }
         let rights = self.rights_with(owner, Some(client_id), account)?;
-        let is_known = account.is_some() || owner.user().is_some_and(|name| self.has_in_file(name));
+        let is_known = account.is_some_and(|it| !it.user.only_disables)
+            || owner.user().is_some_and(|name| self.has_in_file(name));
         let has_left_acl = last.is_named() && !rights.is_named() && !rights.may_read_everything();
         (is_known || !has_left_acl).then_some(rights)
     }

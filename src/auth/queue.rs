@@ -6,6 +6,8 @@ use std::sync::Arc;
 use dashmap::DashMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::LoginError;
+
 pub(super) struct LoginQueue {
     /// One permit for each login that may be served at once.
     pub permits: Arc<Semaphore>,
@@ -22,6 +24,19 @@ impl LoginQueue {
             by_address: DashMap::new(),
             concurrency,
         }
+    }
+
+    /// Runs `work` in its turn, apart from the threads that do I/O.
+    pub(super) async fn run_on_thread<T: Send + 'static>(
+        &self,
+        from: IpAddr,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, LoginError> {
+        // The thread holds the permit, because its work goes on after the client has given up.
+        let running = self.run(from, |permit| {
+            tokio::task::spawn_blocking(|| (work(), permit).0)
+        });
+        (running.await).or(Err(LoginError::Unavailable("the login was cut short")))
     }
 
     /// Runs `serve` in its turn, with a permit to hold for as long as its work goes on.

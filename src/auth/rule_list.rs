@@ -74,9 +74,10 @@ impl Rule {
         })?;
         let (topic, allows) = (&*written.topic, written.permission == Permission::Allow);
         validate_filter(topic)?;
-        // Both mean something in EMQX. Taken as text, they would make a denial deny nothing.
+        // These mean something in EMQX or in the ACL file. Taken as text, they would make a denial deny nothing.
         let is_known = |(at, _)| PLACEHOLDERS.iter().any(|it| topic[at..].starts_with(it));
-        if !topic.match_indices("${").all(is_known) {
+        if !topic.match_indices("${").all(is_known) || topic.contains("%u") || topic.contains("%c")
+        {
             return Err("the only placeholders are ${username} and ${clientid}".to_owned());
         } else if topic.starts_with("eq ") {
             return Err("a topic that starts with \"eq \" is not supported".to_owned());

@@ -20,6 +20,9 @@ pub(crate) struct StoredUser {
     pub roles: Box<[Arc<str>]>,
     pub is_admin: bool,
     pub is_disabled: bool,
+    /// Whether nothing but `disabled` has ever been set. Such a record limits no right, so that
+    /// enabling a user of the files leaves it as it was.
+    pub only_disables: bool,
 }
 
 /// The rules of each role. Sessions share it, since they work out their rights only when asked.

@@ -223,7 +223,6 @@ fn a_name_cannot_widen_a_rule() {
         ("${clientid}/#", "ann", "$kv", "$kv/k"),
         ("$SYS/${clientid}/#", "ann", "clients", "$SYS/clients/bob"),
         ("u/${username}", "${clientid}", "bob", "u/bob"),
-        ("u/%u", "ann", "c", "u/ann"),
     ] {
         let rights = rights_by_rules("", &[format!("allow all {filter}")], user, client_id);
         assert!(

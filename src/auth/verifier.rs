@@ -10,8 +10,8 @@ use aws_lc_rs::rand::SystemRandom;
 use dashmap::{DashMap, DashSet};
 use subtle::ConstantTimeEq;
 
-use super::PasswordHash;
 use super::queue::LoginQueue;
+use super::{LoginError, PasswordHash};
 
 /// All recent failures are forgotten once there are this many.
 const MAX_RECENT_FAILURES: usize = 1 << 16;
@@ -56,9 +56,10 @@ impl PasswordVerifier {
         hash: &Arc<PasswordHash>,
         password: &[u8],
         from: IpAddr,
-    ) -> bool {
+    ) -> Result<bool, LoginError> {
         let attempt = Attempt::new(user, hash, password, &self.proof_key);
-        self.check_cache_at_once(&attempt, from) || Box::pin(self.hash_in_turn(attempt, from)).await
+        Ok(self.check_cache_at_once(&attempt, from)
+            || Box::pin(self.hash_in_turn(attempt, from)).await?)
     }
 
     fn check_cache_at_once(&self, attempt: &Attempt, from: IpAddr) -> bool {
@@ -80,21 +81,15 @@ impl PasswordVerifier {
         is_recalled
     }
 
-    async fn hash_in_turn(&self, attempt: Attempt, from: IpAddr) -> bool {
+    async fn hash_in_turn(&self, attempt: Attempt, from: IpAddr) -> Result<bool, LoginError> {
         let (verified, user) = (Arc::clone(&self.verified), attempt.user.clone());
-        let hashing = self.hashers.run(from, |permit| {
-            tokio::task::spawn_blocking(move || {
-                // The thread holds the permit, because a hash goes on after its client has given up.
-                let _permit = permit;
-                // Another client with the same login may have verified it while this one waited.
-                attempt.is_in(&verified) || attempt.verify(&verified)
-            })
-        });
-        let is_right = hashing.await.unwrap_or(false);
+        // Another client with the same login may have verified it while this one waited.
+        let hash = move || attempt.is_in(&verified) || attempt.verify(&verified);
+        let is_right = self.hashers.run_on_thread(from, hash).await?;
         if let Some(user) = user.filter(|_| is_right) {
             self.recent_failures.remove(&(from, user));
         }
-        is_right
+        Ok(is_right)
     }
 }
 
@@ -166,7 +161,10 @@ mod tests {
             Arc::new(text.parse().unwrap())
         });
         let (ann, from) = ("ann".into(), [192, 0, 2, host].into());
-        (verifier.verify(Some(&ann), &HASH, password.as_bytes(), from)).await
+        (verifier
+            .verify(Some(&ann), &HASH, password.as_bytes(), from)
+            .await)
+            .unwrap()
     }
 
     #[tokio::test]

@@ -30,6 +30,10 @@ impl Default for UserTasks {
 }
 
 impl UserDirectory for Runtime {
+    fn has_stored_users(&self) -> bool {
+        self.lock().core.has_stored_users()
+    }
+
     async fn find(&self, name: &str) -> Result<Option<Arc<StoredUser>>, LoginError> {
         let (is_replicated, user) = {
             let core = &self.lock().core;
@@ -57,10 +61,6 @@ impl Runtime {
     /// Says why a login is not let in. A connection or a request is checked by the core anyway.
     pub fn admit(&self, identity: &Identity) -> Result<(), &'static str> {
         self.lock().core.admit(identity)
-    }
-
-    pub fn has_stored_users(&self) -> bool {
-        self.lock().core.has_stored_users()
     }
 
     /// Hashes the password of a request from outside MQTT, if it sets one.

@@ -367,22 +367,28 @@ fn try_every_request(broker: &Site, door: &str, ask: impl Fn(&str, &str, Value) 
         if op.starts_with("script/") && !cfg!(feature = "scripts") {
             continue;
         }
+        // Users share what is furnished, until one of them has been allowed to change it.
+        let mut furnished = None;
         for user in USERS {
-            let id = format!("{number}{door}{user}");
-            furnish(broker, &mut admin, &id);
+            let id = furnished.take().unwrap_or_else(|| {
+                let id = format!("{number}{door}{user}");
+                furnish(broker, &mut admin, &id);
+                id
+            });
+            furnished = (matches!(need, Read) || !need.is_met_by(user)).then(|| id.clone());
             let fields = serde_json::from_str(&fields.to_string().replace("ID", &id)).unwrap();
             let mut next_offset = || admin.request("history/info", json!({}))["next"].clone();
-            let before = next_offset();
+            let before = (!need.is_met_by(user)).then(&mut next_offset);
             let reply = ask(user, op, fields);
             assert_eq!(
                 is_granted(&reply),
                 need.is_met_by(user),
-                "{op} {id}: {reply}"
+                "{op} {id} for {user}: {reply}"
             );
             // Whatever changes a key, a service or a room adds to history.
             assert!(
-                need.is_met_by(user) || next_offset() == before,
-                "{op} {id} wrote"
+                before.is_none_or(|it| it == next_offset()),
+                "{op} {id} wrote for {user}"
             );
         }
     }

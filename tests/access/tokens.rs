@@ -65,7 +65,9 @@ fn tokens_from_pyjwt_pass_by_every_algorithm_and_every_source_of_keys() {
     let (issued, others) = (issue(), issue());
     let pem = |issued: &Value| untidy(&ALGORITHMS.map(|it| text(&issued[it]["pem"])).concat());
     let from_file = with_one_admin(&format!("[auth.jwt]\nkey_file = 'keys'\n{CHECKED}"));
-    let from_file = from_file.file("keys", pem(&issued)).start();
+    let from_file = from_file
+        .file("keys", pem(&issue()) + "\n" + &pem(&issued))
+        .start();
     let server = StandIn::always(key_set(&issued, &ALGORITHMS));
     for broker in [&from_file, &with_key_server(&server)] {
         for algorithm in ALGORITHMS {
@@ -113,6 +115,12 @@ fn keys_rotate_and_unknown_ones_are_not_each_asked_for() {
     let broker = with_key_server(&server);
     broker.wait_for_log(&["fetched the keys"]);
     assert_eq!(verdict(&broker, old), Reason::SUCCESS);
+    let renewed = issue();
+    server.switch_to(key_set(&renewed, &["RS256"]));
+    assert_eq!(
+        verdict(&broker, text(&renewed["RS256"]["token"])),
+        Reason::SUCCESS
+    );
     server.switch_to(key_set(&issued, &["ES256"]));
     assert_eq!(
         [new, old].map(|it| verdict(&broker, it)),

@@ -133,7 +133,7 @@ fn disabling_closes_connections_whatever_proved_the_name_and_keeps_sessions() {
     let broker = with_one_admin("").start();
     let acl = rules(&["allow all t"]);
     let stored = make(&broker, "d1", json!({"acl": acl}));
-    as_admin(&broker, "user/set", json!({"name": "filed", "acl": acl}));
+
     let mut admin = broker.connect(&login("admin", "admin"));
     for (name, password) in [("d1", &*stored), ("filed", PASSWORD)] {
         let mut client = broker.connect(&device(name, password));
@@ -292,6 +292,7 @@ fn a_bad_request_is_refused_with_its_cause_and_changes_nothing() {
             rule(json!({"topic": "a/${cert_common_name}"})),
             "placeholders",
         ),
+        (rule(json!({"topic": "a/%u"})), "placeholders"),
         (rule(json!({"topic": "eq a/#"})), "\"eq \""),
         (json!({"acl": {"pub": ["t"]}}), "acl must be a list"),
         (json!({"roles": ["typo"]}), "no role \"typo\""),

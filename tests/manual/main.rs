@@ -8,6 +8,7 @@ mod support;
 mod commands;
 mod history;
 mod pages;
+mod security;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -31,7 +31,7 @@ pub(super) struct KeyServer {
     uri: Uri,
     client: HttpClient,
     /// It is held during a fetch, so that there is one at a time.
-    fetches: Mutex<FetchRecord>,
+    fetches: Arc<Mutex<FetchRecord>>,
 }
 
 struct FetchRecord {
@@ -50,11 +50,11 @@ impl KeyServer {
             url: url.clone(),
             uri,
             client,
-            fetches: Mutex::new(FetchRecord {
+            fetches: Arc::new(Mutex::new(FetchRecord {
                 fetched_at: None,
                 failed_at: None,
                 rested_at: Instant::now(),
-            }),
+            })),
         })
     }
 
@@ -66,9 +66,12 @@ impl KeyServer {
     }
 
     /// Succeeds once `keys` are no older than this call. Logins that wait together share a fetch.
-    pub(super) async fn fetch_now(&self, keys: &RwLock<Arc<Keys>>) -> Result<(), LoginError> {
+    pub(super) async fn fetch_now(
+        self: &Arc<Self>,
+        keys: &Arc<RwLock<Arc<Keys>>>,
+    ) -> Result<(), LoginError> {
         let asked_at = Some(Instant::now());
-        let mut fetches = self.fetches.lock().await;
+        let mut fetches = self.fetches.clone().lock_owned().await;
         let now = Instant::now();
         let rested_at = fetches.rested_at.max(now) + RETRY_INTERVAL;
         if fetches.fetched_at > asked_at {
@@ -79,7 +82,10 @@ impl KeyServer {
             Err(fetches.failed_at.map_or(TOO_SOON, |_| NO_KEYS))
         } else {
             fetches.rested_at = rested_at;
-            self.fetch(&mut fetches, keys).await
+            // It has its own task, or logins that give up would spend every turn and fetch nothing.
+            let (server, keys) = (self.clone(), keys.clone());
+            let fetch = tokio::spawn(async move { server.fetch(&mut fetches, &keys).await });
+            fetch.await.unwrap_or(Err(NO_KEYS))
         }
     }
 

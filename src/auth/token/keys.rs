@@ -153,13 +153,25 @@ impl Keys {
         self.0.iter().any(|key| key.id.as_deref() == Some(id))
     }
 
-    pub(super) fn have_signed(&self, token: &Token<'_>, header: &TokenHeader) -> bool {
-        let (signature, signed) = (token.signature.trim_end_matches('='), token.signed);
+    /// The keys that a token with this header may be from.
+    fn candidates(&self, header: &TokenHeader) -> impl Iterator<Item = &TokenKey> {
         let algorithm = header.alg.parse().ok();
-        self.0.iter().any(|it| {
+        self.0.iter().filter(move |it| {
             let is_named = it.id.is_none() || header.kid.is_none() || it.id == header.kid;
-            let verify = || crypto::verify(signature, signed.as_bytes(), &it.key, it.algorithm);
-            is_named && algorithm == Some(it.algorithm) && verify().unwrap_or(false)
+            is_named && algorithm == Some(it.algorithm)
         })
+    }
+
+    pub(super) fn count_candidates(&self, header: &TokenHeader) -> usize {
+        self.candidates(header).count()
+    }
+
+    pub(super) fn have_signed(&self, token: &Token, header: &TokenHeader) -> bool {
+        let (signature, signed) = (
+            token.signature.trim_end_matches('='),
+            token.signed.as_bytes(),
+        );
+        (self.candidates(header))
+            .any(|it| crypto::verify(signature, signed, &it.key, it.algorithm).unwrap_or(false))
     }
 }

@@ -7,6 +7,7 @@ mod key_server;
 mod keys;
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
@@ -17,7 +18,8 @@ use serde_json::value::RawValue;
 
 use super::LoginError::{self, BadToken};
 use super::identity::{ExternalLogin, LoginSource, unix_ms, wall_clock_ms};
-use super::{Identity, RuleList, validate_name};
+use super::queue::LoginQueue;
+use super::{Identity, RuleList, hash_concurrency, validate_name};
 use crate::config::{FileError, Jwt};
 use key_server::KeyServer;
 use keys::Keys;
@@ -28,15 +30,15 @@ const NOT_BEFORE_LEEWAY_MS: u64 = 60_000;
 const BAD_SIGNATURE: LoginError = BadToken("no key of [auth.jwt] has signed the token");
 
 /// Text that has the form of a token. Nothing in it is believed yet.
-pub(super) struct Token<'a> {
+#[derive(Clone)]
+pub(super) struct Token {
     /// The header and the claims as they were signed.
-    signed: &'a str,
+    signed: String,
     header: Vec<u8>,
-    claims: &'a str,
-    signature: &'a str,
+    signature: String,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 struct TokenHeader {
     alg: String,
     kid: Option<String>,
@@ -45,22 +47,22 @@ struct TokenHeader {
 
 struct Claims(HashMap<String, Box<RawValue>>);
 
-impl<'a> Token<'a> {
+impl Token {
     /// Takes any three parts, of which the first is the start of a JSON object.
-    pub(super) fn parse(password: &'a [u8]) -> Option<Self> {
+    pub(super) fn parse(password: &[u8]) -> Option<Self> {
         let (signed, signature) = str::from_utf8(password).ok()?.trim().rsplit_once('.')?;
         let (header, claims) = signed.split_once('.')?;
         let header = decode(header).filter(|it| it.trim_ascii_start().starts_with(b"{"))?;
-        (!claims.contains('.')).then_some(Self {
-            signed,
+        (!claims.contains('.')).then(|| Self {
+            signed: signed.to_owned(),
             header,
-            claims,
-            signature,
+            signature: signature.to_owned(),
         })
     }
 
     fn claims(&self) -> Option<Claims> {
-        (serde_json::from_slice(&decode(self.claims)?).ok()).map(Claims)
+        let (_, claims) = self.signed.split_once('.')?;
+        (serde_json::from_slice(&decode(claims)?).ok()).map(Claims)
     }
 }
 
@@ -89,8 +91,8 @@ impl Claims {
         values.is_some_and(|it: Vec<String>| it.iter().any(|value| value == wanted))
     }
 
-    /// The login that they stand for at `now`, if their signature is good.
-    fn login(&self, settings: &Jwt, now: u64) -> Result<ExternalLogin, &'static str> {
+    /// Checks that they are for this broker at `now`, and returns when they expire.
+    fn check(&self, settings: &Jwt, now: u64) -> Result<u64, &'static str> {
         let expires_at = (self.json("exp").and_then(unix_ms)).ok_or("the token has no exp")?;
         let not_before = self.json("nbf").map_or(Some(0), unix_ms);
         let differs =
@@ -104,6 +106,11 @@ impl Claims {
         } else if differs("aud", &settings.audience) {
             return Err("the token's aud is not auth.jwt.audience");
         }
+        Ok(expires_at)
+    }
+
+    /// The login that they stand for, once their signature has been checked.
+    fn login(&self, settings: &Jwt, expires_at: u64) -> Result<ExternalLogin, &'static str> {
         let name = (self.word(&settings.user_claim)).filter(|it| validate_name(it).is_ok());
         let rules = self.json(&settings.acl_claim).unwrap_or("[]");
         Ok(ExternalLogin {
@@ -119,16 +126,21 @@ impl Claims {
 
 pub(super) struct TokenVerifier {
     settings: Jwt,
-    keys: RwLock<Arc<Keys>>,
-    server: Option<KeyServer>,
+    keys: Arc<RwLock<Arc<Keys>>>,
+    server: Option<Arc<KeyServer>>,
+    /// For tokens that several keys have to be tried on.
+    queue: LoginQueue,
 }
 
 impl TokenVerifier {
     pub(super) fn load(settings: &Jwt) -> Result<Self, FileError> {
         let verifier = Self {
             settings: settings.clone(),
-            keys: RwLock::default(),
-            server: (settings.jwks_url.as_ref().map(KeyServer::new)).transpose()?,
+            keys: Arc::default(),
+            queue: LoginQueue::new(hash_concurrency()),
+            server: (settings.jwks_url.as_ref().map(KeyServer::new))
+                .transpose()?
+                .map(Arc::new),
         };
         verifier.read_key_file()?;
         Ok(verifier)
@@ -150,33 +162,52 @@ impl TokenVerifier {
         }
     }
 
-    pub(super) fn claimed_user(&self, token: &Token<'_>) -> Option<String> {
+    pub(super) fn claimed_user(&self, token: &Token) -> Option<String> {
         token.claims()?.word(&self.settings.user_claim)
     }
 
-    pub(super) async fn verify(&self, token: &Token<'_>) -> Result<Identity, LoginError> {
-        let (header, login) = read(token, &self.settings, wall_clock_ms()).map_err(BadToken)?;
-        let (keys, kid) = (self.keys.read().clone(), header.kid.as_deref());
-        if !keys.have_signed(token, &header) {
-            // It may be from a key that is newer than ours.
-            let server = (self.server.as_ref()).filter(|_| !kid.is_some_and(|it| keys.has_id(it)));
-            let fetched = server.ok_or(BAD_SIGNATURE)?.fetch_now(&self.keys).await;
-            // Even without a fetch of its own, another may have brought the key.
-            let keys = self.keys.read().clone();
-            if !keys.have_signed(token, &header) {
-                return fetched.and(Err(BAD_SIGNATURE));
+    pub(super) async fn verify(&self, token: &Token, from: IpAddr) -> Result<Identity, LoginError> {
+        // The signature comes second, so that an old token never sets off a fetch.
+        let (header, claims) = read(token).map_err(BadToken)?;
+        let expires_at = (claims.check(&self.settings, wall_clock_ms())).map_err(BadToken)?;
+        let keys = self.keys.read().clone();
+        if !self.is_signed_by(&keys, token, &header, from).await? {
+            // It may be from a key that is newer than ours, even under an id that we know.
+            let server = self.server.as_ref().ok_or(BAD_SIGNATURE)?;
+            let fetched = server.fetch_now(&self.keys).await;
+            let fresh = self.keys.read().clone();
+            if Arc::ptr_eq(&keys, &fresh)
+                || !self.is_signed_by(&fresh, token, &header, from).await?
+            {
+                let is_key_known = header.kid.is_some_and(|id| fresh.has_id(&id));
+                return Err(fetched
+                    .err()
+                    .filter(|_| !is_key_known)
+                    .unwrap_or(BAD_SIGNATURE));
             }
         }
+        let login = claims.login(&self.settings, expires_at).map_err(BadToken)?;
         Ok(Identity::External(Arc::new(login)))
+    }
+
+    /// One signature costs less than a TLS handshake, so it is checked in the connection's task too.
+    async fn is_signed_by(
+        &self,
+        keys: &Arc<Keys>,
+        token: &Token,
+        header: &TokenHeader,
+        from: IpAddr,
+    ) -> Result<bool, LoginError> {
+        if keys.count_candidates(header) <= 1 {
+            return Ok(keys.have_signed(token, header));
+        }
+        let (keys, token, header) = (keys.clone(), token.clone(), header.clone());
+        let check = move || keys.have_signed(&token, &header);
+        self.queue.run_on_thread(from, check).await
     }
 }
 
-/// Checks all but the signature. That comes last, so that an old token never sets off a fetch.
-fn read(
-    token: &Token<'_>,
-    settings: &Jwt,
-    now: u64,
-) -> Result<(TokenHeader, ExternalLogin), &'static str> {
+fn read(token: &Token) -> Result<(TokenHeader, Claims), &'static str> {
     let header = serde_json::from_slice::<TokenHeader>(&token.header).ok();
     let (header, claims) = header.zip(token.claims()).ok_or("the token is malformed")?;
     if header.crit.is_some() {
@@ -184,7 +215,7 @@ fn read(
     } else if header.alg.parse::<jsonwebtoken::Algorithm>().is_err() {
         return Err("the token is not signed by a supported algorithm");
     }
-    Ok((header, claims.login(settings, now)?))
+    Ok((header, claims))
 }
 
 /// Reads a header, claims and a set of keys, a line each. No key may have signed an empty signature.
@@ -196,7 +227,9 @@ pub(crate) fn fuzz_token(input: &[u8]) {
     let [header, claims] = [header, claims].map(|it| BASE64_URL_SAFE_NO_PAD.encode(it));
     let (text, keys) = (format!("{header}.{claims}."), Keys::parse_set(keys));
     if let Some(token) = Token::parse(text.as_bytes())
-        && let Ok((header, login)) = read(&token, &Jwt::default(), 0)
+        && let Ok((header, claims)) = read(&token)
+        && let Ok(expires_at) = claims.check(&Jwt::default(), 0)
+        && let Ok(login) = claims.login(&Jwt::default(), expires_at)
     {
         assert!(!keys.is_ok_and(|keys| keys.have_signed(&token, &header)));
         let (identity, mut stored) = (Identity::External(Arc::new(login)), Vec::new());

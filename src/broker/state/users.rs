@@ -59,7 +59,11 @@ pub(super) fn role_size(name: &str, rules: &RuleList) -> usize {
 
 pub(super) fn encode_user(user: &StoredUser) -> Vec<u8> {
     let mut row = Vec::new();
-    row.put_u8(u8::from(user.is_disabled) << 1 | u8::from(user.is_admin));
+    row.put_u8(
+        u8::from(user.only_disables) << 2
+            | u8::from(user.is_disabled) << 1
+            | u8::from(user.is_admin),
+    );
     row.put_str(user.password.as_deref().unwrap_or_default());
     row.put_list(&user.roles, |row, role| row.put_str(role));
     row.extend(user.rules.encode());
@@ -72,6 +76,7 @@ fn decode_user(row: &[u8]) -> Result<StoredUser, Malformed> {
     Ok(StoredUser {
         is_admin: flags & 1 != 0,
         is_disabled: flags & 2 != 0,
+        only_disables: flags & 4 != 0,
         password: Some(input.str()?)
             .filter(|it| !it.is_empty())
             .map(Box::from),

@@ -20,6 +20,7 @@ use super::browser::{self, Initiator};
 use super::failure;
 use super::stream::HttpStream;
 use super::upgrade::{self, Upgrade};
+use crate::auth::UserDirectory;
 use crate::net::acceptor::Accepted;
 use crate::net::limiter::Permit;
 use crate::net::proxy::forwarded_client;

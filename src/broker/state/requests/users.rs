@@ -130,6 +130,7 @@ impl State {
             user.roles.clone_from(roles);
         }
         user.rules = change.rules.clone().unwrap_or(user.rules);
+        user.only_disables = change.only_disables() && old.is_none_or(|it| it.only_disables);
         user.is_admin = change.is_admin.unwrap_or(user.is_admin);
         user.is_disabled = change.is_disabled.unwrap_or(user.is_disabled);
 
