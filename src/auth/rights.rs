@@ -152,7 +152,8 @@ impl Rights {
     #[inline]
     pub(crate) fn may_read(&self, topic: &str) -> bool {
         let Some((acl, names)) = self.acl() else {
-            return self.is_admin() || !topic.starts_with(PRESENCE);
+            let original = || topic::dead_letter_origin(topic).unwrap_or(topic);
+            return self.is_admin() || !original().starts_with(PRESENCE);
         };
         let allows = |topic| {
             let decides = |rule: &Rule| rule.decides_reading(topic, names);
