@@ -39,7 +39,7 @@ fn fixture(format: u32) -> PathBuf {
 fn config(format: u32, restart_grace: &str) -> String {
     let auth = match format {
         1 => String::new(),
-        _ => format!("{AUTH}allow_anonymous = true"),
+        _ => format!("{AUTH}allow_anonymous = true\njwt.secret_file = 'secret'"),
     };
     format!("{HISTORY}\n[sessions]\nrestart_grace = '{restart_grace}'\n{auth}")
 }
@@ -91,6 +91,7 @@ fn write_fixture(folder: &Path) {
     leave_stub(&broker);
     leave_sessions(&broker, "early");
     leave_what_is_owed(&broker, "early");
+    fixture_users::leave(&broker, "early");
     let _stays = leave_store(&broker, "early");
     admin(&broker).publish("compressed", padding(), 1);
     let mut bulk = broker.connect(&durable(V5, "bulk"));
@@ -125,6 +126,7 @@ fn write_fixture(folder: &Path) {
     });
     leave_sessions(&broker, "late");
     leave_what_is_owed(&broker, "late");
+    fixture_users::leave(&broker, "late");
     let _stays = leave_store(&broker, "late");
     broker.stop();
     if folder.exists() {
@@ -349,6 +351,14 @@ fn a_folder_of_format_1_is_opened() {
 #[test]
 fn a_folder_of_format_2_is_opened() {
     check_folder(2);
+}
+
+#[test]
+fn the_users_of_format_2_are_read() {
+    let broker = setup(2).start();
+    NAMES
+        .iter()
+        .for_each(|name| fixture_users::check(&broker, name));
 }
 
 #[test]

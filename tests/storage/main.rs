@@ -8,6 +8,7 @@ mod budgets;
 mod damage;
 mod erasure;
 mod fixture;
+mod fixture_users;
 #[cfg(target_os = "linux")]
 mod full_disk;
 mod shortage;
@@ -32,7 +33,7 @@ fn broker_on(folder: &Path, config: &str) -> Broker {
 }
 
 fn setup_on(folder: &Path, config: &str) -> Setup {
-    let setup = Setup::new(config);
+    let setup = Setup::new(config).file("secret", outside::TOKEN_SECRET);
     let copy = setup.path("caddis-data");
     fs::create_dir(&copy).unwrap();
     for entry in folder.read_dir().unwrap().map(Result::unwrap) {

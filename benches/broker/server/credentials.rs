@@ -45,7 +45,8 @@ pub fn write_certificate(folder: &Path) -> Result<Arc<ClientConfig>> {
 
 /// The key that signs tokens, and its public half as PEM.
 static ISSUER: LazyLock<(EncodingKey, String)> = LazyLock::new(|| {
-    let pair = rcgen::KeyPair::generate().expect("P-256 is supported");
+    let pair =
+        rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).expect("P-256 is supported");
     (
         EncodingKey::from_ec_der(&pair.serialize_der()),
         pair.public_key_pem(),
