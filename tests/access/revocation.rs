@@ -136,6 +136,26 @@ fn a_list_that_is_broken_or_not_the_cas_changes_nothing() {
 }
 
 #[test]
+fn a_list_does_not_vouch_for_the_clients_of_another_ca_of_the_same_name() {
+    let setup = with_list();
+    let other = setup.path("other");
+    make_certificates(&other);
+    let read = |name: &str| fs::read(setup.path(name)).unwrap();
+    let [cas, lists] =
+        ["ca.crt", "ca.crl"].map(|it| [read(it), read(&format!("other/{it}"))].concat());
+    for ending in ["crt", "key"] {
+        let from = other.join(format!("ann.{ending}"));
+        fs::copy(from, setup.path(&format!("ann.{ending}"))).unwrap();
+    }
+    let broker = setup.file("ca.crt", cas).start();
+    broker.wait_for_log(&["some CAs have no revocation list"]);
+    await_verdict(&broker, "bob", true);
+    await_verdict(&broker, "ann", false);
+    fs::write(broker.path("ca.crl"), lists).unwrap();
+    await_verdict(&broker, "ann", true);
+}
+
+#[test]
 #[ignore = "needs openssl"]
 fn lists_made_by_openssl_count_in_either_version_and_form_and_after_they_expire() {
     let expired = "-crl_lastupdate 20200101000000Z -crl_nextupdate 20200102000000Z";

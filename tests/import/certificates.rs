@@ -16,6 +16,15 @@ const LEAF: &str = "basicConstraints=CA:FALSE";
 /// With no extension, OpenSSL 3.0 makes X.509 v1.
 const V1: &str = "";
 
+/// Each section after the second is a choice for `-crlexts`.
+const CA_CONFIG: &str = "[ca]\ndefault_ca=it\n[it]\ndatabase=index\ndefault_md=sha256\n\
+    [delta]\n2.5.29.27=critical,ASN1:INTEGER:1\n\
+    [unknown]\n1.2.3=critical,ASN1:NULL\n\
+    [of-cas]\nissuingDistributionPoint=critical,onlyCA:TRUE\n\
+    [of-users]\nissuingDistributionPoint=critical,onlyuser:TRUE\n\
+    [reasons]\nissuingDistributionPoint=critical,onlysomereasons:superseded\n\
+    [part]\nissuingDistributionPoint=critical,fullname:URI:urn:part:1\n";
+
 const MUTUAL: &str = "listener PORT 127.0.0.1\ncertfile localhost.crt\nkeyfile localhost.key\n\
     cafile trusted\nrequire_certificate true\nuse_identity_as_username true\nacl_file acl\n";
 
@@ -75,10 +84,7 @@ impl Pki {
     /// Writes `ISSUER.crl`.
     fn list(&self, issuer: &str, revoked: &str, options: &str) {
         self.write("index", "");
-        self.write(
-            "ca.cnf",
-            "[ca]\ndefault_ca=it\n[it]\ndatabase=index\ndefault_md=sha256\n",
-        );
+        self.write("ca.cnf", CA_CONFIG);
         let ca = format!("ca -config ca.cnf -cert {issuer}.crt -keyfile {issuer}.key");
         for name in revoked.split_whitespace() {
             self.openssl(&format!("{ca} -revoke {name}.crt"));
@@ -146,6 +152,24 @@ fn the_same_certificates_get_in() {
         ("inside", "narrow", "subjectAltName=DNS:a.example"),
         ("outside", "narrow", "subjectAltName=DNS:b.example"),
         ("v1-inside", "narrow", V1),
+        ("in.a.example", "narrow", LEAF),
+        ("out.b.example", "narrow", LEAF),
+        ("not-a.example", "narrow", LEAF),
+        ("by.b.example", "narrow", "subjectAltName=DNS:a.example"),
+        (
+            "wary",
+            "root",
+            "basicConstraints=CA:TRUE\nnameConstraints=excluded;DNS:.b.example,permitted;email:a.example",
+        ),
+        ("b.example", "wary", LEAF),
+        ("in.B.example", "wary", LEAF),
+        (
+            "ours",
+            "root",
+            "basicConstraints=CA:TRUE\nnameConstraints=permitted;dirName:dn\n[dn]\nCN=of-ours",
+        ),
+        ("of-ours", "ours", LEAF),
+        ("not-ours", "ours", LEAF),
     ] {
         pki.issue(name, issuer, extensions);
     }
@@ -157,6 +181,13 @@ fn the_same_certificates_get_in() {
     for (name, issuer, extensions, request, signing) in [
         ("expired", "root", V1, P256, "-days -1"),
         ("nameless", "root", LEAF, P256, "-subj /O=nameless"),
+        (
+            "mail",
+            "wary",
+            LEAF,
+            P256,
+            "-subj /CN=mail/emailAddress=x@b.example",
+        ),
         ("p521", "root", V1, P521, ""),
         ("sha512", "root", LEAF, P256, "-sha512"),
         ("sha224", "root", LEAF, P256, "-sha224"),
@@ -179,18 +210,20 @@ fn the_same_certificates_get_in() {
     }
     pki.join(
         "trusted",
-        "root middle narrow own own-ca own-v1 rsa p521-ca brainpool",
+        "root middle narrow wary ours own own-ca own-v1 rsa p521-ca brainpool",
         ".crt",
     );
 
     let admitted = "v3,v1,v1-below,marked-ca,v1-below-sent sent,own,own-ca,own-v1,policy,inside,t61,\
-        p521,sha512,ed25519,by-rsa,pss,by-p521";
+        p521,sha512,ed25519,by-rsa,pss,by-p521,in.a.example,by.b.example,b.example";
     let refused = "v1-below-sent,stranger,by-stranger stranger,by-v1 v1,v1-by-v1 v1,by-v3 v3,\
-        by-own own,server-only,unknown,outside,bmp,expired,nameless";
+        by-own own,server-only,unknown,outside,bmp,expired,nameless,out.b.example,not-a.example,\
+        in.B.example,mail,not-ours";
     let mut table = vec![
         ("sha224", OnlyMosquitto("SHA-224")),
         ("by-brainpool", OnlyMosquitto("Brainpool")),
         ("v1-inside", OnlyMosquitto("name constraints")),
+        ("of-ours", OnlyMosquitto("directory names")),
     ];
     table.extend(admitted.split(',').map(|chain| (chain, Both)));
     table.extend(refused.split(',').map(|chain| (chain, Neither)));
@@ -238,5 +271,25 @@ fn the_same_certificates_are_revoked() {
             OnlyMosquitto("intermediate is revoked"),
         ),
     ];
+    pki.compare(&format!("{MUTUAL}crlfile lists\n"), &table);
+}
+
+#[test]
+#[ignore = "needs mosquitto, mosquitto_pub and openssl"]
+fn a_list_that_may_leave_a_client_out_does_not_vouch_for_it() {
+    const KINDS: &str = "delta unknown of-cas of-users reasons part";
+    let pki = Pki::new();
+    for kind in KINDS.split(' ') {
+        pki.issue(kind, "root", CA);
+        pki.issue(&format!("by-{kind}"), kind, LEAF);
+        pki.list(kind, "", &format!("-crldays 1 -crlexts {kind}"));
+    }
+    pki.issue("in-part-1", "part", "crlDistributionPoints=URI:urn:part:1");
+    pki.issue("in-part-2", "part", "crlDistributionPoints=URI:urn:part:2");
+    pki.join("lists", KINDS, ".crl");
+    pki.join("trusted", &format!("root middle {KINDS}"), ".crt");
+    let mut table = vec![("by-of-users", Both), ("in-part-1", Both)];
+    let refused = "by-delta by-unknown by-of-cas by-reasons by-part in-part-2";
+    table.extend(refused.split(' ').map(|chain| (chain, Neither)));
     pki.compare(&format!("{MUTUAL}crlfile lists\n"), &table);
 }

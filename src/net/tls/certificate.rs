@@ -5,10 +5,11 @@ use std::sync::Arc;
 use rustls_pki_types::{CertificateDer, UnixTime};
 use x509_parser::asn1_rs::Tag;
 use x509_parser::error::X509Error;
-use x509_parser::extensions::{ParsedExtension, X509Extension};
+use x509_parser::extensions::{DistributionPointName, ParsedExtension, X509Extension};
 use x509_parser::parse_x509_certificate;
 use x509_parser::prelude::{Validity, X509Name, X509Version};
 
+use super::name_constraints::{SubjectLimits, SubjectNames};
 use crate::mqtt::topic::is_clean_text;
 
 /// The most characters of a subject that are logged, since a stranger chooses it.
@@ -37,7 +38,11 @@ pub(super) struct Certificate {
     pub is_ca: bool,
     /// Whether it may do so on another CA's word. That takes `CA:TRUE`, so X.509 v1 never can.
     pub is_intermediate: bool,
-    pub has_name_constraints: bool,
+    /// It is there if the certificate has name constraints of any kind.
+    pub name_limits: Option<SubjectLimits>,
+    pub subject_names: SubjectNames,
+    /// Where it says that its revocation list is published.
+    pub list_locations: Vec<String>,
     /// Whether the certificate's own holder may log in with it.
     pub is_for_clients: bool,
     /// How many intermediates may stand between this certificate and a client's.
@@ -86,7 +91,9 @@ impl Certificate {
             validity: x509.validity().clone(),
             is_ca,
             is_intermediate: is_ca && constraints.is_some(),
-            has_name_constraints: x509.name_constraints()?.is_some(),
+            name_limits: (x509.name_constraints()?).map(|it| SubjectLimits::of(it.value)),
+            subject_names: SubjectNames::of(&x509),
+            list_locations: x509.iter_extensions().flat_map(list_locations).collect(),
             is_for_clients: is_usable
                 && usage.is_none_or(|it| it.digital_signature() || it.key_agreement())
                 && netscape_type.is_none_or(|kind| kind.ssl_client()),
@@ -101,6 +108,22 @@ impl Certificate {
     pub fn is_valid_at(&self, now: UnixTime) -> bool {
         let (from, until) = (self.validity.not_before, self.validity.not_after);
         (from.timestamp()..=until.timestamp()).contains(&now.as_secs().cast_signed())
+    }
+}
+
+fn list_locations(extension: &X509Extension) -> Vec<String> {
+    let ParsedExtension::CRLDistributionPoints(points) = extension.parsed_extension() else {
+        return Vec::new();
+    };
+    let names = points.iter().flat_map(|it| &it.distribution_point);
+    names.flat_map(locations).collect()
+}
+
+/// The names of a distribution point, as text.
+pub(super) fn locations(point: &DistributionPointName) -> Vec<String> {
+    match point {
+        DistributionPointName::FullName(names) => names.iter().map(ToString::to_string).collect(),
+        DistributionPointName::NameRelativeToCRLIssuer(_) => Vec::new(),
     }
 }
 

@@ -3,10 +3,10 @@
 //! webpki's own check is for the web. It refuses clients' certificates that fleets are full of,
 //! those of X.509 v1 and those marked `CA:TRUE`, and it ignores a root's dates and limits.
 
-use rustls_pki_types::{CertificateDer, UnixTime};
-use webpki::{ALL_VERIFICATION_ALGS, EndEntityCert, KeyUsage, anchor_from_trusted_cert};
+use rustls_pki_types::UnixTime;
 
 use super::certificate::Certificate;
+use super::name_constraints;
 use super::signature::verify_issuer;
 
 /// Checks a chain that runs from a client's certificate to a trusted one. Each of the others must
@@ -34,30 +34,5 @@ pub(super) fn verify(chain: &[&Certificate], now: UnixTime) -> Result<(), String
             ));
         }
     }
-    match chain {
-        [client, between @ .., root] if chain[1..].iter().any(|ca| ca.has_name_constraints) => {
-            verify_names(client, between, root, now).map_err(|error| {
-                let name = &client.name;
-                format!("{name:?} is not shown to be within its CA's name constraints ({error})")
-            })
-        }
-        _ => Ok(()),
-    }
-}
-
-/// Leaves name constraints to webpki, so a certificate that it cannot read is refused under them.
-fn verify_names(
-    client: &Certificate,
-    between: &[&Certificate],
-    root: &Certificate,
-    now: UnixTime,
-) -> Result<(), webpki::Error> {
-    let anchors = [anchor_from_trusted_cert(&root.der)?];
-    let between = Vec::from_iter(between.iter().map(|ca| CertificateDer::from(&ca.der[..])));
-    let (client, usage) = (
-        EndEntityCert::try_from(&client.der)?,
-        KeyUsage::client_auth(),
-    );
-    let algorithms = ALL_VERIFICATION_ALGS;
-    (client.verify_for_usage(algorithms, &anchors, &between, now, usage, None, None)).map(drop)
+    name_constraints::verify(chain, now)
 }

@@ -5,6 +5,7 @@ mod chain;
 mod client_ca;
 mod crl;
 mod explain;
+mod name_constraints;
 mod own_certificate;
 mod revocation;
 mod signature;
