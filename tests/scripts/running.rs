@@ -168,6 +168,16 @@ fn what_only_redis_can_do_cannot_be_caught() {
         ("return loadstring", "loadstring"),
         ("return redis.REDIS_VERSION", "REDIS_VERSION"),
         ("setmetatable({}, {__len = type})", "__len"),
+        ("string.find('g', '%g')", "%g in a pattern"),
+        ("string.gsub('a', 'a\\0b', '')", "zero byte"),
+        ("string.format('%d%%%s', 1, 'a\\0b')", "zero byte"),
+        ("string.format('%c', 0)", "zero byte"),
+        ("table.insert({1}, 0, 'x')", "before position 1"),
+        ("local function f(...) return arg end f()", "arg is not"),
+        (
+            "local function f(n) return n == 0 or f(n - 1) end f(1e5)",
+            "stack overflow",
+        ),
     ] {
         let source = format!("redis.call('SET', 'a', 1) pcall(function() {attempt} end)");
         assert_error(
@@ -180,6 +190,16 @@ fn what_only_redis_can_do_cannot_be_caught() {
         client.eval("return {KEYS, redis.call('EXISTS', 'a')}", &["a", ""]),
         json!([["a", ""], 0])
     );
+}
+
+#[test]
+fn lines_may_end_in_any_way() {
+    let broker = Broker::start();
+    let mut client = broker.client("client");
+    for end in ["\n", "\r\n", "\r"] {
+        let source = "#!lua flags=no-writes\n-- A comment.\nreturn [[\na\nb]]".replace('\n', end);
+        assert_eq!(client.eval(&source, &[]), json!("a\nb"));
+    }
 }
 
 #[test]

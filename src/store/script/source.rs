@@ -1,4 +1,4 @@
-//! Reading a script's source before Luau does: the commands that it names, and the two places where
+//! Reading a script's source before Luau does: the commands that it names, and the places where
 //! Luau would make something else of it than Redis's Lua 5.1.
 //!
 //! Nothing here refuses a script. Whatever is not Lua is left for the compiler to report.
@@ -7,6 +7,8 @@ use std::collections::BTreeSet;
 
 /// The global that turns an operand of `..` into what Lua 5.1 would join. The prelude defines it.
 const OPERAND: &str = "__operand";
+/// The global that, raised to any power, gives that power. The prelude defines it too.
+const EXPONENT: &str = "__exponent";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum TokenKind {
@@ -166,6 +168,7 @@ struct Operand {
 ///
 /// Luau's `..` writes up to 17 digits of a number where Lua 5.1 writes 14, and no metamethod can
 /// change that, so its operands are wrapped in a call. And `\x`, `\u` and `\z` are plain letters in 5.1.
+/// For a constant power Luau multiplies or takes a root, which rounds otherwise, so none stays constant.
 pub fn as_in_lua_5_1(source: &str) -> String {
     // Each edit is a position, how many bytes to leave out there, and what to put in.
     let mut edits = Vec::new();
@@ -201,6 +204,8 @@ pub fn as_in_lua_5_1(source: &str) -> String {
         }
         if matches!(token.text, "(" | "{" | "[") {
             outer.push(std::mem::take(&mut operand));
+        } else if token.text == "^" && !source[token.end()..].starts_with('=') {
+            edits.push((token.end(), 0, format!("{EXPONENT}^")));
         } else if token.text.starts_with(['"', '\'']) {
             edits.extend(newer_escapes(token.text).map(|at| (token.start + at, 1, String::new())));
         }
@@ -256,6 +261,7 @@ mod tests {
                 "t = {[k .. 1] = (a) .. f(function() return b end)}",
                 "t = {[<k> .. <1>] = <(a)> .. <f(function() return b end)>}",
             ),
+            ("x = a^-3 .. b", "x = <a^__exponent^-3> .. <b>"),
             (r"return '\x41\\x\65'", r"return 'x41\\x\65'"),
         ] {
             let expected = expected.replace('<', " __operand(").replace('>', ")");

@@ -107,6 +107,14 @@ impl ResultWriter<'_> {
                 return self.text(&text);
             }
         }
+        if let Value::Table(verbatim) = table.raw_get("verbatim_string")?
+            && let (Some(_), Some(text)) = (
+                text_member(&verbatim, "format")?,
+                text_member(&verbatim, "string")?,
+            )
+        {
+            return self.text(&text);
+        }
         if let double @ (Value::Integer(_) | Value::Number(_)) = table.raw_get("double")?
             && let Some(Word::Number(text)) = Word::new(&double)
         {

@@ -182,14 +182,16 @@ fn split_flags(script: &Script) -> (&str, &str) {
     let source = script.source();
     let source = source.strip_prefix('\u{feff}').unwrap_or(source);
     match source.strip_prefix("#!lua") {
-        Some(rest) => rest.split_at(rest.find('\n').unwrap_or(rest.len())),
+        Some(rest) => rest.split_at(rest.find(['\n', '\r']).unwrap_or(rest.len())),
         None => ("", source),
     }
 }
 
 /// Compiles source. Bytecode that is passed off as a script is a syntax error.
 fn compile(script: &Script) -> Result<Vec<u8>> {
-    let source = source::as_in_lua_5_1(split_flags(script).1);
+    // Lua 5.1 reads any end of a line as a line feed, in a long string too.
+    let source = split_flags(script).1.replace("\r\n", "\n");
+    let source = source::as_in_lua_5_1(&source.replace('\r', "\n"));
     // Luau would call its own versions of these, whatever the prelude has put in their place.
     let compiler = Compiler::new()
         .set_mutable_globals(["KEYS", "ARGV"])

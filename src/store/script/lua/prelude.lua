@@ -77,7 +77,8 @@ end
 
 -- Protected calls ---------------------------------------------------------------------------------
 
----Ends a protected call. Running out of memory is final, like every other budget.
+---Ends a protected call. Running out of memory is final, like every other budget. So is running out
+---of stack, since a tail call takes none in Lua 5.1.
 ---@param handler fun(err: any): any
 ---@param ok boolean
 ---@param ... any
@@ -86,10 +87,13 @@ local function settle(handler, ok, ...)
   if ok then
     return true, ...
   end
-  if (...) == "not enough memory" then
+  local err = ...
+  if err == "not enough memory" then
     host.out_of_memory()
+  elseif type(err) == "string" and string.sub(err, -14) == "stack overflow" then
+    host.fail(string.sub(err, 1, 4) == "ERR " and err or "ERR " .. err)
   end
-  return false, handler((...))
+  return false, handler(err)
 end
 
 ---@param err any
@@ -128,6 +132,13 @@ end
 
 -- The source is rewritten to pass the operands of `..` through this.
 env.__operand = as_text
+
+-- It is also rewritten to have `a ^ __exponent ^ b` in place of `a ^ b`.
+env.__exponent = setmetatable({}, freeze({
+  __pow = function(_, power)
+    return power
+  end,
+}))
 
 ---@param value any
 ---@return string
@@ -186,16 +197,66 @@ function env.math.random(first, last)
   return math.floor(fraction * (last - first + 1)) + first
 end
 
+---Luau cuts a position in a string to 32 bits. Lua 5.1 has 64, and on x86-64 takes any number
+---beyond them for the lowest.
+---@param position any
+---@return any
+local function as_position(position)
+  local number = tonumber(position)
+  if not number or math.abs(number) < 2 ^ 30 then
+    return position
+  end
+  return number > 0 and number < 2 ^ 63 and 2 ^ 30 or -2 ^ 30
+end
+
+---Lua 5.1 searches from the end where the start is past it, and Luau finds nothing.
+---@param start any
+---@param text any
+---@return any
+local function as_start(start, text)
+  local number = tonumber(as_position(start))
+  return number and type(text) == "string" and math.min(number, #text + 1) or start
+end
+
+---In Lua 5.1 a pattern ends at a zero byte, and `%g` is no class.
+---@param pattern any
+---@return any
+local function as_pattern(pattern)
+  if type(pattern) == "string" and string.find(pattern, "[%zgG]") then
+    local unescaped = string.gsub(pattern, "%%%%", "")
+    if string.find(pattern, "%z") or string.find(unescaped, "%%[gG]") then
+      fail("ERR a zero byte or %g in a pattern is not supported")
+    end
+  end
+  return as_text(pattern)
+end
+
 env.string = pick(string, "char")
-for name, operation in pairs(pick(string, "byte len lower rep reverse sub upper")) do
+for name, operation in pairs(pick(string, "len lower rep reverse upper")) do
   env.string[name] = function(text, ...)
     return operation(as_text(text), ...)
   end
 end
-for name, operation in pairs(pick(string, "gmatch match")) do
-  env.string[name] = function(text, pattern, ...)
-    return operation(as_text(text), as_text(pattern), ...)
+for name, operation in pairs(pick(string, "byte sub")) do
+  env.string[name] = function(text, first, last)
+    return operation(as_text(text), as_position(first), as_position(last))
   end
+end
+
+---@param text string
+---@param pattern string
+---@param start? integer
+---@return string ...
+function env.string.match(text, pattern, start)
+  text = as_text(text)
+  return string.match(text, as_pattern(pattern), as_start(start, text))
+end
+
+---@param text string
+---@param pattern string
+---@return fun(): string ...
+function env.string.gmatch(text, pattern)
+  return string.gmatch(as_text(text), as_pattern(pattern))
 end
 env.string.gfind = env.string.gmatch
 
@@ -209,8 +270,25 @@ function env.string.format(format, ...)
     if conversion == "s" or conversion == "q" then
       values[index] = as_text(values[index])
     end
+    -- Lua 5.1 hands these to C, where a zero byte ends the text.
+    local value = values[index]
+    if conversion == "c" and tonumber(value) == 0
+      or conversion == "s" and type(value) == "string" and string.find(value, "\0", 1, true)
+    then
+      fail("ERR a zero byte in %s or %c is not supported")
+    end
   end
   return string.format(as_text(format), unpack(values, 1, select("#", ...)))
+end
+
+---In Lua 5.1's replacements any character may be escaped, even the zero byte that ends one.
+---@param character string
+---@return string? # The character, unless Luau takes its escape too.
+local function unescape(character)
+  if character == "" then
+    return "\0"
+  end
+  return string.match(character, "[^%d%%]")
 end
 
 ---@param text string
@@ -220,7 +298,9 @@ end
 ---@return string, integer
 function env.string.gsub(text, pattern, replacement, most)
   local replace = as_text(replacement)
-  if type(replacement) == "table" then
+  if type(replacement) == "string" then
+    replace = string.gsub(replacement, "%%(.?)", unescape)
+  elseif type(replacement) == "table" then
     replace = function(capture)
       return as_text(replacement[capture])
     end
@@ -229,7 +309,7 @@ function env.string.gsub(text, pattern, replacement, most)
       return as_text((replacement(...)))
     end
   end
-  return string.gsub(as_text(text), as_text(pattern), replace, most)
+  return string.gsub(as_text(text), as_pattern(pattern), replace, most)
 end
 
 ---A plain search cannot be interrupted, and at worst compares every pair of bytes. So a large one
@@ -241,15 +321,28 @@ end
 ---@return integer?, integer?, string ...
 function env.string.find(text, pattern, start, plain)
   text, pattern = as_text(text), as_text(pattern)
-  if type(text) == "string" and type(pattern) == "string" and #text * #pattern > 2 ^ 28 then
-    if plain or not string.find(pattern, "[%^$*+?.([%%-]") then
+  start = as_start(start, text)
+  if type(text) == "string" and type(pattern) == "string" then
+    if not plain and string.find(pattern, "[%^$*+?.([%%-]") then
+      pattern = as_pattern(pattern)
+    elseif #text * #pattern > 2 ^ 28 then
       return string.find(text, string.gsub(pattern, "%p", "%%%0") .. ".-", start)
     end
   end
   return string.find(text, pattern, start, plain)
 end
 
-env.table = pick(table, "foreach foreachi getn insert maxn remove")
+env.table = pick(table, "foreach foreachi getn maxn remove")
+
+---Lua 5.1 moves the whole list up for a position before its start, and Luau moves nothing.
+---@param list any[]
+---@param ... any A value, or a position and a value.
+function env.table.insert(list, ...)
+  if select("#", ...) == 2 and (tonumber((...)) or 1) < 1 then
+    fail("ERR table.insert before position 1 is not supported")
+  end
+  table.insert(list, ...)
+end
 
 ---@param list (string|number)[]
 ---@param separator? string
@@ -435,7 +528,7 @@ end
 
 -- Sealing and running -----------------------------------------------------------------------------
 
-lacks(env, "", "cmsgpack collectgarbage coroutine gcinfo load loadstring os struct")
+lacks(env, "", "arg cmsgpack collectgarbage coroutine gcinfo load loadstring os struct")
 lacks(env.string, "string.", "dump")
 lacks(env.cjson, "cjson.", [[
   decode_array_with_array_mt decode_invalid_numbers decode_max_depth encode_invalid_numbers
