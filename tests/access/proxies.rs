@@ -143,6 +143,45 @@ fn each_request_has_the_address_that_a_trusted_proxy_forwards() {
 }
 
 #[test]
+fn a_wrong_password_sends_only_its_own_address_to_the_queue_of_logins() {
+    let config = "[limits]\nconnect_timeout = '2s'\n".to_owned()
+        + &listener("mqtt", BEHIND_PROXY)
+        + &listener("http", "trusted_proxies = ['127.0.0.1']");
+    let endless = entry("slow", "").replace("$7$1$", "$7$2000000000$");
+    let setup = guarded(&config, &[], "").file("passwd", endless);
+    // A hash of one round would need no turn.
+    let options = ["ann", "--iterations", "2"];
+    let mut passwd = caddis();
+    passwd.arg("passwd").arg(setup.path("passwd")).args(options);
+    succeed(&mut passwd, PASSWORD);
+    let broker = setup.start();
+    let dial = |client| Client::on(proxied(broker.address("mqtt"), &header(client)), |it| it);
+    let status = |client, password| {
+        let http = broker.http().header("X-Forwarded-For", client);
+        let socket = &mut socket(broker.address("http"));
+        (http
+            .login("ann", password)
+            .send_over(socket, "GET", "/metrics", ""))
+        .status
+    };
+    let (guesser, other) = ("192.0.2.1", "192.0.2.2");
+    assert_eq!(status(other, PASSWORD), 200);
+    assert_eq!(status(guesser, "wrong"), 401);
+
+    // These take every hashing thread for good.
+    let mut flood = [(); 8].map(|()| dial("192.0.2.3"));
+    (flood.iter_mut()).for_each(|it| it.send_connect(&login("slow", "")));
+    (flood.iter_mut()).for_each(|it| it.expect_disconnect(Reason::SERVER_BUSY));
+
+    let mut queued = dial(guesser);
+    queued.send_connect(&login("ann", ""));
+    assert_eq!(status(guesser, PASSWORD), 503);
+    queued.expect_disconnect(Reason::SERVER_BUSY);
+    assert_eq!(status(other, PASSWORD), 200);
+    dial(other).connect(&login("ann", ""));
+}
+
+#[test]
 fn settings_that_would_do_nothing_stop_the_start() {
     let crl = SERVER_TLS.replace(" }", ", crl = 'ca.crl' }");
     for (protocol, keys, parts) in [

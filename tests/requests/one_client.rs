@@ -180,10 +180,7 @@ fn a_trace_shows_no_credential() {
         lines.contains("hello") && lines.contains(r#""code":134"#),
         "{lines}"
     );
-    for secret in [PASSWORD, "hunter2"]
-        .into_iter()
-        .chain(reply["password"].as_str())
-    {
+    for secret in [PASSWORD, "hunter2", reply["password"].as_str().unwrap()] {
         assert!(
             !lines.contains(secret) && !broker.log().contains(secret),
             "{lines}"
