@@ -18,6 +18,7 @@ pub struct Parcel {
 }
 
 pub struct ParcelMessage<'a> {
+    #[cfg(test)]
     pub position: BridgePosition,
     /// What a Caddis peer is told of its position.
     pub sequence: Sequence,
@@ -52,6 +53,7 @@ impl Parcel {
             let (message, position) = (self.messages.message(entry), entry.position);
             let after = last.replace(position.index);
             ParcelMessage {
+                #[cfg(test)]
                 position,
                 sequence: match self.is_probe {
                     true => Sequence::Probe,

@@ -285,6 +285,10 @@ impl Settings {
                 format!("{key} is {own} here and {shared} in the cluster")
             })
             .collect();
+        if !self.agrees_on(SharedPart::Bridges, cluster) {
+            differences
+                .push("a [[bridge]] is not the cluster's, so this node does not run it".to_owned());
+        }
         if !self.agrees_on(SharedPart::Acl, cluster) {
             differences.push("the ACL or auth.admins is not the cluster's".to_owned());
         }
