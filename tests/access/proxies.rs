@@ -8,7 +8,7 @@ use std::process::Command;
 use serde_json::json;
 use socket2::{Domain, Socket, Type};
 
-use crate::fixtures::*;
+use crate::fixtures::{PASSWORD, *};
 use crate::support::manual::blocks;
 use crate::support::*;
 
