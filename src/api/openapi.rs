@@ -99,9 +99,9 @@ fn parameters(mut object: Value) -> Value {
         if let Some(choices) = schema.get_mut("enum").and_then(Value::as_array_mut) {
             choices.retain(|it| !it.is_null());
         }
-        schema
-            .as_object_mut()
-            .map(|it| it.retain(|_, value| !value.is_null()));
+        if let Some(keywords) = schema.as_object_mut() {
+            keywords.retain(|_, value| !value.is_null());
+        }
         let place = if name == "key" { "path" } else { "query" };
         let is_required = required.iter().any(|it| *it == name);
         json!({"name": name, "in": place, "required": is_required, "schema": schema})
