@@ -178,32 +178,14 @@ impl Receiver {
             bytes += size_of_fetched(it);
             bytes <= STEP_BYTES
         });
-        for count in [fitting.count().max(1), 1] {
-            let fetched = Fetched {
-                peer: self.peer,
-                messages: self
-                    .queue
-                    .iter()
-                    .take(count)
-                    .map(|it| it.0.clone())
-                    .collect(),
-            };
-            if let Some(serial) = core.step_bridge(self.run, BridgeStep::Receive(fetched)) {
-                self.proposed = Some((serial, count));
-                return Attempt::Retry(0);
-            }
-        }
-        if !core.is_running(self.run) {
-            return Attempt::Wait;
-        }
-        if let Some(message) = self.queue[0].0.message.take() {
-            self.bytes -= message.size();
-            let topic = message.name();
-            tracing::error!(
-                ?topic,
-                "dropped a bridge's message: it is larger than the cluster's stream allows"
-            );
-        }
-        Attempt::Retry(BACKED_UP_RETRY_MS)
+        let count = fitting.count().max(1);
+        let messages = self.queue.iter().take(count).map(|it| it.0.clone());
+        let fetched = Fetched {
+            peer: self.peer,
+            messages: messages.collect(),
+        };
+        let serial = core.step_bridge(self.run, BridgeStep::Receive(fetched));
+        self.proposed = serial.map(|serial| (serial, count));
+        serial.map_or(Attempt::Wait, |_| Attempt::Retry(0))
     }
 }

@@ -297,14 +297,8 @@ impl Sender {
     /// that is on disk, or the peer's position could pass a message that a crash would bring back.
     fn give_up(&mut self, core: &mut Core, messages: &Excerpt, why: &str) -> Attempt<Parcel> {
         let entry = &messages.entries[0];
-        let mut propose = |why: &str, has_payload| {
-            let letter = messages.dead_letter(entry, why, has_payload);
-            core.step_bridge(self.run, BridgeStep::DeadLetter(entry.position, letter))
-        };
-        let too_large =
-            "; the dead letter has no payload, which the cluster's stream has no room for";
-        self.last_step =
-            propose(why, true).or_else(|| propose(&format!("{why}{too_large}"), false));
+        let letter = messages.dead_letter(entry, why);
+        self.last_step = core.step_bridge(self.run, BridgeStep::DeadLetter(entry.position, letter));
         // If the same message comes again, an erasure was in the way.
         if self.last_given_up.replace(entry.position) == Some(entry.position) {
             self.pause_ms = self.backoff.short();

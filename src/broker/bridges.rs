@@ -80,8 +80,7 @@ impl Core {
         (self.propose(&Command::Bridge(command.into()))).then_some(serial)
     }
 
-    /// Has a step ordered, and returns its serial. There is none if the step is too large for a
-    /// cluster's stream, or the run has ended.
+    /// Has a step ordered, and returns its serial. There is none if the run has ended.
     pub fn step_bridge(&mut self, run: BridgeRun, step: BridgeStep) -> Option<u64> {
         let is_report = matches!(step, BridgeStep::Advance(_) | BridgeStep::Release);
         self.key_of(run)

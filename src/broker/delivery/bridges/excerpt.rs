@@ -60,13 +60,10 @@ impl Excerpt {
         self.page.as_ref().map(|it| &it.1)
     }
 
-    /// With `has_payload` false, it makes a smaller one for a stream that could not take it whole.
-    pub fn dead_letter(&self, entry: &ExcerptEntry, reason: &str, has_payload: bool) -> DeadLetter {
+    pub fn dead_letter(&self, entry: &ExcerptEntry, reason: &str) -> DeadLetter {
         let mut message = self.message(entry);
         message.offset = entry.offset.unwrap_or(0);
-        if !has_payload {
-            (message.properties, message.payload) = (&[], &[]);
-        }
+
         DeadLetter::new(&message, reason, self.erasure_count)
     }
 }
