@@ -10,7 +10,9 @@ use std::sync::{Arc, OnceLock};
 use super::history::HistoryTopics;
 use super::review::RIGHTS_WORK;
 use super::stored_rights::StoredRights;
-use super::{Context, Event, Route, Rules, Session, SessionKey, State, Target, turn_work};
+use super::{
+    Context, Event, Route, Rules, Session, SessionKey, State, Target, is_ended, turn_work,
+};
 use crate::auth::{Account, Policy, Rights, Roles};
 
 /// A policy, and the one that has replaced it.
@@ -115,10 +117,11 @@ impl State {
         }
     }
 
-    /// Stores a session's rights if the policy has changed since it was given them.
+    /// Stores a session's rights if the policy has changed since it was given them. What is left of
+    /// an ended one keeps its last: its user may be gone, which only a restarted node would notice.
     pub(super) fn update_rights(&mut self, cx: &mut Context<'_>, key: SessionKey) {
         let session = &self.sessions[key];
-        if session.edition.next.get().is_some() {
+        if session.edition.next.get().is_some() && !is_ended(&session.client_id) {
             self.set_rights(cx, key, session.rights().clone());
         }
     }
