@@ -94,12 +94,8 @@ fn both_ends_stay_where_they_were_at_the_start() {
         ..ExportOptions::default()
     })
     .unwrap();
-    assert!(
-        export
-            .next_request()
-            .unwrap()
-            .ends_with(br#""to":"last-5"}"#)
-    );
+    let request: Value = serde_json::from_slice(&export.next_request().unwrap()).unwrap();
+    assert_eq!(request["to"], "last-5");
     let request = answer(&mut export, 50, Some(45)).unwrap();
     assert_eq!(
         (&request["from"], &request["to"]),

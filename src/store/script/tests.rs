@@ -366,7 +366,7 @@ fn no_runaway_escapes_the_time_budget() {
     for runaway in [
         "while true do end",
         "while true do pcall(function() while true do end end) end",
-        "local function f() while true do xpcall(f, f) end end f()",
+        "local function f() while true do end end while true do xpcall(f, f) end",
         "pcall(function() while true do end end) return 1",
         "return string.find(('a'):rep(100), ('a*'):rep(20) .. 'b')",
         "return ('a'):rep(4e6):find(('a'):rep(2e6) .. 'b', 1, true)",
@@ -377,6 +377,15 @@ fn no_runaway_escapes_the_time_budget() {
     ] {
         world.fails(runaway, "time budget");
     }
+    // This one overflows the stack, which no handler can catch either.
+    World::with(ScriptBudget {
+        time: Duration::from_secs(60),
+        ..ScriptBudget::default()
+    })
+    .fails(
+        "local function f() while true do xpcall(f, f) end end f()",
+        "stack overflow",
+    );
 }
 
 #[test]
