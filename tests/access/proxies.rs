@@ -240,6 +240,12 @@ fn behind_haproxy() -> (Broker, Peer) {
             .args(["-d", "-n", "64", "-f", "haproxy.cfg"])
             .current_dir(broker.path(""));
     });
+    // HAProxy prints that line before it binds its addresses.
+    for host in 11..=14 {
+        eventually("HAProxy listens", || {
+            TcpStream::connect(loopback(host, proxy.port)).ok()
+        });
+    }
     (broker, proxy)
 }
 
