@@ -210,6 +210,13 @@ impl Core {
         self.order.role(self.now.clock).is_member
     }
 
+    /// Whether this node leaves with `entry`, and so puts features in force that it does not know.
+    /// It could not store that entry, so it stops short of it.
+    pub fn is_outdating_leave(&self, entry: &[u8]) -> bool {
+        self.delivery.is_stopping()
+            && (self.order.replica()).is_some_and(|it| it.is_last_entry_of_version(entry))
+    }
+
     /// It is `None` in a lone broker.
     pub fn cluster_status(&self) -> Option<ClusterStatus> {
         Some(self.order.replica()?.status(&self.state, self.now.clock))

@@ -35,7 +35,9 @@ impl EntryStream {
             )
         };
         if metadata.damaged_part.is_some() {
-            self.nats.health.set_damaged(true);
+            if self.nats.health.set_damaged(true) {
+                tracing::error!("{}", awaits_repair());
+            }
             return Err(awaits_repair());
         }
         tracing::info!(

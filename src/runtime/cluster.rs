@@ -26,6 +26,8 @@ const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
 /// How long a node that stops waits for the stream to confirm its last entries.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(2);
+/// A check reads several entries at once, and NATS drops a client that has 64 MiB waiting for it.
+const MAX_ENTRY_BYTES: usize = 1 << 20;
 
 pub(super) enum NodeTask {
     Lone,
@@ -99,7 +101,12 @@ impl Runtime {
                     biased;
                     // After a failure the core cannot be trusted to speak for this node.
                     _ = runtime.failed() => {}
-                    Err(fault) = runtime.run_node(&node) => runtime.fail(fault.to_string()),
+                    Err(fault) = runtime.run_node(&node) => {
+                        // The folder may now be the only source of what this node has acknowledged,
+                        // and nothing is flushed after a failure.
+                        let _fault_comes_first = runtime.stop_threads().await;
+                        runtime.fail(fault.to_string());
+                    }
                 }
             }));
         }
@@ -212,7 +219,8 @@ impl Runtime {
                 progress.note(left);
             }
             if count == catching_up {
-                let started = self.lock().core.start_proposing(nats.max_entry_bytes());
+                let max_entry_bytes = nats.max_entry_bytes().min(MAX_ENTRY_BYTES);
+                let started = self.lock().core.start_proposing(max_entry_bytes);
                 started.map_err(Fault::fatal)?;
             }
             let Some((sequence, entry)) = tail.next().await? else {
@@ -221,11 +229,21 @@ impl Runtime {
             if !self.is_in_step(stream).await? {
                 break;
             }
+            if self.lock().core.is_outdating_leave(&entry) {
+                // `stop_node` ends this task, and the next version applies the entry.
+                return std::future::pending().await;
+            }
             let (lineage, is_member, mut is_disk_far_behind) = {
                 let mut state = self.lock();
+                let before = state.core.binding().map(|it| it.sequence);
                 let applied = state.core.apply_entry(sequence, &entry);
-                // The writer must not get the lock first, or it would store half of an entry.
-                let applied = applied.inspect_err(|error| self.fail(error.to_string()));
+                // The writer must not get the lock first, or it would store half of an entry. One
+                // that was refused unread has changed nothing, so those before it can be flushed.
+                if let Err(error) = &applied
+                    && state.core.binding().map(|it| it.sequence) != before
+                {
+                    self.fail(error.to_string());
+                }
                 let lineage = applied.map_err(Fault::fatal)?;
                 if state.note_arrivals() {
                     self.0.wake_appender.notify_one();

@@ -131,7 +131,14 @@ fn a_part_that_the_snapshot_has_lost_is_sent_again() {
     let purge = json!({"filter": chunk["subject"]}).to_string();
     assert_eq!(nats.call("STREAM.PURGE.OBJ_caddis", &purge)["purged"], 1);
 
-    let new = joined(Setup::new(&config("b", &nats, "")));
-    assert!(new.log().contains("the snapshot is damaged"));
+    seed.stop();
+    let new = Setup::new(&config("b", &nats, "")).start();
+    new.wait_for_log(&["ERROR", "the snapshot is damaged"]);
+    assert!(metric(&new, "caddis_cluster_restore_bytes") > 0.0);
+
+    seed.restart();
+    await_health(&seed);
+    await_health(&new);
+    assert_eq!(metric(&new, "caddis_cluster_restore_bytes"), 0.0);
     assert_eq!(history(&new, "t"), history(&seed, "t"));
 }

@@ -109,6 +109,23 @@ fn a_lost_tail_loses_nothing_that_a_node_had() {
     load.check(&nodes);
 }
 
+#[test]
+#[ignore = "needs nats-server"]
+fn a_node_that_stops_at_an_unreadable_entry_keeps_all_that_it_acknowledged() {
+    let nats = Nats::single();
+    let mut node = joined(Setup::new(&config("a", &nats, "")));
+    let mut client = node.client("publisher");
+    (0..20).for_each(|_| client.publish("kept", "x", 1));
+    nats.publish("caddis.entries", "junk");
+    assert!(!node.wait().success());
+    assert!(node.log().contains("was not written by Caddis"));
+
+    data(&node, "detach");
+    node.set_config("");
+    node.restart();
+    assert_eq!(history(&node, "kept").len(), 20);
+}
+
 /// It runs on the oldest NATS that is supported, as a cluster of that release would.
 #[test]
 #[ignore = "needs nats-server-oldest, and the last release's binary in CADDIS_PREVIOUS"]

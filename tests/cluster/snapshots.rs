@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::support::{Broker, Setup, bulky, eventually};
-use crate::{Nats, config, history, joined, metric};
+use crate::{Nats, config, history, joined};
 
 const MIB: u64 = 1 << 20;
 
@@ -38,7 +38,7 @@ fn a_finished_segment_is_sent_once_and_nats_holds_little_more_than_the_folder() 
     assert!(sent < published * 3 / 2, "{sent}");
 
     let new = joined(Setup::new(&config("b", &nats, MORE)));
-    assert_eq!(metric(&new, "caddis_cluster_restore_bytes"), 0.0);
+    assert!(new.log().contains("restoring a snapshot"));
     client.publish("last", "", 1);
     assert_eq!(history(&new, "last").len(), 1);
     let [old, new] =

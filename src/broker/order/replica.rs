@@ -121,6 +121,7 @@ impl Replica {
         (self.process, self.has_joined) = (earlier.process, earlier.has_joined);
         self.intent = earlier.intent.clone();
         self.settings.rules.history = earlier.settings.rules.history.clone();
+        self.settings.rules.bridges = earlier.settings.rules.bridges.clone();
     }
 
     pub fn binding(&self) -> Option<Binding> {

@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use super::entry::Header;
 use super::{ClusterState, Replica, ReplicaError};
 use crate::broker::state::{Features, State};
 
@@ -41,6 +42,23 @@ impl Replica {
             true => Err(ReplicaError::Outdated(self.applied())),
             false => Ok(()),
         }
+    }
+
+    /// Whether `entry` is the last that this node has proposed, and every other node has a feature
+    /// that this version has never heard of.
+    pub fn is_last_entry_of_version(&self, entry: &[u8]) -> bool {
+        let others = self
+            .cluster
+            .living()
+            .filter(|(name, _)| **name != self.name);
+        let common = (others.map(|(_, it)| it.build.features)).reduce(Features::common_with);
+        common.is_some_and(|it| it.without(self.build.features).has_unknown())
+            && !self.has_unsent()
+            && self.unconfirmed_count() == 1
+            && Header::decode(entry, 0).is_ok_and(|(header, _)| {
+                self.is_own_entry(&header)
+                    && self.oldest_unconfirmed() == Some((header.incarnation, header.number))
+            })
     }
 
     /// Fails if this node could not give its clients what the others give theirs.

@@ -91,6 +91,24 @@ fn an_older_node_serves_beside_newer_ones_and_stops_once_they_have_gone_on_witho
 }
 
 #[test]
+fn only_the_last_older_node_stops_short_of_its_own_leave() {
+    for upgraded in 1..3 {
+        let mut rigs = started::<3>();
+        for newer in 0..upgraded {
+            restart_as(&mut rigs[newer], "9.9.9", FUTURE);
+            advance_all(&mut rigs, 3_000);
+        }
+        settle_all(&mut rigs);
+        let core = rigs[2].core();
+        core.stop();
+        let leave = core.next_entry().unwrap();
+        assert_eq!(core.is_outdating_leave(&leave), upgraded == 2);
+        let sequence = core.binding().unwrap().sequence + 1;
+        assert_eq!(core.apply_entry(sequence, &leave).is_err(), upgraded == 2);
+    }
+}
+
+#[test]
 #[cfg(feature = "scripts")]
 fn scripts_are_refused_while_a_node_lacks_them_and_once_they_are_loaded_it_cannot_join() {
     let mut rigs = started::<2>();
