@@ -64,11 +64,11 @@ pub struct Deleted {
 #[derive(Clone, Debug)]
 pub struct Reply {
     body: Bytes,
-    verdict: Verdict,
+    verdict: ReplyKind,
 }
 
 #[derive(Clone, Debug)]
-enum Verdict {
+enum ReplyKind {
     Done,
     /// The request changed something.
     Written,
@@ -85,7 +85,7 @@ impl Reply {
     pub fn success(fields: &impl Serialize) -> Self {
         Self {
             body: success_json(fields).into(),
-            verdict: Verdict::Done,
+            verdict: ReplyKind::Done,
         }
     }
 
@@ -103,8 +103,8 @@ impl Reply {
         Self {
             body: join_objects(outcome_json(outcome, &mut offsets.iter()), &ending).into(),
             verdict: match outcome {
-                OpOutcome::Absent(_) => Verdict::AbsentKey,
-                _ => Verdict::Done,
+                OpOutcome::Absent(_) => ReplyKind::AbsentKey,
+                _ => ReplyKind::Done,
             },
         }
     }
@@ -113,7 +113,7 @@ impl Reply {
     pub fn relayed(body: &[u8]) -> Self {
         Self {
             body: Bytes::copy_from_slice(body),
-            verdict: Verdict::Written,
+            verdict: ReplyKind::Written,
         }
     }
 
@@ -121,7 +121,7 @@ impl Reply {
     pub fn committed(error: Error) -> Self {
         Self {
             body: failure_json(&error, Some(true)),
-            verdict: Verdict::Committed(error),
+            verdict: ReplyKind::Committed(error),
         }
     }
 
@@ -129,7 +129,7 @@ impl Reply {
     #[must_use]
     pub fn after_writing(mut self, has_written: bool) -> Self {
         if has_written {
-            self.verdict = Verdict::Written;
+            self.verdict = ReplyKind::Written;
         }
         self
     }
@@ -142,22 +142,23 @@ impl Reply {
         };
         Self {
             body: join_objects(self.body.into(), &GeneratedPassword { password }).into(),
-            verdict: Verdict::Generated,
+            verdict: ReplyKind::Generated,
         }
     }
 
     pub fn holds_password(&self) -> bool {
-        matches!(self.verdict, Verdict::Generated)
+        matches!(self.verdict, ReplyKind::Generated)
     }
 
     /// The error to send in place of this reply. Only `unavailable` admits that a write happened.
     #[must_use]
     pub fn withheld(&self, code: Code, why: &str) -> Self {
         match self.verdict {
-            Verdict::Written | Verdict::Generated | Verdict::Committed(_) => Code::Unavailable
-                .because(format!(
+            ReplyKind::Written | ReplyKind::Generated | ReplyKind::Committed(_) => {
+                Code::Unavailable.because(format!(
                     "the request succeeded, but its reply is withheld: {why}"
-                )),
+                ))
+            }
             _ => code.because(format!("the reply is withheld: {why}")),
         }
         .into()
@@ -178,14 +179,14 @@ impl Reply {
 
     pub fn error(&self) -> Option<&Error> {
         match &self.verdict {
-            Verdict::Failed(error) | Verdict::Committed(error) => Some(error),
+            ReplyKind::Failed(error) | ReplyKind::Committed(error) => Some(error),
             _ => None,
         }
     }
 
     /// Whether this reply answers a `kv/get` that found no key.
     pub fn is_absent_key(&self) -> bool {
-        matches!(self.verdict, Verdict::AbsentKey)
+        matches!(self.verdict, ReplyKind::AbsentKey)
     }
 
     /// The JSON to send, which is a copy only if there is an id to echo.
@@ -223,7 +224,7 @@ impl From<Error> for Reply {
     fn from(error: Error) -> Self {
         Self {
             body: failure_json(&error, None),
-            verdict: Verdict::Failed(error),
+            verdict: ReplyKind::Failed(error),
         }
     }
 }

@@ -57,12 +57,12 @@ impl PasswordVerifier {
         password: &[u8],
         from: IpAddr,
     ) -> Result<bool, LoginError> {
-        let attempt = Attempt::new(user, hash, password, &self.proof_key);
+        let attempt = LoginAttempt::new(user, hash, password, &self.proof_key);
         Ok(self.check_cache_at_once(&attempt, from)
             || Box::pin(self.hash_in_turn(attempt, from)).await?)
     }
 
-    fn check_cache_at_once(&self, attempt: &Attempt, from: IpAddr) -> bool {
+    fn check_cache_at_once(&self, attempt: &LoginAttempt, from: IpAddr) -> bool {
         let user = attempt.user.as_ref();
         let Some(user) = user.filter(|&user| self.verified.contains_key(user)) else {
             return false;
@@ -81,7 +81,7 @@ impl PasswordVerifier {
         is_recalled
     }
 
-    async fn hash_in_turn(&self, attempt: Attempt, from: IpAddr) -> Result<bool, LoginError> {
+    async fn hash_in_turn(&self, attempt: LoginAttempt, from: IpAddr) -> Result<bool, LoginError> {
         let (verified, user) = (Arc::clone(&self.verified), attempt.user.clone());
         // Another client with the same login may have verified it while this one waited.
         let hash = move || attempt.is_in(&verified) || attempt.verify(&verified);
@@ -94,14 +94,14 @@ impl PasswordVerifier {
 }
 
 /// One password, to be tried against one hash.
-struct Attempt {
+struct LoginAttempt {
     user: Option<Arc<str>>,
     hash: Arc<PasswordHash>,
     password: Vec<u8>,
     proof: hmac::Tag,
 }
 
-impl Attempt {
+impl LoginAttempt {
     fn new(
         user: Option<&Arc<str>>,
         hash: &Arc<PasswordHash>,

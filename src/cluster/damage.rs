@@ -15,7 +15,7 @@ const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 /// After this many looks the stream is read again, since another replica may have the entries.
 const LOOKS: usize = 30;
 
-pub(super) enum Passage {
+pub(super) enum Detour {
     Entry(Vec<u8>),
     /// Only a snapshot leads on from here.
     Snapshot,
@@ -29,7 +29,7 @@ impl EntryStream {
         &self,
         applied: u64,
         last_missing: u64,
-    ) -> Result<Passage, Fault> {
+    ) -> Result<Detour, Fault> {
         let mut retry = Retry::default();
         loop {
             match self.try_passage(applied, last_missing).await {
@@ -39,16 +39,16 @@ impl EntryStream {
         }
     }
 
-    async fn try_passage(&self, applied: u64, last_missing: u64) -> Result<Passage, Fault> {
+    async fn try_passage(&self, applied: u64, last_missing: u64) -> Result<Detour, Fault> {
         if let Some(entry) = self.nats.read_at(self.name(), applied + 1).await? {
-            return Ok(Passage::Entry(entry));
+            return Ok(Detour::Entry(entry));
         }
         let extent = self.extent().await?;
         if !self.continues(&extent, applied)? {
-            return Ok(Passage::Snapshot);
+            return Ok(Detour::Snapshot);
         } else if !extent.sequences.contains(&last_missing) {
             // The consumer read a tail that the stream has lost since.
-            return Ok(Passage::None);
+            return Ok(Detour::None);
         }
         if self.nats.health.set_damaged(true) {
             tracing::error!(
@@ -66,10 +66,10 @@ impl EntryStream {
                 self.nats.write_metadata(&mut metadata).await?;
             }
             if snapshot.sequence >= metadata.missing {
-                return Ok(Passage::Snapshot);
+                return Ok(Detour::Snapshot);
             }
             sleep(LOOK_INTERVAL).await;
         }
-        Ok(Passage::None)
+        Ok(Detour::None)
     }
 }

@@ -15,7 +15,7 @@ use futures_util::StreamExt;
 use serde_json::json;
 use tokio::time::{Instant, sleep_until};
 
-use super::damage::Passage;
+use super::damage::Detour;
 use super::fault::retry_until_done;
 use super::joining::random;
 use super::{EntryStream, Fault};
@@ -72,9 +72,9 @@ impl Tail {
                     .find_passage(self.applied, self.last_missing)
                     .await?
                 {
-                    Passage::Entry(entry) => return Ok(Some(self.advance(entry.into()))),
-                    Passage::Snapshot => return Ok(None),
-                    Passage::None => self.last_missing = 0,
+                    Detour::Entry(entry) => return Ok(Some(self.advance(entry.into()))),
+                    Detour::Snapshot => return Ok(None),
+                    Detour::None => self.last_missing = 0,
                 }
             }
             let Some(consumer) = &mut self.consumer else {

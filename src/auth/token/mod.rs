@@ -45,7 +45,7 @@ struct TokenHeader {
     crit: Option<IgnoredAny>,
 }
 
-struct Claims(HashMap<String, Box<RawValue>>);
+struct TokenClaims(HashMap<String, Box<RawValue>>);
 
 impl Token {
     /// Takes any three parts, of which the first is the start of a JSON object.
@@ -60,9 +60,9 @@ impl Token {
         })
     }
 
-    fn claims(&self) -> Option<Claims> {
+    fn claims(&self) -> Option<TokenClaims> {
         let (_, claims) = self.signed.split_once('.')?;
-        (serde_json::from_slice(&decode(claims)?).ok()).map(Claims)
+        (serde_json::from_slice(&decode(claims)?).ok()).map(TokenClaims)
     }
 }
 
@@ -70,7 +70,7 @@ fn decode(part: &str) -> Option<Vec<u8>> {
     (BASE64_URL_SAFE_NO_PAD.decode(part.trim_end_matches('='))).ok()
 }
 
-impl Claims {
+impl TokenClaims {
     /// A claim's JSON, unless it is missing or null.
     fn json(&self, name: &str) -> Option<&str> {
         Some(self.0.get(name)?.get()).filter(|&json| json != "null")
@@ -207,7 +207,7 @@ impl TokenVerifier {
     }
 }
 
-fn read(token: &Token) -> Result<(TokenHeader, Claims), &'static str> {
+fn read(token: &Token) -> Result<(TokenHeader, TokenClaims), &'static str> {
     let header = serde_json::from_slice::<TokenHeader>(&token.header).ok();
     let (header, claims) = header.zip(token.claims()).ok_or("the token is malformed")?;
     if header.crit.is_some() {

@@ -14,7 +14,7 @@ pub(super) struct Negotiation {
 }
 
 /// A connection, and whether a peer hung up on a better dialect on the way to it.
-struct Attempt {
+struct DialectTry {
     connection: MqttConnection,
     dialect: usize,
     follows_hang_up: bool,
@@ -43,12 +43,12 @@ impl Negotiation {
         &mut self,
         dialer: &Dialer,
         connect: &Connect<'_>,
-    ) -> Result<Attempt, LinkError> {
+    ) -> Result<DialectTry, LinkError> {
         let (mut hang_up, mut refusal) = (None, None);
         for (dialect, connect) in dialects(connect).iter().enumerate() {
             let error = match MqttConnection::open(dialer, connect).await {
                 Ok(connection) => {
-                    return Ok(Attempt {
+                    return Ok(DialectTry {
                         connection,
                         dialect,
                         follows_hang_up: hang_up.is_some(),

@@ -28,7 +28,7 @@ pub struct KeyOrder {
     pub order_by: OrderBy,
     /// The group's messages from this offset on have yet to be read for their keys.
     pub unindexed: Option<Offset>,
-    lanes: HashMap<LaneId, Lane>,
+    lanes: HashMap<LaneId, KeyLane>,
     /// How many lanes were left when they were last cleared out.
     kept_lanes: usize,
     /// The lanes whose parked messages may have something before them.
@@ -43,7 +43,7 @@ pub struct KeyOrder {
 
 /// One key's messages.
 #[derive(Default)]
-struct Lane {
+struct KeyLane {
     /// They ascend, and include some that the group is done with.
     offsets: VecDeque<Offset>,
     /// How many were left when they were last cleared out.
@@ -62,7 +62,7 @@ fn place_of(group: &Consumer, offset: Offset) -> Option<Assignee> {
     }
 }
 
-impl Lane {
+impl KeyLane {
     /// Drops what is done with, up to the first message that waits. Returns that one's index.
     fn clear_out(&mut self, group: &Consumer) -> usize {
         let oldest = group.assigned.keys().next().copied().unwrap_or(Offset::MAX);

@@ -48,7 +48,7 @@ enum BridgeAction {
 pub(super) async fn run(Args { command, options }: Args) -> Result {
     with_requester(&options, async |requester| match command {
         BridgeAction::List => {
-            let BridgeList { bridges } = requester.ask("bridge/list", |_| {}).await?;
+            let BridgeRows { bridges } = requester.ask("bridge/list", |_| {}).await?;
             requester.show(&bridges)
         }
         BridgeAction::Seek { name, from } => {
@@ -79,7 +79,7 @@ struct BridgeDeletion {
 }
 
 #[derive(Deserialize)]
-struct BridgeList {
+struct BridgeRows {
     bridges: Vec<BridgeRow>,
 }
 

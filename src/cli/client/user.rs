@@ -32,7 +32,7 @@ enum UserCommand {
   caddis user set sensor-1 --generate --role device
   caddis user set ann --new-password --rule 'allow subscribe devices/#'
   caddis user set ann --disabled=false")]
-    Set(SetUser),
+    Set(SetUserArgs),
     /// Show a user with its rules
     #[command(after_help = "Example:\n  caddis user get sensor-1")]
     Get { name: String },
@@ -49,7 +49,7 @@ enum UserCommand {
 }
 
 #[derive(clap::Args)]
-struct SetUser {
+struct SetUserArgs {
     name: String,
     /// Give it a long random password, and print only that. It is never shown again
     #[arg(
@@ -192,12 +192,12 @@ pub(super) async fn run_role(RoleArgs { command, options }: RoleArgs) -> Result 
 }
 
 #[derive(Deserialize)]
-struct UserReply {
+struct ShownUser {
     user: UserRow,
     password: Option<String>,
 }
 
-async fn set_user(options: &ConnectOptions, change: SetUser) -> Result {
+async fn set_user(options: &ConnectOptions, change: SetUserArgs) -> Result {
     // Input is read before connecting, since a person may take longer than the keepalive.
     let read = || {
         let bytes = read_password("New password: ").map_err(|error| Error::Failed(error.0))?;
@@ -217,11 +217,11 @@ async fn set_user(options: &ConnectOptions, change: SetUser) -> Result {
             put_some(fields, "disabled", change.disabled);
         });
         match asking.await? {
-            UserReply {
+            ShownUser {
                 password: Some(password),
                 ..
             } => requester.say(&password),
-            UserReply { user, .. } => requester.show(&[user]),
+            ShownUser { user, .. } => requester.show(&[user]),
         }
     })
     .await
@@ -229,7 +229,7 @@ async fn set_user(options: &ConnectOptions, change: SetUser) -> Result {
 
 async fn get(requester: &mut RequestClient, name: &str) -> Result {
     let asking = requester.ask("user/get", |fields| _ = fields.put("name", name));
-    let UserReply { user, .. } = asking.await?;
+    let ShownUser { user, .. } = asking.await?;
     requester.show(std::slice::from_ref(&user))?;
     if !user.acl.is_empty() {
         requester.say("")?;

@@ -27,17 +27,17 @@ pub struct RetainedQueue {
     serials: Range<u64>,
     topics: BTreeMap<u64, Box<str>>,
     bytes: usize,
-    walk: Walk,
+    walk: FilterWalk,
 }
 
 /// How far a search through the matches of a bridge's filters has come.
 #[derive(Default)]
-struct Walk {
+struct FilterWalk {
     filter: usize,
     after: String,
 }
 
-impl Walk {
+impl FilterWalk {
     /// Shows `visit` the messages that the bridge is owed. Returns false if it ran out of effort.
     fn advance(
         &mut self,
@@ -89,7 +89,7 @@ fn is_owed(view: &View<'_>, consumer: &Consumer, retained: &OwnedMessage) -> boo
 pub(super) fn count_owed(view: &View<'_>, consumer: &Consumer) -> u64 {
     let mut serials = Vec::new();
     if !consumer.as_bridge().retained.is_empty() {
-        Walk::default().advance(view, consumer, COUNT_EFFORT, |it| serials.push(it.serial()));
+        FilterWalk::default().advance(view, consumer, COUNT_EFFORT, |it| serials.push(it.serial()));
     }
     serials.sort_unstable();
     serials.dedup();
@@ -138,7 +138,7 @@ impl Delivery {
             serials: serials.clone(),
             topics: BTreeMap::new(),
             bytes: 0,
-            walk: Walk::default(),
+            walk: FilterWalk::default(),
         });
         let (mut excerpt, mut bytes) = (Excerpt::new(view, position(serials.start - 1)), 0);
         if !queue.fill(view, consumer) {

@@ -16,12 +16,12 @@ pub fn decode(lua: &Lua, json: &[u8], meter: &Meter) -> Result<Value, Error> {
     let first = decoder.next();
     let value = decoder.value(first, 0)?;
     match decoder.next() {
-        Token::End => Ok(value),
+        JsonToken::End => Ok(value),
         other => Err(decoder.expected("the end", &other)),
     }
 }
 
-enum Token {
+enum JsonToken {
     Punctuation(u8),
     Text(Vec<u8>),
     Number(f64),
@@ -31,7 +31,7 @@ enum Token {
     Invalid(&'static str),
 }
 
-impl Token {
+impl JsonToken {
     fn name(&self) -> &'static str {
         match self {
             Self::Punctuation(b'{') => "T_OBJ_BEGIN",
@@ -60,20 +60,22 @@ struct JsonDecoder<'a> {
 }
 
 impl JsonDecoder<'_> {
-    fn value(&mut self, token: Token, depth: usize) -> Result<Value, Error> {
+    fn value(&mut self, token: JsonToken, depth: usize) -> Result<Value, Error> {
         self.meter.check()?;
         match token {
-            Token::Punctuation(b'{' | b'[') if depth == MAX_DEPTH => Err(Error::Invalid(format!(
-                "Found too many nested data structures ({}) at character {}",
-                depth + 1,
-                self.position
-            ))),
-            Token::Punctuation(b'{') => self.object(depth + 1),
-            Token::Punctuation(b'[') => self.array(depth + 1),
-            Token::Text(text) => Ok(Value::String(self.lua.create_string(text)?)),
-            Token::Number(number) => Ok(Value::Number(number)),
-            Token::Boolean(flag) => Ok(Value::Boolean(flag)),
-            Token::Null => Ok(Value::NULL),
+            JsonToken::Punctuation(b'{' | b'[') if depth == MAX_DEPTH => {
+                Err(Error::Invalid(format!(
+                    "Found too many nested data structures ({}) at character {}",
+                    depth + 1,
+                    self.position
+                )))
+            }
+            JsonToken::Punctuation(b'{') => self.object(depth + 1),
+            JsonToken::Punctuation(b'[') => self.array(depth + 1),
+            JsonToken::Text(text) => Ok(Value::String(self.lua.create_string(text)?)),
+            JsonToken::Number(number) => Ok(Value::Number(number)),
+            JsonToken::Boolean(flag) => Ok(Value::Boolean(flag)),
+            JsonToken::Null => Ok(Value::NULL),
             other => Err(self.expected("value", &other)),
         }
     }
@@ -92,11 +94,11 @@ impl JsonDecoder<'_> {
         let table = self.lua.create_table()?;
         let mut item = self.first_item(b'}');
         while let Some(token) = item {
-            let Token::Text(name) = token else {
+            let JsonToken::Text(name) = token else {
                 return Err(self.expected("object key string", &token));
             };
             let token = match self.next() {
-                Token::Punctuation(b':') => self.next(),
+                JsonToken::Punctuation(b':') => self.next(),
                 other => return Err(self.expected("colon", &other)),
             };
             table.raw_set(self.lua.create_string(name)?, self.value(token, depth)?)?;
@@ -105,49 +107,49 @@ impl JsonDecoder<'_> {
         Ok(Value::Table(table))
     }
 
-    fn first_item(&mut self, close: u8) -> Option<Token> {
-        Some(self.next()).filter(|token| !matches!(token, Token::Punctuation(p) if *p == close))
+    fn first_item(&mut self, close: u8) -> Option<JsonToken> {
+        Some(self.next()).filter(|token| !matches!(token, JsonToken::Punctuation(p) if *p == close))
     }
 
-    fn next_item(&mut self, close: u8, wanted: &str) -> Result<Option<Token>, Error> {
+    fn next_item(&mut self, close: u8, wanted: &str) -> Result<Option<JsonToken>, Error> {
         match self.next() {
-            Token::Punctuation(b',') => Ok(Some(self.next())),
-            Token::Punctuation(punctuation) if punctuation == close => Ok(None),
+            JsonToken::Punctuation(b',') => Ok(Some(self.next())),
+            JsonToken::Punctuation(punctuation) if punctuation == close => Ok(None),
             other => Err(self.expected(wanted, &other)),
         }
     }
 
-    fn expected(&self, wanted: &str, found: &Token) -> Error {
+    fn expected(&self, wanted: &str, found: &JsonToken) -> Error {
         let (found, at) = (found.name(), self.token_start + 1);
         Error::Invalid(format!(
             "Expected {wanted} but found {found} at character {at}"
         ))
     }
 
-    fn next(&mut self) -> Token {
+    fn next(&mut self) -> JsonToken {
         self.take_while(|byte| b" \t\r\n".contains(&byte));
         self.token_start = self.position;
         let Some(&first) = self.json.get(self.position) else {
-            return Token::End;
+            return JsonToken::End;
         };
         if b"{}[]:,".contains(&first) {
             self.position += 1;
-            Token::Punctuation(first)
+            JsonToken::Punctuation(first)
         } else if self.take("\"") {
-            self.text().map_or_else(Token::Invalid, Token::Text)
+            self.text().map_or_else(JsonToken::Invalid, JsonToken::Text)
         } else if self.take("true") {
-            Token::Boolean(true)
+            JsonToken::Boolean(true)
         } else if self.take("false") {
-            Token::Boolean(false)
+            JsonToken::Boolean(false)
         } else if self.take("null") {
-            Token::Null
+            JsonToken::Null
         } else {
             self.number()
         }
     }
 
     /// Reads a number. Like cjson, it also takes `+1`, `01`, `0x10`, `inf` and `nan`.
-    fn number(&mut self) -> Token {
+    fn number(&mut self) -> JsonToken {
         let word = self.take_while(|byte| byte.is_ascii_alphanumeric() || b"+-.".contains(&byte));
         let word = String::from_utf8_lossy(word);
         let hexadecimal = word.strip_prefix("0x").or_else(|| word.strip_prefix("0X"));
@@ -156,9 +158,9 @@ impl JsonDecoder<'_> {
             None => word.parse().ok().filter(|_| !word.starts_with('.')),
         };
         match number {
-            Some(number) => Token::Number(number),
-            None if word.starts_with(['-', '+']) => Token::Invalid("invalid number"),
-            None => Token::Invalid("invalid token"),
+            Some(number) => JsonToken::Number(number),
+            None if word.starts_with(['-', '+']) => JsonToken::Invalid("invalid number"),
+            None => JsonToken::Invalid("invalid token"),
         }
     }
 
