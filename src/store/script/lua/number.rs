@@ -48,8 +48,10 @@ pub fn format(number: f64, digits: usize) -> String {
     }
 }
 
-/// Does what [`format`] does for a whole number, which is by far the commonest kind.
-pub fn format_integer(number: i64, digits: usize) -> String {
+/// Does what [`format`] does for a whole number, which is by far the commonest kind. Lua's are as
+/// wide as a pointer.
+pub fn format_integer(number: impl Into<i64>, digits: usize) -> String {
+    let number = number.into();
     if number.unsigned_abs() < 10_u64.pow(digits as u32) {
         number.to_string()
     } else {
@@ -85,6 +87,6 @@ mod tests {
             assert_eq!(format(number, digits), text);
         }
         assert_eq!(format_integer(-1200, 14), "-1200");
-        assert_eq!(format_integer(1 << 53, 14), "9.007199254741e+15");
+        assert_eq!(format_integer(1_i64 << 53, 14), "9.007199254741e+15");
     }
 }

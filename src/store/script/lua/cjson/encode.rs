@@ -1,6 +1,6 @@
 //! Encoding Lua values as JSON text.
 
-use mlua::{Table, Value};
+use mlua::{Integer, Table, Value};
 
 use super::{Error, MAX_DEPTH};
 use crate::store::script::lua::meter::Meter;
@@ -52,7 +52,7 @@ impl JsonEncoder<'_> {
         }
     }
 
-    fn array(&mut self, table: &Table, length: i64, depth: usize) -> Result<(), Error> {
+    fn array(&mut self, table: &Table, length: Integer, depth: usize) -> Result<(), Error> {
         for index in 1..=length {
             self.json.push(if index == 1 { b'[' } else { b',' });
             self.value(&table.raw_get(index)?, depth)?;
@@ -117,11 +117,14 @@ impl JsonEncoder<'_> {
 }
 
 /// The greatest key if all are positive integers, or else 0. So an empty table is an object.
-fn array_length(table: &Table) -> Result<i64, Error> {
+fn array_length(table: &Table) -> Result<Integer, Error> {
     let (mut length, mut items) = (0, 0);
     for pair in table.pairs::<Value, Value>() {
-        let (Value::Integer(index @ 1..), _) = pair? else {
-            return Ok(0);
+        let index = match pair?.0 {
+            Value::Integer(index @ 1..) => index,
+            // It is too large for an `Integer`, which on a small machine has 32 bits.
+            Value::Number(index @ 1.0..) if index.fract() == 0.0 => Integer::MAX,
+            _ => return Ok(0),
         };
         length = length.max(index);
         items += 1;
