@@ -27,8 +27,9 @@ fn a_finished_segment_is_sent_once_and_nats_holds_little_more_than_the_folder() 
     let (rounds, mut held) = (8, 0);
     for round in 0..rounds {
         (0..48).for_each(|it| client.publish("bulk", bulky(round * 100 + it, 64 << 10), 1));
+        // It may hold twice the last segment, of 2 MiB, and the state files.
         eventually("the stream is trimmed", || {
-            (bytes_of("caddis") < 3 * MIB).then_some(())
+            (bytes_of("caddis") < 5 * MIB).then_some(())
         });
         held = bytes_of("OBJ_caddis");
         assert!(held <= node.disk_usage() * 3 / 2, "round {round}: {held}");
