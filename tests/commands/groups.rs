@@ -101,7 +101,7 @@ fn exec_lets_its_command_finish_at_a_signal_though_that_reads_no_input() {
     let broker = Broker::start();
     run(&broker, &["group", "set", "billing", "orders/#"]).ok();
     let mut publisher = broker.client("p");
-    publisher.publish("orders/1", &"x".repeat(200_000), 1);
+    publisher.publish("orders/1", "x".repeat(200_000), 1);
     publisher.publish("orders/2", "x", 1);
     let script = "kill -TERM $PPID; sleep 1.2; echo $CADDIS_TOPIC";
     for topic in ["orders/1", "orders/2"] {
