@@ -99,7 +99,7 @@ fn both_ends_stay_where_they_were_at_the_start() {
     let request = answer(&mut export, 50, Some(45)).unwrap();
     assert_eq!(
         (&request["from"], &request["to"]),
-        (&json!("45"), &json!(50))
+        (&json!("45"), &json!("50"))
     );
 
     let mut export = between("1970-01-02", "2999-01-01");
