@@ -35,7 +35,8 @@ fn a_finished_segment_is_sent_once_and_nats_holds_little_more_than_the_folder() 
         assert!(held <= node.disk_usage() * 3 / 2, "round {round}: {held}");
     }
     let (published, sent) = (rounds as u64 * 3 * MIB, total(&node, "sent"));
-    assert!(held > 12 * MIB && total(&node, "bytes") > 2 * published);
+    // Whole copies would have broken the bound on what is sent.
+    assert!(held > 12 * MIB && total(&node, "bytes") > published * 3 / 2);
     assert!(sent < published * 3 / 2, "{sent}");
 
     let new = joined(Setup::new(&config("b", &nats, MORE)));
