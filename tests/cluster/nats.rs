@@ -211,7 +211,7 @@ impl Server {
         self.folder.path().join("store")
     }
 
-    pub fn log(&self) -> String {
+    fn log(&self) -> String {
         fs::read_to_string(self.folder.path().join("log")).unwrap_or_default()
     }
 

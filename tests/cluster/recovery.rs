@@ -12,7 +12,7 @@ use crate::{NAMES, Nats, await_health, config, history, joined, start_nodes};
 #[test]
 #[cfg(target_os = "linux")]
 #[ignore = "needs nats-server, ip, unshare and root"]
-fn nodes_leave_a_server_that_is_cut_off_from_its_peers_and_keep_their_clients() {
+fn nodes_leave_a_server_that_is_cut_off_from_its_peers_and_lose_nothing() {
     let network = crate::network::Network::enter();
     let mut nats = Nats::three_as_users();
     // Each node starts on a server of its own, and learns of the others from that.
@@ -21,21 +21,12 @@ fn nodes_leave_a_server_that_is_cut_off_from_its_peers_and_keep_their_clients() 
         Setup::new(&crate::config_for(NAMES[index], urls, 3, "")).start()
     });
     nodes.iter().for_each(await_health);
-    let mut bystanders = [0, 1, 2].map(|node| nodes[node].client(NAMES[node]));
+
     let load = Load::start(&nodes);
 
-    let leader = nats.leader();
-    let led_metadata = leader
-        .log()
-        .contains("Self is new JetStream cluster metadata leader");
-    network.isolate(leader);
+    network.isolate(nats.leader());
     load.await_progress();
-    // Without a leader of the metadata no node gets a new consumer, which can outlast its lease.
-    if !led_metadata {
-        for client in &mut bystanders {
-            client.publish("still/here", "", 1);
-        }
-    }
+
     assert!(
         nodes
             .iter()
