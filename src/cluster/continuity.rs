@@ -126,6 +126,7 @@ impl EntryStream {
     }
 
     fn has_lost(&self, finding: &str) -> Fault {
+        self.nats.doubt_server(finding);
         Fault::Mismatch(format!(
             "the stream {} {finding}, so NATS has lost acknowledged writes. This node's data folder \
              still has them. To keep them, stop every node, run `caddis data detach` on the folder that \

@@ -12,6 +12,8 @@ use parking_lot::Mutex;
 const LEAVE_AFTER: Duration = Duration::from_secs(3);
 /// The next one gets longer, since the fault may be an election.
 const STAY_AT_LEAST: Duration = Duration::from_secs(6);
+/// A second server is asked about lost entries at most this often, so that its answer can stand.
+const ASK_AGAIN_AFTER: Duration = Duration::from_secs(60);
 /// A fault that lasts this long is no election.
 const UNREACHABLE_AFTER: Duration = Duration::from_secs(10);
 /// NATS counts as full for this long after a refusal, which is more than the time between tries.
@@ -43,6 +45,7 @@ struct Observations {
     /// Since when each `Service` has failed without a success.
     failing_since: [Option<Instant>; 2],
     left_at: Option<Instant>,
+    doubted_at: Option<Instant>,
     /// The first and the last of a run of refusals for want of room.
     refusals: Option<(Instant, Instant)>,
     /// Whether there has been one since room was last made.
@@ -91,6 +94,16 @@ impl Health {
             seen.left_at = Some(now);
         }
         leaves
+    }
+
+    /// Notes that the server has said that entries are lost. Returns whether to ask another.
+    pub(super) fn note_doubt(&self, now: Instant) -> bool {
+        let mut seen = self.0.lock();
+        let is_first = seen.doubted_at.is_none_or(|at| now >= at + ASK_AGAIN_AFTER);
+        if is_first {
+            (seen.doubted_at, seen.left_at) = (Some(now), Some(now));
+        }
+        is_first
     }
 
     pub(super) fn note_full(&self, cause: &str, now: Instant) {

@@ -167,7 +167,22 @@ impl Nats {
 
     /// Counts a failure against the server, and leaves that if it has failed for long enough.
     pub(super) fn blame(&self, service: Service, cause: &str) -> Fault {
-        if self.health.note_failure(service, cause, Instant::now()) && self.is_connected() {
+        if self.health.note_failure(service, cause, Instant::now()) {
+            self.leave_server(cause);
+        }
+        Fault::transient(cause)
+    }
+
+    /// A leader that is cut off from its peers goes on answering from its old state for 10 s or more.
+    /// So a finding of lost entries has to come from a second server too.
+    pub(super) fn doubt_server(&self, finding: &str) {
+        if self.health.note_doubt(Instant::now()) {
+            self.leave_server(finding);
+        }
+    }
+
+    fn leave_server(&self, cause: &str) {
+        if self.is_connected() {
             let (client, server) = (self.client.clone(), self.client.server_info().server_name);
             tracing::warn!(
                 ?server,
@@ -176,7 +191,6 @@ impl Nats {
             );
             tokio::spawn(async move { client.force_reconnect().await });
         }
-        Fault::transient(cause)
     }
 
     pub(super) fn entries_subject(&self) -> String {
