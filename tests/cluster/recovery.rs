@@ -4,6 +4,8 @@
 use std::fs;
 use std::path::PathBuf;
 
+use serde_json::json;
+
 use crate::load::Load;
 use crate::nats::JETSTREAM;
 use crate::support::{Broker, Setup, caddis, eventually};
@@ -21,7 +23,6 @@ fn nodes_leave_a_server_that_is_cut_off_from_its_peers_and_lose_nothing() {
         Setup::new(&crate::config_for(NAMES[index], urls, 3, "")).start()
     });
     nodes.iter().for_each(await_health);
-
     let load = Load::start(&nodes);
 
     network.isolate(nats.leader());
@@ -33,6 +34,13 @@ fn nodes_leave_a_server_that_is_cut_off_from_its_peers_and_lose_nothing() {
             .any(|it| it.log().contains("leaving a NATS server"))
     );
     network.heal();
+    // The load's clients move on from a node that has lost touch, but the checks ask every node.
+    for node in &nodes {
+        eventually("the node serves again", || {
+            let reply = node.http().request("kv/get", json!({"key": "any"}));
+            (reply["ok"] == true).then_some(())
+        });
+    }
     load.check(&nodes);
 }
 
