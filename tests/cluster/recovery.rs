@@ -28,11 +28,10 @@ fn nodes_leave_a_server_that_is_cut_off_from_its_peers_and_lose_nothing() {
     network.isolate(nats.leader());
     load.await_progress();
 
-    assert!(
-        nodes
-            .iter()
-            .any(|it| it.log().contains("leaving a NATS server"))
-    );
+    eventually("a node leaves its server", || {
+        let has_left = |node: &Broker| node.log().contains("leaving a NATS server");
+        nodes.iter().any(has_left).then_some(())
+    });
     network.heal();
     // The load's clients move on from a node that has lost touch, but the checks ask every node.
     for node in &nodes {
