@@ -1,4 +1,4 @@
-# Untested: this image has never been built. docs/install.md shows how it is meant to be used.
+# Untested: this image has never been built. docs/how-to/install.md shows how it is meant to be used.
 
 FROM rust:1.95-bookworm AS build
 WORKDIR /src

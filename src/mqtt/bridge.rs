@@ -1,4 +1,4 @@
-//! What two Caddis brokers add to MQTT 5 on a bridge. `docs/bridge-protocol.md` describes it.
+//! What two Caddis brokers add to MQTT 5 on a bridge. `docs/maintainers/bridge-protocol.md` describes it.
 
 use std::fmt::{self, Write};
 

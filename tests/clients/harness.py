@@ -21,7 +21,7 @@ Command = list[str | Path]
 
 def blocks(heading: str, language: str) -> list[str]:
     """The fenced blocks of the clients page, from a heading on."""
-    _, section = (ROOT / "docs/clients.md").read_text().split(f"# {heading}\n")
+    _, section = (ROOT / "docs/how-to/clients.md").read_text().split(f"# {heading}\n")
     return re.findall(rf"^```{language}\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
 
 

@@ -1,4 +1,4 @@
-//! The move from Mosquitto, as `docs/mosquitto.md` describes it.
+//! The move from Mosquitto, as `docs/how-to/mosquitto.md` describes it.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -20,7 +20,7 @@ fn import(file: &Path) -> Output {
 }
 
 const MOSQUITTO_2_1: &str = "mosquitto-2.1";
-const PAGE: &str = include_str!("../../docs/mosquitto.md");
+const PAGE: &str = include_str!("../../docs/how-to/mosquitto.md");
 
 /// Who lets a client in. Where they differ, it has words from the manual's row that says why.
 #[derive(Debug)]

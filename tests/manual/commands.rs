@@ -149,7 +149,7 @@ fn a_mosquitto_configuration_is_imported_and_checked() {
     let folder = TempDir::new().unwrap();
     let original = "listener 1883\nallow_anonymous true\n";
     fs::write(folder.path().join("mosquitto.conf"), original).unwrap();
-    let page = read("docs/mosquitto.md");
+    let page = read("docs/how-to/mosquitto.md");
     let (on_files, _switching) = block(&page, "Coming from Mosquitto", "sh")
         .split_once("systemctl")
         .unwrap();
@@ -173,7 +173,7 @@ fn the_service_and_the_container_have_valid_configurations() {
 #[test]
 fn completions_are_installed() {
     let home = TempDir::new().unwrap();
-    let page = read("docs/install.md");
+    let page = read("docs/how-to/install.md");
     let commands = blocks(&page, "sh").find(|block| block.contains("caddis completions"));
     let shell = Shell::within(home.path());
     shell.run(commands.unwrap());

@@ -21,7 +21,7 @@ fn without_times(text: &str) -> String {
 
 /// Runs each block of commands that `is_run`, and compares its output with the text after it.
 fn follow_the_page(is_run: impl Fn(&str) -> bool) -> Broker {
-    let (page, broker) = (read("docs/history.md"), Broker::start());
+    let (page, broker) = (read("docs/how-to/history.md"), Broker::start());
     let (mut printed, mut compared) = (String::new(), 0);
     for block in page.split("```").skip(1).step_by(2) {
         match block.split_once('\n').unwrap() {

@@ -13,6 +13,11 @@ fn files(folder: &str, ending: &str) -> Vec<String> {
     wanted.map(|name| format!("{folder}/{name}")).collect()
 }
 
+fn pages() -> Vec<String> {
+    let folders = ["docs", "docs/how-to", "docs/maintainers"];
+    folders.map(|folder| files(folder, ".md")).concat()
+}
+
 fn prose(page: &str) -> String {
     page.split("```").step_by(2).collect()
 }
@@ -36,7 +41,7 @@ fn anchors(page: &str) -> Vec<String> {
 #[test]
 fn every_link_leads_to_a_file_and_a_heading() {
     let mut broken = Vec::new();
-    for name in [".", "docs", "certs"].map(|f| files(f, ".md")).concat() {
+    for name in [files(".", ".md"), files("certs", ".md"), pages()].concat() {
         let page = path(&name);
         for link in links(&read(&name)) {
             let (file, anchor) = link.split_once('#').unwrap_or((&link, ""));
@@ -59,14 +64,14 @@ fn every_link_leads_to_a_file_and_a_heading() {
 fn the_readme_lists_every_page() {
     let readme = read("README.md");
     let listed = links(readme.split_once("## The manual").unwrap().1);
-    for page in files("docs", ".md") {
+    for page in pages() {
         assert!(listed.contains(&page), "{page}");
     }
 }
 
 #[test]
 fn the_clients_page_shows_exactly_the_programs_that_are_run() {
-    let page = read("docs/clients.md");
+    let page = read("docs/how-to/clients.md");
     for (language, ending) in [("python", ".py"), ("js", ".js")] {
         let programs = files("examples/clients", ending);
         let shown: Vec<_> = blocks(&page, language).collect();
@@ -79,7 +84,7 @@ fn the_clients_page_shows_exactly_the_programs_that_are_run() {
 
 #[test]
 fn the_embedding_snippet_is_from_the_example() {
-    let page = read("docs/install.md");
+    let page = read("docs/how-to/install.md");
     let snippet = blocks(&page, "rust").next().unwrap();
     assert!(read("examples/embed.rs").contains(snippet));
 }

@@ -7,7 +7,7 @@ use crate::support::manual::{Shell, block};
 use crate::{await_waits, set};
 
 const REFERENCE: &str = include_str!("../../docs/requests.md");
-const RECIPES: &str = include_str!("../../docs/recipes.md");
+const RECIPES: &str = include_str!("../../docs/how-to/recipes.md");
 
 fn check_wait_with(program: &str) {
     let broker = Broker::start();
