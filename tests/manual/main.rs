@@ -6,9 +6,9 @@
 mod support;
 
 mod commands;
+mod fleet;
 mod history;
 mod pages;
-mod security;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! The worked fleet of the security page, behind a real HAProxy.
+//! The how-to for a fleet, behind a real HAProxy.
 
 use std::fs;
 
@@ -9,7 +9,7 @@ use crate::support::{Peer, Setup};
 #[test]
 #[ignore = "needs haproxy and mosquitto_pub"]
 fn a_fleet_behind_a_load_balancer_keeps_each_device_to_its_topics() {
-    let page = read("docs/security.md");
+    let page = read("docs/how-to/fleet.md");
     let [setting_up, making_users, using] = Vec::from_iter(blocks(&page, "sh"))[..] else {
         panic!("the page has changed");
     };
