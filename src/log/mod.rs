@@ -2,7 +2,8 @@
 //!
 //! It has no threads and no clock. Its parts are driven from outside, each from its own thread. Its
 //! times are milliseconds that never go back, and only the broker can turn them into dates.
-//! `docs/storage.md` gives the byte layout, the commit protocol and the recovery rules.
+//! `docs/maintainers/format.md` gives the byte layout and the commit protocol, and `docs/storage.md`
+//! the recovery rules.
 
 mod budget;
 mod catalog;

@@ -1,4 +1,4 @@
-//! A disk in memory that does the worst that `docs/storage.md` allows a real one.
+//! A disk in memory that does the worst that `docs/maintainers/format.md` allows a real one.
 //!
 //! When the power goes, each unsynced write is kept, lost or torn at sector boundaries regardless
 //! of the others, a file that grew may hold junk, and each unsynced change of name may be forgotten.

@@ -1,7 +1,7 @@
 //! Searching a file's bytes for secrets, inside the log's compressed frames too.
 //!
-//! It goes by `docs/storage.md` alone and checks no checksum, so it also reads what is damaged, set
-//! aside, or wrapped in a snapshot.
+//! It goes by `docs/maintainers/format.md` alone and checks no checksum, so it also reads what is
+//! damaged, set aside, or wrapped in a snapshot.
 
 use std::collections::BTreeSet;
 

@@ -301,7 +301,6 @@ fn the_manual_lists_every_op_with_every_field() {
         include_str!("../../../docs/groups.md"),
         include_str!("../../../docs/users.md"),
         include_str!("../../../docs/cluster.md"),
-        include_str!("../../../docs/how-to/troubleshooting.md"),
     ]
     .concat();
     for spec in OPS {

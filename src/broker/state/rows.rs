@@ -1,4 +1,4 @@
-//! The broker's tables in the log. `docs/storage.md` gives each row's layout.
+//! The broker's tables in the log. `docs/maintainers/format.md` gives each row's layout.
 //!
 //! A checkpoint is read back in table order, so a table comes after those that it refers to.
 
