@@ -155,7 +155,7 @@ impl Server {
         }
         let process = command
             .args(["-c", "nats.conf"])
-            // Avoids the race at the start of NATS 2.10 that `docs/cluster.md` describes.
+            // Avoids the race at the start of NATS 2.10 that `docs/how-to/cluster.md` describes.
             .env("GOMAXPROCS", "1")
             .current_dir(&self.folder)
             .stdin(Stdio::null())

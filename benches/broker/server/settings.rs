@@ -94,7 +94,7 @@ pub fn command(
         command.env("LD_PRELOAD", disk::build_slow_disk(folder)?);
     }
     if program == Program::Nats {
-        // Avoids the race at the start of NATS 2.10 that `docs/cluster.md` describes.
+        // Avoids the race at the start of NATS 2.10 that `docs/how-to/cluster.md` describes.
         command.env("GOMAXPROCS", "1");
     }
     Ok(command)
