@@ -19,13 +19,13 @@ groups:
         expr: caddis_throttled_subscribers > 0
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.instance }} is short of room, and refuses messages for the subscriber that holds the most. Its log names it."
+          summary: "{{ $labels.instance }} is short of room, and refuses messages for the subscriber with the most unacknowledged data. The broker's log names the subscriber."
 
       - alert: CaddisLagging
         expr: caddis_max_lag_seconds > 86400
         labels: { severity: warning }
         annotations:
-          summary: "A subscriber of {{ $labels.instance }} has left a message unacknowledged for over a day. Its log names it."
+          summary: "A subscriber of {{ $labels.instance }} has left a message unacknowledged for over a day. The broker's log names the subscriber."
 
       - alert: CaddisGroupLagging
         expr: caddis_group_lag_seconds > 900
@@ -43,7 +43,7 @@ groups:
         expr: increase(caddis_messages_dropped_total{cause!="expired"}[5m]) > 0
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.instance }} drops messages ({{ $labels.cause }}). Its log says whose."
+          summary: "{{ $labels.instance }} drops messages ({{ $labels.cause }}). Its log names an affected client."
 
       - alert: CaddisBacklogGrowing
         expr: caddis_backlog_messages > 100000 and deriv(caddis_backlog_messages[15m]) > 0
@@ -64,7 +64,7 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "The core of {{ $labels.instance }} is over 80% busy. More processors will not help."
+          summary: "{{ $labels.instance }} spends over 80% of its time under its one lock. More processors will not help."
 
       - alert: CaddisBridgeDown
         expr: caddis_bridge_connected == 0 and caddis_bridge_configured == 1
@@ -72,17 +72,20 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "The bridge {{ $labels.bridge }} of {{ $labels.instance }} is down, and its messages wait on disk. See caddis bridge list."
+
       - alert: CaddisBridgeLagging
         expr: caddis_bridge_lag_seconds > 900
         for: 5m
         labels: { severity: warning }
         annotations:
           summary: "The bridge {{ $labels.bridge }} of {{ $labels.instance }} is over 15 minutes behind. See caddis bridge list."
+
       - alert: CaddisBridgeDeadLetters
         expr: increase(caddis_bridge_dead_letters_total[15m]) > 0
         labels: { severity: warning }
         annotations:
           summary: "The bridge {{ $labels.bridge }} of {{ $labels.instance }} has given up on messages. They are under $dead/bridge/."
+
       - alert: CaddisSettingsDiffer
         expr: caddis_cluster_settings_differ == 1
         for: 5m
@@ -95,7 +98,7 @@ groups:
         for: 30s
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.instance }} finds the stream in NATS {{ $labels.cause }}. Its log says what to do."
+          summary: "{{ $labels.instance }} reports that the stream in NATS is {{ $labels.cause }}. Its log says what to do."
 
       - alert: CaddisNodeNotServing
         expr: caddis_cluster_member == 0
