@@ -1,13 +1,15 @@
 // Remakes docs/dashboard.png from a broker that is fed made-up readings for five minutes.
 
+import assert from "node:assert/strict";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
-import { Broker } from "./broker.js";
+import { Broker, eventually } from "./broker.js";
 import { BROWSERS, Tab } from "./browser.js";
 import { Proxy } from "./proxy.js";
 
 const STEPS = 600;
 const STEP_MS = 500;
+const PATIENCE_MS = 120_000;
 
 /** @param {number} step */
 function readings(step) {
@@ -42,20 +44,37 @@ function readings(step) {
 
 const broker = await new Broker().start();
 const proxy = await new Proxy(broker.urls.http).start();
-const browser = await BROWSERS.chromium();
-try {
-  for (let step = 0; step < STEPS; step += 1) {
-    await Promise.all([broker.publish(readings(step)), sleep(STEP_MS)]);
-  }
-  const tab = new Tab(await browser.newPage(), proxy.url);
+let step = 0;
+const feed = () => Promise.all([broker.publish(readings(step++)), sleep(STEP_MS)]);
+
+/** @param {Tab} tab */
+async function photograph(tab) {
   await tab.page.setViewport({ width: 1360, height: 800, deviceScaleFactor: 1.5 });
   await tab.visit("topics");
   for (const name of ["plant", "energy", "lines", "line-1", "ovens"]) await tab.press(name);
   await tab.see("Drag to zoom");
   await tab.see("oven-3", ".chart:last-child .legend");
-  await tab.page.screenshot({ path: `${join(import.meta.dirname, "../../docs/dashboard")}.png` });
+  // On a busy machine, parts of the page are old for a while, and say so.
+  const isCurrent = async () => assert.deepEqual(await tab.texts(".age, .banner"), []);
+  await eventually(async () => {
+    await isCurrent();
+    await tab.page.screenshot({ path: `${join(import.meta.dirname, "../../docs/dashboard")}.png` });
+    await isCurrent();
+  }, PATIENCE_MS);
+}
+
+try {
+  while (step < STEPS) await feed();
+  let isDone = false;
+  const photographed = BROWSERS.chromium()
+    .then(async (browser) => photograph(new Tab(await browser.newPage(), proxy.url)).finally(() => browser.close()))
+    .finally(() => (isDone = true));
+  // The readings go on, so that the plots reach the present.
+  const keepFeeding = async () => {
+    while (!isDone) await feed();
+  };
+  await Promise.all([photographed, keepFeeding()]);
 } finally {
-  await browser.close();
   proxy.stop();
   await broker.remove();
 }
