@@ -52,6 +52,17 @@ export class Broker {
   }
 
   /**
+   * Starts the broker again, with other settings.
+   * @param {string} settings
+   * @param {string} [data] the name of its data folder
+   */
+  async restart(settings, data) {
+    await this.kill();
+    writeFileSync(join(this.#folder, "caddis.toml"), settings);
+    return this.start(data);
+  }
+
+  /**
    * Starts a client command, which ends with the broker.
    * @param {string[]} args
    */
@@ -133,7 +144,7 @@ export class Broker {
 }
 
 /** @param {import("node:child_process").ChildProcess} child */
-async function end(child) {
+export async function end(child) {
   if (child.kill("SIGKILL")) await once(child, "exit");
 }
 

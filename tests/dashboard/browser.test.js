@@ -7,6 +7,7 @@ import { BROWSERS, Tab } from "./browser.js";
 import { FROM_SOURCE, Proxy } from "./proxy.js";
 import { scenarios } from "./scenario.js";
 import "./scenarios/admin.js";
+import "./scenarios/cluster.js";
 import "./scenarios/keys.js";
 import "./scenarios/pages.js";
 import "./scenarios/topics.js";

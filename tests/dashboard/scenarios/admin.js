@@ -18,6 +18,7 @@ scenario("what is pending is counted in messages, after a crash and in a group",
   await broker.publish(jobs(25));
   await broker.publish(series(60, () => ({ topic: "work", payload: "" })));
   await tab.visit("overview");
+  await tab.see(/^Subscriptions 2 at least \d+ pending/, ".tiles .card");
   await tab.press("Sensor-1337", ".behind");
   await tab.seeAll("main.client td[data-title=Pending]", ["25"]);
   await tab.press("Clients");
@@ -136,6 +137,26 @@ scenario(
     await tab.see("Nothing was saved: someone else has changed its rules", "dialog .notice");
     await tab.press("Save anyway");
     await tab.see("d1 disabled device allow all mine", "tr");
+  },
+);
+
+scenario(
+  "an admin who generates their own password can still read it once signed out",
+  WITH_USERS,
+  async (tab, broker) => {
+    await broker.request("user/set", { name: "root", password: "the old one", admin: true });
+    await tab.visit("users");
+    await tab.signIn("root", "the old one");
+    await tab.press("Edit");
+    await tab.fill("Password", "Generate one");
+    await tab.press("Save");
+    await tab.see("You were signed out", ".sign-in");
+    await tab.see("never shown again", "dialog");
+    const password = await tab.value("dialog input");
+    await tab.press("Close");
+    await tab.seeAll("dialog", []);
+    await tab.signIn("root", password);
+    await tab.see("root", ".account");
   },
 );
 

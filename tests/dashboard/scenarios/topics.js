@@ -35,6 +35,26 @@ scenario("looking at a group's filter takes none of its messages", VOLATILE, asy
   });
 });
 
+scenario("live messages that queue up for a slow browser do not pass for current", VOLATILE, async (tab, broker) => {
+  await tab.visit("keys");
+  await tab.page.evaluate(() => {
+    Object.defineProperty(WebSocket.prototype, "onmessage", {
+      set(/** @type {(event: MessageEvent) => void} */ handle) {
+        /** @type {MessageEvent[]} */
+        const queue = [];
+        this.addEventListener("message", (/** @type {MessageEvent} */ event) => queue.push(event));
+        setInterval(() => queue.splice(0, 1).forEach(handle), 500);
+      },
+    });
+  });
+  await tab.visit("topics", { filter: "volatile/#" });
+  await tab.see("Not in history");
+  await eventually(async () => {
+    await broker.publish([{ topic: "volatile/a", payload: "late" }]);
+    assert.deepEqual(await tab.texts(".light"), ["Not current"]);
+  });
+});
+
 scenario("the tree has each topic's newest value, after a restart and at a past time", {}, async (tab, broker) => {
   await broker.publish([
     { topic: "a", payload: "retained", retain: true },

@@ -121,7 +121,9 @@ function eventsCard(clientId, signal) {
   const step = async () => {
     const { events, partial } = await request("client/events", { clientId }, signal);
     update(extent, partial ? badge("a node has not answered", "warn") : "");
-    const none = emptyState("No events", "No CONNECT with this client id has arrived lately.");
+    const none = partial
+      ? emptyState("No events so far", "The node that has not answered may have some.")
+      : emptyState("No events", "No CONNECT with this client id has arrived lately.");
     table.show(
       events.map((event, at) => ({ ...event, number: events.length - at })),
       none,

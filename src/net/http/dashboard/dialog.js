@@ -49,12 +49,12 @@ export function dialog(title, content, action) {
     }
   };
 
-  form.oninput = () => action && element.classList.add("in-use");
+  form.oninput = () => action && keepOpen(form);
   form.onsubmit = async (event) => {
     event.preventDefault();
     if (!action || form.ariaBusy === "true") return;
     form.ariaBusy = "true";
-    element.classList.add("in-use");
+    keepOpen(form);
     notice.clear();
     try {
       const outcome = await action.run(write, open.signal);
@@ -85,6 +85,14 @@ export function dialog(title, content, action) {
  */
 export function confirmation(title, consequence, label, run) {
   dialog(title, [el("p", {}, consequence)], { submit: danger(label), run });
+}
+
+/**
+ * Leaves the closing of a dialog to the user, whatever becomes of the page under it.
+ * @param {HTMLElement} part any of its elements
+ */
+export function keepOpen(part) {
+  part.closest("dialog")?.classList.add("in-use");
 }
 
 /** Closes the dialogs that hold neither the user's text nor the outcome of a write. */

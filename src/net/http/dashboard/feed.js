@@ -4,15 +4,15 @@ import { login } from "./api.js";
 import { track } from "./freshness.js";
 import { repeat, sleep } from "./tasks.js";
 
-const [CONNECT, CONNACK, PUBLISH, SUBSCRIBE, SUBACK, PINGREQ, DISCONNECT] = [1, 2, 3, 8, 9, 12, 14];
+const [CONNECT, CONNACK, PUBLISH, SUBSCRIBE, SUBACK, PINGREQ, PINGRESP, DISCONNECT] = [1, 2, 3, 8, 9, 12, 13, 14];
 const [CLEAN_START, HAS_PASSWORD, HAS_USER] = [0x02, 0x40, 0x80];
 const NO_RETAINED_MESSAGES = 0x20;
 const FIRST_FAILURE_CODE = 0x80;
 const NO_PROPERTIES = 0;
 // Browsers run a hidden tab's timers only once a minute.
 const KEEPALIVE_SECONDS = 120;
-const PING_MS = 2000;
-const MAX_UNANSWERED_PINGS = 5;
+const PING_MS = 1000;
+const MAX_SILENT_ROUNDS = 10;
 const RETRY_MS = 2000;
 
 const utf8 = new TextDecoder();
@@ -57,31 +57,38 @@ function connect(filter, watcher, source, signal) {
   const socket = new WebSocket(new URL("mqtt", location.href).href.replace(/^http/, "ws"), "mqtt");
   socket.binaryType = "arraybuffer";
   const [packets, connection] = [new Packets(), new AbortController()];
-  let unanswered = 0;
+  /** @type {number[]} when each ping was sent that has yet to be answered */
+  const pings = [];
+  let silentRounds = 0;
 
   /** @param {Uint8Array<ArrayBuffer>} bytes */
   const send = (bytes) => socket.readyState === WebSocket.OPEN && socket.send(bytes);
   const lose = () => connection.abort("The connection for live messages was lost.");
 
   signal.addEventListener("abort", lose, { signal: connection.signal });
-  repeat(PING_MS, connection.signal, () =>
-    (unanswered += 1) > MAX_UNANSWERED_PINGS ? lose() : send(packet(PINGREQ << 4, [])),
-  );
+  repeat(PING_MS, connection.signal, () => {
+    if ((silentRounds += 1) > MAX_SILENT_ROUNDS) return lose();
+    if (socket.readyState === WebSocket.OPEN) pings.push(Date.now());
+    send(packet(PINGREQ << 4, []));
+  });
   socket.onopen = () => send(connectPacket());
   socket.onclose = lose;
   socket.onmessage = ({ data }) => {
-    [unanswered, source.currentAt] = [0, Date.now()];
+    silentRounds = 0;
     for (const { header, body } of packets.add(new Uint8Array(data))) {
       const type = header >> 4;
       if (type === PUBLISH) {
         const topicEnd = 2 + body[0] * 256 + body[1];
         watcher.message(utf8.decode(body.subarray(2, topicEnd)), afterProperties(body, topicEnd));
+      } else if (type === PINGRESP) {
+        // A message may have queued for any length of time. Only the answer to a ping tells how long the queue is.
+        source.currentAt = pings.shift() ?? source.currentAt;
       } else if (type === CONNACK && body[1] < FIRST_FAILURE_CODE) {
         send(packet((SUBSCRIBE << 4) | 2, [0, 1, NO_PROPERTIES, ...string(filter), NO_RETAINED_MESSAGES]));
       } else if (type === CONNACK) {
         connection.abort(`The broker refused the connection for live messages (reason 0x${body[1].toString(16)}).`);
       } else if (type === SUBACK && afterProperties(body, 2)[0] < FIRST_FAILURE_CODE) {
-        source.error = undefined;
+        [source.error, source.currentAt] = [undefined, Date.now()];
         watcher.changed(true);
       } else if (type === SUBACK) {
         connection.abort(`The broker refused a subscription to ${filter}.`);

@@ -107,7 +107,7 @@ export function freshnessSigns(page, signal) {
     const stale = [...sources].filter((source) => source.error !== undefined || (!source.age && isOld(source)));
     const error = stale.find((source) => source.error !== undefined)?.error;
     const since = clock(Math.min(Date.now(), ...stale.map(({ currentAt }) => currentAt)));
-    const why = error === undefined ? `The broker at ${location.host} is not answering.` : explain(error);
+    const why = error === undefined ? `The broker at ${location.host} is not answering in time.` : explain(error);
     banner.hidden = stale.length === 0;
     say(banner, banner.hidden ? "" : `Not current since ${since}. ${why}`);
     say(light, banner.hidden ? "Connected" : "Not current");

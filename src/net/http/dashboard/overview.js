@@ -91,7 +91,11 @@ const TILES = [
   ["Connections", (of) => [count(of("caddis_connections")), plural(of("caddis_sessions"), "session")]],
   [
     "Subscriptions",
-    (of) => [count(of("caddis_subscriptions")), `${count(of("caddis_backlog_messages"))} messages queued`],
+    (of) => {
+      // What a replay or a standing group has yet to read of history shows only as lag.
+      const bound = of("caddis_max_lag_seconds") > 0 ? "at least " : "";
+      return [count(of("caddis_subscriptions")), `${bound}${count(of("caddis_backlog_messages"))} pending`];
+    },
   ],
   [
     "Received",
@@ -105,10 +109,20 @@ const TILES = [
   ["History", (of) => [bytes(of("caddis_history_bytes")), `${bytes(of("caddis_storage_bytes"))} on disk`]],
 ];
 
+/** What to say while a metric is above zero. */
+const TROUBLES = {
+  caddis_storage_full: "Storage is full. Writes are refused until there is room.",
+  caddis_throttled_subscribers: "Room is short. Messages for those who hold the most are refused. The log names them.",
+  'caddis_cluster_stream_fault{cause="unreachable"}': "This node cannot reach the cluster's stream in NATS.",
+  'caddis_cluster_stream_fault{cause="full"}': "NATS is full. Give it more disk, or raise its limit.",
+  'caddis_cluster_stream_fault{cause="damaged"}': "The cluster's stream or snapshot in NATS is damaged. See the log.",
+  caddis_cluster_settings_differ: "This node's files differ from the cluster's settings, which are the ones in force.",
+};
+
 /** @param {Sample} sample */
 function describeBroker(sample) {
   const version = [...sample.values.keys()].join().match(/caddis_build_info\{version="([^"]*)"/)?.[1];
-  const scope = sample.values.has("caddis_cluster_member") ? " · connections and counters are this node's" : "";
+  const scope = sample.values.has("caddis_cluster_member") ? " · connections, counters and queues are this node's" : "";
   return `Caddis ${version} · up ${duration(Math.max(1, total(sample, "caddis_uptime_seconds")))}${scope}`;
 }
 
@@ -131,10 +145,13 @@ function lineOf(label, measure, format) {
 
 /** @param {import("./replies.js").Holder | undefined} holder */
 function furthestBehind(holder) {
+  const hasOtherNodes = (samples.at(-1)?.values.get("caddis_cluster_nodes") ?? 0) > 1;
+  const unseen = hasOtherNodes ? "Clean sessions on other nodes are not counted." : "";
+  if (!holder && unseen) return emptyState("Nobody is known to be behind", unseen);
   if (!holder) return emptyState("Nobody is behind", "Every message that is owed has been acknowledged.");
   const { kind, name, lag } = holder;
   const named = link(full(name), kind === "client" ? kind : `${kind}s`, kind === "client" ? { id: name } : {});
-  const why = el("p", "muted", `The oldest message that this ${kind} has yet to acknowledge is that old.`);
+  const why = el("p", "muted", `The oldest message that this ${kind} has yet to acknowledge is that old. ${unseen}`);
   return el("div", "behind", el("p", "figure", duration(lag)), el("h3", {}, named), why);
 }
 
@@ -166,16 +183,11 @@ function adminCards(signal) {
 
 /** @param {import("./view.js").View} view */
 export function overviewPage({ signal }) {
-  const isFull = el(
-    "p",
-    { className: "notice", hidden: true },
-    "Storage is full. Writes are refused until there is room.",
-  );
-  const [broker, tiles, nodes] = [muted(""), el("dl", "tiles"), new Nodes()];
+  const [broker, troubles, tiles, nodes] = [muted(""), el("div", "stack"), el("dl", "tiles"), new Nodes()];
   const charts = CHARTS.map(({ title, unit }) => new Chart(title, { ...unit, fromZero: true }, signal));
   const grid = el("div", "charts", ...charts.map(({ element }) => el("div", "card", element)));
 
-  const parts = [isFull, tiles, nodes.element, ...(status.admin ? [adminCards(signal)] : []), grid];
+  const parts = [troubles, tiles, nodes.element, ...(status.admin ? [adminCards(signal)] : []), grid];
   const content = el("div", { className: "stack", hidden: true }, ...parts);
 
   const sample = async () => {
@@ -183,7 +195,9 @@ export function overviewPage({ signal }) {
     samples = [...samples.filter(({ time }) => time < now.time && time > now.time - WINDOW_SECONDS), now];
     update(broker, describeBroker(now));
     content.hidden = false;
-    isFull.hidden = total(now, "caddis_storage_full") === 0;
+    const present = Object.entries(TROUBLES).filter(([metric]) => total(now, metric) > 0);
+    update(troubles, ...present.map(([, text]) => el("p", "notice", text)));
+    troubles.hidden = present.length === 0;
     nodes.show(now.values);
     const figures = TILES.map(([title, describe]) => {
       const [figure, detail] = describe((name) => total(now, name));

@@ -44,7 +44,8 @@ export function traceCard(view, clientId, signal) {
 
   /** @param {TraceLine} each */
   const add = (each) => {
-    const before = lines[0]?.seq;
+    // Each node numbers its own lines, and another address may mean another node.
+    const before = lines[0]?.address === each.address ? lines[0]?.seq : undefined;
     if (before !== undefined && each.seq !== undefined) dropped += Math.max(each.seq - before - 1, 0);
     lines.unshift(each);
     lines.splice(KEPT_LINES);

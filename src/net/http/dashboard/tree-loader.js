@@ -23,7 +23,7 @@ export class TreeLoader {
   note = "";
   ages = {
     changes: new Age("Values as"),
-    present: new Age("Retained marks and removals as"),
+    present: new Age("Retained messages and removals as"),
     past: new Age("Removals as"),
   };
   /** @type {string[]} the filters that history keeps something of, for this user */

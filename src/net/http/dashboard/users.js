@@ -1,7 +1,7 @@
 // The users page: the users and roles that the broker stores. Those of the password file are not among them.
 
 import { absentOn, request } from "./api.js";
-import { confirmation, dialog, primary } from "./dialog.js";
+import { confirmation, dialog, keepOpen, primary } from "./dialog.js";
 import { badge, button, checkField, el, emptyState, field, heading, input, muted, select } from "./dom.js";
 import { full } from "./format.js";
 import { RulesEditor, rulesSummary } from "./rules.js";
@@ -162,6 +162,8 @@ function editUser(old) {
 function showPassword(name, password) {
   const box = input({ value: password, readOnly: true, className: "mono", onfocus: () => box.select() });
   dialog(`The password of ${full(name)}`, [field("Password", box, "Copy it now. It is never shown again.")]);
+  // Admins who change their own password are signed out at once, and this is its only copy.
+  keepOpen(box);
 }
 
 /** @param {Role} [old] */
