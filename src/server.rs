@@ -100,7 +100,7 @@ impl ConfigFiles {
         config.validate().map_err(Error::new)?;
         config.history.warn_of_idle_rules();
         config.warn_of_open_proxies();
-        let policy = Policy::load(config.auth.as_ref()).map_err(Error::new)?;
+        let policy = Policy::load(config).map_err(Error::new)?;
         if let Some(settings) = &config.cluster {
             cluster::connect_options(settings).map_err(Error::new)?;
         }

@@ -23,6 +23,9 @@ pub struct ProposerNote {
     pub hash: Option<String>,
     /// Whether the user's name is in the password file.
     pub is_in_file: bool,
+    /// Whether a stored password is the only way to prove that name.
+    #[serde(default)]
+    pub needs_stored_password: bool,
     /// If the request is about its own caller, the admins who are in the password file.
     pub admins_in_file: Vec<String>,
 }

@@ -224,7 +224,8 @@ impl OpRequest for GetUser {
     }
 }
 
-/// Deletes a stored user, closes its connections and ends its sessions.
+/// Deletes a stored user, closes its connections and ends its sessions. Its certificate, its tokens
+/// and its entry in the password file stay shut out until `user/set` makes it again.
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct DeleteUser {
     name: UserName,

@@ -12,9 +12,10 @@ use super::passwords::Passwords;
 use super::pattern::Names;
 use super::rights::ClientAcl;
 use super::{Account, Identity, Rights, StoredUser};
-use crate::config::{Auth, FileError, LineError, read_text, significant_lines};
+use crate::config::{Config, FileError, LineError, read_text, significant_lines};
 
 pub(crate) const NOT_LET_IN: &str = "the user is no longer let in";
+const DELETED: &str = "an admin deleted the user: user/set makes it again";
 const NAME_IS_TAKEN: &str =
     "a token or the login service cannot name an admin, or a user who has a password";
 
@@ -29,6 +30,8 @@ pub(crate) struct Policy {
     allow_anonymous: bool,
     /// Whether this policy judges users whom another node of a cluster has let in.
     is_shared: bool,
+    /// Whether it is certain that nothing but a password proves a name.
+    has_only_passwords: bool,
     admins: HashSet<String>,
     passwords: Option<Arc<Passwords>>,
     acl: Option<Arc<Acl>>,
@@ -44,11 +47,16 @@ impl Policy {
     }
 
     /// Reads the files that `[auth]` names. Without that table, the policy is open.
-    pub(crate) fn load(auth: Option<&Auth>) -> Result<Self, FileError> {
-        let Some(auth) = auth else {
+    pub(crate) fn load(config: &Config) -> Result<Self, FileError> {
+        let Some(auth) = &config.auth else {
             return Ok(Self::open());
         };
         let mut policy = Self {
+            // Another node may have other listeners.
+            has_only_passwords: config.cluster.is_none()
+                && auth.jwt.is_none()
+                && auth.http.is_none()
+                && !(config.listeners.iter()).any(|it| it.wants_client_certificate()),
             allow_anonymous: auth.allow_anonymous,
             admins: auth.admins.iter().cloned().collect(),
             ..Self::default()
@@ -145,6 +153,11 @@ impl Policy {
         self.passwords().is_some_and(|it| it.get(user).is_some())
     }
 
+    /// Whether a stored password is the only way to prove this name.
+    pub(crate) fn needs_stored_password(&self, user: &str) -> bool {
+        self.has_only_passwords && !self.has_in_file(user)
+    }
+
     pub(crate) fn admins_in_file(&self) -> Vec<String> {
         let admins = self.admins.iter().filter(|name| self.has_in_file(name));
         admins.cloned().collect()
@@ -212,6 +225,7 @@ impl Policy {
         let record = record.filter(|_| !self.is_open);
         let has_password = record.is_some_and(|it| it.password.is_some());
         match identity {
+            _ if record.is_some_and(|it| it.is_deleted) => Err(DELETED),
             _ if record.is_some_and(|it| it.is_disabled) => Err("the user is disabled"),
             Identity::Stored(_) if !has_password => Err(NOT_LET_IN),
             Identity::External(_) if has_password || record.is_some_and(|it| it.is_admin) => {

@@ -23,6 +23,21 @@ pub(crate) struct StoredUser {
     /// Whether nothing but `disabled` has ever been set. Such a record limits no right, so that
     /// enabling a user of the files leaves it as it was.
     pub only_disables: bool,
+    /// Whether it is a [tombstone](Self::tombstone), which no request shows.
+    pub is_deleted: bool,
+}
+
+impl StoredUser {
+    /// What is left of a deleted user whose name can still be proved. With no record at all, its
+    /// certificate or token would be let in again, and free of its rules.
+    pub(crate) fn tombstone() -> Self {
+        Self {
+            is_disabled: true,
+            only_disables: true,
+            is_deleted: true,
+            ..Self::default()
+        }
+    }
 }
 
 /// The rules of each role. Sessions share it, since they work out their rights only when asked.

@@ -309,7 +309,7 @@ impl Core {
     }
 
     pub fn has_stored_users(&self) -> bool {
-        !self.state.users().records().is_empty()
+        self.state.users().has_any()
     }
 
     /// Says why a login is not let in.

@@ -7,6 +7,7 @@ mod nats;
 mod support;
 
 mod client_ca;
+mod deleted_users;
 mod disk_failure;
 mod fixtures;
 mod folder_lock;

@@ -359,6 +359,40 @@ fn the_commands_and_a_foreign_page_log_in_with_a_token() {
 }
 
 #[test]
+fn a_secret_under_32_bytes_is_refused_by_a_check_a_start_and_a_reload() {
+    const TOO_SHORT: &str = "at least 32 bytes";
+    let (short, enough) = (&TOKEN_SECRET[..31], &TOKEN_SECRET[..32]);
+    // White space around it does not make up its length.
+    let setup = with_one_admin("[auth.jwt]\nsecret_file = 'secret'");
+    let setup = setup.file("secret", format!("{short}\r\n"));
+    let mut check = caddis();
+    check.args(["check", "-c"]).arg(setup.path("caddis.toml"));
+    let (checked, started) = (fail(&mut check, "", 1), setup.refusal());
+
+    let broker = with_secret("");
+    let signed_with = |secret: &str| {
+        let token = sign_with_hmac(&json!({"alg": "HS256"}), &claims(), secret.as_bytes());
+        verdict(&broker, &token)
+    };
+    std::fs::write(broker.path("secret"), short).unwrap();
+    broker.wait_for_log(&[TOO_SHORT]);
+    assert_eq!(
+        [short, TOKEN_SECRET].map(signed_with),
+        [BAD, Reason::SUCCESS]
+    );
+    for output in [checked, started, broker.log()] {
+        assert!(
+            output.contains(TOO_SHORT) && !output.contains(short),
+            "{output}"
+        );
+    }
+    std::fs::write(broker.path("secret"), enough).unwrap();
+    eventually("32 bytes are enough", || {
+        (signed_with(enough) == Reason::SUCCESS).then_some(())
+    });
+}
+
+#[test]
 fn settings_that_cannot_work_stop_the_start() {
     for (settings, cause) in [
         ("[auth.jwt]\nissuer = 'a'", "exactly one of"),

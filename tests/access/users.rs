@@ -212,7 +212,11 @@ fn the_last_admin_cannot_lock_everyone_out() {
     ] {
         assert_eq!(code(&root.request(op, fields)), "conflict");
     }
+    // Deleting the other admin's record does not bring it back.
     root.request("user/delete", json!({"name": "admin"}));
+    let reply = root.request("user/delete", json!({"name": "root"}));
+    assert_eq!(code(&reply), "conflict");
+    root.request("user/set", json!({"name": "admin", "disabled": false}));
     assert_eq!(
         root.request("user/delete", json!({"name": "root"}))["deleted"],
         true

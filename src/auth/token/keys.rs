@@ -5,7 +5,6 @@ use std::path::Path;
 use jsonwebtoken::{Algorithm, DecodingKey, crypto};
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use tracing::warn;
 use x509_parser::oid_registry as oid;
 use x509_parser::pem::Pem;
 use x509_parser::prelude::{FromDer, SubjectPublicKeyInfo, X509Certificate};
@@ -15,8 +14,9 @@ use crate::config::{FileError, read_pem};
 
 /// A token that names no key is tried against every one.
 const MAX_KEYS: usize = 64;
-/// RFC 7518 asks for a secret as long as the hash.
-const GOOD_SECRET_LEN: usize = 32;
+/// RFC 7518, section 3.2, demands a secret as long as the hash. Whoever has one token could guess
+/// a shorter one offline.
+const MIN_SECRET_LEN: usize = 32;
 
 #[derive(Default)]
 pub(super) struct Keys(Vec<TokenKey>);
@@ -140,12 +140,11 @@ impl Keys {
         if secret.starts_with(b"-----BEGIN ") {
             let cause = "a PEM key is no secret: name it in auth.jwt.key_file";
             return Err(FileError::new(path, cause));
+        } else if secret.len() < MIN_SECRET_LEN {
+            let cause = "an HS256 secret needs at least 32 bytes (openssl rand -hex 32)";
+            return Err(FileError::new(path, cause));
         }
-        let key =
-            DecodingKey::from_secret(secret).map_err(|_| FileError::new(path, "it is empty"))?;
-        if secret.len() < GOOD_SECRET_LEN {
-            warn!(file = ?path, "the secret is under 32 bytes, so whoever has a token may guess it");
-        }
+        let key = DecodingKey::from_secret(secret).map_err(|error| FileError::new(path, error))?;
         Ok(Self(vec![TokenKey::unnamed(Algorithm::HS256, key)]))
     }
 

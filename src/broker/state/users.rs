@@ -17,6 +17,8 @@ const RECORD_BYTES: usize = 384;
 #[derive(Default)]
 pub struct Users {
     records: BTreeMap<Arc<str>, Arc<StoredUser>>,
+    /// How many of the records are tombstones.
+    tombstones: usize,
     roles: Arc<Roles>,
     /// The admins who can log in with a stored password.
     admins: BTreeSet<Arc<str>>,
@@ -60,7 +62,8 @@ pub(super) fn role_size(name: &str, rules: &RuleList) -> usize {
 pub(super) fn encode_user(user: &StoredUser) -> Vec<u8> {
     let mut row = Vec::new();
     row.put_u8(
-        u8::from(user.only_disables) << 2
+        u8::from(user.is_deleted) << 3
+            | u8::from(user.only_disables) << 2
             | u8::from(user.is_disabled) << 1
             | u8::from(user.is_admin),
     );
@@ -77,6 +80,7 @@ fn decode_user(row: &[u8]) -> Result<StoredUser, Malformed> {
         is_admin: flags & 1 != 0,
         is_disabled: flags & 2 != 0,
         only_disables: flags & 4 != 0,
+        is_deleted: flags & 8 != 0,
         password: Some(input.str()?)
             .filter(|it| !it.is_empty())
             .map(Box::from),
@@ -98,6 +102,17 @@ fn write_row(journal: &mut Journal, prefix: &[u8], name: &str, row: Option<Vec<u
 }
 
 impl Users {
+    /// The user of this name, unless it has been deleted.
+    pub fn get(&self, name: &str) -> Option<&StoredUser> {
+        let record = self.records.get(name)?;
+        (!record.is_deleted).then_some(&**record)
+    }
+
+    pub fn has_any(&self) -> bool {
+        self.records.len() > self.tombstones
+    }
+
+    /// Tombstones are among them.
     pub fn records(&self) -> &BTreeMap<Arc<str>, Arc<StoredUser>> {
         &self.records
     }
@@ -137,6 +152,7 @@ impl Users {
             return;
         };
         self.bytes -= user_size(name, &old);
+        self.tombstones -= usize::from(old.is_deleted);
         self.admins.remove(name);
         if let Entry::Occupied(mut shared) = self.shared_rules.entry(old.rules.id()) {
             shared.get_mut().1 -= 1;
@@ -151,6 +167,7 @@ impl Users {
         let (rules, users) = shared.or_insert((user.rules, 0));
         (user.rules, *users) = (rules.clone(), *users + 1);
         self.bytes += user_size(&name, &user);
+        self.tombstones += usize::from(user.is_deleted);
         if user.is_admin && !user.is_disabled && user.password.is_some() {
             self.admins.insert(name.clone());
         }

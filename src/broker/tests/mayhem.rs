@@ -354,9 +354,15 @@ impl Mayhem {
         // A client that is moving between nodes would take over from its clean start below.
         advance_all(&mut self.rigs, 2_000);
         for user in USERS {
-            self.rig()
-                .call_as_admin("user/delete", &json!({"name": user}));
-            advance_all(&mut self.rigs, 100);
+            // The first deletion may leave a tombstone, which the other two requests take away.
+            for (op, fields) in [
+                ("user/delete", json!({"name": user})),
+                ("user/set", json!({"name": user, "disabled": false})),
+                ("user/delete", json!({"name": user})),
+            ] {
+                self.rig().call_as_admin(op, &fields);
+                advance_all(&mut self.rigs, 100);
+            }
             let identity = self.identity(user, 60_000);
             let link = self.rig().dial(&clean(user), identity);
             // A client that leaves before CONNACK may not have had its clean start.

@@ -303,7 +303,10 @@ fn shared_state(core: &mut Core) -> String {
         view.count_bridge_sources()
     ));
     for (name, user) in view.users().records() {
-        let (rules, flags) = (user.rules.id(), (user.is_admin, user.is_disabled));
+        let (rules, flags) = (
+            user.rules.id(),
+            (user.is_admin, user.is_disabled, user.is_deleted),
+        );
         line(format_args!(
             "{name} {:?} {rules} {:?} {flags:?}",
             user.password, user.roles

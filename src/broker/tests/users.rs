@@ -105,6 +105,26 @@ fn a_change_to_many_sessions_holds_at_once_and_is_worked_off_in_turns() {
 }
 
 #[test]
+fn the_certificate_of_a_deleted_user_stays_out_on_every_node() {
+    let mut rigs = started::<2>();
+    rigs[0].request("user/set", json!({"name": "ann", "acl": allow("t/#")}));
+    rigs[0].request("user/delete", json!({"name": "ann"}));
+    settle_all(&mut rigs);
+    rigs[1].checkpoint();
+    rigs[1].crash_for(0);
+    advance_all(&mut rigs, 1000);
+    for node in 0..2 {
+        let link = rigs[node].dial(&clean("ann"), user("ann"));
+        settle_all(&mut rigs);
+        assert_eq!(
+            rigs[node].packets(link),
+            [Got::Refused(Reason::NOT_AUTHORIZED)]
+        );
+        assert!(!rigs[node].core().has_stored_users());
+    }
+}
+
+#[test]
 fn a_full_disk_refuses_new_users_but_never_shutting_one_out() {
     let [mut rig] = started();
     rig.request("role/set", json!({"name": "r", "acl": allow("t/#")}));

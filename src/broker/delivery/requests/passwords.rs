@@ -79,6 +79,8 @@ impl Delivery {
         let is_own = user.is_some() && user.as_deref() == caller.user();
         Some(request.scrub(&ProposerNote {
             hash,
+            needs_stored_password:
+                (user.as_ref()).is_some_and(|it| policy.needs_stored_password(it)),
             is_in_file: user.is_some_and(|it| policy.has_in_file(&it)),
             admins_in_file: if is_own {
                 policy.admins_in_file()

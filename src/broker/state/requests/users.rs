@@ -41,19 +41,19 @@ impl State {
                     }
                 }
             }
-            UserOp::Delete(name, _) if !self.users.records().contains_key(&**name) => {
-                deleted(false)
-            }
-            UserOp::Delete(name, note) => match self.check_admin_is_left(&caller, name, None, note)
-            {
-                Err(error) => error.into(),
-                Ok(()) => {
-                    let sessions = self.put_user(cx.journal, name, None);
-                    self.reply(cx, caller, deleted(true), Reveals::Everything);
-                    self.end_sessions_of_deleted(cx, &sessions);
-                    return cx.emit(self, Event::UserDeleted(name));
+            UserOp::Delete(name, _) if self.users.get(name).is_none() => deleted(false),
+            UserOp::Delete(name, note) => {
+                let left = self.left_by_deletion(name, note);
+                match self.check_admin_is_left(&caller, name, left.as_ref(), note) {
+                    Err(error) => error.into(),
+                    Ok(()) => {
+                        let sessions = self.put_user(cx.journal, name, left);
+                        self.reply(cx, caller, deleted(true), Reveals::Everything);
+                        self.end_sessions_of_deleted(cx, &sessions);
+                        return cx.emit(self, Event::UserDeleted(name));
+                    }
                 }
-            },
+            }
             UserOp::SetRole(name, rules) => match self.check_room_for_role(cx, name, rules) {
                 Err(error) => error.into(),
                 Ok(()) => {
@@ -78,7 +78,7 @@ impl State {
                 .into(),
             UserOp::List(search) => {
                 let page = page(users, search, |name, user| {
-                    to_json(&UserJson::new(name, user))
+                    (!user.is_deleted).then(|| to_json(&UserJson::new(name, user)))
                 });
                 Reply::success(&UserList {
                     users: page.items(),
@@ -86,7 +86,9 @@ impl State {
                 })
             }
             UserOp::ListRoles(search) => {
-                let page = page(&roles, search, |name, acl| to_json(&RoleJson { name, acl }));
+                let page = page(&roles, search, |name, acl| {
+                    Some(to_json(&RoleJson { name, acl }))
+                });
                 Reply::success(&RoleList {
                     roles: page.items(),
                     more: page.has_more(),
@@ -95,7 +97,7 @@ impl State {
             _ => {
                 let name = op.target().unwrap_or_default();
                 let missing = || format!("there is no stored user {:?}", excerpt(name));
-                match users.get(name) {
+                match self.users.get(name) {
                     Some(user) => user_reply(name, user),
                     None => Code::NotFound.because(missing()).into(),
                 }
@@ -112,8 +114,8 @@ impl State {
         change: &UserChange,
         note: &ProposerNote,
     ) -> Result<StoredUser> {
-        let old = self.users.records().get(name);
-        let mut user = old.map(|it| StoredUser::clone(it)).unwrap_or_default();
+        let old = self.users.get(name);
+        let mut user = old.cloned().unwrap_or_default();
         if change.sets_password {
             user.password = Some(new_hash(caller, change, note)?.into());
         }
@@ -136,11 +138,21 @@ impl State {
 
         // Shutting someone out needs no room, even if it takes a new record.
         if change.is_disabled != Some(true) || change.rules.is_some() || change.roles.is_some() {
-            let before = old.map_or(0, |it| user_size(name, it));
+            let before = (self.users.records().get(name)).map_or(0, |it| user_size(name, it));
             self.check_room_for_users(cx, before, user_size(name, &user))?;
         }
         self.check_admin_is_left(caller, name, Some(&user), note)?;
         Ok(user)
+    }
+
+    /// Deleting a user must not widen what it may do. So it leaves a tombstone, unless its record
+    /// limited nothing, or held the only proof of its name.
+    fn left_by_deletion(&self, name: &str, note: &ProposerNote) -> Option<StoredUser> {
+        let user = self.users.get(name)?;
+        let limits =
+            user.is_disabled || !(user.only_disables || self.rules.policy.is_admin(name, None));
+        let is_only_proof = user.password.is_some() && note.needs_stored_password;
+        (limits && !is_only_proof).then(StoredUser::tombstone)
     }
 
     /// Only a change to the caller can leave no admin. An admin with just a certificate does not
@@ -242,12 +254,12 @@ fn user_reply(name: &str, user: &StoredUser) -> Reply {
 fn page<T>(
     all: &BTreeMap<Arc<str>, Arc<T>>,
     search: &NameSearch,
-    encode: fn(&str, &T) -> Vec<u8>,
+    encode: fn(&str, &T) -> Option<Vec<u8>>,
 ) -> ListPage {
     let start = search.paging.after.as_deref().map_or(Unbounded, Excluded);
     let mut page = ListPage::new(search.paging.limit);
     for (name, item) in all.range::<str, _>((start, Unbounded)) {
-        if search.finds(name) && !page.push(&encode(name, item)) {
+        if search.finds(name) && encode(name, item).is_some_and(|it| !page.push(&it)) {
             break;
         }
     }
