@@ -10,6 +10,7 @@ use crate::log::{Message, Offset};
 
 const RETAIN: u8 = 4;
 const HAS_STAMP: u8 = 8;
+const UNLOGGED: u8 = 16;
 /// A window holds a larger retained message only by reference.
 const MAX_HELD_BYTES: usize = 1024;
 
@@ -20,6 +21,15 @@ pub struct Stamp {
     pub offset: Offset,
     /// The time in Unix milliseconds.
     pub wall: u64,
+    pub is_logged: bool,
+}
+
+impl Stamp {
+    /// The last offset that had been used once it was published. One that was not logged lies
+    /// before the message that took the next.
+    pub fn last_offset(self) -> Offset {
+        self.offset.saturating_sub(u64::from(!self.is_logged))
+    }
 }
 
 /// It is one shared allocation: the topic's length in two bytes, the topic, then the stored form of the
@@ -37,8 +47,9 @@ impl OwnedMessage {
         let mut head = Vec::with_capacity(32 + message.properties.len());
         head.put_varint(serial);
         let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
-        head.put_u8(message.qos | flag(message.retain, RETAIN) | flag(stamp.is_some(), HAS_STAMP));
-        if let Some(Stamp { offset, wall }) = stamp {
+        let of_stamp = stamp.map_or(0, |it| HAS_STAMP | flag(!it.is_logged, UNLOGGED));
+        head.put_u8(message.qos | flag(message.retain, RETAIN) | of_stamp);
+        if let Some(Stamp { offset, wall, .. }) = stamp {
             head.put_varints([offset, wall]);
         }
         put_optional(&mut head, message.expires_at);
@@ -125,6 +136,7 @@ impl OwnedMessage {
             _ => Some(Stamp {
                 offset: input.varint()?,
                 wall: input.varint()?,
+                is_logged: flags & UNLOGGED == 0,
             }),
         };
         let message = Message {

@@ -1,5 +1,7 @@
 //! `history/erase`: what it names, who is spared what, and what is left in the files.
 
+mod counted;
+
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
@@ -403,6 +405,9 @@ fn a_bad_request_names_its_field() {
         (json!({"filter": "a", "from": "yesterday"}), "from"),
         (json!({"filter": "a", "from": 99}), "from"),
         (json!({"filter": "a", "to": "soon"}), "to"),
+        (json!({"filter": "a", "asOf": "now"}), "asOf"),
+        (json!({"filter": "a", "asOf": 1}), "asOf"),
+        (json!({"filter": "a", "asOf": "ff-0-0-0"}), "asOf"),
         (json!({"filter": "a", "dryRun": "yes"}), "dryRun"),
         (json!({"filter": "a", "dryrun": true}), "dryrun"),
     ] {

@@ -1,7 +1,7 @@
 //! `caddis erase`: removes messages for good, once a person has seen how many.
 
+use std::fmt;
 use std::io::{self, Write};
-use std::time::Instant;
 
 use serde::Deserialize;
 
@@ -9,7 +9,6 @@ use super::connector::ConnectOptions;
 use super::history::HistoryRange;
 use super::request::{RequestClient, put_some, with_requester};
 use super::{Error, POSITIONS, Result, input_failed, output};
-use crate::mqtt::position::Position;
 
 #[derive(clap::Args)]
 #[command(after_help = format!("This is for admins, and cannot be undone. It does not reach backups.
@@ -30,72 +29,53 @@ pub(in crate::cli) struct Args {
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct EraseReply {
     messages: u64,
     retained: u64,
+    as_of: Option<String>,
+}
+
+impl fmt::Display for EraseReply {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let messages = output::count(self.messages, "message");
+        let retained = output::count(self.retained, "retained message");
+        write!(f, "{messages} and {retained}")
+    }
 }
 
 pub(super) async fn run(args: Args) -> Result {
     with_requester(&args.options, async |requester| {
-        let (filter, mut range) = (&args.range.filter, [args.range.from, args.range.to]);
+        let mut as_of = None;
         if !args.yes {
-            // What is erased must be what was counted, however long the answer takes.
-            for (position, is_end) in range.iter_mut().zip([false, true]) {
-                if let Some(position) = position
-                    && let Ok(Position::Last(_)) = position.parse()
-                {
-                    // A count of more than history has lies at 1, from where erasure would also take what is only owed.
-                    let offset = requester.locate(filter, position).await?;
-                    if offset > 1 || is_end {
-                        *position = offset.to_string();
-                    }
-                }
-            }
-            let asked_at = Instant::now();
-            let counts =
-                (requester.quietly(async |it| erase(it, filter, &range, true).await)).await?;
-            let counted_at = Instant::now();
-            confirm(
-                requester,
-                &format!("{filter} has {counts}. Erase for good?"),
-            )
-            .await?;
-            let waited = asked_at.elapsed().as_millis() as u64;
-            for position in range.iter_mut().flatten() {
-                if let Ok(Position::Ago(ms)) = position.parse() {
-                    *position = format!("{}s", ms.saturating_add(waited).div_ceil(1000));
-                }
-            }
-            // The age is cut short, so that it leaves out nothing that was counted.
-            let seconds = counted_at.elapsed().as_secs();
-            if seconds > 1 && range[1].as_deref().is_none_or(|it| it == "latest") {
-                range[1] = Some(format!("{}s", seconds - 1));
-            }
+            let count = async |it: &mut RequestClient| erase(it, &args.range, None, true).await;
+            let counted = requester.quietly(count).await?;
+            let question = format!("{} has {counted}. Erase for good?", args.range.filter);
+            confirm(requester, &question).await?;
+            // What is erased must be what was counted, however long the answer took.
+            as_of = counted.as_of;
         }
-        let counts = erase(requester, filter, &range, false).await?;
-        requester.say(&format!("erased {counts}"))
+        let erased = erase(requester, &args.range, as_of, false).await?;
+        requester.say(&format!("erased {erased}"))
     })
     .await
 }
 
-/// Returns the counts in words.
 async fn erase(
     requester: &mut RequestClient,
-    filter: &str,
-    [from, to]: &[Option<String>; 2],
+    range: &HistoryRange,
+    as_of: Option<String>,
     is_dry_run: bool,
-) -> Result<String> {
+) -> Result<EraseReply> {
     let request = requester.ask("history/erase", |fields| {
-        fields.put("filter", filter).put("dryRun", is_dry_run);
-        put_some(fields, "from", from.as_ref());
-        put_some(fields, "to", to.as_ref());
+        fields
+            .put("filter", &range.filter)
+            .put("dryRun", is_dry_run);
+        put_some(fields, "from", range.from.as_ref());
+        put_some(fields, "to", range.to.as_ref());
+        put_some(fields, "asOf", as_of.as_ref());
     });
-    let EraseReply { messages, retained } = request.await?;
-    let (messages, retained) = (
-        output::count(messages, "message"),
-        output::count(retained, "retained message"),
-    );
-    Ok(format!("{messages} and {retained}"))
+    request.await
 }
 
 /// Asks on standard error, and fails unless the answer is yes.

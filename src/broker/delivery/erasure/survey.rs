@@ -97,7 +97,7 @@ impl Survey {
             let Edge::Last(count) = *edge else { continue };
             let lookup = Lookup::Last {
                 count,
-                below: self.job.head,
+                below: self.job.head.min(self.job.counted_below),
             };
             let locator =
                 (self.locator).get_or_insert_with(|| Locator::start(lookup, self.history.start));
@@ -106,6 +106,7 @@ impl Survey {
             };
             *found = match is_from {
                 true => locator.oldest_counted().unwrap_or(Offset::MAX),
+                false if start.offset <= 1 => 0,
                 false => start.offset,
             };
             (*edge, self.locator) = (Edge::Offset(*found), None);

@@ -4,10 +4,10 @@ use std::fmt;
 use std::ops::{Bound, Range};
 use std::sync::Arc;
 
-use crate::api::{EraseOp, ErasedCounts, Reply};
+use crate::api::{AsOf, EraseOp, ErasedCounts, Reply};
 use crate::auth::is_reserved;
 use crate::broker::state::history::reaches_store;
-use crate::broker::state::{OwnedMessage, State, Timeline, View};
+use crate::broker::state::{OwnedMessage, Stamp, State, Timeline, View};
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::log::{Erasure, Offset};
 use crate::mqtt::position::{Position, format_time};
@@ -40,6 +40,11 @@ pub struct ErasureJob {
     /// It names no message from this offset on, and no retained one above this serial.
     pub head: Offset,
     serial: u64,
+    /// The messages from this offset on came after its dry run. Of them it names only the dead
+    /// letters of earlier ones.
+    pub counted_below: Offset,
+    /// What a dry run tells its caller. A job that is stored has none.
+    as_of: Option<AsOf>,
     /// How many steps it has taken.
     pub steps: u64,
     /// The messages below this offset are done.
@@ -83,15 +88,15 @@ impl ErasureStep {
 }
 
 impl Edge {
-    fn new(view: &View<'_>, position: Position) -> Self {
+    fn new(view: &View<'_>, position: Position, now: AsOf) -> Self {
         match position {
-            Position::Earliest | Position::Offset(0 | 1) => Self::Offset(0),
+            Position::Earliest => Self::Offset(0),
             Position::Latest | Position::Last(0) => Self::Offset(Offset::MAX),
             Position::Offset(offset) => Self::Offset(offset),
             Position::Time(wall) => Self::Wall(wall),
             Position::Ago(ms) => Self::Age {
-                time: view.history().ago(ms),
-                wall: view.now.wall.saturating_sub(ms),
+                time: view.timeline.ago(now.time, ms),
+                wall: now.wall.saturating_sub(ms),
             },
             Position::Last(count) => Self::Last(count),
         }
@@ -117,7 +122,7 @@ impl Edge {
     fn is_reached_by(self, retained: &OwnedMessage) -> bool {
         let stamp = retained.stamp();
         match self {
-            Self::Offset(offset) => stamp.map_or(0, |it| it.offset) >= offset,
+            Self::Offset(offset) => stamp.map_or(0, Stamp::last_offset) >= offset,
             Self::Wall(wall) | Self::Age { wall, .. } => stamp.map_or(0, |it| it.wall) >= wall,
             Self::Last(_) => unreachable!("the first step has found its offset"),
         }
@@ -157,7 +162,18 @@ impl fmt::Display for Edge {
 
 impl ErasureJob {
     pub(super) fn new(view: &View<'_>, op: &EraseOp, user: &str) -> Self {
-        let (from, to) = (Edge::new(view, op.from), Edge::new(view, op.to));
+        let now = op.as_of.unwrap_or_else(|| AsOf {
+            head: view.head(),
+            serial: view.retained.serial,
+            time: view.history().ago(0),
+            wall: view.now.wall,
+        });
+        let from = match op.from {
+            // The first offset takes in the retained messages from before it too.
+            Position::Offset(1) => Edge::Offset(0),
+            from => Edge::new(view, from, now),
+        };
+        let to = Edge::new(view, op.to, now);
         // Only a dead letter can be named from beyond `to`. A count is taken back from the real head.
         let can_end_early = view.first_dead_letter.is_none() && !matches!(from, Edge::Last(_));
         let end = to.offset().filter(|_| can_end_early);
@@ -167,7 +183,9 @@ impl ErasureJob {
             to,
             user: user.into(),
             head: view.head().min(end.unwrap_or(Offset::MAX)),
-            serial: view.retained.serial,
+            serial: view.retained.serial.min(now.serial),
+            counted_below: op.as_of.map_or(Offset::MAX, |it| it.head),
+            as_of: op.is_dry_run.then_some(now),
             steps: 0,
             next: 0,
             after: Some("".into()),
@@ -193,6 +211,7 @@ impl ErasureJob {
         Reply::success(&ErasedCounts {
             messages: self.messages,
             retained: self.retained,
+            as_of: self.as_of,
         })
     }
 
@@ -225,10 +244,11 @@ impl ErasureJob {
         });
         let mut times = Vec::from_iter(times);
         times.dedup_by(|later, earlier| later.1 == earlier.1);
+        let to = (self.to.offset().unwrap_or(Offset::MAX)).min(self.counted_below);
         Erasure {
             filter: self.filter.clone(),
             offsets: offsets.filter(|it| !it.is_empty()).collect(),
-            asked: self.from.offset().unwrap_or(0)..self.to.offset().unwrap_or(Offset::MAX),
+            asked: self.from.offset().unwrap_or(0)..to,
             times,
             // A subscriber who missed a key's deletion would keep its value.
             spares_empty: self.is_for_store(),
@@ -282,7 +302,7 @@ impl ErasureJob {
         }
         row.put_varints([self.from, self.to].into_iter().flat_map(Edge::encode));
         row.put_varints([self.head, self.serial, self.steps, self.next]);
-        row.put_varints([self.messages, self.retained]);
+        row.put_varints([self.messages, self.retained, self.counted_below]);
         row
     }
 
@@ -300,6 +320,8 @@ impl ErasureJob {
             next: input.varint()?,
             messages: input.varint()?,
             retained: input.varint()?,
+            counted_below: input.varint()?,
+            as_of: None,
         })
     }
 }

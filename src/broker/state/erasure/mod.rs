@@ -26,6 +26,8 @@ impl View<'_> {
         let head = self.head();
         if matches!(op.from, Position::Offset(offset) if offset > head) {
             return Err(Code::BadRequest.because(format!("from is beyond the next offset, {head}")));
+        } else if op.as_of.is_some_and(|it| it.head > head) {
+            return Err(Code::BadRequest.because("asOf is not from this broker's history"));
         }
         Ok(ErasureJob::new(self, op, rights.user().unwrap_or_default()))
     }

@@ -176,12 +176,17 @@ impl State {
             0
         };
         let stamp = (is_stored && !self.rules.is_format_1).then(|| {
-            let offset = match message.in_history || message.owed {
+            let is_logged = message.in_history || message.owed;
+            let offset = match is_logged {
                 true => message.offset,
                 false => cx.journal.next_offset(),
             };
             let wall = self.timeline.wall(offset, cx.journal.time());
-            Stamp { offset, wall }
+            Stamp {
+                offset,
+                wall,
+                is_logged,
+            }
         });
         self.put_retained(cx, OwnedMessage::stamped(message, serial, stamp));
     }

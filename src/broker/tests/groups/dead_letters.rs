@@ -169,6 +169,22 @@ fn a_dead_letter_outlasts_retention_and_a_short_disk_unless_a_rule_covers_it() {
 }
 
 #[test]
+fn a_message_that_was_counted_for_erasure_does_not_survive_as_a_later_dead_letter() {
+    let mut rig = Rig::new();
+    rig.set_group(json!({}));
+    let link = rig.member("worker", 1);
+    rig.publish(message("t/a", "counted", 1));
+    let counted = rig.request("history/erase", json!({"filter": "t/#", "dryRun": true}));
+    let message = rig.unacknowledged(link).remove(0);
+    rig.refuse(link, &message);
+    rig.disconnect(link);
+    rig.make_dead_letter("t/a", "later");
+    let fields = json!({"filter": "t/#", "asOf": counted["asOf"]});
+    assert_eq!(rig.request("history/erase", fields)["messages"], 2);
+    assert_eq!(payloads_of(&rig.look(DEAD)), ["later"]);
+}
+
+#[test]
 fn a_full_disk_keeps_dead_letters_and_takes_new_ones() {
     let mut rig = Rig::with(|config| config.storage.max_size = Some(400_000));
     rig.set_group(json!({"orderBy": "topic"}));

@@ -44,7 +44,7 @@
  *   "group/delete": {deleted: boolean},
  *   "group/list": {groups: Group[], more: boolean},
  *   "group/set": {created: boolean},
- *   "history/erase": {messages: number, retained: number},
+ *   "history/erase": {messages: number, retained: number, asOf?: string},
  *   "history/info": {earliest: number, earliestAt?: string, next: number, bytes: number, trees?: {prefix: string, bytes: number}[]},
  *   "history/read": {messages: Stored[], next: number, more: boolean, gap: boolean},
  *   "history/series": {series: {topic: string, points: Step[]}[], step: number, more: boolean, gap: boolean},

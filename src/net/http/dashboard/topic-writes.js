@@ -4,7 +4,6 @@ import { absentOn, request } from "./api.js";
 import { danger, dialog, primary } from "./dialog.js";
 import { checkField, el, explain, field, input, select } from "./dom.js";
 import { full, plural } from "./format.js";
-import { offsetOf } from "./history.js";
 import { POSITIONS, readPosition } from "./position.js";
 import { sleep, successive } from "./tasks.js";
 
@@ -38,7 +37,7 @@ const describe = ({ messages, retained }) =>
   `${plural(messages, "message")} and ${plural(retained, "retained message")}`;
 
 /**
- * Erases a range once it has been counted. An age or a count is fixed then, so that the two are of the same range.
+ * Erases a range as it was when it was counted, so that what came later stays.
  * @param {string} filter
  */
 export function erase(filter) {
@@ -66,15 +65,11 @@ export function erase(filter) {
     counted.textContent = "Counting…";
     await sleep(delayMs, signal);
     try {
-      const positions = [from, to].map(({ value }) => readPosition(value));
-      const [start, end] = await Promise.all(
-        positions.map((it) => (it.startsWith("last-") ? offsetOf(filter, it, signal) : it)),
-      );
-      range = { filter, from: start, to: end };
-      const counts = await request("history/erase", { ...range, dryRun: true }, signal);
+      const asked = { filter, from: readPosition(from.value), to: readPosition(to.value) };
+      const counts = await request("history/erase", { ...asked, dryRun: true }, signal);
+      range = { ...asked, asOf: counts.asOf };
       submit.disabled = counts.messages + counts.retained === 0;
-      const later = end === "latest" ? ", and any that come before you confirm" : "";
-      counted.textContent = submit.disabled ? "There is nothing to erase." : `This erases ${describe(counts)}${later}.`;
+      counted.textContent = submit.disabled ? "There is nothing to erase." : `This erases ${describe(counts)}.`;
     } catch (error) {
       if (!signal.aborted) counted.textContent = explain(error);
     }
