@@ -7,8 +7,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::fields::{Fields, unquote};
-use super::users::MAX_PASSWORD_LEN;
-use super::{Action, Request, UserOp, table};
+use super::users::{MAX_PASSWORD_LEN, SetUser};
+use super::{Action, UserOp, table};
 use crate::auth::NewPassword;
 
 /// The op that may need a hash.
@@ -51,7 +51,6 @@ impl ProposerNote {
 /// A request that may hold a password.
 pub struct SensitiveRequest<'a> {
     op: &'a str,
-    payload: &'a [u8],
     /// It is `None` if the payload is no JSON object.
     fields: Option<Fields<'a>>,
 }
@@ -61,7 +60,6 @@ impl<'a> SensitiveRequest<'a> {
     pub fn of(op: &'a str, payload: &'a [u8]) -> Option<Self> {
         (op.starts_with(USER_OPS) || table::find(op).is_none()).then(|| Self {
             op,
-            payload,
             fields: Fields::parse(payload).ok(),
         })
     }
@@ -73,17 +71,11 @@ impl<'a> SensitiveRequest<'a> {
     }
 
     /// What has to be hashed for it, if it is valid.
-    pub fn new_password(&self) -> Option<NewPassword> {
-        let Ok(Action::User(UserOp::Set(_, change, _))) =
-            Request::parse(self.op, self.payload).action
-        else {
-            return None;
-        };
-        if change.generates_password {
-            return Some(NewPassword::Generated);
-        }
-        let password = unquote(self.fields.as_ref()?.peek("password")?)?;
-        Some(NewPassword::Given(password.into_owned()))
+    pub fn into_new_password(self) -> Option<NewPassword> {
+        let mut fields = self.fields.filter(|_| self.op == SET_USER)?;
+        fields.take("replyTo");
+        fields.take("requestId");
+        fields.read::<SetUser>(SET_USER).ok()?.into_new_password()
     }
 
     /// The payload to order.

@@ -1,5 +1,8 @@
 //! The table that lists every op.
 
+use std::sync::LazyLock;
+
+use foldhash::HashMap;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 
@@ -107,7 +110,13 @@ impl OpSpec {
 
     /// The fields that the op takes, beside `requestId` and `replyTo`.
     pub fn fields(&self) -> &'static [&'static str] {
-        // Serde names a type's fields only to whoever reads one.
+        static BY_OP: LazyLock<HashMap<&str, &[&str]>> =
+            LazyLock::new(|| OPS.iter().map(|it| (it.name, it.find_fields())).collect());
+        BY_OP[self.name]
+    }
+
+    /// Serde names a type's fields only to whoever reads one.
+    fn find_fields(&self) -> &'static [&'static str] {
         let mut empty = Fields::default();
         let _usually_a_refusal = self.parse(&mut empty);
         empty.expected()

@@ -9,7 +9,7 @@ use super::fields::invalid;
 use super::scrub::ProposerNote;
 use super::values::{AnyJson, Items, LooseText, PageLimit, ShortText, paging};
 use super::{Action, Deleted, OpRequest};
-use crate::auth::{RuleList, StoredUser, WrittenRule, validate_name};
+use crate::auth::{NewPassword, RuleList, StoredUser, WrittenRule, validate_name};
 use crate::store::{Code, Encoded, Paging, Result};
 
 const MAX_ROLES_OF_USER: usize = 32;
@@ -169,6 +169,17 @@ pub(super) struct SetUserReply {
     user: UserReply<'static>,
     #[serde(flatten)]
     generated: Option<GeneratedPassword>,
+}
+
+impl SetUser {
+    /// What has to be hashed for it, if it is valid.
+    pub(super) fn into_new_password(self) -> Option<NewPassword> {
+        let password = match self.generate_password {
+            Some(true) => NewPassword::Generated,
+            _ => NewPassword::Given(self.password.clone()?),
+        };
+        self.action().is_ok().then_some(password)
+    }
 }
 
 impl OpRequest for SetUser {

@@ -30,7 +30,7 @@ use super::{Compactor, DiskPosition, Journal, Offset, Options, Reader, Writer};
 pub const RESERVED_OFFSETS: u64 = 100_000_000;
 
 /// The parts of an open log.
-pub struct Opened {
+pub struct OpenLog {
     pub journal: Journal,
     pub writer: Writer,
     pub reader: Reader,
@@ -44,7 +44,7 @@ pub fn open(
     options: Options,
     wall_ms: u64,
     mut visit: impl FnMut(Recovered<'_>) -> Result<(), Malformed>,
-) -> Result<Opened> {
+) -> Result<OpenLog> {
     let mut erasures = ErasureRows::default();
     let visit = |entry: Recovered<'_>| match erasures.visit(&entry)? {
         true => Ok(()),
@@ -232,7 +232,7 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> LogRecovery<Visit> {
         Summary::empty(last.number + 1, first, time)
     }
 
-    fn resume(mut self, options: Options, wall_ms: u64) -> Result<Opened> {
+    fn resume(mut self, options: Options, wall_ms: u64) -> Result<OpenLog> {
         let used = self.finished.iter().rev().find(|it| it.end > it.first);
         let end = used.map_or(1, |it| it.end);
         let mut next = self.next_segment(options.is_refilled);
@@ -276,7 +276,7 @@ impl<Visit: FnMut(Recovered<'_>) -> Result<(), Malformed>> LogRecovery<Visit> {
         (journal.jump, journal.max_unsealed) =
             (jump.zip(Some(end)), shared.disk_space.max_unsealed());
         journal.erasures = shared.erasures.clone();
-        Ok(Opened {
+        Ok(OpenLog {
             journal,
             writer: Writer::new(shared.clone(), active, jump.is_some()),
             reader: Reader::new(shared.clone()),

@@ -63,7 +63,7 @@ impl Delivery {
         let may_succeed = op == SET_USER
             && !view.rules().policy.is_open()
             && view.rights_of(caller, None).is_some_and(|it| it.is_admin());
-        may_succeed.then(|| SensitiveRequest::of(op, payload)?.new_password())?
+        may_succeed.then(|| SensitiveRequest::of(op, payload)?.into_new_password())?
     }
 
     /// The payload to order in place of one that may hold a password.

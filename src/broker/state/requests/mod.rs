@@ -15,7 +15,7 @@ pub use scripts::{JobNumber, Receipt, ScriptEnd, ScriptOutcome, asks_for_lua};
 pub use users::USER_DELETED;
 
 use super::publish::Unacknowledged;
-use super::{Context, Event, Refusal, Reveals, State, View};
+use super::{ConsumerKey, Context, Event, Refusal, Reveals, State, View};
 use crate::api::{
     Action, BridgeOp, Created, Deleted, GroupOp, HistoryOp, HistoryQuery, REQUEST_PREFIX, Reply,
     Request, RetainedOp, ScriptOp, SessionOp, excerpt,
@@ -214,16 +214,7 @@ impl State {
                 qos,
             })) => match self.seek_for(cx, &caller, client_id.as_deref(), &filter, &from, qos) {
                 Ok((consumer, is_new)) => {
-                    self.accept(cx, &mut caller);
-                    return cx.emit(
-                        self,
-                        Event::Sought {
-                            caller,
-                            reply: Reply::done(),
-                            consumer,
-                            is_new,
-                        },
-                    );
+                    return self.reply_to_seek(cx, caller, Reply::done(), consumer, is_new);
                 }
                 Err(error) => (error.into(), Reveals::Everything),
             },
@@ -238,20 +229,9 @@ impl State {
                 from,
                 settings,
             })) => match self.set_group(cx, &name, &from, settings) {
-                Ok((consumer, is_created)) => {
-                    self.accept(cx, &mut caller);
-                    let reply = Reply::success(&Created {
-                        created: is_created,
-                    });
-                    return cx.emit(
-                        self,
-                        Event::Sought {
-                            caller,
-                            reply,
-                            consumer,
-                            is_new: false,
-                        },
-                    );
+                Ok((consumer, created)) => {
+                    let reply = Reply::success(&Created { created });
+                    return self.reply_to_seek(cx, caller, reply, consumer, false);
                 }
                 Err(error) => (error.into(), Reveals::Nothing),
             },
@@ -278,16 +258,7 @@ impl State {
             Ok(Action::Bridge(BridgeOp::Seek { name, from })) => {
                 match self.seek_bridge(cx, &name, from) {
                     Ok(consumer) => {
-                        self.accept(cx, &mut caller);
-                        return cx.emit(
-                            self,
-                            Event::Sought {
-                                caller,
-                                reply: Reply::done(),
-                                consumer,
-                                is_new: false,
-                            },
-                        );
+                        return self.reply_to_seek(cx, caller, Reply::done(), consumer, false);
                     }
                     Err(error) => (error.into(), Reveals::Everything),
                 }
@@ -326,6 +297,25 @@ impl State {
             self.acknowledge_request(cx, publish, caller.reply_to.is_some(), &reply);
         }
         cx.emit(self, Event::Replied(caller, reply, reveals));
+    }
+
+    /// Acknowledges a request that has moved a consumer, and leaves the reply to the caller's node.
+    fn reply_to_seek(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut caller: Caller,
+        reply: Reply,
+        consumer: ConsumerKey,
+        is_new: bool,
+    ) {
+        self.accept(cx, &mut caller);
+        let event = Event::Sought {
+            caller,
+            reply,
+            consumer,
+            is_new,
+        };
+        cx.emit(self, event);
     }
 
     /// The acknowledgement carries an error only if there is no reply topic to do so.
