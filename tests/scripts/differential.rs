@@ -244,6 +244,18 @@ fn whole_scripts_give_the_same_results() {
 
 #[test]
 #[ignore = "needs redis-server"]
+fn every_mix_of_line_ends_makes_the_same_lines() {
+    let mut both = Both::start();
+    for bits in 0..16 {
+        let ends = String::from_iter((0..4).map(|at| ['\n', '\r'][bits >> at & 1]));
+        let source = format!("return {{[[a{ends}é]], pcall(function() error('line') end)}}");
+        let sha = both.load(&source);
+        both.run(&source, &sha, &[]);
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server"]
 fn the_room_scripts_give_the_same_results() {
     let mut both = Both::start();
     let create = both.load(include_str!("../../examples/room-scripts/create.lua"));

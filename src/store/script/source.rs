@@ -152,6 +152,35 @@ pub fn named_commands(source: &str) -> BTreeSet<String> {
     commands
 }
 
+/// Lua 5.1 reads CR, LF, or one of each in either order as one line feed, in a long string too.
+pub fn with_line_feeds(mut source: &str) -> String {
+    let mut result = String::with_capacity(source.len());
+    while let Some(at) = source.find(['\n', '\r']) {
+        let is_pair = matches!(source.get(at..at + 2), Some("\r\n" | "\n\r"));
+        result.extend([&source[..at], "\n"]);
+        source = &source[at + 1 + usize::from(is_pair)..];
+    }
+    result + source
+}
+
+/// The line of the first `-0`. Lua 5.1 keeps one constant for both zeros in each function, so
+/// whichever comes first decides the sign of all the others. Luau keeps them apart.
+pub fn line_of_negative_zero(source: &str) -> Option<usize> {
+    let (mut follows_value, mut is_negated) = (false, false);
+    for token in tokens(source) {
+        if is_negated && token.kind == TokenKind::Number && token.text.parse() == Ok(0.0) {
+            return Some(1 + source[..token.start].matches('\n').count());
+        }
+        is_negated = token.text == "-" && !follows_value;
+        follows_value = match token.text {
+            "(" | "{" | "[" => false,
+            ")" | "}" | "]" => true,
+            _ => token.starts_value(),
+        };
+    }
+    None
+}
+
 /// The run of arithmetic that is being read at one depth of brackets. All that binds more tightly
 /// than `..` belongs to it, so it is one operand of that.
 #[derive(Clone, Copy, Default)]
@@ -286,6 +315,7 @@ mod tests {
         for _ in 0..5000 {
             let source = String::from_iter((0..12).filter_map(|_| rng.choice(parts)));
             named_commands(&source);
+            line_of_negative_zero(&with_line_feeds(&source));
             assert_eq!(
                 as_in_lua_5_1(&source).matches('\n').count(),
                 source.matches('\n').count()

@@ -318,6 +318,11 @@ fn errors_name_their_cause_and_line() {
         "#!lua flags=no-writes\r\nreturn +",
         "syntax error at user_script:2:",
     );
+    world.fails("\n\rreturn 1, - 0.0", "user_script:2: the literal -0");
+    assert_eq!(
+        world.run("return {1 -0, (1)-0, -0.5, '-0'}"),
+        r#"[1,1,0,"-0"]"#
+    );
     world.fails("\x06\x03\x00bytecode", "syntax error");
     assert_eq!(world.run("\u{feff}return ARGV[1]\r\n"), r#""x""#);
 }

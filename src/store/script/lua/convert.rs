@@ -115,9 +115,12 @@ impl ResultWriter<'_> {
         {
             return self.text(&text);
         }
-        if let double @ (Value::Integer(_) | Value::Number(_)) = table.raw_get("double")?
-            && let Some(Word::Number(text)) = Word::new(&double)
-        {
+        let double = match table.raw_get("double")? {
+            Value::Integer(whole) => Some(whole as f64),
+            Value::Number(real) => Some(real),
+            _ => None,
+        };
+        if let Some(text) = double.map(number::format_double) {
             return Ok(write!(self.json, "\"{text}\"")?);
         }
 

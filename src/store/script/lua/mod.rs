@@ -189,9 +189,14 @@ fn split_flags(script: &Script) -> (&str, &str) {
 
 /// Compiles source. Bytecode that is passed off as a script is a syntax error.
 fn compile(script: &Script) -> Result<Vec<u8>> {
-    // Lua 5.1 reads any end of a line as a line feed, in a long string too.
-    let source = split_flags(script).1.replace("\r\n", "\n");
-    let source = source::as_in_lua_5_1(&source.replace('\r', "\n"));
+    let source = source::with_line_feeds(split_flags(script).1);
+    if let Some(line) = source::line_of_negative_zero(&source) {
+        let why = "the literal -0 is not supported: use 0, or tonumber(\"-0\")";
+        return Err(
+            Code::ScriptError.because(format!("syntax error at {CHUNK_NAME}:{line}: {why}"))
+        );
+    }
+    let source = source::as_in_lua_5_1(&source);
     // Luau would call its own versions of these, whatever the prelude has put in their place.
     let compiler = Compiler::new()
         .set_mutable_globals(["KEYS", "ARGV"])

@@ -27,6 +27,14 @@ pub fn format_argument(number: f64) -> String {
     }
 }
 
+/// A number as a `double` reply has it. Unlike in an argument, zero has a sign and NaN has none.
+pub fn format_double(number: f64) -> String {
+    match number == 0.0 || number.is_nan() {
+        true => format(number, 1),
+        false => format_argument(number),
+    }
+}
+
 /// C's `%.{digits}g`: that many significant digits, without trailing zeros, and with an exponent
 /// only where the number is very large or very small.
 pub fn format(number: f64, digits: usize) -> String {

@@ -30,8 +30,7 @@ local function pick(library, names)
   return picked
 end
 
-local env = pick(_G, [[
-  assert error getmetatable ipairs next pairs rawequal rawget rawset select tonumber type unpack]])
+local env = pick(_G, "getmetatable ipairs next pairs rawequal rawget rawset select type unpack")
 env._G = env
 env._VERSION = "Lua 5.1"
 
@@ -146,6 +145,40 @@ function env.tostring(value)
   return tostring(as_text(value))
 end
 
+---In any base but 10, a number is read from its text.
+---@param ... any A value, and perhaps a base.
+---@return number?
+function env.tonumber(...)
+  local value, base = ...
+  if base ~= nil and tonumber(base) ~= 10 then
+    return tonumber(as_text(value), base)
+  end
+  return tonumber(...)
+end
+
+---A number becomes text where it is given a position.
+---@param err any
+---@param level? integer
+function env.error(err, level)
+  level = level == nil and 1 or math.floor(level)
+  if level > 0 then
+    error(as_text(err), level + 1)
+  end
+  error(err, 0)
+end
+
+---@param ... any A condition, and perhaps a message.
+---@return any ...
+function env.assert(...)
+  local holds, message = ...
+  if holds then
+    return ...
+  elseif message ~= nil and type(as_text(message)) ~= "string" then
+    error("bad argument #2 to 'assert' (string expected, got " .. type(message) .. ")", 2)
+  end
+  error(as_text(message) or "assertion failed!", 2)
+end
+
 ---@param subject table
 ---@param metatable table?
 ---@return table
@@ -161,11 +194,12 @@ env.math = pick(math, [[
   pow rad sin sinh sqrt tan tanh]])
 env.math.mod = math.fmod
 
----Lua 5.1 takes no base.
+---Lua 5.1 takes no base. For a negative number, the C library gives Redis a NaN with no sign.
 ---@param number number
 ---@return number
 function env.math.log(number)
-  return math.log(number)
+  local result = math.log(number)
+  return result ~= result and tonumber(number) < 0 and math.abs(result) or result
 end
 
 -- The 48 bits of POSIX's lrand48, in two halves. With it a seed gives the same numbers as in Redis.
