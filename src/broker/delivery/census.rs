@@ -15,7 +15,7 @@ use super::consumers::Oldest;
 use super::purge::{FirstExpiries, Purges};
 use super::unread::{Budget, Unread};
 use crate::broker::state::{
-    Command, ConsumerKey, HistoryView, Pass, SessionKey, Shortage, Target, View,
+    Command, ConsumerKey, HistoryView, Pass, RouteTarget, SessionKey, Shortage, View,
 };
 use crate::log::{self, Offset, Reader, Space, Trim};
 
@@ -48,7 +48,7 @@ pub struct Holders {
     /// The time of the oldest that each standing group holds, by the name of their subscription.
     pub group_times: Vec<(Arc<str>, Option<u64>)>,
     /// Who holds that message.
-    pub furthest_behind: Option<Target>,
+    pub furthest_behind: Option<RouteTarget>,
     pub first_expiries: FirstExpiries,
     /// What this node last asked for, and under which id.
     shortage: (u64, Shortage),
@@ -85,7 +85,7 @@ pub struct Census {
     history: HistoryView,
     rights_changes: u64,
     /// The lowest offset that is held, and who holds it.
-    oldest: Option<(Offset, Target)>,
+    oldest: Option<(Offset, RouteTarget)>,
     searches: Vec<(ConsumerKey, u64, Unread, Oldest)>,
     purges: Purges,
     /// After `run`, these are only those to refuse, the largest first.
@@ -115,7 +115,7 @@ impl Census {
         outcome
     }
 
-    fn note_oldest(&mut self, offset: Offset, holder: Target) {
+    fn note_oldest(&mut self, offset: Offset, holder: RouteTarget) {
         self.oldest = self.oldest.into_iter().chain([(offset, holder)]).min();
     }
 
@@ -143,7 +143,7 @@ impl Census {
             let (key, _, unread, found) = &mut self.searches[index];
             *found = unread.find_oldest(reader, &self.history)?;
             if let (key, Oldest::At(offset)) = (*key, *found) {
-                self.note_oldest(offset, Target::Consumer(key));
+                self.note_oldest(offset, RouteTarget::Consumer(key));
             }
         }
         for (index, unread) in &self.to_measure {
@@ -217,8 +217,8 @@ impl Delivery {
     pub fn continue_census(&mut self, view: &View<'_>, census: &mut Census) -> bool {
         for target in census.pass.next_turn(view) {
             let holder = match target {
-                Target::Session(key) => self.session_holder(view, key),
-                Target::Consumer(key) => self.consumer_holder(view, key, census),
+                RouteTarget::Session(key) => self.session_holder(view, key),
+                RouteTarget::Consumer(key) => self.consumer_holder(view, key, census),
             };
             if let Some(holder) = holder {
                 self.name_if_old(&holder, view.now.clock);
@@ -268,7 +268,7 @@ impl Delivery {
                 (census.searches).push((key, consumer.version, unread, Oldest::None));
             }
             Oldest::At(at) if !is_owed => {
-                census.note_oldest(at.max(view.history_start()), Target::Consumer(key))
+                census.note_oldest(at.max(view.history_start()), RouteTarget::Consumer(key))
             }
             _ => {}
         }

@@ -9,7 +9,7 @@ use super::Delivery;
 use super::consumers::Oldest;
 use super::fetch::query_offsets;
 use super::unread::{Budget, Unread};
-use crate::broker::state::{Backlog, Command, HistoryView, Purge, Session, Target, View};
+use crate::broker::state::{Backlog, Command, HistoryView, Purge, RouteTarget, Session, View};
 use crate::log::{self, Message, Offset, Reader};
 
 /// One census looks into at most this many holders, and reads at most this many pages for them.
@@ -114,11 +114,11 @@ impl Purges {
 
 impl Delivery {
     /// Only one node searches, and none while a downtime is in doubt.
-    pub(super) fn consider_purge(&self, view: &View<'_>, target: Target, purges: &mut Purges) {
+    pub(super) fn consider_purge(&self, view: &View<'_>, target: RouteTarget, purges: &mut Purges) {
         let clock = view.now.clock;
         let (holder, backlog) = match target {
             _ if view.timeline().doubt.is_some() || !self.role.is_first => return,
-            Target::Session(key) => match &view.sessions()[key] {
+            RouteTarget::Session(key) => match &view.sessions()[key] {
                 Session {
                     number,
                     link: None,
@@ -127,7 +127,7 @@ impl Delivery {
                 } => (*number, &outbox.backlog),
                 _ => return,
             },
-            Target::Consumer(key) if view.is_unattended(key) => {
+            RouteTarget::Consumer(key) if view.is_unattended(key) => {
                 let consumer = &view.consumers()[key];
                 if (consumer.cursor.as_ref()).is_some_and(|it| it.is_owed && it.is_placed())
                     && let Oldest::At(below) = self.oldest_unread(view, key)
@@ -142,7 +142,7 @@ impl Delivery {
                 }
                 (consumer.number, &consumer.backlog)
             }
-            Target::Consumer(_) => return,
+            RouteTarget::Consumer(_) => return,
         };
         if let Some((below, _)) = backlog.front() {
             let purge = Purge {

@@ -9,7 +9,7 @@ use super::sharing::{Backing, MIN_SPLICED, Sharing, Verbatim};
 use super::{ConnectionKey, Delivery};
 use crate::broker::state::{
     Command, ConsumerKey, DeliveryOptions, DropCause, InFlight, Matches, Outbox, OwnedMessage,
-    Route, SessionKey, Source, Target, Via, View, is_store_topic,
+    Route, RouteTarget, SessionKey, Source, Via, View, is_store_topic,
 };
 use crate::config::SlowConsumer;
 use crate::log::{Message, Ticket};
@@ -107,7 +107,7 @@ impl Delivery {
             ..self.live(view, message, &defaults)
         };
         for (target, matches) in route.by_target() {
-            if let Target::Session(session) = target
+            if let RouteTarget::Session(session) = target
                 && let Some(&key) = self.attached.get(session)
                 && (all_may_read || view.sessions()[session].may_read(message.topic))
             {
@@ -212,7 +212,7 @@ impl Delivery {
 
     /// Whether a session or a group has no room for its share of `messages`.
     pub(super) fn overflows_backlog(&self, view: &View<'_>, messages: &[Message<'_>]) -> bool {
-        let mut queued = BTreeMap::<Target, u64>::new();
+        let mut queued = BTreeMap::<RouteTarget, u64>::new();
         messages.iter().filter(|it| it.qos > 0).any(|message| {
             let route = view.route_of(message.topic);
             let message = &Message {
@@ -224,8 +224,8 @@ impl Delivery {
                 .filter(|&(target, matches)| view.would_queue(target, matches, message));
             owed_it.any(|(target, _)| {
                 let owed = queued.entry(target).or_insert_with(|| match target {
-                    Target::Session(key) => self.backlog_len(view, key),
-                    Target::Consumer(key) => view.consumers()[key].backlog_len(),
+                    RouteTarget::Session(key) => self.backlog_len(view, key),
+                    RouteTarget::Consumer(key) => view.consumers()[key].backlog_len(),
                 });
                 *owed += 1;
                 *owed > view.rules().sessions.backlog_limit()

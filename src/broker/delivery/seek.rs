@@ -6,7 +6,7 @@ use super::Delivery;
 use super::fetch::ReadFor;
 use super::reads::Question;
 use crate::broker::state::{
-    Command, ConsumerKey, Locator, SeekStep, SeekStepKind, SessionKey, Sweep, Target, View,
+    Command, ConsumerKey, Locator, RouteTarget, SeekStep, SeekStepKind, SessionKey, Sweep, View,
 };
 use crate::log::{Message, Offset};
 use crate::mqtt::{QoS, topic};
@@ -187,7 +187,7 @@ fn is_queued_only_for(view: &View<'_>, key: ConsumerKey, message: &Message<'_>) 
     let own = route
         .targets
         .iter()
-        .filter(|(target, _)| *target == Target::Session(session));
+        .filter(|(target, _)| *target == RouteTarget::Session(session));
     let entries =
         Vec::from_iter(own.filter_map(|(_, it)| it.filter(|it| it.qos() > QoS::AtMostOnce)));
     // The subscription's own entry is among those that skip history.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Delivery;
 pub use super::bridges::BridgeReport;
 pub use crate::broker::state::{DeadSource, DropCause};
-use crate::broker::state::{Pass, Target, View, group_of, inner_of};
+use crate::broker::state::{Pass, RouteTarget, View, group_of, inner_of};
 
 #[derive(Clone, Default)]
 pub struct Stats {
@@ -68,8 +68,8 @@ impl Delivery {
     pub fn continue_gauges(&self, view: &View<'_>, count: &mut BacklogCount) -> Option<Gauges> {
         for target in count.pass.next_turn(view) {
             count.messages += match target {
-                Target::Session(key) => self.backlog_len(view, key),
-                Target::Consumer(key) => view.consumers()[key].backlog_len(),
+                RouteTarget::Session(key) => self.backlog_len(view, key),
+                RouteTarget::Consumer(key) => view.consumers()[key].backlog_len(),
             };
         }
         count

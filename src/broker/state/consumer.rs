@@ -11,8 +11,8 @@ use std::sync::Arc;
 use super::bridges::Bridge;
 use super::standing::StandingGroup;
 use super::{
-    Backlog, Context, Cursor, CursorMove, Event, SessionKey, State, SubscriptionOptions, Target,
-    Via, inner_of, is_shared, rows,
+    Backlog, Context, Cursor, CursorMove, Event, RouteTarget, SessionKey, State,
+    SubscriptionOptions, Via, inner_of, is_shared, rows,
 };
 use crate::auth::Rights;
 use crate::log::codec::{Decoder, Encode, Malformed};
@@ -348,7 +348,7 @@ impl State {
             ..Consumer::default()
         });
         self.consumer_numbers.insert(number, key);
-        self.router.add(&filter, Target::Consumer(key), None);
+        self.router.add(&filter, RouteTarget::Consumer(key), None);
         if is_shared(&name) {
             self.groups.insert(name, key);
         }
@@ -361,7 +361,8 @@ impl State {
         let consumer = self.consumers.remove(key).expect("it has not been removed");
         let number = consumer.number;
         self.consumer_numbers.remove(&number);
-        self.router.remove(&consumer.filter, Target::Consumer(key));
+        self.router
+            .remove(&consumer.filter, RouteTarget::Consumer(key));
         if self.groups.get(&consumer.name) == Some(&key) {
             self.groups.remove(&consumer.name);
         }

@@ -102,7 +102,7 @@ pub use requests::{
     asks_for_lua, unwritable,
 };
 pub use retained::{Retained, SearchStep, TopicSearch};
-pub use router::{Matches, Route, Target};
+pub use router::{Matches, Route, RouteTarget};
 pub use scan::{Scan, ScanStep};
 pub use seek::{SeekStep, SeekStepKind};
 pub use session::{Session, SessionKey};

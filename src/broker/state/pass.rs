@@ -3,7 +3,7 @@
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
-use super::{State, Target, turn_work};
+use super::{RouteTarget, State, turn_work};
 
 /// The work of looking at a session or a consumer.
 const LOOK_WORK: usize = 4;
@@ -25,7 +25,7 @@ impl Pass {
     }
 
     /// The sessions and consumers for the next turn.
-    pub fn next_turn(&mut self, state: &State) -> Vec<Target> {
+    pub fn next_turn(&mut self, state: &State) -> Vec<RouteTarget> {
         let (mut targets, mut work) = (Vec::new(), 0);
         if self.consumer.is_none() {
             let after = self.client_id.take();
@@ -33,7 +33,7 @@ impl Pass {
             for (client_id, &key) in state.clients.range::<str, _>((start, Unbounded)) {
                 let outbox = state.sessions[key].outbox.as_ref();
                 work += LOOK_WORK + outbox.map_or(0, |it| it.backlog.memory()) / BYTES_PER_WORK;
-                targets.push(Target::Session(key));
+                targets.push(RouteTarget::Session(key));
                 if work >= turn_work() {
                     self.client_id = Some(client_id.clone());
                     return targets;
@@ -44,7 +44,7 @@ impl Pass {
         for (&number, &key) in state.consumer_numbers.range(*after + 1..) {
             let consumer = &state.consumers[key];
             work += LOOK_WORK + consumer.members.len() + consumer.memory() / BYTES_PER_WORK;
-            targets.push(Target::Consumer(key));
+            targets.push(RouteTarget::Consumer(key));
             *after = number;
             if work >= turn_work() {
                 return targets;

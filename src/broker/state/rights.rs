@@ -11,7 +11,7 @@ use super::history::HistoryTopics;
 use super::review::RIGHTS_WORK;
 use super::stored_rights::StoredRights;
 use super::{
-    Context, Event, Route, Rules, Session, SessionKey, State, Target, is_ended, turn_work,
+    Context, Event, Route, RouteTarget, Rules, Session, SessionKey, State, is_ended, turn_work,
 };
 use crate::auth::{Account, Policy, Rights, Roles};
 
@@ -140,8 +140,8 @@ impl State {
         };
         for (target, _) in route.by_target() {
             match target {
-                Target::Session(key) => check(key),
-                Target::Consumer(key) => {
+                RouteTarget::Session(key) => check(key),
+                RouteTarget::Consumer(key) => {
                     let consumer = &self.consumers[key];
                     let served = consumer
                         .bridge

@@ -1,8 +1,8 @@
 //! A message's way into the log, and into the backlog of everyone who is owed it.
 
 use super::{
-    ConsumerKey, Context, DeliveryOptions, DropCause, Event, Matches, Refusal, Route, Session,
-    SessionKey, State, Target, is_store_topic,
+    ConsumerKey, Context, DeliveryOptions, DropCause, Event, Matches, Refusal, Route, RouteTarget,
+    Session, SessionKey, State, is_store_topic,
 };
 use crate::config::SlowConsumer;
 use crate::log::{Message, Offset};
@@ -98,8 +98,8 @@ impl State {
 
     fn all_may_read(&self, route: &Route, topic: &str) -> bool {
         route.targets.iter().all(|&(target, _)| match target {
-            Target::Session(key) => self.sessions[key].may_read(topic),
-            Target::Consumer(_) => true,
+            RouteTarget::Session(key) => self.sessions[key].may_read(topic),
+            RouteTarget::Consumer(_) => true,
         })
     }
 
@@ -143,7 +143,7 @@ impl State {
     pub(super) fn queue(&mut self, cx: &mut Context<'_>, route: &Route, message: &Message<'_>) {
         for (target, matches) in route.by_target() {
             match target {
-                Target::Session(key) => {
+                RouteTarget::Session(key) => {
                     let session = &mut self.sessions[key];
                     if message.owed
                         && session.is_durable
@@ -161,7 +161,7 @@ impl State {
                         }
                     }
                 }
-                Target::Consumer(key) => self.queue_for_consumer(cx, key, message),
+                RouteTarget::Consumer(key) => self.queue_for_consumer(cx, key, message),
             }
         }
     }
@@ -252,15 +252,20 @@ impl State {
 
     /// Whether a message would be owed to a session by its plain subscriptions, or to a group by its
     /// backlog.
-    pub fn would_queue(&self, target: Target, matches: &Matches, message: &Message<'_>) -> bool {
+    pub fn would_queue(
+        &self,
+        target: RouteTarget,
+        matches: &Matches,
+        message: &Message<'_>,
+    ) -> bool {
         match target {
-            Target::Session(key) => {
+            RouteTarget::Session(key) => {
                 let session = &self.sessions[key];
                 let options = session.options_for(matches, message);
                 options.is_some_and(|it| it.qos > QoS::AtMostOnce)
                     && session.may_read(message.topic)
             }
-            Target::Consumer(key) => {
+            RouteTarget::Consumer(key) => {
                 let is_served = !self.consumers[key].is_named_bridge() && message.qos > 0;
                 self.group_queues(key, message) || is_served && self.bridge_wants(key, message)
             }
@@ -290,18 +295,18 @@ impl State {
     #[inline]
     fn reaches_throttled(&self, route: &Route, message: &Message<'_>) -> bool {
         let throttled = self.throttled();
-        let is_owed = |(target, matches): (Target, &Matches)| match target {
-            Target::Session(key) => {
+        let is_owed = |(target, matches): (RouteTarget, &Matches)| match target {
+            RouteTarget::Session(key) => {
                 throttled.contains(&self.sessions[key].number)
                     && self.would_queue(target, matches, message)
             }
-            Target::Consumer(key) if throttled.contains(&self.consumers[key].number) => {
+            RouteTarget::Consumer(key) if throttled.contains(&self.consumers[key].number) => {
                 let by_cursor = (self.consumers[key].cursor.as_ref()).is_some_and(|it| it.is_owed);
                 by_cursor && message.in_history && self.wants(key, message)
                     || self.group_queues(key, message)
                     || self.bridge_wants(key, message)
             }
-            Target::Consumer(_) => false,
+            RouteTarget::Consumer(_) => false,
         };
         !throttled.is_empty() && route.by_target().any(is_owed)
     }

@@ -18,7 +18,7 @@ const MAX_CACHED_BYTES: usize = 8 << 20;
 const CACHE_BYTES: usize = 32 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Target {
+pub enum RouteTarget {
     Session(SessionKey),
     Consumer(ConsumerKey),
 }
@@ -40,15 +40,15 @@ pub struct Route {
     pub all_may_read: Option<bool>,
     /// They are sorted, so that a session's overlapping subscriptions are neighbours. A consumer has no
     /// options of its own: its members do.
-    pub targets: SmallVec<[(Target, Option<SubscriptionOptions>); 1]>,
+    pub targets: SmallVec<[(RouteTarget, Option<SubscriptionOptions>); 1]>,
 }
 
 /// One session's or one consumer's entries in a route.
-pub type Matches = [(Target, Option<SubscriptionOptions>)];
+pub type Matches = [(RouteTarget, Option<SubscriptionOptions>)];
 
 impl Route {
     #[inline]
-    pub fn by_target(&self) -> impl Iterator<Item = (Target, &Matches)> {
+    pub fn by_target(&self) -> impl Iterator<Item = (RouteTarget, &Matches)> {
         (self.targets.chunk_by(|a, b| a.0 == b.0)).map(|matches| (matches[0].0, matches))
     }
 }
@@ -62,7 +62,7 @@ struct CacheSlot {
 }
 
 pub struct Router {
-    trie: Trie<Target, Option<SubscriptionOptions>>,
+    trie: Trie<RouteTarget, Option<SubscriptionOptions>>,
     pub history: HistoryTopics,
     /// It counts the changes that outdate routes.
     generation: u64,
@@ -98,14 +98,14 @@ impl Router {
         self.generation += 1;
     }
 
-    pub fn add(&mut self, filter: &str, target: Target, options: Option<SubscriptionOptions>) {
+    pub fn add(&mut self, filter: &str, target: RouteTarget, options: Option<SubscriptionOptions>) {
         self.trie.insert(filter, target, options);
         self.generation += 1;
         let slots = (self.trie.node_count() * SLOTS_PER_NODE).next_power_of_two();
         self.mask = self.mask.max(slots.min(MAX_SLOTS) - 1);
     }
 
-    pub fn remove(&mut self, filter: &str, target: Target) {
+    pub fn remove(&mut self, filter: &str, target: RouteTarget) {
         self.trie.remove(filter, target);
         self.generation += 1;
     }
@@ -151,7 +151,7 @@ impl Router {
     pub fn collect(
         &self,
         topic: &str,
-        found: &mut impl Extend<(Target, Option<SubscriptionOptions>)>,
+        found: &mut impl Extend<(RouteTarget, Option<SubscriptionOptions>)>,
     ) {
         self.trie.collect(topic, found);
     }
@@ -164,7 +164,7 @@ impl Router {
         self.trie.collect(topic, &mut route.targets);
         route.targets.sort_by_key(|(target, _)| *target);
         route.has_consumers =
-            (route.targets.iter()).any(|(it, _)| matches!(it, Target::Consumer(_)));
+            (route.targets.iter()).any(|(it, _)| matches!(it, RouteTarget::Consumer(_)));
         route.may_queue = (route.targets.iter())
             .any(|(_, options)| options.is_none_or(|options| options.qos() > QoS::AtMostOnce));
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{
-    Backlog, ConsumerKey, Context, InFlight, Pass, Session, SessionKey, State, Target, rows,
+    Backlog, ConsumerKey, Context, InFlight, Pass, RouteTarget, Session, SessionKey, State, rows,
 };
 use crate::log::{Journal, Offset};
 
@@ -126,7 +126,7 @@ impl State {
     pub fn prepare_checkpoint(&mut self, pass: &mut Pass, pins: &mut Pins, journal: &mut Journal) {
         let targets = pass.next_turn(self);
         for &target in &targets {
-            if let Target::Consumer(key) = target
+            if let RouteTarget::Consumer(key) = target
                 && let consumer = &self.consumers[key]
                 && (consumer.has_new_match
                     || (consumer.cursor.as_ref()).is_some_and(|it| it.position.is_live))
@@ -137,8 +137,8 @@ impl State {
         self.store_progress(journal);
         for target in targets {
             match target {
-                Target::Session(key) => self.sessions[key].add_to_draft(pins, journal),
-                Target::Consumer(key) => self.consumers[key].store_backlog(journal),
+                RouteTarget::Session(key) => self.sessions[key].add_to_draft(pins, journal),
+                RouteTarget::Consumer(key) => self.consumers[key].store_backlog(journal),
             }
         }
     }

@@ -7,8 +7,8 @@ use super::session::Subscription;
 use super::session_memory::subscription_size;
 use super::traces::traced_by;
 use super::{
-    ConsumerKey, Context, Cursor, Event, Filter, Refusal, SessionKey, State, SubscriptionOptions,
-    Target, is_shared,
+    ConsumerKey, Context, Cursor, Event, Filter, Refusal, RouteTarget, SessionKey, State,
+    SubscriptionOptions, is_shared,
 };
 use crate::api::REQUEST_PREFIX;
 use crate::mqtt::{QoS, Reason, RetainHandling, Subscribe, Unsubscribe};
@@ -285,14 +285,15 @@ impl State {
         let Some(consumer) = new.consumer else {
             return self
                 .router
-                .add(&name, Target::Session(key), Some(new.options));
+                .add(&name, RouteTarget::Session(key), Some(new.options));
         };
         if self.consumers[consumer].is_plain() && !is_shared(&name) {
             let options = SubscriptionOptions {
                 skips_history: true,
                 ..new.options
             };
-            self.router.add(&name, Target::Session(key), Some(options));
+            self.router
+                .add(&name, RouteTarget::Session(key), Some(options));
         }
         let members = &mut self.consumers[consumer].members;
         let number_of = |key| self.sessions[key].number;
@@ -361,7 +362,7 @@ impl State {
     /// Takes a subscription that has ended out of the router and out of its consumer.
     fn unroute(&mut self, cx: &mut Context<'_>, key: SessionKey, name: &str, old: Subscription) {
         if !is_shared(name) {
-            self.router.remove(name, Target::Session(key));
+            self.router.remove(name, RouteTarget::Session(key));
         }
         let Some(consumer) = old.consumer else { return };
         let (session, left) = (&mut self.sessions[key], &mut self.consumers[consumer]);

@@ -19,7 +19,7 @@ use crate::broker::memory::{Charge, Purpose};
 use crate::broker::notice::{ForwardedReply, Notice};
 use crate::broker::state::{
     CallId, Caller, DeliveryOptions, DropCause, InFlight, Origin, Refusal, ReplyTopic, Reveals,
-    SessionKey, Source, Target, Via, View,
+    RouteTarget, SessionKey, Source, Via, View,
 };
 use crate::log::{Message, Ticket};
 use crate::mqtt::QoS;
@@ -409,11 +409,11 @@ fn recipients(
     let recipients = route
         .by_target()
         .filter_map(|(target, matches)| match target {
-            Target::Session(key) => recipient(key, matches),
+            RouteTarget::Session(key) => recipient(key, matches),
             // A replay delivers only what is in history.
-            Target::Consumer(key) if view.consumers()[key].cursor.is_some() => None,
+            RouteTarget::Consumer(key) if view.consumers()[key].cursor.is_some() => None,
             // One member of a group gets it, and if the caller is a member, that one.
-            Target::Consumer(key) => (view.consumers()[key].members.iter())
+            RouteTarget::Consumer(key) => (view.consumers()[key].members.iter())
                 .filter_map(|&(member, options)| recipient(member, &[(target, Some(options))]))
                 .min_by_key(|(key, _)| {
                     Some(&*view.sessions()[*key].client_id) != caller.client_id()

@@ -3,7 +3,7 @@
 use crate::api::{BrokerStatus, FurthestBehind, Reply};
 use crate::auth::Rights;
 use crate::broker::delivery::Delivery;
-use crate::broker::state::{Target, View};
+use crate::broker::state::{RouteTarget, View};
 use crate::store::WallTime;
 
 impl Delivery {
@@ -22,10 +22,10 @@ impl Delivery {
 }
 
 /// Returns `None` if the holder has gone since the census.
-fn kind_and_name<'a>(view: &'a View<'_>, holder: Target) -> Option<(&'static str, &'a str)> {
+fn kind_and_name<'a>(view: &'a View<'_>, holder: RouteTarget) -> Option<(&'static str, &'a str)> {
     let session = match holder {
-        Target::Session(key) => key,
-        Target::Consumer(key) => {
+        RouteTarget::Session(key) => key,
+        RouteTarget::Consumer(key) => {
             let consumer = view.consumers().get(key)?;
             if consumer.is_named_bridge() {
                 return Some(("bridge", consumer.bridge_name()));

@@ -24,7 +24,8 @@ pub use served::LinkRequest;
 pub use steps::{BridgeCommand, BridgeProgress, BridgeStep};
 
 use super::{
-    Consumer, ConsumerKey, Context, DeliveryOptions, Event, Route, Session, State, Target, rows,
+    Consumer, ConsumerKey, Context, DeliveryOptions, Event, Route, RouteTarget, Session, State,
+    rows,
 };
 use crate::log::{Message, Offset};
 use crate::mqtt::bridge::{BridgePosition, BrokerId};
@@ -179,7 +180,7 @@ impl State {
     pub(super) fn any_bridge_wants(&self, route: &Route, message: &Message<'_>) -> bool {
         route.has_consumers
             && route.targets.iter().any(
-                |(target, _)| matches!(*target, Target::Consumer(it) if self.bridge_wants(it, message)),
+                |(target, _)| matches!(*target, RouteTarget::Consumer(it) if self.bridge_wants(it, message)),
             )
     }
 
@@ -257,7 +258,8 @@ impl State {
         };
         if consumer.bridge.replace(bridge.into()).is_none() {
             // Every consumer starts with its name as its filter.
-            self.router.remove(&consumer.filter, Target::Consumer(key));
+            self.router
+                .remove(&consumer.filter, RouteTarget::Consumer(key));
         }
         self.set_routed(key, true);
     }
@@ -284,8 +286,8 @@ impl State {
         };
         for filter in bridge.filters.iter().filter(|_| bridge.is_active) {
             match is_routed {
-                true => self.router.add(filter, Target::Consumer(key), None),
-                false => self.router.remove(filter, Target::Consumer(key)),
+                true => self.router.add(filter, RouteTarget::Consumer(key), None),
+                false => self.router.remove(filter, RouteTarget::Consumer(key)),
             }
         }
         match is_routed {
