@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use crate::read;
 use crate::support::manual::{Shell, block, blocks};
-use crate::support::{Broker, Setup, eventually};
+use crate::support::{Broker, Client, Connect, Peer, Setup, V5, eventually};
 
 #[test]
 #[ignore = "needs mosquitto_pub and mosquitto_sub"]
@@ -178,4 +178,45 @@ fn completions_are_installed() {
     let shell = Shell::within(home.path());
     shell.run(commands.unwrap());
     shell.run("source ~/.local/share/bash-completion/completions/caddis; complete -p caddis");
+}
+
+#[test]
+#[ignore = "needs jq"]
+fn the_game_page_prints_what_it_says() {
+    let page = read("docs/how-to/game-back-end.md");
+    let broker = Broker::start();
+    let printed = Shell::against(&broker).run(&String::from_iter(blocks(&page, "sh")));
+    assert_eq!(printed, String::from_iter(blocks(&page, "text")));
+}
+
+#[test]
+#[ignore = "needs mosquitto"]
+fn the_bridge_for_leaving_emqx_joins_two_brokers() {
+    // Mosquitto stands in for EMQX.
+    let folder = TempDir::new().unwrap();
+    let old = Peer::start("mosquitto", " running", |command, port| {
+        let config = format!("listener {port} 127.0.0.1\nallow_anonymous true\n");
+        fs::write(folder.path().join("mosquitto.conf"), config).unwrap();
+        command.args(["-c", "mosquitto.conf"]).current_dir(&folder);
+    });
+    let address = ([127, 0, 0, 1], old.port).into();
+    let mut staying = Client::reach(address, &Connect::new(V5, "staying")).unwrap();
+    staying.subscribe("devices/+/down", 1);
+    let on_old = format!("caddis pub --url mqtt://{address} --retain devices/1/up before");
+    Shell::within(folder.path()).run(&on_old);
+
+    let page = read("docs/how-to/emqx.md");
+    let config = block(&page, "Moving over", "toml");
+    let config = config.replace("emqx.example.com:1883", &address.to_string());
+    let broker = Setup::new(&config).file("emqx.password", "secret").start();
+    let mut moved = broker.client("moved");
+    moved.subscribe("devices/+/up", 1);
+    moved.expect(["before"]);
+    moved.publish("devices/1/down", "command", 1);
+    staying.expect(["command"]);
+    staying.publish("devices/1/up", "after", 1);
+    moved.expect(["after"]);
+
+    let retained = Shell::against(&broker).run("caddis retained list 'devices/#'");
+    assert!(retained.contains("before"), "{retained}");
 }

@@ -5,9 +5,15 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+#[allow(dead_code, reason = "the tests of bridges use the rest")]
+#[path = "../bridges/database.rs"]
+mod database;
+
 mod commands;
+mod edge;
 mod fleet;
 mod history;
+mod home;
 mod pages;
 
 use std::fs;
