@@ -68,6 +68,10 @@ pub struct SessionJson<'a> {
     pub subscriptions: Vec<SubscriptionJson<'a>>,
     pub backlog: u64,
     pub dropped: u64,
+    /// It is true if the session is connected to another node and is not durable. Only that node
+    /// knows all of its `backlog`, `dropped`, `pending` and `lag`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub partial: Option<bool>,
 }
 
 #[derive(Serialize, JsonSchema)]

@@ -114,6 +114,25 @@ fn a_session_on_another_node_is_shown_and_disconnected() {
 }
 
 #[test]
+fn figures_that_only_another_node_knows_are_marked_as_partial() {
+    let mut rigs = started::<2>();
+    for (node, connect) in [(0, clean("a")), (1, clean("b")), (1, durable("c"))] {
+        rigs[node].subscriber(&connect, "jobs", 1);
+    }
+    let list = ask(&mut rigs, "session/list", json!({}), 0);
+    for (id, mark) in [("a", json!(null)), ("b", json!(true)), ("c", json!(null))] {
+        let mut listed = list["sessions"].as_array().unwrap().iter();
+        assert_eq!(
+            listed.find(|it| it["clientId"] == id).unwrap()["partial"],
+            mark
+        );
+        let reply = ask(&mut rigs, "session/get", json!({"clientId": id}), 0);
+        assert_eq!(reply["session"]["clientId"], id);
+        assert_eq!(reply["session"]["partial"], mark);
+    }
+}
+
+#[test]
 fn a_trace_follows_its_client_from_node_to_node_and_is_not_in_the_stream() {
     let mut rigs = started::<2>();
     let tracer = rigs[0].subscriber(&clean("ops"), "$SYS/trace/a%2Fb", 1);

@@ -126,7 +126,13 @@ async fn get(requester: &mut RequestClient, client: &str) -> Result {
     requester.say("")?;
     requester.show(std::slice::from_ref(&session.connection))?;
     requester.say("")?;
-    requester.show(&session.subscriptions)
+    requester.show(&session.subscriptions)?;
+    if session.partial {
+        requester.say(
+            "\nOnly the node that this client is connected to knows all that it has pending.",
+        )?;
+    }
+    Ok(())
 }
 
 async fn disconnect(requester: &mut RequestClient, client: &str) -> Result {
@@ -169,6 +175,8 @@ struct SessionRow {
     subscriptions: Vec<SubscriptionRow>,
     backlog: u64,
     dropped: u64,
+    #[serde(default)]
+    partial: bool,
     #[serde(flatten)]
     connection: ConnectionRow,
 }
@@ -220,12 +228,16 @@ impl TableRow for SessionRow {
     const TITLES: &[&str] = &["CLIENT", "STATE", "SUBSCRIPTIONS", "BACKLOG", "DROPPED"];
 
     fn cells(&self) -> Vec<String> {
+        let count = |number: u64| match self.partial {
+            true => "?".into(),
+            false => number.to_string(),
+        };
         vec![
             self.client_id.clone(),
             if self.online { "online" } else { "offline" }.into(),
             self.subscriptions.len().to_string(),
-            self.backlog.to_string(),
-            self.dropped.to_string(),
+            count(self.backlog),
+            count(self.dropped),
         ]
     }
 }

@@ -22,6 +22,8 @@ pub struct Description {
     subscriptions: Vec<SubscriptionItem>,
     backlog: u64,
     dropped: u64,
+    /// Whether another node has the only copy of the session's outbox.
+    is_partial: bool,
 }
 
 struct SubscriptionItem {
@@ -65,6 +67,8 @@ impl Delivery {
             subscriptions,
             backlog: outbox.map_or(0, |it| it.owed()) + view.served_backlog(session),
             dropped: outbox.map_or(0, |it| it.dropped) + gaps,
+            is_partial: !session.is_durable
+                && session.link.is_some_and(|it| it.node != self.role.node),
         }
     }
 
@@ -117,6 +121,7 @@ impl Description {
             })),
             backlog: self.backlog,
             dropped: self.dropped,
+            partial: self.is_partial.then_some(true),
         }
     }
 
