@@ -32,6 +32,16 @@ scenario("a node shows the others and their clients, and says when it has lost N
     assert.deepEqual(await tab.texts("[aria-label='Live trace'] header .badge"), []);
     await tab.see("takeover", "[aria-label='Recent events']");
 
+    await b.subscriber("clean", "jobs");
+    await tab.visit("clients", { search: "clean" });
+    await tab.seeAll(
+      "td.number",
+      series(3, () => "not known here"),
+    );
+    await tab.press("clean");
+    await tab.see("Dropped not known here", ".facts");
+    await tab.seeAll("td[data-title=Pending]", ["not known here"]);
+
     b.signal("SIGSTOP");
     await tab.visit("client", { id: "stranger" });
     await tab.see("The node that has not answered may have some");

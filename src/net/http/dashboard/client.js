@@ -8,7 +8,7 @@ import { plainFilter } from "./feed.js";
 import { count, full, plural, time, timeToSecond } from "./format.js";
 import { Age, poll } from "./freshness.js";
 import { seekGroup } from "./groups.js";
-import { behindColumns, seekDialog } from "./owed.js";
+import { behindColumns, notKnownHere, seekDialog } from "./owed.js";
 import { actions, rowButton, Table } from "./table.js";
 import { traceCard } from "./trace.js";
 import { link } from "./view.js";
@@ -44,7 +44,7 @@ function sessionParts(clientId, signal) {
     muted(""),
     new Age(),
   ];
-  /** @type {Table<Subscription>} */
+  /** @type {Table<Subscription & {partial?: boolean}>} */
   const table = new Table("Subscriptions", ({ filter }) => filter, [
     {
       title: "Filter",
@@ -72,7 +72,10 @@ function sessionParts(clientId, signal) {
     update(extent, isCut ? `The ${SHOWN_SUBSCRIPTIONS} furthest behind, of ${count(all.length)}` : "");
     const shown = isCut ? all.toSorted((a, b) => (b.lag ?? 0) - (a.lag ?? 0)).slice(0, SHOWN_SUBSCRIPTIONS) : all;
     const why = session ? "It has subscribed to nothing." : "No session has this client id now.";
-    table.show(shown, emptyState("No subscriptions", why));
+    table.show(
+      shown.map((each) => ({ ...each, partial: session?.partial })),
+      emptyState("No subscriptions", why),
+    );
   };
   void poll(signal, step, { age, refused: table.refused });
   const title = el("div", "title", link("Clients", "clients"), el("h1", {}, full(clientId)), state, age.element);
@@ -80,7 +83,8 @@ function sessionParts(clientId, signal) {
 }
 
 /** @param {Session} session */
-function factsOf({ online, user, address, protocol, keepalive, connectedAt, disconnectedAt, received, sent, dropped }) {
+function factsOf(session) {
+  const { online, user, address, protocol, keepalive, connectedAt, disconnectedAt, received, sent } = session;
   const since = connectedAt ?? disconnectedAt;
   const facts = {
     User: user === null ? "anonymous" : full(user),
@@ -90,7 +94,7 @@ function factsOf({ online, user, address, protocol, keepalive, connectedAt, disc
     [online ? "Connected" : "Disconnected"]: since && timeToSecond(since),
     "Received from it": typeof received === "number" && plural(received, "message"),
     "Sent to it": typeof sent === "number" && plural(sent, "message"),
-    Dropped: plural(dropped, "message"),
+    Dropped: session.partial ? notKnownHere() : plural(session.dropped, "message"),
   };
   return Object.entries(facts).map(([name, value]) =>
     el("div", {}, el("dt", "muted", name), el("dd", {}, value || muted("not known"))),

@@ -3,7 +3,7 @@
 import { absentOn, request } from "./api.js";
 import { badge, el, emptyState, heading, muted } from "./dom.js";
 import { count, line } from "./format.js";
-import { behindColumns } from "./owed.js";
+import { behindColumns, notKnownHere } from "./owed.js";
 import { pager, Table } from "./table.js";
 import { link } from "./view.js";
 
@@ -24,7 +24,7 @@ export function clientsPage(view) {
     { title: "User", className: "user", cell: ({ user }) => (user === null ? muted("–") : line(user)) },
     { title: "Subscriptions", className: "long", cell: subscriptions },
     ...behindColumns(behind),
-    { title: "Dropped", className: "number", cell: ({ dropped }) => (dropped ? badge(count(dropped), "bad") : "0") },
+    { title: "Dropped", className: "number", cell: droppedBy },
   ]);
   const pages = pager(view, table, {
     settings: ["search", "state"],
@@ -35,7 +35,7 @@ export function clientsPage(view) {
       return { items: sessions, more };
     },
     async lookUp(session, signal) {
-      if (isUpToDate(session)) return;
+      if (session.partial || isUpToDate(session)) return;
       const found = await request("session/get", { clientId: session.clientId }, signal).catch(absentOn("not-found"));
       Object.assign(session, found?.session);
     },
@@ -82,11 +82,18 @@ function isUpToDate({ backlog, subscriptions: all }) {
 /** @param {Session} session */
 function behind(session) {
   const all = session.subscriptions;
+  if (session.partial) return { partial: true };
   if (!isUpToDate(session) && all.some(({ pending }) => pending === undefined)) return {};
   return {
     pending: all.reduce((sum, { pending = 0 }) => sum + pending, 0),
     lag: all.reduce((most, { lag = 0 }) => Math.max(most, lag), 0),
   };
+}
+
+/** @param {Session} session */
+function droppedBy({ dropped, partial }) {
+  if (partial) return notKnownHere();
+  return dropped ? badge(count(dropped), "bad") : "0";
 }
 
 /** @param {Session} session */

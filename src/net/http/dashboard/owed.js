@@ -15,20 +15,25 @@ const COUNTED_DEAD_LETTERS = 1000;
 /** What stands for a figure that has yet to be read. */
 export const unknown = () => muted("…");
 
+/** What stands for a figure that only another node has. */
+export const notKnownHere = () => Object.assign(muted("not known here"), { title: "The client's own node shows it." });
+
 /**
  * @template Item
- * @param {(item: Item) => {pending?: number, lag?: number}} of
+ * @param {(item: Item) => {pending?: number, lag?: number, partial?: boolean}} of
  * @returns {import("./table.js").Column<Item>[]}
  */
 export function behindColumns(of) {
   /** @type {(item: Item) => import("./dom.js").Child} */
   const pendingCell = (item) => {
-    const { pending } = of(item);
+    const { pending, partial } = of(item);
+    if (partial) return notKnownHere();
     return pending === undefined ? unknown() : pendingCount(pending);
   };
   /** @type {(item: Item) => import("./dom.js").Child} */
   const lagCell = (item) => {
-    const { lag } = of(item);
+    const { lag, partial } = of(item);
+    if (partial) return notKnownHere();
     if (!lag) return lag === undefined ? unknown() : muted("none");
     return lag < LONG_LAG ? duration(lag) : badge(duration(lag), "warn");
   };

@@ -16,6 +16,7 @@
  * @property {Subscription[]} subscriptions
  * @property {number} backlog
  * @property {number} dropped
+ * @property {boolean} [partial] only another node knows what it is owed and has dropped
  * @property {string | null} [address]
  * @property {string | null} [protocol]
  * @property {number | null} [keepalive]
