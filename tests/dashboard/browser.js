@@ -182,7 +182,7 @@ export class Tab {
  */
 function aimAt(name, scope) {
   const root = [...document.querySelectorAll(scope || "dialog")].at(-1) ?? document;
-  const target = [...root.querySelectorAll("button:enabled, a, label.check, .tree .name")].find(
+  const target = [...root.querySelectorAll("button:enabled:not([aria-disabled]), a, label.check, .tree .name")].find(
     (each) => (each.ariaLabel ?? each.textContent) === name && each.checkVisibility(),
   );
   if (!target) throw new Error(`nothing is called ${name}`);

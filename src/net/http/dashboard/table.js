@@ -123,13 +123,14 @@ export function pager(view, table, { load, name, empty, lookUp, settings = [], e
   const show = (/** @type {AbortSignal} */ signal) => {
     const afters = view.getAll("after");
     let isFirst = true;
-    nextAfter = "";
+    // Next leads nowhere until this page has come. Disabling it outright would take the keyboard's focus away.
+    [nextAfter, next.ariaDisabled] = ["", "true"];
     const step = async () => {
       const { items, more } = await load(afters.at(-1), signal);
       // A page that has been emptied gives way to the one before.
       if (items.length === 0 && afters.length > 0) return view.amend({ after: afters.slice(0, -1) });
       nextAfter = more ? name(items[items.length - 1]) : "";
-      [previous.disabled, next.disabled] = [afters.length === 0, !more];
+      [previous.disabled, next.disabled, next.ariaDisabled] = [afters.length === 0, !more, null];
       position.textContent = `Page ${afters.length + 1}`;
       controls.hidden = previous.disabled && next.disabled;
       if (lookUp) {
