@@ -298,6 +298,13 @@ impl Core {
         Ok(())
     }
 
+    /// Takes note of how large an entry may be now, once the node proposes.
+    pub fn follow_entry_limit(&mut self, max_entry_bytes: usize) {
+        if self.order.node().follow_entry_limit(max_entry_bytes) {
+            self.check_membership();
+        }
+    }
+
     fn add_downtime(&mut self) {
         let clock =
             (self.order.node()).clock_after_downtime(&self.state, &self.journal, self.now.wall);

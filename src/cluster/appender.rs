@@ -41,7 +41,7 @@ pub struct Appender {
 impl Appender {
     pub async fn new(stream: &EntryStream) -> Result<Self, Fault> {
         // What an earlier appender was left waiting for is no longer owed.
-        stream.nats.health.note_success(Service::Appends);
+        stream.nats.note_success(Service::Appends);
         let client = &stream.nats.client;
         let inbox = Subject::from(client.new_inbox());
         Ok(Self {
@@ -66,6 +66,17 @@ impl Appender {
             if let Err(error) = sent.await {
                 self.report(&error.to_string());
             }
+        }
+    }
+
+    /// Sends entries again. Their wait starts now, since the check before may have taken as long as
+    /// an election, which is not the server's fault.
+    pub async fn resend(&mut self, entries: Vec<Bytes>) {
+        for entry in entries {
+            self.send(entry).await;
+        }
+        if let Some((_, since)) = &mut self.oldest {
+            *since = Instant::now();
         }
     }
 
@@ -98,15 +109,15 @@ impl Appender {
         while let Some(Some(answer)) =
             tokio::task::coop::unconstrained(self.answers.next()).now_or_never()
         {
-            let health = &self.stream.nats.health;
+            let nats = &self.stream.nats;
             match serde_json::from_slice::<Response<IgnoredAny>>(&answer.payload) {
                 Ok(Response::Ok(_)) => {
-                    health.note_success(Service::Appends);
+                    nats.note_success(Service::Appends);
                     self.unacknowledged = self.unacknowledged.saturating_sub(1);
                 }
                 Ok(Response::Err { error }) if NO_ROOM.contains(&error.error_code()) => {
-                    health.note_success(Service::Appends);
-                    health.note_full(&error.to_string(), Instant::now());
+                    nats.note_success(Service::Appends);
+                    nats.health.note_full(&error.to_string(), Instant::now());
                 }
                 Ok(Response::Err { error }) => self.report(&error.to_string()),
                 Err(_) => self.report("the stream has no leader"),

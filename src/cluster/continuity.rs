@@ -43,8 +43,7 @@ impl EntryStream {
 
     /// A count that grows with every requested check, and with every connection to NATS.
     pub fn checks_requested(&self) -> u64 {
-        let connects = self.nats.statistics.connects.load(Ordering::SeqCst);
-        self.checks.raised.load(Ordering::SeqCst) + connects
+        self.checks.raised.load(Ordering::SeqCst) + self.nats.connects()
     }
 
     pub fn needs_check(&self) -> bool {

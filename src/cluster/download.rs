@@ -5,7 +5,7 @@
 
 use std::io::{self, Read};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::runtime::Handle;
@@ -19,6 +19,42 @@ use crate::log::{self, Import, TransferError};
 
 /// How long the download of an object may stall, which is enough to elect another leader.
 const STALL: Duration = Duration::from_secs(15);
+/// A snapshot that has been found damaged is tried again after pauses that double between these.
+const FIRST_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+
+/// When to download a damaged snapshot again. Another replica may have it whole, or NATS's store be
+/// restored, and there may be no running node to replace it.
+#[derive(Default)]
+pub(super) struct DamageRetry {
+    pause: Duration,
+    due_at: Option<Instant>,
+}
+
+impl DamageRetry {
+    /// Fails until the next try is due, unless the snapshot has been replaced.
+    pub fn check_is_due(&mut self, metadata: &Metadata) -> Result<(), Fault> {
+        if metadata.damaged_part.is_none() {
+            *self = Self::default();
+        }
+        match self.due_at.is_none_or(|at| Instant::now() >= at) {
+            true => Ok(()),
+            false => Err(awaits_repair()),
+        }
+    }
+
+    fn put_off(&mut self) {
+        self.pause = (2 * self.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        self.due_at = Some(Instant::now() + self.pause);
+    }
+}
+
+fn awaits_repair() -> Fault {
+    Fault::transient(
+        "the snapshot is damaged, so a running node must make another. If no node can run, start \
+         this one on a backup",
+    )
+}
 
 impl EntryStream {
     /// Restores the snapshot of `metadata`.
@@ -27,19 +63,8 @@ impl EntryStream {
         snapshot: &StoredSnapshot,
         metadata: &Metadata,
         folder: &Arc<DataFolder>,
+        retry: &mut DamageRetry,
     ) -> Result<(), Fault> {
-        let awaits_repair = || {
-            Fault::transient(
-                "the snapshot is damaged, so a running node must make another. If no node can run, \
-                 start this one on a backup",
-            )
-        };
-        if metadata.damaged_part.is_some() {
-            if self.nats.health.set_damaged(true) {
-                tracing::error!("{}", awaits_repair());
-            }
-            return Err(awaits_repair());
-        }
         tracing::info!(
             sequence = snapshot.sequence,
             bytes = snapshot.bytes,
@@ -57,14 +82,22 @@ impl EntryStream {
             }
             Err(PartError::Fault(fault)) => Err(fault),
             Err(PartError::Damaged(id)) => {
-                // This fails if the part has gone because the snapshot has been replaced.
-                let damaged_part = Some(id);
-                let report = &mut Metadata {
-                    damaged_part,
-                    ..metadata.clone()
-                };
-                let replaced = |_| Fault::transient("the snapshot has changed during its download");
-                self.nats.write_metadata(report).await.map_err(replaced)?;
+                // A second report would fail the upload of a node that is already making another.
+                if metadata.damaged_part.is_none() {
+                    // This fails if the part has gone because the snapshot has been replaced.
+                    let damaged_part = Some(id);
+                    let report = &mut Metadata {
+                        damaged_part,
+                        ..metadata.clone()
+                    };
+                    let replaced =
+                        |_| Fault::transient("the snapshot has changed during its download");
+                    self.nats.write_metadata(report).await.map_err(replaced)?;
+                }
+                if self.nats.health.set_damaged(true) {
+                    tracing::error!("{}", awaits_repair());
+                }
+                retry.put_off();
                 Err(awaits_repair())
             }
         }

@@ -1,19 +1,9 @@
-//! How NATS is serving this node: when to leave a server, and what to tell the operator.
-//!
-//! A server that is cut off from its peers still answers pings, so the client would stay with it for
-//! ever. It is judged by results instead. Calls and appends are judged apart, since a leader that is
-//! cut off goes on describing its stream for a while.
+//! How NATS is serving this node, as the log and the metrics tell the operator.
 
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// A server is left once it has failed for this long.
-const LEAVE_AFTER: Duration = Duration::from_secs(3);
-/// The next one gets longer, since the fault may be an election.
-const STAY_AT_LEAST: Duration = Duration::from_secs(6);
-/// A second server is asked about lost entries at most this often, so that its answer can stand.
-const ASK_AGAIN_AFTER: Duration = Duration::from_secs(60);
 /// A fault that lasts this long is no election.
 const UNREACHABLE_AFTER: Duration = Duration::from_secs(10);
 /// NATS counts as full for this long after a refusal, which is more than the time between tries.
@@ -30,6 +20,7 @@ pub struct StreamHealth {
     pub entries_to_catch_up: u64,
 }
 
+/// These are judged apart, since a server may describe the stream and yet take no entries.
 #[derive(Clone, Copy)]
 pub(super) enum Service {
     Calls,
@@ -44,8 +35,6 @@ struct Observations {
     shown: StreamHealth,
     /// Since when each `Service` has failed without a success.
     failing_since: [Option<Instant>; 2],
-    left_at: Option<Instant>,
-    doubted_at: Option<Instant>,
     /// The first and the last of a run of refusals for want of room.
     refusals: Option<(Instant, Instant)>,
     /// Whether there has been one since room was last made.
@@ -76,8 +65,7 @@ impl Health {
         }
     }
 
-    /// Returns whether to leave the server.
-    pub(super) fn note_failure(&self, service: Service, cause: &str, now: Instant) -> bool {
+    pub(super) fn note_failure(&self, service: Service, cause: &str, now: Instant) {
         let mut seen = self.0.lock();
         let lasted = now - *seen.failing_since[service as usize].get_or_insert(now);
         if lasted >= UNREACHABLE_AFTER && !std::mem::replace(&mut seen.shown.is_unreachable, true) {
@@ -88,22 +76,6 @@ impl Health {
                  folder the start of a new cluster"
             );
         }
-        let leaves =
-            lasted >= LEAVE_AFTER && seen.left_at.is_none_or(|at| now >= at + STAY_AT_LEAST);
-        if leaves {
-            seen.left_at = Some(now);
-        }
-        leaves
-    }
-
-    /// Notes that the server has said that entries are lost. Returns whether to ask another.
-    pub(super) fn note_doubt(&self, now: Instant) -> bool {
-        let mut seen = self.0.lock();
-        let is_first = seen.doubted_at.is_none_or(|at| now >= at + ASK_AGAIN_AFTER);
-        if is_first {
-            (seen.doubted_at, seen.left_at) = (Some(now), Some(now));
-        }
-        is_first
     }
 
     pub(super) fn note_full(&self, cause: &str, now: Instant) {
@@ -182,18 +154,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_server_that_describes_the_stream_and_takes_no_entries_is_left_again_and_again() {
+    fn a_stream_that_is_described_and_takes_no_entries_is_unreachable_after_10_s() {
         let (health, start) = (Health::default(), Instant::now());
-        let leaves = |second: &u64| {
+        for second in 0..=10 {
+            assert!(!health.read().is_unreachable);
             health.note_success(Service::Calls);
-            health.note_failure(Service::Appends, "", start + Duration::from_secs(*second))
-        };
-        assert_eq!(Vec::from_iter((0..10).filter(leaves)), [3, 9]);
-        assert!(!health.read().is_unreachable);
-        assert_eq!(Vec::from_iter((10..20).filter(leaves)), [15]);
+            health.note_failure(Service::Appends, "", start + Duration::from_secs(second));
+        }
         assert!(health.read().is_unreachable);
         health.note_success(Service::Appends);
         assert_eq!(health.read(), StreamHealth::default());
-        assert!(!leaves(&60));
     }
 }

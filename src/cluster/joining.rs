@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use async_nats::jetstream::stream;
 
 use super::continuity::{Continuity, ContinuityChecks};
+use super::download::DamageRetry;
 use super::fault::Retry;
 use super::folder::Contents;
 use super::metadata::Metadata;
@@ -98,6 +99,7 @@ pub async fn join(nats: &Nats, folder: &Arc<DataFolder>) -> Result<(EntryStream,
         contents: None,
         vacant_since: None,
         has_checked_syncs: false,
+        damage_retry: DamageRetry::default(),
     };
     let mut retry = Retry::default();
     loop {
@@ -117,6 +119,7 @@ struct Joining<'a> {
     /// When JetStream was first found ready, and without a cluster.
     vacant_since: Option<Instant>,
     has_checked_syncs: bool,
+    damage_retry: DamageRetry,
 }
 
 impl Joining<'_> {
@@ -165,12 +168,13 @@ impl Joining<'_> {
                  If no node can run, {DETACH}"
             )));
         }
+        self.damage_retry.check_is_due(&metadata)?;
         if let Contents::Damaged(_) = contents {
             tracing::error!("the data folder is damaged, and a snapshot replaces it");
         }
         self.contents = None;
         stream
-            .restore(snapshot, &metadata, self.folder)
+            .restore(snapshot, &metadata, self.folder, &mut self.damage_retry)
             .await
             .map(|()| None)
     }

@@ -5,6 +5,7 @@
 
 mod appender;
 mod bucket;
+mod choice;
 mod continuity;
 mod damage;
 mod detach;

@@ -1,7 +1,7 @@
 //! The connection to NATS, and calls to JetStream's API.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use async_nats::connection::State;
@@ -11,11 +11,13 @@ use async_nats::jetstream::stream::Info;
 use async_nats::jetstream::{self, ErrorCode};
 use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event, ReconnectToServer, Statistics};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
+use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::choice::{Failure, ServerChoice, has_quorum};
 use super::fault::{Fault, Retry};
 use super::health::{Health, Service};
 use crate::config::{Cluster, FileError, read_pem, read_text};
@@ -28,10 +30,11 @@ const PING_INTERVAL: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub struct Nats {
     pub(super) client: Client,
-    pub(super) statistics: Arc<Statistics>,
+    statistics: Arc<Statistics>,
     pub(super) jetstream: jetstream::Context,
     pub(super) settings: Cluster,
     pub(super) health: Arc<Health>,
+    choice: Arc<Mutex<ServerChoice>>,
 }
 
 /// Reads the files that `settings` names.
@@ -76,13 +79,12 @@ pub fn connect_options(settings: &Cluster) -> Result<ConnectOptions, FileError> 
     Ok(options)
 }
 
-/// Makes each attempt go to the server after the last one's. By itself, the client may go back to the
-/// server that it has just left.
-fn in_turn(options: ConnectOptions, attempts: Arc<AtomicUsize>) -> ConnectOptions {
+/// By itself, the client may go back to the server that it has just left.
+fn choosing(options: ConnectOptions, choice: Arc<Mutex<ServerChoice>>) -> ConnectOptions {
     options.reconnect_to_server_callback(move |servers, _| {
-        let index = attempts
-            .fetch_add(1, Ordering::Relaxed)
-            .checked_rem(servers.len());
+        let addresses = servers.iter().map(|it| &it.addr);
+        let addresses = Vec::from_iter(addresses.map(|it| format!("{}:{}", it.host(), it.port())));
+        let index = choice.lock().pick(&addresses, Instant::now());
         let addr = index.map(|index| servers[index].addr.clone());
         std::future::ready(addr.map(|addr| ReconnectToServer { addr, delay: None }))
     })
@@ -101,11 +103,13 @@ impl Nats {
     /// Connects, waiting as long as no server can be reached. The client then reconnects by itself.
     pub async fn connect(settings: &Cluster, health: &Arc<Health>) -> Result<Self, Fault> {
         let count = settings.servers.len();
-        let attempts = Arc::new(AtomicUsize::new(fastrand::usize(..count)));
+        let choice = Arc::new(Mutex::new(ServerChoice::starting_at(fastrand::usize(
+            ..count,
+        ))));
         let (mut retry, mut untried) = (Retry::default(), count);
         loop {
             untried -= 1;
-            match Self::try_connect(settings, health, &attempts).await {
+            match Self::try_connect(settings, health, &choice).await {
                 Ok(nats) => return Ok(nats),
                 Err(Fault::Transient(_)) if untried > 0 => {}
                 Err(fault) => {
@@ -120,13 +124,13 @@ impl Nats {
     async fn try_connect(
         settings: &Cluster,
         health: &Arc<Health>,
-        attempts: &Arc<AtomicUsize>,
+        choice: &Arc<Mutex<ServerChoice>>,
     ) -> Result<Self, Fault> {
         let servers = &settings.servers;
         let addresses: Vec<_> = servers.iter().map(|server| server.0.clone()).collect();
-        let options = in_turn(
+        let options = choosing(
             connect_options(settings).map_err(Fault::fatal)?,
-            attempts.clone(),
+            choice.clone(),
         );
         let client = (options.connect(addresses).await).map_err(|error| match error.kind() {
             ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
@@ -154,6 +158,7 @@ impl Nats {
             jetstream,
             settings: settings.clone(),
             health: health.clone(),
+            choice: choice.clone(),
         })
     }
 
@@ -165,30 +170,47 @@ impl Nats {
         self.client.connection_state() == State::Connected
     }
 
+    /// How many connections the client has made.
+    pub(super) fn connects(&self) -> u64 {
+        self.statistics.connects.load(Ordering::SeqCst)
+    }
+
+    pub(super) fn note_success(&self, service: Service) {
+        self.health.note_success(service);
+        self.choice.lock().note_success(service);
+    }
+
     /// Counts a failure against the server, and leaves that if it has failed for long enough.
     pub(super) fn blame(&self, service: Service, cause: &str) -> Fault {
-        if self.health.note_failure(service, cause, Instant::now()) {
-            self.leave_server(cause);
-        }
+        self.health.note_failure(service, cause, Instant::now());
+        self.leave_server_if(cause, |choice, server, now| {
+            choice.note_failure(server, Failure::Of(service), now)
+        });
         Fault::transient(cause)
     }
 
-    /// A leader that is cut off from its peers goes on answering from its old state for 10 s or more.
-    /// So a finding of lost entries has to come from a second server too.
+    /// A server that has just started, or just been cut off from its peers, may answer from an old
+    /// state. So a finding of lost entries has to come from a second server too.
     pub(super) fn doubt_server(&self, finding: &str) {
-        if self.health.note_doubt(Instant::now()) {
-            self.leave_server(finding);
-        }
+        self.leave_server_if(finding, ServerChoice::note_doubt);
     }
 
-    fn leave_server(&self, cause: &str) {
-        if self.is_connected() {
-            let (client, server) = (self.client.clone(), self.client.server_info().server_name);
+    fn leave_server_if(
+        &self,
+        cause: &str,
+        leaves: impl FnOnce(&mut ServerChoice, &str, Instant) -> bool,
+    ) {
+        if !self.is_connected() {
+            return;
+        }
+        let server = self.client.server_info().server_name;
+        if leaves(&mut self.choice.lock(), &server, Instant::now()) {
             tracing::warn!(
                 ?server,
                 ?cause,
                 "leaving a NATS server that does not serve the stream"
             );
+            let client = self.client.clone();
             tokio::spawn(async move { client.force_reconnect().await });
         }
     }
@@ -238,8 +260,11 @@ impl Nats {
     }
 
     /// Asks a stream's leader to describe it. Returns `None` if there is no such stream.
+    ///
+    /// A leader that is cut off from its peers goes on answering for 10 to 20 s, while they elect
+    /// another. Its answer counts as a failure.
     pub(super) async fn describe(&self, stream: &str) -> Result<Option<Info>, Fault> {
-        let absent = Some(ErrorCode::STREAM_NOT_FOUND);
+        let (absent, connection) = (Some(ErrorCode::STREAM_NOT_FOUND), self.connects());
         let info: Option<Info> =
             (self.try_call(format!("STREAM.INFO.{stream}"), &(), absent)).await?;
         match info.as_ref().and_then(|info| info.cluster.as_ref()) {
@@ -247,8 +272,19 @@ impl Nats {
                 Service::Calls,
                 &format!("the stream {stream} has no leader"),
             )),
+            Some(group) if !has_quorum(group.replicas.iter().map(|it| it.active)) => {
+                let cause = format!("the leader of the stream {stream} does not hear its peers");
+                (self.health).note_failure(Service::Calls, &cause, Instant::now());
+                // The answer may have come through the last server.
+                if connection == self.connects() {
+                    self.leave_server_if(&cause, |choice, server, now| {
+                        choice.note_failure(server, Failure::Minority, now)
+                    });
+                }
+                Err(Fault::Transient(cause))
+            }
             _ => {
-                self.health.note_success(Service::Calls);
+                self.note_success(Service::Calls);
                 Ok(info)
             }
         }

@@ -1,6 +1,6 @@
 //! Storing a copy of a node's folder as a snapshot, by sending the files that the last one lacks.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::folder::Contents;
@@ -117,7 +117,10 @@ impl EntryStream {
         (metadata.snapshot, metadata.damaged_part) = (Some(stored.clone()), None);
         // A node that has yet to wipe its folder puts erased bytes back.
         metadata.erased = metadata.erased.min(copy.wiped);
-        self.nats.write_metadata(metadata).await?;
+        if let Err(fault) = self.nats.write_metadata(metadata).await {
+            let _left_to_the_next_snapshot = self.withdraw(metadata.revision, &started).await;
+            return Err(fault);
+        }
 
         let digests = copy
             .files
@@ -175,6 +178,28 @@ impl EntryStream {
         list.write(serde_json::to_vec(&parts).expect("it is plain data"))
             .await?;
         Ok((parts, list.finish()))
+    }
+
+    /// Removes the new parts of an upload that failed to replace the metadata of `revision`, as when
+    /// another node was first. That failure may hide a success, so the current snapshot's parts stay.
+    async fn withdraw(&self, revision: u64, started: &[String]) -> Result<(), PartError> {
+        let (snapshot, mut metadata) = self.current_snapshot().await?;
+        if metadata.revision <= revision {
+            // The write may still be on its way, and after this one it cannot succeed.
+            self.nats.write_metadata(&mut metadata).await?;
+        }
+        let parts = match &snapshot.list {
+            Some(list) => self.nats.read_part_list(list).await?,
+            None => PartList::new(),
+        };
+        let current =
+            HashSet::<&String>::from_iter(parts.values().chain(&snapshot.list).map(|it| &it.id));
+        for id in started {
+            if !current.contains(id) {
+                self.nats.remove_chunks(id, u64::MAX).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Removes what this upload and any earlier ones have left, which may leave no room for the next.

@@ -29,6 +29,10 @@ const POLL: Duration = Duration::from_millis(2);
 /// A check reads several entries at once, and NATS drops a client that has 64 MiB waiting for it.
 const MAX_ENTRY_BYTES: usize = 1 << 20;
 
+fn max_entry_bytes(nats: &Nats) -> usize {
+    nats.max_entry_bytes().min(MAX_ENTRY_BYTES)
+}
+
 pub(super) enum NodeTask {
     Lone,
     Starting(Box<NodeSetup>),
@@ -150,7 +154,7 @@ impl Runtime {
             let catching_up = head.saturating_sub(applied);
             tokio::select! {
                 ended = self.apply_entries(&stream, tail, catching_up, &nats) => ended?,
-                ended = self.append_entries(&stream, appender) => ended?,
+                ended = self.append_entries(&stream, appender, &nats) => ended?,
                 Err(fault) = self.carry_gossip(&nats) => return Err(fault),
                 never = self.keep_up(&stream, &node.folder) => match never {},
             }
@@ -219,8 +223,7 @@ impl Runtime {
                 progress.note(left);
             }
             if count == catching_up {
-                let max_entry_bytes = nats.max_entry_bytes().min(MAX_ENTRY_BYTES);
-                let started = self.lock().core.start_proposing(max_entry_bytes);
+                let started = self.lock().core.start_proposing(max_entry_bytes(nats));
                 started.map_err(Fault::fatal)?;
             }
             let Some((sequence, entry)) = tail.next().await? else {
@@ -238,7 +241,7 @@ impl Runtime {
                 let before = state.core.binding().map(|it| it.sequence);
                 let applied = state.core.apply_entry(sequence, &entry);
                 // The writer must not get the lock first, or it would store half of an entry. One
-                // that was refused unread has changed nothing, so those before it can be flushed.
+                // that was refused as unreadable has changed nothing, so those before it can be flushed.
                 if let Err(error) = &applied
                     && state.core.binding().map(|it| it.sequence) != before
                 {
@@ -275,6 +278,7 @@ impl Runtime {
         &self,
         stream: &EntryStream,
         mut appender: Appender,
+        nats: &Nats,
     ) -> Result<(), Fault> {
         let mut reviews = interval(REVIEW_INTERVAL);
         reviews.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -292,9 +296,7 @@ impl Runtime {
                             return Ok(());
                         }
                         let entries = self.lock().core.entries_to_resend();
-                        for entry in entries {
-                            appender.send(entry).await;
-                        }
+                        appender.resend(entries).await;
                     }
                 }
                 () = self.0.wake_appender.notified() => {}
@@ -305,6 +307,8 @@ impl Runtime {
             }
             let entry = {
                 let mut state = self.lock();
+                // Each server has a `max_payload` of its own, and may come back with another.
+                state.core.follow_entry_limit(max_entry_bytes(nats));
                 let entry = state.take_entry();
                 held_until = state.cadence.deadline();
                 entry

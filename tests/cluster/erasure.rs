@@ -1,6 +1,7 @@
 //! What `history/erase` leaves of secrets on three nodes, and in NATS's own files.
 
 use super::*;
+use crate::nats::CHARTER;
 use crate::support::secrets::{CONFIG, Secrets};
 
 /// Node `c` is away meanwhile, and `a` is killed at a random point. With `returns_late`, `c` returns to
@@ -24,7 +25,11 @@ fn erase_on_three_nodes(nats: &Nats, returns_late: bool, patience: Duration) {
     a.restart();
     await_health(a);
     if returns_late {
-        a.wait_for_log(&["gone from the stream and the snapshots"]);
+        // The work falls to whichever node stored the last snapshot.
+        eventually("an erasure is gone from the stream", || {
+            let charter: Value = serde_json::from_str(&nats.stored(CHARTER)).unwrap();
+            (charter["erased"] != 0).then_some(())
+        });
     }
     c.restart();
     await_health(c);

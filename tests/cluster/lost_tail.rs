@@ -1,5 +1,6 @@
 //! NATS loses its last entries, which is done here by putting back an earlier copy of its store.
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::proxy::Proxy;
@@ -43,6 +44,39 @@ fn a_stream_that_has_gone_back_stops_its_nodes() {
     nats.servers[0].put_store_back();
     assert!(!node.wait().success());
     expect_advice(&node.log());
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn one_server_that_answers_from_an_old_state_is_not_believed() {
+    let mut nats = Nats::single();
+    let sound = &mut nats.servers[0];
+    let mut node = Setup::new(&config_for(
+        "a",
+        &[format!("nats://{}", sound.address)],
+        1,
+        "",
+    ))
+    .start();
+    await_health(&node);
+    node.stop();
+    sound.save_store();
+    let mut stale = sound.stale_twin();
+    let urls = [sound.address, stale.address].map(|it| format!("nats://{it}"));
+    node.set_config(&config_for("a", &urls, 1, ""));
+    node.restart();
+    await_health(&node);
+    ok(take_lock(&node, "first"));
+
+    // The node wakes to a closed connection with both servers up, and tries the other one first.
+    stale.start();
+    node.signal(Signal::STOP);
+    sound.kill();
+    sound.start();
+    node.signal(Signal::CONT);
+    node.wait_for_log(&["leaving a NATS server", "ends at entry"]);
+    await_health(&node);
+    assert_eq!(holder(&node), "first");
 }
 
 #[test]

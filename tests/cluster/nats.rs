@@ -10,12 +10,16 @@ use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
-use serde_json::Value;
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::eventually;
 
 pub const JETSTREAM: &str = "jetstream { store_dir: store, sync_interval: always }\n";
+
+/// The subject of the cluster metadata.
+pub const CHARTER: &str = "$O.caddis.C.charter";
 
 /// Dropping it kills the servers.
 pub struct Nats {
@@ -67,7 +71,12 @@ impl Nats {
             chown(&server.folder, Some(user), None).unwrap();
             server.user = Some(user);
         }
-        nats.started()
+        let nats = nats.started();
+        // A node that came during the first election might move on from its server.
+        eventually("JetStream has a leader", || {
+            nats.call("INFO", "")["error"].is_null().then_some(())
+        });
+        nats
     }
 
     /// `more` goes on in the `cluster` block.
@@ -113,17 +122,29 @@ impl Nats {
         assert!(self.servers[0].call(subject, body).unwrap()["seq"].is_u64());
     }
 
+    /// The body of a subject's last message in the store of snapshots.
+    pub fn stored(&self, subject: &str) -> String {
+        let request = json!({"last_by_subj": subject}).to_string();
+        let found = self.call("STREAM.MSG.GET.OBJ_caddis", &request);
+        let body = BASE64_STANDARD.decode(found["message"]["data"].as_str().unwrap());
+        String::from_utf8(body.unwrap()).unwrap()
+    }
+
     pub fn state(&self, stream: &str) -> Value {
         self.call(&format!("STREAM.INFO.{stream}"), "")["state"].take()
     }
 
     /// The server that leads the stream of entries.
     pub fn leader(&mut self) -> &mut Server {
-        let index: usize = eventually("the stream has a leader", || {
+        let index = self.leader_index();
+        &mut self.servers[index]
+    }
+
+    pub fn leader_index(&self) -> usize {
+        eventually("the stream has a leader", || {
             let info = self.call("STREAM.INFO.caddis", "");
             info["cluster"]["leader"].as_str()?.get(1..)?.parse().ok()
-        });
-        &mut self.servers[index]
+        })
     }
 }
 
@@ -184,6 +205,26 @@ impl Server {
             .status();
         assert!(copied.unwrap().success());
         self.start();
+    }
+
+    /// A server on its own, not yet started, that has what this one had at `save_store`.
+    pub fn stale_twin(&self) -> Self {
+        let twin = Self::new(JETSTREAM);
+        fs::rename(self.saved_store(), twin.store()).unwrap();
+        twin
+    }
+
+    /// Waits until this server reaches a leader of the stream, and one of JetStream's metadata.
+    pub fn await_leaders(&self) {
+        eventually("the stream has a leader", || {
+            let info = self.call("$JS.API.STREAM.INFO.caddis", "")?;
+            info["cluster"]["leader"].as_str().map(drop)
+        });
+        eventually("JetStream has a leader", || {
+            self.call("$JS.API.INFO", "")?["error"]
+                .is_null()
+                .then_some(())
+        });
     }
 
     /// Loses all that was written since `save_store`.

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::nats::JETSTREAM;
+use crate::nats::{CHARTER, JETSTREAM};
 use crate::support::{Broker, Setup, bulky, eventually};
 use crate::{Nats, await_health, config, history, joined, metric, ok};
 
@@ -141,4 +141,41 @@ fn a_part_that_the_snapshot_has_lost_is_sent_again() {
     await_health(&new);
     assert_eq!(metric(&new, "caddis_cluster_restore_bytes"), 0.0);
     assert_eq!(history(&new, "t"), history(&seed, "t"));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_damaged_snapshot_is_tried_again_though_no_node_runs() {
+    let nats = Nats::single();
+    let mut seed = joined(Setup::new(&config("a", &nats, "")));
+    seed.client("publisher").publish("t", "kept", 1);
+    seed.stop();
+    let charter: Value = serde_json::from_str(&nats.stored(CHARTER)).unwrap();
+    let id = charter["snapshot"]["list"]["id"].as_str().unwrap();
+    let subject = format!("$O.caddis.C.{id}");
+    let (list, purge) = (nats.stored(&subject), json!({"filter": subject}));
+    nats.call("STREAM.PURGE.OBJ_caddis", &purge.to_string());
+
+    let new = Setup::new(&config("b", &nats, "")).start();
+    await_fault(&new, "damaged", true);
+    new.wait_for_nth_log(2, &["restoring a snapshot"]);
+    nats.publish(&subject, &list);
+    await_health(&new);
+    await_fault(&new, "damaged", false);
+    assert_eq!(history(&new, "t").len(), 1);
+    assert_eq!(new.log().matches("ERROR").count(), 1);
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_node_follows_a_max_payload_that_falls_while_it_runs() {
+    let mut nats = Nats::single();
+    let node = joined(Setup::new(&config("a", &nats, "")));
+    let mut client = node.client("publisher");
+    nats.servers[0].kill();
+    nats.servers[0].configure(&format!("{JETSTREAM}max_payload: 16KB"));
+    nats.servers[0].start();
+    client.publish("t", "small", 1);
+    client.publish("t", bulky(1, 100_000), 1);
+    assert_eq!(history(&node, "t").len(), 2);
 }

@@ -16,6 +16,7 @@ struct Gate {
     is_cut: Mutex<bool>,
     changed: Condvar,
     is_clock_slow: AtomicBool,
+    cuts_at: Mutex<Option<&'static str>>,
 }
 
 impl Proxy {
@@ -45,6 +46,15 @@ impl Proxy {
         self.gate.changed.notify_all();
     }
 
+    /// Cuts once, just before this text would pass.
+    pub fn cut_at(&self, text: &'static str) {
+        *self.gate.cuts_at.lock().unwrap() = Some(text);
+    }
+
+    pub fn is_cut(&self) -> bool {
+        *self.gate.is_cut.lock().unwrap()
+    }
+
     /// Makes JetStream's answers come from the year 2000.
     pub fn set_clock_slow(&self, is_slow: bool) {
         self.gate.is_clock_slow.store(is_slow, Ordering::Relaxed);
@@ -57,6 +67,12 @@ impl Gate {
         let mut buffer = [0; 16 << 10];
         loop {
             let len = from.read(&mut buffer).unwrap_or(0);
+            let has_come = |text: &mut &str| {
+                (buffer[..len].windows(text.len())).any(|it| it == text.as_bytes())
+            };
+            if self.cuts_at.lock().unwrap().take_if(has_come).is_some() {
+                *self.is_cut.lock().unwrap() = true;
+            }
             drop((self.changed).wait_while(self.is_cut.lock().unwrap(), |is_cut| *is_cut));
             let field = br#""ts":""#;
             if self.is_clock_slow.load(Ordering::Relaxed)

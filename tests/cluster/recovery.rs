@@ -4,43 +4,76 @@
 use std::fs;
 use std::path::PathBuf;
 
-use serde_json::json;
-
 use crate::load::Load;
 use crate::nats::JETSTREAM;
 use crate::support::{Broker, Setup, caddis, eventually};
 use crate::{NAMES, Nats, await_health, config, history, joined, start_nodes};
 
-#[test]
 #[cfg(target_os = "linux")]
-#[ignore = "needs nats-server, ip, unshare and root"]
-fn nodes_leave_a_server_that_is_cut_off_from_its_peers_and_lose_nothing() {
-    let network = crate::network::Network::enter();
-    let mut nats = Nats::three_as_users();
-    // Each node starts on a server of its own, and learns of the others from that.
-    let nodes = [0, 1, 2].map(|index| {
-        let urls = &nats.urls()[index..=index];
-        Setup::new(&crate::config_for(NAMES[index], urls, 3, "")).start()
-    });
-    nodes.iter().for_each(await_health);
-    let load = Load::start(&nodes);
+mod partition {
+    use std::time::{Duration, Instant};
 
-    network.isolate(nats.leader());
-    load.await_progress();
+    use serde_json::json;
 
-    eventually("a node leaves its server", || {
-        let has_left = |node: &Broker| node.log().contains("leaving a NATS server");
-        nodes.iter().any(has_left).then_some(())
-    });
-    network.heal();
-    // The load's clients move on from a node that has lost touch, but the checks ask every node.
-    for node in &nodes {
-        eventually("the node serves again", || {
-            let reply = node.http().request("kv/get", json!({"key": "any"}));
-            (reply["ok"] == true).then_some(())
+    use super::*;
+    use crate::config_for;
+    use crate::network::Network;
+
+    /// One round of an election takes 4 to 9 s. A split vote needs another, and no lease covers that.
+    const ONE_ELECTION: Duration = Duration::from_secs(10);
+
+    /// Cuts off the server that is `place` after the stream's leader, and returns once the nodes have
+    /// got over that.
+    fn cut_off(network: &Network, nats: &Nats, place: usize) -> ([Broker; 3], Load) {
+        // Each node starts on a server of its own, and learns of the others from that.
+        let nodes = [0, 1, 2].map(|index| {
+            let urls = &nats.urls()[index..=index];
+            Setup::new(&config_for(NAMES[index], urls, 3, "")).start()
         });
+        nodes.iter().for_each(await_health);
+        let load = Load::start(&nodes);
+        let mut bystanders = [0, 1, 2].map(|node| nodes[node].client(NAMES[node]));
+
+        let (index, cut_at) = ((nats.leader_index() + place) % 3, Instant::now());
+        network.isolate(&nats.servers[index]);
+        nats.servers[(index + 1) % 3].await_leaders();
+        match cut_at.elapsed() {
+            took if took > ONE_ELECTION => eprintln!("NATS had no leader for {took:?}"),
+            _ => (bystanders.iter_mut()).for_each(|it| it.publish("still/here", "", 1)),
+        }
+        await_service(&nodes);
+        load.await_progress();
+        (nodes, load)
     }
-    load.check(&nodes);
+
+    /// The load's clients move on from a node that has lost touch, but the checks ask every node.
+    fn await_service(nodes: &[Broker]) {
+        for node in nodes {
+            eventually("the node serves", || {
+                let reply = node.http().request("kv/get", json!({"key": "any"}));
+                (reply["ok"] == true).then_some(())
+            });
+        }
+    }
+
+    #[test]
+    #[ignore = "needs nats-server, ip, unshare and root"]
+    fn nodes_keep_their_clients_and_lose_nothing_when_the_leader_is_cut_off() {
+        let (network, nats) = (Network::enter(), Nats::three_as_users());
+        let (nodes, load) = cut_off(&network, &nats, 0);
+        // The old leader comes back with entries that the others never got.
+        network.heal();
+        await_service(&nodes);
+        load.check(&nodes);
+    }
+
+    #[test]
+    #[ignore = "needs nats-server, ip, unshare and root"]
+    fn nodes_keep_their_clients_and_lose_nothing_when_a_follower_is_cut_off() {
+        let (network, nats) = (Network::enter(), Nats::three_as_users());
+        let (nodes, load) = cut_off(&network, &nats, 1);
+        load.check(&nodes);
+    }
 }
 
 fn data(node: &Broker, command: &str) -> String {

@@ -2,8 +2,10 @@
 
 use serde_json::json;
 
+use crate::nats::CHARTER;
+use crate::proxy::Proxy;
 use crate::support::{Broker, Setup, bulky, eventually};
-use crate::{Nats, config, history, joined};
+use crate::{Nats, config, config_for, history, joined};
 
 const MIB: u64 = 1 << 20;
 
@@ -46,4 +48,33 @@ fn a_finished_segment_is_sent_once_and_nats_holds_little_more_than_the_folder() 
     let [old, new] =
         [node, new].map(|it| it.http().request("history/info", json!({}))["earliest"].take());
     assert!(old.is_u64() && old == new, "{old} {new}");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_node_that_loses_the_race_to_store_a_snapshot_takes_its_parts_back() {
+    const MORE: &str = "stream_size = '1MiB'\n[history]\nexclude = ['noise']";
+    let nats = Nats::single();
+    let proxy = Proxy::to(nats.servers[0].address);
+    let urls = std::slice::from_ref(&proxy.url);
+    let mut node = joined(Setup::new(&config_for("a", urls, 1, MORE)));
+    let subjects = || {
+        let info = nats.call("STREAM.INFO.OBJ_caddis", r#"{"subjects_filter":">"}"#);
+        let subjects = info["state"]["subjects"].as_object().unwrap();
+        Vec::from_iter(subjects.keys().cloned())
+    };
+    let (before, mut client) = (subjects(), node.client("noisy"));
+    proxy.cut_at("HPUB $O.caddis.C.charter");
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            eventually("the upload is complete", || proxy.is_cut().then_some(()));
+            assert!(subjects().len() > before.len());
+            nats.publish(CHARTER, &nats.stored(CHARTER));
+            proxy.set_cut(false);
+        });
+        (0..30).for_each(|_| client.publish("noise", [0; 50_000], 1));
+    });
+    node.wait_for_log(&["is put off", "the charter was not written"]);
+    node.kill();
+    assert_eq!(subjects(), before);
 }

@@ -49,7 +49,7 @@ pub struct Incarnation {
     pub id: Option<u64>,
     /// When the node took the last entry that has been confirmed.
     confirmed_at: u64,
-    /// Whether it has been declared dead, or its join was stale.
+    /// Whether it has been declared dead, its join was stale, or NATS cannot take its next entries.
     is_out: bool,
     /// Whether its settings follow its join, and have yet to be read back. It serves nobody so long.
     pub(super) is_offering: bool,
@@ -230,6 +230,21 @@ impl Replica {
         if !is_whole {
             self.incarnation.is_offering = self.control(&Control::Configure(offer));
         }
+    }
+
+    /// Returns true if this incarnation ends by the new limit. Its entries count only in order, so
+    /// none can pass one that is now too large.
+    pub fn follow_entry_limit(&mut self, max_entry_bytes: usize) -> bool {
+        let ends =
+            self.incarnation.number != 0 && !self.proposals.set_max_entry_bytes(max_entry_bytes);
+        if ends {
+            tracing::warn!(
+                max_payload = max_entry_bytes,
+                "NATS's max_payload has fallen below an entry on its way, so this node joins again"
+            );
+            self.incarnation.is_out = true;
+        }
+        ends
     }
 
     pub(super) fn leave(&mut self) {

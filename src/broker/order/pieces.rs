@@ -49,6 +49,11 @@ impl Pieces {
         Ok(None)
     }
 
+    /// What has come of a node's unfinished command.
+    pub(super) fn so_far(&self, node: u64) -> &[u8] {
+        self.0.get(&node).map_or(&[][..], |it| &it.bytes)
+    }
+
     pub(super) fn remove(&mut self, journal: &mut Journal, node: u64) -> Option<Vec<u8>> {
         let command = self.0.remove(&node)?;
         (0..command.pieces).for_each(|index| journal.delete(rows::PIECES, &key_of(node, index)));

@@ -39,8 +39,12 @@ pub struct Proposals {
 }
 
 impl Proposals {
-    pub fn set_max_entry_bytes(&mut self, bytes: usize) {
-        self.max_command_bytes = bytes.saturating_sub(ENVELOPE_BYTES).max(2 * FRAMING_BYTES);
+    /// Returns false if the limit has fallen below an entry that is already made.
+    pub fn set_max_entry_bytes(&mut self, bytes: usize) -> bool {
+        let max = bytes.saturating_sub(ENVELOPE_BYTES).max(2 * FRAMING_BYTES);
+        std::mem::replace(&mut self.max_command_bytes, max) <= max
+            || (self.unsent.iter().all(|it| it.len() <= max)
+                && self.unconfirmed.iter().all(|it| it.len() <= bytes))
     }
 
     /// Whether a join that holds this many bytes fits an entry.

@@ -272,16 +272,15 @@ impl Replica {
             });
         }
         let (header, commands) = Header::decode(entry, sequence)?;
-        (self.cluster.binding.as_mut().expect("it is bound first")).sequence = sequence;
         let lineage = self.cluster.chain.lineage(&header, sequence);
-        let outcome = match lineage {
-            Lineage::Same => {
-                (self.admit_entry(&header, commands)).and_then(|counts| match counts {
-                    true => self.apply_commands(state, cx, &header, commands),
-                    false => Ok(()),
-                })
-            }
-            Lineage::Unknown | Lineage::Forked(_) => Ok(()),
+        let counts = lineage == Lineage::Same && self.admit_entry(&header, commands)?;
+        if counts {
+            self.check_readable(state, &header, commands, sequence)?;
+        }
+        (self.cluster.binding.as_mut().expect("it is bound first")).sequence = sequence;
+        let outcome = match counts {
+            true => self.apply_commands(state, cx, &header, commands),
+            false => Ok(()),
         };
         self.cluster.chain.extend(sequence, entry, cx.journal);
         self.cluster.store_binding(state, cx.journal);

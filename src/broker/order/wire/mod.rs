@@ -3,6 +3,7 @@
 //! A kind or a tag that has been released keeps its meaning for ever. A node that meets a kind that
 //! it does not know stops, and asks to be upgraded.
 
+mod check;
 mod decode;
 mod encode;
 

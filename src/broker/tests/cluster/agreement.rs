@@ -99,21 +99,55 @@ fn of_two_nodes_that_differ_only_the_later_one_stops() {
     assert_eq!(diverged(&mut rigs, 30), [1]);
 }
 
+/// The driver can then flush all that came before.
 #[test]
-fn a_command_of_an_unknown_kind_asks_for_an_upgrade() {
+fn an_entry_that_cannot_be_read_to_its_end_changes_nothing() {
+    const UNKNOWN: &[u8] = &[99, 0];
+    const CUT_SHORT: &[u8] = &[7];
+    const BAD_SETTINGS: &[u8] = &[2, 3, 1, 0xff, 0];
+    const UNKNOWN_IN_PIECES: &[u8] = &[43, 3, 1, 99, 4, 0, 0, 43, 3, 1, 0, 4, 1, 0];
+    for (end, is_newer) in [
+        (UNKNOWN, true),
+        (CUT_SHORT, false),
+        (BAD_SETTINGS, false),
+        (UNKNOWN_IN_PIECES, true),
+    ] {
+        let [mut rig] = started();
+        rig.skip(2_000);
+        rig.step_timers();
+        let sound = rig.core().next_entry().unwrap();
+        let mut entry = [&sound[..], end].concat();
+        let checksum = crc32fast::hash(&entry[5..]);
+        entry[1..5].copy_from_slice(&checksum.to_le_bytes());
+        let sequence = rig.core().binding().unwrap().sequence + 1;
+        let logged = rig.core().journal.unsealed_bytes();
+        match rig.core().apply_entry(sequence, &entry) {
+            Err(ReplicaError::Newer(at)) if is_newer => assert_eq!(at, sequence),
+            Err(ReplicaError::Corrupt(at)) if !is_newer => assert_eq!(at, sequence),
+            other => panic!("{end:?}: {other:?}"),
+        }
+        assert_eq!(rig.core().journal.unsealed_bytes(), logged);
+        rig.core().apply_entry(sequence, &sound).unwrap();
+    }
+}
+
+#[test]
+fn a_node_joins_again_only_if_the_limit_falls_below_an_entry_on_its_way() {
     let [mut rig] = started();
-    rig.skip(2_000);
-    rig.step_timers();
-    let mut entry = rig.core().next_entry().unwrap().to_vec();
-    entry.extend([99, 0]);
-    let checksum = crc32fast::hash(&entry[5..]);
-    entry[1..5].copy_from_slice(&checksum.to_le_bytes());
-    let sequence = rig.core().binding().unwrap().sequence + 1;
-    let outcome = rig.core().apply_entry(sequence, &entry);
-    assert!(
-        matches!(outcome, Err(ReplicaError::Newer(_))),
-        "{outcome:?}"
-    );
+    let is_member_after = |rig: &mut Rig, limit| {
+        rig.core().follow_entry_limit(limit);
+        rig.core().is_member()
+    };
+    rig.core().order.node().pad(&[0; 8_000]);
+    assert!(is_member_after(&mut rig, 8_150));
+    assert!(!is_member_after(&mut rig, 4_000));
+    rig.settle();
+    assert!(rig.core().is_member());
+
+    rig.core().order.node().pad(&[0; 8_000]);
+    let entries = Vec::from_iter(std::iter::from_fn(|| rig.core().next_entry()));
+    assert!(entries.len() > 2 && entries.iter().all(|it| it.len() <= 4_000));
+    assert!(!is_member_after(&mut rig, 2_000));
 }
 
 /// The figures are those of the released format 1, on which other nodes may have applied the same.
