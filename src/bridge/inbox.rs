@@ -97,9 +97,9 @@ impl Inbox {
     /// Takes a Caddis peer's answer, and returns what has it start sending.
     pub fn opened(&self, opened: &Opened) -> Stored {
         self.0.receiver.lock().peer = Some(opened.broker);
-        let position = (self.0.runtime).with_core(|it| it.received_from(self.0.run, opened.broker));
+        let bookmark = (self.0.runtime).with_core(|it| it.received_from(self.0.run, opened.broker));
         Stored {
-            position: position.flatten(),
+            bookmark: bookmark.flatten(),
         }
     }
 }

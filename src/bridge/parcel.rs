@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::broker::{Excerpt, is_bridged};
 use crate::config::BridgeRule;
-use crate::mqtt::bridge::{BridgePosition, BrokerId, Passage, Sequence};
+use crate::mqtt::bridge::{Bookmark, BrokerId, Passage, Sequence};
 
 /// One or more messages to send, in order and all of one epoch.
 pub struct Parcel {
@@ -19,7 +19,7 @@ pub struct Parcel {
 
 pub struct ParcelMessage<'a> {
     #[cfg(test)]
-    pub position: BridgePosition,
+    pub bookmark: Bookmark,
     /// What a Caddis peer is told of its position.
     pub sequence: Sequence,
     /// Only a retained message of format 1 has none.
@@ -43,21 +43,21 @@ impl Parcel {
         self.messages.entries.len()
     }
 
-    pub fn last_position(&self) -> BridgePosition {
-        (self.messages.entries.last()).map_or(self.messages.passed, |it| it.position)
+    pub fn last_bookmark(&self) -> Option<Bookmark> {
+        (self.messages.entries.last()).map(|it| it.bookmark(&self.messages.message(it)))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = ParcelMessage<'_>> {
         let mut last = self.after;
         self.messages.entries.iter().map(move |entry| {
-            let (message, position) = (self.messages.message(entry), entry.position);
-            let after = last.replace(position.index);
+            let message = self.messages.message(entry);
+            let (bookmark, after) = (entry.bookmark(&message), last.replace(entry.position.index));
             ParcelMessage {
                 #[cfg(test)]
-                position,
+                bookmark,
                 sequence: match self.is_probe {
                     true => Sequence::Probe,
-                    false => Sequence::At { position, after },
+                    false => Sequence::At { bookmark, after },
                 },
                 offset: entry.offset,
                 time: entry.time,

@@ -5,12 +5,13 @@ use std::collections::VecDeque;
 use crate::broker::{BridgeRun, BridgeStep, Core, Fetched, FetchedMessage, OwnedMessage};
 use crate::config::{BridgeConfig, BridgeRule};
 use crate::log::{Message, Ticket};
-use crate::mqtt::bridge::{BridgePosition, BrokerId, Open, Sequence, VERSION};
+use crate::mqtt::bridge::{Bookmark, BrokerId, Open, Sequence, VERSION};
 use crate::mqtt::{Publish, QoS};
 use crate::runtime::Attempt;
 
 /// No more is read from the peer while this much waits. While there is no room on disk, QoS 0 messages
-/// get only half of it, so that the link goes on and can drain the disk.
+/// get only half of it, so that the link goes on and can drain the disk. It is apart from
+/// `limits.max_buffered`, since it must hold all of a hub's window even where that limit is smaller.
 const MAX_BYTES: usize = 32 << 20;
 /// What a message takes in the queue beside its own bytes.
 const ENTRY_BYTES: usize = 96;
@@ -24,8 +25,8 @@ const NO_ROOM_RETRY_MS: u64 = 250;
 pub struct InboxProgress {
     /// How many more of the pushed messages may be acknowledged, oldest first.
     pub count: usize,
-    /// The position of the last that had one.
-    pub position: Option<BridgePosition>,
+    /// The bookmark of the last that had one.
+    pub bookmark: Option<Bookmark>,
 }
 
 pub struct Receiver {
@@ -48,8 +49,8 @@ fn size_of_fetched(fetched: &FetchedMessage) -> usize {
 }
 
 impl InboxProgress {
-    fn add(&mut self, count: usize, position: Option<BridgePosition>) {
-        (self.count, self.position) = (self.count + count, self.position.max(position));
+    fn add(&mut self, count: usize, bookmark: Option<Bookmark>) {
+        (self.count, self.bookmark) = (self.count + count, bookmark.or(self.bookmark));
     }
 }
 
@@ -91,9 +92,9 @@ impl Receiver {
     pub fn push(&mut self, rules: &[BridgeRule], publish: &Publish<'_>) {
         let is_of_link = self.peer.is_some() && publish.qos == QoS::AtMostOnce;
         let sequence = is_of_link.then(|| Sequence::split(&publish.properties));
-        let (properties, position, is_too_large) = match sequence.flatten() {
-            Some((rest, Sequence::At { position, .. })) => (rest, Some(position), false),
-            Some((rest, Sequence::TooLarge(position))) => (rest, Some(position), true),
+        let (properties, bookmark, is_too_large) = match sequence.flatten() {
+            Some((rest, Sequence::At { bookmark, .. })) => (rest, Some(bookmark), false),
+            Some((rest, Sequence::TooLarge(bookmark))) => (rest, Some(bookmark), true),
             Some((_, Sequence::Probe)) | None => (&*publish.properties, None, false),
         };
         // Only a Caddis peer knows our limit, and leaves the content out by itself.
@@ -102,7 +103,7 @@ impl Receiver {
             true => (&[][..], &[][..], true),
             false => (properties, publish.payload, is_too_large),
         };
-        let is_promised = position.is_some() || publish.qos > QoS::AtMostOnce;
+        let is_promised = bookmark.is_some() || publish.qos > QoS::AtMostOnce;
         if let Some((_, count)) = self.queue.back_mut()
             && !is_promised
             && self.retry_at.is_some()
@@ -124,7 +125,7 @@ impl Receiver {
         });
         let fetched = FetchedMessage {
             message,
-            position,
+            bookmark,
             is_too_large,
         };
         self.bytes += size_of_fetched(&fetched);
@@ -138,7 +139,7 @@ impl Receiver {
         while let Some((_, done)) =
             (self.unsynced).pop_front_if(|it| core.is_durable_for(run, it.0))
         {
-            self.stored.add(done.count, done.position);
+            self.stored.add(done.count, done.bookmark);
         }
         if self.stored == before {
             next
@@ -159,7 +160,7 @@ impl Receiver {
             let mut done = InboxProgress::default();
             for (fetched, pushes) in self.queue.drain(..taken) {
                 self.bytes -= size_of_fetched(&fetched);
-                done.add(pushes, fetched.position);
+                done.add(pushes, fetched.bookmark);
             }
             self.unsynced
                 .extend((taken > 0).then(|| (core.ticket(), done)));

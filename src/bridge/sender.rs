@@ -16,7 +16,7 @@ use crate::broker::{
 };
 use crate::config::BridgeRule;
 use crate::log::Ticket;
-use crate::mqtt::bridge::BridgePosition;
+use crate::mqtt::bridge::{Bookmark, BridgePosition};
 use crate::runtime::Attempt;
 
 /// Progress is reported when nothing is in flight, and meanwhile after this many messages or milliseconds.
@@ -59,6 +59,8 @@ pub struct Sender {
     preparing: (Option<u64>, Option<Ticket>),
     /// Whether the peer stores positions.
     is_exactly_once: bool,
+    /// What this connection's peer has stored, until the core has been told.
+    handshake: Option<Option<Bookmark>>,
     /// What has yet to be reported, and when the last report was.
     progress: BridgeProgress,
     reported_at: u64,
@@ -107,6 +109,7 @@ impl Sender {
             awaited_step: None,
             preparing: (None, None),
             is_exactly_once: false,
+            handshake: None,
             progress: BridgeProgress::default(),
             reported_at: 0,
             status: BridgeStatus::default(),
@@ -137,12 +140,11 @@ impl Sender {
     /// A connection has been made, and nothing is in flight.
     pub fn connected(&mut self, core: &mut Core, memory: PeerMemory) {
         self.is_exactly_once = memory != PeerMemory::Nothing;
-        if let PeerMemory::Position(stored) = memory {
+        if let PeerMemory::Bookmark(stored) = memory {
             self.accepted_ahead.clear();
-            stored
-                .into_iter()
-                .for_each(|it| self.suspects.forget_through(it));
-            self.awaited_step = core.step_bridge(self.run, BridgeStep::Handshake(stored));
+            stored.inspect(|it| self.suspects.forget_through(it.position));
+            self.handshake = Some(stored);
+            self.shake_hands(core);
         }
         tracing::info!(bridge = ?self.name, "a bridge has connected");
         self.status.is_connected = true;
@@ -150,6 +152,14 @@ impl Sender {
         self.status.error.take_if(|_| !self.suspects.has_first());
         self.connected_at = core.now().clock;
         self.report(core);
+    }
+
+    /// Returns false while the peer's bookmark has yet to be checked.
+    fn shake_hands(&mut self, core: &mut Core) -> bool {
+        if let Some(serial) = self.handshake.and_then(|it| core.shake_hands(self.run, it)) {
+            (self.handshake, self.awaited_step) = (None, Some(serial));
+        }
+        self.handshake.is_none()
     }
 
     /// The connection has ended or was never made. Returns how many milliseconds to wait.
@@ -164,7 +174,7 @@ impl Sender {
         } else {
             self.pause_ms = self.backoff.longer();
         }
-        self.status.is_connected = false;
+        (self.status.is_connected, self.handshake) = (false, None);
         self.note_error(&fault.why);
         self.in_flight.clear();
         self.is_halted = true;
@@ -208,7 +218,9 @@ impl Sender {
         if self.in_flight.is_empty() || clock >= self.reported_at + REPORT_MS {
             self.report(core);
         }
-        if !self.in_flight.is_empty() && (self.is_halted || self.limit.is_some()) {
+        if !self.shake_hands(core) {
+            return Attempt::Wait;
+        } else if !self.in_flight.is_empty() && (self.is_halted || self.limit.is_some()) {
             return self.wait();
         } else if std::mem::take(&mut self.is_halted) {
             self.resent_topics.clear();

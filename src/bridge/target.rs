@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::fmt::Display;
 
 use super::BridgeLink;
-use crate::mqtt::bridge::BridgePosition;
+use crate::mqtt::bridge::Bookmark;
 
 /// A kind of peer. It only carries messages: what to send, and when to try again, is the link's to say.
 pub trait Target: Send + 'static {
@@ -59,6 +59,6 @@ pub enum Verdict {
 pub enum PeerMemory {
     /// It gets each message at least once.
     Nothing,
-    /// It commits each message's position with the message, and this is the last.
-    Position(Option<BridgePosition>),
+    /// It commits each message's bookmark with the message, and this is the last.
+    Bookmark(Option<Bookmark>),
 }

@@ -5,7 +5,7 @@ use super::delivery::Excerpt;
 use super::state::{BridgeRules, BridgeStep, Command, ConsumerKey};
 
 use crate::log::Ticket;
-use crate::mqtt::bridge::{BridgePosition, BrokerId};
+use crate::mqtt::bridge::{Bookmark, BridgePosition, BrokerId};
 
 /// This broker's right to run a bridge. Once that has ended, calls with it do nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,6 +88,14 @@ impl Core {
         self.propose_for_bridge(run.number, step)
     }
 
+    /// Checks what a peer has stored, has that ordered as a step, and returns its serial. If the check
+    /// has to wait, there is none, and the bridge is woken.
+    pub fn shake_hands(&mut self, run: BridgeRun, stored: Option<Bookmark>) -> Option<u64> {
+        let key = self.key_of(run).filter(|_| self.is_running(run))?;
+        let step = self.deliver(|it, view| it.handshake_for(view, key, stored))?;
+        self.step_bridge(run, step)
+    }
+
     /// How many messages a step has stored or given up, once it and all earlier ones have been applied.
     pub fn bridge_step_outcome(&mut self, run: BridgeRun, serial: u64) -> Option<usize> {
         self.delivery.step_outcome(self.key_of(run)?, serial)
@@ -105,7 +113,7 @@ impl Core {
     }
 
     /// The last message that a bridge has stored from a Caddis peer.
-    pub fn received_from(&self, run: BridgeRun, peer: BrokerId) -> Option<BridgePosition> {
+    pub fn received_from(&self, run: BridgeRun, peer: BrokerId) -> Option<Bookmark> {
         let consumer = &self.state.consumers()[self.key_of(run)?];
         consumer.as_bridge().received_from(peer)
     }

@@ -44,6 +44,45 @@ impl BridgePosition {
     }
 }
 
+/// Tells a message from another that had its offset, before the sender's folder went back to a copy.
+///
+/// It is the Unix time in milliseconds, above a checksum. That of a retained message's position is 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fingerprint(pub u64);
+
+impl Fingerprint {
+    const CHECKSUM_BITS: u32 = 20;
+    /// The checksum covers the payload's length and this much of it, so a large one costs no more.
+    const CHECKED_BYTES: usize = 256;
+
+    #[inline]
+    pub fn of(time: u64, topic: &str, payload: &[u8]) -> Self {
+        let mut checksum = crc32fast::Hasher::new_with_initial(payload.len() as u32);
+        checksum.update(topic.as_bytes());
+        checksum.update(&payload[..payload.len().min(Self::CHECKED_BYTES)]);
+        let checksum = checksum.finalize() >> (u32::BITS - Self::CHECKSUM_BITS);
+        Self(time << Self::CHECKSUM_BITS | u64::from(checksum))
+    }
+
+    pub fn time(self) -> u64 {
+        self.0 >> Self::CHECKSUM_BITS
+    }
+}
+
+/// What a receiver stores with a message, and tells the sender at the next connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bookmark {
+    pub position: BridgePosition,
+    pub fingerprint: Fingerprint,
+}
+
+impl fmt::Display for Bookmark {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let BridgePosition { epoch, index } = self.position;
+        write!(out, "{epoch}.{index}.{}", self.fingerprint.0)
+    }
+}
+
 /// The name by which brokers know each other. It is made once, and stays with the data.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
@@ -90,7 +129,7 @@ pub struct Open {
 pub struct Opened {
     pub broker: BrokerId,
     /// The last message that it has stored from this bridge.
-    pub position: Option<BridgePosition>,
+    pub bookmark: Option<Bookmark>,
     /// How many messages the link may have unacknowledged, in place of Receive Maximum.
     pub window: u16,
 }
@@ -98,7 +137,7 @@ pub struct Opened {
 /// The last message that the connecting broker has stored. The first on a link starts the sending.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Stored {
-    pub position: Option<BridgePosition>,
+    pub bookmark: Option<Bookmark>,
 }
 
 /// The value of a message's [`POSITION`].
@@ -106,13 +145,13 @@ pub struct Stored {
 pub enum Sequence {
     /// The message is stored unless the receiver has it, or lacks the one at index `after`.
     At {
-        position: BridgePosition,
+        bookmark: Bookmark,
         after: Option<u64>,
     },
     /// The message is only judged, to learn whether its topic is allowed.
     Probe,
     /// The message stands for one that is larger than the receiver takes, and has only its topic.
-    TooLarge(BridgePosition),
+    TooLarge(Bookmark),
 }
 
 impl Sequence {
@@ -120,15 +159,12 @@ impl Sequence {
     pub fn put(self, out: &mut Vec<u8>) {
         let mut text = Digits::default();
         _ = match self {
-            Self::At {
-                position: BridgePosition { epoch, index },
-                after,
-            } => match after {
-                None => write!(text, "{epoch}.{index}"),
-                Some(after) => write!(text, "{epoch}.{index}.{after}"),
+            Self::At { bookmark, after } => match after {
+                None => write!(text, "{bookmark}"),
+                Some(after) => write!(text, "{bookmark}.{after}"),
             },
             Self::Probe => text.write_str("probe"),
-            Self::TooLarge(it) => write!(text, "{}.{}.too-large", it.epoch, it.index),
+            Self::TooLarge(bookmark) => write!(text, "{bookmark}.too-large"),
         };
         properties::put_user_property(out, POSITION, text.as_str());
     }
@@ -143,25 +179,29 @@ impl Sequence {
         if text == "probe" {
             return Some((rest, Self::Probe));
         }
-        let mut parts = text.splitn(3, '.');
+        let mut parts = text.splitn(4, '.');
         let position = BridgePosition {
             epoch: parts.next()?.parse().ok()?,
             index: parts.next()?.parse().ok()?,
         };
+        let bookmark = Bookmark {
+            position,
+            fingerprint: Fingerprint(parts.next()?.parse().ok()?),
+        };
         let after = match parts.next() {
-            Some("too-large") => return Some((rest, Self::TooLarge(position))),
+            Some("too-large") => return Some((rest, Self::TooLarge(bookmark))),
             after => after.map(str::parse).transpose().ok()?,
         };
-        Some((rest, Self::At { position, after }))
+        Some((rest, Self::At { bookmark, after }))
     }
 }
 
-/// Room for three numbers or a time, so that writing those allocates nothing.
-struct Digits([u8; 64], usize);
+/// Room for four numbers or a time, so that writing those allocates nothing.
+struct Digits([u8; 84], usize);
 
 impl Default for Digits {
     fn default() -> Self {
-        Self([0; 64], 0)
+        Self([0; 84], 0)
     }
 }
 

@@ -14,7 +14,9 @@ mod stand_in;
 mod to_caddis;
 mod webhook;
 
+use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
@@ -48,6 +50,13 @@ fn await_error(broker: &Broker, text: &str) -> String {
         let error = status(broker)["error"].as_str()?.to_owned();
         error.contains(text).then_some(error)
     })
+}
+
+/// Replaces a folder with a plain copy of another.
+fn copy_folder(from: &Path, to: &Path) {
+    _ = fs::remove_dir_all(to);
+    let copied = Command::new("cp").arg("-a").args([from, to]).status();
+    assert!(copied.unwrap().success());
 }
 
 /// Makes a CA, and certificates for the server and for the user `site`.

@@ -1,7 +1,6 @@
 //! Bridges to PostgreSQL.
 
 use std::fs;
-use std::process::Command;
 
 use super::database::{DATABASE_PASSWORD, Database};
 use super::ledger::Ledger;
@@ -82,12 +81,7 @@ fn a_commit_whose_answer_is_lost_and_a_second_sender_repeat_nothing() {
     edge.stop();
     let mut twin = Broker::with_config(&config);
     twin.stop();
-    fs::remove_dir_all(twin.data_dir()).unwrap();
-    let copied = Command::new("cp")
-        .arg("-a")
-        .args([edge.data_dir(), twin.data_dir()])
-        .status();
-    assert!(copied.unwrap().success());
+    copy_folder(&edge.data_dir(), &twin.data_dir());
     database.query("ALTER TABLE messages ADD CHECK (message_offset % 500 > 0 OR pg_sleep(0.05) IS NOT NULL) NOT VALID");
     edge.restart();
     twin.restart();
@@ -97,6 +91,31 @@ fn a_commit_whose_answer_is_lost_and_a_second_sender_repeat_nothing() {
     }
     ledger.assert_exactly_once(&numbers(&database));
     assert!((edge.log() + &twin.log()).contains("moved by another connection"));
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn what_a_sender_accepts_after_going_back_to_a_plain_copy_arrives() {
+    let database = Database::start();
+    let proxy = Proxy::to(database.address);
+    let mut edge = Broker::with_config(&bridge_at(proxy.address, ""));
+    await_status(&edge, "connected", true);
+    edge.stop();
+    copy_folder(&edge.data_dir(), &edge.path("copy"));
+    edge.restart();
+    let mut ledger = Ledger::on("t/1");
+    ledger.write(&mut edge.client("device"), 10);
+    await_status(&edge, "pending", 0);
+
+    edge.stop();
+    proxy.cut();
+    copy_folder(&edge.path("copy"), &edge.data_dir());
+    edge.restart();
+    ledger.write(&mut edge.client("device"), 30);
+    proxy.lead_to(database.address);
+    await_status(&edge, "pending", 0);
+    ledger.assert_exactly_once(&numbers(&database));
+    edge.wait_for_log(&["must have been restored"]);
 }
 
 #[test]
@@ -210,7 +229,7 @@ fn tls_verifies_the_server_and_a_user_who_may_only_write_is_enough() {
     database.query(
         "ALTER SYSTEM SET ssl = on; REVOKE CREATE ON SCHEMA public FROM caddis, public;
          CREATE TABLE messages (id serial, source text, message_offset bigint, time timestamptz, topic varchar(99), payload bytea, json jsonb);
-         CREATE TABLE caddis_positions (source text, bridge text, epoch bigint, index bigint, PRIMARY KEY (source, bridge));
+         CREATE TABLE caddis_positions (source text, bridge text, epoch bigint, index bigint, fingerprint bigint, PRIMARY KEY (source, bridge));
          GRANT INSERT ON messages TO caddis; GRANT USAGE ON messages_id_seq TO caddis;
          GRANT SELECT, INSERT, UPDATE ON caddis_positions TO caddis",
     );

@@ -76,7 +76,7 @@ impl MqttSession {
         if !config.inward.is_empty() {
             self.send_json(STORED_TOPIC, QoS::AtMostOnce, &stored);
         }
-        Ok(PeerMemory::Position(opened.position))
+        Ok(PeerMemory::Bookmark(opened.bookmark))
     }
 
     async fn subscribe(&mut self, rules: &[BridgeRule]) -> Result<(), HandshakeError> {

@@ -169,8 +169,8 @@ impl MqttSession {
             stored = inbox.stored() => stored,
         };
         (self.inbound).acknowledge(stored.count, &mut self.connection.output);
-        if let position @ Some(_) = stored.position {
-            self.send_json(STORED_TOPIC, QoS::AtMostOnce, &Stored { position });
+        if let bookmark @ Some(_) = stored.bookmark {
+            self.send_json(STORED_TOPIC, QoS::AtMostOnce, &Stored { bookmark });
         }
         Ok(())
     }

@@ -98,7 +98,7 @@ impl PostgresTarget {
         let (source, name) = (link.broker().to_string(), link.name().to_owned());
         let opening = Tables::open(client, &self.table, source, name, deadline / 2);
         let mut tables = within(deadline, opening).await.map_err(LinkFault::new)?;
-        link.connected(PeerMemory::Position(tables.position))
+        link.connected(PeerMemory::Bookmark(tables.bookmark))
             .await?;
         let mut size = BatchSize::new(MAX_ROWS, deadline);
         loop {

@@ -8,11 +8,11 @@ use std::time::{Duration, UNIX_EPOCH};
 use tokio_postgres::binary_copy::BinaryCopyInWriter;
 use tokio_postgres::error::{DbError, SqlState};
 use tokio_postgres::types::Type;
-use tokio_postgres::{Client, Statement};
+use tokio_postgres::{Client, Row, Statement};
 
 use super::jsonb;
 use crate::bridge::Parcel;
-use crate::mqtt::bridge::BridgePosition;
+use crate::mqtt::bridge::{Bookmark, BridgePosition, Fingerprint};
 
 const COLUMNS: [(&str, Type); 6] = [
     ("source", Type::TEXT),
@@ -22,7 +22,7 @@ const COLUMNS: [(&str, Type); 6] = [
     ("payload", Type::BYTEA),
     ("json", Type::JSONB),
 ];
-const POSITION_COLUMNS: &str = "source text, bridge text, epoch bigint NOT NULL, index bigint NOT NULL, PRIMARY KEY (source, bridge)";
+const POSITION_COLUMNS: &str = "source text, bridge text, epoch bigint NOT NULL, index bigint NOT NULL, fingerprint bigint NOT NULL, PRIMARY KEY (source, bridge)";
 
 #[derive(Debug, thiserror::Error)]
 pub enum TableError {
@@ -68,7 +68,7 @@ pub struct Tables {
     copy: Statement,
     advance: Statement,
     /// What this connection last read or wrote.
-    pub position: Option<BridgePosition>,
+    pub bookmark: Option<Bookmark>,
 }
 
 fn quote(name: &str) -> String {
@@ -102,6 +102,15 @@ async fn check_columns(client: &Client, table: &str, names: &str) -> Result<(), 
     Ok(())
 }
 
+fn read_bookmark(row: &Row) -> Result<Bookmark, TableError> {
+    let number = |column: usize| row.try_get(column).map(i64::cast_unsigned);
+    let (epoch, index) = (number(0)?, number(1)?);
+    Ok(Bookmark {
+        position: BridgePosition { epoch, index },
+        fingerprint: Fingerprint(number(2)?),
+    })
+}
+
 impl Tables {
     /// `table` may start with a schema and a dot. A transaction whose client is silent for `patience` is
     /// ended by the server, so that a half-open link does not keep the position locked.
@@ -125,19 +134,15 @@ impl Tables {
         create_if_missing(&client, &positions, POSITION_COLUMNS).await?;
         check_columns(&client, &table, &names).await?;
 
-        let select =
-            format!("SELECT epoch, index FROM {positions} WHERE source = $1 AND bridge = $2");
-        let position = match client.query_opt(&select, &[&source, &bridge]).await? {
-            Some(row) => Some(BridgePosition {
-                epoch: row.try_get::<_, i64>(0)?.cast_unsigned(),
-                index: row.try_get::<_, i64>(1)?.cast_unsigned(),
-            }),
-            None => None,
-        };
+        let select = format!(
+            "SELECT epoch, index, fingerprint FROM {positions} WHERE source = $1 AND bridge = $2"
+        );
+        let row = client.query_opt(&select, &[&source, &bridge]).await?;
+        let bookmark = row.as_ref().map(read_bookmark).transpose()?;
         let copy = format!("COPY {table} ({names}) FROM STDIN (FORMAT binary)");
         let advance = format!(
-            "INSERT INTO {positions} AS stored VALUES ($1, $2, $3, $4) ON CONFLICT (source, bridge) \
-             DO UPDATE SET epoch = $3, index = $4 WHERE stored.epoch = $5 AND stored.index = $6"
+            "INSERT INTO {positions} AS stored VALUES ($1, $2, $3, $4, $5) ON CONFLICT (source, bridge) \
+             DO UPDATE SET epoch = $3, index = $4, fingerprint = $5 WHERE stored.epoch = $6 AND stored.index = $7"
         );
         // A commit has to be on the server's disk before the broker lets its messages go.
         let begin = format!(
@@ -152,7 +157,7 @@ impl Tables {
             source,
             bridge,
             begin,
-            position,
+            bookmark,
         })
     }
 
@@ -161,27 +166,28 @@ impl Tables {
     /// The position moves only from where this connection knows it. So if an earlier connection's
     /// commit arrives late, or another node sends too, only one of them adds the rows.
     pub async fn insert(&mut self, parcels: &[Parcel]) -> Result<(), TableError> {
-        let position = parcels.last().map(Parcel::last_position);
+        let bookmark = parcels.last().and_then(Parcel::last_bookmark);
         self.client.batch_execute(&self.begin).await?;
         self.copy_rows(parcels).await?;
-        let parts = |it: Option<BridgePosition>| {
-            it.map(|it| (it.epoch.cast_signed(), it.index.cast_signed()))
-                .unzip()
+        let parts = |it: Bookmark| {
+            [it.position.epoch, it.position.index, it.fingerprint.0]
+                .map(|it| Some(it.cast_signed()))
         };
-        let (new, old) = (parts(position), parts(self.position));
+        let [new, old] = [bookmark, self.bookmark].map(|it| it.map_or([None; 3], parts));
         let values = [
             &self.source as _,
             &self.bridge as _,
-            &new.0 as _,
-            &new.1 as _,
-            &old.0 as _,
-            &old.1 as _,
+            &new[0] as _,
+            &new[1] as _,
+            &new[2] as _,
+            &old[0] as _,
+            &old[1] as _,
         ];
         if self.client.execute(&self.advance, &values).await? != 1 {
             return Err(TableError::Overtaken);
         }
         self.client.batch_execute("COMMIT").await?;
-        self.position = position;
+        self.bookmark = bookmark;
         Ok(())
     }
 

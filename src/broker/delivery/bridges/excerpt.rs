@@ -8,7 +8,7 @@ use crate::broker::memory::Shared;
 use crate::broker::notice::Durability;
 use crate::broker::state::{ConsumerKey, DeadLetter, DropCause, OwnedMessage, View};
 use crate::log::{Message, Messages, Offset};
-use crate::mqtt::bridge::BridgePosition;
+use crate::mqtt::bridge::{Bookmark, BridgePosition, Fingerprint};
 
 /// Messages that follow each other in what a bridge sends, all of one epoch. It shares their bytes.
 pub struct Excerpt {
@@ -34,6 +34,21 @@ pub struct ExcerptEntry {
 pub(super) fn seconds_left(message: &Message<'_>, clock: u64) -> Option<u32> {
     let seconds = message.expires_at?.saturating_sub(clock).div_ceil(1000);
     Some(seconds.try_into().unwrap_or(u32::MAX))
+}
+
+impl ExcerptEntry {
+    /// What a peer stores with the entry's message.
+    #[inline]
+    pub fn bookmark(&self, message: &Message<'_>) -> Bookmark {
+        Bookmark {
+            position: self.position,
+            // An epoch's retained messages are fixed when it begins, so every copy has the same.
+            fingerprint: match self.position.is_retained() {
+                true => Fingerprint::default(),
+                false => Fingerprint::of(self.time, message.topic, message.payload),
+            },
+        }
+    }
 }
 
 impl Excerpt {

@@ -14,8 +14,8 @@ use crate::broker::state::{
 };
 use crate::log::Ticket;
 use crate::mqtt::bridge::{
-    BridgePosition, OPEN_TOPIC, OPENED_TOPIC, Open, Opened, Passage, STORED_TOPIC, Sequence,
-    Stored, VERSION,
+    Bookmark, BridgePosition, OPEN_TOPIC, OPENED_TOPIC, Open, Opened, Passage, STORED_TOPIC,
+    Sequence, Stored, VERSION,
 };
 use crate::mqtt::encode::OutgoingPublish;
 use crate::mqtt::{Publish, QoS, Version, Violation, topic};
@@ -40,11 +40,19 @@ pub enum LinkPacket<'p> {
 /// The sending of a served bridge on one connection.
 pub struct ServedLink {
     pub bridge: ConsumerKey,
-    /// The serial of the step that gave the state the peer's position, once the peer has told it.
-    handshake: Option<u64>,
+    handshake: Handshake,
     passed: Option<BridgePosition>,
     in_flight: VecDeque<SentExcerpt>,
     bytes: usize,
+}
+
+#[derive(Clone, Copy)]
+enum Handshake {
+    Awaited,
+    /// The peer has said what it has stored, which has yet to be checked.
+    Told(Option<Bookmark>),
+    /// The step with this serial tells the state.
+    Proposed(u64),
 }
 
 struct SentExcerpt {
@@ -80,7 +88,7 @@ impl Delivery {
             (_, STORED_TOPIC, QoS::AtMostOnce) => {
                 let stored: Stored = serde_json::from_slice(publish.payload)
                     .map_err(|_| Violation::protocol("a bridge's position cannot be read"))?;
-                self.take_stored(view, turn.key, stored.position);
+                self.take_stored(view, turn.key, stored.bookmark);
             }
             _ => return Ok(LinkPacket::Ordinary),
         }
@@ -150,7 +158,7 @@ impl Delivery {
         if let Some(bridge) = view.served_bridge(view.sessions()[session].number) {
             self.connections[key].outgoing().link = Some(Box::new(ServedLink {
                 bridge,
-                handshake: None,
+                handshake: Handshake::Awaited,
                 passed: None,
                 in_flight: VecDeque::new(),
                 bytes: 0,
@@ -165,15 +173,17 @@ impl Delivery {
         self.connections[key].outgoing.as_mut()?.link.as_deref_mut()
     }
 
-    fn take_stored(&mut self, view: &View<'_>, key: ConnectionKey, stored: Option<BridgePosition>) {
+    fn take_stored(&mut self, view: &View<'_>, key: ConnectionKey, stored: Option<Bookmark>) {
         let Some(link) = self.served_link(key) else {
             return;
         };
         let (bridge, mut progress) = (link.bridge, BridgeProgress::default());
-        if link.handshake.is_none() {
-            let serial = self.propose_bridge_step(view, bridge, BridgeStep::Handshake(stored));
-            return (self.served_link(key).into_iter()).for_each(|it| it.handshake = Some(serial));
+        if matches!(link.handshake, Handshake::Awaited) {
+            link.handshake = Handshake::Told(stored);
+            self.shake_hands(view, key);
+            return;
         }
+        let stored = stored.map(|it| it.position);
         while let Some(sent) = link.in_flight.pop_front_if(|it| Some(it.last) <= stored) {
             link.bytes -= sent.bytes;
             (progress.through, progress.delivered) = (Some(sent.passed), Some(sent.last));
@@ -182,6 +192,20 @@ impl Delivery {
         if progress.through.is_some() {
             self.propose_bridge_step(view, bridge, BridgeStep::Advance(progress));
         }
+    }
+
+    /// Takes a link's handshake as far as it can go now, and returns its step's serial once there is one.
+    fn shake_hands(&mut self, view: &View<'_>, key: ConnectionKey) -> Option<u64> {
+        let link = self.served_link(key)?;
+        let (bridge, stored) = match link.handshake {
+            Handshake::Awaited => return None,
+            Handshake::Told(stored) => (link.bridge, stored),
+            Handshake::Proposed(serial) => return Some(serial),
+        };
+        let step = self.handshake_for(view, bridge, stored)?;
+        let serial = self.propose_bridge_step(view, bridge, step);
+        self.served_link(key)?.handshake = Handshake::Proposed(serial);
+        Some(serial)
     }
 
     /// Sends an excerpt down a link, if it has room. Returns whether there may be more.
@@ -195,7 +219,8 @@ impl Delivery {
         let Some(link) = link.filter(|it| has_room && it.bytes < WINDOW_BYTES) else {
             return false;
         };
-        let (bridge, handshake, after) = (link.bridge, link.handshake, link.passed);
+        let (bridge, after) = (link.bridge, link.passed);
+        let handshake = self.shake_hands(view, key);
         if handshake.is_none_or(|serial| self.step_outcome(bridge, serial).is_none()) {
             return false;
         }
@@ -232,7 +257,8 @@ impl Delivery {
         let (peer, mut properties) = (self.connections[key].peer, Vec::new());
         let (mut last, mut count, mut bytes) = (None, 0, 0);
         for entry in &excerpt.entries {
-            let (message, position) = (excerpt.message(entry), entry.position);
+            let message = excerpt.message(entry);
+            let bookmark = entry.bookmark(&message);
             let passage = Passage {
                 time: entry.time,
                 is_bridged: is_bridged(&message),
@@ -241,7 +267,7 @@ impl Delivery {
             properties.clear();
             passage.put(message.properties, &mut properties);
             Sequence::At {
-                position,
+                bookmark,
                 after: None,
             }
             .put(&mut properties);
@@ -256,7 +282,7 @@ impl Delivery {
             let mut stub = Vec::new();
             if !peer.accepts(packet.len(peer.version)) {
                 // The peer makes a dead letter of this, so that its operator learns what is missing.
-                Sequence::TooLarge(position).put(&mut stub);
+                Sequence::TooLarge(bookmark).put(&mut stub);
                 (packet.trailing_properties, packet.payload) = (&stub, &[]);
                 self.count_drop_for(view, key, DropCause::TooLarge);
             }
@@ -268,7 +294,7 @@ impl Delivery {
             self.write_shared(key, Lane::Delivery, Ticket::default(), |out, sharing| {
                 sharing.put(out, &packet, peer.version, backing)
             });
-            (last, count, bytes) = (Some(position), count + 1, bytes + len);
+            (last, count, bytes) = (Some(entry.position), count + 1, bytes + len);
         }
         self.stats.messages_sent += count;
         Some(SentExcerpt {

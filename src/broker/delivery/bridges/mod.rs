@@ -4,6 +4,7 @@
 //! sends on its session's connection (`link.rs`).
 
 mod excerpt;
+mod handshake;
 mod link;
 mod refill;
 mod report;

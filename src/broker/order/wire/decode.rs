@@ -14,7 +14,7 @@ use crate::broker::state::{
 };
 use crate::log::codec::Malformed;
 use crate::log::{Message, Ticket, Trim, Trims};
-use crate::mqtt::bridge::{BridgePosition, BrokerId, Sequence};
+use crate::mqtt::bridge::{Bookmark, BridgePosition, BrokerId, Fingerprint, Sequence};
 use crate::mqtt::{QoS, Reason, Subscribe, SubscribeOptions, Unsubscribe};
 use crate::store::script::{Plan, Script};
 
@@ -217,8 +217,11 @@ fn decode_for_client<'p, 'a>(
                 form => {
                     let (epoch, index) = (fields.number(21)?, fields.number(22)?);
                     let after = Some(fields.number(23)?).filter(|_| form == 3);
-                    let position = BridgePosition { epoch, index };
-                    ClientAction::Relay(publication, Sequence::At { position, after })
+                    let bookmark = Bookmark {
+                        position: BridgePosition { epoch, index },
+                        fingerprint: Fingerprint(fields.added(24)?),
+                    };
+                    ClientAction::Relay(publication, Sequence::At { bookmark, after })
                 }
             }
         }

@@ -166,11 +166,12 @@ fn put_for_client(out: &mut Vec<u8>, number: u64, epoch: u64, command: &ClientAc
             let fields = put_publication(&mut fields, publication);
             match *sequence {
                 Sequence::Probe | Sequence::TooLarge(_) => fields.number(20, 1_u8),
-                Sequence::At { position, after } => fields
+                Sequence::At { bookmark, after } => fields
                     .number(20, 2 + u8::from(after.is_some()))
-                    .number(21, position.epoch)
-                    .number(22, position.index)
-                    .number(23, after.unwrap_or(0)),
+                    .number(21, bookmark.position.epoch)
+                    .number(22, bookmark.position.index)
+                    .number(23, after.unwrap_or(0))
+                    .number(24, bookmark.fingerprint.0),
             }
         }
         ClientAction::OpenLink(request) => fields

@@ -370,6 +370,15 @@ impl Backlog {
             .flat_map(move |range| range.start.max(start)..range.end)
     }
 
+    /// The last queued offset that is not above `end`.
+    pub fn last_through(&self, end: Offset) -> Option<Offset> {
+        // A chunk keeps its id when its first offsets are removed, so the one before it counts too.
+        let begun = self.chunks.partition_point(|chunk| chunk.id <= end);
+        let near = self.ranges_after(begun.saturating_sub(2));
+        let last = near.take_while(|range| range.start <= end).last()?;
+        Some(end.min(last.end - 1))
+    }
+
     /// Reports the chunks that have gone (`None`) or changed since the last call.
     pub fn store(&mut self, mut write: impl FnMut(Offset, Option<&[u8]>)) {
         self.encode_tail();

@@ -63,6 +63,10 @@ fn behaves_as_a_plain_queue_also_across_storage() {
             .map(|(offset, _)| *offset)
             .filter(|&it| it >= offset / 2);
         assert!(backlog.offsets_from(offset / 2).eq(later), "seed {seed}");
+        for end in [0, offset, rng.u64(..=offset), rng.u64(offset / 2..=offset)] {
+            let last = model.iter().map(|it| it.0).rfind(|&it| it <= end);
+            assert_eq!(backlog.last_through(end), last, "seed {seed}");
+        }
         store(&mut backlog);
         assert!(backlog.stored_chunks().eq(stored.keys().copied()));
         let mut restored = Backlog::default();

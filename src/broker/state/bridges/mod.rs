@@ -28,7 +28,7 @@ use super::{
     rows,
 };
 use crate::log::{Message, Offset};
-use crate::mqtt::bridge::{BridgePosition, BrokerId};
+use crate::mqtt::bridge::{Bookmark, BridgePosition, BrokerId};
 
 use receive::Sources;
 
@@ -62,7 +62,7 @@ pub struct Bridge {
     /// The secret that goes with its position at a Caddis peer. It is 0 until a node has run it.
     pub token: u64,
     /// The last message stored from each Caddis peer, the latest peer last.
-    inbound: Vec<(BrokerId, BridgePosition)>,
+    inbound: Vec<(BrokerId, Bookmark)>,
     /// The id of the node that runs it.
     pub runner: Option<u64>,
     pub status: BridgeStatus,
@@ -100,7 +100,7 @@ pub fn is_bridged(message: &Message<'_>) -> bool {
 
 impl Bridge {
     /// The last message that has been stored from a Caddis peer.
-    pub fn received_from(&self, peer: BrokerId) -> Option<BridgePosition> {
+    pub fn received_from(&self, peer: BrokerId) -> Option<Bookmark> {
         let known = self.inbound.iter().find(|it| it.0 == peer);
         known.map(|it| it.1)
     }

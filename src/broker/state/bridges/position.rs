@@ -245,6 +245,7 @@ impl State {
         cx: &mut Context<'_>,
         key: ConsumerKey,
         stored: Option<BridgePosition>,
+        has_diverged: bool,
     ) {
         let (head, consumer) = (cx.journal.next_offset(), &mut self.consumers[key]);
         let bridge = consumer.bridge_mut();
@@ -254,7 +255,9 @@ impl State {
             index: head,
         };
         match stored {
-            Some(stored) if stored >= unused => self.overtake_peer(cx, key, stored),
+            Some(stored) if stored >= unused || has_diverged && bridge.is_current(stored) => {
+                self.overtake_peer(cx, key, stored, has_diverged)
+            }
             _ if stored < bridge.delivered && (stored.is_some() || is_same_peer) => {
                 self.rewind(cx, key, stored)
             }
@@ -280,15 +283,22 @@ impl State {
         self.bridge_changed(cx, key);
     }
 
-    /// The peer has a position that this broker has yet to use, so this one has been restored.
-    fn overtake_peer(&mut self, cx: &Context<'_>, key: ConsumerKey, stored: BridgePosition) {
+    /// The peer has a position that this broker has yet to use, or has used for another message. So this
+    /// one has been restored.
+    fn overtake_peer(
+        &mut self,
+        cx: &Context<'_>,
+        key: ConsumerKey,
+        stored: BridgePosition,
+        has_diverged: bool,
+    ) {
         let consumer = &mut self.consumers[key];
         tracing::warn!(
             bridge = ?consumer.name,
-            "the peer is ahead of this broker, which must have been restored: it takes what follows as new"
+            "this broker must have been restored, since it does not know the last message that the peer has from it: what is pending goes as new"
         );
         // Only the original can have handed out such an offset, and it had sent all before it.
-        if !stored.is_retained() && self.timeline.is_forgotten(stored.index) {
+        if !has_diverged && !stored.is_retained() && self.timeline.is_forgotten(stored.index) {
             let epoch = consumer.as_bridge().epoch;
             consumer.pass(BridgePosition { epoch, ..stored }, cx.journal.next_offset());
         }

@@ -14,7 +14,7 @@ use crate::broker::state::{
 };
 use crate::log::codec::{Decoder, Encode, Malformed};
 use crate::log::{Journal, Message};
-use crate::mqtt::bridge::{BridgePosition, BrokerId, Sequence, has_passed};
+use crate::mqtt::bridge::{Bookmark, BridgePosition, BrokerId, Fingerprint, Sequence, has_passed};
 use crate::mqtt::{QoS, Reason};
 
 /// How many positions a user may have whose sessions have ended, and how many all users may.
@@ -38,7 +38,7 @@ pub struct FetchedMessage {
     /// It has its local topic, and its `expires_at` counts from the command's time. There is none if no
     /// rule carries the topic.
     pub message: Option<OwnedMessage>,
-    pub position: Option<BridgePosition>,
+    pub bookmark: Option<Bookmark>,
     /// Whether it only stands for a message that is larger than this broker takes.
     pub is_too_large: bool,
 }
@@ -52,7 +52,7 @@ struct BridgeSource {
     session: u64,
     /// Whether that session has ended, or opened another.
     is_left: bool,
-    position: Option<BridgePosition>,
+    bookmark: Option<Bookmark>,
 }
 
 /// The senders' positions. Each session holds one at most, and those that none holds are bounded.
@@ -72,8 +72,8 @@ impl Sources {
         self.by_key.len()
     }
 
-    pub fn position(&self, key: u64) -> Option<BridgePosition> {
-        self.by_key.get(&key)?.position
+    pub fn bookmark(&self, key: u64) -> Option<Bookmark> {
+        self.by_key.get(&key)?.bookmark
     }
 
     /// Has a session hold the position with this key.
@@ -83,7 +83,7 @@ impl Sources {
                 user,
                 session,
                 is_left: false,
-                position: self.position(key),
+                bookmark: self.bookmark(key),
             };
             self.set(key, None);
             self.leave(journal, session);
@@ -130,7 +130,11 @@ impl Sources {
         let (source, row) = (&self.by_key[&key], &mut self.row);
         row.clear();
         row.put_varints([source.user, source.session << 1 | u64::from(source.is_left)]);
-        stored::put_position(row, source.position);
+        stored::put_position(row, source.bookmark.map(|it| it.position));
+        let fingerprint = source.bookmark.map_or(0, |it| it.fingerprint.0);
+        if fingerprint != 0 {
+            row.put_varint(fingerprint);
+        }
         journal.put(rows::BRIDGE_SOURCES, &key.to_be_bytes(), row);
     }
 
@@ -138,11 +142,16 @@ impl Sources {
         let decode = |row| {
             let input = &mut Decoder::new(row);
             let (user, holder) = (input.varint()?, input.varint()?);
+            let position = stored::decode_position(input)?;
+            let fingerprint = Fingerprint(if input.is_empty() { 0 } else { input.varint()? });
             Ok(BridgeSource {
                 user,
                 session: holder >> 1,
                 is_left: holder & 1 == 1,
-                position: stored::decode_position(input)?,
+                bookmark: position.map(|position| Bookmark {
+                    position,
+                    fingerprint,
+                }),
             })
         };
         self.set(key, row.map(decode).transpose()?);
@@ -184,12 +193,13 @@ impl State {
             reason: Reason::IMPLEMENTATION_SPECIFIC_ERROR,
             why,
         };
-        let Sequence::At { position, after } = sequence else {
+        let Sequence::At { bookmark, after } = sequence else {
             return publication.refusal.map_or(Ok(()), Err);
         };
         let key = self.bridges.sources.held.get(&session);
         let key = *key.ok_or(out_of_turn("the link is not open"))?;
-        let stored = self.bridges.sources.position(key);
+        let position = bookmark.position;
+        let stored = self.bridges.sources.bookmark(key).map(|it| it.position);
         if Some(position) <= stored {
             return Ok(());
         } else if after.map(|index| BridgePosition { index, ..position }) > stored {
@@ -205,7 +215,7 @@ impl State {
             self.publish(cx, &message);
         }
         let sources = &mut self.bridges.sources;
-        (sources.by_key.entry(key)).and_modify(|it| it.position = Some(position));
+        (sources.by_key.entry(key)).and_modify(|it| it.bookmark = Some(bookmark));
         sources.store(cx.journal, key);
         Ok(())
     }
@@ -226,19 +236,20 @@ impl State {
         let mut taken = 0;
         for FetchedMessage {
             message,
-            position,
+            bookmark,
             is_too_large,
         } in &fetched.messages
         {
-            let is_new = position.is_none() || *position > stored;
+            let is_new =
+                (bookmark.zip(stored)).is_none_or(|(new, old)| new.position > old.position);
             if let Some(message) = message.as_ref().map(OwnedMessage::get)
                 && is_new
-                && !(position.is_some() && self.has_been_here(&message))
+                && !(bookmark.is_some() && self.has_been_here(&message))
                 && !self.take_fetched(cx, key, message, *is_too_large)
             {
                 break;
             }
-            (stored, taken) = (stored.max(*position), taken + 1);
+            (stored, taken) = (bookmark.filter(|_| is_new).or(stored), taken + 1);
         }
         if let Some((peer, stored)) = fetched.peer.zip(stored) {
             let inbound = &mut self.consumers[key].bridge_mut().inbound;

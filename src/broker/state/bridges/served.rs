@@ -84,7 +84,7 @@ impl State {
         self.serve(cx, key, request);
         let opened = Opened {
             broker: self.bridges.id.unwrap_or(request.broker),
-            position: self.bridges.sources.position(request.source),
+            bookmark: self.bridges.sources.bookmark(request.source),
             window: WINDOW,
         };
         cx.emit(self, Event::LinkOpened(key, opened));

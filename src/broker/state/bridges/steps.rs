@@ -21,7 +21,11 @@ pub enum BridgeStep {
     Release,
     Status(BridgeStatus),
     /// Gives the last position that the peer has stored, at the start of a connection.
-    Handshake(Option<BridgePosition>),
+    Handshake {
+        stored: Option<BridgePosition>,
+        /// Whether the peer had that from another past, so that it may lack messages before it.
+        has_diverged: bool,
+    },
     Advance(BridgeProgress),
     /// Gives up on the message at this position, which is the next.
     DeadLetter(BridgePosition, DeadLetter),
@@ -94,7 +98,10 @@ impl State {
                 consumer.bridge_mut().status = status.clone();
                 self.bridge_changed(cx, key);
             }
-            &BridgeStep::Handshake(stored) => self.take_handshake(cx, key, stored),
+            &BridgeStep::Handshake {
+                stored,
+                has_diverged,
+            } => self.take_handshake(cx, key, stored, has_diverged),
             BridgeStep::DeadLetter(position, letter) => {
                 if consumer.is_owed(*position) && self.give_up(cx, key, letter) {
                     self.consumers[key].pass(*position, head);

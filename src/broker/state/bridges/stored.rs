@@ -9,7 +9,7 @@ use crate::broker::state::rows::{
 };
 use crate::broker::state::{ConsumerKey, Context, DeadLetter, Lookup, OwnedMessage, Start, State};
 use crate::log::codec::{Decoder, Encode, Malformed};
-use crate::mqtt::bridge::{BridgePosition, BrokerId};
+use crate::mqtt::bridge::{Bookmark, BridgePosition, BrokerId, Fingerprint};
 use crate::mqtt::position::Position;
 
 type Decoded<T> = Result<T, Malformed>;
@@ -39,6 +39,19 @@ pub(super) fn decode_position(input: &mut Decoder<'_>) -> Decoded<Option<BridgeP
     decode_option(input, |input| {
         let (epoch, index) = (input.varint()?, input.varint()?);
         Ok(BridgePosition { epoch, index })
+    })
+}
+
+fn put_bookmark(out: &mut Vec<u8>, bookmark: Bookmark) {
+    let BridgePosition { epoch, index } = bookmark.position;
+    out.put_varints([epoch, index, bookmark.fingerprint.0]);
+}
+
+fn decode_bookmark(input: &mut Decoder<'_>) -> Decoded<Bookmark> {
+    let (epoch, index) = (input.varint()?, input.varint()?);
+    Ok(Bookmark {
+        position: BridgePosition { epoch, index },
+        fingerprint: Fingerprint(input.varint()?),
     })
 }
 
@@ -150,8 +163,9 @@ impl Bridge {
         put_position(out, self.delivered);
         put_option(out, self.refill.as_ref(), |out, it| it.encode(out));
         out.put_varint(self.token);
-        out.put_list(&self.inbound, |out, (peer, position)| {
-            out.put_varints([peer.0, position.epoch, position.index]);
+        out.put_list(&self.inbound, |out, &(peer, bookmark)| {
+            out.put_varint(peer.0);
+            put_bookmark(out, bookmark);
         });
         out.put_varints([self.counts.sent, self.counts.received, self.counts.dead]);
         if let Some(runner) = self.runner.filter(|_| has_runner) {
@@ -181,10 +195,7 @@ impl Bridge {
             delivered: decode_position(input)?,
             refill: decode_option(input, Refill::decode)?,
             token: input.varint()?,
-            inbound: input.list(|it| {
-                let (peer, epoch, index) = (it.varint()?, it.varint()?, it.varint()?);
-                Ok((BrokerId(peer), BridgePosition { epoch, index }))
-            })?,
+            inbound: input.list(|it| Ok((BrokerId(it.varint()?), decode_bookmark(it)?)))?,
             counts: BridgeCounts {
                 sent: input.varint()?,
                 received: input.varint()?,
@@ -209,9 +220,13 @@ impl BridgeStep {
                 out.put_u8(2);
                 status.encode(out);
             }
-            Self::Handshake(stored) => {
+            Self::Handshake {
+                stored,
+                has_diverged,
+            } => {
                 out.put_u8(3);
                 put_position(out, *stored);
+                out.put_u8((*has_diverged).into());
             }
             Self::Advance(progress) => {
                 out.put_u8(4);
@@ -234,7 +249,7 @@ impl BridgeStep {
                 out.put_u8(7);
                 put_option(out, fetched.peer, |out, it| out.put_varint(it.0));
                 out.put_list(&fetched.messages, |out, it| {
-                    put_position(out, it.position);
+                    put_option(out, it.bookmark, put_bookmark);
                     out.put_u8(it.is_too_large.into());
                     put_option(out, it.message.as_ref(), |out, message| {
                         out.put_bytes(message.topic());
@@ -253,7 +268,10 @@ impl BridgeStep {
             },
             1 => Self::Release,
             2 => Self::Status(BridgeStatus::decode(input)?),
-            3 => Self::Handshake(decode_position(input)?),
+            3 => Self::Handshake {
+                stored: decode_position(input)?,
+                has_diverged: input.u8()? != 0,
+            },
             4 => Self::Advance(BridgeProgress {
                 through: decode_position(input)?,
                 delivered: decode_position(input)?,
@@ -277,7 +295,7 @@ impl BridgeStep {
                 peer: decode_option(input, |it| it.varint().map(BrokerId))?,
                 messages: input.list(|input| {
                     Ok(FetchedMessage {
-                        position: decode_position(input)?,
+                        bookmark: decode_option(input, decode_bookmark)?,
                         is_too_large: input.u8()? != 0,
                         message: decode_option(input, |it| {
                             OwnedMessage::restore(it.bytes()?, it.bytes()?)

@@ -120,9 +120,9 @@ fn read(
         Incoming::Publish { publish, .. } if publish.topic == OPENED_TOPIC => {
             let opened: Opened = serde_json::from_slice(publish.payload).unwrap();
             connection.receiver.peer = Some(opened.broker);
-            let position = rig.core().received_from(running.run, opened.broker);
-            tell_stored(peer, connection.link, Stored { position });
-            (running.sender).connected(rig.core(), PeerMemory::Position(opened.position));
+            let bookmark = rig.core().received_from(running.run, opened.broker);
+            tell_stored(peer, connection.link, Stored { bookmark });
+            (running.sender).connected(rig.core(), PeerMemory::Bookmark(opened.bookmark));
         }
         Incoming::Publish { publish, .. } => connection.receiver.push(config.inward(), &publish),
         Incoming::Ack { ack, .. } if !connection.is_open && !ack.reason.is_failure() => {
@@ -157,8 +157,8 @@ fn write(
     };
     let has_moved = |attempt| matches!(attempt, Attempt::Done(()) | Attempt::Retry(0));
     let has_stored = has_moved(connection.receiver.poll(rig.core()));
-    if let position @ Some(_) = std::mem::take(&mut connection.receiver.stored).position {
-        tell_stored(peer, connection.link, Stored { position });
+    if let bookmark @ Some(_) = std::mem::take(&mut connection.receiver.stored).bookmark {
+        tell_stored(peer, connection.link, Stored { bookmark });
     }
     let room = window - connection.in_flight.len();
     let parcel = match (room > 0).then(|| running.sender.poll(rig.core(), room)) {

@@ -10,7 +10,7 @@ use crate::auth::{Identity, Policy};
 use crate::broker::tests::client::{Got, clean, durable, message, retained};
 use crate::broker::tests::rig::{Link, Rig};
 use crate::config::BridgeConfig;
-use crate::mqtt::bridge::{BridgePosition, OPEN_TOPIC, Sequence, VIA};
+use crate::mqtt::bridge::{Bookmark, BridgePosition, Fingerprint, OPEN_TOPIC, Sequence, VIA};
 use crate::mqtt::properties::put_user_property;
 use crate::mqtt::{Publish, Reason};
 
@@ -285,9 +285,12 @@ pub fn open(rig: &mut Rig, client_id: &str, token: &str) -> Link {
 }
 
 pub fn relay(rig: &mut Rig, link: Link, topic: &str, index: u64) -> Reason {
-    let (mut properties, position) = (Vec::new(), BridgePosition { epoch: 1, index });
+    let mut properties = Vec::new();
     Sequence::At {
-        position,
+        bookmark: Bookmark {
+            position: BridgePosition { epoch: 1, index },
+            fingerprint: Fingerprint(index),
+        },
         after: None,
     }
     .put(&mut properties);

@@ -1,5 +1,6 @@
 //! Bridges on virtual time: the core with the real retry loop, and peers in memory.
 
+mod copies;
 mod courier;
 mod driver;
 mod links;

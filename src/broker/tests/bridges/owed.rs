@@ -170,7 +170,7 @@ fn a_seek_repeats_or_lets_go_and_what_it_finds_is_owed() {
     publish(&mut rig, "t/1", &["4"]);
     sink.settle(&mut rig);
     assert_eq!(sink.payloads()[4..], ["4"]);
-    assert!(sink.rows.is_sorted_by_key(|it| it.position));
+    assert!(sink.rows.is_sorted_by_key(|it| it.bookmark.position));
     for (fields, code) in [
         (json!({"name": "c", "from": "latest"}), "not-found"),
         (json!({"name": "b", "from": "999999999999"}), "bad-request"),
@@ -268,7 +268,7 @@ fn a_restored_peer_gets_again_what_history_holds_and_another_peer_does_not() {
     assert_eq!(sink.payloads(), ["retained", "1", "2", "3"]);
     for kept in [2, 1, 0] {
         sink.rows.truncate(kept);
-        sink.position = sink.rows.last().map(|it| it.position);
+        sink.bookmark = sink.rows.last().map(|it| it.bookmark);
         sink.cut(0, &mut rig);
         sink.advance(&mut rig, 500);
         assert_eq!(sink.rows, all, "{kept}");
@@ -303,7 +303,7 @@ fn a_restored_sender_repeats_nothing_and_its_new_messages_count() {
         publish(&mut copy, "t", &["3"]);
         sink.settle(&mut copy);
         assert_eq!(sink.payloads(), ["1", "2", "3"], "{has_sought}");
-        assert!(sink.rows.is_sorted_by_key(|it| it.position));
+        assert!(sink.rows.is_sorted_by_key(|it| it.bookmark.position));
     }
 }
 

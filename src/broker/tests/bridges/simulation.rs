@@ -17,17 +17,18 @@ const STEPS: usize = 5000;
 /// The receiver refuses a payload that is longer than this, which makes a dead letter.
 const MAX_PAYLOAD: usize = 20;
 
-struct Sites {
+pub struct Sites {
     rng: Rng,
     /// The edge's nodes, and the cloud's.
-    rigs: [Vec<Rig>; 2],
+    pub rigs: [Vec<Rig>; 2],
     courier: Courier,
     publishers: [Option<(usize, Link)>; 2],
     published: usize,
 }
 
 impl Sites {
-    fn new(seed: u64) -> Self {
+    /// The seed's bits 2 and 4 make clusters of the edge and of the cloud.
+    pub fn new(seed: u64) -> Self {
         let bridge = bridge_with(json!({"out": [{"filter": "0/#"}], "in": [{"filter": "1/#"}]}));
         let mut rigs = [2, 4].map(|bit| match seed & bit {
             0 => vec![Rig::stopped(seed)],
@@ -120,6 +121,10 @@ impl Sites {
             rig.seat.iter_mut().for_each(|it| it.is_cut_off = false);
             rig.start().unwrap();
         }
+        self.run(seconds);
+    }
+
+    pub fn run(&mut self, seconds: u64) {
         for _ in 0..seconds * 2 {
             loop {
                 self.rigs.iter_mut().for_each(|it| settle_all(it));
@@ -135,7 +140,7 @@ impl Sites {
         }
     }
 
-    fn stored(&self, site: usize, prefix: &str) -> Vec<&[u8]> {
+    pub fn stored(&self, site: usize, prefix: &str) -> Vec<&[u8]> {
         let logged = self.rigs[site][0].history.values();
         (logged
             .filter(|it| it.topic.starts_with(prefix))

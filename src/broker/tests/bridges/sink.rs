@@ -6,12 +6,12 @@ use super::driver::{Driver, Running};
 use crate::bridge::{LinkFault, PeerMemory, Verdict};
 use crate::broker::tests::rig::Rig;
 use crate::config::BridgeConfig;
-use crate::mqtt::bridge::BridgePosition;
+use crate::mqtt::bridge::Bookmark;
 use crate::runtime::Attempt;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Row {
-    pub position: BridgePosition,
+    pub bookmark: Bookmark,
     pub offset: Option<u64>,
     pub topic: String,
     pub payload: String,
@@ -25,7 +25,7 @@ pub type Judge = Box<dyn FnMut(&[Row]) -> Result<Verdict, ()>>;
 pub struct Sink {
     pub driver: Driver<Option<SinkConnection>>,
     pub keeps_position: bool,
-    pub position: Option<BridgePosition>,
+    pub bookmark: Option<Bookmark>,
     pub rows: Vec<Row>,
     pub judge: Judge,
     pub batch_size: usize,
@@ -34,8 +34,8 @@ pub struct Sink {
 }
 
 pub struct SinkConnection {
-    /// The position as this connection last read or wrote it.
-    known: Option<BridgePosition>,
+    /// The bookmark as this connection last read or wrote it.
+    known: Option<Bookmark>,
     batch: Vec<Row>,
     verdict: Option<Verdict>,
 }
@@ -45,7 +45,7 @@ impl Sink {
         Self {
             driver: Driver::new(config),
             keeps_position,
-            position: None,
+            bookmark: None,
             rows: Vec::new(),
             judge: Box::new(|_| Ok(Verdict::Accepted)),
             batch_size: 100,
@@ -82,12 +82,12 @@ impl Sink {
                 return false;
             }
             let memory = match self.keeps_position {
-                true => PeerMemory::Position(self.position),
+                true => PeerMemory::Bookmark(self.bookmark),
                 false => PeerMemory::Nothing,
             };
             running.sender.connected(rig.core(), memory);
             running.link = Some(SinkConnection {
-                known: self.position,
+                known: self.bookmark,
                 batch: Vec::new(),
                 verdict: None,
             });
@@ -98,16 +98,16 @@ impl Sink {
         } else if let Some(last) = connection.batch.last() {
             self.batches += 1;
             match (self.judge)(&connection.batch) {
-                _ if connection.known != self.position => {
+                _ if connection.known != self.bookmark => {
                     running.fail(rig, &LinkFault::new("another connection has written"));
                 }
                 Err(()) => running.fail(rig, &LinkFault::hung_up("hung up")),
                 Ok(verdict) => {
                     if verdict == Verdict::Accepted {
-                        self.position = Some(last.position).filter(|_| self.keeps_position);
+                        self.bookmark = Some(last.bookmark).filter(|_| self.keeps_position);
                         self.rows.extend_from_slice(&connection.batch);
                     }
-                    (connection.known, connection.verdict) = (self.position, Some(verdict));
+                    (connection.known, connection.verdict) = (self.bookmark, Some(verdict));
                 }
             }
         } else {
@@ -116,7 +116,7 @@ impl Sink {
                 attempt => return matches!(attempt, Attempt::Retry(0)),
             };
             connection.batch.extend(parcel.iter().map(|it| Row {
-                position: it.position,
+                bookmark: it.bookmark,
                 offset: it.offset,
                 topic: it.topic.into(),
                 payload: String::from_utf8_lossy(it.payload).into(),
