@@ -60,6 +60,11 @@ impl BridgeLink {
         self.run.broker
     }
 
+    /// The size of the largest message that this broker takes from the peer.
+    pub fn max_packet_size(&self) -> usize {
+        self.run.max_packet_size
+    }
+
     /// A target says this once in each `run`, when it has logged in, before it asks for messages.
     pub async fn connected(&mut self, memory: PeerMemory) -> Result<(), LinkFault> {
         (self

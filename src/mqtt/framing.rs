@@ -126,6 +126,11 @@ pub fn announced_len(input: &[u8]) -> Option<usize> {
 }
 
 #[inline]
+pub fn starts_with_publish(input: &[u8]) -> bool {
+    (input.first()).is_some_and(|it| it & first_byte::TYPE == first_byte::PUBLISH)
+}
+
+#[inline]
 pub fn starts_with_subscribe(input: &[u8]) -> bool {
     input.first() == Some(&first_byte::SUBSCRIBE)
 }

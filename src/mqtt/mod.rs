@@ -23,7 +23,8 @@ mod wire;
 
 pub use connect::{Connect, Will};
 pub use framing::{
-    Frame, MAX_PACKET_SIZE, announced_len, frame, starts_with_subscribe, truncated_frame,
+    Frame, MAX_PACKET_SIZE, announced_len, frame, starts_with_publish, starts_with_subscribe,
+    truncated_frame,
 };
 pub use packet::{Ack, AckKind, Disconnect, Packet};
 pub use publish::Publish;

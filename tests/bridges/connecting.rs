@@ -129,7 +129,7 @@ fn check_reads_every_file_and_connects_nowhere() {
 #[test]
 fn a_fetched_message_over_the_packet_limit_is_a_dead_letter() {
     // In 3.1.1 the hub counts as any other broker.
-    for (version, left_out_by_hub) in [("5", 1.0), ("3.1.1", 0.0)] {
+    for (version, left_out_by_hub) in [("5", 2.0), ("3.1.1", 0.0)] {
         let hub = Broker::start();
         let bridge = bridge_to(
             &hub.url("mqtt"),
@@ -140,10 +140,12 @@ fn a_fetched_message_over_the_packet_limit_is_a_dead_letter() {
         let mut device = edge.client("device");
         device.subscribe("down", 1);
         device.subscribe("$dead/#", 1);
-        let (large, fitting) = (bulky(0, 70_000), bulky(1, 60_000));
+        let [large, huge, fitting] = [70_000, 500_000, 60_000].map(|size| bulky(0, size));
         hub.client("operator")
-            .publish_all("down", [&large, &fitting], 1);
-        assert_eq!(device.receive_on("$dead/bridge/link/down").text(), "");
+            .publish_all("down", [&large, &huge, &fitting], 1);
+        for _ in [large, huge] {
+            assert_eq!(device.receive_on("$dead/bridge/link/down").text(), "");
+        }
         assert_eq!(device.receive_on("down").text(), fitting);
         let drops = hub.metric("caddis_messages_dropped_total{cause=\"too-large\"}");
         assert_eq!(drops, left_out_by_hub);

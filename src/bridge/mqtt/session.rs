@@ -89,7 +89,13 @@ impl InboundMessages {
 }
 
 impl MqttSession {
-    pub(super) fn new(connection: MqttConnection, config: &MqttConfig, link: &BridgeLink) -> Self {
+    pub(super) fn new(
+        mut connection: MqttConnection,
+        config: &MqttConfig,
+        link: &BridgeLink,
+    ) -> Self {
+        // The inbox keeps only the topic of such a message, for its dead letter.
+        connection.input.cut_messages_over(link.max_packet_size());
         let terms = &connection.terms;
         let versions = properties::user_property(&terms.properties, bridge::VERSIONS);
         let caddis = (versions.is_some_and(bridge::is_spoken)).then(|| link.broker());

@@ -11,17 +11,17 @@ use tokio::time::{Instant, Interval, MissedTickBehavior, timeout, timeout_at};
 
 use super::Dialer;
 use super::dialer::Socket;
-use crate::mqtt::client::{self, BrokerTerms, Incoming};
+use super::input::{PacketInput, READ_SIZE};
+use crate::mqtt::client::{self, BrokerTerms};
 use crate::mqtt::encode::OutgoingPublish;
 use crate::mqtt::{self, Ack, AckKind, Connect, Disconnect, Packet, Reason, Version, Violation};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-const READ_SIZE: usize = 64 * 1024;
 /// There is no room for another message while this much is still to be written.
 const MAX_QUEUED_BYTES: usize = 256 * 1024;
 /// A buffer that a large packet has grown beyond this is given back once it is empty.
-const MAX_IDLE_CAPACITY: usize = 4 * MAX_QUEUED_BYTES;
+pub(super) const MAX_IDLE_CAPACITY: usize = 4 * MAX_QUEUED_BYTES;
 
 /// Why there is no connection, or no longer one.
 #[derive(Debug, thiserror::Error)]
@@ -49,42 +49,6 @@ pub(crate) enum LinkError {
 /// A reason code with its reason string, if there is one.
 pub(crate) fn explain(reason: Reason, why: Option<&str>) -> String {
     why.map_or_else(|| reason.to_string(), |why| format!("{reason}: {why}"))
-}
-
-/// What has been read. It holds one packet, of any size that MQTT allows, and one read more.
-pub(crate) struct PacketInput {
-    version: Version,
-    bytes: Vec<u8>,
-    /// How much of `bytes` has been handed out.
-    consumed: usize,
-}
-
-impl PacketInput {
-    /// The next packet that has arrived whole. A refusal or a DISCONNECT is an error.
-    #[inline]
-    pub(crate) fn next(&mut self) -> Result<Option<Incoming<'_>>, LinkError> {
-        let Some(frame) = mqtt::frame(&self.bytes[self.consumed..], mqtt::MAX_PACKET_SIZE)? else {
-            return Ok(None);
-        };
-        self.consumed += frame.len();
-        match Incoming::decode(frame, self.version)? {
-            Incoming::Refused { reason, why } => {
-                Err(LinkError::Refused(reason, explain(reason, why)))
-            }
-            Incoming::Disconnect { reason, why } => {
-                Err(LinkError::Disconnected(reason, explain(reason, why)))
-            }
-            packet => Ok(Some(packet)),
-        }
-    }
-
-    fn make_room(&mut self) {
-        self.bytes.drain(..std::mem::take(&mut self.consumed));
-        if self.bytes.is_empty() {
-            self.bytes.shrink_to(MAX_IDLE_CAPACITY);
-        }
-        self.bytes.reserve(READ_SIZE);
-    }
 }
 
 /// What is still to be written.
@@ -177,11 +141,7 @@ impl MqttConnection {
 
     fn new(socket: Box<dyn Socket>, version: Version) -> Self {
         Self {
-            input: PacketInput {
-                version,
-                bytes: Vec::new(),
-                consumed: 0,
-            },
+            input: PacketInput::new(version),
             output: PacketOutput {
                 version,
                 bytes: Vec::new(),
@@ -201,7 +161,7 @@ impl MqttConnection {
     async fn read_connack(&mut self) -> Result<BrokerTerms, LinkError> {
         loop {
             if let Some(frame) = mqtt::frame(&self.input.bytes, READ_SIZE)? {
-                let terms = BrokerTerms::decode(frame, self.input.version);
+                let terms = BrokerTerms::decode(frame, self.version());
                 self.input.next()?;
                 return Ok(terms?);
             }
@@ -266,7 +226,7 @@ impl MqttConnection {
         (self.output).queue(&Packet::Disconnect(Disconnect::default()));
         let until_closed = async {
             while self.exchange().await.is_ok() {
-                self.input.consumed = self.input.bytes.len();
+                self.input.discard();
             }
         };
         // The work is done, so a broker that lingers is no failure.

@@ -3,6 +3,7 @@
 
 mod connection;
 mod dialer;
+mod input;
 mod upgrade;
 
 pub(crate) use connection::{LinkError, MqttConnection, PacketOutput, explain};
