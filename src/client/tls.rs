@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio_rustls::rustls::crypto::aws_lc_rs;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
-use crate::config::{BridgeTls, FileError, certificates, private_key};
+use crate::config::{ClientTls, FileError, certificates, private_key};
 
 /// The PEM files of an outgoing connection.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,8 +38,8 @@ impl TlsPaths<'_> {
     }
 }
 
-impl<'a> From<&'a BridgeTls> for TlsPaths<'a> {
-    fn from(tls: &'a BridgeTls) -> Self {
+impl<'a> From<&'a ClientTls> for TlsPaths<'a> {
+    fn from(tls: &'a ClientTls) -> Self {
         Self {
             ca: tls.ca.as_deref(),
             identity: tls.cert.as_deref().zip(tls.key.as_deref()),

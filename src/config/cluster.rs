@@ -9,7 +9,7 @@ use hyper::Uri;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
-use super::value;
+use super::{ClientTls, value};
 
 /// The `[cluster]` table. Every key has a default, so that variables can set them one by one.
 #[derive(Clone, Debug, Deserialize)]
@@ -30,7 +30,7 @@ pub(crate) struct Cluster {
     pub stream_size: u64,
     #[serde(deserialize_with = "value::some_path")]
     pub credentials: Option<PathBuf>,
-    pub tls: Option<ClusterTls>,
+    pub tls: Option<ClientTls>,
 }
 
 impl Default for Cluster {
@@ -66,24 +66,11 @@ impl Cluster {
             return Err(("cluster.monitor", cause));
         }
         match &self.tls {
-            Some(tls) if tls.cert.is_some() != tls.key.is_some() => {
-                Err(("cluster.tls", "cert and key go together"))
-            }
-            _ => Ok(()),
+            Some(tls) if tls.alpn.is_some() => Err(("cluster.tls.alpn", "is for bridges only")),
+            Some(tls) => tls.check().map_err(|cause| ("cluster.tls", cause)),
+            None => Ok(()),
         }
     }
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct ClusterTls {
-    /// The authorities to trust, or `None` for those of the system.
-    #[serde(deserialize_with = "value::some_path")]
-    pub ca: Option<PathBuf>,
-    #[serde(deserialize_with = "value::some_path")]
-    pub cert: Option<PathBuf>,
-    #[serde(deserialize_with = "value::some_path")]
-    pub key: Option<PathBuf>,
 }
 
 /// A NATS server's URL. It may hold a password, so it shows only its host and port.

@@ -2,6 +2,7 @@
 
 mod auth;
 mod bridge;
+mod client_tls;
 mod cluster;
 mod file;
 mod history;
@@ -18,9 +19,8 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 pub(crate) use auth::{Auth, HttpLogin, Jwt};
-pub(crate) use bridge::{
-    BridgeConfig, BridgeRule, BridgeTls, MqttConfig, TargetConfig, postgres_settings,
-};
+pub(crate) use bridge::{BridgeConfig, BridgeRule, MqttConfig, TargetConfig, postgres_settings};
+pub(crate) use client_tls::ClientTls;
 pub(crate) use cluster::{Cluster, Monitor};
 pub(crate) use file::{FileError, LineError, read_text, significant_lines};
 pub(crate) use history::{History, HistoryRule, STORE_TREES};

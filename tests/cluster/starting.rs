@@ -38,6 +38,10 @@ fn mistakes_in_the_table_are_named() {
             format!("node = 'a'\nstream = 'x.y'\n{server}"),
             "cluster.stream",
         ),
+        (
+            format!("node = 'a'\ntls.alpn = 'x'\n{server}"),
+            "cluster.tls.alpn: is for bridges only",
+        ),
         (format!("node = 'a'\nreplicas = 6\n{server}"), "at most 5"),
         (
             format!("node = 'a'\ncredentials = 'caddis.toml'\n{server}"),

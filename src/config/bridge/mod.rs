@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use hyper::HeaderMap;
 use serde::Deserialize;
 
-use super::{FileError, Secret, SecretUrl, value};
+use super::{ClientTls, FileError, Secret, SecretUrl};
 use crate::mqtt::position::Position;
 use crate::mqtt::{QoS, Version, topic};
 
@@ -28,7 +28,7 @@ pub(crate) struct BridgeConfig {
     pub user: Option<String>,
     password: Option<Secret>,
     password_file: Option<PathBuf>,
-    pub tls: BridgeTls,
+    pub tls: ClientTls,
     pub out: Vec<BridgeRule>,
     /// Where the bridge starts, if it is new.
     pub from: Position,
@@ -62,19 +62,6 @@ pub(crate) struct MqttConfig {
     pub max_rate: Option<u32>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct BridgeTls {
-    /// The authorities to trust, or `None` for those of the system.
-    #[serde(deserialize_with = "value::some_path")]
-    pub ca: Option<PathBuf>,
-    #[serde(deserialize_with = "value::some_path")]
-    pub cert: Option<PathBuf>,
-    #[serde(deserialize_with = "value::some_path")]
-    pub key: Option<PathBuf>,
-    pub alpn: Option<String>,
-}
-
 impl BridgeConfig {
     /// The password. Its file is read at each call, so that a new one is used at the next connection.
     pub(crate) fn read_password(&self) -> Result<Option<Secret>, FileError> {
@@ -97,7 +84,7 @@ impl BridgeConfig {
     }
 
     pub(super) fn paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
-        let BridgeTls { ca, cert, key, .. } = &mut self.tls;
+        let ClientTls { ca, cert, key, .. } = &mut self.tls;
         [&mut self.password_file, ca, cert, key]
             .into_iter()
             .flatten()

@@ -6,12 +6,11 @@ use std::net::IpAddr;
 use tokio_postgres::Config;
 use tokio_postgres::config::{Host, SslMode, TargetSessionAttrs};
 
-use super::BridgeTls;
-use crate::config::SecretUrl;
+use crate::config::{ClientTls, SecretUrl};
 
 /// Reads a URL as libpq does, but for TLS: that is required unless the server is on this machine or
 /// `sslmode` says otherwise, and it always verifies the server.
-pub(crate) fn postgres_settings(url: &SecretUrl, tls: &BridgeTls) -> Result<Config, String> {
+pub(crate) fn postgres_settings(url: &SecretUrl, tls: &ClientTls) -> Result<Config, String> {
     let mut url = url.expose().clone();
     let query = url.query().unwrap_or_default().to_owned();
     let has = |name| {
@@ -35,7 +34,7 @@ pub(crate) fn postgres_settings(url: &SecretUrl, tls: &BridgeTls) -> Result<Conf
     };
     let mut settings: Config = url.as_str().parse().map_err(explain)?;
 
-    let has_tls = *tls != BridgeTls::default();
+    let has_tls = *tls != ClientTls::default();
     if settings.get_hosts().is_empty() {
         return Err("names no host".to_owned());
     } else if !has("sslmode") {
@@ -72,9 +71,9 @@ mod tests {
     use super::*;
 
     fn ssl_mode(url: &str, ca: Option<&str>) -> Result<SslMode, String> {
-        let tls = BridgeTls {
+        let tls = ClientTls {
             ca: ca.map(Into::into),
-            ..BridgeTls::default()
+            ..ClientTls::default()
         };
         postgres_settings(&SecretUrl::parse(url).unwrap(), &tls).map(|it| it.get_ssl_mode())
     }

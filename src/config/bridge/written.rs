@@ -7,8 +7,8 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 use super::rule::{self, RuleTable};
-use super::{BridgeConfig, BridgeRule, BridgeTls, MqttConfig, TargetConfig, postgres_settings};
-use crate::config::{Secret, SecretUrl, secret, value};
+use super::{BridgeConfig, BridgeRule, MqttConfig, TargetConfig, postgres_settings};
+use crate::config::{ClientTls, Secret, SecretUrl, secret, value};
 use crate::mqtt::position::Position;
 use crate::mqtt::{QoS, Version, topic};
 
@@ -26,7 +26,7 @@ pub(super) struct BridgeTable {
     password: Option<Secret>,
     #[serde(deserialize_with = "value::some_path")]
     password_file: Option<PathBuf>,
-    tls: BridgeTls,
+    tls: ClientTls,
     out: Vec<RuleTable>,
     #[serde(deserialize_with = "position")]
     from: Option<Position>,
@@ -193,16 +193,10 @@ impl BridgeTable {
 
     fn check_tls(&self) -> Result<(), &'static str> {
         let is_plain = |url: &SecretUrl| matches!(url.expose().scheme(), "mqtt" | "ws" | "http");
-        if self.tls != BridgeTls::default() && self.url.iter().all(is_plain) {
+        if self.tls != ClientTls::default() && self.url.iter().all(is_plain) {
             return Err("needs a url that starts with mqtts, wss or https");
         }
-        if self.tls.cert.is_some() != self.tls.key.is_some() {
-            return Err("cert and key go together");
-        }
-        match &self.tls.alpn {
-            Some(name) if !(1..=255).contains(&name.len()) => Err("alpn must be 1 to 255 bytes"),
-            _ => Ok(()),
-        }
+        self.tls.check()
     }
 
     fn mqtt(&self) -> Result<MqttConfig, KeyFault> {
