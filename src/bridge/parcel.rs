@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::broker::{Excerpt, is_bridged};
 use crate::config::BridgeRule;
-use crate::mqtt::bridge::{Bookmark, BrokerId, Passage, Sequence};
+use crate::mqtt::bridge::{Bookmark, BrokerId, Passage, Sequence, origin_time};
 
 /// One or more messages to send, in order and all of one epoch.
 pub struct Parcel {
@@ -75,6 +75,15 @@ impl Parcel {
 }
 
 impl ParcelMessage<'_> {
+    /// When the first broker on its way took it, in Unix milliseconds.
+    pub fn first_published(&self) -> u64 {
+        let brought = || {
+            let time: jiff::Timestamp = origin_time(self.properties)?.parse().ok()?;
+            u64::try_from(time.as_millisecond()).ok()
+        };
+        self.is_bridged.then(brought).flatten().unwrap_or(self.time)
+    }
+
     /// Appends its MQTT 5 properties for the peer. `broker` is this broker, if the peer is Caddis.
     pub fn put_properties(&self, broker: Option<BrokerId>, out: &mut Vec<u8>) {
         let passage = Passage {

@@ -58,6 +58,28 @@ fn each_message_is_one_row_through_cut_and_half_open_links_and_kills_of_either_e
 
 #[test]
 #[ignore = "needs PostgreSQL"]
+fn a_row_has_the_time_at_which_the_first_broker_took_its_message() {
+    let database = Database::start();
+    let proxy = Proxy::to(database.address);
+    proxy.cut();
+    let edge = Broker::with_config(&bridge_to(&format!("mqtt://{}", proxy.address), OUT));
+    edge.client("device").publish("t/1", "1", 1);
+    let hub = Broker::with_config(&bridge_at(database.address, ""));
+    proxy.lead_to(hub.address("mqtt"));
+    for sender in [&edge, &hub] {
+        await_status(sender, "pending", 0);
+    }
+
+    let history = edge
+        .http()
+        .request("history/read", json!({"filter": "t/1"}));
+    let time = history["messages"][0]["time"].as_str().unwrap();
+    let query = format!("SELECT topic FROM messages WHERE time = '{time}'");
+    assert_eq!(database.query(&query), ["t/1"]);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
 fn a_commit_whose_answer_is_lost_and_a_second_sender_repeat_nothing() {
     let database = Database::start();
     let proxy = Proxy::to(database.address);

@@ -202,7 +202,7 @@ impl Tables {
         for parcel in parcels {
             for message in parcel.iter() {
                 let offset = message.offset.map(u64::cast_signed);
-                let time = UNIX_EPOCH + Duration::from_millis(message.time);
+                let time = UNIX_EPOCH + Duration::from_millis(message.first_published());
                 let json = jsonb::encode(message.payload, &mut buffer);
                 (writer.as_mut())
                     .write(&[
