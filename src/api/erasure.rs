@@ -28,16 +28,21 @@ pub struct EraseOp {
 pub struct AsOf {
     /// The next offset.
     pub head: u64,
-    /// That of the newest retained message.
+    /// The serial of the newest retained message.
     pub serial: u64,
     /// The log's time, and the Unix time.
     pub time: u64,
     pub wall: u64,
+    /// How many long downtimes there had been, which an age is measured across.
+    pub downtimes: u64,
 }
 
 impl From<AsOf> for String {
     fn from(it: AsOf) -> Self {
-        format!("{:x}-{:x}-{:x}-{:x}", it.head, it.serial, it.time, it.wall)
+        format!(
+            "{:x}-{:x}-{:x}-{:x}-{:x}",
+            it.head, it.serial, it.time, it.wall, it.downtimes
+        )
     }
 }
 
@@ -45,13 +50,14 @@ impl TryFrom<String> for AsOf {
     type Error = &'static str;
 
     fn try_from(text: String) -> std::result::Result<Self, Self::Error> {
-        let parts = text.splitn(4, '-').map(|it| u64::from_str_radix(it, 16));
+        let parts = text.splitn(5, '-').map(|it| u64::from_str_radix(it, 16));
         match Vec::from_iter(parts)[..] {
-            [Ok(head), Ok(serial), Ok(time), Ok(wall)] => Ok(Self {
+            [Ok(head), Ok(serial), Ok(time), Ok(wall), Ok(downtimes)] => Ok(Self {
                 head,
                 serial,
                 time,
                 wall,
+                downtimes,
             }),
             _ => Err("must come from the reply to a dry run"),
         }

@@ -134,6 +134,18 @@ impl Timeline {
         go_back(now, ms, self.downtimes.iter().chain(self.doubted()))
     }
 
+    /// How many downtimes there have been, with one that is in doubt.
+    pub fn count_downtimes(&self) -> u64 {
+        self.downtimes.len() as u64 + u64::from(self.doubt.is_some())
+    }
+
+    /// As [`Self::ago`], at a moment when there had been only `count` downtimes.
+    pub fn ago_as_of(&self, now: u64, ms: u64, count: u64) -> u64 {
+        let all = self.downtimes.iter().chain(self.doubted());
+        let earlier = all.take(usize::try_from(count).unwrap_or(usize::MAX));
+        go_back(now, ms, Vec::from_iter(earlier).into_iter())
+    }
+
     /// As [`Self::ago`], but without a downtime that is in doubt.
     pub fn certainly_ago(&self, now: u64, ms: u64) -> u64 {
         go_back(now, ms, self.downtimes.iter())

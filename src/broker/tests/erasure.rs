@@ -407,7 +407,7 @@ fn a_bad_request_names_its_field() {
         (json!({"filter": "a", "to": "soon"}), "to"),
         (json!({"filter": "a", "asOf": "now"}), "asOf"),
         (json!({"filter": "a", "asOf": 1}), "asOf"),
-        (json!({"filter": "a", "asOf": "ff-0-0-0"}), "asOf"),
+        (json!({"filter": "a", "asOf": "ff-0-0-0-0"}), "asOf"),
         (json!({"filter": "a", "dryRun": "yes"}), "dryRun"),
         (json!({"filter": "a", "dryrun": true}), "dryrun"),
     ] {

@@ -95,7 +95,7 @@ impl Edge {
             Position::Offset(offset) => Self::Offset(offset),
             Position::Time(wall) => Self::Wall(wall),
             Position::Ago(ms) => Self::Age {
-                time: view.timeline.ago(now.time, ms),
+                time: view.timeline.ago_as_of(now.time, ms, now.downtimes),
                 wall: now.wall.saturating_sub(ms),
             },
             Position::Last(count) => Self::Last(count),
@@ -167,6 +167,7 @@ impl ErasureJob {
             serial: view.retained.serial,
             time: view.history().ago(0),
             wall: view.now.wall,
+            downtimes: view.timeline.count_downtimes(),
         });
         let from = match op.from {
             // The first offset takes in the retained messages from before it too.

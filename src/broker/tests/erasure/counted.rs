@@ -70,3 +70,21 @@ fn as_of_a_dry_run_all_that_it_counted_goes_and_nothing_later() {
         assert_eq!(payloads(&mut rig, "$replay/1/a/shown"), ["later"]);
     }
 }
+
+#[test]
+fn an_age_means_what_it_did_at_the_dry_run_after_a_long_downtime() {
+    let mut rig = rig();
+    rig.publish(message("a/1", "old", 1));
+    rig.advance(20_000);
+    rig.publish(message("a/1", "new", 1));
+    let mut fields = json!({"filter": "a/#", "to": "10s", "dryRun": true});
+    let mut counted = rig.request("history/erase", fields.clone());
+    assert_eq!(counted["messages"], 1);
+
+    rig.advance(1000);
+    rig.publish(message("b", "later", 1));
+    rig.crash_for(2 * 86_400_000);
+    (fields["asOf"], fields["dryRun"]) = (counted["asOf"].take(), false.into());
+    assert_eq!(erase(&mut rig, fields), [1, 0]);
+    assert_eq!(payloads(&mut rig, "$replay/earliest/a/#"), ["new"]);
+}
