@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::read;
 use crate::support::manual::{Shell, blocks};
-use crate::support::{Peer, Setup};
+use crate::support::{Peer, Setup, eventually};
 
 #[test]
 #[ignore = "needs curl, haproxy and mosquitto_pub"]
@@ -65,7 +65,10 @@ fn a_fleet_behind_a_load_balancer_keeps_each_device_to_its_topics() {
     assert!(as_admin(disabling).contains("disabled") && has_session());
     as_admin(deleting);
     assert!(!has_session());
-    assert!(as_admin(scraping).contains("group=\"ingest\""));
+    eventually("the lag has been measured, as it is once a second", || {
+        let printed = as_admin(&format!("{} || true", scraping.trim_end()));
+        printed.contains("group=\"ingest\"").then_some(())
+    });
 
     as_admin(&String::from_iter(blocks(&read("docs/users.md"), "sh")));
 }
