@@ -68,6 +68,11 @@ export class Tab {
     else await this.page.goto(`${this.url}/${hash}`);
   }
 
+  /** All that the screen shows, for the report of a failure. */
+  screen() {
+    return this.page.evaluate(describeScreen);
+  }
+
   /** The settings in the address. */
   async settings() {
     return Object.fromEntries(new URLSearchParams(await this.page.evaluate(() => location.hash.split("?")[1])));
@@ -128,7 +133,7 @@ export class Tab {
   }
 
   /**
-   * Puts a value into the last field with a label, and leaves the focus there.
+   * Puts a value into the last field with a label that a user could type in, and leaves the focus there.
    * @param {string} label
    * @param {string} value
    */
@@ -136,10 +141,11 @@ export class Tab {
     const put = (/** @type {string} */ wanted, /** @type {string} */ text) => {
       const fields = /** @type {NodeListOf<HTMLInputElement>} */ (document.querySelectorAll("input, textarea, select"));
       const field = [...fields].findLast(
-        (each) => (each.ariaLabel ?? each.labels?.[0]?.firstChild?.textContent) === wanted,
+        (each) => (each.ariaLabel ?? each.labels?.[0]?.firstChild?.textContent) === wanted && each.checkVisibility(),
       );
       if (!field) throw new Error(`no field is called ${wanted}`);
       field.focus();
+      if (document.activeElement !== field) throw new Error(`${wanted} is disabled, or behind a dialog`);
       field.value = text;
       for (const type of ["input", "change"]) field.dispatchEvent(new Event(type, { bubbles: true }));
     };
@@ -160,9 +166,18 @@ export class Tab {
     for (const key of keys) await this.page.keyboard.press(key);
   }
 
-  /** @param {string} selector */
+  /**
+   * Waits until a field is shown, and gives its value.
+   * @param {string} selector
+   */
   value(selector) {
-    return this.page.evaluate((css) => /** @type {HTMLInputElement} */ (document.querySelector(css)).value, selector);
+    const read = (/** @type {string} */ css) => {
+      const fields = /** @type {NodeListOf<HTMLInputElement>} */ (document.querySelectorAll(css));
+      const field = [...fields].find((each) => each.checkVisibility());
+      if (!field) throw new Error(`${css} is not shown`);
+      return field.value;
+    };
+    return eventually(() => this.page.evaluate(read, selector));
   }
 
   /**
@@ -181,7 +196,8 @@ export class Tab {
  * @param {string} scope
  */
 function aimAt(name, scope) {
-  const root = [...document.querySelectorAll(scope || "dialog")].at(-1) ?? document;
+  const root = [...document.querySelectorAll(scope || "body, dialog[open]")].at(-1);
+  if (!root) throw new Error(`there is no ${scope}`);
   const target = [...root.querySelectorAll("button:enabled:not([aria-disabled]), a, label.check, .tree .name")].find(
     (each) => (each.ariaLabel ?? each.textContent) === name && each.checkVisibility(),
   );
@@ -201,4 +217,21 @@ function aimAt(name, scope) {
   };
   window.addEventListener("click", check, { capture: true, once: true });
   return centre;
+}
+
+/** Runs in the page. */
+function describeScreen() {
+  const fields = /** @type {NodeListOf<HTMLInputElement>} */ (document.querySelectorAll("input, textarea, select"));
+  const describeField = (/** @type {HTMLInputElement} */ each) => {
+    const name = each.ariaLabel ?? each.labels?.[0]?.firstChild?.textContent;
+    return `${name}=${JSON.stringify(each.value.slice(0, 200))}${each === document.activeElement ? " (focused)" : ""}`;
+  };
+  // The frame, each dialog and a toast are cut separately, so that a long table hides none of the others.
+  const parts = [.../** @type {NodeListOf<HTMLElement>} */ (document.querySelectorAll("body > *, .banner"))]
+    .filter((each) => each.checkVisibility())
+    .map((each) => `${each.matches("dialog") ? "dialog" : each.className}: ${each.innerText}`);
+  const shown = [...fields].filter((each) => each.checkVisibility());
+  return [`address: ${location.href}`, ...parts, `fields: ${shown.map(describeField).join(", ")}`]
+    .map((text) => text.replace(/\s+/g, " ").slice(0, 3000))
+    .join("\n");
 }

@@ -32,10 +32,14 @@ describe("the dashboard", { concurrency: true }, () => {
             await tab.page.setViewport({ width: 1280, height: 800 });
             await tab.watchPolicy();
             await body(tab, broker, proxy);
+          } catch (cause) {
+            const screen = await tab.screen().catch(String);
+            const report = [cause, "The screen shows:", screen, ...tab.faults].join("\n");
+            throw new Error(report, { cause });
           } finally {
             await tab.page.close();
-            assert.deepEqual(tab.faults, []);
           }
+          assert.deepEqual(tab.faults, []);
         });
       }
     });

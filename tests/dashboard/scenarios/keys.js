@@ -25,7 +25,7 @@ scenario(
     await tab.press("Save");
     await tab.see("Nothing was saved: someone else", "dialog .notice");
     const isInView = () => {
-      const notice = /** @type {Element} */ (document.querySelector("dialog .notice"));
+      const notice = /** @type {Element} */ (document.querySelector("dialog[open] .notice"));
       const { x, bottom } = notice.getBoundingClientRect();
       return document.elementFromPoint(x + 20, bottom - 2) === notice;
     };
