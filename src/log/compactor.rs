@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use super::budget::{self, Retention, Trim, Trims};
 use super::catalog::SharedLog;
+use super::changes::Changes;
 use super::entry::Entry;
 use super::error::Result;
 use super::journal::Checkpoint;
@@ -12,7 +13,7 @@ use super::live_set::{HeldCounts, LiveSet};
 use super::reader::{Blocks, Piece, Reader};
 use super::rewrite::{Compression, CompressionSchedule, SegmentRewriter, Shrunk};
 use super::segment::Summary;
-use super::state::{self, Changes, Manifest, RowReader, StateFile, StateWriter};
+use super::state::{self, Manifest, RowReader, StateFile, StateWriter};
 use super::wipe::Wiper;
 use super::{DiskPosition, Offset};
 

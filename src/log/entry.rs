@@ -109,7 +109,19 @@ pub(super) struct Row<'a> {
     pub value: Option<&'a [u8]>,
 }
 
-impl Row<'_> {
+impl<'a> Row<'a> {
+    /// Reads the first of some rows, and gives its length. Any other entry is malformed there.
+    #[inline]
+    pub fn first_of(rows: &'a [u8]) -> Result<Option<(Self, usize)>, Malformed> {
+        let (first, time, body) = (0, 0, rows);
+        let mut entries = Record { first, time, body }.entries();
+        match entries.read()? {
+            Some(Entry::Row(row)) => Ok(Some((row, rows.len() - entries.unread_len()))),
+            Some(_) => Err(Malformed),
+            None => Ok(None),
+        }
+    }
+
     pub fn encode(&self, out: &mut Vec<u8>) {
         out.put_u8(if self.value.is_some() { PUT } else { DELETE });
         out.put_u8(self.table);

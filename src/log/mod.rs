@@ -7,6 +7,7 @@
 
 mod budget;
 mod catalog;
+mod changes;
 pub mod codec;
 mod compactor;
 mod damage;

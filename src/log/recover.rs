@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use super::budget::Trimmed;
 use super::catalog::{Catalog, SharedLog};
+use super::changes::Changes;
 use super::codec::Malformed;
 use super::damage::{Damage, Loss, Reporter, is_blank};
 use super::disk::Disk;
@@ -20,7 +21,7 @@ use super::inventory::Inventory;
 use super::restore::Jump;
 use super::segment::{ScanItem, SegmentContents, Summary};
 use super::space::DiskSpace;
-use super::state::{self, Changes, RowReader};
+use super::state::{self, RowReader};
 use super::writer::Active;
 use super::{Compactor, DiskPosition, Journal, Offset, Options, Reader, Writer};
 

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::DiskPosition;
+use super::changes::Changes;
 use super::damage::{Damage, Loss, is_blank};
 use super::disk::{Capacity, Disk, File};
 use super::entry::{Recovered, Row};
@@ -17,7 +18,7 @@ use super::index::{Index, Loaded};
 use super::inventory::Inventory;
 use super::restore;
 use super::segment::{ScanItem, SegmentContents, Summary};
-use super::state::{self, Changes, RowReader};
+use super::state::{self, RowReader};
 
 const ATTEMPTS: usize = 1000;
 

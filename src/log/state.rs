@@ -8,9 +8,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::budget::Shares;
+use super::changes::Changes;
 use super::codec::{Decoder, Encode, Malformed};
 use super::damage::{Damage, Loss};
-use super::entry::{Entry, Record, Row};
+use super::entry::{Record, Row};
 use super::error::Result;
 use super::files::{Files, Handle, TempFile};
 use super::format::{FileHeader, FileName, HEADER_LEN};
@@ -29,10 +30,6 @@ const END_OF_SUMMARIES: u8 = 0;
 
 const RECORD_BYTES: usize = 16 * 1024;
 const WRITE_BYTES: usize = 256 * 1024;
-
-/// Changes are sorted, which drops the superseded ones, when they reach twice their last sorted
-/// size plus this.
-const UNSORTED_BYTES: usize = 4 * 1024 * 1024;
 
 /// The log as of a checkpoint.
 #[derive(Clone, Debug)]
@@ -154,55 +151,9 @@ impl StateFile {
         FileName::State(self.first, self.last)
     }
 
-    fn count(&mut self, row: &Row) {
+    pub fn count(&mut self, row: &Row) {
         self.rows += 1;
         self.deletions += u64::from(row.value.is_none());
-    }
-}
-
-fn first_row(bytes: &[u8]) -> Result<Option<(Row<'_>, usize)>, Malformed> {
-    let (first, time, body) = (0, 0, bytes);
-    let mut entries = Record { first, time, body }.entries();
-    match entries.read()? {
-        Some(Entry::Row(row)) => Ok(Some((row, bytes.len() - entries.unread_len()))),
-        Some(_) => Err(Malformed),
-        None => Ok(None),
-    }
-}
-
-/// Rows that no state file has yet. They take at most about twice the space of the distinct ones.
-#[derive(Default)]
-pub struct Changes {
-    bytes: Vec<u8>,
-    sorted_len: usize,
-}
-
-impl Changes {
-    pub fn add(&mut self, row: Row) {
-        row.encode(&mut self.bytes);
-        if self.bytes.len() > 2 * self.sorted_len + UNSORTED_BYTES {
-            self.sort();
-        }
-    }
-
-    /// Leaves the last change to each key, in order, and returns their size as a state file.
-    pub fn sort(&mut self) -> StateFile {
-        let (mut rows, mut unread) = (Vec::new(), &self.bytes[..]);
-        while let Some((row, len)) = first_row(unread).expect("only rows are added") {
-            rows.push(row);
-            unread = &unread[len..];
-        }
-        rows.sort_by_key(|row| (row.table, row.key));
-        let (mut sorted, mut size) = (Vec::new(), StateFile::default());
-        for changes in rows.chunk_by(|a, b| (a.table, a.key) == (b.table, b.key)) {
-            let last = &changes[changes.len() - 1];
-            last.encode(&mut sorted);
-            size.count(last);
-        }
-        size.len = sorted.len() as u64;
-        self.sorted_len = sorted.len();
-        self.bytes = sorted;
-        size
     }
 }
 
@@ -234,13 +185,13 @@ impl RowReader {
     }
 
     fn row(&self) -> Option<Row<'_>> {
-        Some(first_row(&self.body[self.row.clone()]).ok()??.0)
+        Some(Row::first_of(&self.body[self.row.clone()]).ok()??.0)
     }
 
     fn advance(&mut self, report: &mut impl FnMut(&Handle, Damage)) -> Result<()> {
         loop {
             let start = self.row.end;
-            let next = first_row(&self.body[start..]);
+            let next = Row::first_of(&self.body[start..]);
             if let Some((row, len)) = next.map_err(|_| self.walk.file().unreadable())? {
                 self.file.count(&row);
                 self.row = start..start + len;
@@ -277,11 +228,10 @@ pub fn merge(
     for cursor in &mut *cursors {
         cursor.advance(&mut report)?;
     }
-    let mut unread = &changes.bytes[..];
+    let mut changes = changes.rows().peekable();
     let mut at_least_key = Vec::new();
     loop {
-        let change = first_row(unread).expect("only rows are added");
-        let mut least = change.map(|(row, _)| row);
+        let mut least = changes.peek().copied();
         let mut is_change = true;
         at_least_key.clear();
         for (i, cursor) in cursors.iter().enumerate().rev() {
@@ -298,8 +248,8 @@ pub fn merge(
         }
         let Some(least) = least else { return Ok(()) };
         visit(least)?;
-        if let Some((_, len)) = change.filter(|_| is_change) {
-            unread = &unread[len..];
+        if is_change {
+            changes.next();
         }
         for &i in &at_least_key {
             cursors[i].advance(&mut report)?;

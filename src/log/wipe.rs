@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::catalog::SharedLog;
+use super::changes::Changes;
 use super::codec::Malformed;
 use super::entry::{Entry, Note, Record, Row};
 use super::erasure::{self, Erasures};
@@ -16,7 +17,6 @@ use super::format::{FileName, HEADER_LEN};
 use super::reader::{Blocks, Piece};
 use super::rewrite::{Keep, OnDamage, rewrite};
 use super::segment::Summary;
-use super::state::Changes;
 use super::{DiskPosition, Offset};
 
 /// Erasure asks for a checkpoint at most this often, so a run of requests shares its passes.
