@@ -4,6 +4,7 @@
 //! as many values as there are messages, so each block of messages also has a Bloom filter of its
 //! topics' levels, by which a search passes it unread. That costs 4 to 8 bytes a message.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::ops::Bound::{self, Excluded, Included, Unbounded};
@@ -69,8 +70,19 @@ impl TopicBlock {
         })
     }
 
+    /// Each step misses the cache. The standard library's search has no branches, so it waits for
+    /// every miss in turn, while this one lets the processor guess and fetch ahead.
     fn find(&self, topic: &[u8]) -> Result<usize, usize> {
-        self.messages.binary_search_by(|it| it.topic().cmp(topic))
+        let (mut low, mut high) = (0, self.messages.len());
+        while low < high {
+            let middle = low.midpoint(high);
+            match self.messages[middle].topic().cmp(topic) {
+                Ordering::Less => low = middle + 1,
+                Ordering::Greater => high = middle,
+                Ordering::Equal => return Ok(middle),
+            }
+        }
+        Err(low)
     }
 
     fn may_have(&self, levels: &[LevelBits]) -> bool {
