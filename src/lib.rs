@@ -33,6 +33,7 @@ mod logging;
 mod monitor;
 mod mqtt;
 mod net;
+mod random;
 mod runtime;
 mod server;
 mod store;

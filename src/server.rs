@@ -135,8 +135,7 @@ impl Prepared {
         let reloader = Reloader::new(&config);
         let mut files = ConfigFiles::check_and_load(&config)?;
         let external = std::mem::take(&mut files.external);
-        let authenticator = Authenticator::new(Arc::clone(&files.policy), external)
-            .map_err(|_| Error::new("the system has no source of randomness"))?;
+        let authenticator = Authenticator::new(Arc::clone(&files.policy), external);
         let listeners = &config.listeners;
         let sockets = listeners
             .iter()

@@ -6,12 +6,12 @@ use std::str::FromStr;
 
 use argon2::{Algorithm, Argon2, Params, Version};
 use aws_lc_rs::digest::{self, SHA512_OUTPUT_LEN};
-use aws_lc_rs::error::Unspecified;
 use aws_lc_rs::pbkdf2::{self, PBKDF2_HMAC_SHA512};
-use aws_lc_rs::rand::{self, SystemRandom};
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
 use subtle::ConstantTimeEq;
+
+use crate::random;
 
 /// The only length of salt that Mosquitto 2.0 accepts.
 const SALT_LEN: usize = 12;
@@ -42,19 +42,16 @@ impl NewPassword {
     }
 
     pub(crate) fn hash(self) -> HashedPassword {
-        const NO_RANDOMNESS: &str = "AWS-LC aborts rather than return without random bytes";
         let (password, iterations, is_generated) = match self {
             Self::Given(password) => (password, PasswordHash::ITERATIONS, false),
             Self::Generated => {
-                let random = rand::generate(&SystemRandom::new()).expect(NO_RANDOMNESS);
-                let bytes: [u8; GENERATED_LEN] = random.expose();
                 // Hexadecimal needs no quoting in a shell, a URL or a device's settings.
-                let digits = bytes.map(|byte| format!("{byte:02x}"));
+                let digits = random::bytes::<GENERATED_LEN>().map(|byte| format!("{byte:02x}"));
                 (digits.concat(), NonZeroU32::MIN, true)
             }
         };
         HashedPassword {
-            hash: PasswordHash::create(password.as_bytes(), iterations).expect(NO_RANDOMNESS),
+            hash: PasswordHash::create(password.as_bytes(), iterations),
             generated: is_generated.then_some(password),
         }
     }
@@ -107,13 +104,13 @@ impl PasswordHash {
         )
     }
 
-    /// The text of a new `$7$` hash. Fails only if the system has no source of randomness.
-    pub(crate) fn create(password: &[u8], iterations: NonZeroU32) -> Result<String, Unspecified> {
-        let salt: [u8; SALT_LEN] = rand::generate(&SystemRandom::new())?.expose();
+    /// The text of a new `$7$` hash.
+    pub(crate) fn create(password: &[u8], iterations: NonZeroU32) -> String {
+        let salt = random::bytes::<SALT_LEN>();
         let mut digest = [0; SHA512_OUTPUT_LEN];
         pbkdf2::derive(PBKDF2_HMAC_SHA512, iterations, &salt, password, &mut digest);
         let (salt, digest) = (STANDARD.encode(salt), STANDARD.encode(digest));
-        Ok(format!("$7${iterations}${salt}${digest}"))
+        format!("$7${iterations}${salt}${digest}")
     }
 
     /// Checks a password. Unless the hash `is_quick`, never call this on a thread that does I/O.

@@ -8,7 +8,6 @@ use std::borrow::Cow;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use aws_lc_rs::error::Unspecified;
 use parking_lot::RwLock;
 
 use super::service::LoginService;
@@ -94,14 +93,13 @@ pub(crate) struct Authenticator {
 }
 
 impl Authenticator {
-    /// Fails only if the system has no source of randomness.
-    pub(crate) fn new(policy: Arc<Policy>, external: ExternalSources) -> Result<Self, Unspecified> {
-        Ok(Self {
+    pub(crate) fn new(policy: Arc<Policy>, external: ExternalSources) -> Self {
+        Self {
             policy: RwLock::new(policy),
-            passwords: PasswordVerifier::new()?,
+            passwords: PasswordVerifier::new(),
             external,
             decoy: Arc::new(PasswordHash::unmatchable()),
-        })
+        }
     }
 
     pub(crate) fn policy(&self) -> Arc<Policy> {

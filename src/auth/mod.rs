@@ -29,7 +29,7 @@ pub(crate) use login::{
     Authenticator, Credentials, ExternalSources, LoginError, LoginOrigin, UserDirectory,
 };
 pub(crate) use policy::{NOT_LET_IN, Policy};
-pub(crate) use rights::{Rights, is_reserved};
+pub(crate) use rights::{LastGrant, Rights, is_reserved};
 pub(crate) use rule_list::{RuleList, WrittenRule};
 pub(crate) use rule_set::RuleSet;
 pub(crate) use stored::{Account, Roles, StoredUser, validate_name};

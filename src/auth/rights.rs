@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::acl::PRESENCE;
 use super::pattern::{NameSet, Names};
 use super::rule_list::Rule;
@@ -253,6 +255,36 @@ impl Rights {
             odd: acl.odd_names,
         };
         Some((acl, names))
+    }
+}
+
+/// The last topic that a publisher was allowed to write to. A burst to one topic so costs one look
+/// at the rules.
+#[derive(Default)]
+pub(crate) struct LastGrant {
+    /// Whose it was. Rights never change in place, so any change to them shows as another address.
+    user: Option<Arc<UserRights>>,
+    topic: SmallVec<[u8; 64]>,
+}
+
+impl LastGrant {
+    /// Gives what [`Rights::may_write`] does.
+    #[inline]
+    pub(crate) fn may_write(&mut self, rights: &Rights, topic: &str) -> bool {
+        let Some(user) = rights.user.as_ref().filter(|it| it.acl.is_some()) else {
+            return true;
+        };
+        let is_same_user = self.user.as_ref().is_some_and(|it| Arc::ptr_eq(it, user));
+        if is_same_user && *self.topic == *topic.as_bytes() {
+            return true;
+        } else if !rights.may_write(topic) {
+            return false;
+        } else if !is_same_user {
+            self.user = Some(user.clone());
+        }
+        self.topic.clear();
+        self.topic.extend_from_slice(topic.as_bytes());
+        true
     }
 }
 

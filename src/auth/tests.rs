@@ -34,6 +34,17 @@ fn a_name_cannot_widen_a_pattern() {
 }
 
 #[test]
+fn a_remembered_grant_is_for_one_topic_under_the_same_rights() {
+    let (before, after) = (rights("pattern u/%u", "ann", None), rights("", "ann", None));
+    let mut last = LastGrant::default();
+    for topic in ["u/ann", "u/ann", "u/bob", "u/bob", "u/ann/", "", "u/ann"] {
+        assert_eq!(last.may_write(&before, topic), topic == "u/ann", "{topic}");
+    }
+    drop(before);
+    assert!(!last.may_write(&after, "u/ann"));
+}
+
+#[test]
 fn a_name_cannot_slip_past_a_pattern_that_denies() {
     let acl = "pattern #\npattern deny u/%u/locked";
     assert!(!rights(acl, "a/b", None).may_write("u/a/b/locked"));
@@ -95,7 +106,7 @@ fn unknown_users_are_spread_over_the_real_entries() {
     let entry = |user| {
         format!(
             "{user}:{}\n",
-            PasswordHash::create(b"x", 1.try_into().unwrap()).unwrap()
+            PasswordHash::create(b"x", 1.try_into().unwrap())
         )
     };
     let file = Passwords::parse(&["ann", "bob"].map(entry).concat()).unwrap();

@@ -4,9 +4,7 @@ use std::net::IpAddr;
 use std::num::NonZero;
 use std::sync::Arc;
 
-use aws_lc_rs::error::Unspecified;
 use aws_lc_rs::hmac;
-use aws_lc_rs::rand::SystemRandom;
 use dashmap::{DashMap, DashSet};
 use subtle::ConstantTimeEq;
 
@@ -35,14 +33,13 @@ pub(crate) fn hash_concurrency() -> usize {
 }
 
 impl PasswordVerifier {
-    /// Fails only if the system has no source of randomness.
-    pub(super) fn new() -> Result<Self, Unspecified> {
-        Ok(Self {
+    pub(super) fn new() -> Self {
+        Self {
             verified: Arc::default(),
-            proof_key: hmac::Key::generate(hmac::HMAC_SHA256, &SystemRandom::new())?,
+            proof_key: hmac::Key::new(hmac::HMAC_SHA256, &crate::random::bytes::<32>()),
             recent_failures: DashSet::new(),
             hashers: LoginQueue::new(hash_concurrency()),
-        })
+        }
     }
 
     pub(super) fn forget(&self, has_left: impl Fn(&str) -> bool) {
@@ -150,14 +147,14 @@ mod tests {
         hashers.permits.forget_permits(1);
         Arc::new(PasswordVerifier {
             hashers,
-            ..PasswordVerifier::new().unwrap()
+            ..PasswordVerifier::new()
         })
     }
 
     /// Tries a password for ann, whose password is `right`.
     async fn log_in(verifier: &PasswordVerifier, host: u8, password: &str) -> bool {
         static HASH: std::sync::LazyLock<Arc<PasswordHash>> = std::sync::LazyLock::new(|| {
-            let text = PasswordHash::create(b"right", NonZero::<u32>::MIN).unwrap();
+            let text = PasswordHash::create(b"right", NonZero::<u32>::MIN);
             Arc::new(text.parse().unwrap())
         });
         let (ann, from) = ("ann".into(), [192, 0, 2, host].into());

@@ -48,8 +48,7 @@ pub(super) fn run(args: Args) -> CliResult {
         let HashedPassword { hash, generated } = NewPassword::Generated.hash();
         (Some(hash), generated)
     } else {
-        let hash = PasswordHash::create(&read_password("Password: ")?, args.iterations)
-            .map_err(|_| CliError::new("the system has no source of randomness"))?;
+        let hash = PasswordHash::create(&read_password("Password: ")?, args.iterations);
         (Some(hash), None)
     };
     let entry = hash.map(|hash| format!("{}:{hash}\n", args.user));

@@ -35,8 +35,7 @@ impl FrameHeader {
 
     /// Appends the frame as a client must send it.
     pub(super) fn put_masked(mut self, payload: &[u8], out: &mut Vec<u8>) {
-        let mut mask = [0; 4];
-        aws_lc_rs::rand::fill(&mut mask).expect("AWS-LC aborts if it gets no randomness");
+        let mask = crate::random::bytes::<4>();
         self.bytes[1] |= MASKED;
         out.extend_from_slice(self.as_bytes());
         out.extend_from_slice(&mask);

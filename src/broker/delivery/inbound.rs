@@ -7,6 +7,7 @@ use super::input::{Ending, Input, Packets};
 use super::sharing::Verbatim;
 use super::{ConnectionKey, Delivery};
 use crate::api::REQUEST_PREFIX;
+use crate::auth::LastGrant;
 use crate::broker::memory::SMALL_BYTES;
 use crate::broker::state::{
     ClientAction, Command, DisconnectCause, Publication, Refusal, Session, SessionKey, View,
@@ -14,7 +15,6 @@ use crate::broker::state::{
 };
 use crate::config::SlowConsumer;
 use crate::log::Message;
-
 use crate::mqtt::{Disconnect, Packet, Publish, Reason, Version, Violation};
 
 /// A client is not read from once it has left this many bytes of answers unread, or fewer while
@@ -58,6 +58,7 @@ pub struct Turn {
     journal_before: usize,
     /// The size of this turn's packets that may write.
     written: usize,
+    last_grant: LastGrant,
 }
 
 impl Turn {
@@ -112,6 +113,7 @@ impl Delivery {
             own_before: self.storage.own_unsealed(connection.batch_share),
             journal_before,
             written: 0,
+            last_grant: LastGrant::default(),
         })
     }
 
@@ -374,7 +376,9 @@ impl Delivery {
             return Err(Refusal::quota("limits.max_publish_rate is reached"));
         }
         view.check_levels(message.topic, Reason::TOPIC_NAME_INVALID)?;
-        check_publish_right(session.rights(), message.topic)?;
+        check_publish_right(message.topic, |it| {
+            turn.last_grant.may_write(session.rights(), it)
+        })?;
         if message.topic.starts_with(REQUEST_PREFIX) {
             turn.effort_before.get_or_insert_with(|| self.effort(view));
             self.check_reply_room(key)?;

@@ -3,7 +3,7 @@
 use super::options::qos_of;
 use super::{Context, DisconnectCause, Event, Publication, Refusal, SessionKey, State, rows};
 use crate::api::REQUEST_PREFIX;
-use crate::auth::{Rights, is_reserved};
+use crate::auth::is_reserved;
 use crate::log::Message;
 use crate::mqtt::{AckKind, QoS, Reason};
 
@@ -18,7 +18,10 @@ pub struct Unacknowledged {
 /// Checks that a client may publish to `topic`, by PUBLISH or by will. A request is judged later, by
 /// what it does.
 #[inline]
-pub fn check_publish_right(rights: &Rights, topic: &str) -> Result<(), Refusal> {
+pub fn check_publish_right(
+    topic: &str,
+    may_write: impl FnOnce(&str) -> bool,
+) -> Result<(), Refusal> {
     if topic.starts_with('$') {
         if topic.starts_with(REQUEST_PREFIX) {
             return Ok(());
@@ -28,7 +31,7 @@ pub fn check_publish_right(rights: &Rights, topic: &str) -> Result<(), Refusal> 
             ));
         }
     }
-    match rights.may_write(topic) {
+    match may_write(topic) {
         true => Ok(()),
         false => Err(Refusal::NOT_ALLOWED),
     }

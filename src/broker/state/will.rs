@@ -181,7 +181,9 @@ impl State {
         };
         let (identity, topic) = (&will.identity, message.topic);
         let rights = self.rights_of(identity, Some(client_id));
-        let checked = match rights.filter(|rights| check_publish_right(rights, topic).is_ok()) {
+        let checked = match rights
+            .filter(|rights| check_publish_right(topic, |it| rights.may_write(it)).is_ok())
+        {
             None => Err(Refusal::NOT_ALLOWED),
             Some(rights) if topic.starts_with(REQUEST_PREFIX) => {
                 return self.request_by_will(cx, client_id, rights, &message);

@@ -89,10 +89,7 @@ impl Connector {
                 "--ca and --cert need a --url that starts with mqtts:// or wss://".into(),
             ));
         }
-        let client_id = options
-            .client_id
-            .clone()
-            .map_or_else(random_client_id, Ok)?;
+        let client_id = options.client_id.clone().unwrap_or_else(random_client_id);
         Ok(Self {
             reply_topic: options
                 .reply_topic
@@ -116,14 +113,8 @@ fn parse_url(text: &str) -> std::result::Result<SecretUrl, String> {
     Ok(url)
 }
 
-fn random_client_id() -> Result<String> {
-    let random = aws_lc_rs::rand::generate(&aws_lc_rs::rand::SystemRandom::new());
-    let bytes = random
-        .map_err(|_| Error::Failed("the system gave no random bytes for a client id".into()))?;
-    Ok(format!(
-        "caddis-{:016x}",
-        u64::from_le_bytes(bytes.expose())
-    ))
+fn random_client_id() -> String {
+    format!("caddis-{:016x}", u64::from_le_bytes(crate::random::bytes()))
 }
 
 /// An empty variable counts as none, and a token that was read from a file may end in a newline.

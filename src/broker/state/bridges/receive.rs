@@ -304,7 +304,7 @@ impl State {
             });
         }
         self.check_levels(message.topic, Reason::TOPIC_NAME_INVALID)?;
-        check_publish_right(rights, message.topic)?;
+        check_publish_right(message.topic, |it| rights.may_write(it))?;
         self.check_payload_size(message).map_err(|refusal| Refusal {
             reason: Reason::PAYLOAD_FORMAT_INVALID,
             ..refusal
