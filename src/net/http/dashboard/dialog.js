@@ -28,15 +28,30 @@ export const danger = (label) => el("button", "primary danger", label);
  */
 export function dialog(title, content, action) {
   const [notice, open] = [new Notice(), new AbortController()];
-  const cancel = button(action ? "Cancel" : "Close", () => element.close());
+  const cancel = button(action ? "Cancel" : "Close", () => close());
   const footer = el("footer", {}, notice.element, el("div", "tools", cancel, action?.submit ?? ""));
   const form = el("form", {}, el("div", "content", el("h2", {}, title), ...content), footer);
   const element = el("dialog", { ariaLabel: title }, form);
+
+  const close = () => {
+    open.abort();
+    element.close();
+    element.remove();
+  };
+  // The close event may come long after the dialog has gone from the screen, so a write cannot wait to be told.
+  const catchUp = () => {
+    if (element.open || open.signal.aborted) return;
+    // Escape does not hide a write that is under way.
+    if (cancel.disabled) element.showModal();
+    else close();
+  };
 
   /** @type {Write} */
   const write = async (op, fields) => {
     // What has been sent cannot be taken back, so nothing goes to a broker that is not answering.
     await readStatus(open.signal);
+    catchUp();
+    open.signal.throwIfAborted();
     cancel.disabled = true;
     try {
       return await request(op, fields);
@@ -44,6 +59,7 @@ export function dialog(title, content, action) {
       if (!hasCode(error, "unavailable")) throw error;
       throw new Error(`This may or may not have happened, so check before you try again. ${explain(error)}`);
     } finally {
+      catchUp();
       cancel.disabled = false;
       refresh();
     }
@@ -58,19 +74,14 @@ export function dialog(title, content, action) {
     notice.clear();
     try {
       const outcome = await action.run(write, open.signal);
-      element.close();
+      close();
       toast(outcome);
     } catch (error) {
       notice.fail(hasCode(error, "unavailable") ? `Nothing was changed. ${explain(error)}` : error);
     }
     form.ariaBusy = "false";
   };
-  element.onclose = () => {
-    // Escape does not hide a write that is under way.
-    if (cancel.disabled) return element.showModal();
-    open.abort();
-    element.remove();
-  };
+  element.onclose = catchUp;
   document.body.append(element);
   element.showModal();
   return open.signal;

@@ -96,12 +96,24 @@ export function update(parent, ...children) {
 }
 
 /**
- * Replaces a node unless the new one is equal, and hands the focus on to the control in the same place.
+ * Whether two elements differ only in what their children hold. A control's content may decide what it does.
+ * @param {Node} a
+ * @param {Node} b
+ */
+function isSameFrame(a, b) {
+  const isFrame = a instanceof HTMLElement && !a.matches("a, button");
+  return isFrame && a.childNodes.length === b.childNodes.length && a.cloneNode().isEqualNode(b.cloneNode());
+}
+
+/**
+ * Replaces the parts of a node that differ from the new one, and hands the focus on to the control in the same place.
  * @param {ChildNode} old
  * @param {ChildNode} fresh
+ * @returns {void}
  */
 export function replace(old, fresh) {
   if (fresh.isEqualNode(old)) return;
+  if (isSameFrame(old, fresh)) return [...fresh.childNodes].forEach((node, at) => replace(old.childNodes[at], node));
   /** @type {(node: Node) => HTMLElement[]} */
   const controls = (node) =>
     node instanceof HTMLElement ? [node, ...node.querySelectorAll("a"), ...node.querySelectorAll("button")] : [];
