@@ -7,10 +7,13 @@ import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
+import { setTimeout as sleep } from "node:timers/promises";
 
 const BINARY = process.env.CADDIS_BINARY ?? join(import.meta.dirname, "../../target/debug/caddis");
 const ANY_PORT = "127.0.0.1:0";
 const TXN_STEPS = 128;
+/** Only a failure waits this long. After a read that a busy machine has slowed, a page rests ten times as long. */
+export const PATIENCE_MS = 60_000;
 
 /** @typedef {{topic: string, payload?: string, payloadBase64?: string, retain?: boolean}} Message */
 /** @typedef {{files?: Record<string, string>, passwords?: Record<string, string>}} Setup the first user is the tests' own */
@@ -21,7 +24,7 @@ export class Broker {
   #processes = [];
   /** @type {string[]} */
   #login;
-  /** @type {Record<string, string>} by scheme */
+  /** @type {Record<string, string>} by scheme, while it runs */
   urls = {};
 
   /** @param {Setup} setup */
@@ -37,12 +40,11 @@ export class Broker {
   }
 
   /**
-   * Starts the broker. A later start has the same HTTP port.
+   * Starts the broker. Each start has new ports, as another process may have taken the old ones.
    * @param {string} [data] the name of its data folder
    */
   async start(data = "data") {
-    const http = this.urls.http?.replace("http://", "") ?? ANY_PORT;
-    const args = ["--config", "caddis.toml", "--data-dir", data, "--mqtt", ANY_PORT, "--http", http];
+    const args = ["--config", "caddis.toml", "--data-dir", data, "--mqtt", ANY_PORT, "--http", ANY_PORT];
     for await (const line of createInterface(this.#spawn(args).stdout)) {
       if (line.startsWith("try:")) return this;
       const [, url, scheme] = line.match(/^listening on ((\w+):\S+)/) ?? [];
@@ -71,7 +73,7 @@ export class Broker {
     const lines = createInterface(child.stdout)[Symbol.asyncIterator]();
     return {
       /** @returns {Promise<string | undefined>} undefined once it has ended */
-      line: async () => (await lines.next()).value,
+      line: async () => (await inTime(lines.next(), `a line from caddis ${args.join(" ")}`)).value,
       end: () => end(child),
     };
   }
@@ -125,6 +127,7 @@ export class Broker {
   }
 
   async kill() {
+    this.urls = {};
     for (const child of this.#processes.splice(0).reverse()) await end(child);
   }
 
@@ -152,17 +155,35 @@ export async function end(child) {
 export const series = (length, make) => Array.from({ length }, (_, number) => make(number));
 
 /**
+ * Fails if a promise does not settle, which would otherwise hang the suite.
+ * @template Result
+ * @param {Promise<Result>} promise
+ * @param {string} what
+ * @returns {Promise<Result>}
+ */
+export function inTime(promise, what) {
+  return new Promise((resolve, reject) => {
+    const timer = setTimeout(() => reject(new Error(`${what} did not come`)), PATIENCE_MS);
+    promise.then(resolve, reject).finally(() => clearTimeout(timer));
+  });
+}
+
+/**
  * Tries something until it no longer throws.
  * @template Result
  * @param {() => Promise<Result>} attempt
  * @param {number} [patienceMs]
  */
-export async function eventually(attempt, patienceMs = 30_000) {
-  for (const deadline = Date.now() + patienceMs; ; await new Promise((resolve) => setTimeout(resolve, 60))) {
+export async function eventually(attempt, patienceMs = PATIENCE_MS) {
+  const start = performance.now();
+  for (;;) {
     try {
       return await attempt();
     } catch (error) {
-      if (Date.now() > deadline) throw error;
+      const waitedMs = performance.now() - start;
+      if (waitedMs > patienceMs) throw error;
+      // Each try costs the browser some work, so a long wait makes fewer.
+      await sleep(Math.min(50 + waitedMs / 4, 300));
     }
   }
 }

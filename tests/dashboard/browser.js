@@ -3,10 +3,13 @@
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";
 import puppeteer from "puppeteer-core";
-import { eventually } from "./broker.js";
+import { eventually, PATIENCE_MS } from "./broker.js";
 
 /** @param {string} program */
 const find = (program) => execFileSync("which", [program], { encoding: "utf8" }).trim();
+
+/** Both browsers start at once, each for the first time since the machine did. */
+const LAUNCH_MS = 2 * PATIENCE_MS;
 
 /** Neither browser can look a name up, so neither reaches anything but loopback. */
 export const BROWSERS = {
@@ -24,13 +27,23 @@ export const BROWSERS = {
         ...(process.getuid?.() === 0 ? ["--no-sandbox"] : []),
       ],
       networkEnabled: false,
+      timeout: LAUNCH_MS,
     }),
   firefox: () =>
     puppeteer.launch({
       browser: "firefox",
       executablePath: process.env.FIREFOX ?? find("firefox-esr"),
-      extraPrefsFirefox: { "network.dns.disabled": true, "network.trr.mode": 5 },
+      extraPrefsFirefox: {
+        "network.dns.disabled": true,
+        "network.trr.mode": 5,
+        // One process serves every tab, as starting one for each is costly.
+        "fission.autostart": false,
+        "dom.ipc.processCount": 1,
+        "dom.ipc.keepProcessesAlive.web": 1,
+        "dom.ipc.processPrelaunch.enabled": false,
+      },
       networkEnabled: false,
+      timeout: LAUNCH_MS,
     }),
 };
 
@@ -41,31 +54,45 @@ export class Tab {
 
   /**
    * @param {import("puppeteer-core").Page} page
-   * @param {string} url
+   * @param {() => string} url where the dashboard is now
    */
   constructor(page, url) {
     this.page = page;
     this.url = url;
+    page.setDefaultTimeout(PATIENCE_MS);
     page.on("pageerror", (error) => this.faults.push(String(error)));
   }
 
-  /** Has violations of the Content Security Policy count as faults, from the next load on. */
-  async watchPolicy() {
-    await this.page.evaluateOnNewDocument(() =>
+  /** From the next load on, has violations of the Content Security Policy count as faults, and remembers toasts. */
+  async watch() {
+    await this.page.evaluateOnNewDocument(() => {
       document.addEventListener("securitypolicyviolation", (event) =>
         reportError(new Error(`${event.violatedDirective} refused ${event.blockedURI}`)),
-      ),
-    );
+      );
+      const remember = () => {
+        const toast = document.querySelector(".toast");
+        if (toast?.checkVisibility()) Object.assign(window, { lastToast: toast.textContent });
+      };
+      document.addEventListener("DOMContentLoaded", () =>
+        new MutationObserver(remember).observe(document.body, { childList: true }),
+      );
+    });
   }
 
   /**
+   * Goes to an address, and waits until the dashboard has heard of it.
    * @param {string} page
    * @param {Record<string, string>} [settings]
    */
   async visit(page, settings) {
     const hash = settings ? `#${page}?${new URLSearchParams(settings)}` : `#${page}`;
-    if (this.page.url().startsWith(this.url)) await this.page.evaluate((to) => void (location.hash = to), hash);
-    else await this.page.goto(`${this.url}/${hash}`);
+    const go = async (/** @type {string} */ to) => {
+      if (location.hash === to) return;
+      location.hash = to;
+      await new Promise((resolve) => addEventListener("hashchange", resolve, { once: true }));
+    };
+    if (this.page.url().startsWith(`${this.url()}/`)) await this.page.evaluate(go, hash);
+    else await this.page.goto(`${this.url()}/${hash}`);
   }
 
   /** All that the screen shows, for the report of a failure. */
@@ -104,6 +131,17 @@ export class Tab {
       const isThere = texts.some((each) => (typeof text === "string" ? each.includes(text) : text.test(each)));
       assert.ok(isThere, `${selector} does not show ${text}, but: ${texts.join(" | ").slice(0, 1500)}`);
     }, patienceMs);
+  }
+
+  /**
+   * Waits until the latest toast has a text. It may have left the screen by the time that a busy machine looks.
+   * @param {string} text
+   */
+  seeToast(text) {
+    return eventually(async () => {
+      const toast = await this.page.evaluate(() => Reflect.get(window, "lastToast"));
+      assert.ok(toast?.includes(text), `the latest toast is not ${text}, but: ${toast}`);
+    });
   }
 
   /**
@@ -198,9 +236,10 @@ export class Tab {
 function aimAt(name, scope) {
   const root = [...document.querySelectorAll(scope || "body, dialog[open]")].at(-1);
   if (!root) throw new Error(`there is no ${scope}`);
-  const target = [...root.querySelectorAll("button:enabled:not([aria-disabled]), a, label.check, .tree .name")].find(
-    (each) => (each.ariaLabel ?? each.textContent) === name && each.checkVisibility(),
-  );
+  const controls = "button:enabled:not([aria-disabled]), a, label.check, .tree .name";
+  const isIt = (/** @type {Element} */ each) =>
+    each.matches(controls) && (each.ariaLabel ?? each.textContent) === name && each.checkVisibility();
+  const target = [...root.querySelectorAll(controls)].find(isIt);
   if (!target) throw new Error(`nothing is called ${name}`);
   target.scrollIntoView({ block: "nearest" });
   const box = target.getClientRects()[0];
@@ -209,12 +248,15 @@ function aimAt(name, scope) {
     target.scrollIntoView({ block: "center" });
     throw new Error(`${name} is covered, or off the screen`);
   }
-  Object.assign(window, { hasMissed: true });
   const check = (/** @type {Event} */ event) => {
-    if (event.composedPath().includes(target)) return void Object.assign(window, { hasMissed: false });
+    // The tree reuses its rows for other topics.
+    if (event.composedPath().includes(target) && isIt(target)) return void Object.assign(window, { hasMissed: false });
     event.preventDefault();
     event.stopImmediatePropagation();
   };
+  // An earlier try may have made no click at all.
+  window.removeEventListener("click", Reflect.get(window, "checkClick"), { capture: true });
+  Object.assign(window, { hasMissed: true, checkClick: check });
   window.addEventListener("click", check, { capture: true, once: true });
   return centre;
 }

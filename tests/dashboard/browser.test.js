@@ -25,13 +25,15 @@ describe("the dashboard", { concurrency: true }, () => {
         test(title, async (context) => {
           const broker = new Broker(setup);
           context.after(() => broker.remove());
-          const proxy = await new Proxy((await broker.start()).urls.http).start();
+          const proxy = await new Proxy(await broker.start()).start();
           context.after(() => proxy.stop());
-          const tab = new Tab(await browser.newPage(), setup.isProxied || FROM_SOURCE ? proxy.url : broker.urls.http);
+          const tab = new Tab(await browser.newPage(), () =>
+            setup.isProxied || FROM_SOURCE ? proxy.url : broker.urls.http,
+          );
           try {
             await tab.page.setViewport({ width: 1280, height: 800 });
-            await tab.watchPolicy();
-            await body(tab, broker, proxy);
+            await tab.watch();
+            await body(tab, broker, proxy, context);
           } catch (cause) {
             const screen = await tab.screen().catch(String);
             const report = [cause, "The screen shows:", screen, ...tab.faults].join("\n");

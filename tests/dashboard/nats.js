@@ -17,9 +17,12 @@ export class Nats {
   async start() {
     for await (const line of createInterface(this.process.stderr)) {
       this.#address = line.match(/Listening for client connections on (\S+)/)?.[1] ?? "";
-      if (this.#address) return this;
+      if (this.#address) break;
     }
-    throw new Error("nats-server did not start");
+    if (!this.#address) throw new Error("nats-server did not start");
+    // A full pipe would stop the server.
+    this.process.stderr.resume();
+    return this;
   }
 
   /** @param {string} node */

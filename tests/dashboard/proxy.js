@@ -13,23 +13,32 @@ const TYPES = { js: "text/javascript", css: "text/css", svg: "image/svg+xml", ht
 /** With this set, the dashboard's files come from the source, so that trying a change needs no build. */
 export const FROM_SOURCE = process.env.FROM_SOURCE !== undefined;
 
+/** @typedef {"pass" | "refuse" | "lose the reply"} Treatment */
+
+/** It follows its broker across restarts, and hangs up on requests while the broker is not running. */
 export class Proxy {
-  /** @type {(path: string) => "pass" | "refuse" | "lose the reply"} */
+  /** @type {(path: string) => Treatment | Promise<Treatment>} a promise holds the request back */
   treat = () => "pass";
   url = "";
   #server = createServer((incoming, outgoing) => void this.#serve(incoming, outgoing));
-  #port;
+  #broker;
 
-  /** @param {string} target */
-  constructor(target) {
-    this.#port = Number(new URL(target).port);
+  /** @param {import("./broker.js").Broker} broker */
+  constructor(broker) {
+    this.#broker = broker;
     this.#server.on("upgrade", ({ url, rawHeaders }, socket) => {
+      if (!this.#port) return socket.destroy();
       const upstream = connect(this.#port, "127.0.0.1");
       const headers = rawHeaders.map((text, at) => text + (at % 2 === 0 ? ": " : "\r\n")).join("");
       upstream.write(`GET ${url} HTTP/1.1\r\n${headers}\r\n`);
       upstream.on("error", () => socket.destroy()).pipe(socket);
       socket.on("error", () => upstream.destroy()).pipe(upstream);
     });
+  }
+
+  get #port() {
+    const { http } = this.#broker.urls;
+    return http ? Number(new URL(http).port) : undefined;
   }
 
   async start() {
@@ -55,8 +64,9 @@ export class Proxy {
     }
     const fail = () =>
       outgoing.headersSent ? outgoing.destroy() : outgoing.writeHead(502).end("<h1>Bad Gateway</h1>");
-    const treatment = file ? "pass" : this.treat(path);
+    const treatment = file ? "pass" : await this.treat(path);
     if (treatment === "refuse") return fail();
+    if (!this.#port) return outgoing.destroy();
     const upstream = request({ host: "127.0.0.1", port: this.#port, path, method, headers, agent: false }, (reply) => {
       if (treatment === "pass")
         reply.on("error", fail).pipe(outgoing.writeHead(reply.statusCode ?? 502, reply.headers));

@@ -2,7 +2,7 @@
 
 /**
  * @typedef {import("./broker.js").Setup & {isProxied?: boolean}} Setup
- * @typedef {(tab: import("./browser.js").Tab, broker: import("./broker.js").Broker, proxy: import("./proxy.js").Proxy) => Promise<void>} Body
+ * @typedef {(tab: import("./browser.js").Tab, broker: import("./broker.js").Broker, proxy: import("./proxy.js").Proxy, context: import("node:test").TestContext) => Promise<void>} Body
  */
 
 /** @type {{name: string, setup: Setup, body: Body}[]} */

@@ -43,7 +43,7 @@ function readings(step) {
 }
 
 const broker = await new Broker().start();
-const proxy = await new Proxy(broker.urls.http).start();
+const proxy = await new Proxy(broker).start();
 let step = 0;
 const feed = () => Promise.all([broker.publish(readings(step++)), sleep(STEP_MS)]);
 
@@ -67,7 +67,9 @@ try {
   while (step < STEPS) await feed();
   let isDone = false;
   const photographed = BROWSERS.chromium()
-    .then(async (browser) => photograph(new Tab(await browser.newPage(), proxy.url)).finally(() => browser.close()))
+    .then(async (browser) =>
+      photograph(new Tab(await browser.newPage(), () => proxy.url)).finally(() => browser.close()),
+    )
     .finally(() => (isDone = true));
   // The readings go on, so that the plots reach the present.
   const keepFeeding = async () => {

@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { createHmac } from "node:crypto";
 import { once } from "node:events";
 import { createServer } from "node:net";
-import { series } from "../broker.js";
+import { eventually, series } from "../broker.js";
 import { scenario, WITH_USERS } from "../scenario.js";
 
 const jobs = (/** @type {number} */ length) =>
@@ -66,12 +66,14 @@ scenario("a group is made, shows its lag and its dead letters, and is deleted", 
   await tab.fill("Name", "billing");
   await tab.fill("Filter", "jobs/#");
   await tab.enter("Deliveries at most", "2");
-  await tab.see("The group is created", ".toast");
+  await tab.seeToast("The group is created");
   await broker.publish(jobs(3));
   await tab.see(/^billing jobs\/# 2 deliveries at most none 3 \d+ s 0 /, "tr");
   for (const attempt of ["1", "2"]) {
     const failing = broker.command("sub", "$share/billing/jobs/#", "--exec", "exit 1", "-i", attempt);
     assert.equal(await failing.line(), undefined);
+    // The message goes to the next member only once the broker knows that this one has left.
+    await eventually(async () => assert.equal((await broker.request("group/list")).groups[0].members, 0));
   }
   await tab.press("1", "td[data-title='Dead letters']");
   await tab.seeAll("td:is(.topic, .wide)", ["$dead/group/billing/jobs/1", "0"]);
@@ -94,6 +96,12 @@ scenario(
     await broker.publish(jobs(4));
     await tab.visit("overview");
     await tab.see("jobs/#", ".trees");
+    // A link that was replaced whenever the lag beside it changed would lose a click in progress.
+    await tab.see("cloud", ".behind a");
+    const link = await tab.page.$(".behind a");
+    const [lag] = await tab.texts(".behind .figure");
+    await eventually(async () => assert.notDeepEqual(await tab.texts(".behind .figure"), [lag]));
+    assert.ok(await link?.evaluate((each) => each.isConnected));
     await tab.press("cloud", ".behind");
     await tab.see(/^cloud down .+ 4 \d+ s 0 0 0 /, "tr");
     await tab.press("Delete");

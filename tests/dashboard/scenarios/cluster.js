@@ -5,10 +5,14 @@ import { Broker, eventually, series } from "../broker.js";
 import { Nats } from "../nats.js";
 import { scenario } from "../scenario.js";
 
-scenario("a node shows the others and their clients, and says when it has lost NATS", {}, async (tab, a) => {
-  const nats = await new Nats().start();
-  const b = new Broker();
-  try {
+scenario(
+  "a node shows the others and their clients, and says when it has lost NATS",
+  {},
+  async (tab, a, _proxy, context) => {
+    const [b, nats] = [new Broker(), new Nats()];
+    context.after(() => b.remove());
+    context.after(() => nats.remove());
+    await nats.start();
     // A folder with data founds a cluster at once.
     await b.start();
     await b.restart(nats.settings("b"));
@@ -57,9 +61,5 @@ scenario("a node shows the others and their clients, and says when it has lost N
     await tab.see("Not current since", ".banner");
     nats.process.kill("SIGCONT");
     await tab.seeAll(".light, .banner", ["Connected"]);
-  } finally {
-    await b.remove();
-    await a.kill();
-    await nats.remove();
-  }
-});
+  },
+);

@@ -33,7 +33,7 @@ scenario(
     assert.deepEqual((await broker.request("kv/get", { key: "k" })).value, theirs);
     await broker.request("kv/set", { key: "k", value: "and again" });
     await tab.press("Replace theirs");
-    await tab.see("Saved as version 4", ".toast");
+    await tab.seeToast("Saved as version 4");
     assert.ok((await broker.request("kv/get", { key: "k" })).text.includes(value));
 
     await tab.press("Delete");
@@ -54,7 +54,7 @@ scenario("an edit never makes a lock permanent unasked", {}, async (tab, broker)
   const { expiresAt } = await broker.request("kv/set", { key: "lock", value: { by: "them", old: 2 }, expire: 600 });
   await tab.press("Save");
   await tab.press("Replace theirs");
-  await tab.see("Saved as version 3", ".toast");
+  await tab.seeToast("Saved as version 3");
   const saved = await broker.request("kv/get", { key: "lock" });
   assert.deepEqual([saved.value, saved.expiresAt], [{ by: "me" }, expiresAt]);
 

@@ -1,10 +1,13 @@
 // What holds for every page: it says when it is not current, the address holds it, and all of it can be reached.
 
 import assert from "node:assert/strict";
-import { eventually, series } from "../broker.js";
+import { EventEmitter, once } from "node:events";
+import { eventually, inTime, series } from "../broker.js";
 import { scenario, WITH_USERS } from "../scenario.js";
 
 const MARKUP = `<img src=x onerror=alert(1)>${"long".repeat(30)}`;
+/** A little more than the longest time that the overview draws a line across. */
+const GAP_SECONDS = 3.6;
 
 scenario(
   "a frozen broker is said to be so, its outage is not drawn, and a cancelled save is never written",
@@ -20,6 +23,8 @@ scenario(
       const { join } = window.uPlot;
       window.uPlot.join = (lines) => Object.assign(window, { drawn: join(lines) }).drawn;
     });
+    const drawn = () => tab.page.evaluate(() => /** @type {(number | null)[][]} */ (Reflect.get(window, "drawn")));
+    await eventually(async () => assert.ok(await drawn()));
 
     broker.signal("SIGSTOP");
     await tab.see(/^Not current since .* is not answering/, ".banner");
@@ -29,13 +34,14 @@ scenario(
     await tab.fill("Value", "1");
     await tab.press("Save");
     await tab.press("Cancel");
+    // The banner may be of an older read than the last sample.
+    const lastSample = Number((await drawn())[0].at(-1));
+    await eventually(async () => assert.ok(Date.now() / 1000 - lastSample > GAP_SECONDS));
     await tab.visit("overview");
     broker.signal("SIGCONT");
 
     await tab.seeAll(".light, .banner", ["Connected"]);
-    await eventually(async () =>
-      assert.ok(await tab.page.evaluate(() => Reflect.get(window, "drawn")[1].includes(null))),
-    );
+    await eventually(async () => assert.ok((await drawn())[1].includes(null)));
     assert.equal((await broker.request("kv/get", { key: "k" })).version, 0);
   },
 );
@@ -57,6 +63,43 @@ scenario(
     await tab.see("No keys");
     assert.equal(await tab.value("dialog textarea"), "open");
     assert.equal((await broker.request("history/read", { filter: "door" })).messages.length, 1);
+  },
+);
+
+scenario(
+  "however late a dialog's close event is, a cancelled save is not sent and a sent one is not hidden",
+  { isProxied: true },
+  async (tab, broker, proxy) => {
+    await tab.visit("keys");
+    await tab.page.evaluate(() => addEventListener("close", (event) => event.stopPropagation(), { capture: true }));
+    /**
+     * Saves a key, and leaves the dialog while the proxy holds back one of the save's requests.
+     * @param {string} op
+     * @param {() => Promise<void>} leave
+     * @param {import("../proxy.js").Treatment} treatment
+     */
+    const interrupt = async (op, leave, treatment) => {
+      await tab.press("New key");
+      await tab.fill("Key", "k");
+      await tab.fill("Value", "1");
+      const form = await tab.page.$("dialog[open] form");
+      const hasLeft = new EventEmitter();
+      const released = once(hasLeft, "left").then(() => treatment);
+      const held = new Promise((resolve) => {
+        proxy.treat = (path) => (path === `/v1/${op}` ? (resolve(path), released) : "pass");
+      });
+      await tab.press("Save");
+      await inTime(held, op);
+      await leave();
+      hasLeft.emit("left");
+      await eventually(async () => assert.equal(await form?.evaluate((each) => each.ariaBusy), "false"));
+    };
+    for (const leave of [() => tab.press("Cancel"), () => tab.keys("Escape")]) {
+      await interrupt("broker/status", leave, "pass");
+      assert.equal((await broker.request("kv/get", { key: "k" })).version, 0);
+    }
+    await interrupt("kv/set", () => tab.keys("Escape"), "lose the reply");
+    await tab.see("may or may not have happened", "dialog footer .notice");
   },
 );
 
@@ -146,6 +189,7 @@ scenario(
     for (const [page, settings] of views) {
       await tab.visit(page, settings);
       await tab.see(MARKUP, `main.${page} :is(td, li)`);
+      await tab.seeAll(".loading", []);
       const lost = await tab.page.evaluate(() =>
         [...document.querySelectorAll("main img, a, button, input, select, td, h1, h2")]
           .filter((each) => {

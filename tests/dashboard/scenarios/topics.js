@@ -42,45 +42,55 @@ scenario("live messages that queue up for a slow browser do not pass for current
       set(/** @type {(event: MessageEvent) => void} */ handle) {
         /** @type {MessageEvent[]} */
         const queue = [];
-        this.addEventListener("message", (/** @type {MessageEvent} */ event) => queue.push(event));
-        setInterval(() => queue.splice(0, 1).forEach(handle), 500);
+        let arrivals = 0;
+        // Taking one in four falls behind however slowly they arrive.
+        this.addEventListener("message", (/** @type {MessageEvent} */ event) => {
+          queue.push(event);
+          arrivals += 1;
+          if (!Reflect.get(window, "isSlow") || arrivals % 4 === 0) queue.splice(0, 1).forEach(handle);
+        });
       },
     });
   });
   await tab.visit("topics", { filter: "volatile/#" });
   await tab.see("Not in history");
+  await tab.page.evaluate(() => void Object.assign(window, { isSlow: true }));
   await eventually(async () => {
     await broker.publish([{ topic: "volatile/a", payload: "late" }]);
     assert.deepEqual(await tab.texts(".light"), ["Not current"]);
   });
 });
 
-scenario("the tree has each topic's newest value, after a restart and at a past time", {}, async (tab, broker) => {
-  await broker.publish([
-    { topic: "a", payload: "retained", retain: true },
-    { topic: "a", payload: "newer" },
-  ]);
-  await tab.visit("topics");
-  await tab.seeAll(TOPICS, ["a newer retained"]);
-  const then = (await broker.request("broker/status")).time;
-  await broker.kill();
-  await broker.start();
-  await broker.publish([
-    { topic: "a", payload: "newest" },
-    { topic: "b", payload: "new" },
-  ]);
-  await tab.seeAll(TOPICS, ["a newest retained", "b new"]);
+scenario(
+  "the tree has each topic's newest value, after a restart and at a past time",
+  { isProxied: true },
+  async (tab, broker) => {
+    await broker.publish([
+      { topic: "a", payload: "retained", retain: true },
+      { topic: "a", payload: "newer" },
+    ]);
+    await tab.visit("topics");
+    await tab.seeAll(TOPICS, ["a newer retained"]);
+    const then = (await broker.request("broker/status")).time;
+    await broker.kill();
+    await broker.start();
+    await broker.publish([
+      { topic: "a", payload: "newest" },
+      { topic: "b", payload: "new" },
+    ]);
+    await tab.seeAll(TOPICS, ["a newest retained", "b new"]);
 
-  await tab.enter("As it was at", then);
-  await tab.seeAll(TOPICS, ["a newer"]);
-  await tab.press("a");
-  await tab.seeAll("td.wide", ["newer", "retained"]);
-  await tab.press("Now");
-  await broker.kill();
-  await broker.start("other-data");
-  await broker.publish([{ topic: "c", payload: "alone" }]);
-  await tab.seeAll(TOPICS, ["c alone"]);
-});
+    await tab.enter("As it was at", then);
+    await tab.seeAll(TOPICS, ["a newer"]);
+    await tab.press("a");
+    await tab.seeAll("td.wide", ["newer", "retained"]);
+    await tab.press("Now");
+    await broker.kill();
+    await broker.start("other-data");
+    await broker.publish([{ topic: "c", payload: "alone" }]);
+    await tab.seeAll(TOPICS, ["c alone"]);
+  },
+);
 
 scenario("a quiet topic is found behind 15,000 others, which are browsed by keyboard", {}, async (tab, broker) => {
   await broker.publish([{ topic: "quiet", payload: "still" }]);
@@ -174,7 +184,10 @@ scenario(
     assert.match(file, /^time,topic,field,count,min,max,mean,last\n[^]*Z,"meter\/10",,1,12345681,/);
 
     await tab.press("Hour");
-    const box = await eventually(() => tab.page.$eval(".u-over", (over) => over.getBoundingClientRect().toJSON()));
+    await tab.see("Drag to zoom");
+    // A chart takes its final size in the frame after its legend has come.
+    await tab.page.evaluate(() => new Promise((drawn) => requestAnimationFrame(() => requestAnimationFrame(drawn))));
+    const box = await tab.page.$eval(".u-over", (over) => over.getBoundingClientRect().toJSON());
     await tab.page.mouse.move(box.x + box.width / 4, box.y + 20);
     await tab.page.mouse.down();
     await tab.page.mouse.move(box.x + box.width / 2, box.y + 20, { steps: 3 });
@@ -207,7 +220,7 @@ scenario("a retained message is marked and cleared, and erasure counts first", V
   await tab.see("This erases 2 messages");
   await broker.publish([{ topic: "later", payload: "stays" }]);
   await tab.press("Erase");
-  await tab.see("Erased 2 messages", ".toast");
+  await tab.seeToast("Erased 2 messages");
   await tab.see("later stays", TOPICS);
   await tab.press("Erase");
   await tab.press("Erase");
