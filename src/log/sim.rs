@@ -102,9 +102,11 @@ impl Bytes {
     fn lose_power(&mut self, rng: &mut fastrand::Rng) {
         let survival = [0.0, 0.5, 0.9, 1.0][rng.usize(..4)];
         if rng.bool() {
-            let has_junk = rng.bool();
-            let grown = self.synced.len()..self.visible.len();
-            (self.synced).extend(grown.map(|_| if has_junk { rng.u8(..) } else { 0 }));
+            let mut grown = vec![0; self.visible.len().saturating_sub(self.synced.len())];
+            if rng.bool() {
+                rng.fill(&mut grown);
+            }
+            self.synced.append(&mut grown);
         }
         for change in std::mem::take(&mut self.unsynced) {
             let DiskChange::Write(mut position, bytes) = change else {

@@ -67,9 +67,8 @@ pub struct Router {
     /// It counts the changes that outdate routes.
     generation: u64,
     hasher: foldhash::fast::RandomState,
-    cache: Box<[CacheSlot]>,
-    /// The slots in use, less one.
-    mask: usize,
+    /// Its length is a power of two, and grows with the subscriptions.
+    cache: Vec<CacheSlot>,
     cached_bytes: usize,
     spare: Option<Box<Route>>,
 }
@@ -81,8 +80,7 @@ impl Router {
             history,
             generation: 0,
             hasher: Default::default(),
-            cache: (0..MAX_SLOTS).map(|_| CacheSlot::default()).collect(),
-            mask: MIN_SLOTS - 1,
+            cache: (0..MIN_SLOTS).map(|_| CacheSlot::default()).collect(),
             cached_bytes: 0,
             spare: None,
         }
@@ -102,7 +100,8 @@ impl Router {
         self.trie.insert(filter, target, options);
         self.generation += 1;
         let slots = (self.trie.node_count() * SLOTS_PER_NODE).next_power_of_two();
-        self.mask = self.mask.max(slots.min(MAX_SLOTS) - 1);
+        let slots = slots.clamp(self.cache.len(), MAX_SLOTS);
+        self.cache.resize_with(slots, CacheSlot::default);
     }
 
     pub fn remove(&mut self, filter: &str, target: RouteTarget) {
@@ -115,7 +114,7 @@ impl Router {
     #[inline]
     pub fn take(&mut self, topic: &str) -> Box<Route> {
         let hash = self.hasher.hash_one(topic);
-        let index = hash as usize & self.mask;
+        let index = hash as usize & (self.cache.len() - 1);
         let slot = &mut self.cache[index];
         match slot
             .route
