@@ -4,8 +4,8 @@ use super::fields::{Fields, excerpt};
 
 /// The fields whose values the log may show. It gets only the name of any other, so a new field is
 /// secret until it is listed here.
-const LOGGED_FIELDS: &str = "acl admin after clientId disabled dryRun filter from generatePassword \
-    group limit maxDeliveries name online orderBy qos roles search sha to";
+const LOGGED_FIELDS: &str = "acl admin after clientId deleted disabled dryRun filter from \
+    generatePassword group limit maxDeliveries name online orderBy qos roles search sha to";
 const MAX_LOGGED_LEN: usize = 512;
 
 /// The unread members as `name=value`.

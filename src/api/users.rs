@@ -20,7 +20,11 @@ pub enum UserOp {
     Set(String, Box<UserChange>, ProposerNote),
     Delete(String, ProposerNote),
     Get(String),
-    List(NameSearch),
+    /// With `deleted` it lists tombstones in place of users.
+    List {
+        search: NameSearch,
+        deleted: bool,
+    },
     SetRole(String, Arc<RuleList>),
     DeleteRole(String),
     ListRoles(NameSearch),
@@ -52,6 +56,11 @@ pub struct NameSearch {
 }
 
 impl NameSearch {
+    fn new(part: Option<LooseText>, paging: Paging) -> Self {
+        let part = part.map(|it| it.0.to_lowercase()).unwrap_or_default();
+        Self { part, paging }
+    }
+
     pub fn finds(&self, name: &str) -> bool {
         match name
             .bytes()
@@ -65,7 +74,7 @@ impl NameSearch {
 
 impl UserOp {
     pub fn only_reads(&self) -> bool {
-        matches!(self, Self::Get(_) | Self::List(_) | Self::ListRoles(_))
+        matches!(self, Self::Get(_) | Self::List { .. } | Self::ListRoles(_))
     }
 
     /// The name of the user or the role that it is about.
@@ -76,7 +85,7 @@ impl UserOp {
             | Self::Get(name)
             | Self::SetRole(name, _)
             | Self::DeleteRole(name) => Some(name),
-            Self::List(_) | Self::ListRoles(_) => None,
+            Self::List { .. } | Self::ListRoles(_) => None,
         }
     }
 }
@@ -119,6 +128,9 @@ pub struct UserJson<'a> {
     roles: Vec<&'a str>,
     admin: bool,
     disabled: bool,
+    /// Only a tombstone has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    deleted: Option<bool>,
 }
 
 impl<'a> UserJson<'a> {
@@ -130,6 +142,7 @@ impl<'a> UserJson<'a> {
             roles: user.roles.iter().map(|it| &**it).collect(),
             admin: user.is_admin,
             disabled: user.is_disabled,
+            deleted: user.is_deleted.then_some(true),
         }
     }
 }
@@ -253,31 +266,17 @@ impl OpRequest for DeleteUser {
     }
 }
 
+/// Lists stored users in the order of their names.
 #[derive(Deserialize, JsonSchema)]
-struct NameQuery {
+pub(super) struct ListUsers {
     /// Any part of a name, in any case.
     search: Option<LooseText>,
+    /// Lists tombstones instead: the names that `user/delete` has left shut out.
+    deleted: Option<bool>,
     /// The last name of the page before.
     after: Option<ShortText>,
     limit: Option<PageLimit>,
 }
-
-impl From<NameQuery> for NameSearch {
-    fn from(query: NameQuery) -> Self {
-        Self {
-            part: query
-                .search
-                .map(|it| it.0.to_lowercase())
-                .unwrap_or_default(),
-            paging: paging(query.after, query.limit),
-        }
-    }
-}
-
-/// Lists stored users in the order of their names.
-#[derive(Deserialize, JsonSchema)]
-#[serde(transparent)]
-pub(super) struct ListUsers(NameQuery);
 
 #[derive(Serialize, JsonSchema)]
 pub struct UserList<'a> {
@@ -289,7 +288,10 @@ impl OpRequest for ListUsers {
     type Reply = UserList<'static>;
 
     fn action(self) -> Result<Action> {
-        Ok(Action::User(UserOp::List(self.0.into())))
+        Ok(Action::User(UserOp::List {
+            search: NameSearch::new(self.search, paging(self.after, self.limit)),
+            deleted: self.deleted == Some(true),
+        }))
     }
 }
 
@@ -324,7 +326,7 @@ impl OpRequest for SetRole {
     }
 }
 
-/// Deletes a role.
+/// Deletes a role. One with `deny` rules is refused while any user has it.
 #[derive(Deserialize, JsonSchema)]
 pub(super) struct DeleteRole {
     name: UserName,
@@ -340,8 +342,13 @@ impl OpRequest for DeleteRole {
 
 /// Lists roles in the order of their names.
 #[derive(Deserialize, JsonSchema)]
-#[serde(transparent)]
-pub(super) struct ListRoles(NameQuery);
+pub(super) struct ListRoles {
+    /// Any part of a name, in any case.
+    search: Option<LooseText>,
+    /// The last name of the page before.
+    after: Option<ShortText>,
+    limit: Option<PageLimit>,
+}
 
 #[derive(Serialize, JsonSchema)]
 pub struct RoleList<'a> {
@@ -353,6 +360,7 @@ impl OpRequest for ListRoles {
     type Reply = RoleList<'static>;
 
     fn action(self) -> Result<Action> {
-        Ok(Action::User(UserOp::ListRoles(self.0.into())))
+        let search = NameSearch::new(self.search, paging(self.after, self.limit));
+        Ok(Action::User(UserOp::ListRoles(search)))
     }
 }

@@ -31,6 +31,16 @@ fn a_deleted_user_of_the_password_file_stays_out_until_it_is_set_again() {
     );
     let reply = try_as_admin(&broker, "user/get", json!({"name": "filed"}));
     assert_eq!(reply["error"]["code"], "not-found");
+    let user = |arguments: &[&str]| {
+        let mut command = caddis();
+        let login = ["--url", &broker.url("mqtt"), "-u", "admin", "-P", PASSWORD];
+        command.arg("user").args(arguments).args(login);
+        command
+    };
+    let listed = succeed(&mut user(&["list", "--deleted"]), "");
+    assert_says(&listed, &["filed  deleted"]);
+    let error = fail(&mut user(&["get", "filed"]), "", 1);
+    assert_says(&error, &["was deleted", "user/set"]);
 
     as_admin(&broker, "user/set", restriction);
     let mut client = broker.connect(&filed);

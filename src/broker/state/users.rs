@@ -17,9 +17,11 @@ const RECORD_BYTES: usize = 384;
 #[derive(Default)]
 pub struct Users {
     records: BTreeMap<Arc<str>, Arc<StoredUser>>,
-    /// How many of the records are tombstones.
-    tombstones: usize,
+    /// Those of the records that are tombstones.
+    tombstones: BTreeMap<Arc<str>, Arc<StoredUser>>,
     roles: Arc<Roles>,
+    /// How many users name each role, whether or not it still exists.
+    holders: HashMap<Arc<str>, usize>,
     /// The admins who can log in with a stored password.
     admins: BTreeSet<Arc<str>>,
     /// Users' rules by id, each with the number of users who share them.
@@ -109,7 +111,7 @@ impl Users {
     }
 
     pub fn has_any(&self) -> bool {
-        self.records.len() > self.tombstones
+        self.records.len() > self.tombstones.len()
     }
 
     /// Tombstones are among them.
@@ -117,8 +119,16 @@ impl Users {
         &self.records
     }
 
+    pub(super) fn tombstones(&self) -> &BTreeMap<Arc<str>, Arc<StoredUser>> {
+        &self.tombstones
+    }
+
     pub fn roles(&self) -> &Arc<Roles> {
         &self.roles
+    }
+
+    pub(super) fn count_holders(&self, role: &str) -> usize {
+        self.holders.get(role).copied().unwrap_or(0)
     }
 
     pub fn bytes(&self) -> usize {
@@ -152,8 +162,14 @@ impl Users {
             return;
         };
         self.bytes -= user_size(name, &old);
-        self.tombstones -= usize::from(old.is_deleted);
+        self.tombstones.remove(name);
         self.admins.remove(name);
+        for role in &old.roles {
+            match self.holders.get_mut(role) {
+                Some(count @ 2..) => *count -= 1,
+                _ => _ = self.holders.remove(role),
+            }
+        }
         if let Entry::Occupied(mut shared) = self.shared_rules.entry(old.rules.id()) {
             shared.get_mut().1 -= 1;
             if shared.get().1 == 0 {
@@ -167,11 +183,17 @@ impl Users {
         let (rules, users) = shared.or_insert((user.rules, 0));
         (user.rules, *users) = (rules.clone(), *users + 1);
         self.bytes += user_size(&name, &user);
-        self.tombstones += usize::from(user.is_deleted);
+        for role in &user.roles {
+            *self.holders.entry(role.clone()).or_default() += 1;
+        }
         if user.is_admin && !user.is_disabled && user.password.is_some() {
             self.admins.insert(name.clone());
         }
-        self.records.insert(name, Arc::new(user));
+        let user = Arc::new(user);
+        if user.is_deleted {
+            self.tombstones.insert(name.clone(), user.clone());
+        }
+        self.records.insert(name, user);
     }
 }
 
@@ -286,6 +308,13 @@ impl State {
             .sum();
         let of_users: usize = records.iter().map(|(name, it)| user_size(name, it)).sum();
         assert_eq!(self.users.bytes, of_users + of_roles);
+        let mut holders = HashMap::default();
+        for role in records.values().flat_map(|it| &it.roles) {
+            *holders.entry(role.clone()).or_default() += 1;
+        }
+        assert_eq!(self.users.holders, holders);
+        let tombstones = records.iter().filter(|(_, it)| it.is_deleted);
+        assert!(tombstones.eq(&self.users.tombstones));
         let (mut named, mut in_roles) = (0, 0);
         for session in self.sessions.values() {
             assert!(session.record.as_ref() == self.users.record_of(&session.identity));

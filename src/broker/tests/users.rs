@@ -18,6 +18,14 @@ pub fn allow(topic: &str) -> Value {
     json!([{"permission": "allow", "action": "all", "topic": topic}])
 }
 
+/// Allows all of `t/#` but `t/secret`.
+pub fn all_but_the_secret() -> Value {
+    json!([
+        {"permission": "deny", "action": "all", "topic": "t/secret"},
+        allow("t/#")[0],
+    ])
+}
+
 fn user(name: &str) -> Identity {
     Identity::Certificate(name.into())
 }
@@ -42,6 +50,28 @@ impl Rig {
         let (link, _) = self.connect_as(identity, &durable(client_id));
         self.subscribe(link, "t/#", 1);
         link
+    }
+
+    /// The error that an admin's request gets, as its code and its message.
+    #[track_caller]
+    pub fn refusal_of(&mut self, op: &str, mut fields: Value) -> String {
+        let link = self.subscriber(&clean("asker"), "reply", 0);
+        fields["replyTo"] = "reply".into();
+        self.put_publish(
+            link,
+            message(&format!("$request/{op}"), &fields.to_string(), 0),
+        );
+        let reply: Value = serde_json::from_str(&self.payloads(link).concat()).unwrap();
+        self.disconnect(link);
+        let [code, why] = ["code", "message"].map(|it| reply["error"][it].as_str());
+        format!("{}: {}", code.expect("it is refused"), why.unwrap())
+    }
+
+    /// The names in a reply to `user/list`.
+    pub fn listed_users(&mut self, fields: Value) -> Vec<Value> {
+        let mut reply = self.request("user/list", fields);
+        let users = reply["users"].as_array_mut().unwrap();
+        users.iter_mut().map(|it| it["name"].take()).collect()
     }
 
     /// Makes an admin's call, and gives nothing else a turn.
@@ -122,6 +152,115 @@ fn the_certificate_of_a_deleted_user_stays_out_on_every_node() {
         );
         assert!(!rigs[node].core().has_stored_users());
     }
+}
+
+/// Has the last node read its state back from a checkpoint and the log.
+fn restart_last(rigs: &mut [Rig]) -> &mut Rig {
+    settle_all(rigs);
+    rigs.last_mut().unwrap().crash_for(0);
+    advance_all(rigs, 1000);
+    rigs.last_mut().unwrap()
+}
+
+fn check_that_a_role_that_denies_stays(rigs: &mut [Rig]) {
+    let role = json!({"name": "guard"});
+    rigs[0].request(
+        "role/set",
+        json!({"name": "guard", "acl": all_but_the_secret()}),
+    );
+    for name in ["ann", "bob", "cy", "ann"] {
+        rigs[0].request(
+            "user/set",
+            json!({"name": name, "roles": ["guard", "guard"]}),
+        );
+        settle_all(rigs);
+        if name == "bob" {
+            rigs.last_mut().unwrap().checkpoint();
+        }
+    }
+    let rig = restart_last(rigs);
+    let misspelt = rig.refusal_of("user/set", json!({"name": "ann", "roles": ["gaurd"]}));
+    assert!(misspelt.starts_with("not-found"), "{misspelt}");
+    let ann = rig.device(user("ann"), "ann");
+    for (op, fields, holders) in [
+        (
+            "user/set",
+            json!({"name": "cy", "disabled": true}),
+            "3 users have",
+        ),
+        ("user/delete", json!({"name": "cy"}), "2 users have"),
+        (
+            "user/set",
+            json!({"name": "bob", "roles": []}),
+            "1 user has",
+        ),
+    ] {
+        rig.request(op, fields);
+        let refusal = rig.refusal_of("role/delete", role.clone());
+        assert!(
+            refusal.starts_with(&format!("conflict: {holders}")),
+            "{refusal}"
+        );
+    }
+    rig.publish_all(["t/secret", "t/open"].map(|it| message(it, it, 1)));
+    assert_eq!(rig.payloads(ann), ["t/open"]);
+
+    // It goes once it denies nothing, or once nobody has it.
+    rig.request("role/set", json!({"name": "guard", "acl": allow("t/#")}));
+    assert_eq!(rig.request("role/delete", role.clone())["deleted"], true);
+    assert_eq!(rig.request("role/delete", role.clone())["deleted"], false);
+    rig.request(
+        "role/set",
+        json!({"name": "guard", "acl": all_but_the_secret()}),
+    );
+    assert!(
+        rig.refusal_of("role/delete", role.clone())
+            .contains("1 user")
+    );
+    rig.request("user/set", json!({"name": "ann", "roles": []}));
+    assert_eq!(rig.request("role/delete", role)["deleted"], true);
+    settle_all(rigs);
+    assert_eq!(rigs[0].request("role/list", json!({}))["roles"], json!([]));
+}
+
+#[test]
+fn a_role_that_denies_is_not_deleted_while_a_user_has_it() {
+    check_that_a_role_that_denies_stays(&mut started::<1>());
+    check_that_a_role_that_denies_stays(&mut started::<2>());
+}
+
+fn check_that_tombstones_are_shown(rigs: &mut [Rig]) {
+    for name in ["ann", "bob", "cy", "dan"] {
+        rigs[0].request("user/set", json!({"name": name, "acl": allow("t/#")}));
+        if name != "bob" {
+            rigs[0].request("user/delete", json!({"name": name}));
+        }
+    }
+    let rig = restart_last(rigs);
+    for (fields, names) in [
+        (json!({}), &["bob"][..]),
+        (json!({"deleted": false}), &["bob"]),
+        (json!({"deleted": true}), &["ann", "cy", "dan"]),
+        (json!({"deleted": true, "search": "AN"}), &["ann", "dan"]),
+        (
+            json!({"deleted": true, "after": "ann", "limit": 1}),
+            &["cy"],
+        ),
+    ] {
+        assert_eq!(rig.listed_users(fields), names);
+    }
+    let [deleted, unknown] =
+        ["ann", "eve"].map(|it| rig.refusal_of("user/get", json!({"name": it})));
+    assert!(deleted.starts_with("not-found") && deleted.contains("tombstone"));
+    assert!(unknown.starts_with("not-found") && !unknown.contains("tombstone"));
+    rig.request("user/set", json!({"name": "ann"}));
+    assert_eq!(rig.listed_users(json!({"deleted": true})), ["cy", "dan"]);
+}
+
+#[test]
+fn tombstones_are_listed_only_when_they_are_asked_for() {
+    check_that_tombstones_are_shown(&mut started::<1>());
+    check_that_tombstones_are_shown(&mut started::<2>());
 }
 
 #[test]

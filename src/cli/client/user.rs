@@ -37,11 +37,16 @@ enum UserCommand {
     #[command(after_help = "Example:\n  caddis user get sensor-1")]
     Get { name: String },
     /// List stored users
-    #[command(after_help = "Example:\n  caddis user list --search sensor")]
+    #[command(
+        after_help = "Examples:\n  caddis user list --search sensor\n  caddis user list --deleted"
+    )]
     List {
         /// Any part of the name, in any case
         #[arg(long, value_name = "TEXT")]
         search: Option<String>,
+        /// List tombstones instead: the names of deleted users that are still shut out
+        #[arg(long)]
+        deleted: bool,
     },
     /// Delete a user, close its connections and end its sessions
     #[command(after_help = "Example:\n  caddis user delete sensor-1")]
@@ -116,7 +121,7 @@ enum RoleCommand {
     /// List roles with their rules
     #[command(after_help = "Example:\n  caddis role list")]
     List,
-    /// Delete a role. Its users lose its rules at once
+    /// Delete a role. One with deny rules must first be taken from its users
     #[command(after_help = "Example:\n  caddis role delete device")]
     Delete { name: String },
 }
@@ -156,9 +161,12 @@ pub(super) async fn run_user(UserArgs { command, options }: UserArgs) -> Result 
         UserCommand::Get { name } => {
             with_requester(&options, async |it| get(it, &name).await).await
         }
-        UserCommand::List { search } => {
+        UserCommand::List { search, deleted } => {
             with_requester(&options, async |requester| {
-                let fill = |fields: &mut Object| put_some(fields, "search", search.as_ref());
+                let fill = |fields: &mut Object| {
+                    put_some(fields, "search", search.as_ref());
+                    put_some(fields, "deleted", deleted.then_some(true));
+                };
                 requester.list::<UserRow>("user/list", "users", fill).await
             })
             .await
@@ -264,6 +272,8 @@ struct UserRow {
     roles: Vec<String>,
     admin: bool,
     disabled: bool,
+    #[serde(default)]
+    deleted: bool,
 }
 
 impl TableRow for UserRow {
@@ -271,9 +281,14 @@ impl TableRow for UserRow {
 
     fn cells(&self) -> Vec<String> {
         let yes_or_no = |flag| if flag { "yes" } else { "no" }.into();
+        let state = match (self.deleted, self.disabled) {
+            (true, _) => "deleted",
+            (false, true) => "disabled",
+            (false, false) => "enabled",
+        };
         vec![
             self.name.clone(),
-            if self.disabled { "disabled" } else { "enabled" }.into(),
+            state.into(),
             yes_or_no(self.has_password),
             yes_or_no(self.admin),
             self.acl.len().to_string(),

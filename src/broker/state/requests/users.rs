@@ -63,22 +63,32 @@ impl State {
                     }))
                 }
             },
-            UserOp::DeleteRole(name) => deleted(self.change_role(cx, name, None)),
-            UserOp::Get(_) | UserOp::List(_) | UserOp::ListRoles(_) => unreachable!("they read"),
+            UserOp::DeleteRole(name) => match self.check_no_denial_is_lost(name) {
+                Err(error) => error.into(),
+                Ok(()) => deleted(self.change_role(cx, name, None)),
+            },
+            UserOp::Get(_) | UserOp::List { .. } | UserOp::ListRoles(_) => {
+                unreachable!("they read")
+            }
         };
         self.reply(cx, caller, reply, Reveals::Everything);
     }
 
     /// Answers an op that only reads. Without `[auth]` it refuses any.
     pub fn read_users(&self, op: &UserOp) -> Reply {
-        let (users, roles) = (self.users.records(), self.users.roles().read());
+        let (tombstones, roles) = (self.users.tombstones(), self.users.roles().read());
         match op {
             _ if self.rules.policy.is_open() => Code::BadRequest
                 .because("users and roles need an [auth] table: without one, everyone is an admin")
                 .into(),
-            UserOp::List(search) => {
+            UserOp::List { search, deleted } => {
+                let users = if *deleted {
+                    tombstones
+                } else {
+                    self.users.records()
+                };
                 let page = page(users, search, |name, user| {
-                    (!user.is_deleted).then(|| to_json(&UserJson::new(name, user)))
+                    (user.is_deleted == *deleted).then(|| to_json(&UserJson::new(name, user)))
                 });
                 Reply::success(&UserList {
                     users: page.items(),
@@ -96,7 +106,13 @@ impl State {
             }
             _ => {
                 let name = op.target().unwrap_or_default();
-                let missing = || format!("there is no stored user {:?}", excerpt(name));
+                let missing = || match tombstones.contains_key(name) {
+                    true => format!(
+                        "the user {:?} was deleted, and its tombstone shuts the name out until user/set makes it again",
+                        excerpt(name)
+                    ),
+                    false => format!("there is no stored user {:?}", excerpt(name)),
+                };
                 match self.users.get(name) {
                     Some(user) => user_reply(name, user),
                     None => Code::NotFound.because(missing()).into(),
@@ -180,6 +196,23 @@ impl State {
         (is_left.then_some(())).ok_or_else(|| Code::Conflict.because(why))
     }
 
+    /// Deleting a role must not widen what its users may do.
+    fn check_no_denial_is_lost(&self, role: &str) -> Result<()> {
+        let holders = match self.users.count_holders(role) {
+            0 => return Ok(()),
+            _ if !(self.users.roles().read().get(role)).is_some_and(|it| has_denial(it)) => {
+                return Ok(());
+            }
+            1 => "1 user has".into(),
+            count => format!("{count} users have"),
+        };
+        Err(Code::Conflict.because(format!(
+            "{holders} the role {:?}, and deleting it would lift its deny rules: first take it \
+             from them with user/set, or remove those rules with role/set",
+            excerpt(role)
+        )))
+    }
+
     fn check_room_for_role(&self, cx: &Context<'_>, name: &str, rules: &RuleList) -> Result<()> {
         let before = (self.users.roles().read().get(name)).map_or(0, |it| role_size(name, it));
         self.check_room_for_users(cx, before, role_size(name, rules))
@@ -190,7 +223,10 @@ impl State {
         if after <= before {
             Ok(())
         } else if self.users.bytes() + (after - before) > MAX_USER_BYTES {
-            Err(Code::Limit.because("users and roles have reached their limit of 1 GiB"))
+            Err(Code::Limit.because(format!(
+                "users and roles have reached their limit of 1 GiB (tombstones among them: {})",
+                self.users.tombstones().len()
+            )))
         } else {
             Ok(cx.fullness.check()?)
         }
@@ -245,6 +281,11 @@ fn new_hash<'a>(caller: &Caller, change: &UserChange, note: &'a ProposerNote) ->
     (note.hash.as_deref()).ok_or_else(|| Code::BadRequest.because("a will cannot set a password"))
 }
 
+fn has_denial(rules: &RuleList) -> bool {
+    let written = serde_json::json!(rules);
+    (written.as_array().into_iter().flatten()).any(|rule| rule["permission"] != "allow")
+}
+
 fn user_reply(name: &str, user: &StoredUser) -> Reply {
     Reply::success(&UserReply {
         user: UserJson::new(name, user),
@@ -254,7 +295,7 @@ fn user_reply(name: &str, user: &StoredUser) -> Reply {
 fn page<T>(
     all: &BTreeMap<Arc<str>, Arc<T>>,
     search: &NameSearch,
-    encode: fn(&str, &T) -> Option<Vec<u8>>,
+    encode: impl Fn(&str, &T) -> Option<Vec<u8>>,
 ) -> ListPage {
     let start = search.paging.after.as_deref().map_or(Unbounded, Excluded);
     let mut page = ListPage::new(search.paging.limit);

@@ -30,7 +30,7 @@
  * @typedef {{name: string, connected: boolean, pending: number, lag: number, sent: number, received: number, dead: number, error?: string}} Bridge
  * @typedef {{permission: string, action: string, topic: string}} Rule
  * @typedef {{name: string, acl: Rule[]}} Role
- * @typedef {Role & {hasPassword: boolean, roles: string[], admin: boolean, disabled: boolean}} User
+ * @typedef {Role & {hasPassword: boolean, roles: string[], admin: boolean, disabled: boolean, deleted?: true}} User
  *
  * @typedef {{key: string, exists: boolean, version: number, expiresAt?: string, owner?: string}} Entry
  * @typedef {{service: string, instance: string}} Instance

@@ -15,12 +15,13 @@ const PAGE_SIZE = 100;
 export function usersPage(view) {
   const [content, create] = [el("div", "stack"), button("", () => {}, "primary")];
   view.follow(["show"], (signal) => {
-    const isRoles = view.get("show") === "roles";
+    const show = view.get("show");
+    const isRoles = show === "roles";
     create.textContent = isRoles ? "New role" : "New user";
     create.onclick = () => (isRoles ? editRole() : editUser());
-    content.replaceChildren(...(isRoles ? roles : users)(view, signal));
+    content.replaceChildren(...(isRoles ? roles : show === "tombstones" ? tombstones : users)(view, signal));
   });
-  const tabs = view.choice("Show", "show", { Users: "", Roles: "roles" });
+  const tabs = view.choice("Show", "show", { Users: "", Roles: "roles", Tombstones: "tombstones" });
   return [heading("Users and roles", tabs, view.searchBox("Search names", "Any part of a name"), create), content];
 }
 
@@ -57,6 +58,32 @@ function users(view, until) {
         : emptyState("No stored users", "A user that is added here can connect at once, on every node."),
   };
   const legend = "Users of the password file are not listed. A user's own rules come before its roles'.";
+  return [el("div", "card", table.element), muted(legend), pager(view, table, list, until)];
+}
+
+/**
+ * @param {import("./view.js").View} view
+ * @param {AbortSignal} until
+ */
+function tombstones(view, until) {
+  /** @type {Table<User>} */
+  const table = new Table("Tombstones", ({ name }) => name, [
+    { title: "Deleted user", className: "name", cell: ({ name }) => full(name) },
+  ]);
+  /** @type {Parameters<typeof pager<User>>[2]} */
+  const list = {
+    settings: ["search"],
+    async load(after, signal) {
+      const { users: items, more } = await request("user/list", { ...query(view, after), deleted: true }, signal);
+      return { items, more };
+    },
+    name: ({ name }) => name,
+    empty: () =>
+      view.get("search")
+        ? emptyState("No tombstone matches", "No tombstone's name contains that.")
+        : emptyState("No tombstones", "No deleted user's name is shut out."),
+  };
+  const legend = "Nobody can log in under these names, by any means, until a new user is given the name.";
   return [el("div", "card", table.element), muted(legend), pager(view, table, list, until)];
 }
 
@@ -196,8 +223,11 @@ function removeUser({ name }) {
 }
 
 /** @param {Role} role */
-function removeRole({ name }) {
-  confirmation(`Delete the role ${full(name)}?`, "Its rules no longer apply to anyone.", "Delete", async (write) => {
+function removeRole({ name, acl }) {
+  const consequence = acl.some(({ permission }) => permission === "deny")
+    ? "It has deny rules, so it is deleted only if no user has it."
+    : "Its users lose what it allows.";
+  confirmation(`Delete the role ${full(name)}?`, consequence, "Delete", async (write) => {
     const { deleted } = await write("role/delete", { name });
     return deleted ? "The role is deleted." : "The role had already gone.";
   });
