@@ -8,19 +8,21 @@ use std::sync::{Arc, Once};
 use serde_json::json;
 
 use super::bridges::{Sink, bridge_for, open, relay};
-use super::client::{clean, durable, message, retained};
+use super::client::{Got, clean, durable, message, retained};
 use super::groups::{check_group, leave_group};
 use super::rig::{Link, Rig};
 use super::stream::{advance_all, cluster, settle_all};
 use super::turns::unfinished::{check_unfinished_work, leave_unfinished_work};
-use crate::auth::{Identity, Policy};
+use super::users::all_but_the_secret;
+use crate::auth::{Identity, PasswordHash, Policy};
 use crate::log::codec::{Decoder, Encode};
 use crate::log::sim::SimDisk;
-use crate::mqtt::{Connect, Will};
+use crate::mqtt::{Connect, Reason, Will};
 
 const STREAM: &str = "stream";
 /// The same state is in a checkpoint, in the log after it, and in entries yet to be applied.
 const NAMES: [&str; 3] = ["early", "late", "unapplied"];
+const STORED_USERS: [&str; 3] = ["away", "disabled", "deleted"];
 const PIECES_BYTES: usize = 20_000;
 const ACL: &str = "user ann\ntopic read +/ann\nuser bob\ntopic read +/bob";
 
@@ -87,10 +89,31 @@ fn leave_what_is_owed(rigs: &mut [Rig], name: &str) {
     settle_all(rigs);
 }
 
+/// Leaves a role, a user who has it and is away, a disabled admin with a password, and a tombstone.
+fn leave_users(rig: &mut Rig, name: &str) {
+    let [away, disabled, deleted] = STORED_USERS.map(|it| format!("{name}-{it}"));
+    rig.request(
+        "role/set",
+        json!({"name": name, "acl": all_but_the_secret()}),
+    );
+    for fields in [
+        json!({"name": away, "roles": [name]}),
+        json!({"name": disabled, "generatePassword": true, "admin": true, "disabled": true}),
+        json!({"name": deleted, "roles": [name]}),
+    ] {
+        rig.request("user/set", fields);
+    }
+    rig.request("user/delete", json!({"name": deleted}));
+    let (link, _) = rig.connect_as(user(&away), &durable(&away));
+    rig.subscribe(link, "t/+", 1);
+    rig.disconnect(link);
+}
+
 /// Its clients stay connected, with messages in flight.
 fn leave_state(rigs: &mut [Rig], name: &str) {
     leave_what_is_owed(rigs, name);
     leave_bridges(&mut rigs[0], name);
+    leave_users(&mut rigs[0], name);
     leave_group(&mut rigs[0], name);
     let topic = |leaf| format!("{name}/{leaf}");
     rigs[0].subscriber(&durable(name), &topic("news"), 2);
@@ -253,6 +276,29 @@ fn the_bridges_of_format_2_are_read() {
     sink.advance(&mut rig, 1000);
     let topics = NAMES.map(|name| format!("bridged/{name}"));
     assert!(sink.rows.iter().map(|it| &it.topic).eq(&topics));
+}
+
+#[test]
+fn the_users_roles_and_tombstones_of_format_2_are_read() {
+    let mut rig = check_node(2);
+    rig.publish_all(["t/secret", "t/open"].map(|it| message(it, it, 1)));
+    for name in NAMES {
+        let [away, disabled, deleted] = STORED_USERS.map(|it| format!("{name}-{it}"));
+        let (link, _) = rig.connect_as(user(&away), &durable(&away));
+        assert_eq!(rig.payloads(link), ["t/open"], "{name}");
+        let refusal = rig.refusal_of("role/delete", json!({"name": name}));
+        assert!(refusal.starts_with("conflict: 1 user has"), "{refusal}");
+
+        let admin = rig.core().stored_user(&disabled).unwrap();
+        let hash = admin.password.as_ref().unwrap().parse::<PasswordHash>();
+        assert!(admin.is_admin && hash.is_ok(), "{name}");
+        let tombstones = rig.listed_users(json!({"deleted": true, "search": name}));
+        assert_eq!(tombstones, [&*deleted]);
+        for name in [disabled, deleted] {
+            let link = rig.dial(&clean(&name), user(&name));
+            assert_eq!(rig.packets(link), [Got::Refused(Reason::NOT_AUTHORIZED)]);
+        }
+    }
 }
 
 #[test]
