@@ -131,7 +131,7 @@ impl Timeline {
 
     /// The log's time `ms` before `now`.
     pub fn ago(&self, now: u64, ms: u64) -> u64 {
-        go_back(now, ms, self.downtimes.iter().chain(self.doubted()))
+        self.ago_as_of(now, ms, u64::MAX)
     }
 
     /// How many downtimes there have been, with one that is in doubt.
@@ -141,14 +141,14 @@ impl Timeline {
 
     /// As [`Self::ago`], at a moment when there had been only `count` downtimes.
     pub fn ago_as_of(&self, now: u64, ms: u64, count: u64) -> u64 {
+        let later = self.count_downtimes().saturating_sub(count) as usize;
         let all = self.downtimes.iter().chain(self.doubted());
-        let earlier = all.take(usize::try_from(count).unwrap_or(usize::MAX));
-        go_back(now, ms, Vec::from_iter(earlier).into_iter())
+        go_back(now, ms, all.rev().skip(later))
     }
 
     /// As [`Self::ago`], but without a downtime that is in doubt.
     pub fn certainly_ago(&self, now: u64, ms: u64) -> u64 {
-        go_back(now, ms, self.downtimes.iter())
+        go_back(now, ms, self.downtimes.iter().rev())
     }
 
     /// How many periods the steps of the wall clock divide the log into.
@@ -227,9 +227,9 @@ impl Timeline {
 fn go_back<'a>(
     mut time: u64,
     mut ms: u64,
-    downtimes: impl DoubleEndedIterator<Item = &'a Downtime>,
+    latest_first: impl Iterator<Item = &'a Downtime>,
 ) -> u64 {
-    for downtime in downtimes.rev() {
+    for downtime in latest_first {
         let Some(rest) = ms.checked_sub(time.saturating_sub(downtime.time)) else {
             break;
         };
