@@ -24,17 +24,19 @@ struct InboxParts {
     /// Whoever needs both takes the core's lock first.
     receiver: Mutex<Receiver>,
     pushed: Notify,
+    polled: Notify,
     stored: Notify,
 }
 
 impl Inbox {
     pub(super) fn new(runtime: Runtime, config: Arc<BridgeConfig>, run: BridgeRun) -> Self {
         Self(Arc::new(InboxParts {
+            receiver: Mutex::new(Receiver::new(run, &runtime.memory())),
             runtime,
             config,
             run,
-            receiver: Mutex::new(Receiver::new(run)),
             pushed: Notify::new(),
+            polled: Notify::new(),
             stored: Notify::new(),
         }))
     }
@@ -57,7 +59,9 @@ impl Inbox {
                         "there is no room for what a bridge fetches, so it waits at the peer"
                     );
                 }
-                receiver.poll(core)
+                let attempt = receiver.poll(core);
+                self.0.polled.notify_one();
+                attempt
             });
             tokio::select! {
                 biased;
@@ -67,15 +71,30 @@ impl Inbox {
         }
     }
 
-    /// Takes a PUBLISH from the peer, with its topic as it is there.
-    pub fn push(&self, publish: &Publish<'_>) {
-        (self.0.receiver.lock()).push(self.0.config.inward(), publish);
-        self.0.pushed.notify_one();
+    /// Takes a PUBLISH from the peer, with its topic as it is there. Returns false if it is skipped.
+    pub fn push(&self, publish: &Publish<'_>) -> bool {
+        let is_taken = (self.0.receiver.lock()).push(self.0.config.inward(), publish);
+        if is_taken {
+            self.0.pushed.notify_one();
+        }
+        is_taken
     }
 
-    /// If not, the target must read nothing more until `stored` has resolved.
-    pub fn has_room(&self) -> bool {
-        self.0.receiver.lock().has_room()
+    /// Whether the target may take the peer's next packet.
+    pub fn may_read(&self, awaits_answer: bool) -> bool {
+        self.0.receiver.lock().may_read(awaits_answer)
+    }
+
+    /// Waits until it may. It is safe to cancel.
+    pub async fn readable(&self, awaits_answer: bool) {
+        while !self.may_read(awaits_answer) {
+            self.0.polled.notified().await;
+        }
+    }
+
+    /// Whether only a new connection can bring more, since messages have been skipped.
+    pub fn must_reconnect(&self) -> bool {
+        self.0.receiver.lock().must_reconnect()
     }
 
     /// Waits until more is on disk. It is safe to cancel.

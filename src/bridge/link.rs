@@ -65,6 +65,13 @@ impl BridgeLink {
         self.run.max_packet_size
     }
 
+    /// Whether the peer is known to store positions, even from before a restart or on another node.
+    pub fn has_shaken_hands(&self) -> bool {
+        self.runtime
+            .with_core(|core| core.has_shaken_hands(self.run))
+            == Some(true)
+    }
+
     /// A target says this once in each `run`, when it has logged in, before it asks for messages.
     pub async fn connected(&mut self, memory: PeerMemory) -> Result<(), LinkFault> {
         (self

@@ -1,20 +1,26 @@
 //! What a bridge has fetched, on its way to this broker's disk. It does no I/O.
+//!
+//! The queue counts against `limits.max_buffered`. While it is full, the rest waits at the peer. But
+//! the peer's answers are behind that rest, and only they can drain a full disk. So while the queue
+//! cannot move and an answer is awaited, the bridge reads on and *skips* the messages. It acknowledges
+//! none of them, so the peer sends them again on the next connection.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-use crate::broker::{BridgeRun, BridgeStep, Core, Fetched, FetchedMessage, OwnedMessage};
+use crate::broker::{
+    BridgeRun, BridgeStep, Charge, Core, Fetched, FetchedMessage, Memory, OwnedMessage, Purpose,
+};
 use crate::config::{BridgeConfig, BridgeRule};
 use crate::log::{Message, Ticket};
 use crate::mqtt::bridge::{Bookmark, BrokerId, Open, Sequence, VERSION};
 use crate::mqtt::{Publish, QoS};
 use crate::runtime::Attempt;
 
-/// No more is read from the peer while this much waits. While there is no room on disk, QoS 0 messages
-/// get only half of it, so that the link goes on and can drain the disk. It is apart from
-/// `limits.max_buffered`, since it must hold all of a hub's window even where that limit is smaller.
-const MAX_BYTES: usize = 32 << 20;
 /// What a message takes in the queue beside its own bytes.
 const ENTRY_BYTES: usize = 96;
+/// An empty queue keeps room for no more entries than this.
+const IDLE_ENTRIES: usize = 1024;
 /// One command holds at most this much, or one message.
 const STEP_BYTES: usize = 256 << 10;
 const BACKED_UP_RETRY_MS: u64 = 2;
@@ -35,7 +41,9 @@ pub struct Receiver {
     pub peer: Option<BrokerId>,
     /// Each message, with how many pushes it stands for: its own, and those dropped after it.
     queue: VecDeque<(FetchedMessage, usize)>,
-    bytes: usize,
+    charge: Charge,
+    /// Whether a message has been skipped. So are all after it, which must not overtake it.
+    has_skipped: bool,
     /// The serial of the step that is on its way, and how many of the queue's first it holds.
     proposed: Option<(u64, usize)>,
     /// While there is no room, when to try again.
@@ -55,12 +63,13 @@ impl InboxProgress {
 }
 
 impl Receiver {
-    pub fn new(run: BridgeRun) -> Self {
+    pub fn new(run: BridgeRun, memory: &Arc<Memory>) -> Self {
         Self {
             run,
             peer: None,
             queue: VecDeque::new(),
-            bytes: 0,
+            charge: memory.charge(Purpose::Fetched, 0),
+            has_skipped: false,
             proposed: None,
             retry_at: None,
             unsynced: VecDeque::new(),
@@ -80,16 +89,32 @@ impl Receiver {
         }
     }
 
-    pub fn has_room(&self) -> bool {
-        self.bytes < MAX_BYTES
+    /// A queue may be no larger than what is still free. So one that cannot move leaves room for the
+    /// other bridges, and an empty one takes a message of any size.
+    fn is_full(&self) -> bool {
+        self.charge.bytes() > self.charge.memory().room_for_fetched()
+    }
+
+    /// Whether the next packet may be taken from the peer.
+    pub fn may_read(&self, awaits_answer: bool) -> bool {
+        self.has_skipped || !self.is_full() || awaits_answer && self.is_waiting_for_room()
+    }
+
+    /// Whether messages have been skipped, and all before them are stored and may be acknowledged.
+    pub fn must_reconnect(&self) -> bool {
+        self.has_skipped
+            && self.queue.is_empty()
+            && self.unsynced.is_empty()
+            && self.stored.count == 0
     }
 
     pub fn is_waiting_for_room(&self) -> bool {
         self.retry_at.is_some()
     }
 
-    /// Queues a PUBLISH from the peer. One that no rule carries is only acknowledged.
-    pub fn push(&mut self, rules: &[BridgeRule], publish: &Publish<'_>) {
+    /// Queues a PUBLISH from the peer. One that no rule carries is only acknowledged. Returns false
+    /// if it is skipped, and so must never be acknowledged.
+    pub fn push(&mut self, rules: &[BridgeRule], publish: &Publish<'_>) -> bool {
         let is_of_link = self.peer.is_some() && publish.qos == QoS::AtMostOnce;
         let sequence = is_of_link.then(|| Sequence::split(&publish.properties));
         let (properties, bookmark, is_too_large) = match sequence.flatten() {
@@ -104,12 +129,18 @@ impl Receiver {
             false => (properties, publish.payload, is_too_large),
         };
         let is_promised = bookmark.is_some() || publish.qos > QoS::AtMostOnce;
+        self.has_skipped |= is_promised && self.is_waiting_for_room() && self.is_full();
+        if self.has_skipped {
+            return false;
+        }
+        // While the queue cannot move, QoS 0 leaves the last of its room to what is promised.
         if let Some((_, count)) = self.queue.back_mut()
             && !is_promised
             && self.retry_at.is_some()
-            && self.bytes >= MAX_BYTES / 2
+            && self.charge.bytes() > self.charge.memory().room_for_fetched() / 2
         {
-            return *count += 1;
+            *count += 1;
+            return true;
         }
         let message = BridgeRule::map_by_first(rules, publish.topic).map(|topic| {
             let message = Message {
@@ -128,8 +159,10 @@ impl Receiver {
             bookmark,
             is_too_large,
         };
-        self.bytes += size_of_fetched(&fetched);
+        self.charge
+            .set(self.charge.bytes() + size_of_fetched(&fetched));
         self.queue.push_back((fetched, 1));
+        true
     }
 
     /// Takes a turn, and says when the next is due. It is done whenever `stored` has grown.
@@ -157,10 +190,14 @@ impl Receiver {
             };
             self.proposed = None;
             self.retry_at = (taken < count).then_some(clock + NO_ROOM_RETRY_MS);
-            let mut done = InboxProgress::default();
+            let (mut done, mut bytes) = (InboxProgress::default(), self.charge.bytes());
             for (fetched, pushes) in self.queue.drain(..taken) {
-                self.bytes -= size_of_fetched(&fetched);
+                bytes -= size_of_fetched(&fetched);
                 done.add(pushes, fetched.bookmark);
+            }
+            self.charge.set(bytes);
+            if self.queue.is_empty() {
+                self.queue.shrink_to(IDLE_ENTRIES);
             }
             self.unsynced
                 .extend((taken > 0).then(|| (core.ticket(), done)));

@@ -12,11 +12,11 @@ use super::pace::{Backoff, RateLimit};
 use super::suspects::{Finding, Suspects};
 use super::{LinkFault, Parcel, PeerMemory, Verdict};
 use crate::broker::{
-    BridgeProgress, BridgeRun, BridgeStatus, BridgeStep, Core, Excerpt, ExcerptEntry,
+    BridgeProgress, BridgeRun, BridgeStatus, BridgeStep, Core, Excerpt, ExcerptEntry, Handshake,
 };
 use crate::config::BridgeRule;
 use crate::log::Ticket;
-use crate::mqtt::bridge::{Bookmark, BridgePosition};
+use crate::mqtt::bridge::BridgePosition;
 use crate::runtime::Attempt;
 
 /// Progress is reported when nothing is in flight, and meanwhile after this many messages or milliseconds.
@@ -59,8 +59,7 @@ pub struct Sender {
     preparing: (Option<u64>, Option<Ticket>),
     /// Whether the peer stores positions.
     is_exactly_once: bool,
-    /// What this connection's peer has stored, until the core has been told.
-    handshake: Option<Option<Bookmark>>,
+    handshake: Handshake,
     /// What has yet to be reported, and when the last report was.
     progress: BridgeProgress,
     reported_at: u64,
@@ -109,7 +108,7 @@ impl Sender {
             awaited_step: None,
             preparing: (None, None),
             is_exactly_once: false,
-            handshake: None,
+            handshake: Handshake::Untold,
             progress: BridgeProgress::default(),
             reported_at: 0,
             status: BridgeStatus::default(),
@@ -143,7 +142,7 @@ impl Sender {
         if let PeerMemory::Bookmark(stored) = memory {
             self.accepted_ahead.clear();
             stored.inspect(|it| self.suspects.forget_through(it.position));
-            self.handshake = Some(stored);
+            self.handshake = Handshake::Told(stored);
             self.shake_hands(core);
         }
         tracing::info!(bridge = ?self.name, "a bridge has connected");
@@ -156,10 +155,13 @@ impl Sender {
 
     /// Returns false while the peer's bookmark has yet to be checked.
     fn shake_hands(&mut self, core: &mut Core) -> bool {
-        if let Some(serial) = self.handshake.and_then(|it| core.shake_hands(self.run, it)) {
-            (self.handshake, self.awaited_step) = (None, Some(serial));
+        if let Handshake::Told(stored) = self.handshake {
+            let Some(serial) = core.shake_hands(self.run, stored) else {
+                return false;
+            };
+            (self.handshake, self.awaited_step) = (Handshake::Proposed(serial), Some(serial));
         }
-        self.handshake.is_none()
+        true
     }
 
     /// The connection has ended or was never made. Returns how many milliseconds to wait.
@@ -174,7 +176,7 @@ impl Sender {
         } else {
             self.pause_ms = self.backoff.longer();
         }
-        (self.status.is_connected, self.handshake) = (false, None);
+        (self.status.is_connected, self.handshake) = (false, Handshake::Untold);
         self.note_error(&fault.why);
         self.in_flight.clear();
         self.is_halted = true;

@@ -96,7 +96,7 @@ impl Core {
         self.step_bridge(run, step)
     }
 
-    /// How many messages a step has stored or given up, once it and all earlier ones have been applied.
+    /// How many fetched messages a step has taken, once it and all earlier ones have been applied.
     pub fn bridge_step_outcome(&mut self, run: BridgeRun, serial: u64) -> Option<usize> {
         self.delivery.step_outcome(self.key_of(run)?, serial)
     }
@@ -116,6 +116,12 @@ impl Core {
     pub fn received_from(&self, run: BridgeRun, peer: BrokerId) -> Option<Bookmark> {
         let consumer = &self.state.consumers()[self.key_of(run)?];
         consumer.as_bridge().received_from(peer)
+    }
+
+    /// Whether a bridge's present peer is known to store positions.
+    pub fn has_shaken_hands(&self, run: BridgeRun) -> bool {
+        (self.key_of(run))
+            .is_some_and(|key| self.state.consumers()[key].as_bridge().has_shaken_hands())
     }
 
     /// It covers all that has been applied so far.

@@ -3,9 +3,9 @@
 //! Every such buffer carries a [`Charge`], so it counts once however many hold it, and stops
 //! counting when the last lets go, on whatever thread.
 //!
-//! Each kind of input has a part of the limit, and together they stay under half. Output cannot take
-//! the last quarter. So output never waits for input that cannot finish, nor input for output that
-//! nobody reads.
+//! Each kind of input has a part of the limit. Those of clients stay under half, and what bridges
+//! fetch under an eighth. Output cannot take the last quarter. So output never waits for input that
+//! cannot finish, nor input for output that nobody reads.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -18,6 +18,7 @@ pub const SMALL_BYTES: usize = 4 << 10;
 const MOST_ARRIVED: usize = 6;
 const MOST_RESERVED: usize = 24;
 const MOST_FOR_CONNECTS: usize = 2;
+const MOST_FETCHED: usize = 8;
 const KEPT_FOR_INPUT: usize = 16;
 /// A large packet leaves this much, or its own size, for smaller ones.
 const KEPT_FOR_SMALLER: usize = 4;
@@ -36,13 +37,15 @@ pub enum Purpose {
     Reserved,
     /// The same for a CONNECT. Anyone can send one, so it takes no room from clients that are let in.
     Connect,
+    /// What bridges have fetched, and have yet to store.
+    Fetched,
     /// Unsent output, and pages that have been read ahead.
     Output,
 }
 
 pub struct Memory {
     limit: usize,
-    used: [AtomicUsize; 4],
+    used: [AtomicUsize; 5],
     /// A wrapping count of the reservations that have failed. Whoever waits tries again and again.
     refusals: AtomicUsize,
 }
@@ -94,6 +97,7 @@ impl Memory {
         self.used_for(Purpose::Arrived)
             + self.used_for(Purpose::Reserved)
             + self.used_for(Purpose::Connect)
+            + self.used_for(Purpose::Fetched)
     }
 
     pub fn used(&self) -> usize {
@@ -121,9 +125,17 @@ impl Memory {
         self.used_for(Purpose::Arrived) > self.part(MOST_ARRIVED)
     }
 
+    /// How much is free of the part that all bridges share.
+    #[inline]
+    pub fn room_for_fetched(&self) -> usize {
+        (self.part(MOST_FETCHED)).saturating_sub(self.used_for(Purpose::Fetched))
+    }
+
     /// Reserves room for a packet that has yet to arrive.
     pub fn reserve(self: &Arc<Self>, bytes: usize) -> Option<Charge> {
-        let others = self.used_for(Purpose::Arrived) + self.used_for(Purpose::Output);
+        let others = self.used_for(Purpose::Arrived)
+            + self.used_for(Purpose::Fetched)
+            + self.used_for(Purpose::Output);
         let most = self
             .part(MOST_RESERVED)
             .min(self.limit.saturating_sub(others));

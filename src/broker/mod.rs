@@ -40,11 +40,11 @@ use std::sync::Arc;
 
 pub use bridges::BridgeRun;
 pub use delivery::{
-    BufferSlot, Census, ConnectionKey, Excerpt, ExcerptEntry, Flow, Input, Packets, PasswordJob,
-    SendBuffer, SyncPoint, stats,
+    BufferSlot, Census, ConnectionKey, Excerpt, ExcerptEntry, Flow, Handshake, Input, Packets,
+    PasswordJob, SendBuffer, SyncPoint, stats,
 };
 pub use durability::{CheckpointDraft, Commit};
-pub use memory::{Charge, Memory, SMALL_BYTES, UploadMeter};
+pub use memory::{Charge, Memory, Purpose, SMALL_BYTES, UploadMeter};
 pub use notice::{ClusterStatus, NodeStatus};
 #[cfg(any(test, fuzzing))]
 pub use order::fuzzing::fuzz_cluster_formats;

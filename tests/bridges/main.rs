@@ -6,6 +6,7 @@ mod support;
 mod clouds;
 mod connecting;
 mod database;
+mod fetching;
 mod ledger;
 mod mosquitto;
 mod postgres;

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 
 use tempfile::TempDir;
 
+use crate::fetching::check_an_edge_without_room;
 use crate::ledger::Ledger;
 use crate::proxy::{Direction, Proxy};
 use crate::support::*;
@@ -168,4 +169,17 @@ fn the_limits_in_its_connack_are_obeyed() {
     subscriber.expect(["retained", "last"]);
     await_status(&edge, "dead", 1);
     assert_eq!(proxy.connections(), 1, "{}", status(&edge));
+}
+
+#[test]
+#[ignore = "needs mosquitto"]
+fn an_edge_without_room_goes_on_sending_and_gets_the_rest_later() {
+    for version in ["5", "3.1.1"] {
+        let peer = Mosquitto::start("");
+        let (url, keys) = (
+            format!("mqtt://{}", peer.address),
+            format!("version = '{version}'"),
+        );
+        check_an_edge_without_room(&url, &keys, peer.client("operator"));
+    }
 }

@@ -1,5 +1,6 @@
 //! A link on loopback that can be cut, or left half-open. It carries any protocol over TCP.
 
+use std::collections::VecDeque;
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
@@ -28,6 +29,8 @@ struct State {
     /// For each direction, how many of the first sockets lose what is read from them.
     deaf: [usize; 2],
     lost_bytes: usize,
+    /// Whether each of the next connections is closed at once. They go round.
+    rota: VecDeque<bool>,
     is_dropped: bool,
 }
 
@@ -55,7 +58,13 @@ impl Proxy {
 
     /// Lets new connections through to a server, as after a cut or a restart.
     pub fn lead_to(&self, server: SocketAddr) {
-        self.state.lock().unwrap().server = Some(server);
+        let mut state = self.state.lock().unwrap();
+        (state.server, state.rota) = (Some(server), VecDeque::new());
+    }
+
+    /// Closes new connections by turns, as a load balancer does while some of its servers are dead.
+    pub fn balance(&self, are_dead: &[bool]) {
+        self.state.lock().unwrap().rota = are_dead.iter().copied().collect();
     }
 
     /// Closes new connections. Call it before stopping the server, whose port may go to another test.
@@ -111,7 +120,10 @@ impl Drop for Proxy {
 
 fn join(near: TcpStream, shared: &Arc<Mutex<State>>) {
     let mut state = shared.lock().unwrap();
-    let Some(Ok(far)) = state.server.map(TcpStream::connect) else {
+    let is_dead = state.rota.pop_front();
+    state.rota.extend(is_dead);
+    let server = state.server.filter(|_| is_dead != Some(true));
+    let Some(Ok(far)) = server.map(TcpStream::connect) else {
         return;
     };
     for (direction, from, to) in [(Direction::Up, &near, &far), (Direction::Down, &far, &near)] {

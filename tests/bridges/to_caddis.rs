@@ -75,6 +75,33 @@ fn each_message_crosses_once_though_what_comes_down_is_lost() {
 }
 
 #[test]
+fn hang_ups_do_not_make_the_edge_give_up_exactly_once() {
+    let hub = Broker::start();
+    let proxy = Proxy::to(hub.address("mqtt"));
+    proxy.balance(&[true, false]);
+    let mut edge = Broker::with_config(&bridge_to(&proxy.url("mqtt"), BOTH_WAYS));
+    let (mut down, mut operator) = (Ledger::on("site/cmd/1"), hub.client("operator"));
+    operator.subscribe("site/sensor/1", 1);
+    let mut write = |edge: &Broker| {
+        // Once this has crossed, the edge is connected.
+        edge.client("device")
+            .publish("sensor/1", down.written.to_string(), 1);
+        while operator.receive().text() != down.written.to_string() {}
+        down.write_at(&mut operator, 10, 1);
+        down.assert_exactly_once(&down.replay(edge, "cmd/1"));
+    };
+    write(&edge);
+    assert!(!edge.log().contains("lacks MQTT 5"));
+    // A peer that has yet to be known as Caddis would be taken for an old one.
+    proxy.balance(&[true, false, true, true, false]);
+    edge.restart();
+    write(&edge);
+    proxy.lead_to(hub.address("mqtt"));
+    proxy.cut_and_mend();
+    write(&edge);
+}
+
+#[test]
 fn retained_messages_cross_once_and_do_not_overwrite_newer_ones() {
     let (hub, mut edge) = (Broker::start(), Broker::start());
     edge.client("sensor").retain("sensor/mode", "eco");

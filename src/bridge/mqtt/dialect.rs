@@ -21,6 +21,12 @@ struct DialectTry {
 }
 
 impl Negotiation {
+    /// Caddis speaks MQTT 5, so a hang-up is no refusal of it. Falling back would repeat messages: a
+    /// hub goes on keeping for the link all that the bridge then fetches by a subscription.
+    pub(super) fn expect_caddis(&mut self) {
+        self.accepted.get_or_insert(0);
+    }
+
     pub(super) async fn connect(
         &mut self,
         dialer: &Dialer,
@@ -29,10 +35,18 @@ impl Negotiation {
         let mut attempt = self.try_each(dialer, connect).await?;
         // Some brokers refuse a version by hanging up, but so does a link that is only just coming
         // back. Falling back loses properties and exactly-once, so it takes the same outcome twice.
+        // The best dialect gets two tries in a row, since a load balancer may have one dead server.
         if attempt.follows_hang_up && self.accepted != Some(attempt.dialect) {
             attempt.connection.disconnect().await;
             self.is_subscribed = false;
-            attempt = self.try_each(dialer, connect).await?;
+            attempt = match MqttConnection::open(dialer, &dialects(connect)[0]).await {
+                Ok(connection) => DialectTry {
+                    connection,
+                    dialect: 0,
+                    follows_hang_up: false,
+                },
+                Err(_) => self.try_each(dialer, connect).await?,
+            };
         }
         self.accepted = Some(attempt.dialect);
         self.is_subscribed &= attempt.connection.terms.session_present;

@@ -116,14 +116,16 @@ impl MqttSession {
         mut judge: impl FnMut(&Incoming<'_>) -> Awaited<T>,
     ) -> Result<T, LinkError> {
         loop {
-            while let Some(packet) = self.connection.input.next()? {
+            while self.inbound.may_take(true)
+                && let Some(packet) = self.connection.input.next()?
+            {
                 match judge(&packet) {
                     Awaited::Whole(answer) => return Ok(answer),
                     Awaited::Partial => {}
                     Awaited::Unrelated => self.inbound.take(packet, &mut self.connection.output)?,
                 }
             }
-            self.exchange().await?;
+            self.exchange(true).await?;
         }
     }
 

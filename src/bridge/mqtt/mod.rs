@@ -18,7 +18,7 @@ use super::{BridgeLink, LinkFault, Target};
 use crate::client::mqtt::Dialer;
 use crate::client::tls::TlsPaths;
 use crate::config::{BridgeConfig, FileError, MqttConfig, Secret};
-use crate::mqtt::Connect;
+use crate::mqtt::{Connect, Version};
 
 /// How many messages a peer may send ahead of our disk. It is ample for a link with a long delay.
 const RECEIVE_MAXIMUM: u16 = 4096;
@@ -61,6 +61,9 @@ impl Target for MqttTarget {
             ..Connect::new(self.config.version, &client_id)
         };
 
+        if connect.version == Version::V5 && link.has_shaken_hands() {
+            self.peers.iter_mut().for_each(Negotiation::expect_caddis);
+        }
         let mut faults = Vec::new();
         for (index, dialer) in dialers.iter().enumerate().skip(take(&mut self.skipped)) {
             let peer = &mut self.peers[index];

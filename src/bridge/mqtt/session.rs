@@ -19,6 +19,7 @@ use crate::mqtt::{AckKind, QoS, Reason, Version, Violation, properties};
 const UNSTATED_WINDOW: u16 = 100;
 /// However short the keepalive, a peer has this long to acknowledge, since it may wait for a disk.
 const LEAST_PATIENCE: Duration = Duration::from_secs(5);
+const SKIPPED: &str = "reconnecting, to fetch again the messages that there was no room for";
 
 pub(super) struct MqttSession {
     pub connection: MqttConnection,
@@ -43,9 +44,18 @@ pub(super) struct InboundMessages {
     /// The acknowledgements to come, each with the count of stored messages at which it is due.
     /// The inbox's room bounds them.
     receipts: VecDeque<(u64, AckKind, u16)>,
+    /// Whether packets that have been read may be waiting for room in the inbox.
+    is_paused: bool,
 }
 
 impl InboundMessages {
+    /// It must be asked before each packet is taken.
+    #[inline]
+    pub(super) fn may_take(&mut self, awaits_answer: bool) -> bool {
+        self.is_paused = !self.inbox.may_read(awaits_answer);
+        !self.is_paused
+    }
+
     #[inline]
     pub(super) fn take(
         &mut self,
@@ -58,7 +68,9 @@ impl InboundMessages {
                 return Err(Violation::new(Reason::TOPIC_ALIAS_INVALID, cause));
             }
             Incoming::Publish { publish, .. } => {
-                self.inbox.push(&publish);
+                if !self.inbox.push(&publish) {
+                    return Ok(());
+                }
                 self.pushed += 1;
                 let kind = match publish.qos {
                     QoS::AtMostOnce => return Ok(()),
@@ -115,6 +127,7 @@ impl MqttSession {
                 pushed: 0,
                 stored: 0,
                 receipts: VecDeque::new(),
+                is_paused: false,
             },
             connection,
             caddis,
@@ -136,8 +149,14 @@ impl MqttSession {
             if let Err(error) = received {
                 break error;
             }
+            // Both sides' acknowledgements cross first, so that nothing is repeated.
+            let must_reconnect = self.inbound.inbox.must_reconnect();
+            if must_reconnect && self.window.len() == 0 {
+                self.connection.disconnect().await;
+                return LinkFault::new(format!("{peer}: {SKIPPED}"));
+            }
             let (room, output) = (self.window.room(), &self.connection.output);
-            let may_send = room > 0 && output.has_room() && !self.has_hole;
+            let may_send = room > 0 && output.has_room() && !self.has_hole && !must_reconnect;
             // While there is output, it is the keepalive that notices a stall.
             let is_waiting = self.window.len() > 0 && output.is_empty();
             let was_idle = self.window.len() == 0;
@@ -145,7 +164,7 @@ impl MqttSession {
             // A large message on a slow link takes its time, which is not the peer's.
             let deadline = self.waiting_since.max(self.connection.unblocked_at()) + patience;
             tokio::select! {
-                exchanged = self.exchange() => if let Err(error) = exchanged {
+                exchanged = self.exchange(!was_idle) => if let Err(error) = exchanged {
                     break error;
                 },
                 parcel = link.next(room), if may_send => self.send(&parcel),
@@ -161,13 +180,16 @@ impl MqttSession {
     }
 
     /// Moves bytes, or acknowledges what has reached our disk. Cancelling it loses nothing.
-    pub(super) async fn exchange(&mut self) -> Result<(), LinkError> {
+    pub(super) async fn exchange(&mut self, awaits_answer: bool) -> Result<(), LinkError> {
         let (connection, inbox) = (&mut self.connection, &self.inbound.inbox);
         let moving = async {
-            if inbox.has_room() {
-                connection.exchange().await
-            } else {
-                Err(connection.keep_alive().await)
+            if !self.inbound.is_paused {
+                return connection.exchange().await;
+            }
+            tokio::select! {
+                biased;
+                error = connection.keep_alive() => Err(error),
+                () = inbox.readable(awaits_answer) => Ok(()),
             }
         };
         let stored = tokio::select! {
@@ -182,7 +204,9 @@ impl MqttSession {
     }
 
     fn receive(&mut self) -> Result<(), LinkError> {
-        while let Some(packet) = self.connection.input.next()? {
+        while self.inbound.may_take(self.window.len() > 0)
+            && let Some(packet) = self.connection.input.next()?
+        {
             match packet {
                 Incoming::Ack {
                     kind: AckKind::PubAck,

@@ -55,7 +55,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use slotmap::{SecondaryMap, SlotMap};
 
-pub use bridges::{Excerpt, ExcerptEntry, LinkPacket};
+pub use bridges::{Excerpt, ExcerptEntry, Handshake, LinkPacket};
 pub use buffer::{BufferSlot, SendBuffer};
 pub use census::Census;
 pub use connection::{ConnectionKey, Flow};

@@ -170,7 +170,7 @@ pub enum Event<'a> {
 
     /// A bridge has changed in a way that must be on disk before it sends more, or is about to be removed.
     BridgeChanged(ConsumerKey),
-    /// A step of a bridge has been applied, and has stored or buried this many messages.
+    /// A step of a bridge has been applied, and has taken this many fetched messages.
     BridgeStepped {
         bridge: Option<ConsumerKey>,
         serial: u64,

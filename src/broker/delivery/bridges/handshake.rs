@@ -8,6 +8,17 @@ use crate::broker::delivery::fetch::ReadFor;
 use crate::broker::state::{BridgeStep, ConsumerKey, View};
 use crate::mqtt::bridge::{Bookmark, Fingerprint};
 
+/// How far the check has come on one connection.
+#[derive(Clone, Copy)]
+pub enum Handshake {
+    /// The peer has not said what it has stored. One that stores no position never does.
+    Untold,
+    /// It has said so, and that has yet to be checked.
+    Told(Option<Bookmark>),
+    /// The step with this serial tells the state.
+    Proposed(u64),
+}
+
 impl Delivery {
     /// The step that tells the state what a peer has stored. If that takes a read, there is none for
     /// now, and the bridge is woken.

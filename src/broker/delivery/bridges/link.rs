@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::Excerpt;
+use super::{Excerpt, Handshake};
 use crate::broker::delivery::catch_up::SEARCH_EFFORT;
 use crate::broker::delivery::inbound::Turn;
 use crate::broker::delivery::output::Lane;
@@ -44,15 +44,6 @@ pub struct ServedLink {
     passed: Option<BridgePosition>,
     in_flight: VecDeque<SentExcerpt>,
     bytes: usize,
-}
-
-#[derive(Clone, Copy)]
-enum Handshake {
-    Awaited,
-    /// The peer has said what it has stored, which has yet to be checked.
-    Told(Option<Bookmark>),
-    /// The step with this serial tells the state.
-    Proposed(u64),
 }
 
 struct SentExcerpt {
@@ -158,7 +149,7 @@ impl Delivery {
         if let Some(bridge) = view.served_bridge(view.sessions()[session].number) {
             self.connections[key].outgoing().link = Some(Box::new(ServedLink {
                 bridge,
-                handshake: Handshake::Awaited,
+                handshake: Handshake::Untold,
                 passed: None,
                 in_flight: VecDeque::new(),
                 bytes: 0,
@@ -178,7 +169,7 @@ impl Delivery {
             return;
         };
         let (bridge, mut progress) = (link.bridge, BridgeProgress::default());
-        if matches!(link.handshake, Handshake::Awaited) {
+        if matches!(link.handshake, Handshake::Untold) {
             link.handshake = Handshake::Told(stored);
             self.shake_hands(view, key);
             return;
@@ -198,7 +189,7 @@ impl Delivery {
     fn shake_hands(&mut self, view: &View<'_>, key: ConnectionKey) -> Option<u64> {
         let link = self.served_link(key)?;
         let (bridge, stored) = match link.handshake {
-            Handshake::Awaited => return None,
+            Handshake::Untold => return None,
             Handshake::Told(stored) => (link.bridge, stored),
             Handshake::Proposed(serial) => return Some(serial),
         };

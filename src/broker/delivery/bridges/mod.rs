@@ -15,6 +15,7 @@ use std::collections::BTreeSet;
 use foldhash::HashMap;
 
 pub use excerpt::{Excerpt, ExcerptEntry};
+pub use handshake::Handshake;
 pub use link::{LinkPacket, ServedLink};
 pub use refill::RefillSearch;
 pub use report::BridgeReport;
@@ -54,7 +55,8 @@ pub struct BridgeFeed {
     retained: Option<RetainedQueue>,
     /// The last position whose drop has been counted.
     counted: BridgePosition,
-    /// The serial of this node's last step that stored or given up messages, and how many.
+    /// The serial of this node's last step that took fetched messages, and how many. Only one such
+    /// step is under way at a time, and no other may replace its count.
     taken: (u64, usize),
 }
 
@@ -102,7 +104,7 @@ impl Delivery {
         self.bridging.proposed
     }
 
-    /// How many messages a step has stored or given up, once it has been applied. Until then the bridge waits.
+    /// How many fetched messages a step has taken, once it has been applied. Until then the bridge waits.
     pub fn step_outcome(&mut self, key: ConsumerKey, serial: u64) -> Option<usize> {
         let is_applied = self.bridging.applied >= serial;
         let feed = self.feed(key);

@@ -99,6 +99,11 @@ pub fn is_bridged(message: &Message<'_>) -> bool {
 }
 
 impl Bridge {
+    /// Whether its present peer has ever told it a stored position.
+    pub fn has_shaken_hands(&self) -> bool {
+        self.last_peer == self.peer
+    }
+
     /// The last message that has been stored from a Caddis peer.
     pub fn received_from(&self, peer: BrokerId) -> Option<Bookmark> {
         let known = self.inbound.iter().find(|it| it.0 == peer);

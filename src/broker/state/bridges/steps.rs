@@ -60,7 +60,7 @@ impl State {
         cx.emit(self, event);
     }
 
-    /// Returns how many messages it has stored or given up.
+    /// Returns how many fetched messages it has taken.
     fn step_bridge(&mut self, cx: &mut Context<'_>, key: ConsumerKey, step: &BridgeStep) -> usize {
         let (bridge, head) = (self.consumers[key].as_bridge(), cx.journal.next_offset());
         let served_at = self.session_served(bridge).and_then(|it| it.link);
@@ -106,7 +106,6 @@ impl State {
                 if consumer.is_owed(*position) && self.give_up(cx, key, letter) {
                     self.consumers[key].pass(*position, head);
                     self.bridge_changed(cx, key);
-                    return 1;
                 }
             }
             BridgeStep::Receive(fetched) => return self.receive(cx, key, fetched),

@@ -76,7 +76,7 @@ impl Courier {
             running.link = Some(CourierConnection {
                 node: self.next_peer,
                 link: peer.dial(&connect, peer.identity.clone()),
-                receiver: Receiver::new(running.run),
+                receiver: Receiver::new(running.run, rig.core().memory()),
                 is_open: false,
                 in_flight: VecDeque::new(),
             });
@@ -103,6 +103,11 @@ fn read(
     peer: &mut Rig,
 ) -> Result<bool, String> {
     let connection = running.link.as_mut().unwrap();
+    if connection.receiver.must_reconnect() && connection.in_flight.is_empty() {
+        return Err("messages were skipped".into());
+    } else if !(connection.receiver).may_read(!connection.in_flight.is_empty()) {
+        return Ok(false);
+    }
     let socket = peer.socket(connection.link);
     let Some(len) = (mqtt::frame(&socket.to_client, usize::MAX).unwrap()).map(|it| it.len()) else {
         return (!socket.is_shut_by_broker)
@@ -124,7 +129,9 @@ fn read(
             tell_stored(peer, connection.link, Stored { bookmark });
             (running.sender).connected(rig.core(), PeerMemory::Bookmark(opened.bookmark));
         }
-        Incoming::Publish { publish, .. } => connection.receiver.push(config.inward(), &publish),
+        Incoming::Publish { publish, .. } => {
+            _ = connection.receiver.push(config.inward(), &publish)
+        }
         Incoming::Ack { ack, .. } if !connection.is_open && !ack.reason.is_failure() => {
             connection.is_open = true
         }
@@ -160,7 +167,10 @@ fn write(
     if let bookmark @ Some(_) = std::mem::take(&mut connection.receiver.stored).bookmark {
         tell_stored(peer, connection.link, Stored { bookmark });
     }
-    let room = window - connection.in_flight.len();
+    let room = match connection.receiver.must_reconnect() {
+        true => 0,
+        false => window - connection.in_flight.len(),
+    };
     let parcel = match (room > 0).then(|| running.sender.poll(rig.core(), room)) {
         Some(Attempt::Done(parcel)) => parcel,
         other => return has_stored || matches!(other, Some(Attempt::Retry(0))),

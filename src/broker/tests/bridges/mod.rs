@@ -3,6 +3,7 @@
 mod copies;
 mod courier;
 mod driver;
+mod fetching;
 mod links;
 mod owed;
 mod refusals;
