@@ -215,7 +215,6 @@ impl Runtime {
         catching_up: u64,
         nats: &Nats,
     ) -> Result<(), Fault> {
-        let mut was_member = false;
         let mut progress = JoinProgress::new("catching up with the stream's entries", catching_up);
         for count in 0.. {
             if let Some(left) = catching_up.checked_sub(count) {
@@ -236,7 +235,7 @@ impl Runtime {
                 // `stop_node` ends this task, and the next version applies the entry.
                 return std::future::pending().await;
             }
-            let (lineage, is_member, mut is_disk_far_behind) = {
+            let (lineage, mut is_disk_far_behind) = {
                 let mut state = self.lock();
                 let before = state.core.binding().map(|it| it.sequence);
                 let applied = state.core.apply_entry(sequence, &entry);
@@ -251,17 +250,10 @@ impl Runtime {
                 if state.note_arrivals() {
                     self.0.wake_appender.notify_one();
                 }
-                (
-                    lineage,
-                    state.core.is_member(),
-                    state.core.is_disk_far_behind(),
-                )
+                (lineage, state.core.is_disk_far_behind())
             };
             if let Lineage::Forked(fork) = lineage {
                 self.resolve_fork(stream, fork).await?;
-            }
-            if !std::mem::replace(&mut was_member, is_member) && is_member {
-                tracing::info!(sequence, "joined the cluster");
             }
             // Connections get a turn between entries.
             tokio::task::yield_now().await;

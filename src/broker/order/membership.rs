@@ -3,6 +3,9 @@
 //! The stream's order decides everything. An entry counts only if it is the next of a living
 //! incarnation, so a node that was paused or cut off can do no harm when it returns. Its lease only
 //! makes it close its connections in time for its clients to try another node.
+//!
+//! The lease runs from when the node wrote the last entry that it has read back, so a node that is
+//! behind gets only the end of one. It therefore starts to serve only once an entry comes back soon.
 
 use std::sync::Arc;
 
@@ -10,7 +13,7 @@ use super::entry::Header;
 use super::upgrades::Build;
 use super::wire::{self, Control};
 use super::{ClusterState, Replica, ReplicaError};
-use crate::broker::notice::{ClusterStatus, NodeStatus, Role};
+use crate::broker::notice::{ClusterStatus, NodeStatus, Role, Signal};
 use crate::broker::state::{Context, Features, State, rows};
 use crate::log::Journal;
 use crate::log::codec::{Decoder, Encode, Malformed};
@@ -19,6 +22,9 @@ const HEARTBEAT_MS: u64 = 2_000;
 /// Losing the stream's leader stalls writes for up to 8 s, and must not cost a node its clients.
 const LEASE_MS: u64 = 15_000;
 const DEAD_AFTER_MS: u64 = 18_000;
+/// A node has caught up when its entry comes back within this time. What is left of the lease is
+/// then enough for the next one to take twice as long.
+const CAUGHT_UP_MS: u64 = LEASE_MS / 3;
 
 /// The latest incarnation of a node's name, as every node knows it.
 #[derive(Default)]
@@ -53,6 +59,8 @@ pub struct Incarnation {
     is_out: bool,
     /// Whether its settings follow its join, and have yet to be read back. It serves nobody so long.
     pub(super) is_offering: bool,
+    /// Whether it has begun to serve. Until then it has no clients, and so needs no lease.
+    has_served: bool,
 }
 
 impl Member {
@@ -140,18 +148,13 @@ impl ClusterState {
 impl Replica {
     #[inline]
     pub(super) fn is_member(&self, clock: u64) -> bool {
-        self.has_lease(clock) && !self.incarnation.is_offering
+        self.incarnation.has_served && !self.must_fence(clock)
     }
 
-    #[inline]
-    fn has_lease(&self, clock: u64) -> bool {
-        let Incarnation {
-            id,
-            confirmed_at,
-            is_out,
-            ..
-        } = self.incarnation;
-        id.is_some() && !is_out && clock < confirmed_at + LEASE_MS
+    /// Whether its join and its settings have been read back. It may have yet to catch up.
+    pub(super) fn is_admitted(&self) -> bool {
+        let it = &self.incarnation;
+        it.id.is_some() && !it.is_out && !it.is_offering
     }
 
     #[inline]
@@ -205,7 +208,7 @@ impl Replica {
 
     /// Starts a new incarnation, and gives up all that an earlier one has proposed.
     pub fn join(&mut self, clock: u64) {
-        if self.incarnation.id.is_some() {
+        if self.incarnation.has_served {
             tracing::error!(
                 "this node has lost touch with the cluster, and closes its connections"
             );
@@ -324,16 +327,39 @@ impl Replica {
         };
     }
 
+    /// It follows each of this node's own entries that counts.
+    pub(super) fn serve_if_caught_up(&mut self, clock: u64) {
+        if self.incarnation.has_served || !self.is_admitted() {
+            return;
+        }
+        let (sequence, behind_ms) = (self.applied(), clock - self.incarnation.confirmed_at);
+        if behind_ms <= CAUGHT_UP_MS {
+            tracing::info!(sequence, "joined the cluster");
+            self.incarnation.has_served = true;
+            self.signals.push_back(Signal::Joined);
+        } else {
+            tracing::info!(
+                sequence,
+                behind_ms,
+                "this node is behind the stream, and serves once it has caught up"
+            );
+        }
+    }
+
+    #[inline]
     pub(super) fn must_fence(&self, clock: u64) -> bool {
-        self.incarnation.is_out || self.incarnation.id.is_some() && !self.has_lease(clock)
+        let it = &self.incarnation;
+        it.is_out || it.has_served && clock >= it.confirmed_at + LEASE_MS
     }
 
     pub(super) fn next_deadline(&self, held_until: u64) -> Option<u64> {
         self.incarnation.id?;
         let wait = if self.proposals.is_idle() {
             HEARTBEAT_MS
-        } else {
+        } else if self.incarnation.has_served {
             LEASE_MS
+        } else {
+            return None;
         };
         // After a stall of this node's own, an answer may be waiting unread.
         let inquiry = self

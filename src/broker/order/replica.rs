@@ -284,7 +284,8 @@ impl Replica {
         };
         self.cluster.chain.extend(sequence, entry, cx.journal);
         self.cluster.store_binding(state, cx.journal);
-        self.start_awaiting_answers(state, own_clock.max(self.cluster.clock));
+        let clock = own_clock.max(self.cluster.clock);
+        self.start_awaiting_answers(state, clock);
         self.review_membership(&header);
         self.end_rendezvous();
         outcome?;
@@ -293,6 +294,9 @@ impl Replica {
         if self.incarnation.number != 0 {
             self.check_features(state)?;
             self.check_auth(state)?;
+        }
+        if counts && self.is_own_entry(&header) {
+            self.serve_if_caught_up(clock);
         }
         Ok(lineage)
     }
@@ -357,12 +361,8 @@ impl Replica {
                 self.signals.push_back(Signal::Joined);
             }
             Control::Configure(offer) => {
-                let was_offering = self.incarnation.is_offering;
                 self.apply_settings(state, cx, header, offer)
                     .or(Err(corrupt))?;
-                if was_offering && is_own {
-                    self.signals.push_back(Signal::Joined);
-                }
             }
             Control::Piece { bytes, is_last } => {
                 let whole = (self.cluster.pieces).add(cx.journal, cx.proposer, bytes, is_last);

@@ -116,10 +116,10 @@ impl Replica {
             // Every start and reload says anew how the files differ.
             self.differences.clear();
         }
-        if self.is_member(cx.now.clock) && has_changed {
+        if self.is_admitted() && has_changed {
             tracing::info!(node = ?header.node, "a node has changed the cluster's settings");
         }
-        if self.is_member(cx.now.clock) && (is_own || has_changed) {
+        if self.is_admitted() && (is_own || has_changed) {
             self.log_differences(state);
         }
         Ok(())

@@ -3,6 +3,7 @@
 mod agreement;
 mod detaching;
 mod pieces;
+mod returning;
 mod settings;
 mod upgrades;
 
