@@ -12,11 +12,17 @@ use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt};
 use serde::de::IgnoredAny;
 
+use super::fault::Backoff;
 use super::health::Service;
 use super::{EntryStream, Fault};
 
-const RESEND_UNACKNOWLEDGED: Duration = Duration::from_millis(750);
 const RESEND_ACKNOWLEDGED: Duration = Duration::from_secs(5);
+/// The wait grows while NATS is full.
+const RESEND_UNACKNOWLEDGED: Backoff = Backoff {
+    shortest: Duration::from_millis(750),
+    longest: RESEND_ACKNOWLEDGED,
+    divisor: 4,
+};
 const REPORT_INTERVAL: Duration = Duration::from_secs(10);
 
 /// How JetStream says that a server, the account or the stream is at its limit.
@@ -87,9 +93,7 @@ impl Appender {
         let full_for = self.stream.nats.health.full_for(Instant::now());
         let max_wait = match self.unacknowledged {
             0 => RESEND_ACKNOWLEDGED,
-            _ => {
-                (full_for.unwrap_or_default() / 4).clamp(RESEND_UNACKNOWLEDGED, RESEND_ACKNOWLEDGED)
-            }
+            _ => RESEND_UNACKNOWLEDGED.pause(full_for.unwrap_or_default()),
         };
         let is_due = match self.oldest.filter(|&(entry, _)| Some(entry) == oldest) {
             Some((_, since)) if since.elapsed() < max_wait => return false,

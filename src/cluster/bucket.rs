@@ -8,11 +8,11 @@ use std::collections::HashSet;
 use async_nats::jetstream::context::{CreateStreamError, CreateStreamErrorKind};
 use async_nats::jetstream::object_store::{self, ObjectInfo};
 use async_nats::jetstream::stream::Info;
-use base64::prelude::{BASE64_URL_SAFE, Engine as _};
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE, Engine as _};
 use serde_json::{Value, json};
 
 use super::metadata::Metadata;
-use super::parts::{ID_PREFIX, PartList};
+use super::parts::{ID_PREFIX, Part, PartList};
 use super::{Fault, Nats};
 
 /// The last token of the subject of chunks that only take up room.
@@ -108,13 +108,31 @@ impl Nats {
         Ok(())
     }
 
+    /// The chunks of an object, or `None` if its description is lost or unreadable.
+    pub(super) async fn object_as_part(&self, name: &str) -> Result<Option<Part>, Fault> {
+        let name = BASE64_URL_SAFE.encode(name);
+        let subject = format!("$O.{}.M.{name}", self.settings.stream);
+        Ok(self.read_description(&subject).await?.and_then(|info| {
+            let digest = BASE64_URL_SAFE.decode(info.digest?.strip_prefix("SHA-256=")?);
+            Some(Part {
+                id: info.nuid,
+                len: info.size as u64,
+                digest: BASE64_STANDARD.encode(digest.ok()?),
+                starts_at: Some(1),
+            })
+        }))
+    }
+
+    async fn read_description(&self, subject: &str) -> Result<Option<ObjectInfo>, Fault> {
+        let found = self.read_last(&self.store_stream(), subject).await?;
+        Ok(found.and_then(|(_, json)| serde_json::from_slice(&json).ok()))
+    }
+
     /// Removes the snapshots of format 1 from among the objects with these descriptions.
     async fn remove_objects(&self, descriptions: &[String], end: u64) -> Result<(), Fault> {
         let store = self.store_stream();
         for subject in descriptions.iter().filter(|it| describes_snapshot(it)) {
-            let found = self.read_last(&store, subject).await?;
-            let info = found.and_then(|(_, json)| serde_json::from_slice::<ObjectInfo>(&json).ok());
-            if let Some(info) = info {
+            if let Some(info) = self.read_description(subject).await? {
                 // The description goes last, since only it says which chunks are ours.
                 self.remove_chunks(&info.nuid, end).await?;
                 self.purge(&store, Some(subject), end).await?;

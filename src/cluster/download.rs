@@ -11,6 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::runtime::Handle;
 use tokio::time::timeout;
 
+use super::fault::{Backoff, Streak};
 use super::health::JoinProgress;
 use super::metadata::{Metadata, StoredSnapshot};
 use super::parts::{Part, PartError, PartList, PartReader, digest_of};
@@ -19,15 +20,18 @@ use crate::log::{self, Import, TransferError};
 
 /// How long the download of an object may stall, which is enough to elect another leader.
 const STALL: Duration = Duration::from_secs(15);
-/// A snapshot that has been found damaged is tried again after pauses that double between these.
-const FIRST_PAUSE: Duration = Duration::from_secs(2);
-const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+/// A try may download much, so these pauses are far longer than those between looks at the metadata.
+const DOWNLOADS: Backoff = Backoff {
+    shortest: Duration::from_secs(2),
+    longest: Duration::from_secs(300),
+    divisor: 1,
+};
 
 /// When to download a damaged snapshot again. Another replica may have it whole, or NATS's store be
 /// restored, and there may be no running node to replace it.
 #[derive(Default)]
 pub(super) struct DamageRetry {
-    pause: Duration,
+    failures: Streak,
     due_at: Option<Instant>,
 }
 
@@ -44,8 +48,8 @@ impl DamageRetry {
     }
 
     fn put_off(&mut self) {
-        self.pause = (2 * self.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
-        self.due_at = Some(Instant::now() + self.pause);
+        let now = Instant::now();
+        self.due_at = Some(now + DOWNLOADS.pause(self.failures.extend(now)));
     }
 }
 
@@ -72,7 +76,7 @@ impl EntryStream {
         );
         let restored = match (&snapshot.list, &snapshot.object) {
             (Some(list), _) => self.download_parts(list, folder).await,
-            (None, Some(object)) => Ok(self.download_object(object, folder).await?),
+            (None, Some(object)) => self.restore_object(object, folder).await,
             (None, None) => Err(TransferError::Unreadable.into()),
         };
         match restored {
@@ -129,7 +133,19 @@ impl EntryStream {
         Ok(())
     }
 
-    /// A node of format 1 stored its folder as one object.
+    /// A node of format 1 stored its folder as one object. The client's errors do not tell damage from
+    /// a broken connection, so after a failure the object is read again as a part.
+    async fn restore_object(&self, name: &str, folder: &Arc<DataFolder>) -> Result<(), PartError> {
+        let Err(fault) = self.download_object(name, folder).await else {
+            return Ok(());
+        };
+        let part = self.nats.object_as_part(name).await?;
+        let part = part.ok_or_else(|| PartError::Damaged(name.to_owned()))?;
+        let mut reader = PartReader::new(&self.nats, &part);
+        while reader.next().await?.is_some() {}
+        Err(fault.into())
+    }
+
     async fn download_object(&self, name: &str, folder: &Arc<DataFolder>) -> Result<(), Fault> {
         let store = self.nats.jetstream.get_object_store(self.name());
         let store = store.await.map_err(interrupted)?;

@@ -11,8 +11,12 @@ use tokio::time::sleep;
 
 use crate::log;
 
-const RETRY_AFTER: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// Tries stay close for as long as an election may take, and then spread out.
+const RETRIES: Backoff = Backoff {
+    shortest: Duration::from_millis(250),
+    longest: Duration::from_secs(2),
+    divisor: 32,
+};
 const REMIND_AFTER: Duration = Duration::from_secs(30);
 /// A server that has just started, or just become the leader, may answer from an older state.
 const BELIEVE_AFTER: Duration = Duration::from_secs(5);
@@ -75,7 +79,7 @@ pub(super) async fn retry_until_done<T, Try: Future<Output = Result<T, Fault>>>(
     start: impl Fn() -> Try,
 ) -> Result<T, Fault> {
     let (mut tries, mut retry) = (FuturesUnordered::new(), Retry::default());
-    let mut pause = std::pin::pin!(sleep(RETRY_AFTER));
+    let mut pause = std::pin::pin!(sleep(RETRIES.shortest));
     tries.push(start());
     loop {
         tokio::select! {
@@ -91,11 +95,41 @@ pub(super) async fn retry_until_done<T, Try: Future<Output = Result<T, Fault>>>(
     }
 }
 
+/// Pauses that grow with how long a fault has lasted.
+pub(super) struct Backoff {
+    pub shortest: Duration,
+    pub longest: Duration,
+    /// Between those bounds, a pause is the fault's age divided by this. With 1, pauses double.
+    pub divisor: u32,
+}
+
+impl Backoff {
+    pub fn pause(&self, lasted: Duration) -> Duration {
+        (lasted / self.divisor).clamp(self.shortest, self.longest)
+    }
+}
+
+/// An unbroken run of failures. A success replaces it with the default.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Streak(Option<Instant>);
+
+impl Streak {
+    /// Notes a failure, and returns how long ago the first one was.
+    pub fn extend(&mut self, now: Instant) -> Duration {
+        now - *self.0.get_or_insert(now)
+    }
+
+    /// The same time, or `None` if nothing has failed.
+    pub fn lasted(&self, now: Instant) -> Option<Duration> {
+        self.0.map(|since| now - since)
+    }
+}
+
 /// The state of one series of retries.
 #[derive(Default)]
 pub(super) struct Retry {
-    failing_since: Option<Instant>,
-    mismatched_since: Option<Instant>,
+    failures: Streak,
+    mismatches: Streak,
     /// The causes logged since `reminded_at`.
     reported: HashSet<String>,
     reminded_at: Option<Instant>,
@@ -109,28 +143,22 @@ impl Retry {
         Ok(())
     }
 
-    /// Tries stay close for as long as an election may take, and then spread out.
     fn pause(&self) -> Duration {
-        let lasted = self
-            .failing_since
-            .map(|it| it.elapsed())
-            .unwrap_or_default();
-        (lasted / 32).clamp(RETRY_AFTER, LONGEST_PAUSE)
+        RETRIES.pause(self.failures.lasted(Instant::now()).unwrap_or_default())
     }
 
     pub fn note(&mut self, fault: Fault) -> Result<(), Fault> {
-        self.failing_since.get_or_insert_with(Instant::now);
+        self.failures.extend(Instant::now());
         match fault {
             Fault::Final(_) => return Err(fault),
             Fault::Mismatch(cause) => {
-                let since = self.mismatched_since.get_or_insert_with(Instant::now);
-                if since.elapsed() >= BELIEVE_AFTER {
+                if self.mismatches.extend(Instant::now()) >= BELIEVE_AFTER {
                     return Err(Fault::Final(cause));
                 }
             }
             Fault::Transient(_) | Fault::Incomparable => {
                 let cause = fault.to_string();
-                self.mismatched_since = None;
+                self.mismatches = Streak::default();
                 if (self.reminded_at).is_none_or(|at| at.elapsed() >= REMIND_AFTER) {
                     self.reminded_at = Some(Instant::now());
                     self.reported.clear();

@@ -4,6 +4,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::fault::Streak;
+
 /// A fault that lasts this long is no election.
 const UNREACHABLE_AFTER: Duration = Duration::from_secs(10);
 /// NATS counts as full for this long after a refusal, which is more than the time between tries.
@@ -33,8 +35,8 @@ pub struct Health(Mutex<Observations>);
 #[derive(Default)]
 struct Observations {
     shown: StreamHealth,
-    /// Since when each `Service` has failed without a success.
-    failing_since: [Option<Instant>; 2],
+    /// The failures of each `Service`, on whichever servers.
+    failures: [Streak; 2],
     /// The first and the last of a run of refusals for want of room.
     refusals: Option<(Instant, Instant)>,
     /// Whether there has been one since room was last made.
@@ -59,15 +61,16 @@ impl Health {
 
     pub(super) fn note_success(&self, service: Service) {
         let mut seen = self.0.lock();
-        seen.failing_since[service as usize] = None;
-        if seen.failing_since == [None; 2] && std::mem::take(&mut seen.shown.is_unreachable) {
+        seen.failures[service as usize] = Streak::default();
+        if seen.failures == [Streak::default(); 2] && std::mem::take(&mut seen.shown.is_unreachable)
+        {
             tracing::info!("the stream can be reached again");
         }
     }
 
     pub(super) fn note_failure(&self, service: Service, cause: &str, now: Instant) {
         let mut seen = self.0.lock();
-        let lasted = now - *seen.failing_since[service as usize].get_or_insert(now);
+        let lasted = seen.failures[service as usize].extend(now);
         if lasted >= UNREACHABLE_AFTER && !std::mem::replace(&mut seen.shown.is_unreachable, true) {
             tracing::error!(
                 ?cause,

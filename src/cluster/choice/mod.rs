@@ -8,6 +8,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use super::fault::Streak;
 use super::health::Service;
 
 /// A server is left once it has failed for this long.
@@ -40,8 +41,8 @@ pub(super) struct ServerChoice {
     addresses: HashMap<String, Address>,
     current: String,
     stays_until: Option<Instant>,
-    /// Since when each `Service` has failed on this server without a success.
-    failing_since: [Option<Instant>; 2],
+    /// The failures of each `Service` on this server alone.
+    failures: [Streak; 2],
     doubted_at: Option<Instant>,
 }
 
@@ -82,12 +83,12 @@ impl ServerChoice {
         self.attempts += 1;
         self.current = addresses[index].clone();
         self.current_address().attempt = self.attempts;
-        (self.stays_until, self.failing_since) = (Some(now + STAY_AT_LEAST), [None; 2]);
+        (self.stays_until, self.failures) = (Some(now + STAY_AT_LEAST), Default::default());
         Some(index)
     }
 
     pub fn note_success(&mut self, service: Service) {
-        self.failing_since[service as usize] = None;
+        self.failures[service as usize] = Streak::default();
     }
 
     /// Notes a failure on the server that the node is connected to. Returns whether to leave it.
@@ -99,7 +100,7 @@ impl ServerChoice {
             // If every server says so, the node must not go round and round.
             Failure::Minority => (Service::Calls, !was_just_left),
         };
-        let lasted = now - *self.failing_since[service as usize].get_or_insert(now);
+        let lasted = self.failures[service as usize].extend(now);
         let has_had_its_time = lasted >= LEAVE_AFTER && self.stays_until.is_none_or(|it| now >= it);
         let leaves = is_hopeless || has_had_its_time || (was_just_left && is_new_address);
         if leaves {
