@@ -20,11 +20,9 @@ fn send(edge: &Broker, hub: &Broker, round: usize) {
 #[track_caller]
 fn await_both_ways(edge: &Broker, hub: &Broker, count: usize) {
     // A dead node is given up on only after its lease.
-    let deadline = Instant::now() + 4 * PATIENCE;
-    while payloads(hub, "up").len() < count || payloads(edge, "down").len() < count {
-        assert!(Instant::now() < deadline, "the messages have not crossed");
-        thread::sleep(Duration::from_millis(200));
-    }
+    eventually("the messages have crossed", || {
+        (payloads(hub, "up").len() >= count && payloads(edge, "down").len() >= count).then_some(())
+    });
     for topic in ["up", "down"] {
         assert_eq!(payloads(edge, topic), payloads(hub, topic));
     }
@@ -37,7 +35,7 @@ fn has_connected(node: &Broker) -> bool {
 #[test]
 #[ignore = "needs nats-server"]
 fn another_node_takes_over_a_bridge_and_each_message_crosses_once() {
-    let (nats, hub) = (Nats::single(), Broker::start());
+    let (nats, hub) = (Nats::single().claimed(), Broker::start());
     let url = hub.url("mqtt");
     let bridge = format!(
         "[[bridge]]\nname = 'hub'\nurl = '{url}'\nuser = 'edge'\npassword = '{SECRET}'\n{RULES}"
@@ -74,7 +72,7 @@ fn another_node_takes_over_a_bridge_and_each_message_crosses_once() {
 #[test]
 #[ignore = "needs nats-server"]
 fn an_edge_goes_on_at_another_node_and_each_message_crosses_once() {
-    let nats = Nats::single();
+    let nats = Nats::single().claimed();
     let mut nodes = start_nodes(&nats, "");
     let urls = nodes.each_ref().map(|it| it.url("mqtt"));
     let edge = Broker::with_config(&format!(

@@ -5,12 +5,10 @@ use serde_json::json;
 
 use crate::load::Load;
 use crate::proxy::Proxy;
-use crate::support::{
-    Broker, Client, Connect, Packet, Reason, Setup, V5, Will, eventually, message, qos,
-};
+use crate::support::{Broker, Client, Connect, Packet, Reason, Setup, V5, Will, message, qos};
 use crate::{
-    NAMES, Nats, await_health, await_nodes, config, config_for, history, is_healthy, ok,
-    start_nodes,
+    NAMES, Nats, await_health, await_nodes, config, config_for, eventually,
+    expect_no_lost_connection, history, is_healthy, ok, start_nodes,
 };
 
 const SHORT_GRACE: &str = "[sessions]\nrestart_grace = '1s'";
@@ -53,7 +51,7 @@ fn expect_one_death(nodes: &[Broker]) {
 #[test]
 #[ignore = "needs nats-server"]
 fn a_killed_node_loses_nothing_and_its_absent_clients_end_once() {
-    let nats = Nats::three();
+    let nats = Nats::three().claimed();
     let mut nodes = start_nodes(&nats, SHORT_GRACE);
     let _clients = [mortal(&nodes[0], "goes"), mortal(&nodes[0], "stays")];
     let load = Load::start(&nodes);
@@ -72,14 +70,18 @@ fn a_killed_node_loses_nothing_and_its_absent_clients_end_once() {
 #[test]
 #[ignore = "needs nats-server"]
 fn killing_the_streams_leader_costs_no_connection() {
-    let mut nats = Nats::three();
+    let mut nats = Nats::three().claimed();
     let nodes = start_nodes(&nats, "");
-    let mut bystanders = [0, 1, 2].map(|node| nodes[node].client(NAMES[node]));
     let load = Load::start(&nodes);
-    let leader = nats.leader();
-    leader.kill();
+    let leader = nats.leader_index();
+    expect_no_lost_connection(&nodes, || {
+        nats.servers[leader].kill();
+        nats.servers[(leader + 1) % 3].await_leaders();
+    });
     load.await_progress();
-    leader.start();
+    // The server's return costs none either.
+    let mut bystanders = [0, 1, 2].map(|node| nodes[node].client(NAMES[node]));
+    nats.servers[leader].start();
     load.check(&nodes);
     for client in &mut bystanders {
         client.publish("still/here", "", 1);
@@ -89,7 +91,7 @@ fn killing_the_streams_leader_costs_no_connection() {
 #[test]
 #[ignore = "needs nats-server"]
 fn a_paused_node_does_no_harm_when_it_wakes() {
-    let nats = Nats::three();
+    let nats = Nats::three().claimed();
     let nodes = start_nodes(&nats, SHORT_GRACE);
     let (mut goes, _stays) = (mortal(&nodes[0], "goes"), mortal(&nodes[1], "stays"));
     let load = Load::start(&nodes);
@@ -109,7 +111,7 @@ fn a_paused_node_does_no_harm_when_it_wakes() {
 #[test]
 #[ignore = "needs nats-server"]
 fn a_node_that_is_cut_off_lets_its_clients_go_before_it_is_declared_dead() {
-    let nats = Nats::three();
+    let nats = Nats::three().claimed();
     let proxy = Proxy::to(nats.servers[0].address);
     let nodes = NAMES.map(|name| {
         Setup::new(&match name {
@@ -126,10 +128,13 @@ fn a_node_that_is_cut_off_lets_its_clients_go_before_it_is_declared_dead() {
     let read = nodes[0].http().request("kv/get", json!({"key": "goes"}));
     assert_eq!(read["error"]["code"], "unavailable", "{read}");
     goes.expect_disconnect(Reason::SERVER_BUSY);
-    assert!(history(&nodes[1], "gone").is_empty());
     assert!(!is_healthy(&nodes[0]));
     load.await_progress();
     await_will(&nodes[1]);
+    // The lines start with their times, which hold however late this thread looks.
+    let let_go = nodes[0].wait_for_log(&["lost touch"]);
+    let declared = nodes[1].wait_for_log(&["declared dead", "node=\"a\""]);
+    assert!(let_go < declared, "{let_go}\n{declared}");
 
     proxy.set_cut(false);
     await_health(&nodes[0]);
@@ -143,6 +148,7 @@ fn killing_everything_loses_nothing() {
     let mut nats = Nats::three();
     let mut nodes = start_nodes(&nats, "");
     let load = Load::start(&nodes);
+    load.hold();
     nats.servers.iter_mut().for_each(|server| server.kill());
     nodes.iter_mut().for_each(Broker::kill);
     nodes.iter_mut().for_each(Broker::restart);

@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 
 use crate::nats::JETSTREAM;
 use crate::proxy::Proxy;
-use crate::support::{Broker, Connect, Setup, V5, caddis, durable, eventually};
-use crate::{Nats, await_health, config, config_for, history, ok};
+use crate::support::{Broker, Connect, Setup, V5, caddis, durable};
+use crate::{Nats, await_health, config, config_for, eventually, history, ok};
 
 fn files(node: &Broker) -> BTreeMap<PathBuf, Vec<u8>> {
     let paths = fs::read_dir(node.data_dir())
@@ -24,25 +24,24 @@ fn files(node: &Broker) -> BTreeMap<PathBuf, Vec<u8>> {
         .collect()
 }
 
-fn read_chunk(nats: &Nats, id: &str) -> Value {
+fn read_chunk(nats: &Nats, id: &str) -> Option<Value> {
     let last = json!({"last_by_subj": format!("$O.caddis.C.{id}")}).to_string();
     let stored = nats.call("STREAM.MSG.GET.OBJ_caddis", &last);
-    let stored = BASE64_STANDARD.decode(stored["message"]["data"].as_str().unwrap());
-    serde_json::from_slice(&stored.unwrap()).unwrap()
+    let stored = BASE64_STANDARD.decode(stored["message"]["data"].as_str()?);
+    Some(serde_json::from_slice(&stored.unwrap()).unwrap())
 }
 
+/// An upload may be under way, or one that has lost a race be taking its parts back.
 #[track_caller]
-fn assert_only_current_parts(nats: &Nats) {
-    let list = read_chunk(nats, "charter")["snapshot"]["list"]["id"].take();
-    let files = read_chunk(nats, list.as_str().unwrap());
-    let store = nats.call("STREAM.INFO.OBJ_caddis", r#"{"subjects_filter":">"}"#);
-    let subjects = store["state"]["subjects"].as_object().unwrap().keys();
-    let parts = subjects.filter(|it| it.contains("caddis-part-"));
-    assert_eq!(
-        parts.count(),
-        1 + files.as_object().unwrap().len(),
-        "{store}"
-    );
+fn await_only_current_parts(nats: &Nats) {
+    eventually("the store has only the snapshot's parts", || {
+        let list = read_chunk(nats, "charter")?["snapshot"]["list"]["id"].take();
+        let files = read_chunk(nats, list.as_str().unwrap())?;
+        let store = nats.call("STREAM.INFO.OBJ_caddis", r#"{"subjects_filter":">"}"#);
+        let subjects = store["state"]["subjects"].as_object().unwrap().keys();
+        let parts = subjects.filter(|it| it.contains("caddis-part-"));
+        (parts.count() == 1 + files.as_object().unwrap().len()).then_some(())
+    });
 }
 
 /// Leaves a message, a retained message, a key, and a session that is owed something.
@@ -144,7 +143,7 @@ fn a_backup_of_the_seed_is_refused_while_the_cluster_is_being_founded() {
     await_health(&seed);
     seed.kill();
 
-    let mut charter = read_chunk(&nats, "charter");
+    let mut charter = read_chunk(&nats, "charter").unwrap();
     charter["snapshot"].take();
     nats.publish("$O.caddis.C.charter", &charter.to_string());
     expect_refusal(&backup, &config("b", &nats, ""), "seed only a new cluster");
@@ -242,7 +241,7 @@ fn objects_that_are_put_in_the_bucket_later_outlive_the_snapshots() {
     let store = nats.call("STREAM.INFO.OBJ_caddis", r#"{"subjects_filter":">"}"#);
     let subjects = store["state"]["subjects"].as_object().unwrap();
     assert!(theirs.iter().all(|it| subjects.contains_key(it)), "{store}");
-    assert_only_current_parts(&nats);
+    await_only_current_parts(&nats);
 }
 
 #[test]
@@ -321,7 +320,7 @@ fn the_stream_stays_bounded_and_nodes_that_fall_behind_it_restore_a_snapshot() {
             (nats.state("caddis")["bytes"].as_u64()? <= 1 << 20).then_some(())
         });
     }
-    assert_only_current_parts(&nats);
+    await_only_current_parts(&nats);
 
     damaged.stop();
     let (path, mut bytes) = (files(&damaged).into_iter())

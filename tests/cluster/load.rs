@@ -13,10 +13,9 @@ use serde_json::{Value, json};
 use crate::model::{Event, Op, answer_in, is_linearizable};
 use crate::support::mqtt::{QoS, Subscribe};
 use crate::support::{
-    AckKind, Broker, Client, Connect, PATIENCE, Packet, Publish, Reply, V5, durable, eventually,
-    message,
+    AckKind, Broker, Client, Connect, Packet, Publish, Reply, V5, durable, message,
 };
-use crate::{history, ok};
+use crate::{PATIENCE, eventually, history, ok};
 
 const NODES: usize = 3;
 /// Messages in flight for each publisher.
@@ -94,7 +93,12 @@ impl Load {
         *self.shared.addresses.lock().unwrap() = addresses.collect();
     }
 
-    /// The same for a cluster that has been restored, and so has moved its keys' versions on.
+    /// Lets no client connect until `follow`, since another test's broker may get a stopped node's port.
+    pub fn hold(&self) {
+        self.shared.addresses.lock().unwrap().clear();
+    }
+
+    /// Follows a cluster that has been restored, and so has moved its keys' versions on.
     pub fn follow_restored(&self, nodes: &[Broker; NODES]) {
         let first = ok(nodes[0]
             .http()
@@ -214,12 +218,17 @@ impl Rover {
 
     /// It waits for as long as a new cluster may take to be founded.
     fn reconnect(&mut self, connect: &Connect) -> Client {
-        let deadline = Instant::now() + 4 * PATIENCE;
+        let deadline = Instant::now() + PATIENCE;
         loop {
-            let address = self.shared.addresses.lock().unwrap()[self.next_node % NODES];
-            self.next_node += 1;
-            if let Some(client) = Client::reach(address, connect) {
-                return client;
+            let index = self.next_node % NODES;
+            let address = self.shared.addresses.lock().unwrap().get(index).copied();
+            if let Some(address) = address {
+                self.next_node += 1;
+                if let Some(client) = Client::reach(address, connect) {
+                    // A node may be paused for longer than a client usually waits.
+                    client.set_patience(PATIENCE);
+                    return client;
+                }
             }
             assert!(Instant::now() < deadline, "no node takes the client");
             thread::sleep(PACE);

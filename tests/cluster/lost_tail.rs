@@ -4,7 +4,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::proxy::Proxy;
-use crate::support::{Broker, Setup, eventually};
+use crate::support::{Broker, Setup};
 use crate::{Nats, await_health, config, config_for, is_healthy, metric, ok};
 
 fn take_lock(node: &Broker, holder: &str) -> Value {
@@ -36,7 +36,7 @@ fn expect_advice(log: &str) {
 #[test]
 #[ignore = "needs nats-server"]
 fn a_stream_that_has_gone_back_stops_its_nodes() {
-    let mut nats = Nats::single();
+    let mut nats = Nats::single().claimed();
     let mut node = Setup::new(&config("a", &nats, "")).start();
     await_health(&node);
     nats.servers[0].save_store();
@@ -49,7 +49,7 @@ fn a_stream_that_has_gone_back_stops_its_nodes() {
 #[test]
 #[ignore = "needs nats-server"]
 fn one_server_that_answers_from_an_old_state_is_not_believed() {
-    let mut nats = Nats::single();
+    let mut nats = Nats::single().claimed();
     let sound = &mut nats.servers[0];
     let mut node = Setup::new(&config_for(
         "a",
@@ -82,7 +82,7 @@ fn one_server_that_answers_from_an_old_state_is_not_believed() {
 #[test]
 #[ignore = "needs nats-server"]
 fn a_node_does_not_start_on_a_lost_past_though_the_stream_has_grown_past_it() {
-    let mut nats = Nats::single();
+    let mut nats = Nats::single().claimed();
     let mut stale = Setup::new(&config("a", &nats, "")).start();
     await_health(&stale);
     nats.servers[0].save_store();
@@ -108,7 +108,7 @@ fn a_node_does_not_start_on_a_lost_past_though_the_stream_has_grown_past_it() {
 #[test]
 #[ignore = "needs nats-server"]
 fn a_node_that_ran_through_the_loss_stops_and_leaves_the_others_alone() {
-    let mut nats = Nats::single();
+    let mut nats = Nats::single().claimed();
     let proxy = Proxy::to(nats.servers[0].address);
     let mut stale = Setup::new(&config_for("a", std::slice::from_ref(&proxy.url), 1, "")).start();
     await_health(&stale);
@@ -155,6 +155,6 @@ fn a_snapshot_of_a_lost_past_is_never_restored_and_a_sound_node_replaces_it() {
     sound.restart();
     await_health(&sound);
     ok(take_lock(&sound, "second"));
-    eventually("the new node has joined", || is_healthy(&new).then_some(()));
+    await_health(&new);
     assert_eq!(holder(&new), "second");
 }

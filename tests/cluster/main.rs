@@ -32,9 +32,25 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use nats::Nats;
-use support::{Broker, PATIENCE, Setup, eventually};
+use support::{Broker, Setup};
 
 const NAMES: [&str; 3] = ["a", "b", "c"];
+/// One wait may span elections, a node's 18 s of silence and a catch-up, on a busy machine.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Polls less often as the wait goes on, to leave the machine to the nodes.
+#[track_caller]
+fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = check() {
+            return value;
+        }
+        let waited = start.elapsed();
+        assert!(waited < PATIENCE, "timed out waiting until {what}");
+        thread::sleep((waited / 16).clamp(Duration::from_millis(20), Duration::from_millis(250)));
+    }
+}
 
 /// A node's configuration. `more` goes on in the `[cluster]` table.
 fn config(node: &str, nats: &Nats, more: &str) -> String {
@@ -67,11 +83,31 @@ fn is_healthy(node: &Broker) -> bool {
 
 #[track_caller]
 fn await_health(node: &Broker) {
-    // Founding takes several elections and many syncs, which a busy machine stretches.
-    let deadline = Instant::now() + 4 * PATIENCE;
-    while !is_healthy(node) {
-        assert!(Instant::now() < deadline, "the node has not joined");
-        thread::sleep(Duration::from_millis(50));
+    eventually("the node has joined", || is_healthy(node).then_some(()));
+}
+
+/// Checks that the clients keep their connections through a fault of one server, unless NATS is slow
+/// to get over it. Returns once every node serves.
+fn expect_no_lost_connection(nodes: &[Broker; 3], fail_and_await_leaders: impl FnOnce()) {
+    /// One round of an election takes 4 to 9 s. A split vote needs another, and no lease covers that.
+    const ONE_ELECTION: Duration = Duration::from_secs(10);
+    let mut bystanders = [0, 1, 2].map(|node| nodes[node].client(NAMES[node]));
+    let failed_at = Instant::now();
+    fail_and_await_leaders();
+    match failed_at.elapsed() {
+        took if took > ONE_ELECTION => eprintln!("NATS had no leader for {took:?}"),
+        _ => (bystanders.iter_mut()).for_each(|it| it.publish("still/here", "", 1)),
+    }
+    await_service(nodes);
+}
+
+/// The load's clients move on from a node that has lost touch, but the checks ask every node.
+fn await_service(nodes: &[Broker]) {
+    for node in nodes {
+        eventually("the node serves", || {
+            let reply = node.http().request("kv/get", json!({"key": "any"}));
+            (reply["ok"] == true).then_some(())
+        });
     }
 }
 

@@ -106,6 +106,22 @@ impl Nats {
         self
     }
 
+    /// Leaves what node `a` would once it had become the founder of an empty cluster. That saves a test
+    /// which is not about founding or the store of snapshots the wait for a node with data.
+    pub fn claimed(self) -> Self {
+        let store = json!({
+            "name": "OBJ_caddis",
+            "subjects": ["$O.caddis.C.>", "$O.caddis.M.>"],
+            "num_replicas": self.servers.len(),
+        });
+        let charter = json!({"format": 2, "id": [fastrand::u64(..), 0], "founder": "a"});
+        eventually("the store has the charter", || {
+            self.call("STREAM.CREATE.OBJ_caddis", &store.to_string());
+            self.servers[0].call(CHARTER, &charter.to_string())?["seq"].as_u64()
+        });
+        self
+    }
+
     pub fn urls(&self) -> Vec<String> {
         let url = |server: &Server| format!("nats://{}", server.address);
         self.servers.iter().map(url).collect()
@@ -135,11 +151,6 @@ impl Nats {
     }
 
     /// The server that leads the stream of entries.
-    pub fn leader(&mut self) -> &mut Server {
-        let index = self.leader_index();
-        &mut self.servers[index]
-    }
-
     pub fn leader_index(&self) -> usize {
         eventually("the stream has a leader", || {
             let info = self.call("STREAM.INFO.caddis", "");

@@ -2,11 +2,13 @@
 
 use std::fs;
 
+use aws_lc_rs::digest::{SHA256, digest};
+use base64::prelude::{BASE64_URL_SAFE, Engine as _};
 use serde_json::{Value, json};
 
 use crate::nats::{CHARTER, JETSTREAM};
-use crate::support::{Broker, Setup, bulky, eventually};
-use crate::{Nats, await_health, config, history, joined, metric, ok};
+use crate::support::{Broker, Setup, bulky};
+use crate::{Nats, await_health, config, eventually, history, joined, metric, ok};
 
 fn await_fault(node: &Broker, cause: &str, is_present: bool) {
     let series = format!("caddis_cluster_stream_fault{{cause=\"{cause}\"}}");
@@ -18,7 +20,7 @@ fn await_fault(node: &Broker, cause: &str, is_present: bool) {
 #[test]
 #[ignore = "needs nats-server"]
 fn a_stream_at_its_limit_is_trimmed_and_no_client_notices() {
-    let nats = Nats::single();
+    let nats = Nats::single().claimed();
     let node = joined(Setup::new(&config(
         "a",
         &nats,
@@ -89,7 +91,7 @@ fn damage(nats: &mut Nats, stream: &str, text: &str) {
 #[test]
 #[ignore = "needs nats-server"]
 fn a_node_waits_quietly_at_a_hole_in_the_stream_and_passes_it_by_a_snapshot() {
-    let mut nats = Nats::single();
+    let mut nats = Nats::single().claimed();
     let mut sound = joined(Setup::new(&config("a", &nats, "")));
     let mut client = sound.client("publisher");
     client.publish("t", "the damaged one", 1);
@@ -168,8 +170,36 @@ fn a_damaged_snapshot_is_tried_again_though_no_node_runs() {
 
 #[test]
 #[ignore = "needs nats-server"]
+fn a_damaged_snapshot_of_format_1_is_replaced() {
+    const NAME: &str = "snapshot-0-0123456789abcdef";
+    let nats = Nats::single().claimed();
+    let mut sound = joined(Setup::new(&config("a", &nats, "")));
+    sound.client("publisher").publish("t", "kept", 1);
+    sound.stop();
+    let sum = BASE64_URL_SAFE.encode(digest(&SHA256, b"sound"));
+    let info = json!({
+        "name": NAME, "bucket": "caddis", "nuid": "old", "size": 5, "chunks": 1,
+        "digest": format!("SHA-256={sum}"),
+    });
+    nats.publish("$O.caddis.C.old", "sOund");
+    let subject = format!("$O.caddis.M.{}", BASE64_URL_SAFE.encode(NAME));
+    nats.publish(&subject, &info.to_string());
+    let mut charter: Value = serde_json::from_str(&nats.stored(CHARTER)).unwrap();
+    charter["format"] = 1.into();
+    charter["snapshot"] = json!({"object": NAME, "sequence": 0, "bytes": 5, "starts_at": 1});
+    nats.publish(CHARTER, &charter.to_string());
+
+    let new = Setup::new(&config("b", &nats, "")).start();
+    await_fault(&new, "damaged", true);
+    sound.restart();
+    await_health(&new);
+    assert_eq!(history(&new, "t").len(), 1);
+}
+
+#[test]
+#[ignore = "needs nats-server"]
 fn a_node_follows_a_max_payload_that_falls_while_it_runs() {
-    let mut nats = Nats::single();
+    let mut nats = Nats::single().claimed();
     let node = joined(Setup::new(&config("a", &nats, "")));
     let mut client = node.client("publisher");
     nats.servers[0].kill();

@@ -9,8 +9,8 @@ use std::process::{Command, Stdio};
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
+use crate::eventually;
 use crate::nats::Server;
-use crate::support::eventually;
 
 /// The priority of the rules that make up a partition.
 const CUT: &str = "pref 10";

@@ -1,17 +1,18 @@
 //! To clients, the nodes are one broker.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
 use crate::nats::JETSTREAM;
-use crate::support::{Connect, Reason, V5, V311, Will, bulky, caddis, durable, eventually};
-use crate::{Nats, await_health, await_nodes, history, metric, ok, start_nodes};
+use crate::support::{Connect, Reason, V5, V311, Will, bulky, caddis, durable};
+use crate::{Nats, await_health, await_nodes, eventually, history, metric, ok, start_nodes};
 
 #[test]
 #[ignore = "needs nats-server"]
 fn messages_and_sessions_span_nodes() {
-    let nats = Nats::single();
+    let nats = Nats::single().claimed();
     let nodes = start_nodes(&nats, "");
     let [a, b, c] = &nodes;
     let mut publisher = a.client("publisher");
@@ -49,20 +50,28 @@ fn messages_and_sessions_span_nodes() {
     publisher.publish("mail", "later", 1);
     a.connect(&durable(V5, "roamer")).expect(["later"]);
 
-    on_b.subscribe("gone", 1);
-    let mortal = Connect {
-        will: Some(Will {
-            topic: "gone",
-            payload: b"bye",
-            ..Will::default()
-        }),
-        ..Connect::new(V5, "mortal")
-    };
-    let _taken_over = a.connect(&mortal);
-    let last = c.connect(&mortal);
-    on_b.expect(["bye"]);
+    // A node that gives no sign of life for a second is taken for lost, and then no will is due.
+    let mut ids = (0..).map(|it| format!("mortal-{it}"));
+    let (mut watcher, last) = eventually("a client moves within a second", || {
+        let id = ids.next()?;
+        let mut watcher = b.client(&format!("watcher-of-{id}"));
+        watcher.subscribe(&id, 1);
+        let mortal = Connect {
+            will: Some(Will {
+                topic: &id,
+                payload: b"bye",
+                ..Will::default()
+            }),
+            ..Connect::new(V5, &id)
+        };
+        let (_taken_over, start) = (a.connect(&mortal), Instant::now());
+        let last = c.connect(&mortal);
+        (start.elapsed() < Duration::from_secs(1)).then_some((watcher, last))
+    });
+    watcher.expect(["bye"]);
     drop(last);
-    on_b.expect(["bye"]);
+    watcher.expect(["bye"]);
+    watcher.expect_silence();
     on_b.expect_silence();
 }
 
@@ -87,7 +96,7 @@ fn the_largest_packet_passes_whatever_the_max_payload_of_nats_is() {
 #[test]
 #[ignore = "needs nats-server"]
 fn a_group_spans_nodes() {
-    let nats = Nats::single();
+    let nats = Nats::single().claimed();
     let nodes = start_nodes(&nats, "");
     let mut members = [0, 1, 2].map(|node| nodes[node].client(&format!("member-{node}")));
     for member in &mut members {
@@ -113,7 +122,7 @@ fn a_group_spans_nodes() {
 #[test]
 #[ignore = "needs nats-server"]
 fn requests_span_nodes() {
-    let nats = Nats::single();
+    let nats = Nats::single().claimed();
     let nodes = start_nodes(&nats, "");
     let [mut a, mut b, mut c] = [0, 1, 2].map(|node| nodes[node].client(&node.to_string()));
 
@@ -158,7 +167,7 @@ fn requests_span_nodes() {
 #[test]
 #[ignore = "needs nats-server"]
 fn metrics_show_the_nodes_and_a_stopped_one_leaves_at_once() {
-    let nats = Nats::single();
+    let nats = Nats::single().claimed();
     let [mut a, b, _c] = start_nodes(&nats, "");
     await_nodes(&b, 3);
     let mut client = a.client("client");

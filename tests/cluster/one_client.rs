@@ -8,7 +8,7 @@ use crate::{Nats, await_nodes, ok, start_nodes};
 #[test]
 #[ignore = "needs nats-server"]
 fn a_client_is_traced_shown_and_disconnected_from_another_node() {
-    let nats = Nats::single();
+    let nats = Nats::single().claimed();
     let [a, b, c] = start_nodes(&nats, "");
     await_nodes(&a, 3);
     let mut admin = a.client("admin");

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{AUTH, Broker, Reason, Setup, V5, bulky, durable, eventually, message};
-use crate::{Nats, await_health, config, history, ok};
+use crate::support::{AUTH, Broker, Reason, Setup, V5, bulky, durable, message};
+use crate::{Nats, await_health, config, eventually, history, ok};
 
 fn chunk(number: usize) -> String {
     bulky(number, 64 << 10)
@@ -34,7 +34,7 @@ fn pending(node: &Broker, client_id: &str) -> Value {
 #[test]
 #[ignore = "needs nats-server"]
 fn a_durable_member_gets_its_orders_on_another_node_after_a_flood_and_a_crash() {
-    let nats = Nats::single();
+    let nats = Nats::single().claimed();
     let [a, mut b] = two_nodes(&nats, "[history]\nmax_size = '8MiB'", |it| it);
     subscribe_and_leave(&a, "member", "$share/g/$replay/latest/orders/#");
     let mut shop = a.client("shop");
@@ -54,7 +54,7 @@ fn a_durable_member_gets_its_orders_on_another_node_after_a_flood_and_a_crash() 
 #[test]
 #[ignore = "needs nats-server"]
 fn seeks_on_one_node_hold_on_another_that_crashes() {
-    let nats = Nats::single();
+    let nats = Nats::single().claimed();
     let [a, mut b] = two_nodes(&nats, "", |it| it);
     let all = ["1", "2", "3", "4", "end"];
     let seeks = [
@@ -85,7 +85,7 @@ fn seeks_on_one_node_hold_on_another_that_crashes() {
 #[ignore = "needs nats-server"]
 fn a_message_that_only_an_absent_member_may_read_holds_up_no_other_node() {
     const ACL: &str = "user ann\ntopic read a\nuser bob\ntopic read b";
-    let nats = Nats::single();
+    let nats = Nats::single().claimed();
     let [a, mut b] = two_nodes(&nats, AUTH, |it| it.users(&["ann", "bob"], ACL));
     let mut ann = a.log_in("ann");
     ann.subscribe("$share/g/#", 1);
@@ -103,7 +103,7 @@ fn a_message_that_only_an_absent_member_may_read_holds_up_no_other_node() {
 #[test]
 #[ignore = "needs nats-server"]
 fn short_nodes_give_up_history_and_then_refuse_the_largest_holder() {
-    let nats = Nats::single();
+    let nats = Nats::single().claimed();
     let [a, b] = two_nodes(&nats, "[storage]\nmax_size = '16MiB'", |it| it);
     subscribe_and_leave(&b, "hoarder", "big");
     let mut writer = a.client("writer");
@@ -122,7 +122,7 @@ fn short_nodes_give_up_history_and_then_refuse_the_largest_holder() {
 #[cfg(target_os = "linux")]
 #[ignore = "needs nats-server and libfaketime"]
 fn a_clock_that_is_eight_days_ahead_for_a_moment_costs_no_node_anything() {
-    let nats = Nats::single();
+    let nats = Nats::single().claimed();
     let nodes = two_nodes(
         &nats,
         "[history]\nmax_size = '8MiB'",

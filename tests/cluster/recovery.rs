@@ -6,21 +6,14 @@ use std::path::PathBuf;
 
 use crate::load::Load;
 use crate::nats::JETSTREAM;
-use crate::support::{Broker, Setup, caddis, eventually};
-use crate::{NAMES, Nats, await_health, config, history, joined, start_nodes};
+use crate::support::{Broker, Setup, caddis};
+use crate::{NAMES, Nats, await_health, config, eventually, history, joined, start_nodes};
 
 #[cfg(target_os = "linux")]
 mod partition {
-    use std::time::{Duration, Instant};
-
-    use serde_json::json;
-
     use super::*;
-    use crate::config_for;
     use crate::network::Network;
-
-    /// One round of an election takes 4 to 9 s. A split vote needs another, and no lease covers that.
-    const ONE_ELECTION: Duration = Duration::from_secs(10);
+    use crate::{await_service, config_for, expect_no_lost_connection};
 
     /// Cuts off the server that is `place` after the stream's leader, and returns once the nodes have
     /// got over that.
@@ -32,28 +25,13 @@ mod partition {
         });
         nodes.iter().for_each(await_health);
         let load = Load::start(&nodes);
-        let mut bystanders = [0, 1, 2].map(|node| nodes[node].client(NAMES[node]));
-
-        let (index, cut_at) = ((nats.leader_index() + place) % 3, Instant::now());
-        network.isolate(&nats.servers[index]);
-        nats.servers[(index + 1) % 3].await_leaders();
-        match cut_at.elapsed() {
-            took if took > ONE_ELECTION => eprintln!("NATS had no leader for {took:?}"),
-            _ => (bystanders.iter_mut()).for_each(|it| it.publish("still/here", "", 1)),
-        }
-        await_service(&nodes);
+        let index = (nats.leader_index() + place) % 3;
+        expect_no_lost_connection(&nodes, || {
+            network.isolate(&nats.servers[index]);
+            nats.servers[(index + 1) % 3].await_leaders();
+        });
         load.await_progress();
         (nodes, load)
-    }
-
-    /// The load's clients move on from a node that has lost touch, but the checks ask every node.
-    fn await_service(nodes: &[Broker]) {
-        for node in nodes {
-            eventually("the node serves", || {
-                let reply = node.http().request("kv/get", json!({"key": "any"}));
-                (reply["ok"] == true).then_some(())
-            });
-        }
     }
 
     #[test]
@@ -112,11 +90,12 @@ fn recover(nodes: &mut [Broker; 3], nats: &Nats, more: &str) {
 #[test]
 #[ignore = "needs nats-server"]
 fn the_loss_of_all_of_nats_loses_nothing_that_a_node_had() {
-    let lost = Nats::three();
+    let lost = Nats::three().claimed();
     let mut nodes = start_nodes(&lost, "");
     let load = Load::start(&nodes);
     nodes[0].kill();
     load.await_progress();
+    load.hold();
     drop(lost);
     let nats = Nats::single();
     nodes[1..].iter_mut().for_each(Broker::stop);
@@ -129,13 +108,14 @@ fn the_loss_of_all_of_nats_loses_nothing_that_a_node_had() {
 #[test]
 #[ignore = "needs nats-server"]
 fn a_lost_tail_loses_nothing_that_a_node_had() {
-    let mut nats = Nats::single();
+    let mut nats = Nats::single().claimed();
     let mut nodes = start_nodes(&nats, "");
     let load = Load::start(&nodes);
     nats.servers[0].save_store();
     load.await_progress();
     nodes[0].kill();
     load.await_progress();
+    load.hold();
     nats.servers[0].put_store_back();
     for node in &mut nodes[1..] {
         assert!(!node.wait().success());
@@ -150,7 +130,7 @@ fn a_lost_tail_loses_nothing_that_a_node_had() {
 #[test]
 #[ignore = "needs nats-server"]
 fn a_node_that_stops_at_an_unreadable_entry_keeps_all_that_it_acknowledged() {
-    let nats = Nats::single();
+    let nats = Nats::single().claimed();
     let mut node = joined(Setup::new(&config("a", &nats, "")));
     let mut client = node.client("publisher");
     (0..20).for_each(|_| client.publish("kept", "x", 1));
@@ -193,6 +173,7 @@ fn a_cluster_of_the_last_release_is_upgraded_with_nothing_lost() {
     // One node reads entries of the old format after its upgrade, and one a snapshot too.
     nodes[0].kill();
     load.await_progress();
+    load.hold();
     nodes[1..].iter_mut().for_each(Broker::stop);
     fs::remove_dir_all(nodes[1].data_dir()).unwrap();
     for (node, name) in nodes.iter_mut().zip(NAMES) {

@@ -2,8 +2,9 @@
 
 use serde_json::json;
 
-use crate::support::{Broker, Reason, Setup, bulky, eventually, message};
-use crate::{Nats, await_health, config, history, joined, metric};
+use crate::nats::JETSTREAM;
+use crate::support::{Broker, Reason, Setup, bulky, message};
+use crate::{Nats, await_health, config, eventually, history, joined, metric};
 
 const DIFFERS: &str = "caddis_cluster_settings_differ";
 const AUTH: &str = "[auth]\nallow_anonymous = true\nacl_file = 'acl'";
@@ -17,7 +18,7 @@ fn may_publish(node: &Broker, topic: &str) -> bool {
 #[ignore = "needs nats-server"]
 fn a_node_that_differs_says_how_and_serves_by_the_clusters_settings() {
     const STRAY: &str = "[history]\nmax_size = '8MiB'\n[limits]\nmax_keys = 1";
-    let nats = Nats::single();
+    let nats = Nats::single().claimed();
     let set = |node: &Broker, key: &str| {
         node.http()
             .request("kv/set", json!({"key": key, "value": 1}))["ok"]
@@ -38,7 +39,7 @@ fn a_node_that_differs_says_how_and_serves_by_the_clusters_settings() {
 #[test]
 #[ignore = "needs nats-server"]
 fn a_node_with_a_small_history_cuts_nobodys() {
-    let nats = Nats::single();
+    let nats = Nats::single().claimed();
     let first = joined(Setup::new(&config("a", &nats, "")));
     let stray = joined(Setup::new(&config(
         "b",
@@ -60,7 +61,7 @@ fn a_node_with_a_small_history_cuts_nobodys() {
 #[test]
 #[ignore = "needs nats-server"]
 fn a_node_without_auth_cannot_join_a_cluster_that_has_it() {
-    let nats = Nats::single();
+    let nats = Nats::single().claimed();
     let guarded = joined(Setup::new(&config("a", &nats, AUTH)).file("acl", "topic public"));
     for args in [&[][..], &["--apply-settings"]] {
         let said = Setup::new(&config("a", &nats, "")).args(args).refusal();
@@ -77,7 +78,7 @@ fn a_node_without_auth_cannot_join_a_cluster_that_has_it() {
 #[test]
 #[ignore = "needs nats-server"]
 fn a_node_with_auth_must_be_told_to_close_an_open_cluster() {
-    let nats = Nats::single();
+    let nats = Nats::single().claimed();
     let mut open = joined(Setup::new(&config("a", &nats, "")));
     let setup = Setup::new(&config("b", &nats, AUTH)).file("acl", "topic public");
     let said = setup.refusal();
@@ -98,10 +99,12 @@ fn an_acl_of_any_size_is_shared_and_a_reload_says_whether_it_took_effect() {
         };
         format!(
             "topic {anonymous}\n{}",
-            String::from_iter((0..15_000).map(device))
+            String::from_iter((0..2_000).map(device))
         )
     };
-    let nats = Nats::single();
+    let nats = Nats::configured(&format!("{JETSTREAM}max_payload: 64KB"));
+    let nats = nats.started().claimed();
+    assert!(fleet("").len() > 2 * (64 << 10));
     let start = |name, acl| joined(Setup::new(&config(name, &nats, AUTH)).file("acl", acl));
     let (mut first, stray) = (start("a", fleet("old")), start("b", "topic stray".into()));
 

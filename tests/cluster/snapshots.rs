@@ -4,8 +4,8 @@ use serde_json::json;
 
 use crate::nats::CHARTER;
 use crate::proxy::Proxy;
-use crate::support::{Broker, Setup, bulky, eventually};
-use crate::{Nats, config, config_for, history, joined};
+use crate::support::{Broker, Setup, bulky};
+use crate::{Nats, config, config_for, eventually, history, joined};
 
 const MIB: u64 = 1 << 20;
 
@@ -45,9 +45,12 @@ fn a_finished_segment_is_sent_once_and_nats_holds_little_more_than_the_folder() 
     assert!(new.log().contains("restoring a snapshot"));
     client.publish("last", "", 1);
     assert_eq!(history(&new, "last").len(), 1);
-    let [old, new] =
-        [node, new].map(|it| it.http().request("history/info", json!({}))["earliest"].take());
-    assert!(old.is_u64() && old == new, "{old} {new}");
+    // Retention may take a step between the two requests.
+    eventually("history starts at the same offset on both nodes", || {
+        let [old, new] =
+            [&node, &new].map(|it| it.http().request("history/info", json!({}))["earliest"].take());
+        (old.is_u64() && old == new).then_some(())
+    });
 }
 
 #[test]

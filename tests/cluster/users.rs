@@ -23,7 +23,7 @@ fn holds(path: &Path, text: &str) -> bool {
 #[test]
 #[ignore = "needs nats-server"]
 fn a_user_made_on_one_node_is_at_once_on_all_and_its_password_is_on_none() {
-    let mut nats = Nats::single();
+    let mut nats = Nats::single().claimed();
     let [a, b] = ["a", "b"].map(|name| node(name, &nats));
     [&a, &b].into_iter().for_each(await_health);
     let (mut admin, mut secrets) = (a.log_in("ops"), vec!["a chosen password".to_owned()]);

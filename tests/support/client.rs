@@ -274,6 +274,11 @@ impl Client {
         while self.read().is_some() {}
     }
 
+    /// Changes how long it waits for a packet.
+    pub fn set_patience(&self, patience: Duration) {
+        self.socket.set_read_timeout(Some(patience)).unwrap();
+    }
+
     /// Ends the connection with a TCP reset.
     pub fn reset(self) {
         let socket = socket2::SockRef::from(&self.socket);
