@@ -168,6 +168,10 @@ impl RuleList {
         self.rules.is_empty()
     }
 
+    pub(crate) fn has_denial(&self) -> bool {
+        self.iter().any(|rule| !rule.allows)
+    }
+
     /// What it counts for towards limits on memory, which is the same on every machine.
     pub(crate) fn size(&self) -> usize {
         self.iter().map(|it| RULE_BYTES + 2 * it.text().len()).sum()

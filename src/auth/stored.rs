@@ -23,7 +23,7 @@ pub(crate) struct StoredUser {
     /// Whether nothing but `disabled` has ever been set. Such a record limits no right, so that
     /// enabling a user of the files leaves it as it was.
     pub only_disables: bool,
-    /// Whether it is a [tombstone](Self::tombstone), which no request shows.
+    /// Whether it is a [tombstone](Self::tombstone).
     pub is_deleted: bool,
 }
 

@@ -148,6 +148,21 @@ scenario(
   },
 );
 
+scenario("a deletion widens nobody's rights, and shows whom it shuts out", WITH_USERS, async (tab, broker) => {
+  await broker.request("role/set", { name: "guest", acl: [{ permission: "deny", action: "all", topic: "hers" }] });
+  await broker.request("user/set", { name: "ann", roles: ["guest"] });
+  await tab.visit("users", { show: "roles" });
+  await tab.signIn("ops", "secret");
+  await tab.press("Delete");
+  await tab.press("Delete", "dialog");
+  await tab.see('1 user has the role "guest"', "dialog .notice");
+  await tab.press("Cancel");
+
+  await broker.request("user/delete", { name: "ann" });
+  await tab.press("Tombstones", "main");
+  await tab.seeAll("td[data-title='Deleted user']", ["ann"]);
+});
+
 scenario(
   "an admin who generates their own password can still read it once signed out",
   WITH_USERS,

@@ -200,7 +200,7 @@ impl State {
     fn check_no_denial_is_lost(&self, role: &str) -> Result<()> {
         let holders = match self.users.count_holders(role) {
             0 => return Ok(()),
-            _ if !(self.users.roles().read().get(role)).is_some_and(|it| has_denial(it)) => {
+            _ if !(self.users.roles().read().get(role)).is_some_and(|it| it.has_denial()) => {
                 return Ok(());
             }
             1 => "1 user has".into(),
@@ -279,11 +279,6 @@ fn new_hash<'a>(caller: &Caller, change: &UserChange, note: &'a ProposerNote) ->
         return Err(Code::BadRequest.because("generatePassword needs a reply topic"));
     }
     (note.hash.as_deref()).ok_or_else(|| Code::BadRequest.because("a will cannot set a password"))
-}
-
-fn has_denial(rules: &RuleList) -> bool {
-    let written = serde_json::json!(rules);
-    (written.as_array().into_iter().flatten()).any(|rule| rule["permission"] != "allow")
 }
 
 fn user_reply(name: &str, user: &StoredUser) -> Reply {
