@@ -41,6 +41,8 @@ pub struct Member {
     /// The last entry that it had applied by then. It is 0 until this process has seen one.
     applied: u64,
     is_alive: bool,
+    /// Whether its last entry was its join, or came long after the one before. It may not be serving.
+    is_behind: bool,
     pub(super) build: Build,
     /// The digest of the settings in its files, or 0 if it has not offered any.
     pub(super) settings: u64,
@@ -73,7 +75,7 @@ impl Member {
             self.number,
             self.seen_at,
         ]);
-        row.put_u8(self.is_alive.into());
+        row.put_u8(u8::from(self.is_alive) | u8::from(self.is_behind) << 1);
         row.put_str(&self.build.version);
         row.put_varints([self.build.features.0, self.settings]);
         journal.put(rows::NODES, name.as_bytes(), &row);
@@ -87,9 +89,10 @@ impl Member {
             incarnation: input.varint()?,
             number: input.varint()?,
             seen_at: input.varint()?,
-            is_alive: input.u8()? != 0,
             ..Self::default()
         };
+        let flags = input.u8()?;
+        (member.is_alive, member.is_behind) = (flags & 1 != 0, flags & 2 != 0);
         // Format 1 ends here.
         if !input.is_empty() {
             member.build.version = input.str()?.into();
@@ -103,6 +106,13 @@ impl ClusterState {
     /// The nodes that are alive, by name.
     pub(super) fn living(&self) -> impl Iterator<Item = (&Arc<str>, &Member)> {
         self.members.iter().filter(|(_, member)| member.is_alive)
+    }
+
+    /// The id of the node that does the work that only one should. It is the first by name of those
+    /// that keep up, since one that is behind can stay alive for ever without serving.
+    fn first(&self) -> Option<u64> {
+        let (_, first) = self.living().min_by_key(|(_, it)| it.is_behind)?;
+        Some(first.id)
     }
 
     /// Changes what is known of a node whose entry counts.
@@ -162,15 +172,9 @@ impl Replica {
         Role {
             node: self.incarnation.id.unwrap_or(u64::MAX),
             is_member: self.is_member(clock),
-            is_first: self.rank(clock) == Some(0),
+            is_first: self.is_member(clock) && self.cluster.first() == self.incarnation.id,
             other_nodes: self.cluster.living().count().saturating_sub(1),
         }
-    }
-
-    /// This node's place among the living, by name, while it is a member.
-    fn rank(&self, clock: u64) -> Option<usize> {
-        let own = self.incarnation.id.filter(|_| self.is_member(clock))?;
-        self.cluster.living().position(|(_, it)| it.id == own)
     }
 
     pub fn status(&self, state: &State, clock: u64) -> ClusterStatus {
@@ -301,6 +305,7 @@ impl Replica {
             cluster.count_members(state);
         }
         let member = (cluster.members.get_mut(header.node)).expect("only a member's entry counts");
+        member.is_behind = header.is_join() || cluster.clock > member.seen_at + CAUGHT_UP_MS;
         (member.number, member.seen_at) = (header.number, cluster.clock);
         member.lag = (sequence - 1).saturating_sub(header.applied);
         member.applied = header.applied;

@@ -92,3 +92,24 @@ fn a_join_that_was_long_on_its_way_gives_no_lease_that_is_about_to_end() {
     rigs[1].connect(&clean("welcome"));
     assert_eq!(rigs[1].core().order.role(0).node, node);
 }
+
+#[test]
+fn a_node_that_stays_behind_leaves_the_first_nodes_work_to_one_that_serves() {
+    let mut rigs = started::<2>();
+    // The slow node is now the first by name.
+    rigs.reverse();
+    let firsts = |rigs: &mut [Rig; 2]| rigs.each_mut().map(|it| it.core().order.role(0).is_first);
+    rigs[1].kill();
+    (0..8).for_each(|_| step(&mut rigs, 0));
+    rigs[1].start().unwrap();
+    for _ in 0..40 {
+        // It reads just as fast as the stream grows, so it is neither dead nor caught up.
+        let reads = entries_behind(&mut rigs).saturating_sub(7 * WRITTEN as u64);
+        step(&mut rigs, reads as usize);
+        assert!(!rigs[1].core().is_member());
+        assert_eq!(firsts(&mut rigs), [true, false]);
+    }
+    assert_eq!(rigs[0].core().cluster_status().unwrap().nodes.len(), 2);
+    (0..15).for_each(|_| step(&mut rigs, 100));
+    assert_eq!(firsts(&mut rigs), [false, true]);
+}
