@@ -97,17 +97,21 @@ impl Memory {
         self.used_for(Purpose::Arrived)
             + self.used_for(Purpose::Reserved)
             + self.used_for(Purpose::Connect)
-            + self.used_for(Purpose::Fetched)
+    }
+
+    #[inline]
+    fn all_but_input(&self) -> usize {
+        self.used_for(Purpose::Fetched) + self.used_for(Purpose::Output)
     }
 
     pub fn used(&self) -> usize {
-        self.input() + self.used_for(Purpose::Output)
+        self.input() + self.all_but_input()
     }
 
     /// How much more output there may be.
     #[inline]
     pub fn output_room(&self) -> usize {
-        let taken = self.input().max(self.part(KEPT_FOR_INPUT)) + self.used_for(Purpose::Output);
+        let taken = self.input().max(self.part(KEPT_FOR_INPUT)) + self.all_but_input();
         self.limit.saturating_sub(taken)
     }
 
@@ -133,9 +137,7 @@ impl Memory {
 
     /// Reserves room for a packet that has yet to arrive.
     pub fn reserve(self: &Arc<Self>, bytes: usize) -> Option<Charge> {
-        let others = self.used_for(Purpose::Arrived)
-            + self.used_for(Purpose::Fetched)
-            + self.used_for(Purpose::Output);
+        let others = self.used_for(Purpose::Arrived) + self.all_but_input();
         let most = self
             .part(MOST_RESERVED)
             .min(self.limit.saturating_sub(others));
@@ -288,6 +290,7 @@ mod tests {
     #[test]
     fn output_that_nobody_reads_leaves_room_for_the_largest_packet() {
         let memory = Memory::new(64 * MIB);
+        let _fetched = memory.charge(Purpose::Fetched, 4 * MIB);
         let _unread = memory.charge(Purpose::Output, memory.output_room());
         assert!(!memory.has_room_for_output(SMALL_BYTES + 1));
         let _packet = memory.reserve(16 * MIB).unwrap();

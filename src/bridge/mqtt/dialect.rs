@@ -24,7 +24,7 @@ impl Negotiation {
     /// Caddis speaks MQTT 5, so a hang-up is no refusal of it. Falling back would repeat messages: a
     /// hub goes on keeping for the link all that the bridge then fetches by a subscription.
     pub(super) fn expect_caddis(&mut self) {
-        self.accepted.get_or_insert(0);
+        self.accepted = Some(0);
     }
 
     pub(super) async fn connect(
