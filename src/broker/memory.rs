@@ -123,6 +123,12 @@ impl Memory {
             || self.used_for(Purpose::Output) <= self.part(NEXT_TO_NO_OUTPUT)
     }
 
+    /// Two holders of output may each keep this much for ever, and any one packet still has room.
+    /// They are the pool of buffers, and deferred messages.
+    pub fn harmless_output(&self) -> usize {
+        self.part(NEXT_TO_NO_OUTPUT) / 2
+    }
+
     /// Whether connections must read only a little at a time, until they have reserved room.
     #[inline]
     pub fn is_input_tight(&self) -> bool {

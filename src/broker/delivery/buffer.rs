@@ -52,6 +52,11 @@ impl SendBuffer {
         self.len() == 0
     }
 
+    /// The memory that it keeps in use, of which it may share some with others.
+    pub(super) fn memory(&self) -> usize {
+        self.charge.bytes() + self.pinned
+    }
+
     #[inline]
     pub(super) fn own(&mut self) -> &mut Vec<u8> {
         &mut self.own
@@ -231,7 +236,7 @@ impl Pool {
     }
 
     pub fn recycle(&mut self, slot: BufferSlot) {
-        let most = POOLED_BYTES.min(self.memory.limit() / 16);
+        let most = POOLED_BYTES.min(self.memory.harmless_output());
         if let Some(mut buffer) = slot
             && self.buffers.len() < POOLED_BUFFERS
             && self.bytes + buffer.charge.bytes() <= most

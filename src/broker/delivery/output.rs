@@ -65,6 +65,10 @@ impl Output {
         len_of(&self.deferred)
     }
 
+    pub fn deferred_memory(&self) -> usize {
+        self.deferred.as_deref().map_or(0, SendBuffer::memory)
+    }
+
     #[inline]
     pub fn is_holding(&self) -> bool {
         self.held

@@ -201,14 +201,20 @@ impl Delivery {
         outgoing.for_each(|it| it.fetch.drop_used_page());
     }
 
-    /// Deferred messages may be behind the very message that waits for their room.
+    /// Deferred messages may be behind the very message that waits for their room. They may stay
+    /// only if all connections' together could not keep it out.
     fn drop_deferred(&mut self, view: &View<'_>) {
         let open = self
             .connections
             .iter()
             .filter(|(_, it)| it.session.is_some());
-        let holders = open.map(|(key, it)| (it.output.deferred_len(), key));
-        for key in self.largest(holders.collect()) {
+        let holders = open.map(|(key, it)| (it.output.deferred_memory(), key));
+        let holders = Vec::from_iter(holders.filter(|(held, _)| *held > 0));
+        let held = (holders.iter()).fold(0, |sum, (held, _)| usize::saturating_add(sum, *held));
+        if held <= self.memory.harmless_output() {
+            return;
+        }
+        for key in self.largest(holders) {
             let connection = &mut self.connections[key];
             let count = connection.output.discard_deferred();
             connection.outgoing().outbox.dropped += count;
@@ -233,7 +239,7 @@ impl Delivery {
             let replies = replies.map_or(0, |it| it.bytes_if_still_since(since));
             (if is_unread { it.queued() } else { 0 } + replies, key)
         });
-        for key in self.largest(holders.collect()) {
+        for key in self.largest(holders.filter(|(held, _)| *held > SMALL_BYTES).collect()) {
             let unsent = &mut self.connections[key].unsent;
             if unsent.bytes > 0 && !std::mem::replace(&mut unsent.is_probed, true) {
                 // The kernel says that a socket has room only once it has a good deal.
@@ -256,7 +262,6 @@ impl Delivery {
 
     /// Picks those that hold the most, until they hold a quarter of the limit between them.
     fn largest(&self, mut holders: Vec<(usize, ConnectionKey)>) -> Vec<ConnectionKey> {
-        holders.retain(|(held, _)| *held > SMALL_BYTES);
         holders.sort_unstable();
         let mut wanted = self.memory.limit() / 4;
         let picked = holders

@@ -200,27 +200,35 @@ fn qos_0_is_dropped_first_for_those_who_are_furthest_behind() {
 
 #[test]
 fn qos_0_that_waits_behind_a_large_message_gives_way_to_it() {
-    let mut rig = Rig::buffering(2 * MIB);
-    let (image, ids) = (payload(MIB, 0), ["a", "b", "c"]);
-    for id in ids {
-        let link = rig.subscriber(&durable(id), "#", 1);
-        rig.disconnect(link);
-    }
-    rig.publish_all([message("first", "1", 1), message("firmware", &image, 1)]);
-    let links = ids.map(|id| {
-        rig.resume(&Connect {
-            receive_maximum: 1,
-            ..durable(id)
-        })
-    });
-    let reading = payload(400, 0);
-    rig.publish_all((0..1000).map(|_| message("telemetry", &reading, 0)));
-    links
-        .iter()
-        .for_each(|&link| rig.put_ack(link, AckKind::PubAck, 1));
-    rig.advance(5000);
-    for link in links {
-        assert!(rig.payloads(link)[..2] == ["1", &image]);
+    // Much may wait for each of a few clients, or a little for each of many.
+    for (clients, readings) in [(3, 150), (50, 7)] {
+        let mut rig = Rig::buffering(256 * KIB);
+        let image = payload(128 * KIB, 0);
+        let ids = Vec::from_iter((0..clients).map(|it| it.to_string()));
+        for id in &ids {
+            let link = rig.subscriber(&durable(id), "#", 1);
+            rig.disconnect(link);
+        }
+        rig.publish_all([message("first", "1", 1), message("firmware", &image, 1)]);
+        let links = Vec::from_iter(ids.iter().map(|id| {
+            rig.resume(&Connect {
+                receive_maximum: 1,
+                ..durable(id)
+            })
+        }));
+        let reading = payload(400, 0);
+        (0..readings).for_each(|_| _ = rig.publish(message("telemetry", &reading, 0)));
+        for &link in &links {
+            rig.put_ack(link, AckKind::PubAck, 1);
+        }
+        rig.advance(5000);
+        for link in links {
+            let payloads = rig.payloads(link);
+            assert!(
+                payloads.starts_with(&["1".into(), image.clone()]),
+                "{clients}"
+            );
+        }
     }
 }
 
