@@ -41,11 +41,13 @@ pub enum Purpose {
     Fetched,
     /// Unsent output, and pages that have been read ahead.
     Output,
+    /// Replies that wait their turn, perhaps behind a message that waits for room.
+    Replies,
 }
 
 pub struct Memory {
     limit: usize,
-    used: [AtomicUsize; 5],
+    used: [AtomicUsize; 6],
     /// A wrapping count of the reservations that have failed. Whoever waits tries again and again.
     refusals: AtomicUsize,
 }
@@ -101,7 +103,9 @@ impl Memory {
 
     #[inline]
     fn all_but_input(&self) -> usize {
-        self.used_for(Purpose::Fetched) + self.used_for(Purpose::Output)
+        self.used_for(Purpose::Fetched)
+            + self.used_for(Purpose::Output)
+            + self.used_for(Purpose::Replies)
     }
 
     pub fn used(&self) -> usize {
@@ -115,12 +119,22 @@ impl Memory {
         self.limit.saturating_sub(taken)
     }
 
-    /// Whether output may grow by `bytes`.
+    /// Whether output may grow by `bytes`. Replies alone never keep it out, since they may be
+    /// waiting for it.
     #[inline]
     pub fn has_room_for_output(&self, bytes: usize) -> bool {
-        bytes <= SMALL_BYTES
-            || bytes <= self.output_room()
-            || self.used_for(Purpose::Output) <= self.part(NEXT_TO_NO_OUTPUT)
+        self.has_room_beside(self.used_for(Purpose::Output), bytes)
+    }
+
+    /// Whether a reply of `bytes` may wait its turn.
+    pub fn has_room_for_reply(&self, bytes: usize) -> bool {
+        let held = self.used_for(Purpose::Output) + self.used_for(Purpose::Replies);
+        self.has_room_beside(held, bytes)
+    }
+
+    #[inline]
+    fn has_room_beside(&self, held: usize, bytes: usize) -> bool {
+        bytes <= SMALL_BYTES || bytes <= self.output_room() || held <= self.part(NEXT_TO_NO_OUTPUT)
     }
 
     /// Two holders of output may each keep this much for ever, and any one packet still has room.

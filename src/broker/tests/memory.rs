@@ -233,6 +233,31 @@ fn qos_0_that_waits_behind_a_large_message_gives_way_to_it() {
 }
 
 #[test]
+fn replies_that_wait_behind_a_large_message_do_not_keep_it_out() {
+    let mut rig = Rig::buffering(256 * KIB);
+    let image = payload(170 * KIB, 0);
+    let link = rig.subscriber(&durable("device"), "device/#", 1);
+    rig.publish(message("device/firmware", &image, 1));
+    rig.lose(link);
+    let hog = rig.stalled(&clean("hog"), "other", 1);
+    rig.publish(message("other", &payload(80 * KIB, 1), 1));
+
+    let link = rig.resume(&durable("device"));
+    let request = r#"{"key":"k","replyTo":"device/replies"}"#;
+    for _ in 0..500 {
+        rig.put_publish(link, message("$request/kv/get", request, 1));
+    }
+    rig.advance(10);
+    rig.lose(hog);
+    rig.advance(5000);
+    let first = rig.packets(link).into_iter().find_map(|it| match it {
+        Got::Message(message) => Some(message.payload),
+        _ => None,
+    });
+    assert!(first == Some(image));
+}
+
+#[test]
 fn a_slow_subscriber_is_heard_while_others_fill_the_memory() {
     let mut rig = Rig::buffering(MIB);
     let slow = rig.stalled(

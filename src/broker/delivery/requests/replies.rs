@@ -338,7 +338,7 @@ impl Delivery {
         let mut own = if addressed.reply.is_unique() { body } else { 0 };
         let why = match excess >= SHORTEN_PAST && body > SMALL_REPLY {
             true => Some("the connection has too many unsent replies"),
-            false => (!self.memory.has_room_for_output(own)).then_some(NO_ROOM),
+            false => (!self.memory.has_room_for_reply(own)).then_some(NO_ROOM),
         };
         if let Some(why) = why {
             let reply = addressed.reply.withheld(Code::Limit, why);
@@ -348,7 +348,7 @@ impl Delivery {
         let id = (addressed.request_id.as_ref()).map_or(0, |id| id.as_bytes().len());
         let size = size_of::<(AddressedReply, QueuedReply)>() + addressed.topic.size() + id + body;
         queue.bytes += size;
-        let charge = self.memory.charge(Purpose::Output, size - body + own);
+        let charge = self.memory.charge(Purpose::Replies, size - body + own);
         queue.queued.push_back(QueuedReply {
             addressed,
             options,
