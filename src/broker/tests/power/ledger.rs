@@ -270,6 +270,10 @@ impl Ledger {
             }
         }
         for (text, members) in audiences {
+            // Outages can take up so much of a run that a subscriber's user is never made.
+            if self.registry.lacks(&members[0].user()) && members[0].owed_from.is_none() {
+                continue;
+            }
             let filter = Filter::parse(text).unwrap();
             let seen: Vec<_> = members.iter().flat_map(|actor| &actor.seen).collect();
             let mut once = BTreeSet::new();
