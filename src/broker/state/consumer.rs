@@ -192,11 +192,14 @@ impl Consumer {
     }
 
     /// Takes a message that is requeued, parked or the first of the backlog, and returns its `after_gap`.
+    /// A parked one has left that with the cursor, for whichever message goes out first.
     pub(super) fn take_owed(&mut self, offset: Offset) -> Option<bool> {
         if self.take_queued(offset) {
             return Some(false);
         }
-        (self.requeued.remove(&offset)).or_else(|| self.set_parked(offset, false).then_some(false))
+        let has_untold_gap = (self.cursor.as_ref()).is_some_and(|it| it.position.after_gap);
+        (self.requeued.remove(&offset))
+            .or_else(|| self.set_parked(offset, false).then_some(has_untold_gap))
     }
 
     /// Returns false, and does nothing, unless the message is the first of the backlog.

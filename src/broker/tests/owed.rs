@@ -199,6 +199,27 @@ fn a_cursor_that_is_not_owed_is_counted_and_told_even_if_it_then_becomes_owed() 
 }
 
 #[test]
+fn a_gap_is_told_though_the_message_after_it_has_to_wait_for_its_reader() {
+    for mut rig in lone_and_node(|_| {}) {
+        rig.publish(message("t/a", "removed", 1));
+        rig.flood();
+        rig.publish(message("t/a", "kept", 1));
+        let filter = "$share/g/$replay/1/t/#";
+        let seek = json!({"clientId": "ann", "filter": filter, "from": 1});
+        rig.join_and_leave("ann", "$share/g/$replay/latest/t/#");
+        rig.request("session/seek", seek);
+        let bob = rig.join("bob", filter);
+        assert_eq!(rig.packets(bob), []);
+        let ann = rig.come("ann");
+        let got = rig
+            .messages(ann)
+            .into_iter()
+            .map(|it| (it.payload, it.after_gap));
+        assert_eq!(Vec::from_iter(got), [("kept".into(), true)]);
+    }
+}
+
+#[test]
 fn a_group_goes_on_without_the_member_who_may_read_its_next_message() {
     for filter in &KINDS[2..] {
         for mut rig in lone_and_node(|_| {}) {

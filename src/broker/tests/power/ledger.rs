@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::actor::{Actor, Role};
 use super::erasures::{self, Erasures, is_erasable};
 use super::estates::Estates;
-use super::users::Registry;
+use super::users::{Registry, all_may_read};
 use crate::broker::state::Filter;
 use crate::broker::tests::client::Received;
 use crate::broker::tests::rig::{Logged, Rig};
@@ -361,9 +361,11 @@ impl Ledger {
                 "{inner} missed {offset}, which it was owed"
             );
             // A crash can take back a group's QoS 1 progress, after some members have had theirs.
-            // Retention may then overtake it, and the gap shows further on.
+            // Retention may then overtake it, and the gap shows further on. So it does if a message
+            // passes one that is parked.
             let is_final = |it: &&&Received| {
-                filter.group.is_none() || it.after_gap || it.qos == QoS::ExactlyOnce
+                let is_in_turn = it.qos == QoS::ExactlyOnce && all_may_read(&it.topic);
+                filter.group.is_none() || it.after_gap || is_in_turn
             };
             let later = seen.iter().filter(is_final).filter_map(|it| it.offset);
             let is_told = (later.filter(|it| it > offset).min()).is_none_or(|next| gaps[&next]);

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::actor::{Actor, Role};
 use crate::auth::{Identity, Policy};
 use crate::broker::tests::rig::Rig;
+use crate::mqtt::topic;
 
 pub const ADMIN: &str = "admin";
 
@@ -50,6 +51,10 @@ fn grants(reads_all: bool) -> &'static [&'static str] {
     } else {
         &["t/+/0", "t/+/1"]
     }
+}
+
+pub fn all_may_read(name: &str) -> bool {
+    grants(false).iter().any(|it| topic::matches(it, name))
 }
 
 fn rules<'a>(filters: impl IntoIterator<Item = &'a &'a str>) -> Value {
