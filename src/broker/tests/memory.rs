@@ -217,7 +217,7 @@ fn qos_0_that_waits_behind_a_large_message_gives_way_to_it() {
             })
         }));
         let reading = payload(400, 0);
-        (0..readings).for_each(|_| _ = rig.publish(message("telemetry", &reading, 0)));
+        (0..readings).for_each(|_| rig.publish(message("telemetry", &reading, 0)));
         for &link in &links {
             rig.put_ack(link, AckKind::PubAck, 1);
         }
